@@ -5,40 +5,37 @@ from collections.abc import Callable
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.formats import BFLOAT16, FLOAT32, FLOAT64, Format, Kind, Rounding, Specials
 from xlarray.kernels.memory import emit_prefetch
-from xlarray.kernels.program import LINE
+from xlarray.kernels.program import GRANULE, LINE
 from xlarray.kernels.rounding import convert_float, round_to_odd, widen
 from xlarray.kernels.vectors import Builder, Value, Vector
-
-GRANULE = 64  # converters take whole multiples of this many elements
-_PREFETCH_BYTES = 2048
 
 
 @kernel
 def converter(
     source: Format, target: Format, rounding: Rounding, vector_bytes: int, streaming: bool
 ) -> Callable[..., int]:
-    """A streaming converter writes past the caches, and needs a target aligned to a line."""
+    """A streaming converter writes past the caches, and needs a target aligned to a line.
+
+    With each line that it reads, a converter prefetches the one that lies `ahead` bytes further.
+    """
     source_size, target_size = source.size, target.size
     count = min(
         GRANULE, (LINE if source == target else vector_bytes) // min(source_size, target_size)
     )
 
     @primitive
-    def convert_vector(builder: Builder, origin: Value, destination: Value) -> None:
+    def convert_vector(builder: Builder, origin: Value, destination: Value, ahead: Value) -> None:
         parts = source.size // source.part.size
         bits = Vector.load(builder, origin, 8 * source.part.size, count * parts)
         result = convert_lanes(bits, source, target, rounding)
-        if streaming:
-            for offset in range(0, bits.size, LINE):
-                emit_prefetch(builder, origin, _PREFETCH_BYTES + offset)
-            result.stream(destination)
-        else:
-            result.store(destination)
+        for offset in range(0, bits.size, LINE):
+            emit_prefetch(builder, builder.add(origin, ahead), offset)
+        (result.stream if streaming else result.store)(destination)
 
-    def convert(origin: int, destination: int, elements: int) -> int:
+    def convert(origin: int, destination: int, elements: int, ahead: int) -> int:
         done = 0
         while done < elements:
-            convert_vector(origin + done * source_size, destination + done * target_size)
+            convert_vector(origin + done * source_size, destination + done * target_size, ahead)
             done += count
         return 0
 

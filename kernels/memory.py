@@ -20,6 +20,13 @@ def write(builder: Builder, table: Value, index: Value, value: Value) -> None:
 
 
 @primitive
+def fetch_and_add(builder: Builder, table: Value, index: Value, value: Value) -> Value:
+    """Add to an entry atomically, and give its value before."""
+    place = builder.gep(pointer(builder, table, INT64), [index])
+    return builder.atomic_rmw("add", place, value, "seq_cst")
+
+
+@primitive
 def move(builder: Builder, source: Value, target: Value, size: Value) -> None:
     """Copy bytes between places that do not overlap."""
     places = pointer(builder, target, _BYTE), pointer(builder, source, _BYTE)

@@ -35,6 +35,7 @@ class Program(NamedTuple):
     row_loops: int = 0
     row_source_stride: int = 0
 
+    narrow: int = 0
     gather: int = 0
     gather_step: int = 0
     convert: int = 0
@@ -44,18 +45,24 @@ class Program(NamedTuple):
     store_step: int = 0
 
     source_size: int = 0  # bytes of one element
+    gathered_size: int = 0
     target_size: int = 0
     unit_elements: int = 0  # elements in one step along the unit
     pitch: int = 0  # elements from one row to the next in scratch memory
     overlap: int = 0  # columns that are gathered beyond a block, to complete its last cache lines
     misalignment: int = 0  # not a whole number of lines if some rows start within a line
-    prefetch: int = 0  # the most columns of the next block to fetch while one is stored
-    batch: int = 0  # rows that are converted and stored at a time
+    prefetches: int = 0  # 1 to fetch the next block while one is stored
+    rows_first: int = 0  # 1 if the next block is the one below, rather than the one beside
+    batch: int = 0  # rows that are gathered, converted and stored at a time
+    least_batch: int = 0  # fewer rows than this join the batch before
+    slots: int = 0  # narrowed columns that scratch memory holds
+    slot_size: int = 0
 
 
 LINE = 64  # bytes in a cache line
-LOOKAHEAD = 16  # columns by which a transposition fetches ahead
+GRANULE = 64  # converters take whole multiples of this many elements
 WORD = 8  # bytes in an entry of a table
+TABLES = 5
 TABLE_ENTRIES = 4096  # the most columns or rows in a block
-STAGE_BYTES = 1 << 20  # the most bytes of a block, in any of its formats
-SCRATCH_BYTES = 3 * WORD * TABLE_ENTRIES + 2 * STAGE_BYTES
+STAGE_BYTES = 1 << 20  # the most bytes of a batch, in any of its formats, or of a narrowed block
+SCRATCH_BYTES = TABLES * WORD * TABLE_ENTRIES + 2 * STAGE_BYTES

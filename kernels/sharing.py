@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.machine import IS_ARM, IS_X86
-from xlarray.kernels.memory import call, read, write
+from xlarray.kernels.memory import call, fetch_and_add, read, write
 from xlarray.kernels.program import WORD
 from xlarray.kernels.vectors import INT32, INT64, Builder, Value, call_intrinsic, pointer
 
@@ -36,12 +36,6 @@ def _look(builder: Builder, board: Value, index: Value) -> Value:
 @primitive
 def _set(builder: Builder, board: Value, index: Value, value: Value) -> Value:
     return builder.atomic_rmw("xchg", _place(builder, board, index), value, "seq_cst")
-
-
-@primitive
-def _add(builder: Builder, board: Value, index: Value, value: Value) -> Value:
-    """Gives the value before."""
-    return builder.atomic_rmw("add", _place(builder, board, index), value, "seq_cst")
 
 
 @primitive
@@ -83,8 +77,8 @@ def helper() -> Callable[..., int]:
         waited = 0
         while waited < _PATIENCE:
             if _look(board, _SEATS) > 0:
-                _add(board, _ACTIVE, 1)
-                if _add(board, _SEATS, -1) > 0:
+                fetch_and_add(board, _ACTIVE, 1)
+                if fetch_and_add(board, _SEATS, -1) > 0:
                     call(
                         read(board, _DRIVER),
                         read(board, _PROGRAM),
@@ -95,7 +89,7 @@ def helper() -> Callable[..., int]:
                         read(board, _THREADS),
                     )
                     waited = 0
-                _add(board, _ACTIVE, -1)
+                fetch_and_add(board, _ACTIVE, -1)
             _pause()
             waited += 1
         return 0

@@ -3,22 +3,21 @@
 With n cells in 16 bytes, log2(n) rounds of interleaving vector i with vector i + n/2 transpose an
 n x n square. Every instruction set has that interleave, and wide registers do it in each of their
 16-byte parts at once, whereas moving data between parts is slow. So a wide register holds several
-squares, and the parts are sorted by the loads or by the stores:
+squares, and the parts are sorted in one of three ways:
 
-- *Tall* tiles load whole vectors and store 16 bytes at a time. They read few source lines at once,
-  which suits narrow cells: at a power-of-two stride, many lines would evict each other.
-- *Wide* tiles load 16 bytes at a time and store whole vectors, which takes fewer stores.
+- *Square* tiles load and store whole vectors, and transpose the parts in registers as well. They
+  are the fastest, since they touch each cache line once.
+- *Tall* tiles load whole vectors and store 16 bytes at a time, for blocks with few columns.
+- *Wide* tiles load 16 bytes at a time and store whole vectors, for blocks with few rows.
 
 The arguments are those of every gatherer (see `gather`). A block is at least one tile each way.
-If `step` is not 0, the tiles of some columns take turns with prefetches of the next few, so memory
-works while we shuffle. Fetched any earlier, columns a power of two apart would evict each other.
 """
 
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.memory import prefetch, read, smaller
-from xlarray.kernels.program import LINE, LOOKAHEAD, WORD
+from xlarray.kernels.memory import smaller
+from xlarray.kernels.program import WORD
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector, join, pointer
 
 _PART = 16
@@ -35,12 +34,21 @@ def _transpose_squares(vectors: list[Vector]) -> list[Vector]:
     return vectors
 
 
+def _transpose_parts(vectors: list[Vector]) -> list[Vector]:
+    """Part j of vector i becomes part i of vector j."""
+    count, lanes = len(vectors), vectors[0].lanes
+    side = lanes // count
+    even = [part * side + lane for part in range(0, 2 * count, 2) for lane in range(side)]
+    odd = [pick + side for pick in even]
+    for _ in range(count.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [first.shuffle(picks, second) for picks in (even, odd) for first, second in pairs]
+    return vectors
+
+
 @kernel
-def transposed(width: int, piece: int, tall: bool) -> Callable[..., int]:
-    side, parts = _PART // width, piece // _PART
-    tile_columns, tile_rows = (side, side * parts) if tall else (side * parts, side)
-    lookahead = max(LOOKAHEAD, tile_columns)
-    lines_per_tile = tile_columns * tile_rows * width // LINE + 1
+def transposed(width: int, tile_columns: int, tile_rows: int) -> Callable[..., int]:
+    side = _PART // width
 
     @primitive
     def transpose_tile(
@@ -52,6 +60,13 @@ def transposed(width: int, piece: int, tall: bool) -> Callable[..., int]:
         def load(column: int) -> Vector:
             return Vector.load(builder, entry(source, column_offsets, column), 8 * width, tile_rows)
 
+        if tile_rows == tile_columns:
+            starts = range(0, tile_columns, side)
+            groups = [_transpose_squares([load(s + i) for i in range(side)]) for s in starts]
+            for i, vectors in enumerate(map(list, zip(*groups, strict=True))):
+                for start, vector in zip(starts, _transpose_parts(vectors), strict=True):
+                    vector.store(entry(target, row_offsets, start + i))
+            return
         vectors = [join([load(c) for c in range(i, tile_columns, side)]) for i in range(side)]
         for i, vector in enumerate(_transpose_squares(vectors)):
             for row in range(i, tile_rows, side):
@@ -72,20 +87,8 @@ def transposed(width: int, piece: int, tall: bool) -> Callable[..., int]:
         next_column = 0
         while next_column < columns:
             column = smaller(next_column, columns - tile_columns)
-            ahead = next_column + lookahead
-            ahead_end = smaller(ahead + tile_columns, columns) if step else 0
-            next_row = fetched = fetch_end = 0
+            next_row = 0
             while next_row < rows:
-                for _ in range(lines_per_tile):
-                    if fetched >= fetch_end:
-                        if ahead >= ahead_end:
-                            break
-                        fetched = source + read(column_offsets, ahead)
-                        fetch_end = fetched + rows * width
-                        fetched &= -LINE
-                        ahead += 1
-                    prefetch(fetched)
-                    fetched += LINE
                 row = smaller(next_row, rows - tile_rows)
                 transpose_tile(
                     source + row * width,

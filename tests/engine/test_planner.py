@@ -9,14 +9,13 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.executor import Executable
 from xlarray.engine.loops import Loop, iterations, simplify
 from xlarray.engine.planner import plan_copy
-from xlarray.kernels.convert import GRANULE
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES
 from xlarray.shape.tiling import dense_strides
 
 from support import TYPES, WIDTHS, guarded, permutation, random_dimensions
 
-CONVERSIONS = ["f32 bf16", "u8 f32", "f8e4m3fn f16", "s4 s4", "u8 c128"]
+CONVERSIONS = ["f32 bf16", "u8 f32", "f8e4m3fn f16", "s4 s4", "s64 s32", "s32 u8", "u8 c128"]
 
 
 def random_strides(rng, dimensions, steps):
@@ -93,17 +92,31 @@ def test_each_method_at_each_vector_width_and_ragged_size(rng, kind, vector_byte
             assert str(plan).startswith(kind)
 
 
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("pair", ["f32 bf16", "bf16 f8e5m2", "s32 u8", "s64 s32"])
+@pytest.mark.usefixtures("either_size")
+def test_a_narrowing_transposition_converts_first(rng, pair, vector_bytes):
+    for cell in 1, 1, 1, 2:
+        columns, rows = (int(rng.integers(128, size)) for size in (700, 3000))
+        stride = int(rng.choice([rows, 4096])) * cell
+        loops = Loop(cell, 1, 1), Loop(columns, stride, cell), Loop(rows, cell, columns * cell)
+        assert check(rng, loops, *pair.split(), vector_bytes).narrows
+
+
 def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
     sizes = [2, 3, 5, 16, 17, 63, 100, 511, 767, 1535, 3071, 5000, 100_000]
     for _ in range(4000):
         loops = random_loops(rng, rng.choice(sizes, rng.integers(1, 5)).tolist())
         source, target = (TYPES[i]._format for i in rng.integers(0, len(TYPES), 2))
         plan = plan_copy(loops, source, target, False, int(rng.choice([16, 32, 64])))
-        widest = max(source.size, target.size, *(step.target.size for step in plan.conversions), 1)
         assert plan.elements == iterations(loops)
         if plan.gatherer:
-            assert (plan.rows.largest * plan.pitch + GRANULE) * widest <= STAGE_BYTES
+            assert plan.stage_bytes <= STAGE_BYTES
             assert max(plan.rows.largest, plan.columns.largest + plan.overlap) <= TABLE_ENTRIES
+
+
+def test_a_flat_transposition_into_a_much_wider_type_fits_in_scratch_memory(rng):
+    check(rng, (Loop(5000, 122, 1), Loop(122, 1, 5000)), "u8", "c128")
 
 
 def test_simplifying_keeps_every_move_and_merges_what_it_can(rng):

@@ -16,11 +16,11 @@ from xlarray.engine.loops import Loop
 from xlarray.engine.planner import plan_copy
 from xlarray.engine.plans import CopyPlan, Gatherer, Packing
 from xlarray.engine.routes import Conversion
-from xlarray.kernels import copy, gather, packing, store, transpose
-from xlarray.kernels.convert import GRANULE, converter
+from xlarray.kernels import copy, gather, packing, staging, store, transpose
+from xlarray.kernels.convert import converter
 from xlarray.kernels.formats import BYTE, Format
 from xlarray.kernels.machine import VECTOR_BYTES
-from xlarray.kernels.program import LOOKAHEAD, STAGE_BYTES, TABLE_ENTRIES, Program
+from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, Program
 
 # One helper is often awake already, so it pays for a smaller copy than the others do.
 _HEAD_START_BYTES = 1280 << 10
@@ -98,8 +98,7 @@ class Executable:
     def _staged(self, gatherer: Gatherer) -> Program:
         plan = self.plan
         source_size, target_size = plan.source.size, plan.target.size
-        widest = max([source_size, *(step.target.size for step in plan.conversions)])
-        assert (plan.rows.largest * plan.pitch + GRANULE) * widest <= STAGE_BYTES, plan
+        assert plan.stage_bytes <= STAGE_BYTES, plan
         assert max(plan.rows.largest, plan.columns.largest) <= TABLE_ENTRIES, plan
 
         if plan.packing.target:
@@ -115,7 +114,7 @@ class Executable:
         ] + [0, 0]
         (unit,) = plan.unit.loops
         return Program(
-            worker=copy.staged().address,
+            worker=staging.staged().address,
             blocks=plan.blocks,
             outer_loops=self._loops(plan.outer),
             units=plan.unit.total,
@@ -135,20 +134,26 @@ class Executable:
             row_source_stride=plan.rows.loops[0].source * self._source_step
             if plan.rows.loops
             else 0,
+            narrow=staging.narrower().address if plan.narrows else 0,
             gather=_GATHERERS[gatherer.name](*gatherer.arguments).address,
-            gather_step=plan.prefetches if plan.transposes else gatherer.step * self._source_step,
+            gather_step=gatherer.step * self._source_step,
             convert=converters[0],
             convert_again=converters[1],
             store=storer,
             store_step=plan.spacing * self._target_step,
             source_size=source_size,
+            gathered_size=plan.gathered_size,
             target_size=target_size,
             unit_elements=plan.unit_elements,
             pitch=plan.pitch,
             overlap=plan.overlap,
             misalignment=plan.misalignment,
-            prefetch=plan.prefetches * (LOOKAHEAD if plan.transposes else TABLE_ENTRIES),
+            prefetches=plan.prefetches,
+            rows_first=plan.rows_first,
             batch=plan.batch,
+            least_batch=plan.rows.least,
+            slots=plan.slots,
+            slot_size=plan.slot_size,
         )
 
     def _loops(self, loops: tuple[Loop, ...]) -> int:

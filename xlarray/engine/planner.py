@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xlarray.engine.loops import Loop, iterations, simplify
-from xlarray.engine.plans import ALIASING_BYTES, UNPACKED, CopyPlan, Extent, Gatherer, Packing
+from xlarray.engine.plans import UNPACKED, CopyPlan, Extent, Gatherer, Packing, columns_alias
 from xlarray.engine.routes import Conversion, route
 from xlarray.kernels.formats import Format, Kind
-from xlarray.kernels.program import LINE, TABLE_ENTRIES
+from xlarray.kernels.program import GRANULE, LINE, TABLE_ENTRIES
 
 _SMALLEST_VECTOR = 16
 
@@ -33,7 +33,7 @@ class _Goal(NamedTuple):
 
 
 _TRANSPOSE_GOAL = _Goal(512, 2048, 128 << 10)
-_STREAMING_TRANSPOSE_GOAL = _Goal(512, 2048, 256 << 10)
+_STREAMING_TRANSPOSE_GOAL = _Goal(256, 4096, 256 << 10)
 _UNIT_GOAL = _Goal(1024, 4096, 16 << 10)
 _CELL_GOAL = _Goal(128, 256, 16 << 10)
 
@@ -158,14 +158,35 @@ class _Planner:
             return None
         if outer and across * iterations(rows) < _SMALLEST_BLOCK_BYTES // 2:
             return None
-        if min(across, down) < self.vector_bytes:
-            tall = down > across
-        else:
-            tall = self.width < 4 and columns[0].source * self.source.size % ALIASING_BYTES == 0
-        piece, side = self._piece(down if tall else across), _SMALLEST_VECTOR // self.width
-        tile = (side, piece // self.width) if tall else (piece // self.width, side)
-        gatherer = Gatherer("transposed", (self.width, piece, tall))
-        return self._blocked(gatherer, unit, self.cell, columns, rows, outer, goal, tile)
+        narrows = (
+            len(self.conversions) == 1
+            and self.target.size < self.source.size
+            and iterations(rows) * self.cell >= 2 * GRANULE
+            and iterations(columns) * self.cell * self.target.size >= _SMALLEST_VECTOR
+        )
+        width = self.cell * (self.target if narrows else self.source).size
+        tile_columns, tile_rows = self._tile(iterations(columns), iterations(rows), width)
+        # The goals are in the format that is gathered, since only a batch takes any other.
+        batches = max(iterations(rows) // (2 * tile_rows), 1)
+        goal = goal._replace(
+            row=min(goal.row * self.cell * self.target.size // width, 2 * goal.row),
+            block=goal.block * min(self.cell * self.widest // width, batches),
+        )
+        if self.streaming and (width == 1 or (width == 2 and columns_alias(columns, self.source))):
+            # Each column is a stream to prefetch, and the caches hold few that alias.
+            goal = goal._replace(row=goal.row // 2)
+        gatherer = Gatherer("transposed", (width, tile_columns, tile_rows))
+        least = tile_columns, max(tile_rows, GRANULE // self.cell * narrows)
+        plan = self._blocked(gatherer, unit, self.cell, columns, rows, outer, goal, least)
+        return plan._replace(narrows=narrows)
+
+    def _tile(self, columns: int, rows: int, width: int) -> tuple[int, int]:
+        """Columns and rows of cells: a square if whole vectors fit both ways, else tall or wide."""
+        across, down = self._piece(columns * width) // width, self._piece(rows * width) // width
+        if across == down:
+            return across, down
+        side = _SMALLEST_VECTOR // width
+        return (side, down) if down > across else (across, side)
 
     def _cells(self) -> CopyPlan:
         gatherer = Gatherer("cells", (self.width,))

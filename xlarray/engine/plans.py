@@ -12,17 +12,18 @@ A *cell* is what a gatherer moves: one element, or a short run that both sides k
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from xlarray.engine.loops import Loop, iterations
 from xlarray.engine.routes import Conversion
 from xlarray.kernels.formats import Format
-from xlarray.kernels.program import LINE
+from xlarray.kernels.program import GRANULE, LINE
 
 # Lines that lie a multiple of this apart compete for the same few sets of the first-level cache.
 ALIASING_BYTES = 1024
 _CORE_CACHE_BYTES = 1 << 20
-_BATCH_BYTES = 1280
+_BATCH_BYTES = 16 << 10
 
 
 class Packing(NamedTuple):
@@ -82,8 +83,9 @@ class CopyPlan(NamedTuple):
     columns: Extent = Extent()
     rows: Extent = Extent()
     unit_elements: int = 1  # elements in one iteration of the unit's loop
-    overlap: int = 0  # columns gathered beyond a block's own; see `kernels.copy`
+    overlap: int = 0  # columns gathered beyond a block's own; see `kernels.staging`
     spacing: int = 1  # between the target's elements within a row
+    narrows: bool = False  # whether a block is converted before it is gathered
 
     @property
     def extents(self) -> tuple[Extent, Extent, Extent]:
@@ -108,25 +110,47 @@ class CopyPlan(NamedTuple):
         return bool(self.rows.loops) and self.rows.loops[0].target == self.row_elements
 
     @property
+    def gathered_size(self) -> int:
+        return (self.target if self.narrows else self.source).size
+
+    @property
+    def widest(self) -> int:
+        """The bytes of an element, in the widest format that a batch takes."""
+        return max([self.gathered_size, *(step.target.size for step in self.conversions)])
+
+    @property
     def pitch(self) -> int:
         """Elements from row to row in scratch memory."""
-        line = max(LINE // self.source.size, 1)
+        line = max(LINE // self.gathered_size, 1)
         if self.rows_adjoin or self.row_elements < 2 * line:
             return self.row_elements
-        # An odd number of lines spreads the rows over all sets of the cache.
-        return (-(-self.row_elements // line) | 1) * line
+        return _spread(self.row_elements, line)
+
+    @property
+    def slots(self) -> int:
+        return (self.columns.largest + self.overlap) * self.narrows
+
+    @property
+    def slot_size(self) -> int:
+        return _spread(self.rows.largest * self.unit_elements * self.target.size, LINE)
+
+    @property
+    def stage_bytes(self) -> int:
+        rows = min(self.batch + self.rows.least, self.rows.largest)
+        return max((rows * self.pitch + GRANULE) * self.widest, self.slots * self.slot_size)
 
     @property
     def is_staged(self) -> bool:
         """Whether blocks are gathered into scratch memory, rather than straight to the target."""
         aliases = (
             self.unit.total == 1
+            and self.columns.least * self.unit_elements * self.target.size < LINE
             and self.elements * self.target.size > _CORE_CACHE_BYTES
             and any(
                 loop.target * self.target.size % ALIASING_BYTES == 0 for loop in self.rows.loops[:1]
             )
         )
-        changes = bool(self.conversions or self.packing.target)
+        changes = bool(self.conversions and not self.narrows) or self.packing.target > 0
         return self.streaming or changes or self.spacing > 1 or aliases
 
     @property
@@ -142,7 +166,7 @@ class CopyPlan(NamedTuple):
         close = max(span, LINE // self.source.size)
         return (
             self.streaming
-            and not self.packing.source
+            and not (self.packing.source or self.narrows)
             and span > 0
             and all(0 <= loop.source <= close for loop in self.rows.loops[:1])
             and all(abs(loop.source) * self.source.size >= LINE for loop in self.columns.loops[:1])
@@ -153,19 +177,41 @@ class CopyPlan(NamedTuple):
         return self.gatherer is not None and self.gatherer.name == "transposed"
 
     @property
+    def rows_first(self) -> bool:
+        """Whether the next block continues this one's columns, or else its rows.
+
+        The block beside needs no new table of rows, and shares the overlap. But if columns alias,
+        it would be prefetched into the sets of the cache that this block is using.
+        """
+        aliases = columns_alias(self.columns.loops, self.source)
+        return not self.transposes or (aliases and not self.narrows)
+
+    @property
     def batch(self) -> int:
-        """Rows to convert and store at a time. A second conversion overwrites the whole block."""
-        if self.streaming and self.transposes and len(self.conversions) == 1:
-            rows = max(_BATCH_BYTES // (self.pitch * self.target.size), 1)
-            # Rows that adjoin are stored as one, and a break in them would leave a partial line.
-            return rows + -rows % (LINE // math.gcd(self.pitch * self.target.size, LINE))
-        return self.rows.largest
+        """Rows to gather, convert and store at a time."""
+        if not (self.transposes and self.is_staged):
+            return self.rows.largest
+        rows, multiple = max(_BATCH_BYTES // (self.pitch * self.widest), 1), self.rows.least
+        if self.rows_adjoin:
+            # They are stored as one, and a break in them would leave a partial line.
+            multiple = max(multiple, LINE // math.gcd(self.pitch * self.target.size, LINE))
+        return min(rows + -rows % multiple, self.rows.largest)
 
     def __str__(self) -> str:
         steps = [str(self.gatherer or "direct")]
-        steps += [f"convert to {step.target.bits} bits" for step in self.conversions]
+        converting = [f"convert to {step.target.bits} bits" for step in self.conversions]
+        steps = converting + steps if self.narrows else steps + converting
         steps.append("pack" if self.packing.target else "stream" if self.streaming else "store")
         parts = {"unit": self.unit, "columns": self.columns, "rows": self.rows}
         lines = [f"{name:8} {extent}" for name, extent in parts.items() if extent.loops]
         lines += [f"{'outer':8} {' < '.join(map(str, self.outer))}"] * bool(self.outer)
         return "\n  ".join([", ".join(steps), *lines])
+
+
+def columns_alias(columns: Sequence[Loop], source: Format) -> bool:
+    return any(loop.source * source.size % ALIASING_BYTES == 0 for loop in columns[:1])
+
+
+def _spread(count: int, line: int) -> int:
+    """Round up to an odd number of lines, a stride that uses all sets of the cache."""
+    return (-(-count // line) | 1) * line
