@@ -13,13 +13,13 @@ from llvmlite import ir
 
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
-from xlarray.kernels.loops import offsets, program_at
+from xlarray.kernels.loops import LENGTH, SOURCE, TARGET, offsets, program_at
 from xlarray.kernels.machine import IS_X86
-from xlarray.kernels.memory import call, fetch_and_add, move, prefetch, quotient, smaller
-from xlarray.kernels.program import GRANULE, LINE
+from xlarray.kernels.memory import call, fetch_and_add, move, prefetch, quotient, read, smaller
+from xlarray.kernels.program import GRANULE, LINE, WORD
 from xlarray.kernels.vectors import Builder, call_intrinsic
 
-_AHEAD_BYTES = 2048  # how far ahead a long run is prefetched
+_AHEAD_BYTES = 2048  # how far ahead a long run is prefetched; a short one prefetches the next
 
 
 @primitive
@@ -65,42 +65,70 @@ def driver() -> Callable[..., int]:
 
 
 @kernel
+def driver_of_many() -> Callable[..., int]:
+    """A driver for a table of copies, each a program, a source, a target and a zeroed counter."""
+
+    def drive(table: int, copies: int, driver: int, scratch: int, _: int, threads: int) -> int:
+        while copies:
+            program, source, target = read(table, 0), read(table, 1), read(table, 2)
+            call(driver, program, source, target, scratch, table + 3 * WORD, threads)
+            table += 4 * WORD
+            copies -= 1
+        return 0
+
+    return drive
+
+
+@kernel
 def direct() -> Callable[..., int]:
     def work(address: int, source: int, target: int, scratch: int, first: int, last: int) -> int:
         program = program_at(address)
         source_size, target_size = program.source_size, program.target_size
+        loops, length = program.outer_loops, read(program.outer_loops, LENGTH)
+        is_short = program.units * source_size <= 2 * _AHEAD_BYTES
+        run = quotient(first, program.unit_blocks)
+        place = run - quotient(run, length) * length
+        next_source, next_target = offsets(loops, run)
         while first < last:
             # Neighbouring blocks of one run are converted as one.
-            outer = quotient(first, program.unit_blocks)
-            run_first = outer * program.unit_blocks
+            run_first = run * program.unit_blocks
             start = (first - run_first) * program.unit_share
             first = smaller(last, run_first + program.unit_blocks)
             count = smaller((first - run_first) * program.unit_share, program.units) - start
-            origin, destination = offsets(program.outer_loops, outer)
-            ahead = _AHEAD_BYTES
-            if program.units * source_size <= 2 * _AHEAD_BYTES and first < last:
-                ahead = offsets(program.outer_loops, outer + 1)[0] - origin
-            origin += source + start * source_size
-            destination += target + start * target_size
+            origin = source + next_source + start * source_size
+            destination = target + next_target + start * target_size
+
+            run, place = run + 1, place + 1
+            if place < length:
+                next_source += read(loops, SOURCE)
+                next_target += read(loops, TARGET)
+            elif first < last:
+                next_source, next_target = offsets(loops, run)
+                place = 0
+            ahead = source + next_source - origin if is_short else _AHEAD_BYTES
 
             streaming = program.convert_streaming != 0 and destination & target_size - 1 == 0
-            if streaming:
+            head = -destination & LINE - 1 if streaming else 0
+            head = head and quotient(head, target_size)
+            if streaming and (destination + count * target_size) & LINE - 1:
                 prefetch(destination + count * target_size - 1)
             while count:
-                head = quotient(-destination & LINE - 1, target_size) if streaming else 0
                 done = count & -GRANULE
                 if done and not head:
                     convert = program.convert_streaming if streaming else program.convert
                     call(convert, origin, destination, done, ahead)
                 else:
-                    # A ragged end passes through scratch memory, where whole vectors fit.
                     done = smaller(head, count) if head else count
-                    move(origin, scratch, done * source_size)
-                    call(program.convert, scratch, scratch + 16 * GRANULE, GRANULE, 0)
-                    move(scratch + 16 * GRANULE, destination, done * target_size)
+                    if program.keeps_bytes:
+                        move(origin, destination, done)
+                    else:
+                        # A ragged end passes through scratch memory, where whole vectors fit.
+                        move(origin, scratch, done * source_size)
+                        call(program.convert, scratch, scratch + 16 * GRANULE, GRANULE, 0)
+                        move(scratch + 16 * GRANULE, destination, done * target_size)
                 origin += done * source_size
                 destination += done * target_size
-                count -= done
+                count, head = count - done, 0
         return 0
 
     return work

@@ -41,6 +41,7 @@ class Program(NamedTuple):
     convert: int = 0
     convert_again: int = 0  # the second step of a conversion through a wider format
     convert_streaming: int = 0
+    keeps_bytes: int = 0  # 1 if the converter of a direct copy changes nothing
     store: int = 0
     store_step: int = 0
 

@@ -6,7 +6,7 @@ import time
 
 from xlarray.engine import threads
 from xlarray.engine.buffers import allocate_zeros, thread_scratch
-from xlarray.kernels import copy, sharing
+from xlarray.kernels import sharing
 
 _NAP_SECONDS = 50e-6
 
@@ -17,7 +17,6 @@ class _Board:
     def __init__(self) -> None:
         self.memory = allocate_zeros(sharing.BOARD_BYTES)
         self.lead, self._attend = sharing.leader().call, sharing.helper().call
-        self.driver = copy.driver().address
         self.wanted = 0
         self.invited: list[None] = []  # a count that threads can change without a lock
         self.job: object = None
@@ -36,8 +35,8 @@ class _Board:
             self.invited.append(None)
 
 
-def run_shared(program: int, source: int, target: int, count: int, owners: object) -> None:
-    """`owners` keep the program and both buffers alive."""
+def run_shared(job: tuple[int, int, int, int], count: int, owners: object) -> None:
+    """A job is a driver and its first three arguments. `owners` keep all that it uses alive."""
     pool, helpers = threads.find_helpers(count)
     # If we are interrupted the board is not put back, and stays with its helpers and its owners.
     board = vars(pool.per_thread).pop("board", None) or _Board()
@@ -46,11 +45,11 @@ def run_shared(program: int, source: int, target: int, count: int, owners: objec
         for _ in range(helpers - len(board.invited)):
             board.invited.append(None)
             pool.put(board.attend)
-        job = board.memory.address, board.driver, program, source, target, thread_scratch.address
-        active = board.lead(*job, count)
+        arguments = board.memory.address, *job, thread_scratch.address
+        active = board.lead(*arguments, count)
     finally:
         board.wanted = 0
     while active:
         time.sleep(_NAP_SECONDS)  # a slow helper may need our core
-        active = board.lead(*job, 0)
+        active = board.lead(*arguments, 0)
     board.job, pool.per_thread.board = None, board

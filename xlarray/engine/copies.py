@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xlarray.engine import planner
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.grids import block_grid
 from xlarray.engine.pieces import padding, pieces
 from xlarray.engine.plans import Packing
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Format, Kind
+from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
 # Each piece is a pass over the whole array. With more than this, two passes are cheaper.
@@ -76,6 +79,43 @@ class Copy:
         if self._needs_scratch:
             return "two copies, through scratch memory"
         return "\n".join(str(step.plan) for step, _, _ in self._steps)
+
+
+class Join:
+    """Copies each of several sources to its place in one target, as a single job."""
+
+    def __init__(
+        self,
+        sources: Sequence[View],
+        target: View,
+        places: Sequence[Box],
+        saturate: bool = False,
+        streams: bool = False,
+    ) -> None:
+        from xlarray.engine.executor import run_many
+
+        self._run_many = run_many
+        copies = [
+            Copy(source, target.sliced(place), saturate, streams)
+            for source, place in zip(sources, places, strict=True)
+        ]
+        self._steps = [(index, *step) for index, copy in enumerate(copies) for step in copy._steps]
+        self._others = [(index, copy) for index, copy in enumerate(copies) if copy._needs_scratch]
+        self._moved = sum(step.moved for _, step, _, _ in self._steps)
+
+    def run(self, sources: Sequence[Buffer], target: Buffer) -> None:
+        entries = [
+            step.entry(sources[index], source_offset, target, target_offset)
+            for index, step, source_offset, target_offset in self._steps
+        ]
+        self._run_many(entries, self._moved, (self, sources, target))
+        for index, copy in self._others:
+            copy.run(sources[index], target)
+
+
+def is_large(view: View) -> bool:
+    """Whether the copies that fill it should stream, however small each one is."""
+    return view.count * view.format.size >= planner.STREAMING_BYTES
 
 
 def _moving_axes(view: View) -> list[int]:

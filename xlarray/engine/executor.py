@@ -6,7 +6,9 @@ Importing this module loads Numba.
 from __future__ import annotations
 
 import functools
+import itertools
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 from xlarray.engine import threads
@@ -47,6 +49,16 @@ def executable(
     return Executable(plan_copy(loops, source, target, saturate, VECTOR_BYTES, packed, streams))
 
 
+def run_many(entries: Iterable[tuple[int, ...]], moved: int, owners: object) -> None:
+    """Run copies that move so many bytes in all, with no Python and no waiting between them."""
+    table = array("q", itertools.chain.from_iterable(entries))
+    job = table.buffer_info()[0], len(table) // 4, copy.driver().address
+    if (count := threads.available(threads.worthwhile(moved + _HEAD_START_BYTES))) > 1:
+        run_shared((copy.driver_of_many().address, *job), count, (table, owners))
+    else:
+        copy.driver_of_many().call(*job, thread_scratch.address, 0, 1)
+
+
 class Executable:
     """A plan with its kernels compiled."""
 
@@ -57,18 +69,28 @@ class Executable:
         self._source_step = plan.packing.source or plan.source.size
         self._target_step = plan.packing.target or plan.target.size
         self._tables: list[array[int]] = []
-        self._drive = copy.driver().call
+        self._driver = copy.driver()
+        self._drive = self._driver.call
         program = self._staged(plan.gatherer) if plan.gatherer else self._direct()
         self._program = self._table(list(program))
-        moved = plan.elements * (plan.source.size + plan.target.size)
-        self._most_threads = min(plan.blocks, threads.worthwhile(moved + _HEAD_START_BYTES))
+        self.moved = plan.elements * (plan.source.size + plan.target.size)
+        self._most_threads = min(plan.blocks, threads.worthwhile(self.moved + _HEAD_START_BYTES))
+
+    def entry(
+        self, source: Buffer, source_offset: int, target: Buffer, target_offset: int
+    ) -> tuple[int, int, int, int]:
+        """This copy as an entry for `run_many`."""
+        origin = source.address * self._source_scale + source_offset * self._source_step
+        destination = target.address * self._target_scale + target_offset * self._target_step
+        return self._program, origin, destination, 0
 
     def run(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int) -> None:
         """The offsets count elements."""
         origin = source.address * self._source_scale + source_offset * self._source_step
         destination = target.address * self._target_scale + target_offset * self._target_step
         if self._most_threads > 1 and (count := threads.available(self._most_threads)) > 1:
-            run_shared(self._program, origin, destination, count, (self, source, target))
+            job = self._driver.address, self._program, origin, destination
+            run_shared(job, count, (self, source, target))
         else:
             self._drive(self._program, origin, destination, thread_scratch.address, 0, 1)
 
@@ -91,6 +113,7 @@ class Executable:
             convert_streaming=converter(*step, plan.vector_bytes, True).address
             if plan.streaming
             else 0,
+            keeps_bytes=not plan.conversions,
             source_size=step.source.size,
             target_size=step.target.size,
         )

@@ -19,8 +19,7 @@ _SMALLEST_VECTOR = 16
 
 # Smaller results are likely to be read again from cache, so they are written through it.
 STREAMING_BYTES = 8 << 20
-# The shortest direct runs. Streamed runs must be longer, since their ends are partial lines.
-_DIRECT_BYTES, _DIRECT_STREAMING_BYTES = 1024, 4096
+_SHORTEST_DIRECT_BYTES = 1024
 _SMALLEST_BLOCK_BYTES = 1024
 
 
@@ -86,8 +85,7 @@ class _Planner:
             gatherer = Gatherer("unpacked", (self.packing.source,), inner.source)
             return self._around_unit(gatherer, inner, 1, outer)
         if inner[1:] == (1, 1):
-            shortest = _DIRECT_STREAMING_BYTES if self.streaming else _DIRECT_BYTES
-            is_long = not outer or inner.length * self.widest >= shortest
+            is_long = not outer or inner.length * self.widest >= _SHORTEST_DIRECT_BYTES
             if is_long and len(self.conversions) < 2 and not self.packing.target:
                 unit = Extent((inner,), _UNIT_GOAL.block // self.widest)
                 return CopyPlan(

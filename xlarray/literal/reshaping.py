@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xlarray.engine.buffers import allocate
-from xlarray.engine.copies import Copy, Padding
+from xlarray.engine.copies import Join, Padding, is_large
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.moves import Move, check_convertible, move, result_shape
@@ -119,11 +119,12 @@ def concatenate(
         result = Stored(shape, allocate(shape.byte_size))
     else:
         result = Stored.zeros(shape, sizes)
-    start = [0] * len(sizes)
-    for part, (view, *_) in zip(parts, selections, strict=True):
-        place = result.view.sliced(Box(tuple(start), view.dimensions))
-        Copy(view, place, saturate).run(part.buffer, result.buffer)
+    start, views, places = [0] * len(sizes), [selection.view for selection in selections], []
+    for view in views:
+        places.append(Box(tuple(start), view.dimensions))
         start[axis] += view.dimensions[axis]
+    join = Join(views, result.view, places, saturate, is_large(result.view))
+    join.run([part.buffer for part in parts], result.buffer)
     Padding(shape).clear(result.buffer)
     return result if out is None or result is out else move(result, out=out)
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine import planner
 from xlarray.engine.buffers import Buffer, allocate
-from xlarray.engine.copies import Copy, Padding
+from xlarray.engine.copies import Copy, Padding, is_large
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.adoption import byte_view, element_view
@@ -38,8 +37,7 @@ class _Write:
     conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
-        streams = self.target.count * self.target.format.size >= planner.STREAMING_BYTES
-        copy_to(self.target, self.buffer, self.places, inputs, streams=streams)
+        copy_to(self.target, self.buffer, self.places, inputs, streams=is_large(self.target))
         if self.padding:
             self.padding.clear(self.buffer)
 

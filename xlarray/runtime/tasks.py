@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 
 from xlarray.engine import hashing
 from xlarray.engine.buffers import Buffer, allocate_zeros
-from xlarray.engine.copies import Padding
+from xlarray.engine.copies import Join, Padding
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.literal.interop import strided_array
 from xlarray.literal.literal import unwrap
 from xlarray.literal.moves import check_convertible
-from xlarray.literal.stored import live_view, prepared_copy
+from xlarray.literal.stored import live_view
 from xlarray.runtime.backend import Allocator, Input
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
 _padding = functools.lru_cache(maxsize=256)(Padding)
-_sliced = functools.lru_cache(maxsize=1024)(View.sliced)
+_join = functools.lru_cache(maxsize=256)(Join)
 
 
 def copy_to(
@@ -35,9 +35,8 @@ def copy_to(
     saturate: bool = False,
     streams: bool = False,
 ) -> None:
-    """One after another, since packed neighbours may share a byte. Each copy can use threads."""
-    for place, (view, source) in zip(places, inputs, strict=True):
-        prepared_copy(view, _sliced(target, place), saturate, streams).run(source, buffer)
+    views, sources = zip(*inputs, strict=True) if inputs else ((), ())
+    _join(views, target, (*places,), saturate, streams).run(sources, buffer)
 
 
 @dataclass(frozen=True)

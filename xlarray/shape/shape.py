@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -251,6 +252,7 @@ def stored_bits(element_type: PrimitiveType, layout: Layout | None) -> int:
     return (layout.element_size_in_bits if layout else 0) or 8 * element_type._format.size
 
 
+@functools.lru_cache(maxsize=1024)
 def _stored_bytes(row: PrimitiveType, sizes: tuple[int, ...], layout: Layout | None) -> int:
     count = stored_count(sizes, layout) if layout else math.prod(sizes)
     return (count * stored_bits(row, layout) + 7) // 8
