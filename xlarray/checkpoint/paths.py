@@ -1,11 +1,13 @@
 """Opening files: errors that name them, and writes that cannot leave half a file or folder."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -14,6 +16,8 @@ from xlarray.errors import Error, FileError, InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief, printable
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_AND_WAIT = 7  # SYNC_FILE_RANGE_WAIT_BEFORE, _WRITE and _WAIT_AFTER
 
 
 def as_path(path: PathLike) -> Path:
@@ -86,12 +90,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             # Otherwise a power cut could keep the rename and lose the contents.
-            os.fsync(file.fileno())
+            if mode is not None or not _write_out(file):
+                os.fsync(file.fileno())
         draft.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def _write_out(file: BinaryIO) -> bool:
+    """Hand a file's contents to the disk, if the system can do so without a sync.
+
+    That is enough where nothing is replaced. A journal makes the disk empty its own cache before
+    it records the new name, and we are spared that wait, which can be seconds in a virtual machine.
+    """
+    if sys.platform != "linux":
+        return False
+    whole = ctypes.c_int64(0)
+    if ctypes.CDLL(None, use_errno=True).sync_file_range(file.fileno(), whole, whole, _AND_WAIT):
+        if (number := ctypes.get_errno()) in (errno.ENOSYS, errno.EINVAL, errno.EPERM):
+            return False
+        raise OSError(number, os.strerror(number))
+    return True
 
 
 def check_vacant(folder: Path) -> None:
