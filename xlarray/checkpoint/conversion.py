@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from xlarray.checkpoint import fp8
 from xlarray.checkpoint.casts import Reader, write_cast
 from xlarray.checkpoint.folders import TYPE_KEYS
 from xlarray.checkpoint.header import Entry
+from xlarray.checkpoint.jobs import Job
 from xlarray.checkpoint.paths import PathLike, naming, naming_tensor
 from xlarray.checkpoint.ranks import RECORD
 from xlarray.checkpoint.scales import (
@@ -30,7 +30,7 @@ from xlarray.checkpoint.selection import (
     steps,
 )
 from xlarray.checkpoint.sources import Checkpoint, open_checkpoint
-from xlarray.checkpoint.targets import Job, Target
+from xlarray.checkpoint.targets import Target
 from xlarray.checkpoint.writer import Progress, TensorFile
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import FLOAT32, Format
@@ -257,13 +257,13 @@ def renamed_section(
 def _casting(
     weight: Weight, read: Reader, own: Format, wanted: PrimitiveType, saturate: bool, output: Target
 ) -> Job:
-    def run(file: TensorFile, entries: Mapping[str, Entry]) -> None:
-        if loss := write_cast(file, entries[weight.new_name], read, own, saturate):
-            message = f"tensor {brief(weight.name)}: {loss}"
-            if output.replaces_source:
-                raise InvalidValueError(
-                    f"{message}. Nothing was written, since {output.path} has the only copy"
-                )
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    def run(file: TensorFile, entries: Mapping[str, Entry]) -> str | None:
+        loss = write_cast(file, entries[weight.new_name], read, own, saturate)
+        message = loss and f"tensor {brief(weight.name)}: {loss}"
+        if message and output.replaces_source:
+            raise InvalidValueError(
+                f"{message}. Nothing was written, since {output.path} has the only copy"
+            )
+        return message
 
     return Job({weight.new_name: Shape(wanted, weight.tensor.dimensions, None)}, run)

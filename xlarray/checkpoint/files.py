@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xlarray.checkpoint import formats
+from xlarray.checkpoint.jobs import Job
 from xlarray.checkpoint.paths import (
     PathLike,
     as_path,
@@ -13,7 +14,7 @@ from xlarray.checkpoint.paths import (
     replacing,
 )
 from xlarray.checkpoint.sources import open_checkpoint
-from xlarray.checkpoint.targets import Draft, Job, only_item
+from xlarray.checkpoint.targets import Draft, only_item
 from xlarray.checkpoint.tensors import Tensor
 from xlarray.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from xlarray.literal.literal import Literal, asliteral, wrap

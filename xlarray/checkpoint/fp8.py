@@ -14,6 +14,7 @@ import numpy as np
 
 from xlarray.checkpoint import writer
 from xlarray.checkpoint.header import Entry
+from xlarray.checkpoint.jobs import Job
 from xlarray.checkpoint.paths import naming_tensor
 from xlarray.checkpoint.scales import (
     BLOCK,
@@ -25,7 +26,6 @@ from xlarray.checkpoint.scales import (
     scale_name,
 )
 from xlarray.checkpoint.selection import Weight
-from xlarray.checkpoint.targets import Job
 from xlarray.checkpoint.tensors import Part, Tensor
 from xlarray.engine.blocks import for_each_block
 from xlarray.engine.buffers import Buffer, allocate

@@ -12,13 +12,14 @@ from xlarray.checkpoint import attention
 from xlarray.checkpoint.conversion import renamed_section
 from xlarray.checkpoint.cutting import assign, cut_along, scale_cuts
 from xlarray.checkpoint.folders import CONFIG
+from xlarray.checkpoint.jobs import Job
 from xlarray.checkpoint.paths import PathLike, as_path, naming, naming_file, naming_tensor
 from xlarray.checkpoint.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
 from xlarray.checkpoint.rules import Ranges, Rule, as_rules, axis_of, ranges_of
 from xlarray.checkpoint.scales import SECTION, find_quantization
 from xlarray.checkpoint.selection import Globs, Step, Weight, choose, steps
 from xlarray.checkpoint.sources import Checkpoint, open_checkpoint
-from xlarray.checkpoint.targets import Draft, Folder, Job
+from xlarray.checkpoint.targets import Draft, Folder
 from xlarray.checkpoint.tensors import Tensor
 from xlarray.checkpoint.writer import Meter, Progress
 from xlarray.engine.blocks import read_box

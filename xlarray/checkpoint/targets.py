@@ -7,12 +7,13 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from xlarray.checkpoint import folders, formats, npy
 from xlarray.checkpoint.header import Entry, make_header
+from xlarray.checkpoint.jobs import Job, run_jobs
 from xlarray.checkpoint.paths import (
     PathLike,
     as_path,
@@ -24,29 +25,12 @@ from xlarray.checkpoint.paths import (
 )
 from xlarray.checkpoint.scales import SECTION
 from xlarray.checkpoint.sources import Checkpoint
-from xlarray.checkpoint.tensors import Tensor
 from xlarray.checkpoint.writer import Meter, Progress, TensorFile, lay_out
 from xlarray.errors import InvalidValueError
 from xlarray.literal.literal import Literal
 from xlarray.shape.shape import Shape
 
 _MOST_PROTO_BYTES = 2**31 - 1
-
-
-class Job(NamedTuple):
-    """Tensors that are made together, such as a weight and its scales, and share a file."""
-
-    shapes: dict[str, Shape]
-    run: Callable[[TensorFile, Mapping[str, Entry]], None]
-    origin: str = ""  # the file that they come from
-
-    @classmethod
-    def copying(cls, tensors: Mapping[str, Tensor]) -> Job:
-        def run(file: TensorFile, entries: Mapping[str, Entry]) -> None:
-            for name, tensor in tensors.items():
-                file.write(entries[name], tensor.read_as())
-
-        return cls({name: tensor.shape for name, tensor in tensors.items()}, run)
 
 
 class Draft:
@@ -88,8 +72,7 @@ class Draft:
 
     def write(self, place: Path, meter: Meter | None = None, *, cached: bool = False) -> None:
         with self.opened(place, meter, cached) as file:
-            for job in self.jobs:
-                job.run(file, self.entries)
+            run_jobs(self.jobs, file, self.entries)
 
 
 def only_item(items: Mapping[str, Any], path: Path) -> list[tuple[str, Any]]:
