@@ -38,6 +38,7 @@ def test_bitcast_to_the_same_width_keeps_order_and_payloads(rng):
 
 
 @pytest.mark.parametrize(("name", "bits"), [("f32", 0), ("u4", 4)])
+@pytest.mark.usefixtures("either_size")
 def test_concatenate_between_any_layouts(rng, name, bits):
     for _ in range(40):
         sizes, axis = rng.integers(1, 12, 3), int(rng.integers(3))
