@@ -222,6 +222,7 @@ def test_no_cut_falls_inside_a_block(x, fp8):
         ({"quantize": "fp8", "dequantize": True}, {}, "one of the two"),
         ({"quantize": "int4"}, {}, "got 'int4'"),
         ({"keep": "*"}, {}, "only for quantising"),
+        ({"block": (2, 2)}, {}, r"with scales f32\[6,5\], so its blocks are not 2x2"),
         ({"exclude": SCALES}, {}, "means nothing"),
         ({"transpose": SCALES}, {}, "only with its weight"),
         ({"dequantize": True, "element_type": "s8"}, {}, "need a floating type"),

@@ -87,9 +87,9 @@ def convert(
         plan.transpose(transpose)
         if quantize:
             plan.quantize(fp8.Scheme(extents or DEFAULT_BLOCK, scale_format or "float"), keep)
-        elif extents and not plan.found.scales:
-            raise InvalidValueError("a block is given, but no weight is quantised")
-        elif dequantize:
+        elif extents:
+            plan.check_block(extents)
+        if dequantize:
             plan.dequantize(wanted, bool(saturate), output)
         if wanted:
             plan.cast(wanted, bool(saturate), output)
@@ -164,6 +164,18 @@ class Conversion:
             _, scales = job.shapes.values()
             self.actions[weight.name].append(f"quantise to {fp8.CODE} with scales {scales}")
         self.section, self._keeps_record = scheme.section(linear, self._waiting()), False
+
+    def check_block(self, block: tuple[int, int]) -> None:
+        """It replaces the one on record, without which the scales cannot be read."""
+        if not self.found.scales:
+            raise InvalidValueError("a block is given, but no weight is quantised")
+        for name, _, tensor, scales, _ in self.weights:
+            if scales and scales.block is None and is_narrow_float(tensor):
+                raise InvalidValueError(
+                    f"tensor {brief(name)} is {tensor.shape} with scales {scales.tensor.shape}, so "
+                    f"its blocks are not {block[0]}x{block[1]}; to change them, dequantise and "
+                    f"quantise again"
+                )
 
     def dequantize(self, wanted: PrimitiveType | None, saturate: bool, output: Target) -> None:
         fp8.check_restorable(self.weights, self.found)
