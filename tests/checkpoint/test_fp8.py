@@ -138,7 +138,7 @@ def test_the_result_has_the_type_of_the_model(fp8):
     assert read_config("back") == {"torch_dtype": "bfloat16"}
 
 
-@pytest.mark.parametrize("name", [SCALES, "up.weight_scale", "up.scale"])
+@pytest.mark.parametrize("name", [SCALES, "up.weight_scale", "up.scale", "up.scale_weight"])
 @pytest.mark.parametrize("kind", ["bytes", "experts", "rows", "one"])
 def test_scales_as_others_store_them(x, name, kind):
     block = {"rows": (1, 36), "one": (22, 36)}.get(kind, (4, 8))
@@ -148,6 +148,9 @@ def test_scales_as_others_store_them(x, name, kind):
     write_fp8("fp8", stored, scale_fmt="ue8m0" if kind == "bytes" else None)
     checkpoint.convert("fp8", OUT, dequantize=True)
     assert_holds(OUT, restored(tensors, block))
+    os.remove("fp8/config.json")
+    with pytest.raises(xl.Error, match="a plain cast would ignore its scale"):
+        checkpoint.convert("fp8/model.safetensors", OUT, element_type="bf16")
 
 
 def test_a_weight_and_its_scales_in_different_files(fp8):

@@ -19,7 +19,13 @@ BLOCK = "weight_block_size"
 DEFAULT_BLOCK = 128, 128
 
 # The names of scales, from the weight's name and its module's. We write the first.
-_PATTERNS = "{weight}_scale_inv", "{weight}_scale", "{module}.scale", "{module}.qscale_weight"
+_PATTERNS = (
+    "{weight}_scale_inv",
+    "{weight}_scale",
+    "{module}.scale",
+    "{module}.qscale_weight",
+    "{module}.scale_weight",
+)
 
 
 class Scales(NamedTuple):
