@@ -129,6 +129,15 @@ def test_a_block_can_be_given_and_recorded(fp8):
         assert_holds(OUT, restored(fp8, (4, 8)))
 
 
+def test_the_section_may_be_in_the_language_model_s_config(fp8):
+    write_model("towers", fp8, text_config=read_config("fp8") | {"vocab_size": 9})
+    checkpoint.convert("towers", "copy")
+    assert read_config("copy") == read_config("towers")
+    checkpoint.convert("towers", "back", dequantize=True)
+    assert_holds("back/model.safetensors", restored(fp8, (4, 8)))
+    assert read_config("back") == {"text_config": {"vocab_size": 9}}
+
+
 def test_the_result_has_the_type_of_the_model(fp8):
     Path("fp8/config.json").write_text(json.dumps(read_config("fp8") | {"torch_dtype": "float32"}))
     checkpoint.convert("fp8", OUT, dequantize=True)

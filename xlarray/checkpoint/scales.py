@@ -17,6 +17,7 @@ from xlarray.shape.arguments import MAX_SIZE, brief
 SECTION = "quantization_config"  # in config.json or, for a file on its own, in its metadata
 BLOCK = "weight_block_size"
 DEFAULT_BLOCK = 128, 128
+_TOWER = "text_config"
 
 # The names of scales, from the weight's name and its module's. We write the first.
 _PATTERNS = (
@@ -65,6 +66,20 @@ def with_block(section: dict[str, Any] | None, block: Iterable[int | None]) -> d
     return (section or {"quant_method": "fp8"}) | {BLOCK: list(block)}
 
 
+def section_of(config: dict[str, Any]) -> Any:
+    """A model with several towers may keep it in that of its language model."""
+    if config.get(SECTION) is None and isinstance(tower := config.get(_TOWER), dict):
+        return tower.get(SECTION)
+    return config.get(SECTION)
+
+
+def with_section(config: dict[str, Any], section: dict[str, Any] | None) -> dict[str, Any]:
+    config = {key: value for key, value in config.items() if key != SECTION}
+    if isinstance(tower := config.get(_TOWER), dict):
+        config[_TOWER] = with_section(tower, None)
+    return config if section is None else config | {SECTION: section}
+
+
 def find_quantization(source: Checkpoint, block: tuple[int, int] | None = None) -> Quantization:
     """`block` stands in for the checkpoint's own word."""
     patterns = {}
@@ -89,12 +104,12 @@ def find_quantization(source: Checkpoint, block: tuple[int, int] | None = None) 
 
 
 def _section(source: Checkpoint, has_codes: bool) -> dict[str, Any] | None:
-    section = source.config.get(SECTION)
+    section = section_of(source.config)
     if section is None and SECTION in source.metadata:
         with naming(source.path):
             section = json_object(source.metadata[SECTION], SECTION)
     elif section is None and has_codes:
-        section = source.nearest_config.get(SECTION)
+        section = section_of(source.nearest_config)
     if section is not None and not isinstance(section, dict):
         with naming(source.path):
             raise InvalidValueError(f"{SECTION} must be a JSON object; got {brief(section)}")

@@ -23,7 +23,7 @@ from xlarray.checkpoint.paths import (
     naming_file,
     replacing,
 )
-from xlarray.checkpoint.scales import SECTION
+from xlarray.checkpoint.scales import SECTION, section_of, with_section
 from xlarray.checkpoint.sources import Checkpoint
 from xlarray.checkpoint.writer import Meter, Progress, TensorFile, lay_out
 from xlarray.errors import InvalidValueError
@@ -99,9 +99,8 @@ class Folder:
         )
         self.texts: dict[str, bytes] = {}
         config = folders.with_model_type(source.config, model_type) if model_type else source.config
-        if section != config.get(SECTION):
-            config = {key: value for key, value in config.items() if key != SECTION}
-            config |= {} if section is None else {SECTION: section}
+        if section != section_of(config):
+            config = with_section(config, section)
         if config != source.config:
             self._copies = [name for name in self._copies if name != Path(folders.CONFIG)]
             if config:
