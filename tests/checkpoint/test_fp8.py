@@ -269,3 +269,11 @@ def test_refusals_of_a_plain_checkpoint(x, options, message):
     with pytest.raises(xl.Error, match=message):
         checkpoint.convert("model", "out", **options)
     assert os.listdir() == ["model"]
+
+
+def test_diff_compares_the_scales_of_a_chosen_weight(x, fp8):
+    write_fp8("twice", quantized(2 * x, (4, 8)))
+    (found,) = checkpoint.diff("fp8", "twice", only=NAME)
+    assert (found.name, found.changed) == (SCALES, 30)
+    assert [d.name for d in checkpoint.diff("fp8", "twice", only=NAME, dequantize=True)] == [NAME]
+    assert checkpoint.diff("fp8", "twice", exclude=SCALES) == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ import numpy as np
 
 from xlarray.checkpoint import distances, formats, fp8
 from xlarray.checkpoint.paths import PathLike, naming, naming_tensor
-from xlarray.checkpoint.scales import find_quantization
-from xlarray.checkpoint.selection import Globs, choose, chosen
+from xlarray.checkpoint.scales import find_quantization, scale_name, scale_patterns
+from xlarray.checkpoint.selection import Globs, choose, chosen, listed, matching
 from xlarray.checkpoint.sources import Checkpoint, open_checkpoint
 from xlarray.checkpoint.writer import Meter, Progress
 from xlarray.engine.blocks import Readable, for_each_block, row_major_order
@@ -74,7 +75,7 @@ def diff(
         stems = [source.path.stem for source in opened]
         theirs = {stems[0] + name.removeprefix(stems[1]): side for name, side in theirs.items()}
 
-    names = chosen(sorted(ours | theirs), only, exclude)
+    names = _chosen(opened, sorted(ours | theirs), only, listed(exclude))
     shared = [name for name in names if name in ours and name in theirs]
     for source, sides in zip(opened, (ours, theirs), strict=True):
         source.check_replicas(read for name in shared for read in sides[name].sources)
@@ -93,6 +94,16 @@ def diff(
                 continue
         differences.append(found)
     return differences
+
+
+def _chosen(
+    sources: Iterable[Checkpoint], names: list[str], only: Globs, exclude: list[str]
+) -> list[str]:
+    """A weight brings its scales: twice a weight has the same codes."""
+    kept, unwanted = set(chosen(names, only, exclude)), matching(names, exclude)
+    for source in sources:
+        kept |= {scale_name(*pair) for pair in scale_patterns(source).items() if pair[0] in kept}
+    return [name for name in names if name in kept and name not in unwanted]
 
 
 def _tolerance(value: object, name: str) -> float:

@@ -80,8 +80,8 @@ def with_section(config: dict[str, Any], section: dict[str, Any] | None) -> dict
     return config if section is None else config | {SECTION: section}
 
 
-def find_quantization(source: Checkpoint, block: tuple[int, int] | None = None) -> Quantization:
-    """`block` stands in for the checkpoint's own word."""
+def scale_patterns(source: Checkpoint) -> dict[str, str]:
+    """How the scales of each quantised weight are named."""
     patterns = {}
     for name, tensor in source.tensors.items():
         # Weights of fewer bits may be packed in wider integers.
@@ -89,7 +89,12 @@ def find_quantization(source: Checkpoint, block: tuple[int, int] | None = None) 
             present = (p for p in _PATTERNS if scale_name(name, p) in source.tensors)
             if pattern := next(present, None):
                 patterns[name] = pattern
+    return patterns
 
+
+def find_quantization(source: Checkpoint, block: tuple[int, int] | None = None) -> Quantization:
+    """`block` stands in for the checkpoint's own word."""
+    patterns = scale_patterns(source)
     has_floats = any(is_narrow_float(tensor) for tensor in source.tensors.values())
     section = _section(source, has_codes=has_floats or bool(patterns))
     if block and (section is not None or (patterns and has_floats)):
