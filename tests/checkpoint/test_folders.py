@@ -182,3 +182,10 @@ def test_refusals(options, message):
     with pytest.raises(xl.Error, match=message):
         checkpoint.convert("model", OUT, **options)
     assert os.listdir() == ["model"]
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out.npz", "out.pt"])
+def test_the_name_of_another_format_does_not_become_a_folder(name):
+    with pytest.raises(xl.Error, match=r"it writes \.safetensors, \.npy and \.pb"):
+        checkpoint.convert("model", name)
+    assert os.listdir() == ["model"]

@@ -81,6 +81,7 @@ UNREAD = {
     "n.npy": (npy_bytes(np.array(["text"])), "U4"),
     "o.npy": (b"", "not a valid .npy file"),
     "p.pb": (b"\xff" * 9, "LiteralProto"),
+    "q.safetensors.index.json": (b'{"weight_map": {}}', "give the model's folder"),
 }
 
 

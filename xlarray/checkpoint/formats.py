@@ -17,6 +17,7 @@ from xlarray.literal.stored import Stored
 
 SAFETENSORS, NPY, PROTO = ".safetensors", ".npy", ".pb"
 PICKLES = ".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth"
+NEVER_WRITTEN = *PICKLES, ".npz", ".gguf"
 NEVER_UNPICKLED = (
     "xlarray never unpickles, since that can run any code; "
     "get the model's safetensors files, or save it as such where you trust it"
@@ -77,6 +78,8 @@ def read_file(path: Path) -> Contents:
 def _refuse_impostor(start: bytes, suffix: str) -> None:
     if suffix == ".npz":
         raise InvalidValueError("this is a ZIP archive of .npy files; unzip it to read them")
+    if suffix == ".json":
+        raise InvalidValueError("this is JSON, which holds no tensors; give the model's folder")
     for magic, description in _IMPOSTORS.items():
         if start.startswith(magic):
             raise InvalidValueError(f"this is not a safetensors file but {description}")

@@ -40,7 +40,7 @@ class Draft:
         self.path, self.jobs, self._suffix = path, jobs, path.suffix.lower()
         shapes = {name: shape for job in jobs for name, shape in job.shapes.items()}
         with naming(path):
-            if self._suffix in (*formats.PICKLES, ".npz", ".gguf"):
+            if self._suffix in formats.NEVER_WRITTEN:
                 raise InvalidValueError(
                     f"a safetensors file cannot be named {path.suffix}, and xlarray writes "
                     f"no pickles or archives; it writes .safetensors, .npy and .pb"
@@ -133,7 +133,7 @@ class Target:
                 formats.SAFETENSORS,
                 formats.NPY,
                 formats.PROTO,
-                *formats.PICKLES,
+                *formats.NEVER_WRITTEN,
             )
             self._is_folder = (
                 self.path.is_dir()
