@@ -52,10 +52,11 @@ def test_weights_keep_the_name_that_their_library_looks_for():
 
 
 def test_other_files_come_along_but_stale_weights_do_not():
-    wanted = ["tokenizer.json", ".gitattributes", "2_Dense/model.safetensors"]
-    for name in [*wanted, "pytorch_model.bin", "onnx/model.onnx_data", ".git/HEAD"]:
-        Path("model", name).parent.mkdir(exist_ok=True)
-        Path("model", name).write_text(name)
+    wanted = ["vocab.txt", ".gitattributes", "2_Dense/model.safetensors", "model_head.safetensors"]
+    stale = """pytorch_model.bin onnx/model.onnx_data .git/HEAD model.fp16.safetensors
+        model.safetensors.index.fp16.json model-00001-of-00002.safetensors"""
+    for name in wanted + stale.split():
+        write(Path("model", name), {name: numbered(1)})
     for name in "config.json", "model.safetensors":  # as in Hugging Face's cache
         Path("model", name).rename(name)
         Path("model", name).symlink_to(f"../{name}")

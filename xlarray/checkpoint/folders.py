@@ -20,7 +20,10 @@ TYPE_KEYS = "dtype", "torch_dtype"  # of a config
 
 # The same weights in other forms, which would be stale beside the new ones.
 _WEIGHT_COPIES = (
-    "model*.safetensors",
+    "model.safetensors",
+    "model.*.safetensors",
+    "model[-_][0-9]*.safetensors",
+    "model.*index*.json",
     "rank-*.safetensors",
     "consolidated*",
     "original/consolidated*",
