@@ -248,6 +248,15 @@ def test_a_fused_weight_without_segments_gets_a_warning():
     checkpoint.split("in", "one matrix", ways=2, rules="*=0,segments=6")
 
 
+def test_stacked_experts_are_fused_within_each_expert():
+    write("in", {"mlp.experts.gate_up_proj": np.ones((2, 4, 4), np.float32)})
+    for axis in 1, -1:
+        with pytest.warns(RuntimeWarning, match="named like a fused weight"):
+            checkpoint.split("in", f"axis {axis}", ways=2, rules=f"*={axis}")
+    with warnings.catch_warnings(action="error"):
+        checkpoint.split("in", "by experts", ways=2, rules="*=0")
+
+
 WIDTH = 4
 ATTENTION = ["*q_proj*=0", "*[kv]_proj*=0,replicate", "*o_proj*=1"]
 

@@ -124,14 +124,19 @@ def _groups_held(name: str, heads: Heads, held: tuple[range, ...]) -> list[range
     return [range((part.start - start) // step, -((start - part.stop) // step)) for part in held]
 
 
+def _cuts_fused_parts(name: str, rank: int, axis: int) -> bool:
+    module = _module(name).rpartition(".")[2]
+    if module == "gate_up_proj" and rank == 3:
+        return axis != 0  # experts are stacked, and models differ in which other axis is fused
+    return module in _FUSED_AXES and _FUSED_AXES[module] % rank == axis
+
+
 def warn_if_fused(rules: Mapping[str, Rule], ranks: Mapping[str, int]) -> None:
     """`ranks` has each tensor's number of axes. One warning for each rule is enough."""
     suspects = {
         rule: name
         for name, rule in reversed(list(rules.items()))
-        if not rule.segments
-        and (fused := _FUSED_AXES.get(_module(name).rpartition(".")[2])) is not None
-        and (fused - rule.axis) % ranks[name] == 0
+        if not rule.segments and _cuts_fused_parts(name, ranks[name], rule.axis % ranks[name])
     }
     for rule, name in suspects.items():
         warnings.warn(
