@@ -333,6 +333,7 @@ LATENT = {"num_attention_heads": 3, "qk_nope_head_dim": 4, "qk_rope_head_dim": 2
         (LLAMA, "a.qkv_proj.weight", 36, "0,segments=12+12+12", 24),
         ({"n_head": 3, "n_embd": 12}, "attn.c_proj.weight", 12, "0", 8),
         ({"n_head": 3, "n_embd": 12}, "mlp.c_proj.weight", 12, "0", 6),
+        ({"num_attention_heads": "3", "head_dim": 4.0}, "a.q_proj.weight", 12, "0", 8),
         ({"text_config": LLAMA}, "a.query.weight", 12, "0", 8),
         ({"vision_config": LLAMA}, "a.k_proj.weight", 12, "0", 8),
         (LLAMA, "another.q_proj.weight", 20, "0", 10),

@@ -90,7 +90,9 @@ def _declared(config: Mapping[str, Any]) -> Iterator[Heads]:
 
 
 def _number(config: Mapping[str, Any], *keys: str) -> int:
-    return next((n for n in map(config.get, keys) if type(n) is int and n > 0), 0)
+    """Also 8.0 and "8": to overlook one would turn off the checks without a word."""
+    found = (re.fullmatch(r"([1-9][0-9]{0,18})(\.0)?", str(config.get(key))) for key in keys)
+    return next((int(match[1]) for match in found if match), 0)
 
 
 def check_heads(cuts: Mapping[str, tuple[list[Heads | None], Ranges]]) -> None:
