@@ -157,6 +157,26 @@ def test_a_copy_inside_a_fusion_inside_a_loop():
     assert str(explanation).splitlines()[2] == "  c, 64 bytes, fused into f, at a.py, runs 12 times"
 
 
+def test_a_fusion_without_inner_layouts_moves_nothing_after_a_round_trip():
+    module = hlo.parse("""
+        fused {
+          i = f32[4,6] iota(), iota_dimension=0
+          p = f32[4,6] parameter(0)
+          e = f32[4,6] add(i, p)
+          t = f32[6,4] transpose(e), dimensions={1,0}
+          ROOT n = f32[6,4] negate(t)
+        }
+        ENTRY main {
+          x = f32[4,6]{0,1} parameter(0)
+          f = f32[6,4] fusion(x), kind=kLoop, calls=fused
+          ROOT y = f32[4,6]{0,1} transpose(f), dimensions={1,0}
+        }""")
+    text = str(hlo.simplify(hlo.assign_layouts(module)))
+    assert "bitcast" in text
+    assert str(hlo.parse(text)) == text
+    assert hlo.explain(hlo.parse(text)).movements == ()
+
+
 def test_a_custom_kernel_is_blamed_by_its_callers_name():
     body = """x = f32[4,6]{0,1} parameter(0)
         c = f32[4,6] copy(x)

@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from xlarray.errors import Error, FileError, InvalidTypeError, InvalidValueError, MissingFileError
 from xlarray.hlo import attributes as readers
@@ -42,6 +43,7 @@ _ROW = re.compile("[0-9]")
 _OPCODE = re.compile(r"(?!b\()[a-z][a-z0-9-]*+(?=\s*+\()")
 _ELIDED = re.compile(r"\{\s*+\.\.\.\s*+\}")
 _OLD_VALUE_SHAPE = re.compile(r"[(\s]*+[a-z][a-z0-9]*+\[")
+_FUSED = re.compile(r"calls=%?+([\w.-]++)")
 _MLIR = re.compile(
     r'#\w++\s*+=|module\s++(?:@|attributes\b)|func\.func\b|"builtin\.module"|ML\WR'
     r"|module\s*+\{\s*+(?:func|sdy)\.\w++\s++(?!=)"
@@ -81,6 +83,8 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.scanner = Scanner(text)
         self.computations: dict[str, Computation] = {}
+        self.fused = set(_FUSED.findall(text))
+        """Callees come before their callers, so this has to look ahead."""
         self.nesting = 0
         self.invented: Names | None = None
 
@@ -134,7 +138,7 @@ class _Parser:
             scanner.expect(")")
             scanner.expect("->")
             read_hlo_shape(scanner, set())
-        instructions, root = self.body()
+        instructions, root = self.body(is_fused=name in self.fused)
         self.computations[name] = Computation(name, instructions, root, self.attributes())
         return self.computations[name]
 
@@ -143,9 +147,10 @@ class _Parser:
         self.scanner.accept(":")
         read_hlo_shape(self.scanner, set())
 
-    def body(self) -> tuple[tuple[Instruction, ...], Instruction]:
+    def body(self, *, is_fused: bool = False) -> tuple[tuple[Instruction, ...], Instruction]:
         scanner, opening = self.scanner, self.scanner.position
         scope: dict[str, Instruction] = {}
+        has_braces: dict[Instruction, bool] = {}
         root = None
         scanner.expect("{")
         while not (scope and scanner.accept("}")):
@@ -160,14 +165,27 @@ class _Parser:
                 raise scanner.error(f"there is an instruction named %{name} already", start)
             scanner.expect("=")
             buffers: set[Path] = set()
+            start = scanner.position
             shape = None if self.sees(_OPCODE) else read_hlo_shape(scanner, buffers)
+            shape_text = scanner.text[start : scanner.position]
             last = self.operation(name, shape, buffers, scope)
             root = last if is_root else root
+            if is_fused and shape and shape.is_array and shape.rank:
+                has_braces[last] = "{" in shape_text
         numbers = sorted(op.parameter_number for op in scope.values() if op.opcode == "parameter")
         if numbers != list(range(len(numbers))):
             message = f"parameters must be numbered from 0, once each; got {brief(numbers)}"
             raise scanner.error(message, opening)
-        return tuple(scope.values()), root or last
+        root = root or last
+        if not any(has_braces.values()) or all(has_braces.values()):
+            return tuple(scope.values()), root
+        # This is how XLA prints a fusion whose inner values have no layouts.
+        new: dict[Instruction, Instruction] = {}
+        for op in scope.values():
+            has_layout = has_braces.get(op, True) or op is root or op.opcode == "parameter"
+            shape = op.shape if has_layout else op.shape.without_layout()
+            new[op] = replace(op, shape=shape, operands=tuple(new[each] for each in op.operands))
+        return tuple(new.values()), new[root]
 
     def operation(
         self,
