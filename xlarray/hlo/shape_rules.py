@@ -20,6 +20,7 @@ _KINDS: dict[str, Callable[[PrimitiveType], bool]] = {
     "integer or pred": lambda row: row.is_integer or row is PRED,
 }
 _DIRECTIONS = "EQ", "NE", "LT", "LE", "GT", "GE"
+_COMPARISONS = "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"
 
 
 def unchecked(check: Check) -> None:
@@ -47,6 +48,8 @@ predicate = elementwise(gives=lambda row: PRED)
 def compare(check: Check) -> None:
     direction = check.op.string("direction")
     check.that(direction in _DIRECTIONS, f"direction must be one of {', '.join(_DIRECTIONS)}")
+    kind = check.op.string("type", "FLOAT")
+    check.that(kind in _COMPARISONS, f"type must be one of {', '.join(_COMPARISONS)}")
     predicate(check)
 
 
@@ -123,7 +126,8 @@ def transpose(check: Check) -> None:
 
 
 def reverse(check: Check) -> None:
-    check.axes("dimensions", check.arrays()[0].rank)
+    # No shape would show that the attribute is missing.
+    check.distinct("dimensions", check.op.integers("dimensions"), check.arrays()[0].rank)
     unchanged(check)
 
 

@@ -198,7 +198,7 @@ def _transpose(op: Instruction, context: Context) -> Function:
 
 
 def _reverse(op: Instruction, context: Context) -> Function:
-    axes = op.integers("dimensions", ())
+    axes = op.integers("dimensions")
     return lambda x: np.flip(x, axes) if axes else x
 
 
