@@ -1,5 +1,6 @@
 """`xlarray hlo run`."""
 
+import io
 import signal
 import sys
 import warnings
@@ -59,6 +60,11 @@ def run(monkeypatch, capsys):
 )
 def test_arguments_come_by_position_or_by_name(run, files):
     assert run(f"m.hlo {files}") == (0, RESULT, "")
+
+
+def test_the_module_can_come_from_standard_input(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(MODULE.encode())))
+    assert run("- w.npy x.pb") == (0, RESULT, "")
 
 
 def test_a_name_is_the_prefix_of_a_checkpoints_tensors(run):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 import click
 
+from xlarray.checkpoint.paths import naming
 from xlarray.cli.options import Command
-from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import printable
 from xlarray.shape.report import byte_text
 
@@ -47,20 +45,17 @@ def _common(command: Command) -> Command:
     return file(row_major(as_json(as_dot(command))))
 
 
-@contextlib.contextmanager
-def _module_in(file: str) -> Iterator[Module]:
-    """What is refused inside is refused with the file's name."""
+def file_name(file: str) -> str:
+    return "standard input" if file == "-" else file
+
+
+def read_module(file: str) -> Module:
     from xlarray import hlo
 
-    module = None if file == "-" else hlo.load(file)
-    try:
-        if module is None:
-            with click.open_file("-", encoding="utf-8", errors="replace") as stream:
-                module = hlo.parse(stream.read())
-        yield module
-    except InvalidValueError as error:
-        name = "standard input" if file == "-" else printable(file)
-        raise InvalidValueError(f"{name}: {error}") from None
+    if file != "-":
+        return hlo.load(file)
+    with naming(file_name(file)), click.open_file("-", encoding="utf-8", errors="replace") as text:
+        return hlo.parse(text.read())
 
 
 def _one_format(as_json: bool, as_dot: bool) -> None:
@@ -102,7 +97,8 @@ def layout(
 
     _one_format(as_json, as_dot)
     constraints = [hlo.RowMajor()] if constraints is None else constraints
-    with _module_in(file) as module:
+    module = read_module(file)
+    with naming(file_name(file)):
         places: list[int | Literal["result"]] = [place for place in free if place != "all"]
         if "all" in free:
             places += [*range(len(module.entry.parameters)), "result"]
@@ -149,7 +145,8 @@ def explain(
     from xlarray import hlo
 
     _one_format(as_json, as_dot)
-    with _module_in(file) as module:
+    module = read_module(file)
+    with naming(file_name(file)):
         explanation = hlo.explain(module, constraints, as_written=as_written)
     if as_json:
         click.echo(json.dumps(explanation.to_dict(), indent=2))

@@ -13,6 +13,7 @@ from xlarray import hlo
 from xlarray.checkpoint import formats
 from xlarray.checkpoint.files import load, save
 from xlarray.checkpoint.paths import naming
+from xlarray.cli.hlo_layout import file_name, read_module
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.evaluator.agreement import Agreement, agreements, check_comparable
 from xlarray.hlo.evaluator.arguments import Arguments
@@ -66,9 +67,9 @@ def run(
 ) -> None:
     """Evaluate a module, or replay a snapshot and compare with XLA's result.
 
-    FILE is HLO text, or a .pb file of an XLA dump. An ARGUMENT is a .npy file or a LiteralProto
-    (.pb), for the next parameter or the one called NAME; or safetensors, whose tensors go to the
-    parameters of their names. With no arguments at all, they are drawn at random.
+    FILE is HLO text, - for standard input, or a .pb file of an XLA dump. An ARGUMENT is a .npy file
+    or a LiteralProto (.pb), for the next parameter or the one called NAME; or safetensors, whose
+    tensors go to the parameters of their names. With no arguments at all, they are drawn at random.
 
     Exits with 1 if the result differs from XLA's or a search finds something, and 2 on an error.
     """
@@ -76,8 +77,8 @@ def run(
     if is_search and output:
         raise click.UsageError("a search stops where it finds something, so it takes no --output")
     recorded = hlo.load_snapshot(file) if Path(file).suffix.lower() == formats.PROTO else None
-    module = recorded.module if recorded else hlo.load(file)
-    with naming(file):
+    module = recorded.module if recorded else read_module(file)
+    with naming(file_name(file)):
         prepare(module, None)
         observe = _printer(module, show) if show else None
     if snapshot is not None:
@@ -105,7 +106,7 @@ def run(
             click.echo("xlarray: the arguments are random, as with --seed 0", err=True)
         arguments.add_random(seed or 0)
 
-    with naming(file):
+    with naming(file_name(file)):
         if is_search:
             found = hlo.find_non_finite(
                 module, *arguments.values(), observe=observe, infinities=find_non_finite
