@@ -114,7 +114,7 @@ def test_constants():
         _ = module.instruction("large").literal
     stand_in = entry("c = f32[2,2] constant(1.5)").entry.root
     assert str(stand_in) == "%c = f32[2,2]{1,0} constant(1.5)"
-    with pytest.raises(xl.Error, match="%c"):
+    with pytest.raises(xl.Error, match=r"%c .* one number stands in"):
         _ = stand_in.literal
 
 

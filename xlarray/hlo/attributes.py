@@ -1,4 +1,4 @@
-"""Readers of attributes' values. Each takes a scanner; pass one to `Instruction.read`."""
+"""Readers of attributes' values. Each takes a scanner; pass one to `Instruction._read`."""
 
 import codecs
 import re

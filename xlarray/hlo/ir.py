@@ -148,6 +148,8 @@ class Instruction:
             raise self._error("only a constant has a literal")
         if self.is_elided:
             raise self._error("its values were left out when the module was printed")
+        if self.shape.is_array and self.shape.rank and not self.payload.startswith("{"):
+            raise self._error(f"one number stands in for the values of {self.shape}; broadcast it")
         try:
             return Literal.parse(self.payload, self.shape)
         except InvalidValueError as error:
