@@ -1,10 +1,11 @@
 """The kernels that run a copy plan.
 
 Every thread enters `driver`, which claims ranges of blocks until none are left and hands them to
-one of two workers:
+one of three workers:
 
 - `direct` converts long runs that are contiguous on both sides, from source to target.
 - `staging.staged` takes every other copy through scratch memory, block by block.
+- `scheduled` passes them on to the workers of many copies; see `engine.joins`.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
 from xlarray.kernels.loops import LENGTH, SOURCE, TARGET, offsets, program_at
 from xlarray.kernels.machine import IS_X86
 from xlarray.kernels.memory import call, fetch_and_add, move, prefetch, quotient, read, smaller
-from xlarray.kernels.program import GRANULE, LINE, WORD
+from xlarray.kernels.program import GRANULE, LINE
 from xlarray.kernels.vectors import Builder, call_intrinsic
 
 _AHEAD_BYTES = 2048  # how far ahead a long run is prefetched; a short one prefetches the next
@@ -65,18 +66,24 @@ def driver() -> Callable[..., int]:
 
 
 @kernel
-def driver_of_many() -> Callable[..., int]:
-    """A driver for a table of copies, each a program, a source, a target and a zeroed counter."""
+def scheduled() -> Callable[..., int]:
+    """Each block is a row of the schedule: a copy, and a range of its own blocks.
 
-    def drive(table: int, copies: int, driver: int, scratch: int, _: int, threads: int) -> int:
-        while copies:
-            program, source, target = read(table, 0), read(table, 1), read(table, 2)
-            call(driver, program, source, target, scratch, table + 3 * WORD, threads)
-            table += 4 * WORD
-            copies -= 1
+    Each copy is a row of `copies`: its program, its source and its target.
+    """
+
+    def work(address: int, schedule: int, copies: int, scratch: int, first: int, last: int) -> int:
+        while first < last:
+            index, start = read(schedule, 3 * first), read(schedule, 3 * first + 1)
+            first += 1
+            while first < last and read(schedule, 3 * first) == index:
+                first += 1
+            program, end = read(copies, 3 * index), read(schedule, 3 * first - 1)
+            source, target = read(copies, 3 * index + 1), read(copies, 3 * index + 2)
+            call(program_at(program).worker, program, source, target, scratch, start, end)
         return 0
 
-    return drive
+    return work
 
 
 @kernel
@@ -110,6 +117,11 @@ def direct() -> Callable[..., int]:
             streaming = program.convert_streaming != 0 and destination & target_size - 1 == 0
             head = -destination & LINE - 1 if streaming else 0
             head = head and quotient(head, target_size)
+            if is_short:
+                # The converter prefetches in step with its own work, which leaves out ragged ends.
+                prefetch(origin + ahead)
+                prefetch(origin + ahead + count * source_size - LINE)
+                prefetch(origin + ahead + count * source_size - 1)
             if streaming and (destination + count * target_size) & LINE - 1:
                 prefetch(destination + count * target_size - 1)
             while count:

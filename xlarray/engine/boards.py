@@ -6,7 +6,7 @@ import time
 
 from xlarray.engine import threads
 from xlarray.engine.buffers import allocate_zeros, thread_scratch
-from xlarray.kernels import sharing
+from xlarray.kernels import copy, sharing
 
 _NAP_SECONDS = 50e-6
 
@@ -17,6 +17,7 @@ class _Board:
     def __init__(self) -> None:
         self.memory = allocate_zeros(sharing.BOARD_BYTES)
         self.lead, self._attend = sharing.leader().call, sharing.helper().call
+        self.driver = copy.driver().address
         self.wanted = 0
         self.invited: list[None] = []  # a count that threads can change without a lock
         self.job: object = None
@@ -35,8 +36,8 @@ class _Board:
             self.invited.append(None)
 
 
-def run_shared(job: tuple[int, int, int, int], count: int, owners: object) -> None:
-    """A job is a driver and its first three arguments. `owners` keep all that it uses alive."""
+def run_shared(program: int, source: int, target: int, count: int, owners: object) -> None:
+    """`owners` keep the program and both buffers alive."""
     pool, helpers = threads.find_helpers(count)
     # If we are interrupted the board is not put back, and stays with its helpers and its owners.
     board = vars(pool.per_thread).pop("board", None) or _Board()
@@ -45,11 +46,11 @@ def run_shared(job: tuple[int, int, int, int], count: int, owners: object) -> No
         for _ in range(helpers - len(board.invited)):
             board.invited.append(None)
             pool.put(board.attend)
-        arguments = board.memory.address, *job, thread_scratch.address
-        active = board.lead(*arguments, count)
+        job = board.memory.address, board.driver, program, source, target, thread_scratch.address
+        active = board.lead(*job, count)
     finally:
         board.wanted = 0
     while active:
         time.sleep(_NAP_SECONDS)  # a slow helper may need our core
-        active = board.lead(*arguments, 0)
+        active = board.lead(*job, 0)
     board.job, pool.per_thread.board = None, board

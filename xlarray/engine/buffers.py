@@ -130,14 +130,14 @@ def without_pool() -> Iterator[None]:
 def allocate(size: int) -> Buffer:
     """Aligned memory with undefined contents."""
     if size < _POOLED_BYTES:
-        return _allocate_small(size)
+        return _small_allocator(size)()
     return _PooledBuffer(_pool, _pool.take(size) or allocate_zeros(size), size)
 
 
 def allocate_zeros(size: int) -> Buffer:
     """Aligned memory that has not been used before."""
     if size < _POOLED_BYTES:
-        return _allocate_small(size)
+        return _small_allocator(size)()
     for _ in range(2):
         with contextlib.suppress(OSError, OverflowError):
             return _map(size)
@@ -145,15 +145,21 @@ def allocate_zeros(size: int) -> Buffer:
     raise OutOfMemoryError(f"cannot allocate {size:,} bytes")
 
 
-def allocator(size: int) -> Callable[[int], Buffer]:
+def allocator(size: int) -> Callable[[], Buffer]:
     """`allocate`, for a caller that will ask for this size again and again."""
-    return _allocate_small if size < _POOLED_BYTES else allocate
+    return _small_allocator(size) if size < _POOLED_BYTES else functools.partial(allocate, size)
 
 
-def _allocate_small(size: int) -> Buffer:
+@functools.lru_cache(maxsize=1024)
+def _small_allocator(size: int) -> Callable[[], Buffer]:
     """Of all zeroed memory, a ctypes array is the quickest to make and to find the address of."""
-    owner = _array_type(size // ALIGNMENT + 2)()
-    return Buffer(owner, addressof(owner) + ALIGNMENT - 1 & -ALIGNMENT, size)
+    array_type = _array_type(size // ALIGNMENT + 2)
+
+    def allocate_small() -> Buffer:
+        owner = array_type()
+        return Buffer(owner, addressof(owner) + ALIGNMENT - 1 & -ALIGNMENT, size)
+
+    return allocate_small
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,7 +15,6 @@ from xlarray.engine.pieces import padding, pieces
 from xlarray.engine.plans import Packing
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Format, Kind
-from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
 # Each piece is a pass over the whole array. With more than this, two passes are cheaper.
@@ -45,24 +43,27 @@ class Copy:
         self._source, self._target, self._saturate = source, target, saturate
         both_tiled = bool(source.tiling and target.tiling)
         found = list(islice(pieces(source, target), _MOST_PIECES + 1 if both_tiled else None))
-        self._needs_scratch = (both_tiled and len(found) > _MOST_PIECES) or (
+        self.needs_scratch = (both_tiled and len(found) > _MOST_PIECES) or (
             source.packed_bits > 0
             and source.count >= _FEWEST_TO_UNPACK
             and _moving_axes(source)[:1] not in ([], _moving_axes(target)[:1])
         )
         packing = Packing(source.packed_bits, target.packed_bits)
         options = source.format, target.format, saturate, packing, streams
-        self._steps = [
+        self.steps = [
             (executable(piece.loops, *options), piece.source_offset, piece.target_offset)
             for piece in found
-            if not self._needs_scratch
+            if not self.needs_scratch
         ]
+        if len(self.steps) == 1:
+            ((step, *offsets),) = self.steps
+            vars(self)["run"] = step.bound(*offsets)
 
     def run(self, source: Buffer, target: Buffer) -> None:
         """The views lie within these buffers and do not overlap, and the target is writable."""
-        for step, source_offset, target_offset in self._steps:
+        for step, source_offset, target_offset in self.steps:
             step.run(source, source_offset, target, target_offset)
-        if self._needs_scratch:
+        if self.needs_scratch:
             self._run_through_scratch(source, target)
 
     def _run_through_scratch(self, source: Buffer, target: Buffer) -> None:
@@ -76,41 +77,9 @@ class Copy:
             Copy(plain, self._target.sliced(box), self._saturate).run(scratch, target)
 
     def __str__(self) -> str:
-        if self._needs_scratch:
+        if self.needs_scratch:
             return "two copies, through scratch memory"
-        return "\n".join(str(step.plan) for step, _, _ in self._steps)
-
-
-class Join:
-    """Copies each of several sources to its place in one target, as a single job."""
-
-    def __init__(
-        self,
-        sources: Sequence[View],
-        target: View,
-        places: Sequence[Box],
-        saturate: bool = False,
-        streams: bool = False,
-    ) -> None:
-        from xlarray.engine.executor import run_many
-
-        self._run_many = run_many
-        copies = [
-            Copy(source, target.sliced(place), saturate, streams)
-            for source, place in zip(sources, places, strict=True)
-        ]
-        self._steps = [(index, *step) for index, copy in enumerate(copies) for step in copy._steps]
-        self._others = [(index, copy) for index, copy in enumerate(copies) if copy._needs_scratch]
-        self._moved = sum(step.moved for _, step, _, _ in self._steps)
-
-    def run(self, sources: Sequence[Buffer], target: Buffer) -> None:
-        entries = [
-            step.entry(sources[index], source_offset, target, target_offset)
-            for index, step, source_offset, target_offset in self._steps
-        ]
-        self._run_many(entries, self._moved, (self, sources, target))
-        for index, copy in self._others:
-            copy.run(sources[index], target)
+        return "\n".join(str(step.plan) for step, _, _ in self.steps)
 
 
 def is_large(view: View) -> bool:

@@ -6,9 +6,8 @@ Importing this module loads Numba.
 from __future__ import annotations
 
 import functools
-import itertools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 from xlarray.engine import threads
@@ -49,14 +48,16 @@ def executable(
     return Executable(plan_copy(loops, source, target, saturate, VECTOR_BYTES, packed, streams))
 
 
-def run_many(entries: Iterable[tuple[int, ...]], moved: int, owners: object) -> None:
-    """Run copies that move so many bytes in all, with no Python and no waiting between them."""
-    table = array("q", itertools.chain.from_iterable(entries))
-    job = table.buffer_info()[0], len(table) // 4, copy.driver().address
-    if (count := threads.available(threads.worthwhile(moved + _HEAD_START_BYTES))) > 1:
-        run_shared((copy.driver_of_many().address, *job), count, (table, owners))
+def most_threads(blocks: int, moved_bytes: int) -> int:
+    return min(blocks, threads.worthwhile(moved_bytes + _HEAD_START_BYTES))
+
+
+def drive(program: int, source: int, target: int, most: int, owners: object) -> None:
+    """Run a program on up to `most` threads. `owners` keep all that it uses alive."""
+    if (count := threads.available(most)) > 1:
+        run_shared(program, source, target, count, owners)
     else:
-        copy.driver_of_many().call(*job, thread_scratch.address, 0, 1)
+        copy.driver().call(program, source, target, thread_scratch.address, 0, 1)
 
 
 class Executable:
@@ -69,30 +70,35 @@ class Executable:
         self._source_step = plan.packing.source or plan.source.size
         self._target_step = plan.packing.target or plan.target.size
         self._tables: list[array[int]] = []
-        self._driver = copy.driver()
-        self._drive = self._driver.call
         program = self._staged(plan.gatherer) if plan.gatherer else self._direct()
         self._program = self._table(list(program))
         self.moved = plan.elements * (plan.source.size + plan.target.size)
-        self._most_threads = min(plan.blocks, threads.worthwhile(self.moved + _HEAD_START_BYTES))
+        self._most_threads = most_threads(plan.blocks, self.moved)
 
-    def entry(
+    def arguments(
         self, source: Buffer, source_offset: int, target: Buffer, target_offset: int
-    ) -> tuple[int, int, int, int]:
-        """This copy as an entry for `run_many`."""
+    ) -> tuple[int, int, int]:
+        """The addresses of the program, the source and the target. The offsets count elements."""
         origin = source.address * self._source_scale + source_offset * self._source_step
         destination = target.address * self._target_scale + target_offset * self._target_step
-        return self._program, origin, destination, 0
+        return self._program, origin, destination
 
     def run(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int) -> None:
-        """The offsets count elements."""
-        origin = source.address * self._source_scale + source_offset * self._source_step
-        destination = target.address * self._target_scale + target_offset * self._target_step
-        if self._most_threads > 1 and (count := threads.available(self._most_threads)) > 1:
-            job = self._driver.address, self._program, origin, destination
-            run_shared(job, count, (self, source, target))
-        else:
-            self._drive(self._program, origin, destination, thread_scratch.address, 0, 1)
+        arguments = self.arguments(source, source_offset, target, target_offset)
+        drive(*arguments, self._most_threads, (self, source, target))
+
+    def bound(self, source_offset: int, target_offset: int) -> Callable[[Buffer, Buffer], None]:
+        """`run` at these offsets. For a tiny array, each Python call costs as much as the copy."""
+        if self._most_threads > 1 or any(self.plan.packing):
+            return lambda source, target: self.run(source, source_offset, target, target_offset)
+        call = copy.driver().call
+        origin, destination = source_offset * self._source_step, target_offset * self._target_step
+
+        def run(source: Buffer, target: Buffer) -> None:
+            first, second = source.address + origin, target.address + destination
+            call(self._program, first, second, thread_scratch.address, 0, 1)
+
+        return run
 
     def _direct(self) -> Program:
         plan = self.plan

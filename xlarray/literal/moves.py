@@ -27,21 +27,22 @@ Out = tuple[Shape, tuple[int, ...]]  # an `out=` argument's shape and live sizes
 class Move:
     """Copies a view into the live part of an array, and clears that array's padding."""
 
-    __slots__ = ("_allocate", "_copy", "_padding", "_size", "shape", "sizes")
+    __slots__ = ("_allocate", "_copy", "_padding", "shape", "sizes")
 
     def __init__(self, source: View, shape: Shape, saturate: bool = False) -> None:
-        self.shape, self.sizes, self._size = shape, source.dimensions, storable(shape).byte_size
-        self._allocate = allocator(self._size) if self.sizes == shape.dimensions else allocate_zeros
-        self._copy = Copy(source, live_view(shape, self.sizes), saturate)
+        self.shape, self.sizes, size = shape, source.dimensions, storable(shape).byte_size
+        is_full = self.sizes == shape.dimensions
+        self._allocate = allocator(size) if is_full else functools.partial(allocate_zeros, size)
+        self._copy = Copy(source, live_view(shape, self.sizes), saturate).run
         self._padding = Padding(shape) or None
 
     def run(self, source: Buffer, target: Buffer | None = None) -> Stored:
         if target is None:
-            target = self._allocate(self._size)
+            target = self._allocate()
         elif target.overlaps(source):
             finished = self.run(source)
             return Move(finished.view, self.shape).run(finished.buffer, target)
-        self._copy.run(source, target)
+        self._copy(source, target)
         if self._padding is not None:
             self._padding.clear(target)
         return Stored(self.shape, target, self.sizes)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xlarray.engine.buffers import allocate
-from xlarray.engine.copies import Join, Padding, is_large
+from xlarray.engine.copies import Padding, is_large
+from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.moves import Move, check_convertible, move, result_shape
@@ -119,12 +120,12 @@ def concatenate(
         result = Stored(shape, allocate(shape.byte_size))
     else:
         result = Stored.zeros(shape, sizes)
-    start, views, places = [0] * len(sizes), [selection.view for selection in selections], []
-    for view in views:
-        places.append(Box(tuple(start), view.dimensions))
+    start, links = [0] * len(sizes), []
+    for index, (view, *_) in enumerate(selections):
+        links.append(Link(index, view, 0, result.view.sliced(Box(tuple(start), view.dimensions))))
         start[axis] += view.dimensions[axis]
-    join = Join(views, result.view, places, saturate, is_large(result.view))
-    join.run([part.buffer for part in parts], result.buffer)
+    join = Join(links, saturate, is_large(result.view))
+    join.run([part.buffer for part in parts], [result.buffer])
     Padding(shape).clear(result.buffer)
     return result if out is None or result is out else move(result, out=out)
 

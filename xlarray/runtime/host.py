@@ -21,7 +21,7 @@ from xlarray.runtime.backend import Allocator, Input, Part
 from xlarray.runtime.routing import HOST, Placement
 from xlarray.runtime.scheduler import Step
 from xlarray.runtime.spread import Spread, gathered
-from xlarray.runtime.tasks import copy_to
+from xlarray.runtime.tasks import Filling, fill
 from xlarray.shape.arguments import brief, integers
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import primitive_type
@@ -37,7 +37,9 @@ class _Write:
     conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
-        copy_to(self.target, self.buffer, self.places, inputs, streams=is_large(self.target))
+        fill(
+            [Filling(self.target, self.buffer, self.places, inputs)], streams=is_large(self.target)
+        )
         if self.padding:
             self.padding.clear(self.buffer)
 
@@ -88,7 +90,7 @@ def with_strides(source: Spread, buffer: Any, byte_strides: Any) -> NDArray[Any]
 
 
 def writing_steps(source: Spread, out: Any) -> list[Step]:
-    """A step for each shard that is read, or a single one if neighbours may share a byte."""
+    """A step for each shard that must be fetched, unless neighbours may share a byte."""
     if isinstance(out, Literal):
         stored = out._stored
         _check_fit(source, stored.shape, stored.sizes, stored.buffer.writable)
@@ -105,7 +107,7 @@ def writing_steps(source: Spread, out: Any) -> list[Step]:
             ]
         view = found
     parts, places = _parts(source)
-    if view.packed_bits or not parts:
+    if view.packed_bits or not parts or source.scheduler.backend.shares_memory:
         return [Step(None, _Write(view, buffer, places, padding), parts)]
     return [
         Step(None, _Write(view, buffer, [place], None if index else padding), [part])

@@ -7,21 +7,24 @@ travels through the queue too, one step at a time, so a long chain never deepens
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from xlarray.engine import threads
+from xlarray.engine.buffers import allocate
 from xlarray.errors import DeviceError, InvalidValueError
-from xlarray.runtime.backend import Backend, Part, Task
+from xlarray.runtime.backend import Backend, Part, Task, in_place
 from xlarray.runtime.devices import Device
 from xlarray.runtime.futures import READY, Promise
 from xlarray.runtime.shards import Ledger, Shard
+from xlarray.runtime.tasks import Assemble, assemble_together
 
 _ROUND = 4
 
@@ -56,8 +59,11 @@ class Scheduler:
 
         def queue(_: object) -> None:
             error = after.exception()
-            for outcome in outcomes:
-                self.submit(partial(self._begin, outcome, error))
+            if error is None and self._are_joined(self._pending[outcome] for outcome in outcomes):
+                self.submit(partial(self._join, outcomes.copy()))
+            else:
+                for outcome in outcomes:
+                    self.submit(partial(self._begin, outcome, error))
             outcomes.clear()  # `after` keeps this function
 
         started = outcomes.copy()
@@ -69,9 +75,12 @@ class Scheduler:
         outcomes = self._register(steps)
         error: BaseException | None = None
         with threads.helped_by(self._pool):
-            for outcome in outcomes:
-                self._begin(outcome, error)
-                error = error or (outcome.exception() if outcome.done() else None)
+            if self._are_joined(steps):
+                self._join(outcomes)
+            else:
+                for outcome in outcomes:
+                    self._begin(outcome, error)
+                    error = error or (outcome.exception() if outcome.done() else None)
         for outcome in outcomes:
             outcome.exception()
         return [outcome.result() for outcome in outcomes]
@@ -119,6 +128,32 @@ class Scheduler:
             self._pending.update(zip(outcomes, steps, strict=True))
             self.ledger.use(shard for step in steps for shard in step.shards)
         return outcomes
+
+    def _are_joined(self, steps: Iterable[Step]) -> bool:
+        kinds = {type(step.task) if step.makes else None for step in steps}
+        return self.backend.shares_memory and kinds == {Assemble}
+
+    def _join(self, outcomes: list[Promise[Any]]) -> None:
+        steps = [self._pending[outcome] for outcome in outcomes]
+        buffers: Sequence[Any] = [None] * len(steps)
+        error = None
+        try:
+            work = [(cast(Assemble, step.task), list(map(in_place, step.parts))) for step in steps]
+            buffers = assemble_together(work, allocate)
+        except BaseException as caught:
+            error = caught
+        self._finish_all(collections.deque(zip(outcomes, buffers, strict=True)), error)
+
+    def _finish_all(self, results: collections.deque[Any], error: BaseException | None) -> None:
+        """Another thread stands by, since a callback of one step may wait for a later step."""
+        if len(results) > 1:
+            self.submit(partial(self._finish_all, results, error))
+        while True:
+            try:
+                outcome, result = results.popleft()
+            except IndexError:
+                return
+            self._finish(outcome, result, error)
 
     def _begin(self, outcome: Promise[Any], error: BaseException | None) -> None:
         if error is not None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from xlarray.engine import hashing
 from xlarray.engine.buffers import Buffer, allocate_zeros
-from xlarray.engine.copies import Join, Padding
+from xlarray.engine.copies import Padding
+from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.literal.interop import strided_array
@@ -24,19 +25,33 @@ from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
 _padding = functools.lru_cache(maxsize=256)(Padding)
-_join = functools.lru_cache(maxsize=256)(Join)
 
 
-def copy_to(
-    target: View,
-    buffer: Buffer,
-    places: Sequence[Box],
-    inputs: Sequence[Input],
-    saturate: bool = False,
-    streams: bool = False,
-) -> None:
-    views, sources = zip(*inputs, strict=True) if inputs else ((), ())
-    _join(views, target, (*places,), saturate, streams).run(sources, buffer)
+class Filling(NamedTuple):
+    """An array in memory, and the inputs that go to each place in it."""
+
+    view: View
+    buffer: Buffer
+    places: Sequence[Box]
+    inputs: Sequence[Input]
+
+
+def fill(fillings: Sequence[Filling], saturate: bool = False, streams: bool = False) -> None:
+    sources: dict[Buffer, int] = {}
+    links = [
+        (sources.setdefault(source, len(sources)), view, index, filling.view, place)
+        for index, filling in enumerate(fillings)
+        for place, (view, source) in zip(filling.places, filling.inputs, strict=True)
+    ]
+    _join((*links,), saturate, streams).run([*sources], [filling.buffer for filling in fillings])
+
+
+@functools.lru_cache(maxsize=128)
+def _join(
+    links: tuple[tuple[int, View, int, View, Box], ...], saturate: bool, streams: bool
+) -> Join:
+    placed = (Link(*link[:3], link[3].sliced(link[4])) for link in links)
+    return Join(placed, saturate, streams)
 
 
 @dataclass(frozen=True)
@@ -54,13 +69,27 @@ class Assemble:
         return self.shape.element_type, self.saturate
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
-        is_full = self.sizes == self.shape.dimensions
-        buffer = (allocate if is_full else allocate_zeros)(self.shape.byte_size)
-        if self.shape.is_array:
-            view = live_view(self.shape, self.sizes)
-            copy_to(view, buffer, self.places, inputs, self.saturate, self.streams)
-            _padding(self.shape).clear(buffer)
-        return buffer
+        return assemble_together([(self, inputs)], allocate)[0]
+
+
+def assemble_together(
+    work: Sequence[tuple[Assemble, Sequence[Input]]], allocate: Allocator
+) -> list[Buffer]:
+    """The shards of one array in a single job, so that each source is read once."""
+    first = work[0][0]
+    buffers = [
+        (allocate if task.sizes == task.shape.dimensions else allocate_zeros)(task.shape.byte_size)
+        for task, _ in work
+    ]
+    if first.shape.is_array:
+        fillings = [
+            Filling(live_view(task.shape, task.sizes), buffer, task.places, inputs)
+            for (task, inputs), buffer in zip(work, buffers, strict=True)
+        ]
+        fill(fillings, first.saturate, first.streams)
+        for (task, _), buffer in zip(work, buffers, strict=True):
+            _padding(task.shape).clear(buffer)
+    return buffers
 
 
 @dataclass(frozen=True)

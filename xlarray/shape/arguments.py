@@ -46,9 +46,10 @@ def integer(value: SupportsIndex, name: str, least: int) -> int:
 def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     """One integer for each axis."""
     try:
-        if type(values) is not tuple and isinstance(values, Set | str | bytes):
+        is_tuple = type(values) is tuple
+        if not is_tuple and isinstance(values, Set | str | bytes):
             raise TypeError
-        numbers = tuple(map(operator.index, islice(values, MAX_RANK + 1)))
+        numbers = (*map(operator.index, values if is_tuple else islice(values, MAX_RANK + 1)),)
     except TypeError:
         message = f"{name} must be a sequence of integers; got {brief(values)}"
         raise InvalidTypeError(message) from None
