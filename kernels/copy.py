@@ -3,7 +3,7 @@
 Every thread enters `driver`, which claims ranges of blocks until none are left and hands them to
 one of three workers:
 
-- `direct` converts long runs that are contiguous on both sides, from source to target.
+- `direct` converts long runs, or picks every k-th element of them, from source to target.
 - `staging.staged` takes every other copy through scratch memory, block by block.
 - `scheduled` passes them on to the workers of many copies; see `engine.joins`.
 """
@@ -90,9 +90,9 @@ def scheduled() -> Callable[..., int]:
 def direct() -> Callable[..., int]:
     def work(address: int, source: int, target: int, scratch: int, first: int, last: int) -> int:
         program = program_at(address)
-        source_size, target_size = program.source_size, program.target_size
+        stride, target_size = program.unit_source_stride, program.target_size
         loops, length = program.outer_loops, read(program.outer_loops, LENGTH)
-        is_short = program.units * source_size <= 2 * _AHEAD_BYTES
+        is_short = program.units * stride <= 2 * _AHEAD_BYTES
         run = quotient(first, program.unit_blocks)
         place = run - quotient(run, length) * length
         next_source, next_target = offsets(loops, run)
@@ -102,7 +102,7 @@ def direct() -> Callable[..., int]:
             start = (first - run_first) * program.unit_share
             first = smaller(last, run_first + program.unit_blocks)
             count = smaller((first - run_first) * program.unit_share, program.units) - start
-            origin = source + next_source + start * source_size
+            origin = source + next_source + start * stride
             destination = target + next_target + start * target_size
 
             run, place = run + 1, place + 1
@@ -120,8 +120,8 @@ def direct() -> Callable[..., int]:
             if is_short:
                 # The converter prefetches in step with its own work, which leaves out ragged ends.
                 prefetch(origin + ahead)
-                prefetch(origin + ahead + count * source_size - LINE)
-                prefetch(origin + ahead + count * source_size - 1)
+                prefetch(origin + ahead + count * stride - LINE)
+                prefetch(origin + ahead + count * stride - 1)
             if streaming and (destination + count * target_size) & LINE - 1:
                 prefetch(destination + count * target_size - 1)
             while count:
@@ -135,10 +135,10 @@ def direct() -> Callable[..., int]:
                         move(origin, destination, done)
                     else:
                         # A ragged end passes through scratch memory, where whole vectors fit.
-                        move(origin, scratch, done * source_size)
+                        move(origin, scratch, (done - 1) * stride + program.source_size)
                         call(program.convert, scratch, scratch + 16 * GRANULE, GRANULE, 0)
                         move(scratch + 16 * GRANULE, destination, done * target_size)
-                origin += done * source_size
+                origin += done * stride
                 destination += done * target_size
                 count, head = count - done, 0
         return 0

@@ -15,7 +15,8 @@ planner only asks for vectors that fit in a unit.
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.memory import read
+from xlarray.kernels.memory import emit_prefetch, read
+from xlarray.kernels.program import LINE
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector, join
 
 
@@ -64,28 +65,51 @@ def runs(piece: int) -> Callable[..., int]:
     return _each_vector(piece, emit)
 
 
+def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -> Vector:
+    """Every `stride`-th cell, from `first` on."""
+    if stride == 0:
+        return Vector.load(builder, first, 8 * width, 1).shuffle([0] * lanes)
+    spacing, lowest = abs(stride), min(0, (lanes - 1) * stride)
+    # The last load is pulled back, so that it ends with the last cell that is wanted.
+    starts = [index * lanes for index in range(spacing)]
+    starts[-1] -= spacing - 1
+    loads = [Vector.load(builder, first, 8 * width, lanes, (lowest + s) * width) for s in starts]
+    wanted = (lane * stride - lowest for lane in range(lanes))
+    picks = (cell + (spacing - 1) * (cell >= (spacing - 1) * lanes) for cell in wanted)
+    return join(loads).shuffle(picks)
+
+
 @kernel
 def strided(width: int, stride: int, piece: int) -> Callable[..., int]:
     """Units of every `stride`-th cell: one repeated (0), a reversal (-1), a channel of RGB (3)."""
-    lanes, spacing = piece // width, abs(stride)
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
-        if stride == 0:
-            Vector.load(builder, origin, 8 * width, 1).shuffle([0] * lanes).store(destination)
-            return
         first = builder.add(origin, builder.mul(done, INT64(stride)))
-        lowest = min(0, (lanes - 1) * stride)
-        # The last load is pulled back, so that it ends with the last cell that is wanted.
-        starts = [index * lanes for index in range(spacing)]
-        starts[-1] -= spacing - 1
-        loads = [
-            Vector.load(builder, first, 8 * width, lanes, (lowest + s) * width) for s in starts
-        ]
-        wanted = (lane * stride - lowest for lane in range(lanes))
-        picks = (cell + (spacing - 1) * (cell >= (spacing - 1) * lanes) for cell in wanted)
-        join(loads).shuffle(picks).store(destination)
+        _pick(builder, first, width, stride, piece // width).store(destination)
 
     return _each_vector(piece, emit)
+
+
+@kernel
+def picker(width: int, stride: int, piece: int, streaming: bool) -> Callable[..., int]:
+    """`strided` for a direct copy, where it takes the place and the arguments of a converter."""
+    lanes = piece // width
+
+    @primitive
+    def pick_vector(builder: Builder, origin: Value, destination: Value, ahead: Value) -> None:
+        for offset in range(0, piece * stride, LINE):
+            emit_prefetch(builder, builder.add(origin, ahead), offset)
+        cells = _pick(builder, origin, width, stride, lanes)
+        (cells.stream if streaming else cells.store)(destination)
+
+    def pick(origin: int, destination: int, elements: int, ahead: int) -> int:
+        done = 0
+        while done < elements:
+            pick_vector(origin + done * stride * width, destination + done * width, ahead)
+            done += lanes
+        return 0
+
+    return pick
 
 
 @kernel

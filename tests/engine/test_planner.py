@@ -103,6 +103,17 @@ def test_a_narrowing_transposition_converts_first(rng, pair, vector_bytes):
         assert check(rng, loops, *pair.split(), vector_bytes).narrows
 
 
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize(
+    ("name", "stride"), [("u8", 0), ("u8", 3), ("u8", 15), ("bf16", 2), ("f32", 4), ("c128", 0)]
+)
+@pytest.mark.usefixtures("as_if_large")
+def test_long_strided_runs_are_picked_directly(rng, name, stride, vector_bytes):
+    for length in 4096, *rng.integers(4097, 40_000, 5).tolist():
+        loops = Loop(length, stride, 1), Loop(3, length * stride + 17, length)
+        assert check(rng, loops, name, name, vector_bytes).gatherer is None
+
+
 def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
     sizes = [2, 3, 5, 16, 17, 63, 100, 511, 767, 1535, 3071, 5000, 100_000]
     for _ in range(4000):

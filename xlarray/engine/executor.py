@@ -102,12 +102,16 @@ class Executable:
 
     def _direct(self) -> Program:
         plan = self.plan
-        # A copy without a conversion is one of bytes, whatever the format.
-        (step,), scale = (
-            (plan.conversions, 1)
-            if plan.conversions
-            else ([Conversion(BYTE, BYTE)], plan.source.size)
-        )
+        stride, scale = plan.unit.loops[0].source, 1
+        source_size, target_size = plan.source.size, plan.target.size
+        if plan.conversions:
+            make = functools.partial(converter, *plan.conversions[0])
+        elif stride != 1:
+            make = functools.partial(gather.picker, source_size, stride)
+        else:
+            # A plain copy is one of bytes, whatever the format.
+            make = functools.partial(converter, *Conversion(BYTE, BYTE))
+            scale, source_size, target_size = source_size, 1, 1
         return Program(
             worker=copy.direct().address,
             blocks=plan.blocks,
@@ -115,13 +119,12 @@ class Executable:
             units=plan.unit.total * scale,
             unit_share=plan.unit.share * scale,
             unit_blocks=plan.unit.blocks,
-            convert=converter(*step, plan.vector_bytes, False).address,
-            convert_streaming=converter(*step, plan.vector_bytes, True).address
-            if plan.streaming
-            else 0,
-            keeps_bytes=not plan.conversions,
-            source_size=step.source.size,
-            target_size=step.target.size,
+            unit_source_stride=stride * source_size,
+            convert=make(plan.vector_bytes, False).address,
+            convert_streaming=make(plan.vector_bytes, True).address if plan.streaming else 0,
+            keeps_bytes=stride == 1 and not plan.conversions,
+            source_size=source_size,
+            target_size=target_size,
         )
 
     def _staged(self, gatherer: Gatherer) -> Program:

@@ -87,18 +87,7 @@ class _Planner:
         if inner[1:] == (1, 1):
             is_long = not outer or inner.length * self.widest >= _SHORTEST_DIRECT_BYTES
             if is_long and len(self.conversions) < 2 and not self.packing.target:
-                unit = Extent((inner,), _UNIT_GOAL.block // self.widest)
-                return CopyPlan(
-                    self.source,
-                    self.target,
-                    self.packing,
-                    self.conversions,
-                    self.vector_bytes,
-                    self.streaming,
-                    None,
-                    unit,
-                    (*outer,),
-                )
+                return self._direct()
             fits_a_lane = inner.length * self.source.size in (2, 4, 8, 16)
             if fits_a_lane and outer and outer[0].target == inner.length:
                 self.cell, self.nest = inner.length, outer
@@ -108,6 +97,20 @@ class _Planner:
             or self._strided()
             or self._transposed()
             or self._cells()
+        )
+
+    def _direct(self) -> CopyPlan:
+        inner, *outer = self.nest
+        return CopyPlan(
+            self.source,
+            self.target,
+            self.packing,
+            self.conversions,
+            self.vector_bytes,
+            self.streaming,
+            None,
+            Extent((inner,), _UNIT_GOAL.block // self.widest),
+            (*outer,),
         )
 
     def _piece(self, size: int) -> int:
@@ -141,6 +144,11 @@ class _Planner:
         is_near = abs(stride) * self.width <= _SMALLEST_VECTOR and abs(stride) < _SMALLEST_VECTOR
         if uneven or not is_near or piece < _SMALLEST_VECTOR:
             return None
+        is_plain = self.cell == inner.target == 1 and stride >= 0 and not self.conversions
+        is_long = inner.length * self.width >= 4 * _SHORTEST_DIRECT_BYTES
+        shares_lines = any(0 < abs(loop.source) < stride for loop in outer)
+        if self.streaming and is_plain and is_long and not shares_lines:
+            return self._direct()
         gatherer = Gatherer("strided", (self.width, stride, piece))
         return self._around_unit(gatherer, inner, self.cell, outer)
 

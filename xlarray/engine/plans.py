@@ -1,7 +1,7 @@
 """A copy plan: an immutable, printable value.
 
-Long runs that are contiguous on both sides are converted directly. Any other copy is cut into
-blocks that stay in cache, each of rows x columns x one unit:
+Long runs go directly from source to target. Any other copy is cut into blocks that stay in cache,
+each of rows x columns x one unit:
 
 - The *unit* is the innermost stretch of the target, if a vector kernel can fill it: a contiguous
   run, every k-th cell of one, or a few runs interleaved. Otherwise it is a single cell.
