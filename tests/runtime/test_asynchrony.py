@@ -1,9 +1,12 @@
+import queue
 import threading
 
 import numpy as np
 import pytest
 
 import xlarray as xl
+from xlarray.engine import buffers
+from xlarray.runtime import scheduler
 
 from support import run_python
 
@@ -46,6 +49,22 @@ def test_a_callback_may_wait_for_other_arrays(client, on, one_thread):
     source = xl.device_put(np.arange(8), on("x"))
     array = xl.Array.from_callback("s64[8]", on("y"), lambda s: np.asarray(source.reshard(on()))[s])
     assert array.copy_to_host().result(60) == source.to_literal()
+
+
+def test_the_callback_of_one_shard_may_wait_for_a_later_shard(client, on, busy):
+    source, seen = xl.device_put(np.arange(8), on("x")), queue.SimpleQueue()
+    with busy(client):
+        shards = source.reshard(on(("y", "x"))).disassemble()
+        for shard in shards[:-1]:
+            shard.ready.add_done_callback(lambda _: seen.put(shards[-1].ready.exception(10)))
+    assert [seen.get(timeout=60) for _ in shards[:-1]] == [None] * 3
+
+
+def test_shards_that_cannot_all_be_allocated_all_fail(client, on, monkeypatch):
+    source = xl.device_put(np.arange(8), on("x"))
+    monkeypatch.setattr(scheduler, "allocate", lambda size: buffers.allocate(1 << 60))
+    failed = source.reshard(on(("y", "x")))
+    assert all(isinstance(shard.ready.exception(60), MemoryError) for shard in failed.disassemble())
 
 
 def test_closing_waits_for_the_work_and_leaves_no_thread(as_if_large):

@@ -3,6 +3,8 @@
 A *step* is a task for one device, with the shards that it reads and the one that it makes. It is
 queued by a callback once its inputs are ready, so no thread ever waits for another step. A failure
 travels through the queue too, one step at a time, so a long chain never deepens the stack.
+
+Where devices share memory, the steps that copy an array's shards are *joined* into one job.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from xlarray.engine import threads
-from xlarray.engine.buffers import allocate
+from xlarray.engine.buffers import Buffer, allocate
 from xlarray.errors import DeviceError, InvalidValueError
 from xlarray.runtime.backend import Backend, Part, Task, in_place
 from xlarray.runtime.devices import Device
@@ -135,25 +137,25 @@ class Scheduler:
 
     def _join(self, outcomes: list[Promise[Any]]) -> None:
         steps = [self._pending[outcome] for outcome in outcomes]
-        buffers: Sequence[Any] = [None] * len(steps)
-        error = None
+        # Only the queue holds the results, so their memory is free as soon as its owners let go.
+        results: collections.deque[Any]
         try:
-            work = [(cast(Assemble, step.task), list(map(in_place, step.parts))) for step in steps]
-            buffers = assemble_together(work, allocate)
-        except BaseException as caught:
-            error = caught
-        self._finish_all(collections.deque(zip(outcomes, buffers, strict=True)), error)
+            results = collections.deque(zip(outcomes, _assemble(steps), strict=True))
+        except BaseException as error:
+            return self._finish_all(collections.deque((each, None) for each in outcomes), error)
+        self._finish_all(results, None)
 
     def _finish_all(self, results: collections.deque[Any], error: BaseException | None) -> None:
         """Another thread stands by, since a callback of one step may wait for a later step."""
-        if len(results) > 1:
-            self.submit(partial(self._finish_all, results, error))
+        if len(results) > 1 and self._pool.is_current:
+            self._pool.put(partial(self._finish_all, results, error))
         while True:
             try:
                 outcome, result = results.popleft()
             except IndexError:
                 return
             self._finish(outcome, result, error)
+            del result
 
     def _begin(self, outcome: Promise[Any], error: BaseException | None) -> None:
         if error is not None:
@@ -192,6 +194,11 @@ class Scheduler:
         error = DeviceError("the process was forked while this array was being made")
         for outcome in [outcome for outcome in self._pending if not outcome.done()]:
             self.submit(partial(self._finish, outcome, None, error))
+
+
+def _assemble(steps: Sequence[Step]) -> list[Buffer]:
+    work = [(cast(Assemble, step.task), list(map(in_place, step.parts))) for step in steps]
+    return assemble_together(work, allocate)
 
 
 def _restart_all() -> None:
