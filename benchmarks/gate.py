@@ -24,7 +24,7 @@ from .cases import CASES
 
 ATTEMPTS = 4
 CHECKS = [
-    ("convert f32 cache", "numpy", 0.5),
+    ("convert f32 cache", "numpy", 0.45),
     ("convert f8e4m3fn cache", "numpy", 0.15),
     ("transpose f8e4m3fn cache", "numpy", 0.65),
     ("transpose bf16 cache", "numpy", 0.75),
@@ -34,7 +34,7 @@ CHECKS = [
     ("convert bf16 to f8e4m3fn", "memcpy", 2.5),
     ("transpose f32", "memcpy", 3.2),
     ("transpose u8", "memcpy", 4),
-    ("transpose bf16 to f8e4m3fn", "memcpy", 5),
+    ("transpose bf16 to f8e4m3fn", "memcpy", 4),
     ("transpose u8 NHWC to NCHW", "memcpy", 3.2),
     ("relayout bf16 to TPU tiles", "memcpy", 2.5),
     ("slice bf16 every other", "memcpy", 3.2),

@@ -58,10 +58,16 @@ def kernel(make: Callable[Parameters, Callable[..., int]]) -> Callable[Parameter
     return cast(Callable[Parameters, Kernel], specialise)
 
 
+class _Subroutine(CPUDispatcher):  # type: ignore[misc]
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        # Otherwise Numba compiles it again for each constant that it is called with.
+        return super().get_call_template((types.int64,) * len(arguments), keywords)
+
+
 def subroutine(function: Function) -> Function:
     """A Python function that kernels may call."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, CPUDispatcher(function, targetoptions=_OPTIONS | options))
+    return cast(Function, _Subroutine(function, targetoptions=_OPTIONS | options))
 
 
 def primitive(emit: Callable[..., Any]) -> Callable[..., int]:

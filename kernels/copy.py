@@ -115,8 +115,7 @@ def direct() -> Callable[..., int]:
             ahead = source + next_source - origin if is_short else _AHEAD_BYTES
 
             streaming = program.convert_streaming != 0 and destination & target_size - 1 == 0
-            head = -destination & LINE - 1 if streaming else 0
-            head = head and quotient(head, target_size)
+            head = quotient(-destination & LINE - 1, target_size) if streaming else 0
             if is_short:
                 # The converter prefetches in step with its own work, which leaves out ragged ends.
                 prefetch(origin + ahead)
