@@ -101,17 +101,8 @@ class _Planner:
 
     def _direct(self) -> CopyPlan:
         inner, *outer = self.nest
-        return CopyPlan(
-            self.source,
-            self.target,
-            self.packing,
-            self.conversions,
-            self.vector_bytes,
-            self.streaming,
-            None,
-            Extent((inner,), _UNIT_GOAL.block // self.widest),
-            (*outer,),
-        )
+        unit = Extent((inner,), _UNIT_GOAL.block // self.widest)
+        return self._finish(None, 1, unit, Extent(), Extent(), outer)
 
     def _piece(self, size: int) -> int:
         """The widest vector that fits in `size` bytes."""
@@ -288,7 +279,7 @@ class _Planner:
 
     def _finish(
         self,
-        gatherer: Gatherer,
+        gatherer: Gatherer | None,
         elements: int,
         unit: Extent,
         columns: Extent,
