@@ -70,8 +70,11 @@ class Join:
 
 def _bands(group: list[tuple[int, Executable]]) -> NDArray[np.int64]:
     """Rows of a copy's index, its first block and the one past its last."""
-    indices, blocks = np.array([(index, step.plan.blocks) for index, step in group]).T
-    count = min(-(-sum(step.moved for _, step in group) // _BAND_BYTES), blocks.max())
+    whole = np.array([(index, 0, step.plan.blocks) for index, step in group], np.int64)
+    if (moved := sum(step.moved for _, step in group)) <= _BAND_BYTES:
+        return whole  # cutting would take longer than the copy
+    indices, _, blocks = whole.T
+    count = min(-(-moved // _BAND_BYTES), blocks.max())
     cuts = np.arange(count + 1)[:, None] * blocks // count
     rows = np.stack(np.broadcast_arrays(indices, cuts[:-1], cuts[1:]), axis=-1)
     return np.asarray(rows[cuts[:-1] < cuts[1:]], np.int64)
