@@ -6,7 +6,7 @@ import pytest
 
 import xlarray as xl
 from xlarray.engine import executor, planner, threads
-from xlarray.literal import moves, stored
+from xlarray.literal import moves, reshaping, stored
 from xlarray.runtime import tasks
 
 pytest.register_assert_rewrite("support")
@@ -22,6 +22,7 @@ def rng(request):
 def _forget_plans():
     executor.executable.cache_clear()
     moves.prepare.cache_clear()
+    reshaping._prepare_join.cache_clear()
     stored.prepared_copy.cache_clear()
     tasks._join.cache_clear()
 

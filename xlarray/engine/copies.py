@@ -82,9 +82,9 @@ class Copy:
         return "\n".join(str(step.plan) for step, _, _ in self.steps)
 
 
-def is_large(view: View) -> bool:
-    """Whether the copies that fill it should stream, however small each one is."""
-    return view.count * view.format.size >= planner.STREAMING_BYTES
+def is_large(byte_size: int) -> bool:
+    """Whether the copies that fill such an array should stream, however small each one is."""
+    return byte_size >= planner.STREAMING_BYTES
 
 
 def _moving_axes(view: View) -> list[int]:

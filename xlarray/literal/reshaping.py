@@ -1,5 +1,6 @@
 """Reshape, bitcast and concatenate: operations that are more than one view of one source."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +10,9 @@ from xlarray.engine.copies import Padding, is_large
 from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.literal.moves import Move, check_convertible, move, result_shape
+from xlarray.literal.moves import Move, Out, check_convertible, move, result_shape
 from xlarray.literal.selections import Selection, static
-from xlarray.literal.stored import Stored, read_dense
+from xlarray.literal.stored import Stored, live_view, read_dense
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -99,35 +100,46 @@ def concatenate(
     layout: LayoutLike | None,
     out: Stored | None,
 ) -> Stored:
-    selections = [Selection.of(part.shape, part.sizes) for part in parts]
-    joined = _joined(selections, axis)
-    for index, part in enumerate(parts):
-        if element_type is None and part.shape.element_type is not parts[0].shape.element_type:
-            raise InvalidTypeError(
-                f"part 0 is {parts[0].shape.element_type} and part {index} is "
-                f"{part.shape.element_type}; give an element_type to convert them"
-            )
-        check_convertible(part.shape.element_type, element_type or part.shape.element_type)
     wanted = None if out is None else (out.shape, out.sizes)
-    shape, sizes = (
-        result_shape(parts[0].shape, joined, element_type, layout, wanted),
-        joined.view.dimensions,
-    )
-
+    forms = tuple((part.shape, part.sizes) for part in parts)
+    shape, sizes, join, padding = _prepare_join(forms, axis, element_type, saturate, layout, wanted)
     if out is not None and not any(out.buffer.overlaps(part.buffer) for part in parts):
         result = out
     elif sizes == shape.dimensions:
         result = Stored(shape, allocate(shape.byte_size))
     else:
         result = Stored.zeros(shape, sizes)
-    start, links = [0] * len(sizes), []
-    for index, (view, *_) in enumerate(selections):
-        links.append(Link(index, view, 0, result.view.sliced(Box(tuple(start), view.dimensions))))
-        start[axis] += view.dimensions[axis]
-    join = Join(links, saturate, is_large(result.view))
     join.run([part.buffer for part in parts], [result.buffer])
-    Padding(shape).clear(result.buffer)
+    padding.clear(result.buffer)
     return result if out is None or result is out else move(result, out=out)
+
+
+@functools.lru_cache(maxsize=128)
+def _prepare_join(
+    parts: tuple[tuple[Shape, tuple[int, ...]], ...],
+    axis: int,
+    element_type: PrimitiveType | None,
+    saturate: bool,
+    layout: LayoutLike | None,
+    out: Out | None,
+) -> tuple[Shape, tuple[int, ...], Join, Padding]:
+    """From the parts' shapes and live sizes: those of the result, and the copies that fill it."""
+    selections = [Selection.of(*part) for part in parts]
+    joined, first = _joined(selections, axis), parts[0][0]
+    for index, (part, _) in enumerate(parts):
+        if element_type is None and part.element_type is not first.element_type:
+            raise InvalidTypeError(
+                f"part 0 is {first.element_type} and part {index} is "
+                f"{part.element_type}; give an element_type to convert them"
+            )
+        check_convertible(part.element_type, element_type or part.element_type)
+    shape, sizes = result_shape(first, joined, element_type, layout, out), joined.view.dimensions
+
+    target, start, links = live_view(shape, sizes), [0] * len(sizes), []
+    for index, (view, *_) in enumerate(selections):
+        links.append(Link(index, view, 0, target.sliced(Box(tuple(start), view.dimensions))))
+        start[axis] += view.dimensions[axis]
+    return shape, sizes, Join(links, saturate, is_large(shape.byte_size)), Padding(shape)
 
 
 def _joined(parts: list[Selection], axis: int) -> Selection:

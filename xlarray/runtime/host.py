@@ -37,9 +37,8 @@ class _Write:
     conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
-        fill(
-            [Filling(self.target, self.buffer, self.places, inputs)], streams=is_large(self.target)
-        )
+        filling = Filling(self.target, self.buffer, self.places, inputs)
+        fill([filling], streams=is_large(self.buffer.size))
         if self.padding:
             self.padding.clear(self.buffer)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from xlarray.engine import planner
+from xlarray.engine.copies import is_large
 from xlarray.literal.stored import Stored, live_view
 from xlarray.runtime.backend import Part, Task
 from xlarray.runtime.futures import READY, Promise, when_all
@@ -115,7 +115,7 @@ def make(
     """Take the memory for all shards or for none, then start to fill those that are not shared."""
     scheduler, shards, steps = scheduler_of(sharding), [], []
     scheduler.check_open()
-    streams = shape.byte_size >= planner.STREAMING_BYTES
+    streams = is_large(shape.byte_size)
     for device, recipe in zip(sharding.devices, recipes, strict=True):
         own_shape = shard_shape(shape, recipe.bounds)
         shard = Shard(device.memory(sharding.memory_kind), own_shape, recipe.sizes)
