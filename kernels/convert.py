@@ -14,32 +14,42 @@ from xlarray.kernels.vectors import Builder, Value, Vector
 def converter(
     source: Format, target: Format, rounding: Rounding, vector_bytes: int, streaming: bool
 ) -> Callable[..., int]:
-    """A streaming converter writes past the caches, and needs a target aligned to a line.
-
-    With each line that it reads, a converter prefetches the one that lies `ahead` bytes further.
-    """
-    source_size, target_size = source.size, target.size
     count = min(
-        GRANULE, (LINE if source == target else vector_bytes) // min(source_size, target_size)
+        GRANULE, (LINE if source == target else vector_bytes) // min(source.size, target.size)
     )
 
-    @primitive
-    def convert_vector(builder: Builder, origin: Value, destination: Value, ahead: Value) -> None:
+    def convert(builder: Builder, origin: Value) -> Vector:
         parts = source.size // source.part.size
         bits = Vector.load(builder, origin, 8 * source.part.size, count * parts)
-        result = convert_lanes(bits, source, target, rounding)
-        for offset in range(0, bits.size, LINE):
+        return convert_lanes(bits, source, target, rounding)
+
+    return along_a_run(convert, count, source.size, target.size, streaming)
+
+
+def along_a_run(
+    make: Callable[[Builder, Value], Vector], count: int, stride: int, size: int, streaming: bool
+) -> Callable[..., int]:
+    """The kernel in which `make` gives `count` elements of `size` bytes, from ones `stride` apart.
+
+    With each line that it reads, it prefetches the one that lies `ahead` bytes further. A streaming
+    one writes past the caches, and needs a target aligned to a line.
+    """
+
+    @primitive
+    def step(builder: Builder, origin: Value, destination: Value, ahead: Value) -> None:
+        result = make(builder, origin)
+        for offset in range(0, count * stride, LINE):
             emit_prefetch(builder, builder.add(origin, ahead), offset)
         (result.stream if streaming else result.store)(destination)
 
-    def convert(origin: int, destination: int, elements: int, ahead: int) -> int:
+    def run(origin: int, destination: int, elements: int, ahead: int) -> int:
         done = 0
         while done < elements:
-            convert_vector(origin + done * source_size, destination + done * target_size, ahead)
+            step(origin + done * stride, destination + done * size, ahead)
             done += count
         return 0
 
-    return convert
+    return run
 
 
 def convert_lanes(bits: Vector, source: Format, target: Format, rounding: Rounding) -> Vector:

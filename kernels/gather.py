@@ -15,8 +15,8 @@ planner only asks for vectors that fit in a unit.
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.memory import emit_prefetch, read
-from xlarray.kernels.program import LINE
+from xlarray.kernels.convert import along_a_run
+from xlarray.kernels.memory import read
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector, join
 
 
@@ -95,21 +95,10 @@ def picker(width: int, stride: int, piece: int, streaming: bool) -> Callable[...
     """`strided` for a direct copy, where it takes the place and the arguments of a converter."""
     lanes = piece // width
 
-    @primitive
-    def pick_vector(builder: Builder, origin: Value, destination: Value, ahead: Value) -> None:
-        for offset in range(0, piece * stride, LINE):
-            emit_prefetch(builder, builder.add(origin, ahead), offset)
-        cells = _pick(builder, origin, width, stride, lanes)
-        (cells.stream if streaming else cells.store)(destination)
+    def pick(builder: Builder, origin: Value) -> Vector:
+        return _pick(builder, origin, width, stride, lanes)
 
-    def pick(origin: int, destination: int, elements: int, ahead: int) -> int:
-        done = 0
-        while done < elements:
-            pick_vector(origin + done * stride * width, destination + done * width, ahead)
-            done += lanes
-        return 0
-
-    return pick
+    return along_a_run(pick, lanes, stride * width, width, streaming)
 
 
 @kernel
