@@ -4,7 +4,6 @@ Wherever a shape is expected, its text will do. Where a layout matters, an array
 taken as row-major.
 """
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import SupportsIndex
 
@@ -78,20 +77,8 @@ def visit_in_parallel(
     """
     check_callable(visit, "visit")
     remaining = indices(shape, start, limit, strides)
-    lock, stopped = threading.Lock(), threading.Event()
 
-    def take() -> tuple[int, ...] | None:
-        with lock:
-            return None if stopped.is_set() else next(remaining, None)
+    def stops(index: tuple[int, ...]) -> bool:
+        return (outcome := visit(index)) is not None and not outcome
 
-    def work() -> None:
-        try:
-            for index in iter(take, None):
-                if (outcome := visit(index)) is not None and not outcome:
-                    stopped.set()
-        except BaseException:
-            stopped.set()
-            raise
-
-    threads.run_together(work, threads.available(_MOST_THREADS))
-    return not stopped.is_set()
+    return not threads.for_each(remaining, stops, threads.available(_MOST_THREADS))

@@ -1,3 +1,4 @@
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -118,3 +119,16 @@ def test_an_error_on_a_helper_reaches_the_caller():
 
     with pytest.raises(ZeroDivisionError):
         threads.run_together(work, 2)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_item_is_visited_once_until_a_visit_says_stop(count):
+    seen = []
+    assert not threads.for_each(range(500), seen.append, count)
+    assert sorted(seen) == list(range(500))
+    assert threads.for_each(itertools.count(), lambda item: item == 500, count)
+
+
+def test_a_visit_that_raises_stop_iteration_is_not_taken_for_the_end():
+    with pytest.raises(StopIteration):
+        threads.for_each(itertools.count(), lambda item: next(iter(())), 3)

@@ -57,20 +57,15 @@ def _run_side_by_side(
     jobs: Sequence[Job], file: TensorFile, entries: Mapping[str, Entry]
 ) -> list[Exception | str | None]:
     outcomes: list[Exception | str | None] = [None] * len(jobs)
-    waiting, stopped = enumerate(jobs), False
 
-    def work() -> None:
-        nonlocal stopped
+    def fails(index: int) -> bool:
         try:
-            while not stopped and (taken := next(waiting, None)):
-                index, job = taken
-                try:
-                    outcomes[index] = job.run(file, entries)
-                except Exception as error:
-                    outcomes[index], stopped = error, True
-        finally:
-            stopped = True
+            outcomes[index] = jobs[index].run(file, entries)
+        except Exception as error:
+            outcomes[index] = error
+        return isinstance(outcomes[index], Exception)
 
     worthwhile = threads.worthwhile(sum(job.byte_size for job in jobs))
-    threads.run_together(work, threads.available(min(len(jobs), worthwhile, _MOST_AT_ONCE)))
+    count = threads.available(min(len(jobs), worthwhile, _MOST_AT_ONCE))
+    threads.for_each(range(len(jobs)), fails, count)
     return outcomes

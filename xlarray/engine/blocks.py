@@ -1,7 +1,7 @@
 """The one way to consume a view: block by block, within a memory budget, on all threads."""
 
-import itertools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -101,36 +101,24 @@ def for_each_block(
         block_bytes = max(block_bytes, min(share, _IN_PLACE_BYTES))
     grid = block_grid(leader, minor_to_major, block_bytes // size, granule)
     blocks, capacity = len(grid), math.prod(grid.extents) * size
-    indices = itertools.count()
-    stopped = False
+    per_thread = threading.local()
 
-    def work() -> None:
-        nonlocal stopped
-        scratches: dict[int, Buffer] = {}
-
-        def read(position: int, box: Box) -> Buffer:
-            source = sources[position]
-            if (found := source.in_place(box, minor_to_major)) is not None:
-                return found
-            if position not in scratches:
-                scratches[position] = allocate(capacity)
-            found = scratches[position].part(0, box.size * source.format.size)
-            source.fill(box, minor_to_major, found)
+    def read(position: int, box: Box) -> Buffer:
+        source, scratches = sources[position], vars(per_thread).setdefault("scratches", {})
+        if (found := source.in_place(box, minor_to_major)) is not None:
             return found
+        if position not in scratches:
+            scratches[position] = allocate(capacity)
+        block: Buffer = scratches[position].part(0, box.size * source.format.size)
+        source.fill(box, minor_to_major, block)
+        return block
 
-        try:
-            while not stopped and (index := next(indices)) < blocks:
-                box = grid.box(index)
-                if consume(box, *[read(position, box) for position in range(len(sources))]):
-                    stopped = True
-        except BaseException:
-            stopped = True
-            raise
+    def visit(box: Box) -> bool | None:
+        return consume(box, *[read(position, box) for position in range(len(sources))])
 
     if copied:
         count = min(count, _TOTAL_SCRATCH_BYTES // (capacity * len(copied)))
-    threads.run_together(work, max(min(count, blocks), 1))
-    return stopped
+    return threads.for_each(map(grid.box, range(blocks)), visit, max(min(count, blocks), 1))
 
 
 def run_starts(box: Box, strides: tuple[int, ...], leading: int) -> NDArray[np.int64]:

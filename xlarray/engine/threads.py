@@ -11,9 +11,12 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from xlarray.shape.arguments import integer
+
+Item = TypeVar("Item")
 
 # Waking a helper takes about as long as moving this many bytes.
 _BYTES_PER_THREAD = 1 << 20
@@ -52,6 +55,31 @@ def find_helpers(count: int) -> tuple[Pool, int]:
     """This thread's pool, and how many of its threads can join work that is for `count`."""
     pool = _state.lender or _state.home or _pool
     return pool, min(pool.grow(count - (pool is not _state.home)), count - 1)
+
+
+def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int) -> bool:
+    """Deal the items out in order, to up to `count` threads. None of them may be `None`.
+
+    Once a visit raises or returns true, no more begin. The result is whether one returned true.
+    """
+    waiting, lock, stopped = iter(items), threading.Lock(), False
+
+    def take() -> Item | None:
+        with lock:
+            return None if stopped else next(waiting, None)
+
+    def work() -> None:
+        nonlocal stopped
+        try:
+            while (item := take()) is not None:
+                if visit(item):
+                    stopped = True
+        except BaseException:
+            stopped = True
+            raise
+
+    run_together(work, count)
+    return stopped
 
 
 def run_together(work: Callable[[], None], count: int) -> None:
