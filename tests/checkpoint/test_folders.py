@@ -51,6 +51,53 @@ def test_weights_keep_the_name_that_their_library_looks_for():
     assert sorted(contents("again")) == ["config.json", *names]
 
 
+@pytest.mark.parametrize("max_size", [None, 200])
+def test_an_adapter_keeps_its_name_through_splits(max_size):
+    os.rename("model/model.safetensors", "model/adapter_model.safetensors")
+    Path("model/adapter_model.bin").write_text("stale")
+    checkpoint.convert("model", "source", max_size=max_size)
+    checkpoint.split("source", "two", ways=2, rules="head=0")
+    checkpoint.split("two", "four", ways=4)
+    checkpoint.merge("four", "merged")
+    checkpoint.convert("four", "converted", max_size=max_size)
+    assert sorted(contents("merged")) == ["adapter_model.safetensors", "config.json"]
+    assert contents("converted") == contents("source")
+
+
+def test_an_adapter_beside_its_model_comes_along():
+    for name in "adapter_model.safetensors", "adapter_model.bin":
+        write(Path("model", name), {"lora": numbered(1)})
+    checkpoint.split("model", "ranks", ways=2, rules="head=0")
+    checkpoint.merge("ranks", "out")
+    assert contents("out").keys() == contents("model").keys()
+
+
+def test_merged_weights_can_be_told_from_other_tensors():
+    os.rename("model/model.safetensors", "model/unet.safetensors")
+    checkpoint.convert("model", "cut", max_size=200)
+    write("cut/extra.safetensors", {"extra": numbered(1)})
+    checkpoint.split("cut", "ranks", ways=2, rules="head=0")
+    checkpoint.merge("ranks", "out")
+    assert checkpoint.diff("model", "out") == []
+
+
+@pytest.mark.parametrize("stem", ["../out", "..\\out", "a/b", "C:out", "a\0b", "", ".", ".a", 1])
+def test_a_record_cannot_name_another_place(stem):
+    record = {"version": 1, "rank": 0, "ways": 1, "source": "", "stem": stem, "tensors": {}}
+    write("ranks/rank.safetensors", TENSORS, {"xlarray.split": json.dumps(record)})
+    with pytest.raises(xl.Error, match="only a visible file in its own folder"):
+        checkpoint.merge("ranks", "merged")
+    assert sorted(os.listdir()) == ["model", "ranks"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="no file has such a name there")
+def test_a_name_that_readers_would_refuse_is_not_recorded():
+    os.rename("model/model.safetensors", "model/a:b.safetensors")
+    checkpoint.split("model", "ranks", ways=2, rules="head=0")
+    checkpoint.merge("ranks", "out")
+    assert_holds("out/model.safetensors", TENSORS)
+
+
 def test_other_files_come_along_but_stale_weights_do_not():
     wanted = ["vocab.txt", ".gitattributes", "2_Dense/model.safetensors", "model_head.safetensors"]
     stale = """pytorch_model.bin onnx/model.onnx_data .git/HEAD model.fp16.safetensors

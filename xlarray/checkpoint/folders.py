@@ -16,6 +16,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+STEM = "model"  # what the names of weights and their index usually start with
 TYPE_KEYS = "dtype", "torch_dtype"  # of a config
 
 # The same weights in other forms, which would be stale beside the new ones.
@@ -55,6 +56,11 @@ def json_bytes(fields: Mapping[str, Any]) -> bytes:
     return json.dumps(fields, indent=2).encode() + b"\n"
 
 
+def is_plain_name(name: str) -> bool:
+    # Windows has the most ways to name another place: drives, and both slashes.
+    return name not in ("", "..") and PureWindowsPath(name).name == name and name.isprintable()
+
+
 def read_index(path: Path) -> dict[str, str]:
     """Each tensor's file, which lies in the index's own folder."""
     files = read_json(path).get("weight_map")
@@ -62,8 +68,7 @@ def read_index(path: Path) -> dict[str, str]:
         if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
             raise InvalidValueError(f"weight_map must map tensors to files; got {brief(files)}")
         for file in set(files.values()):
-            # Windows has the most ways to name another place: drives, and both slashes.
-            if file in ("", "..") or PureWindowsPath(file).name != file or not file.isprintable():
+            if not is_plain_name(file):
                 raise InvalidValueError(
                     f"an index may name only files in its own folder, and none outside it; "
                     f"got {brief(file)}"
@@ -103,8 +108,9 @@ def in_natural_order(name: str) -> list[str | tuple[int, str]]:
     return [(len(numbers[at]), numbers[at]) if at % 2 else word for at, word in enumerate(words)]
 
 
-def other_files(folder: Path, own: set[Path]) -> Iterator[Path]:
+def other_files(folder: Path, own: set[Path], stem: str) -> Iterator[Path]:
     """What comes along with the weights, relative to the folder. Hidden folders do not."""
+    own = own | {folder / f"{stem}.safetensors", folder / f"{stem}.bin"}
 
     def fail(error: OSError) -> None:
         with naming(error.filename):

@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from xlarray.checkpoint.folders import STEM, is_plain_name
 from xlarray.checkpoint.header import json_object
 from xlarray.checkpoint.tensors import Part, Tensor
 from xlarray.errors import InvalidValueError
@@ -47,6 +48,7 @@ class Record(NamedTuple):
     ways: int
     source: str  # the same in all ranks of one split
     cuts: dict[str, Cut]
+    stem: str = STEM
 
     def to_text(self) -> str:
         tensors = {
@@ -58,6 +60,8 @@ class Record(NamedTuple):
             for name, cut in sorted(self.cuts.items())
         }
         fields = {"version": _VERSION, "rank": self.rank, "ways": self.ways, "source": self.source}
+        if self.stem != STEM and _is_stem(self.stem):
+            fields["stem"] = self.stem
         return json.dumps(fields | {"tensors": tensors}, separators=(",", ":"))
 
     @classmethod
@@ -68,6 +72,11 @@ class Record(NamedTuple):
                 f"the record of the split has version {brief(version)}, "
                 f"and this release reads version {_VERSION}"
             )
+        if not _is_stem(stem := fields.get("stem", STEM)):
+            raise InvalidValueError(
+                f"the record of the split may name only a visible file in its own folder; "
+                f"got {brief(stem)}"
+            )
         match fields:
             case {
                 "rank": int(rank),
@@ -75,8 +84,13 @@ class Record(NamedTuple):
                 "source": str(source),
                 "tensors": dict(cuts),
             } if 0 <= rank < ways <= MAX_WAYS:
-                return cls(rank, ways, source, {name: _cut(cut) for name, cut in cuts.items()})
+                parsed = {name: _cut(cut) for name, cut in cuts.items()}
+                return cls(rank, ways, source, parsed, stem)
         raise _damaged(fields)
+
+
+def _is_stem(stem: object) -> bool:
+    return isinstance(stem, str) and is_plain_name(stem) and not stem.startswith(".")
 
 
 def _cut(fields: Any) -> Cut:

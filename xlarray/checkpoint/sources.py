@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class Checkpoint:
     is_indexed: bool = False
     ways: int | None = None  # of a split folder
     rules: dict[str, str] = field(default_factory=dict)  # by which its tensors were cut
+    stem: str = folders.STEM  # libraries look for a folder's weights by name, so results keep it
 
     @property
     def folder(self) -> Path | None:
@@ -88,7 +89,7 @@ def open_folder(folder: Path) -> Checkpoint | list[Checkpoint]:
             raise InvalidValueError(f"this folder has no safetensors file{reason}")
     if len(files) > 1 or folders.numbered_count(files[0].path.name) not in (None, 1):
         return files
-    return Checkpoint(folder, files[0].tensors, files[0].metadata, files[0].files)
+    return replace(files[0], path=folder, stem=files[0].path.stem)
 
 
 def common_metadata(files: Iterable[Checkpoint]) -> dict[str, str]:
@@ -125,8 +126,9 @@ def _open_indexed(index: Path) -> Checkpoint:
                     other = tensors[name].parts[0].file
                     raise InvalidValueError(f"tensor {brief(name)} is in both {other} and {file}")
     paths = index, *(file.path for file in files.values())
-    metadata = common_metadata(files.values())
-    return Checkpoint(index.parent, dict(sorted(tensors.items())), metadata, paths, is_indexed=True)
+    tensors, metadata = dict(sorted(tensors.items())), common_metadata(files.values())
+    stem = index.name.removesuffix(".safetensors.index.json")
+    return Checkpoint(index.parent, tensors, metadata, paths, is_indexed=True, stem=stem)
 
 
 def _open_split(folder: Path, files: list[Checkpoint]) -> Checkpoint:
@@ -147,9 +149,10 @@ def _open_split(folder: Path, files: list[Checkpoint]) -> Checkpoint:
                 ]
                 tensors[name] = joined(shards, cuts)
 
-    rules = {name: cut.rule for name, cut in records[order[0]].cuts.items() if cut.rule}
-    paths = tuple(file.path for file in files)
-    opened = Checkpoint(folder, tensors, common_metadata(files), paths, False, len(order), rules)
+    first = records[order[0]]
+    rules = {name: cut.rule for name, cut in first.cuts.items() if cut.rule}
+    metadata, paths = common_metadata(files), tuple(file.path for file in files)
+    opened = Checkpoint(folder, tensors, metadata, paths, False, len(order), rules, first.stem)
     _check_one_source(opened, records)
     return opened
 

@@ -136,7 +136,8 @@ def _drafts(
             Job.copying({new: shards[old][rank] if old in shards else source.tensors[old]})
             for old, new in names.items()
         ]
-        record = Record(rank, ways, mark, {names[old]: own[rank] for old, own in cuts.items()})
+        held = {names[old]: own[rank] for old, own in cuts.items()}
+        record = Record(rank, ways, mark, held, source.stem)
         path = folder.path / rank_name(rank, ways)
         drafts.append(Draft(path, jobs, metadata | {RECORD: record.to_text()}))
     return drafts

@@ -94,9 +94,8 @@ class Folder:
         self.path, self._source = path, source
         with naming(path):
             check_vacant(path)
-        self._copies = (
-            list(folders.other_files(source.path, {*source.files})) if source.folder else []
-        )
+        others = folders.other_files(source.path, {*source.files}, source.stem)
+        self._copies = list(others) if source.folder else []
         self.texts: dict[str, bytes] = {}
         config = folders.with_model_type(source.config, model_type) if model_type else source.config
         if section != section_of(config):
@@ -105,6 +104,12 @@ class Folder:
             self._copies = [name for name in self._copies if name != Path(folders.CONFIG)]
             if config:
                 self.texts[folders.CONFIG] = folders.json_bytes(config)
+
+    @property
+    def needs_index(self) -> bool:
+        """Without one, only the usual name tells the weights from other safetensors files."""
+        suffixes = {name.suffix.lower() for name in self._copies if len(name.parts) == 1}
+        return self._source.stem != folders.STEM and formats.SAFETENSORS in suffixes
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[Path]:
@@ -125,7 +130,7 @@ class Target:
     """The DST of `convert` and `merge`."""
 
     def __init__(self, path: PathLike, source: Checkpoint, max_size: int | str | None) -> None:
-        self.path, self._source = as_path(path), source
+        self.path, self._source, self._stem = as_path(path), source, source.stem
         self._max_size = None if max_size is None else folders.as_size(max_size)
         suffix = self.path.suffix.lower()
         with naming(self.path):
@@ -166,7 +171,7 @@ class Target:
         folder = Folder(self.path, self._source, section, model_type)
         drafts = [Draft(self.path / name, group, metadata) for name, group in self._cut(jobs)]
         total = sum(draft.tensor_bytes for draft in drafts)
-        if self._max_size or self._source.is_indexed:
+        if self._max_size or self._source.is_indexed or folder.needs_index:
             files = {name: draft.path.name for draft in drafts for name in draft.entries}
             folder.texts[f"{self._stem}.safetensors.index.json"] = folders.index_bytes(files, total)
         if not dry_run:
@@ -174,13 +179,6 @@ class Target:
             with folder.creating() as place:
                 for draft in drafts:
                     draft.write(place / draft.path.name, meter)
-
-    @property
-    def _stem(self) -> str:
-        """Libraries look for weights by name, so a model folder keeps the name that it has."""
-        if not self._source.folder or self._source.ways:
-            return "model"
-        return self._source.files[0].name.removesuffix(".index.json").rpartition(".")[0]
 
     def _cut(self, jobs: list[Job]) -> list[tuple[str, list[Job]]]:
         """Files by size or, if none is given, as the source's are."""
