@@ -1,6 +1,9 @@
 """merge of shards that another tool made, with rules given by hand."""
 
+import json
 import os
+import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +42,59 @@ def test_replicated_heads_are_taken_once():
     assert_holds(OUT, {"k": W})
     with pytest.raises(xl.Error, match="replicas hide its whole size"):
         checkpoint.merge("in", OUT, rules="k=0,granule=6,replicate")
+
+
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 3}
+ONE_EACH, ALL_EACH = [[0, 1, 2]] * 2 + [[3, 4, 5]] * 2, [list(range(6))] * 4
+
+
+def write_shared(tensors, held, config=HEADS):
+    write_ranks("in", [{name: x[rows] for name, x in tensors.items()} for rows in held])
+    Path("in/config.json").write_text(json.dumps(config))
+
+
+def advised_rules(rules):
+    with pytest.raises(xl.Error, match=r"KV heads in config\.json") as refusal:
+        checkpoint.merge("in", OUT, rules=rules)
+    assert os.listdir() == ["in"]
+    return re.findall(r"--axis '(.*?)'", str(refusal.value))
+
+
+@pytest.mark.parametrize("held", [ONE_EACH, ALL_EACH])
+@pytest.mark.parametrize("options", ["", ",segments=12", ",segments=12,replicate", ",segments=6"])
+def test_copies_of_kv_heads_are_not_stacked(held, options):
+    ends = {"k_proj.weight": W[:6], "v_proj.weight": -W[:6], "v_proj.bias": W[:6, 0]}
+    tensors = {f"h.{layer}.{end}": x + layer for layer in (0, 10) for end, x in ends.items()}
+    write_shared(tensors, held)
+    checkpoint.merge("in", OUT, rules=advised_rules(f"*=0{options}"))
+    assert_holds(OUT, tensors)
+
+
+@pytest.mark.parametrize("held", [ONE_EACH, ALL_EACH])
+@pytest.mark.parametrize("options", ["", ",segments=12+12+12", ",segments=12+6+6"])
+def test_copies_in_a_fused_weight_are_not_stacked(held, options):
+    tensors = {"h.0.qkv_proj.weight": numbered(24)}
+    rows = [np.r_[3 * n : 3 * n + 3, np.add(kv, 12), np.add(kv, 18)] for n, kv in enumerate(held)]
+    write_shared(tensors, rows)
+    checkpoint.merge("in", OUT, rules=advised_rules(f"*=0{options}"))
+    assert_holds(OUT, tensors)
+
+
+def test_kv_heads_that_differ_are_joined_with_a_warning():
+    write_shared({"k_proj.weight": W}, np.arange(12).reshape(4, 3))
+    with pytest.warns(RuntimeWarning, match="values differ.*=0,segments=6,granule=3,replicate=0"):
+        checkpoint.merge("in", OUT, rules="*=0")
+    assert_holds(OUT, {"k_proj.weight": W})
+
+
+def test_another_tower_is_told_from_copies_of_its_size():
+    config = {"text_config": HEADS, "vision_config": {"num_attention_heads": 4, "hidden_size": 12}}
+    vision = {"vision.k_proj.weight": W, "vision.k_proj.bias": np.zeros(12, np.float32)}
+    text = {"text.k_proj.weight": W[np.ravel(ONE_EACH)]}
+    write_shared(vision | text, np.arange(12).reshape(4, 3), config)
+    with warnings.catch_warnings(action="error"):
+        checkpoint.merge("in", OUT, rules=[*advised_rules("*=0"), "*=0"])
+    assert_holds(OUT, vision | {"text.k_proj.weight": W[:6]})
 
 
 def test_a_rule_means_what_it_means_to_split():

@@ -6,6 +6,7 @@ the rule, no head may be cut, and a rank must hold the KV heads that its query h
 """
 
 import collections
+import glob
 import itertools
 import re
 import warnings
@@ -51,19 +52,43 @@ def _module(name: str) -> str:
     return re.sub(r"[._](weight|bias)$", "", name)
 
 
+def _kind(name: str, rank: int, axis: int) -> str:
+    """Of the heads that a tensor's name suggests along an axis, or nothing."""
+    for pattern, kind, along in _MODULES:
+        if along in (axis, axis - rank) and pattern.search(_module(name)):
+            return kind
+    return ""
+
+
 def find_heads(
     config: Mapping[str, Any], name: str, dimensions: tuple[int, ...], rule: Rule
 ) -> list[Heads | None]:
     """For each segment."""
-    axis, module = axis_of(rule, dimensions), _module(name)
-    segments = rule.segments or (dimensions[axis],)
-    kinds: list[str | None] = [None] * len(segments)
-    for pattern, kind, along in _MODULES:
-        if along in (axis, axis - len(dimensions)) and pattern.search(module):
-            is_qkv = kind == _FUSED and len(segments) == 3
-            kinds = [_QUERY, _KV, _KV] if is_qkv else [kind] * len(segments)
-    known = {(h.kind, h.number * h.width): h for h in _declared(config)} if any(kinds) else {}
-    return [known.get((kind or "", size)) for kind, size in zip(kinds, segments, strict=True)]
+    axis = axis_of(rule, dimensions)
+    kind, segments = _kind(name, len(dimensions), axis), rule.segments or (dimensions[axis],)
+    is_qkv = kind == _FUSED and len(segments) == 3
+    kinds = [_QUERY, _KV, _KV] if is_qkv else [kind] * len(segments)
+    known = {(h.kind, h.number * h.width): h for h in _declared(config)} if kind else {}
+    return [known.get(pair) for pair in zip(kinds, segments, strict=True)]
+
+
+def sharing_rule(
+    config: Mapping[str, Any], name: str, shard: tuple[int, ...], axis: int, ways: int
+) -> Rule | None:
+    """The rule, for all layers, by which shards of these dimensions hold copies of KV heads."""
+    kind = _kind(name, len(shard), axis)
+    layers = re.sub(r"\b[0-9]+\b", "*", glob.escape(name))
+    for heads in reversed([heads for heads in _declared(config) if heads.kind == _QUERY]):
+        queries, size = heads.number * heads.width, heads.groups * heads.width
+        for held in heads.width, size:  # a rank has one KV head, or all of them
+            if size // held >= ways or ways % (size // held):
+                continue
+            if kind == _KV and shard[axis] == held:
+                return Rule(layers, axis, segments=[size], granule=held, replicate=[0])
+            if kind == _FUSED and (shard[axis] - 2 * held) * ways == queries:
+                segments, granule = (queries, size, size), (queries // ways, held, held)
+                return Rule(layers, axis, segments=segments, granule=granule, replicate=[1, 2])
+    return None
 
 
 def granules(found: list[Heads | None], ways: int) -> list[int | None]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -105,6 +106,7 @@ def _join_by_rules(
 
         cuts: dict[str, list[Cut]] = {}
         chosen = {name: r for name, r in assign(tensors, scales, rules).items() if name in shards}
+        _check_shared_heads(first, chosen, shards)
         for name, rule in chosen.items():
             with naming_tensor(name):
                 axis, size, held = _ranges(first, name, rule, shards[name])
@@ -122,6 +124,56 @@ def _join_by_rules(
                 )
     attention.warn_if_fused(chosen, {name: len(tensors[name].dimensions) for name in chosen})
     return Checkpoint(folder, tensors, first.metadata, paths, ways=len(files))
+
+
+def _check_shared_heads(
+    source: Checkpoint, rules: Mapping[str, Rule], shards: Mapping[str, list[Tensor]]
+) -> None:
+    """Copies of a KV head fit end to end as well as different heads do, so the config must tell.
+
+    It may not describe every layer or tower, so only copies that agree are proof.
+    """
+    proven: dict[Rule, str] = {}
+    suspected: dict[Rule, str] = {}
+    for name, rule in rules.items():
+        parts, sizes = shards[name], shards[name][0].dimensions
+        with naming_tensor(name):
+            axis, ways = axis_of(rule, sizes), len(parts)
+        right = attention.sharing_rule(source.config, name, sizes, axis, ways)
+        if not right or any(part.shape != parts[0].shape for part in parts):
+            continue
+        if rule.replicate and sum(rule.segments) == sum(right.segments):
+            continue
+        stacked = *sizes[:axis], sizes[axis] * ways, *sizes[axis + 1 :]
+        heads = attention.find_heads(source.config, name, stacked, rule)
+        fits_config = all(heads) and sum(rule.segments) in (0, stacked[axis])
+        # The shards of another tower's bias may agree by being all zeros.
+        if not (fits_config and len(sizes) == 1) and _replicas_agree(source, name, right, parts):
+            proven.setdefault(right, name)
+        elif not fits_config:
+            suspected.setdefault(right, name)
+    if not (found := proven or suspected):
+        return
+    name, options = next(iter(found.values())), " ".join(f"--axis {str(r)!r}" for r in found)
+    subject = f"by the KV heads in {folders.CONFIG}, ranks share those of {brief(name)}"
+    fault, remedy = f"{brief(str(rules[name]))} does not say so", f"before other rules: {options}"
+    if proven:
+        raise InvalidValueError(f"{subject}, but {fault}; give this {remedy}")
+    warnings.warn(
+        f"{subject}, but {fault} and their values differ; if they should agree, give this {remedy}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _replicas_agree(source: Checkpoint, name: str, rule: Rule, shards: list[Tensor]) -> bool:
+    axis, size, held = _ranges(source, name, rule, shards)
+    whole = *shards[0].dimensions[:axis], size, *shards[0].dimensions[axis + 1 :]
+    try:
+        joined(shards, [cut_along(axis, whole, ranges) for ranges in held]).check_replicas()
+    except InvalidValueError:
+        return False
+    return True
 
 
 def _ranges(
