@@ -55,6 +55,11 @@ def test_a_dry_run_prints_the_plan():
     assert os.listdir() == ["model"]
 
 
+def test_inspect_counts_one_in_the_singular():
+    write("step.safetensors", {"step": np.int64(7)})
+    assert run("inspect step.safetensors").splitlines()[-1] == "1 tensor, 1 element, 8B"
+
+
 def test_inspect():
     assert run("inspect model").splitlines() == [
         "h.2.weight   f32[12,4]    192B",

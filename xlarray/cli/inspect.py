@@ -41,7 +41,8 @@ def inspect(as_json: bool, **given: Any) -> None:
     types = ", ".join(f"{row} {_size(size)}" for row, size in by_type.most_common())
     count, elements = len(listing.tensors), sum(t.shape.element_count for t in listing.tensors)
     click.echo(
-        f"\n{count:,} tensor{'s' * (count != 1)}, {elements:,} elements, {_size(by_type.total())}"
+        f"\n{count:,} tensor{'s' * (count != 1)}, {elements:,} element{'s' * (elements != 1)}, "
+        + _size(by_type.total())
         + f" ({types})" * (len(by_type) > 1)
         + f", split {listing.ways} ways" * bool(listing.ways)
     )
