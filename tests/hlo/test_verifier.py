@@ -1,7 +1,12 @@
 """Each shape rule accepts a right instruction, and refuses it once one thing is changed."""
 
+import re
+from contextlib import nullcontext
+
+import jax
 import pytest
 from hlo.graphs import SUM, entry
+from jaxlib import _hlo, _jax
 
 import xlarray as xl
 from xlarray import hlo
@@ -19,6 +24,7 @@ VALUES = {
 POOL = "window={size=2x2 stride=2x2}"
 GATHER = "offset_dims={1}, collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1"
 SCATTER = "inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, index_vector_dim=1"
+OVER = 'custom_call_target="f", output_to_operand_aliasing={{}: (1, {0})}'
 
 # An instruction, then a piece of its text and a wrong replacement for that.
 CASES = [
@@ -79,6 +85,12 @@ CASES = [
     ("(f32[6], u32[], token[]) send(row, tok), channel_id=1", "[6]", "[7]"),
     ('f32[] custom-call(row), custom_call_target="f", operand_layout_constraints={f32[6]{0}}',
      "6", "7"),
+    (f"f32[6] custom-call(row, pair), {OVER}", "(1,", "(2,"),
+    (f"f32[6] custom-call(row, pair), {OVER}", "{0})", "{2})"),
+    (f"f32[6] custom-call(row, pair), {OVER}", "{}:", "{0}:"),
+    (f"f32[6] custom-call(row, pair), {OVER}", "f32", "s32"),
+    ("f32[4,6] fusion(x), kind=kLoop, calls=same, output_to_operand_aliasing={{}: (0, {})}",
+     "(0,", "(1,"),
     ("f32[6] all-reduce(row), to_apply=sum", "6", "12"),
 ]  # fmt: skip
 
@@ -156,3 +168,66 @@ def test_a_back_ends_constraints_are_checked():
     hlo.verify(module, [hlo.RowMajor()])
     with pytest.raises(xl.Error, match="by RowMajor"):
         hlo.verify(module, [hlo.RowMajor({"abs"})])
+
+
+DONATING = """HloModule m, {}
+ENTRY main {{
+    x = f32[2,3] parameter(0)
+    y = f32[5] parameter(1)
+    counts = s32[6] iota(), iota_dimension=0
+    ROOT all = (f32[2,3], s32[6], f32[5]) tuple(negate(x), counts, y)
+}}"""
+
+
+def xla_compiles(text):
+    device = jax.devices("cpu")[0]
+    try:
+        proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+        program, devices = _jax.mlir.hlo_to_stablehlo(proto), _jax.DeviceList((device,))
+        device.client.compile_and_load(program, devices, _jax.CompileOptions())
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("aliases", "message"),
+    [
+        ("{0}: (0, {}, may-alias), {2}: (1, {}, must-alias)", None),
+        ("{1}: (0, {})", None),
+        ("{0}: (2, {})", "there is no parameter 2"),
+        ("{0}: (0, {0})", "there is no member {0} of parameter 0"),
+        ("{3}: (0, {})", "there is no member {3} of the result"),
+        ("{}: (0, {})", "the result must be an array"),
+        ("{2}: (0, {})", "member {2} of the result and parameter 0 must have one size"),
+        ("{0}: (0, {}), {1}: (0, {})", "parameter 0 is donated twice"),
+    ],
+)
+def test_an_alias_is_refused_if_xla_refuses_it(aliases, message):
+    text = DONATING.format(f"input_output_alias={{ {aliases} }}")
+    assert xla_compiles(text) == (message is None)
+    for run in hlo.verify, hlo.assign_layouts:
+        with pytest.raises(xl.Error, match=re.escape(message)) if message else nullcontext():
+            run(hlo.parse(text))
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("input_output_alias={ {0}: (0, {}), {0}: (1, {}) }", "result has two aliases"),
+        ("buffer_donor={ (0, {}), (2, {}) }", "in buffer_donor, there is no parameter 2"),
+        ("buffer_donor={ (1, {0}) }", "of parameter 1"),
+        ("buffer_donor={ (0, {}) }, input_output_alias={ {0}: (0, {}) }", "donated twice"),
+    ],
+)
+def test_other_bad_donations(header, message):
+    with pytest.raises(xl.Error, match=message):
+        hlo.verify(hlo.parse(DONATING.format(header)))
+
+
+def test_the_padding_of_an_alias_counts_once_layouts_do():
+    module = hlo.parse("""HloModule m, input_output_alias={ {}: (0, {1}) }
+        main { x = (s8[], f32[3]{0:T(4)}) parameter(0)  y = f32[3] iota(), iota_dimension=0 }""")
+    hlo.verify(module)
+    with pytest.raises(xl.Error, match="must have one size"):
+        hlo.verify(module, layouts=True)

@@ -134,6 +134,20 @@ def aliases(scanner: Scanner) -> tuple[Alias, ...]:
     return _listed(scanner, alias)
 
 
+def donors(scanner: Scanner) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    """`buffer_donor={ (2, {}), (0, {1}) }`."""
+
+    def donor(scanner: Scanner) -> tuple[int, tuple[int, ...]]:
+        scanner.expect("(")
+        number = scanner.natural("a parameter's number")
+        scanner.expect(",")
+        path = integers(scanner)
+        scanner.expect(")")
+        return number, path
+
+    return _listed(scanner, donor)
+
+
 class Range(NamedTuple):
     start: int
     limit: int

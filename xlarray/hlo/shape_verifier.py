@@ -1,6 +1,7 @@
 """Checking a module's shapes against the table of opcodes."""
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.hlo.alias_rules import check_donations, check_operand_aliases
 from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.opcodes import is_known, opcode_row, unknown_opcode
 from xlarray.hlo.shape_check import Check
@@ -29,6 +30,7 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
     for op, shape in zip((*entry.parameters, entry.root), promised, strict=True):
         if not compatible(op.shape, shape):
             raise op._error(f"entry_computation_layout has {shape} for this {op.shape}")
+    check_donations(module)
 
 
 def _check_instruction(op: Instruction, mixed_precision: bool) -> None:
@@ -38,3 +40,5 @@ def _check_instruction(op: Instruction, mixed_precision: bool) -> None:
         wanted = f"at least {counts[0]}" if len(counts) > 2 else " or ".join(map(str, counts))
         raise op._error(f"the number of operands must be {wanted}; got {len(op.operands)}")
     row.shape_rule(Check(op, mixed_precision))
+    if op.aliases and op.opcode in ("custom-call", "fusion"):
+        check_operand_aliases(op)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from xlarray.hlo.alias_rules import check_donations
 from xlarray.hlo.ir import Module
 from xlarray.hlo.layouts.checking import check_layouts
 from xlarray.hlo.layouts.demands import Constraint, checked_constraints
@@ -21,3 +22,4 @@ def verify(
     constraints = checked_constraints(constraints)
     if layouts or constraints:
         check_layouts(build_graph(module, constraints))
+        check_donations(module, layouts=True)
