@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 from hlo.graphs import entry, layout, opcodes, tree
 
@@ -222,6 +223,19 @@ def test_a_requirement_on_one_member_of_a_tuple(assign):
     assert str(top.shape) == "(f32[4,2]{1,0}, s32[4,2]{0,1})"
 
 
+@pytest.mark.parametrize("number", [np.int64, np.uint8, np.array])
+def test_numpy_integers_name_parameters_operands_and_members(assign, number):
+    module = entry("x = f32[4,6] parameter(0)  top = (f32[4,2], s32[4,2]) topk(x), k=2")
+    operand = on("topk", lambda demands: demands.require(number(0), "F"))
+    member = on("topk", lambda demands: demands.require(("result", number(1)), "F"))
+    assigned = assign(module, [operand, member], free=[number(0), "result"])
+    assert [str(op.shape) for op in assigned.instructions()] == [
+        "f32[4,6]{0,1}",
+        "(f32[4,2]{1,0}, s32[4,2]{0,1})",
+    ]
+    assert opcodes(assign(module, [operand], free=np.arange(1))) == ["parameter", "topk"]
+
+
 def test_a_preference_is_met_unless_something_is_required(assign):
     wish = on("iota", lambda demands: demands.prefer("result", "F"))
     assert layout(assign(entry(IOTA), [wish]), "i") == (0, 1)
@@ -279,6 +293,9 @@ def test_a_constraint_that_asks_for_nonsense(act, message):
         (lambda module: hlo.assign_layouts(module, ["dot"]), "must be callable"),
         (lambda module: hlo.assign_layouts(module, free="result"), "free is a list"),
         (lambda module: hlo.assign_layouts(module, free=[1]), "got 1"),
+        (lambda module: hlo.assign_layouts(module, free=np.array(0)), "free is a list"),
+        (lambda module: hlo.assign_layouts(module, free=[0.0]), "must be an integer"),
+        (lambda module: hlo.verify(module, [lambda d: d.tie(np.arange(2))]), "must be an integer"),
         (lambda module: hlo.RowMajor("dot"), "such as {'dot'}"),
         (lambda module: hlo.RowMajor({"convolutions"}), "is it convolution"),
     ],

@@ -1,7 +1,7 @@
 """`assign_layouts`."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, SupportsIndex
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.hlo.ir import Module
@@ -12,7 +12,7 @@ from xlarray.hlo.layouts.rewriting import rewrite
 from xlarray.hlo.layouts.rules import build_graph
 from xlarray.hlo.layouts.search import minimize
 from xlarray.hlo.shape_verifier import check_shapes
-from xlarray.shape.arguments import brief
+from xlarray.shape.arguments import brief, integer
 
 
 def assign_layouts(
@@ -20,7 +20,7 @@ def assign_layouts(
     constraints: Iterable[Constraint] = (),
     *,
     strategy: Literal["minimize", "propagate"] = "minimize",
-    free: Iterable[int | Literal["result"]] = (),
+    free: Iterable[SupportsIndex | Literal["result"]] = (),
 ) -> Module:
     """The module with legal layouts, and with copies where those conflict.
 
@@ -44,14 +44,19 @@ def assign_layouts(
     return rewrite(problem.graph, [orders[variable] for variable in problem.variable_of])
 
 
-def _checked_free(free: Iterable[int | str], module: Module) -> set[int | str]:
-    if isinstance(free, str) or not isinstance(free, Iterable):
-        raise InvalidTypeError(f"free is a list such as [0, 'result']; got {brief(free)}")
-    items, count = list(free), len(module.entry.parameters)
-    for item in items:
-        if not (isinstance(item, int | str) and (item == "result" or item in range(count))):
+def _checked_free(free: Iterable[SupportsIndex | str], module: Module) -> set[int | str]:
+    try:
+        if isinstance(free, str | bytes):
+            raise TypeError
+        items = iter(free)
+    except TypeError:
+        raise InvalidTypeError(f"free is a list such as [0, 'result']; got {brief(free)}") from None
+    name, count = "a parameter's number in free", len(module.entry.parameters)
+    places = [item if isinstance(item, str) else integer(item, name, 0) for item in items]
+    for place in places:
+        if place != "result" and place not in range(count):
             raise InvalidValueError(
                 f"free takes 'result' and the numbers of the {count} entry parameters; "
-                f"got {brief(item)}"
+                f"got {brief(place)}"
             )
-    return set(items)
+    return set(places)

@@ -3,18 +3,19 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, SupportsIndex, TypeAlias
 
 from xlarray.errors import Error, InvalidTypeError, InvalidValueError
 from xlarray.hlo.ir import Instruction
 from xlarray.hlo.layouts.graph import Graph, Pin, Suggestion, Tree, leaves
 from xlarray.hlo.layouts.orders import Order
 from xlarray.hlo.opcodes import KERNELS, is_known, unknown_opcode
-from xlarray.shape.arguments import brief, check_callable
+from xlarray.shape.arguments import brief, check_callable, integer
 from xlarray.shape.layout import Layout, LayoutLike, as_layout
 from xlarray.shape.shape import Shape, layout_of
 
-Place: TypeAlias = int | Literal["result"] | tuple[int | Literal["result"], *tuple[int, ...]]
+_Whole: TypeAlias = SupportsIndex | Literal["result"]
+Place: TypeAlias = _Whole | tuple[_Whole, *tuple[SupportsIndex, ...]]
 
 
 class Demands:
@@ -84,10 +85,12 @@ class Demands:
 
     def _tree(self, place: Place) -> Tree:
         op = self._instruction
-        whole, *path = place if isinstance(place, tuple) and place else (place,)
+        steps = place if isinstance(place, tuple) and place else (place,)
+        name = f"%{op.name} ({op.opcode}): a number in a place"
+        whole, *path = (s if isinstance(s, str) else integer(s, name, 0) for s in steps)
         if whole == "result":
             tree = self._graph.values[op]
-        elif isinstance(whole, int) and 0 <= whole < len(op.operands):
+        elif isinstance(whole, int) and whole < len(op.operands):
             tree = self._graph.use(op, whole)
         else:
             raise op._error(
