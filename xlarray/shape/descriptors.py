@@ -86,7 +86,8 @@ def _all(declaration: str, names: str) -> dict[int, str]:
     return {number: f"{declaration} {name}" for number, name in enumerate(names.split(), 1)}
 
 
-# Of hlo.proto, what running a module takes. Literals stay bytes, for their own reader.
+# Of hlo.proto, what running a module and assigning its layouts take.
+# Literals and shardings stay bytes, for their own readers.
 _MESSAGES |= {
     "HloSnapshot": {
         1: "HloProto hlo",
@@ -101,7 +102,10 @@ _MESSAGES |= {
         3: "repeated HloComputationProto computations",
         4: "ProgramShapeProto host_program_shape",
         6: "int64 entry_computation_id",
+        7: "HloScheduleProto schedule",
+        8: "HloInputOutputAliasProto input_output_alias",
         17: "StackFrameIndexProto stack_frame_index",
+        18: "HloBufferDonorProto buffer_donor",
         22: "repeated bytes payloads",
     },
     "HloComputationProto": {
@@ -109,6 +113,7 @@ _MESSAGES |= {
         2: "repeated HloInstructionProto instructions",
         5: "int64 id",
         6: "int64 root_id",
+        7: "bool is_fusion_computation",
     },
     "HloInstructionProto": {
         1: "string name",
@@ -127,7 +132,9 @@ _MESSAGES |= {
         19: "int32 mantissa_bits",
         20: "repeated int64 dynamic_slice_sizes",
         21: "PaddingConfig padding_config",
+        26: "int64 channel_id",
         28: "string custom_call_target",
+        29: "ShapeProto outfeed_shape",
         30: "DotDimensionNumbers dot_dimension_numbers",
         31: "int32 fft_type",
         32: "repeated int64 fft_length",
@@ -137,18 +144,36 @@ _MESSAGES |= {
         36: "repeated int64 operand_ids",
         37: "repeated int64 control_predecessor_ids",
         38: "repeated int64 called_computation_ids",
+        40: "repeated bytes sharding",  # so that an empty one, which is replicated, is seen
         43: "bytes backend_config",
+        47: "bool is_host_transfer",
         48: "ScatterDimensionNumbers scatter_dimension_numbers",
         50: "int64 feature_group_count",
+        56: "bool constrain_layout",
+        57: "repeated ShapeProto operand_shapes_with_layout",
         58: "int64 batch_group_count",
         60: "bool is_stable",
         63: "string comparison_direction",
         65: "bool custom_call_has_side_effect",
         72: "string comparison_type",
+        74: "repeated Alias output_operand_aliasing",
         81: "int64 k",
         85: "bool largest",
         99: "Payload backend_config_payload",
     },
+    "HloScheduleProto": {1: "repeated SequencesEntry sequences"},
+    "SequencesEntry": {1: "int64 computation_id", 2: "InstructionSequence sequence"},
+    "InstructionSequence": {1: "repeated int64 instruction_ids"},
+    "HloInputOutputAliasProto": {1: "repeated Alias entries"},
+    # Both AliasEntryProto and OutputOperandAliasing, which has no kind.
+    "Alias": {
+        1: "repeated int64 result_path",
+        2: "int64 number",
+        3: "repeated int64 path",
+        4: "int32 kind",
+    },
+    "HloBufferDonorProto": {1: "repeated BufferDonorEntryProto entries"},
+    "BufferDonorEntryProto": {1: "int64 number", 2: "repeated int64 path"},
     # One of the two is set, and repeated fields tell which.
     "Payload": {1: "repeated bytes value", 2: "repeated int64 id"},
     "OpMetadata": {

@@ -97,6 +97,70 @@ def test_a_proto_says_what_its_text_does(tmp_path, message):
             assert module.entry.root.string(key) == text.entry.root.string(key)
 
 
+PLACED = """
+HloModule m, input_output_alias={ {0}: (0, {}, must-alias), {1}: (1, {1}, may-alias) },
+    buffer_donor={ (1, {0}) }
+sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }
+ENTRY e {
+    x = f32[2,3] parameter(0), sharding={devices=[2,1]<=[2]}
+    pair = (s8[], f32[2,3]) parameter(1)
+    over = f32[2,3]{0,1} custom-call(x, pair), custom_call_target="f",
+        operand_layout_constraints={f32[2,3]{0,1}, (s8[], f32[2,3]{0,1})},
+        output_to_operand_aliasing={ {}: (1, {1}) }
+    made = f32[2,3]{0,1} custom-call(), custom_call_target="g", operand_layout_constraints={}
+    total = f32[2,3]{0,1} all-reduce(made), constrain_layout=true, to_apply=sum
+    whole = f32[2,3] copy(x), sharding={replicated}
+    first = token[] after-all()
+    fed = token[] outfeed(whole, first), outfeed_shape=f32[2,3]{0,1}
+    sent = (f32[2,3], u32[], token[]) send(x, fed), channel_id=4, is_host_transfer=true
+    done = token[] send-done(sent), channel_id=4, is_host_transfer=true
+    ROOT all = (f32[2,3], f32[2,3]) tuple(over, total)
+}"""
+
+
+def test_a_proto_gets_the_layouts_that_its_text_does(tmp_path):
+    def reprinted(module):
+        return _hlo.hlo_module_from_text(str(module)).to_string()
+
+    theirs = _hlo.hlo_module_from_text(PLACED)
+    module = load(tmp_path, theirs.as_serialized_hlo_module_proto()).module
+    assert reprinted(module) == theirs.to_string()
+    ours, wanted = map(hlo.assign_layouts, (module, hlo.parse(theirs.to_string())))
+    assert reprinted(hlo.simplify(ours)) == reprinted(hlo.simplify(wanted))
+
+
+def test_a_compiled_proto_is_explained_as_its_text_is(tmp_path):
+    def step(x, y):
+        return lax.fori_loop(0, 3, lambda _, z: jnp.linalg.cholesky(z).T + y, x), y.T * 2
+
+    compiled = jax.jit(step, donate_argnums=0).lower(ARGUMENTS[0], ARGUMENTS[0]).compile()
+    (theirs,) = compiled.runtime_executable().hlo_modules()
+    module = load(tmp_path, theirs.as_serialized_hlo_module_proto()).module
+    text = hlo.parse(compiled.as_text())
+    assert module.aliases == text.aliases != ()
+    for theirs in (
+        text.entry,
+        *next(op.called for op in text.instructions() if op.opcode == "while"),
+    ):
+        ours = module.computation(theirs.name)
+        assert [op.name for op in ours.instructions] == [op.name for op in theirs.instructions]
+    assert hlo.explain(module).to_dict() == hlo.explain(text).to_dict()
+
+
+def test_the_inner_values_of_a_fusion_may_have_no_layout(tmp_path):
+    text = """HloModule m, is_scheduled=true
+        f { p = f32[2,3]{0,1} parameter(0)  bare = f32[2,3] abs(p)  n = f32[2,3]{0,1} negate(bare) }
+        ENTRY e { x = f32[2,3]{0,1} parameter(0)  y = f32[2,3]{0,1} fusion(x), kind=kLoop, calls=f }
+    """
+    data = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+    message = MESSAGES["HloModuleProto"].FromString(data)
+    message.computations[0].instructions[1].shape.ClearField("layout")
+    module = load(tmp_path, message.SerializeToString()).module
+    assert module.instruction("bare").shape.layout is None
+    assert hlo.explain(module).moved_bytes == 0
+    assert_same(hlo.evaluate(module, np.ones((2, 3), "f")), -np.ones((2, 3), "f"))
+
+
 def test_names_that_text_cannot_have_are_mended(tmp_path, message):
     for op in message.computations[0].instructions:
         op.name = "1 \x1b"

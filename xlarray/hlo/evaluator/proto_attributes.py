@@ -1,24 +1,44 @@
-"""The attributes of an HloInstructionProto, as the text that the IR keeps.
+"""The attributes of a module's proto and of its instructions, as the text that the IR keeps.
 
-Each opcode that the evaluator runs has a row, if it has attributes. Hints that change no value,
-such as shardings and `indices_are_sorted`, are left out.
+Each opcode that the evaluator runs has a row, if it has attributes. Hints that change no value and
+no layout, such as `indices_are_sorted`, are left out.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from google.protobuf.text_encoding import CEscape
 
 from xlarray.errors import InvalidValueError
+from xlarray.shape import protos
 from xlarray.shape.arguments import brief
+from xlarray.shape.hlo_sharding import HloSharding
 
 Attributes: TypeAlias = dict[str, str]
 
 _FFT_TYPES = dict(enumerate(["FFT", "IFFT", "RFFT", "IRFFT"]))
+_ALIAS_KINDS = {1: ", may-alias", 2: ", must-alias"}
+
+
+def header_of(module: Any) -> Attributes:
+    found = {}
+    if module.HasField("schedule"):
+        found["is_scheduled"] = "true"
+    if aliases := module.input_output_alias.entries:
+        found["input_output_alias"] = _aliases(aliases)
+    if donors := module.buffer_donor.entries:
+        found["buffer_donor"] = _listed(f"({each.number}, {_listed(each.path)})" for each in donors)
+    if module.HasField("host_program_shape"):
+        layout = protos.read_program_shape(module.host_program_shape)
+        parameters = ", ".join(map(str, layout.parameters))
+        found["entry_computation_layout"] = f"{{({parameters})->{layout.result}}}"
+    return found
 
 
 def attributes_of(op: Any, payloads: Sequence[bytes]) -> Attributes:
     found = _ROWS[op.opcode](op) if op.opcode in _ROWS else {}
+    found |= _placement(op)
     if op.metadata.ListFields():
         found["metadata"] = record(op.metadata)
     if config := _backend_config(op, payloads):
@@ -39,6 +59,37 @@ def record(message: Any) -> str:
     return f"{{{' '.join(fields)}}}"
 
 
+def _placement(op: Any) -> Attributes:
+    """What layout assignment and the simplifier must respect."""
+    found = {}
+    if op.channel_id:
+        found["channel_id"] = str(op.channel_id)
+    if op.is_host_transfer:
+        found["is_host_transfer"] = "true"
+    if op.HasField("outfeed_shape"):
+        found["outfeed_shape"] = str(protos.read_shape(op.outfeed_shape))
+    if op.constrain_layout and op.opcode == "custom-call":
+        shapes = map(protos.read_shape, op.operand_shapes_with_layout)
+        found["operand_layout_constraints"] = _listed(shapes)
+    elif op.constrain_layout:
+        found["constrain_layout"] = "true"
+    if op.output_operand_aliasing:
+        found["output_to_operand_aliasing"] = _aliases(op.output_operand_aliasing)
+    for sharding in op.sharding:
+        # One that we cannot read, as over a named mesh, must not keep the module from running.
+        with contextlib.suppress(InvalidValueError):
+            found["sharding"] = str(HloSharding.from_proto(sharding))
+    return found
+
+
+def _aliases(entries: Iterable[Any]) -> str:
+    return _listed(
+        f"{_listed(each.result_path)}: "
+        f"({each.number}, {_listed(each.path)}{_ALIAS_KINDS.get(each.kind, '')})"
+        for each in entries
+    )
+
+
 def _backend_config(op: Any, payloads: Sequence[bytes]) -> bytes:
     """A large one may be stored once, in the module."""
     payload = op.backend_config_payload
@@ -54,8 +105,8 @@ def _word(text: str) -> str:
     return text
 
 
-def _listed(numbers: Iterable[int]) -> str:
-    return f"{{{','.join(map(str, numbers))}}}"
+def _listed(items: Iterable[object]) -> str:
+    return f"{{{','.join(map(str, items))}}}"
 
 
 def _flag(value: bool) -> str:

@@ -5,12 +5,12 @@ text would lack the large constants.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from xlarray.errors import Error, InvalidValueError
-from xlarray.hlo.evaluator.proto_attributes import Attributes, attributes_of, quoted
+from xlarray.hlo.evaluator.proto_attributes import Attributes, attributes_of, header_of, quoted
 from xlarray.hlo.ir import Computation, Instruction, Module, Path
 from xlarray.hlo.names import Names
 from xlarray.literal.literal import Literal
@@ -52,16 +52,20 @@ class _LargeConstant(Instruction):
 
 def read_module(message: Any) -> Module:
     computations: dict[int, Computation] = {}
+    schedule = {each.computation_id: each.sequence for each in message.schedule.sequences}
     for each, name in zip(message.computations, _names(message.computations), strict=True):
+        if each.id in schedule:
+            _put_in_order(each.instructions, schedule[each.id].instruction_ids)
         computations[each.id] = _read_computation(each, name, computations, message.payloads)
     entry = _find(computations, message.entry_computation_id, "computation")
-    attributes = {}
-    if message.HasField("host_program_shape"):
-        layout = protos.read_program_shape(message.host_program_shape)
-        parameters = ", ".join(map(str, layout.parameters))
-        attributes["entry_computation_layout"] = f"{{({parameters})->{layout.result}}}"
     tables = _tables(message.stack_frame_index)
-    return Module(_name(message), tuple(computations.values()), entry, attributes, tables)
+    return Module(_name(message), tuple(computations.values()), entry, header_of(message), tables)
+
+
+def _put_in_order(instructions: Any, ids: Iterable[int]) -> None:
+    """In text, the order of the instructions is the schedule."""
+    positions = {number: position for position, number in enumerate(ids)}
+    instructions.sort(key=lambda each: positions.get(each.id, len(positions)))
 
 
 def _name(message: Any) -> str:
@@ -91,7 +95,12 @@ def _read_computation(
     scope: dict[int, Instruction] = {}
     for each, own in zip(message.instructions, _names(message.instructions), strict=True):
         try:
-            scope[each.id] = _read_instruction(each, own, scope, computations, payloads)
+            shape = protos.read_shape(each.shape)
+            # Layout assignment leaves the values inside a fusion without layouts.
+            is_edge = each.id == message.root_id or each.opcode == "parameter"
+            if is_edge or not (message.is_fusion_computation and shape.rank):
+                shape = map_subshapes(shape, _with_layout)
+            scope[each.id] = _read_instruction(each, own, shape, scope, computations, payloads)
         except Error as error:
             raise InvalidValueError(f"%{own}: {error}") from None
     root = _find(scope, message.root_id, "instruction")
@@ -107,13 +116,13 @@ def _read_computation(
 def _read_instruction(
     message: Any,
     name: str,
+    shape: Shape,
     scope: Mapping[int, Instruction],
     computations: Mapping[int, Computation],
     payloads: Any,
 ) -> Instruction:
     if not _OPCODE.fullmatch(opcode := message.opcode):
         raise InvalidValueError(f"{brief(opcode)} is no opcode")
-    shape = map_subshapes(protos.read_shape(message.shape), _with_layout)
     operands = tuple(_find(scope, number, "instruction") for number in message.operand_ids)
     attributes = attributes_of(message, payloads)
     if earlier := [_find(scope, each, "instruction") for each in message.control_predecessor_ids]:
