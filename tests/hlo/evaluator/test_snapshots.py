@@ -169,7 +169,7 @@ def test_names_that_text_cannot_have_are_mended(tmp_path, message):
 
 
 def test_what_is_no_snapshot_is_refused_by_name(tmp_path, message):
-    for data in b"", TEXT.encode(), xl.asliteral([1]).to_proto(), message.SerializeToString()[:-9]:
+    for data in b"", TEXT.encode(), xl.asliteral([1]).to_proto(), message.SerializeToString()[:99]:
         with pytest.raises(xl.Error, match=r"file\.pb: this is not a whole HloSnapshot"):
             load(tmp_path, data)
     with pytest.raises(FileNotFoundError, match="absent"):
