@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -54,6 +56,17 @@ def test_only_narrowed_overlaps_travel_and_nothing_is_left_behind():
         wait_until_holding(dask, [0, 0])
         with pytest.raises(xl.Error, match="closed"):
             moved.to_literal()
+
+
+def test_a_callback_that_workers_cannot_import_fails_and_they_live_on(monkeypatch):
+    module = types.ModuleType("only_here")
+    exec("def fill(slices): return [1, 2]", vars(module))
+    monkeypatch.setitem(sys.modules, "only_here", module)
+    with local_cluster(1) as dask, xl.Client.from_dask(dask) as client:
+        kept = xl.device_put(np.arange(3), client.devices[0]).block_until_ready()
+        with pytest.raises(ImportError, match=r"worker lacks .* 'only_here'"):
+            xl.Array.from_callback("s32[2]", client.devices[0], module.fill).block_until_ready()
+        assert np.asarray(kept).tolist() == [0, 1, 2]
 
 
 def test_a_lost_worker_fails_what_needs_it_and_nothing_else():

@@ -157,9 +157,28 @@ class DaskBackend:
 
     def _submit(self, device: Device, name: str, call: Callable[..., Any], data: list[Any]) -> Any:
         key, worker = f"xlarray_{name.lower()}-{uuid.uuid4().hex}", self.addresses[device.id]
+        return self.dask.submit(_sealed(call), *data, key=key, workers=[worker])
+
+
+def _sealed(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A worker dies of a task that it cannot unpickle, so we unpickle while the task runs.
+
+    A nested function travels by value, and this one needs no module but `pickle`.
+    """
+    import cloudpickle
+
+    try:
+        pickled = cloudpickle.dumps(call)
+    except (TypeError, pickle.PicklingError) as error:
+        raise InvalidTypeError(f"this cannot be sent to a worker: {error}") from error
+
+    def run(*data: Bytes) -> Any:
         try:
-            return self.dask.submit(call, *data, key=key, workers=[worker])
-        except (TypeError, pickle.PicklingError) as error:
-            raise InvalidTypeError(
-                f"this cannot be sent to a worker: {error.__cause__ or error}"
-            ) from error
+            loaded = pickle.loads(pickled)
+        except ImportError as error:
+            raise ImportError(
+                f"a Dask worker lacks a module that the caller has: {error}"
+            ) from None
+        return loaded(*data)
+
+    return run
