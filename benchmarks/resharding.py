@@ -65,7 +65,11 @@ class Memory:
 
 
 def on_workers():
+    import cloudpickle
     from distributed import Client, LocalCluster, wait
+
+    # Under asv, workers cannot import this module.
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
     def bytes_sent():
         return sum(dask.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
