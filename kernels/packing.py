@@ -142,10 +142,7 @@ def packed(bits: int) -> Callable[..., int]:
         row_offsets: int,
         start_mask: int,
         end_mask: int,
-        ahead: int,
-        span_offsets: int,
-        spans: int,
-        span_size: int,
+        lookahead: int,
     ) -> int:
         row = 0
         while row < rows:

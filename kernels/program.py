@@ -56,6 +56,7 @@ class Program(NamedTuple):
     rows_first: int = 0  # 1 if the next block is the one below, rather than the one beside
     batch: int = 0  # rows that are gathered, converted and stored at a time
     least_batch: int = 0  # fewer rows than this join the batch before
+    aligns: int = 0  # 1 if a short first batch should align the loads of the others
     slots: int = 0  # narrowed columns that scratch memory holds
     slot_size: int = 0
 
@@ -63,7 +64,8 @@ class Program(NamedTuple):
 LINE = 64  # bytes in a cache line
 GRANULE = 64  # converters take whole multiples of this many elements
 WORD = 8  # bytes in an entry of a table
-TABLES = 5
+STREAMS = 4  # runs to read in turn; the processor's prefetcher is slow to follow one short run
+TABLES = 6
 TABLE_ENTRIES = 4096  # the most columns or rows in a block
 STAGE_BYTES = 1 << 20  # the most bytes of a batch, in any of its formats, or of a narrowed block
 SCRATCH_BYTES = TABLES * WORD * TABLE_ENTRIES + 2 * STAGE_BYTES

@@ -20,9 +20,10 @@ arithmetic then runs while memory is read, and there are fewer bytes to shuffle.
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel
+from xlarray.kernels.lookahead import look_ahead
 from xlarray.kernels.loops import SOURCE, TARGET, extent, offsets, program_at, tabulate
 from xlarray.kernels.memory import call, quotient, read, smaller, write
-from xlarray.kernels.program import GRANULE, LINE, STAGE_BYTES, TABLE_ENTRIES, TABLES, WORD
+from xlarray.kernels.program import GRANULE, LINE, STAGE_BYTES, STREAMS, TABLE_ENTRIES, TABLES, WORD
 
 _TABLE_BYTES = TABLE_ENTRIES * WORD
 
@@ -34,6 +35,7 @@ def staged() -> Callable[..., int]:
         row_offsets = scratch + 2 * _TABLE_BYTES
         staged_offsets = scratch + 3 * _TABLE_BYTES
         narrowed_offsets = scratch + 4 * _TABLE_BYTES
+        lookahead = scratch + 5 * _TABLE_BYTES
         front = scratch + TABLES * _TABLE_BYTES
         back = front + STAGE_BYTES
         overlap = program.overlap if (target | program.misalignment) & LINE - 1 else 0
@@ -100,18 +102,27 @@ def staged() -> Callable[..., int]:
                     table,
                 )
 
-            done = fetched = 0
+            if rows:
+                stored = rows * columns * unit_elements * program.target_size
+                look_ahead(lookahead, next_origin, next_offsets, spans, span_size, stored)
+            done = lead = 0
+            if program.aligns and rows >= 2 * program.least_batch:
+                start = origin + read(column_offsets, 0)
+                lead = quotient(-start & program.least_batch * row_stride - 1, row_stride)
             while done < rows:
                 batch = rows - done
                 if batch >= program.batch + program.least_batch:
                     batch = program.batch
+                taken = batch
+                if lead:  # a whole tile is gathered, and its last rows again with the next batch
+                    taken, batch, lead = program.least_batch, lead, 0
                 call(
                     program.gather,
                     base + done * row_stride,
                     table,
                     gathered,
                     row_stride,
-                    batch,
+                    taken,
                     unit_elements * program.gathered_size,
                     program.gather_step,
                     front if program.store else destination,
@@ -127,7 +138,6 @@ def staged() -> Callable[..., int]:
                     call(program.convert_again, back, front, elements, 0)
                     ready = front
                 if program.store:
-                    due = quotient(spans * (done + batch), rows)
                     call(
                         program.store,
                         ready,
@@ -139,12 +149,8 @@ def staged() -> Callable[..., int]:
                         row_offsets + done * WORD,
                         (LINE - 1) * (overlap * column > 0),
                         (LINE - 1) * (gathered > columns),
-                        next_origin,
-                        next_offsets + fetched * WORD,
-                        due - fetched,
-                        span_size,
+                        lookahead,
                     )
-                    fetched = due
                 done += batch
 
             follows = (next_origin == origin) & (next_column == column + columns)
@@ -160,7 +166,10 @@ def staged() -> Callable[..., int]:
 
 @kernel
 def narrower() -> Callable[..., int]:
-    """Converts a block's columns into a ring of slots, where `shared` of them are already."""
+    """Converts a block's columns into a ring of slots, where `shared` of them are already.
+
+    A few columns take turns, while the next few are prefetched.
+    """
 
     def narrow(
         address: int,
@@ -175,21 +184,28 @@ def narrower() -> Callable[..., int]:
     ) -> int:
         program = program_at(address)
         slot = first_column - quotient(first_column, program.slots) * program.slots
-        tail = elements - GRANULE  # a ragged end overlaps what came before
         column = 0
         while column < columns:
             write(slot_offsets, column, slot * program.slot_size)
-            if column >= shared:
-                offset = read(column_offsets, column)
-                ahead = read(column_offsets, smaller(column + 1, columns - 1)) - offset
-                origin, destination = source + offset, ring + slot * program.slot_size
-                call(program.convert, origin, destination, elements & -GRANULE, ahead)
-                if elements & GRANULE - 1:
-                    origin += tail * program.source_size
-                    destination += tail * program.target_size
-                    call(program.convert, origin, destination, GRANULE, ahead)
             slot = (slot + 1) * (slot + 1 < program.slots)
             column += 1
+        step = GRANULE << (program.source_size <= 2)  # four lines or more
+        while shared < columns:
+            end, done = smaller(shared + STREAMS, columns), 0
+            while done < elements:
+                count = smaller(step, elements - done) & -GRANULE
+                if count == 0:  # a ragged end overlaps what came before
+                    done, count = elements - GRANULE, GRANULE
+                column = shared
+                while column < end:
+                    offset = read(column_offsets, column)
+                    ahead = read(column_offsets, smaller(column + STREAMS, columns - 1)) - offset
+                    origin = source + offset + done * program.source_size
+                    destination = ring + read(slot_offsets, column) + done * program.target_size
+                    call(program.convert, origin, destination, count, ahead)
+                    column += 1
+                done += count
+            shared = end
         return 0
 
     return narrow

@@ -3,15 +3,14 @@
 Row r is `size` bytes at staged + r * pitch, and goes to target + row_offsets[r]. A `start_mask` or
 `end_mask` of LINE - 1 moves that end of each row up to the next line boundary.
 
-Stores do not wait for memory, so this is the time to fetch the next block: `spans` runs of
-`span_size` bytes, at ahead + span_offsets[i]. The spans take turns line by line, which keeps the
-processor's own prefetcher busy with all of them at once.
+Stores do not wait for memory, so this is the time to fetch the next block; see `lookahead`.
 """
 
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.memory import move, prefetch, quotient, read, smaller
+from xlarray.kernels.lookahead import CREDIT, PACE, prefetch_turn
+from xlarray.kernels.memory import move, quotient, read, smaller, write
 from xlarray.kernels.program import LINE
 from xlarray.kernels.vectors import Builder, Value, Vector
 
@@ -35,14 +34,10 @@ def lines(streaming: bool) -> Callable[..., int]:
         row_offsets: int,
         start_mask: int,
         end_mask: int,
-        ahead: int,
-        span_offsets: int,
-        spans: int,
-        span_size: int,
+        lookahead: int,
     ) -> int:
-        # Prefetches are spread evenly over the stores, in 256ths of a line.
-        pace = quotient(spans * (span_size + LINE) << 8, rows * size) + 1
-        credit = span = fetched = row = 0
+        credit, pace = read(lookahead, CREDIT), read(lookahead, PACE)
+        row = 0
         while row < rows:
             origin, destination = staged + row * pitch, target + read(row_offsets, row)
             end = destination + size
@@ -66,17 +61,10 @@ def lines(streaming: bool) -> Callable[..., int]:
                 destination += LINE
                 credit += pace
                 while credit > 0:
-                    if fetched >= span_size + LINE or spans == 0:
-                        credit = pace = 0
-                        break
-                    prefetch(ahead + read(span_offsets, span) + smaller(fetched, span_size - 1))
-                    span += 1
-                    if span == spans:
-                        span = 0
-                        fetched += LINE
-                    credit -= 256
+                    credit -= prefetch_turn(lookahead)
             if destination < end:
                 move(origin, destination, end - destination)
+        write(lookahead, CREDIT, credit)
         return 0
 
     return store
@@ -100,10 +88,7 @@ def scattered(width: int) -> Callable[..., int]:
         row_offsets: int,
         start_mask: int,
         end_mask: int,
-        ahead: int,
-        span_offsets: int,
-        spans: int,
-        span_size: int,
+        lookahead: int,
     ) -> int:
         for row in range(rows):
             origin, destination = staged + row * pitch, target + read(row_offsets, row)

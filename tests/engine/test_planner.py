@@ -93,6 +93,18 @@ def test_each_method_at_each_vector_width_and_ragged_size(rng, kind, vector_byte
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("pair", ["u8 u8", "bf16 bf16", "bf16 f32", "f32 f32"])
+@pytest.mark.usefixtures("either_size")
+def test_a_transposition_skips_to_an_aligned_row_from_any_start(rng, pair, vector_bytes):
+    # A source that ends at a guard page starts wherever its number of rows puts it.
+    for rows in rng.integers(1024, 2300, 8).tolist():
+        for columns in 64, int(rng.integers(65, 300)):
+            loops = Loop(columns, 4096, 1), Loop(rows, 1, columns + 1)
+            plan = check(rng, loops, *pair.split(), vector_bytes)
+            assert plan.aligns or columns > 64
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("pair", ["f32 bf16", "bf16 f8e5m2", "s32 u8", "s64 s32"])
 @pytest.mark.usefixtures("either_size")
 def test_a_narrowing_transposition_converts_first(rng, pair, vector_bytes):

@@ -141,8 +141,9 @@ class Executable:
             storer = store.lines(plan.streaming).address
         else:
             storer = 0
+        level = 2 if plan.narrows else 1
         converters = [
-            converter(*step, plan.vector_bytes, False).address for step in plan.conversions
+            converter(*step, plan.vector_bytes, False, level).address for step in plan.conversions
         ] + [0, 0]
         (unit,) = plan.unit.loops
         return Program(
@@ -184,6 +185,7 @@ class Executable:
             rows_first=plan.rows_first,
             batch=plan.batch,
             least_batch=plan.rows.least,
+            aligns=plan.aligns,
             slots=plan.slots,
             slot_size=plan.slot_size,
         )

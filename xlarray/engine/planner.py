@@ -169,8 +169,8 @@ class _Planner:
             row=min(goal.row * self.cell * self.target.size // width, 2 * goal.row),
             block=goal.block * min(self.cell * self.widest // width, batches),
         )
-        if self.streaming and (width == 1 or (width == 2 and columns_alias(columns, self.source))):
-            # Each column is a stream to prefetch, and the caches hold few that alias.
+        if self.streaming and width <= 2 and columns_alias(columns, self.source):
+            # Narrow cells make many columns, and the caches hold few that alias.
             goal = goal._replace(row=goal.row // 2)
         gatherer = Gatherer("transposed", (width, tile_columns, tile_rows))
         least = tile_columns, max(tile_rows, GRANULE // self.cell * narrows)

@@ -187,6 +187,20 @@ class CopyPlan(NamedTuple):
         return not self.transposes or (aliases and not self.narrows)
 
     @property
+    def aligns(self) -> bool:
+        """Whether to skip to an aligned row, as all columns can if they start alike in a line.
+
+        NumPy's arrays start 16 bytes into a line. A load that straddles two lines brings both in,
+        and if columns alias, the second is gone before the next tile wants it.
+        """
+        return (
+            self.transposes
+            and not (self.narrows or (self.rows_adjoin and self.streaming))
+            and self.rows.largest >= 16 * self.rows.least
+            and all(loop.source * self.source.size % LINE == 0 for loop in self.columns.loops)
+        )
+
+    @property
     def batch(self) -> int:
         """Rows to gather, convert and store at a time."""
         if not (self.transposes and self.is_staged):
