@@ -196,6 +196,7 @@ class CopyPlan(NamedTuple):
         return (
             self.transposes
             and not (self.narrows or (self.rows_adjoin and self.streaming))
+            and (self.streaming or columns_alias(self.columns.loops, self.source))
             and self.rows.largest >= 16 * self.rows.least
             and all(loop.source * self.source.size % LINE == 0 for loop in self.columns.loops)
         )
