@@ -69,6 +69,22 @@ def test_a_callback_that_workers_cannot_import_fails_and_they_live_on(monkeypatc
         assert np.asarray(kept).tolist() == [0, 1, 2]
 
 
+def test_dask_remembers_no_arrays_that_are_gone(dask):
+    with xl.Client.from_dask(dask) as client:
+        rows, columns = rows_and_columns(client)
+        array = xl.Array.from_callback("f32[4,4]", rows, lambda _: np.ones((1, 4), "f4"))
+        array = array.reshard(columns).reshard(client.devices[0]).block_until_ready()
+        tasks, deadline = dask.cluster.scheduler.tasks, time.monotonic() + 20
+        while count_ours(tasks) > 1 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert count_ours(tasks) == 1
+        assert np.asarray(array).all()
+
+
+def count_ours(keys):
+    return sum(str(key).startswith("xlarray_") for key in list(keys))
+
+
 def test_a_lost_worker_fails_what_needs_it_and_nothing_else():
     with local_cluster(3) as dask, xl.Client.from_dask(dask, timeout=5) as client:
         rows, columns = rows_and_columns(client)
@@ -76,6 +92,7 @@ def test_a_lost_worker_fails_what_needs_it_and_nothing_else():
         _, killed, stopped = np.asarray(ids).tolist()
         assert {killed, stopped} < set(dask.run(os.getpid).values())
         array = xl.device_put(np.ones((9, 9)), rows)
+        chunked = ids.to_dask()
         running = xl.Array.from_callback("f32[]", client.devices[1], lambda _: time.sleep(600))
         os.kill(killed, signal.SIGKILL)
         for future in running.ready, array.reshard(columns).ready, array.copy_to_host():
@@ -83,6 +100,8 @@ def test_a_lost_worker_fails_what_needs_it_and_nothing_else():
         for call in array.hash, lambda: xl.device_put([1], client.devices[1]):
             with pytest.raises(xl.Error, match="device 1"):
                 call()
+        orphan = xl.Array.from_dask(chunked + 1, client.devices[0])
+        assert "may have been lost" in str(orphan.ready.exception(60))
         survivor = array.disassemble()[0].reshard(client.devices[2])
         assert np.asarray(survivor).all()
 

@@ -4,6 +4,10 @@ A shard's data is a Dask future of its stored bytes, pinned to its worker. Bytes
 `uint8`, since Dask cannot serialize every narrow type. A part that lies elsewhere is first cut out
 where it is, in the narrower type, so only that piece is sent. We keep no future of a piece, so
 Dask frees it once the task that reads it is done.
+
+Dask remembers how each result was made, and remakes a lost one, which on a dead worker waits for
+ever. It does neither once an input is gone for good. So a task whose result stays gets one more
+input, a *fuse*: no bytes, scattered from here, and dropped when the task is done.
 """
 
 from __future__ import annotations
@@ -58,9 +62,8 @@ class _Call:
         self.task, self.views = task, views
 
     def __call__(self, *data: Bytes) -> Any:
-        result = self.task(
-            list(zip(self.views, map(Buffer.borrow, data), strict=True)), allocate_zeros
-        )
+        buffers = map(Buffer.borrow, data[: len(self.views)])  # without the fuse
+        result = self.task(list(zip(self.views, buffers, strict=True)), allocate_zeros)
         return np.asarray(result) if isinstance(result, Buffer) else result
 
 
@@ -129,6 +132,8 @@ class DaskBackend:
     async def _compute(
         self, device: Device, call: _Call, data: list[Any], keeps: bool
     ) -> Callable[[], Any]:
+        if keeps:
+            data.append(np.empty(0, np.uint8))  # the fuse
         future = self._submit(
             device, type(call.task).__name__, call, await self._sent(device, data)
         )

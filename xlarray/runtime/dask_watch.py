@@ -59,7 +59,7 @@ class Watch:
         if error is not None and not type(error).__module__.startswith("distributed"):
             raise _TaskError(error)
         if future.status != "finished":
-            raise error or RuntimeError(f"Dask says that a task is {future.status}")
+            raise error or RuntimeError(f"a task is {future.status}; an input may have been lost")
         return await self._dask.gather(future, asynchronous=True) if fetches else future
 
     def close(self) -> None:
