@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import types
 
 import numpy as np
@@ -58,14 +59,45 @@ def test_only_narrowed_overlaps_travel_and_nothing_is_left_behind():
             moved.to_literal()
 
 
-def test_a_callback_that_workers_cannot_import_fails_and_they_live_on(monkeypatch):
+def test_a_callback_that_workers_cannot_import_fails_and_they_live_on(dask, monkeypatch):
     module = types.ModuleType("only_here")
     exec("def fill(slices): return [1, 2]", vars(module))
     monkeypatch.setitem(sys.modules, "only_here", module)
-    with local_cluster(1) as dask, xl.Client.from_dask(dask) as client:
+    with xl.Client.from_dask(dask) as client:
         kept = xl.device_put(np.arange(3), client.devices[0]).block_until_ready()
         with pytest.raises(ImportError, match=r"worker lacks .* 'only_here'"):
             xl.Array.from_callback("s32[2]", client.devices[0], module.fill).block_until_ready()
+        assert np.asarray(kept).tolist() == [0, 1, 2]
+
+
+def test_whatever_a_callback_raises_reaches_the_caller_and_the_worker_lives_on(dask):
+    class TwoPartError(Exception):
+        def __init__(self, first, second):
+            super().__init__(f"{first} and {second}")
+
+    def known_only_there():
+        module = sys.modules["only_there"] = types.ModuleType("only_there")
+        exec("class Refusal(Exception): pass", vars(module))
+        return module.Refusal("no access")
+
+    cases = [
+        (lambda: SystemExit("enough"), SystemExit, "enough"),
+        (lambda: KeyboardInterrupt("stop"), KeyboardInterrupt, "stop"),
+        (lambda: TwoPartError(1, 2), TwoPartError, "1 and 2"),
+        (lambda: KeyError("held", threading.Lock()), RuntimeError, "KeyError: ('held'"),
+        (known_only_there, RuntimeError, "only_there.Refusal: no access"),
+    ]
+    with xl.Client.from_dask(dask) as client:
+        kept = xl.device_put(np.arange(3), client.devices[0])
+        for make_error, kind, text in cases:
+
+            def fill(_, make_error=make_error):
+                raise make_error()
+
+            error = xl.Array.from_callback("s32[]", client.devices[0], fill).ready.exception(60)
+            assert type(error) is kind
+            assert text in str(error)
+            assert "in fill" in "".join(traceback.format_exception(error))
         assert np.asarray(kept).tolist() == [0, 1, 2]
 
 

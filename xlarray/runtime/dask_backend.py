@@ -12,10 +12,12 @@ input, a *fuse*: no bytes, scattered from here, and dropped when the task is don
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import sys
 import threading
+import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -168,22 +170,35 @@ class DaskBackend:
 def _sealed(call: Callable[..., Any]) -> Callable[..., Any]:
     """A worker dies of a task that it cannot unpickle, so we unpickle while the task runs.
 
-    A nested function travels by value, and this one needs no module but `pickle`.
+    It also dies of a `SystemExit`, and Dask garbles an exception that the caller cannot unpickle.
+    So every exception returns inside a plain one, which has its text; `dask_watch` takes it out.
+    A nested function travels by value, and this one needs only modules that Dask needs.
     """
     import cloudpickle
+    from tblib import pickling_support
 
     try:
         pickled = cloudpickle.dumps(call)
     except (TypeError, pickle.PicklingError) as error:
         raise InvalidTypeError(f"this cannot be sent to a worker: {error}") from error
 
-    def run(*data: Bytes) -> Any:
+    def load() -> Any:
         try:
-            loaded = pickle.loads(pickled)
+            return pickle.loads(pickled)
         except ImportError as error:
             raise ImportError(
                 f"a Dask worker lacks a module that the caller has: {error}"
             ) from None
-        return loaded(*data)
+
+    def run(*data: Bytes) -> Any:
+        try:
+            return load()(*data)
+        except BaseException as error:
+            text = "".join(traceback.format_exception(error))
+            envelope = RuntimeError(f"a task failed on its Dask worker:\n{text}")
+            with contextlib.suppress(Exception):
+                pickling_support.install(error)
+                vars(envelope)["enclosed"] = cloudpickle.dumps(error)
+        raise envelope  # outside the handler, or Dask would send the original as its context
 
     return run

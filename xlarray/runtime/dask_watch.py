@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import pickle
 import threading
 import time
 from collections.abc import Awaitable, Callable, Set
@@ -57,7 +58,7 @@ class Watch:
         """A Dask future's value, or else the future itself once it has one."""
         error = await future.exception(asynchronous=True)
         if error is not None and not type(error).__module__.startswith("distributed"):
-            raise _TaskError(error)
+            raise _TaskError(_opened(error))
         if future.status != "finished":
             raise error or RuntimeError(f"a task is {future.status}; an input may have been lost")
         return await self._dask.gather(future, asynchronous=True) if fetches else future
@@ -154,3 +155,11 @@ class Watch:
             f"device {numbers(sorted(devices))} is lost: Dask's scheduler does not answer, "
             f"or its client is closed"
         )
+
+
+def _opened(error: BaseException) -> Any:
+    """The exception that a worker has enclosed in this one, if it can be unpickled here."""
+    try:
+        return pickle.loads(vars(error).pop("enclosed"))
+    except Exception:
+        return error
