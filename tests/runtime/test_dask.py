@@ -154,3 +154,14 @@ def test_a_lost_scheduler_fails_everything_that_is_open():
         for future in running.ready, array.copy_to_host():
             assert isinstance(error := future.exception(60), xl.Error)
             assert "device 0" in str(error)
+
+
+@pytest.mark.parametrize(("declared", "actual"), [("u1", "i1"), ("?", "u1"), ("u4", "i4")])
+def test_chunks_of_another_type_or_with_a_mask_are_refused(dask, declared, actual):
+    ones = pytest.importorskip("dask.array").ones(4, chunks=2, dtype=declared)
+    mistyped = ones.map_blocks(lambda chunk: chunk.astype(actual), dtype=declared)
+    masked = ones.map_blocks(lambda chunk: np.ma.masked_equal(chunk, 1), dtype=declared)
+    with xl.Client.from_dask(dask) as client:
+        for chunked, message in (mistyped, "promised"), (masked, "mask"):
+            with pytest.raises(xl.Error, match=message):
+                xl.Array.from_dask(chunked, client).block_until_ready()

@@ -66,7 +66,10 @@ def from_dask(x: Any, target: Sharding | Device | Client) -> Spread:
     import dask
 
     # Chunks of one byte travel as u8, since Dask cannot serialize every narrow type.
-    carrier = x.map_blocks(_as_bytes, dtype=np.uint8) if x.dtype.itemsize == 1 else x
+    carrier = x
+    if x.dtype.itemsize == 1:
+        meta = np.empty((0,) * x.ndim, np.uint8)
+        carrier = x.map_blocks(_as_bytes, str(shape.element_type), meta=meta)
     boxes = known_boxes(sharding, shape.dimensions)
     distinct = [box for box in dict.fromkeys(boxes) if box.size]
     stored = dask.delayed(_stored_bytes, pure=False)
@@ -94,7 +97,10 @@ def _by_chunks(x: Any, client: Client) -> Sharding:
     return ConcreteSharding(client.devices[: x.npartitions], x.shape, itertools.product(*slices))
 
 
-def _as_bytes(chunk: NDArray[Any]) -> NDArray[np.uint8]:
+def _as_bytes(chunk: Any, declared: str) -> NDArray[np.uint8]:
+    """Bytes have no type and no mask, so those are checked first."""
+    if str(actual := asliteral(chunk).shape.element_type) != declared:
+        raise InvalidValueError(f"the Dask array promised {declared}, and gave {actual}")
     return np.asarray(chunk).view(np.uint8)
 
 
