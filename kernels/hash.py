@@ -18,7 +18,7 @@ from xlarray.kernels.vectors import INT64, Builder, Value, Vector
 
 SHORTEST_LEAF = 256  # shorter ones are padded with zeros
 _STRIPE = 64
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 8192
 
 _PRIME32 = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
 _PRIME64 = (
@@ -55,6 +55,7 @@ def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
     secret = cgutils.global_constant(
         builder.module, "xxh3_secret", cgutils.make_bytearray(_SECRET)
     ).ptrtoint(INT64)
+    emit_prefetch(builder, builder.add(leaf, size), _PREFETCH_BYTES - _STRIPE)
     last = Vector.load(builder, builder.add(leaf, size), 64, 8, -_STRIPE)
     first_products = last.constant(_START) + _product(
         last, last.constant(_secret_words(_LAST_STRIPE_SECRET))
