@@ -1,5 +1,7 @@
 """Devices read and write files, on threads and on workers."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -153,9 +155,10 @@ def test_no_element_passes_through_the_caller(dask, tmp_path, monkeypatch):
     x = np.arange(64.0).reshape(8, 8)
     xl.save(path := tmp_path / "a.safetensors", {"x": x})
     monkeypatch.setattr(DaskBackend, "_fetch", None)
-    monkeypatch.setattr(dask, "scatter", None)
+    monkeypatch.setattr(dask, "scatter", scatter := mock.Mock(wraps=dask.scatter))
     with xl.Client.from_dask(dask) as client:
         columns = xl.GspmdSharding(client.devices, "{devices=[1,4]<=[4]}")
         checkpoint.save_sharded(tmp_path / "b", checkpoint.load_sharded(path, columns), split=True)
         checkpoint.save_sharded(path, checkpoint.load_sharded(tmp_path / "b", columns))
+    assert sum(call.args[0].nbytes for call in scatter.call_args_list) == 0
     assert_holds(safetensors.numpy.load_file(path), {"x": x})

@@ -93,7 +93,7 @@ class DaskBackend:
             raise InvalidValueError("the cluster has no workers; see Dask's wait_for_workers")
         names = {address: str(worker["name"]) for address, worker in workers.items()}
         self.addresses = sorted(names, key=lambda address: (len(names[address]), names[address]))
-        self.dask = dask_client
+        self.dask, self._timeout = dask_client, timeout
         self._watch = Watch(dask_client, self.addresses, timeout)
         self._kept: weakref.WeakSet[Any] | None = weakref.WeakSet()
 
@@ -156,8 +156,8 @@ class DaskBackend:
             if isinstance(one, _Elsewhere):
                 one = self._submit(one.device, "Cut", one.cut, [one.data])
             elif device and isinstance(one, np.ndarray):
-                options = {"workers": [self.addresses[device.id]], "hash": False}
-                one = await self.dask.scatter(one, asynchronous=True, **options)
+                options = {"workers": [self.addresses[device.id]], "timeout": self._timeout}
+                one = await self.dask.scatter(one, hash=False, asynchronous=True, **options)
             futures.append(one)
         data.clear()
         return futures
