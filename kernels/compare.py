@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.memory import emit_prefetch, move, write
-from xlarray.kernels.program import LINE
+from xlarray.kernels.program import AHEAD_BYTES, LINE
 from xlarray.kernels.vectors import INT32, INT64, Builder, Value, Vector, call_intrinsic, pointer
-
-_PREFETCH_BYTES = 2048
 
 
 @primitive
@@ -27,7 +25,7 @@ def comparer() -> Callable[..., int]:
 @primitive
 def _line_differs(builder: Builder, address: Value, pattern: Value, mask: Value) -> Value:
     line, wanted, kept = (Vector.load(builder, a, 64, LINE // 8) for a in (address, pattern, mask))
-    emit_prefetch(builder, address, _PREFETCH_BYTES)
+    emit_prefetch(builder, address, AHEAD_BYTES)
     wrong = ((line ^ wanted) & kept).compare("!=", 0).regroup(8)
     return builder.zext(wrong.lane(0), INT64)
 

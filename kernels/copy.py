@@ -17,10 +17,8 @@ from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
 from xlarray.kernels.loops import LENGTH, SOURCE, TARGET, offsets, program_at
 from xlarray.kernels.machine import IS_X86
 from xlarray.kernels.memory import call, fetch_and_add, move, prefetch, quotient, read, smaller
-from xlarray.kernels.program import GRANULE, LINE
+from xlarray.kernels.program import AHEAD_BYTES, GRANULE, LINE
 from xlarray.kernels.vectors import Builder, call_intrinsic
-
-_AHEAD_BYTES = 2048  # how far ahead a long run is prefetched; a short one prefetches the next
 
 
 @primitive
@@ -88,11 +86,15 @@ def scheduled() -> Callable[..., int]:
 
 @kernel
 def direct() -> Callable[..., int]:
+    """A short run prefetches a later run. A long one prefetches itself, then turns to the next."""
+
     def work(address: int, source: int, target: int, scratch: int, first: int, last: int) -> int:
         program = program_at(address)
         stride, target_size = program.unit_source_stride, program.target_size
         loops, length = program.outer_loops, read(program.outer_loops, LENGTH)
-        is_short = program.units * stride <= 2 * _AHEAD_BYTES
+        is_short = program.units * stride <= AHEAD_BYTES
+        units_ahead = 0 if is_short else quotient(AHEAD_BYTES, stride)
+        runs_ahead = quotient(AHEAD_BYTES, program.units * stride + LINE)
         run = quotient(first, program.unit_blocks)
         place = run - quotient(run, length) * length
         next_source, next_target = offsets(loops, run)
@@ -112,7 +114,10 @@ def direct() -> Callable[..., int]:
             elif first < last:
                 next_source, next_target = offsets(loops, run)
                 place = 0
-            ahead = source + next_source - origin if is_short else _AHEAD_BYTES
+            ahead = source + next_source - origin if is_short else AHEAD_BYTES
+            if runs_ahead > 1 and 0 < place < length - runs_ahead:
+                ahead = runs_ahead * read(loops, SOURCE)
+            left_at_turn = units_ahead if start + count == program.units else 0
 
             streaming = program.convert_streaming != 0 and destination & target_size - 1 == 0
             head = quotient(-destination & LINE - 1, target_size) if streaming else 0
@@ -125,6 +130,10 @@ def direct() -> Callable[..., int]:
                 prefetch(destination + count * target_size - 1)
             while count:
                 done = count & -GRANULE
+                if count >= left_at_turn + GRANULE:
+                    done = count - left_at_turn & -GRANULE
+                elif left_at_turn:
+                    ahead, left_at_turn = source + next_source - origin, 0
                 if done and not head:
                     convert = program.convert_streaming if streaming else program.convert
                     call(convert, origin, destination, done, ahead)

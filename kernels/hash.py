@@ -14,11 +14,11 @@ from numba.core import cgutils
 
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.memory import emit_prefetch, move, read, smaller, write
+from xlarray.kernels.program import AHEAD_BYTES
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector
 
 SHORTEST_LEAF = 256  # shorter ones are padded with zeros
 _STRIPE = 64
-_PREFETCH_BYTES = 8192
 
 _PRIME32 = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
 _PRIME64 = (
@@ -55,7 +55,7 @@ def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
     secret = cgutils.global_constant(
         builder.module, "xxh3_secret", cgutils.make_bytearray(_SECRET)
     ).ptrtoint(INT64)
-    emit_prefetch(builder, builder.add(leaf, size), _PREFETCH_BYTES - _STRIPE)
+    emit_prefetch(builder, builder.add(leaf, size), AHEAD_BYTES - _STRIPE)
     last = Vector.load(builder, builder.add(leaf, size), 64, 8, -_STRIPE)
     first_products = last.constant(_START) + _product(
         last, last.constant(_secret_words(_LAST_STRIPE_SECRET))
@@ -67,7 +67,7 @@ def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
         builder, builder.udiv(builder.sub(size, INT64(1)), INT64(_STRIPE))
     ) as loop:
         address = builder.add(leaf, builder.mul(loop.index, INT64(_STRIPE)))
-        emit_prefetch(builder, address, _PREFETCH_BYTES)
+        emit_prefetch(builder, address, AHEAD_BYTES)
         stripe = Vector.load(builder, address, 64, 8)
         key = Vector.load(builder, builder.add(secret, builder.mul(loop.index, INT64(8))), 64, 8)
         builder.store(builder.add(builder.load(products), _product(stripe, key).value), products)

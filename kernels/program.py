@@ -64,6 +64,7 @@ class Program(NamedTuple):
 LINE = 64  # bytes in a cache line
 GRANULE = 64  # converters take whole multiples of this many elements
 WORD = 8  # bytes in an entry of a table
+AHEAD_BYTES = 8192  # how far ahead a long run is prefetched
 STREAMS = 4  # runs to read in turn; the processor's prefetcher is slow to follow one short run
 TABLES = 6
 TABLE_ENTRIES = 4096  # the most columns or rows in a block

@@ -121,8 +121,8 @@ def test_a_narrowing_transposition_converts_first(rng, pair, vector_bytes):
 )
 @pytest.mark.usefixtures("as_if_large")
 def test_long_strided_runs_are_picked_directly(rng, name, stride, vector_bytes):
-    for length in 4096, *rng.integers(4097, 40_000, 5).tolist():
-        loops = Loop(length, stride, 1), Loop(3, length * stride + 17, length)
+    for length in 1024 if stride else 4096, *rng.integers(4097, 40_000, 5).tolist():
+        loops = Loop(length, stride, 1), Loop(9, length * stride + 17, length)
         assert check(rng, loops, name, name, vector_bytes).gatherer is None
 
 

@@ -136,7 +136,8 @@ class _Planner:
         if uneven or not is_near or piece < _SMALLEST_VECTOR:
             return None
         is_plain = self.cell == inner.target == 1 and stride >= 0 and not self.conversions
-        is_long = inner.length * self.width >= 4 * _SHORTEST_DIRECT_BYTES
+        # A repeated cell has no reads behind which to hide the ragged ends of short runs.
+        is_long = inner.length * self.width >= _SHORTEST_DIRECT_BYTES * (1 if stride else 4)
         shares_lines = any(0 < abs(loop.source) < stride for loop in outer)
         if self.streaming and is_plain and is_long and not shares_lines:
             return self._direct()
