@@ -6,6 +6,8 @@ one of three workers:
 - `direct` converts long runs, or picks every k-th element of them, from source to target.
 - `staging.staged` takes every other copy through scratch memory, block by block.
 - `scheduled` passes them on to the workers of many copies; see `engine.joins`.
+
+The hash has a worker of the same form.
 """
 
 from collections.abc import Callable

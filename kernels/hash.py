@@ -13,7 +13,16 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.memory import emit_prefetch, move, read, smaller, write
+from xlarray.kernels.loops import offsets, program_at
+from xlarray.kernels.memory import (
+    emit_prefetch,
+    fetch_and_add,
+    move,
+    quotient,
+    read,
+    smaller,
+    write,
+)
 from xlarray.kernels.program import AHEAD_BYTES
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector
 
@@ -111,22 +120,31 @@ def _add_term(builder: Builder, total: Value, leaf: Value, size: Value, seed: Va
 
 @kernel
 def leaf_hasher() -> Callable[..., int]:
-    def hash_leaves(
-        address: int, rows: int, row_size: int, leaf_size: int, positions: int, scratch: int
-    ) -> int:
-        """The sum of the terms of contiguous rows, which start at the given byte positions."""
-        total = 0
-        for row in range(rows):
-            done = 0
-            while done < row_size:
-                leaf, size = address + row * row_size + done, smaller(leaf_size, row_size - done)
+    """A worker for `copy.driver`, whose blocks are the leaves of rows that follow one another.
+
+    The loops give each row's position, as they would give its place in a copy's target. `tally` is
+    two words: the sum to add to, and the position of the first row.
+    """
+
+    def work(address: int, source: int, tally: int, scratch: int, first: int, last: int) -> int:
+        program = program_at(address)
+        row = quotient(first, program.unit_blocks)
+        done = (first - row * program.unit_blocks) * program.unit_share
+        total, start = 0, read(tally, 1)
+        while first < last:
+            origin, position = offsets(program.outer_loops, row)
+            while done < program.units and first < last:
+                leaf = source + origin + done
+                size = smaller(program.unit_share, program.units - done)
                 if size < SHORTEST_LEAF:
                     for index in range(SHORTEST_LEAF // 8):
                         write(scratch, index, 0)
                     move(leaf, scratch, size)
                     leaf, size = scratch, SHORTEST_LEAF
-                total = _add_term(total, leaf, size, read(positions, row) + done)
-                done += leaf_size
-        return total
+                total = _add_term(total, leaf, size, start + position + done)
+                done, first = done + program.unit_share, first + 1
+            row, done = row + 1, 0
+        fetch_and_add(tally, 0, total)
+        return 0
 
-    return hash_leaves
+    return work

@@ -1,13 +1,15 @@
 """The hash of a view's values. docs/hash.md defines it, and it can never change."""
 
 import functools
+import itertools
 import math
+import operator
+from array import array
 
-import numpy as np
-
-from xlarray.engine.blocks import Source, for_each_block, run_starts
-from xlarray.engine.buffers import Buffer, thread_scratch
+from xlarray.engine.blocks import Source, for_each_block, row_major_order
+from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
+from xlarray.kernels.program import Program
 from xlarray.shape.boxes import Box
 from xlarray.shape.tiling import row_major_strides
 
@@ -26,6 +28,40 @@ def leaf_extents(dimensions: tuple[int, ...], element_size: int) -> tuple[int, t
     return axis, (*(1,) * axis, length, *dimensions[axis + 1 :])
 
 
+class _Leaves:
+    """The leaves of a dense box of an array, wherever in the array it starts."""
+
+    def __init__(self, box: tuple[int, ...], dimensions: tuple[int, ...], size: int) -> None:
+        from xlarray.engine.executor import drive, most_threads
+        from xlarray.kernels.hash import leaf_hasher
+
+        axis, leaf = leaf_extents(dimensions, size)
+        own_strides = [stride * size for stride in row_major_strides(box)]
+        self._strides = [stride * size for stride in row_major_strides(dimensions)]
+        loops = [*zip(box, own_strides, self._strides, strict=True)][:axis]
+        self._loops = array("q", itertools.chain(*reversed(loops)))
+        in_a_row = -(-box[axis] // leaf[axis])
+        program = Program(
+            worker=leaf_hasher().address,
+            blocks=math.prod(box[:axis]) * in_a_row,
+            outer_loops=self._loops.buffer_info()[0],
+            units=box[axis] * own_strides[axis],
+            unit_share=leaf[axis] * own_strides[axis],
+            unit_blocks=in_a_row,
+        )
+        self._drive, self._program = drive, array("q", program)
+        self._most_threads = most_threads(program.blocks, math.prod(box) * size)
+
+    def sum(self, start: tuple[int, ...], buffer: Buffer) -> int:
+        tally = array("Q", (0, sum(map(operator.mul, start, self._strides))))
+        addresses = self._program.buffer_info()[0], buffer.address, tally.buffer_info()[0]
+        self._drive(*addresses, self._most_threads, (self, buffer, tally))
+        return tally[0]
+
+
+_leaves = functools.lru_cache(maxsize=256)(_Leaves)
+
+
 def sum_of_leaves(
     view: View, buffer: Buffer, start: tuple[int, ...], dimensions: tuple[int, ...]
 ) -> int:
@@ -33,38 +69,27 @@ def sum_of_leaves(
 
     The sums of parts add up to the array's, modulo 2**64, however it is divided.
     """
-    from xlarray.kernels.hash import leaf_hasher
-
-    if view.count == 0:
+    if 0 in view.dimensions:
         return 0
     if not dimensions:
         view, start, dimensions = view.broadcast((1,), ()), (0,), (1,)
-    hash_leaves, size = leaf_hasher().call, view.format.size
-    axis, leaf = leaf_extents(dimensions, size)
-    leaf_size = math.prod(leaf) * size
-    strides = tuple(stride * size for stride in row_major_strides(dimensions))
-    sums = []
+    source, size = Source(view, buffer, view.format), view.format.size
+    order, sums = row_major_order(len(dimensions)), []
+    if (whole := source.in_place(Box.whole(view.dimensions), order)) is not None:
+        return _leaves(view.dimensions, dimensions, size).sum(start, whole)
 
     def consume(box: Box, block: Buffer) -> None:
-        placed = Box(tuple(map(int.__add__, start, box.start)), box.dimensions)
-        positions = run_starts(placed, strides, axis)
-        rows, scratch = len(positions), thread_scratch.address
-        table = positions.ctypes.data
-        sums.append(hash_leaves(block.address, rows, block.size // rows, leaf_size, table, scratch))
+        sums.append(_leaves(box.dimensions, dimensions, size).sum(box.moved_by(start).start, block))
 
-    order = tuple(reversed(range(len(dimensions))))
-    for_each_block([Source(view, buffer, view.format)], order, consume, granule=leaf)
+    for_each_block([source], order, consume, granule=leaf_extents(dimensions, size)[1])
     return sum(sums) & _MASK
 
 
 def term(data: bytes, seed: int) -> int:
     """The term of one leaf of up to 1024 bytes."""
-    from xlarray.kernels.hash import leaf_hasher
-
     assert 0 < len(data) <= _LEAF_BYTES
-    leaf, seeds = np.frombuffer(data, np.uint8), np.array([seed], np.uint64)
-    arguments = leaf.ctypes.data, 1, len(data), len(data), seeds.ctypes.data, thread_scratch.address
-    return leaf_hasher().call(*arguments) & _MASK
+    leaf, sizes = array("B", data), (len(data),)
+    return _leaves(sizes, sizes, 1).sum((seed,), Buffer(leaf, *leaf.buffer_info()))
 
 
 def hash_members(label: str, hashes: list[int]) -> int:
