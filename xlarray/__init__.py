@@ -1,6 +1,7 @@
 """XLA's data model in Python, on kernels that move tensors at the speed of memory."""
 
-from xlarray.checkpoint.files import load, save
+from xlarray.checkpoint.commands.load import load
+from xlarray.checkpoint.commands.save import save
 from xlarray.engine.buffers import set_pool_limit
 from xlarray.engine.threads import set_num_threads
 from xlarray.errors import Error

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.conversion import convert
-from xlarray.checkpoint.files import load, save
+from xlarray.checkpoint.commands.convert import convert
+from xlarray.checkpoint.commands.load import load
+from xlarray.checkpoint.commands.save import save
 from xlarray.engine import buffers, threads
 from xlarray.errors import Error
 from xlarray.literal.literal import Literal, asliteral

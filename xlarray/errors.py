@@ -42,3 +42,7 @@ class MissingFileError(FileError, FileNotFoundError):
 
 class MissingKeyError(Error, KeyError):
     pass
+
+
+class MissingExtraError(Error, ImportError):
+    pass

@@ -7,7 +7,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import writer
+from xlarray.checkpoint import jobs
 
 from model_files import read, write
 
@@ -31,7 +31,7 @@ def below(number):
     ],
 )
 def test_overflows_are_counted_exactly(monkeypatch, name, fitting, overflowing, outcome):
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 256)
     harmless = [*fitting, np.nan, np.inf, -np.inf, 1]
     write("in", {"w": np.float32((harmless + overflowing) * 100), "v": np.float32(harmless * 2)})
     message = f"'w': {100 * len(overflowing)} finite values overflowed {name} and {outcome}"
@@ -41,7 +41,7 @@ def test_overflows_are_counted_exactly(monkeypatch, name, fitting, overflowing, 
 
 
 def test_a_tensor_that_vanishes_is_named(monkeypatch):
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 256)
     tiny = np.float32([0] * 999 + [-1e-10])
     write("in", {"tiny": tiny, "zeros": tiny * 0, "mixed": np.append(tiny, np.float32(1))})
     for name in "f16", "s8":

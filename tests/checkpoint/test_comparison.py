@@ -5,7 +5,8 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import comparison
+from xlarray.checkpoint import jobs
+from xlarray.checkpoint.measures import differences
 
 from model_files import numbered, write
 from support import random_array
@@ -34,8 +35,8 @@ def test_missing_reshaped_and_retyped():
 
 @pytest.mark.usefixtures("as_if_large")
 def test_the_largest_error_and_its_first_place(rng, monkeypatch):
-    monkeypatch.setitem(comparison.for_each_block.__kwdefaults__, "block_bytes", 500)
-    monkeypatch.setattr(comparison, "_MEASURED_ELEMENTS", 50)
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(differences, "_MEASURED_ELEMENTS", 50)
     a = rng.integers(-50, 50, (9, 20, 13)).astype(np.float32)
     b = a + np.float32(rng.integers(-4, 5, a.shape) * (rng.random(a.shape) < 0.05))
     errors = np.abs(a - b)

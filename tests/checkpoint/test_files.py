@@ -16,7 +16,8 @@ import safetensors.numpy
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import paths, writer
+from xlarray.checkpoint import jobs
+from xlarray.checkpoint.storage import atomic
 
 from support import (
     assert_same,
@@ -65,7 +66,7 @@ def test_every_type_both_ways(rng, path):
 
 @pytest.mark.usefixtures("as_if_large")
 def test_any_layout_is_saved_row_major_in_many_blocks(rng, path, monkeypatch):
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 1000)
     arrays = {str(i): random_array(rng, "f32", random_dimensions(rng)) for i in range(30)}
     layouts = {
         n: xl.Layout(permutation(rng, x.ndim), tiles=[(3,)] * (int(n) % 2))
@@ -82,7 +83,7 @@ def test_any_layout_is_saved_row_major_in_many_blocks(rng, path, monkeypatch):
     ("name", "dtype"), [("f4e2m1fn", "F4"), ("f6e2m3fn", "F6_E2M3"), ("f6e3m2fn", "F6_E3M2")]
 )
 def test_packed_floats_whose_rows_start_anywhere_in_a_byte(rng, path, monkeypatch, name, dtype):
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 301)
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 301)
     for dimensions in (64, 32), (4, 3, 101), (77, 52), (4, 1), (0,):
         x = random_array(rng, name, dimensions)
         for order in "CF":
@@ -250,7 +251,7 @@ def test_an_interrupted_conversion_in_place_loses_nothing(path):
 
 
 def test_only_a_file_that_replaces_another_is_synced(tmp_path, monkeypatch):
-    monkeypatch.setattr(paths, "_write_out", lambda file: True)
+    monkeypatch.setattr(atomic, "_write_out", lambda file: True)
     monkeypatch.setattr(os, "fsync", (synced := []).append)
     for count in 0, 1:
         xl.save(tmp_path / "a", {"w": 1})

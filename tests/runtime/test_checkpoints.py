@@ -8,7 +8,8 @@ import safetensors.numpy
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import sharded_loading, sharded_saving
+from xlarray.checkpoint import jobs
+from xlarray.checkpoint.commands import load_sharded, save_sharded
 from xlarray.runtime.dask_backend import DaskBackend
 
 from support import random_array
@@ -18,8 +19,8 @@ SPECS = [("x", "y"), (None, ("y", "x")), (("x", "y"),), ("y",), ()]
 
 @pytest.fixture
 def small_bands(monkeypatch):
-    monkeypatch.setattr(sharded_saving, "_BAND_BYTES", 64)
-    monkeypatch.setattr(sharded_loading, "_BAND_BYTES", 64)
+    monkeypatch.setattr(save_sharded, "_BAND_BYTES", 64)
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 64)
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 """Operations on whole checkpoints: what the commands call."""
 
-from xlarray.checkpoint.comparison import diff
-from xlarray.checkpoint.conversion import convert
-from xlarray.checkpoint.inspection import inspect
-from xlarray.checkpoint.merging import merge
-from xlarray.checkpoint.rules import Rule
-from xlarray.checkpoint.sharded_loading import load_sharded
-from xlarray.checkpoint.sharded_saving import save_sharded
-from xlarray.checkpoint.splitting import split
+from xlarray.checkpoint.commands.convert import convert
+from xlarray.checkpoint.commands.diff import diff
+from xlarray.checkpoint.commands.inspect import inspect
+from xlarray.checkpoint.commands.load_sharded import load_sharded
+from xlarray.checkpoint.commands.merge import merge
+from xlarray.checkpoint.commands.save_sharded import save_sharded
+from xlarray.checkpoint.commands.split import split
+from xlarray.checkpoint.models.rules import Rule
 
 __all__ = ["Rule", "convert", "diff", "inspect", "load_sharded", "merge", "save_sharded", "split"]

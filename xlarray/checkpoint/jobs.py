@@ -1,71 +1,157 @@
-"""Jobs, which write the tensors of a file, and how they share the threads.
+"""The one runner of jobs: it cuts tensors into blocks, and deals those out to threads.
 
-A large job is cut into blocks for all threads. Most tensors of a model are only a few blocks, and
-threads would spend their time waiting for each other, so each takes whole small jobs instead.
+The blocks of all jobs form one queue, so no thread waits at the end of a tensor. A block follows
+the order in which its tensor is stored, and holds whole granules. So each byte is mapped, fetched
+or inflated once, and memory is bounded by the blocks that are in flight.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from xlarray.checkpoint.header import Entry
-from xlarray.checkpoint.tensors import Tensor
-from xlarray.checkpoint.writer import BLOCK_BYTES, TensorFile
+from xlarray.checkpoint.storage.files import File
+from xlarray.checkpoint.tensors.base import Access, Tensor, common_granule
+from xlarray.checkpoint.tensors.joined import Joined
 from xlarray.engine import threads
-from xlarray.shape.shape import Shape
+from xlarray.engine.blocks import row_major_order
+from xlarray.engine.grids import block_grid
+from xlarray.engine.views import View
+from xlarray.kernels.formats import BYTE
+from xlarray.literal.stored import Stored
+from xlarray.shape.boxes import Box, Grid
 
-_MOST_AT_ONCE = 8  # each has its blocks in memory, and all take turns to write
-_SMALL_BYTES_PER_THREAD = 4 * BLOCK_BYTES
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Large enough to hide Python's share of a block, or the wait for a reply.
+BLOCK_BYTES = 8 << 20
+# A block that is not whole rows is written in runs, and a larger one makes those longer.
+_SCATTERED_BLOCKS = 4
+_BYTES_IN_FLIGHT = 192 << 20
+# Threads that wait for a server need no core of their own.
+_CONNECTIONS = 8
 
 
 class Job(NamedTuple):
-    """Tensors that are made together, such as a weight and its scales, and share a file."""
+    """Calls `visit` with boxes that cover a region of tensors which have the same dimensions."""
 
-    shapes: dict[str, Shape]
-    run: Callable[[TensorFile, Mapping[str, Entry]], str | None]  # gives a warning, if any
-    origin: str = ""  # the file that they come from
-
-    @classmethod
-    def copying(cls, tensors: Mapping[str, Tensor]) -> Job:
-        def run(file: TensorFile, entries: Mapping[str, Entry]) -> None:
-            for name, tensor in tensors.items():
-                file.write(entries[name], tensor.read_as())
-
-        return cls({name: tensor.shape for name, tensor in tensors.items()}, run)
-
-    @property
-    def byte_size(self) -> int:
-        return sum(shape.byte_size for shape in self.shapes.values())
+    tensors: Sequence[Tensor]
+    visit: Callable[[Box], object]
+    granule: tuple[int, ...] | None = None  # boxes are made of whole ones
+    region: Box | None = None  # if not the whole
 
 
-def run_jobs(jobs: Sequence[Job], file: TensorFile, entries: Mapping[str, Entry]) -> None:
-    """Warnings and the first error come in the order of the jobs, whatever the threads do."""
-    limit = threads.available(_MOST_AT_ONCE) * _SMALL_BYTES_PER_THREAD
-    for is_small, neighbours in itertools.groupby(jobs, lambda job: job.byte_size <= limit):
-        for group in [list(neighbours)] if is_small else [[job] for job in neighbours]:
-            for outcome in _run_side_by_side(group, file, entries):
-                if isinstance(outcome, Exception):
-                    raise outcome
-                if outcome:
-                    warnings.warn(outcome, RuntimeWarning, stacklevel=1)
+class _Plan(NamedTuple):
+    grid: Grid
+    most_threads: int
+    is_remote: bool
+    byte_size: int
 
 
-def _run_side_by_side(
-    jobs: Sequence[Job], file: TensorFile, entries: Mapping[str, Entry]
-) -> list[Exception | str | None]:
-    outcomes: list[Exception | str | None] = [None] * len(jobs)
+def run_jobs(jobs: Iterable[Job]) -> None:
+    """If several blocks fail, the same one is reported whatever the threads do."""
+    planned = [(_plan(job), job) for job in jobs]
+    planned.sort(key=lambda pair: -pair[0].most_threads)
+    for most, neighbours in itertools.groupby(planned, lambda pair: pair[0].most_threads):
+        group = list(neighbours)
+        count = min(most, sum(len(plan.grid) for plan, _ in group))
+        if not any(plan.is_remote for plan, _ in group):
+            worthwhile = threads.worthwhile(sum(plan.byte_size for plan, _ in group))
+            count = threads.available(min(count, worthwhile))
+        _in_threads(_visits(group), count)
 
-    def fails(index: int) -> bool:
+
+def check_replicas(tensors: Iterable[Tensor]) -> None:
+    """Read whatever is stored more than once, which refuses if the copies differ."""
+
+    def replicated(tensor: Tensor) -> list[Tensor]:
+        if isinstance(tensor, Joined):
+            return [tensor] if tensor.has_replicas else []
+        return [found for source in tensor.inputs for found in replicated(source)]
+
+    run_jobs(Job([one], one.read) for tensor in tensors for one in replicated(tensor))
+
+
+def copy_region(tensor: Tensor, region: Box, target: Stored) -> None:
+    """Read a box of any size into an array with its dimensions."""
+
+    def visit(box: Box) -> None:
+        tensor.copy_to(box, target.view.sliced(box.relative_to(region)), target.buffer)
+
+    run_jobs([Job([tensor], visit, region=region)])
+    if tensor.access.is_remote:
+        check_unchanged(tensor.files)
+
+
+def check_unchanged(files: Iterable[File]) -> None:
+    distinct = list(dict.fromkeys(file.whole for file in files))
+    map_files(lambda file: file.check_unchanged(), distinct, any(f.is_remote for f in distinct))
+
+
+def map_files(
+    function: Callable[[Item], Result], items: Sequence[Item], is_remote: bool
+) -> list[Result]:
+    """For opening or checking many files. Those behind a URL are asked for side by side."""
+    results: dict[int, Result] = {}
+
+    def call(index: int) -> None:
+        results[index] = function(items[index])
+
+    calls = (functools.partial(call, index) for index in range(len(items)))
+    _in_threads(calls, min(len(items), _CONNECTIONS) if is_remote else 1)
+    return [results[index] for index in range(len(items))]
+
+
+def _visits(group: list[tuple[_Plan, Job]]) -> Iterator[Callable[[], object]]:
+    for plan, job in group:
+        for box in map(plan.grid.box, range(len(plan.grid))):
+            yield functools.partial(
+                job.visit, box.moved_by(job.region.start) if job.region else box
+            )
+
+
+def _in_threads(calls: Iterable[Callable[[], object]], count: int) -> None:
+    errors: dict[int, Exception] = {}
+
+    def fails(numbered: tuple[int, Callable[[], object]]) -> bool:
+        number, call = numbered
         try:
-            outcomes[index] = jobs[index].run(file, entries)
+            call()
         except Exception as error:
-            outcomes[index] = error
-        return isinstance(outcomes[index], Exception)
+            errors[number] = error
+        return bool(errors)
 
-    worthwhile = threads.worthwhile(sum(job.byte_size for job in jobs))
-    count = threads.available(min(len(jobs), worthwhile, _MOST_AT_ONCE))
-    threads.for_each(range(len(jobs)), fails, count)
-    return outcomes
+    threads.for_each(enumerate(calls), fails, max(count, 1))
+    if errors:
+        raise errors[min(errors)]
+
+
+def _plan(job: Job) -> _Plan:
+    access = Access.of_all(tensor.access for tensor in job.tensors)
+    if job.granule:
+        access = access._replace(granule=common_granule(access.granule, job.granule))
+    dimensions = job.region.dimensions if job.region else job.tensors[0].dimensions
+    return _plan_blocks(dimensions, access, len(job.tensors), BLOCK_BYTES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budget: int) -> _Plan:
+    order, size = access.minor_to_major, access.element_bytes
+    pairs = zip(access.granule, dimensions, strict=True)
+    granule = tuple(min(extent, max(length, 1)) for extent, length in pairs)
+    stored = View.dense(BYTE, dimensions, order)
+    grid = block_grid(stored, order, budget // size, granule)
+    rows = View.dense(BYTE, dimensions, row_major_order(len(dimensions)))
+    if not rows._replace(dimensions=grid.extents).is_dense(row_major_order(len(dimensions))):
+        grid = block_grid(stored, order, _SCATTERED_BLOCKS * budget // size, granule)
+
+    # A thread holds each input as stored and as converted, and a reply twice while it arrives.
+    copies = 3 if access.is_remote or access.is_compressed else 2
+    held = copies * inputs * max(math.prod(grid.extents) * size, budget)
+    most = max(_BYTES_IN_FLIGHT // held, 1)
+    most = min(most, _CONNECTIONS) if access.is_remote else most
+    return _Plan(grid, most, access.is_remote, math.prod(dimensions) * size * inputs)

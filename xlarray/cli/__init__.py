@@ -14,7 +14,6 @@ from xlarray.errors import Error
 from xlarray.shape.arguments import printable
 
 _FAILURE = 2
-_OPEN_FILES = 10_240  # the most that macOS grants
 _MODULES = {name: name for name in ("convert", "demo", "diff", "hlo", "inspect", "shape", "split")}
 
 
@@ -42,19 +41,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     tqdm.write(printable(f"xlarray: warning: {message}"), file=sys.stderr)
 
 
-def _allow_many_files() -> None:
-    """Every mapped file stays open, and a model can have more than the usual limit."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def main() -> None:
-    _allow_many_files()
     warnings.showwarning = _show_warning
     warnings.filterwarnings("always", category=RuntimeWarning, module="xlarray")
     # Leaving by an exception, rather than at once, removes a half-written file.

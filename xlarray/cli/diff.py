@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from xlarray import checkpoint
-from xlarray.checkpoint.comparison import Difference
-from xlarray.checkpoint.folders import in_natural_order
+from xlarray.checkpoint.measures.differences import Difference
+from xlarray.checkpoint.naming import in_natural_order, without_secrets
 from xlarray.cli import options
 from xlarray.shape.arguments import printable
 
@@ -35,7 +35,7 @@ def diff(**given: Any) -> None:
 
 def _describe(found: Difference, first: str, second: str) -> str:
     if found.first is None or found.second is None:
-        return f"missing from {first if found.first is None else second}"
+        return f"missing from {without_secrets(first if found.first is None else second)}"
     if found.first.dimensions != found.second.dimensions:
         return f"reshaped from {found.first} to {found.second}"
     words = []

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from xlarray.checkpoint.paths import naming
+from xlarray.checkpoint.naming import naming
 from xlarray.cli.options import Command
 from xlarray.shape.arguments import printable
 from xlarray.shape.report import byte_text

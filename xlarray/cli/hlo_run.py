@@ -5,22 +5,22 @@ import os
 import sys
 import warnings
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import click
 
 from xlarray import hlo
-from xlarray.checkpoint import formats
-from xlarray.checkpoint.files import load, save
-from xlarray.checkpoint.paths import naming
+from xlarray.checkpoint.commands.load import load
+from xlarray.checkpoint.commands.save import save
+from xlarray.checkpoint.formats.files import format_named
+from xlarray.checkpoint.formats.files.proto import PROTO
+from xlarray.checkpoint.naming import naming
 from xlarray.cli.hlo_layout import file_name, read_module
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.evaluator.agreement import Agreement, agreements, check_comparable
 from xlarray.hlo.evaluator.arguments import Arguments
 from xlarray.hlo.evaluator.evaluation import Observer, observable, prepare
-from xlarray.hlo.evaluator.support import some
 from xlarray.literal.literal import Literal
-from xlarray.shape.arguments import brief, printable
+from xlarray.shape.arguments import brief, printable, some
 
 
 def _tolerance(context: object, option: object, value: float | None) -> float | None:
@@ -76,7 +76,7 @@ def run(
     is_search = find_nan or find_non_finite
     if is_search and output:
         raise click.UsageError("a search stops where it finds something, so it takes no --output")
-    recorded = hlo.load_snapshot(file) if Path(file).suffix.lower() == formats.PROTO else None
+    recorded = hlo.load_snapshot(file) if format_named(file) is PROTO else None
     module = recorded.module if recorded else read_module(file)
     with naming(file_name(file)):
         prepare(module, None)
@@ -136,7 +136,8 @@ def _read_arguments(module: hlo.Module, sources: tuple[str, ...]) -> Arguments:
         if not equals or os.path.exists(source):
             name, path = "", source
         values = load(path)
-        if not name and formats.holds_one_value(Path(path)):
+        file_format = format_named(path)
+        if not name and file_format and file_format.holds_one_value:
             unnamed += [(path, value) for value in values.values()]
             continue
         with naming(path):
@@ -168,7 +169,7 @@ def _printer(module: hlo.Module, globs: tuple[str, ...]) -> Observer:
 
 
 def _save(path: str, result: Literal) -> None:
-    if Path(path).suffix.lower() == formats.PROTO:
+    if format_named(path) is PROTO:
         save(path, result)
     else:
         save(path, {str(number): leaf for number, leaf in enumerate(result.leaves())})

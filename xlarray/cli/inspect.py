@@ -8,7 +8,7 @@ import click
 from tqdm import tqdm
 
 from xlarray import checkpoint
-from xlarray.checkpoint.inspection import Listing
+from xlarray.checkpoint.commands.inspect import Listing
 from xlarray.cli import options
 from xlarray.shape.arguments import printable
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import click
 from tqdm import tqdm
 
-from xlarray.checkpoint.folders import in_natural_order
-from xlarray.checkpoint.selection import Step
-from xlarray.checkpoint.writer import Progress
+from xlarray.checkpoint.checkpoint import Step
+from xlarray.checkpoint.naming import in_natural_order
+from xlarray.checkpoint.progress import Progress
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, printable
 

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,22 +24,6 @@ _BLOCKS_PER_THREAD = 4
 _TOTAL_SCRATCH_BYTES = 64 << 20
 
 
-class Readable(Protocol):
-    """An array whose boxes can be had densely, in an order of axes, with spare bits cleared."""
-
-    @property
-    def view(self) -> View:
-        """Its dimensions, and strides that tell in which order it is best read."""
-
-    @property
-    def format(self) -> Format: ...
-
-    def in_place(self, box: Box, minor_to_major: tuple[int, ...]) -> Buffer | None:
-        """The box's memory, if that is already as wanted."""
-
-    def fill(self, box: Box, minor_to_major: tuple[int, ...], target: Buffer) -> None: ...
-
-
 class Source(NamedTuple):
     """A view of a buffer, and the format in which its elements are wanted."""
 
@@ -53,6 +37,7 @@ class Source(NamedTuple):
         return view.is_dense(minor_to_major) and not route(view.format, self.format, self.saturate)
 
     def in_place(self, box: Box, minor_to_major: tuple[int, ...]) -> Buffer | None:
+        """The box's memory, if that is dense in this order and needs no conversion."""
         view = self.view.sliced(box)
         if not self.is_ready(view, minor_to_major):
             return None
@@ -67,7 +52,7 @@ def row_major_order(rank: int) -> tuple[int, ...]:
     return tuple(reversed(range(rank)))
 
 
-def read_box(source: Readable, box: Box) -> Buffer:
+def read_box(source: Source, box: Box) -> Buffer:
     """A box's elements in row-major order, copied only if they must be."""
     order = row_major_order(len(box.start))
     if (found := source.in_place(box, order)) is None:
@@ -76,7 +61,7 @@ def read_box(source: Readable, box: Box) -> Buffer:
 
 
 def for_each_block(
-    sources: Sequence[Readable],
+    sources: Sequence[Source],
     minor_to_major: tuple[int, ...],
     consume: Callable[..., bool | None],
     *,

@@ -14,14 +14,26 @@ from xlarray.kernels.program import LINE
 from xlarray.shape.boxes import Box
 
 
-def equal(first: View, first_buffer: Buffer, second: View, second_buffer: Buffer) -> bool:
-    """The views have one format and the same dimensions. Stops at the first block that differs."""
+def same_bytes(first: Buffer, second: Buffer) -> bool:
+    """The buffers have one size."""
     from xlarray.kernels.compare import comparer
 
-    differ = comparer().call
+    return not comparer().call(first.address, second.address, first.size)
+
+
+def count_between(block: Buffer, size: int, mask: int, low: int, high: int) -> int:
+    """How many elements of `size` bytes have bits under the mask from `low` to `high`."""
+    from xlarray.kernels.compare import counter
+
+    elements = block.size // size
+    return counter(size).call(block.address, elements, mask, low, high, thread_scratch.address)
+
+
+def equal(first: View, first_buffer: Buffer, second: View, second_buffer: Buffer) -> bool:
+    """The views have one format and the same dimensions. Stops at the first block that differs."""
 
     def consume(box: Box, ours: Buffer, theirs: Buffer) -> bool:
-        return bool(differ(ours.address, theirs.address, ours.size))
+        return not same_bytes(ours, theirs)
 
     sources = Source(first, first_buffer, first.format), Source(second, second_buffer, first.format)
     order, size = first.minor_to_major, first_buffer.size
@@ -52,7 +64,7 @@ def all_match(view: View, buffer: Buffer, element: bytes, mask: bytes | None = N
 
 def is_progression(view: View, buffer: Buffer, step: int) -> bool:
     """Whether element i of a vector is the 64-bit integer i * step, converted."""
-    from xlarray.kernels.compare import comparer, progression
+    from xlarray.kernels.compare import progression
 
     def wrapped(number: int) -> int:
         return (number + 2**63) % 2**64 - 2**63
@@ -62,6 +74,6 @@ def is_progression(view: View, buffer: Buffer, step: int) -> bool:
         numbers, expected = allocate(count * INT64.size), allocate(block.size)
         progression().call(numbers.address, count, wrapped(start * step), wrapped(step))
         Copy(View(INT64, (count,), (1,)), View(view.format, (count,), (1,))).run(numbers, expected)
-        return bool(comparer().call(block.address, expected.address, block.size))
+        return not same_bytes(block, expected)
 
     return not for_each_block([Source(view, buffer, view.format)], (0,), consume)

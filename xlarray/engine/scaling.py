@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from xlarray.engine.blocks import (
     CACHED_BYTES,
-    Readable,
+    Source,
     for_each_block,
     read_box,
     row_major_order,
@@ -55,7 +55,7 @@ class Quantizer:
         self._choose = scaling.chooser(source, code, rounding)
         self._encode = scaling.encoder(source, code).address
 
-    def tile(self, box: Box, values: Buffer, codes: View, target: Buffer) -> Scales:
+    def _tile(self, box: Box, values: Buffer, codes: View, target: Buffer) -> Scales:
         """Write the codes of a tile that holds whole blocks, and return their scales."""
         scales = np.zeros(covering(box, self._block).dimensions, np.float32)
         tile = _Tile.of(box, self._block, self._source, values, codes, target)
@@ -67,7 +67,7 @@ class Quantizer:
             tile.sweep(scales, apply=self._encode)
         return scales
 
-    def run(self, source: Readable, codes: View, target: Buffer, scales: Scales) -> None:
+    def run(self, source: Source, codes: View, target: Buffer, scales: Scales) -> None:
         """Fill `target`, and `scales`, which start as zeros."""
         order, lock = row_major_order(len(self._block)), threading.Lock()
 
@@ -78,7 +78,7 @@ class Quantizer:
             return _Tile.of(box, self._block, self._source, values, codes.sliced(box), target)
 
         def at_once(box: Box, values: Buffer) -> None:
-            scales[place(box)] = self.tile(box, values, codes.sliced(box), target)
+            scales[place(box)] = self._tile(box, values, codes.sliced(box), target)
 
         def measure(box: Box, values: Buffer) -> None:
             known = scales[place(box)].view(np.uint32)
@@ -109,41 +109,27 @@ def _least_tile(dimensions: tuple[int, ...], block: tuple[int, ...]) -> int:
     return math.prod(block[:-1]) * max(block[-1], min(dimensions[-1], 512))
 
 
-class Dequantized(NamedTuple):
-    """Codes times their scales, as an array that is read in row-major order."""
+class Dequantizer(NamedTuple):
+    """Multiplies codes by the scales of their blocks."""
 
-    codes: Readable
-    scales: Readable
+    code: Format
     block: tuple[int, ...]
-    format: Format
     saturate: bool = False
 
-    @property
-    def view(self) -> View:
-        return self.codes.view
-
-    def in_place(self, box: Box, minor_to_major: tuple[int, ...]) -> None:
-        return None
-
-    def fill(self, box: Box, minor_to_major: tuple[int, ...], target: Buffer) -> None:
-        assert minor_to_major == row_major_order(len(self.block))
-        values = View.dense(self.format, box.dimensions, minor_to_major)
-        self._decode(box, read_box(self.codes, box), values, target)
-
-    def run(self, values: View, target: Buffer) -> None:
-        def decode(box: Box, codes: Buffer) -> None:
-            self._decode(box, codes, values.sliced(box), target)
-
-        for_each_block([self.codes], row_major_order(len(self.block)), decode)
-
-    def _decode(self, box: Box, codes: Buffer, values: View, target: Buffer) -> None:
+    def tile(self, box: Box, codes: Buffer, scales: Buffer, values: View, target: Buffer) -> None:
+        """Write the values of any box, given the scales of the blocks that it touches."""
         from xlarray.kernels.scaling import decoder
 
-        scales = np.asarray(read_box(self.scales, covering(box, self.block)))
-        decode = decoder(self.codes.format, self.format, self.saturate).address
-        _Tile.of(box, self.block, self.codes.format, codes, values, target).sweep(
-            scales, 0, 0, decode
-        )
+        decode = decoder(self.code, values.format, self.saturate).address
+        tile = _Tile.of(box, self.block, self.code, codes, values, target)
+        tile.sweep(np.asarray(scales), apply=decode)
+
+    def run(self, codes: Source, scales: Source, values: View, target: Buffer) -> None:
+        def decode(box: Box, block: Buffer) -> None:
+            own_scales = read_box(scales, covering(box, self.block))
+            self.tile(box, block, own_scales, values.sliced(box), target)
+
+        for_each_block([codes], row_major_order(len(self.block)), decode)
 
 
 class _Tile(NamedTuple):

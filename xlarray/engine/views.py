@@ -84,3 +84,13 @@ class View(NamedTuple):
         for axis, size, stride in zip(axes, self.dimensions, self.strides, strict=True):
             strides[axis] = stride * (size != 1)
         return self._replace(dimensions=dimensions, strides=tuple(strides))
+
+
+def memory_order(dimensions: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Axes from fastest to slowest. Those whose stride says nothing keep their row-major place."""
+    axes = tuple(reversed(range(len(dimensions))))
+    if 0 in dimensions:
+        return axes
+    moving = [axis for axis in axes if dimensions[axis] > 1 and strides[axis]]
+    by_stride = iter(sorted(moving, key=lambda axis: abs(strides[axis])))
+    return tuple(next(by_stride) if axis in moving else axis for axis in axes)

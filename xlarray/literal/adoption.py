@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.copies import Copy
-from xlarray.engine.views import View
+from xlarray.engine.views import View, memory_order
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import BYTE
 from xlarray.literal.dlpack import from_dlpack
@@ -39,7 +39,9 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
         array, is_shared = as_numpy(x)
         actual = primitive_type(array.dtype)
         check_convertible(actual, wanted or actual)
-        shape = Shape(wanted or actual, array.shape, Layout(_memory_order(array)))
+        shape = Shape(
+            wanted or actual, array.shape, Layout(memory_order(array.shape, array.strides))
+        )
         obstacle = _obstacle(array, actual, shape) if is_shared else "it is computed lazily"
         if not copy and not obstacle:
             return Stored(shape, Buffer.borrow(array.view()))
@@ -73,14 +75,6 @@ def as_numpy(x: Any) -> tuple[NDArray[Any], bool]:
     if array.dtype.kind in "OSU":
         raise InvalidTypeError(f"expected an array or numbers; got a {type(x).__name__}")
     return array, True
-
-
-def _memory_order(array: NDArray[Any]) -> tuple[int, ...]:
-    """Axes from fastest to slowest. Those whose stride says nothing keep their row-major place."""
-    axes = tuple(reversed(range(array.ndim)))
-    moving = [axis for axis in axes if array.shape[axis] > 1 and array.strides[axis] and array.size]
-    by_stride = iter(sorted(moving, key=lambda axis: abs(array.strides[axis])))
-    return tuple(next(by_stride) if axis in moving else axis for axis in axes)
 
 
 def _obstacle(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> str | None:

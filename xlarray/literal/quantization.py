@@ -7,8 +7,7 @@ import numpy as np
 
 from xlarray.engine.blocks import Source
 from xlarray.engine.buffers import allocate
-from xlarray.engine.scaling import Dequantized, Quantizer, covering, working_format
-from xlarray.engine.views import View
+from xlarray.engine.scaling import Dequantizer, Quantizer, covering, working_format
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT32
 from xlarray.literal.literal import Literal, unwrap, wrap
@@ -89,12 +88,12 @@ def dequantize(
 
     result = _uninitialised(wanted, codes.sizes)
     if result.view.count:
-        Dequantized(
+        Dequantizer(codes.view.format, extents).run(
             Source(codes.view, codes.buffer, codes.view.format),
             Source(spread, factors.buffer, FLOAT32),
-            extents,
-            wanted._format,
-        ).run(View.of(result.shape), result.buffer)
+            result.view,
+            result.buffer,
+        )
     return wrap(result)
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import reprlib
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from itertools import islice
 from typing import SupportsIndex
 
@@ -26,6 +26,12 @@ _BRIEF.maxtuple = _BRIEF.maxlist = MAX_RANK
 def brief(value: object) -> str:
     """A user's value for a message: short, and with control characters escaped."""
     return _BRIEF.repr(value)
+
+
+def some(names: Sequence[str], separator: str = ", ", shown: int = 3) -> str:
+    """The first few names for a message, and the number of the others."""
+    listed, others = separator.join(names[:shown]), len(names) - shown
+    return f"{listed} and {others:,} more" if others > 0 else listed
 
 
 def printable(text: str) -> str:

@@ -13,11 +13,10 @@ import numpy as np
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.evaluator.arithmetic import make_complex
 from xlarray.hlo.evaluator.arrays import converted, empty
-from xlarray.hlo.evaluator.support import some
 from xlarray.hlo.evaluator.values import Value, accept
 from xlarray.hlo.ir import Instruction, Module, Path
 from xlarray.literal.literal import Literal
-from xlarray.shape.arguments import brief
+from xlarray.shape.arguments import brief, some
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 from xlarray.shape.trees import subshapes

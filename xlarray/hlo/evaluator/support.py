@@ -7,13 +7,12 @@ from xlarray.errors import InvalidValueError
 from xlarray.hlo.evaluator.custom_calls import BUILT_IN, CustomCalls, target_of
 from xlarray.hlo.evaluator.rules import RULES
 from xlarray.hlo.ir import Computation, Instruction, Module
-from xlarray.shape.arguments import MAX_NESTING, brief
+from xlarray.shape.arguments import MAX_NESTING, brief, some
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.trees import subshapes
 
 MOST_RANK = 32  # a view of windows has twice the axes, and NumPy allows 64
 MOST_ELEMENTS = 2**48
-_NAMES_SHOWN = 3
 
 
 def check_support(module: Module, custom_calls: CustomCalls) -> None:
@@ -25,11 +24,6 @@ def check_support(module: Module, custom_calls: CustomCalls) -> None:
     if obstacles:
         lines = [f"  {some(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         raise InvalidValueError("\n".join([f"cannot evaluate {brief(module.name)}:", *lines]))
-
-
-def some(names: list[str], separator: str = ", ") -> str:
-    others = len(names) - _NAMES_SHOWN
-    return separator.join(names[:_NAMES_SHOWN]) + f" and {others:,} more" * (others > 0)
 
 
 def _reachable(module: Module, custom_calls: CustomCalls) -> list[Computation]:

@@ -1,0 +1,139 @@
+"""A checkpoint: lazy tensors, and what is known about them. Steps make new ones from old."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from xlarray.checkpoint.jobs import check_unchanged
+from xlarray.checkpoint.storage.files import File, Location
+from xlarray.checkpoint.storage.json_files import read_json
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.literal.stored import Stored
+from xlarray.shape.shape import Shape
+
+CONFIG = "config.json"
+STEM = "model"  # what the names of weights and their index usually start with
+
+
+class Index(NamedTuple):
+    """What a folder's index says, which results keep."""
+
+    name: str  # of a result's index
+    fields: Mapping[str, Any]
+    files: Mapping[str, str]  # for each tensor
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The files that a checkpoint was opened from, and what their headers say."""
+
+    location: Location
+    tensors: Mapping[str, Tensor]  # as stored, in the order of their names
+    metadata: Mapping[str, str]
+    files: Mapping[str, File]  # by name: those that hold the tensors or their index
+    is_folder: bool = False
+    stem: str = STEM  # libraries look for a folder's weights by name, so results keep it
+    index: Index | None = None
+    ways: int | None = None  # the number of ranks
+    rules: Mapping[str, str] | None = None  # by which `split` cut each tensor
+    components: tuple[str, ...] = ()  # subfolders with weights that belong to the model
+    prefix: str = ""  # of a component: its subfolder and a slash, with which its keys start
+    has_other_files: bool = False  # which come along to a folder
+    unread: tuple[str, ...] = ()  # files in the folder that may hold further weights
+    value_name: str | None = None  # of the one value of a file that has no names
+    literal: Stored | None = None  # that value, if it is more than its arrays
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether all its weights are those of components."""
+        return bool(self.components) and not self.files
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """A folder's config.json, or nothing."""
+        return self.nearest_config if self.is_folder else {}
+
+    @functools.cached_property
+    def nearest_config(self) -> Mapping[str, Any]:
+        """That or, for a file on its own, the one beside it, which may be another model's."""
+        path = (self.location if self.is_folder else self.location.parent) / CONFIG
+        return read_json(path.open()) if path.exists() else {}
+
+    def check_unchanged(self) -> None:
+        """After reading: what was read of a file that changed meanwhile cannot be trusted."""
+        check_unchanged(self.files.values())
+
+
+class Step(NamedTuple):
+    """What happens to one tensor of the source, in words."""
+
+    name: str
+    shape: Shape
+    action: str
+
+
+class Output(NamedTuple):
+    """A tensor as a result stores it."""
+
+    key: str
+    name: str
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A tensor's *key* is its name in the source, which is what globs match.
+
+    A quantised weight that has been recognised is one tensor, under the key of its codes.
+    """
+
+    origin: Origin
+    tensors: Mapping[str, Tensor]
+    names: Mapping[str, str] = field(default_factory=dict)  # in the result, if not the key
+    actions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # in words, by key
+    new_config: Mapping[str, Any] | None = None
+    quantization: Mapping[str, Any] | None = None  # the config's section about it
+    quantized_keys: frozenset[str] = frozenset()  # the source's codes and scales
+    is_rearranged: bool = False  # then a record of how it was cut is no longer true
+    has_all_tensors: bool = True
+
+    @classmethod
+    def of(cls, origin: Origin) -> Checkpoint:
+        return cls(origin, origin.tensors)
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.origin.config if self.new_config is None else self.new_config
+
+    def name_of(self, key: str) -> str:
+        return self.names.get(key, key)
+
+    def outputs(self, key: str) -> list[Output]:
+        """The tensors that a result holds for this one."""
+        tensor = self.tensors[key]
+        pairs = zip(tensor.planes(key).items(), tensor.planes(self.name_of(key)), strict=True)
+        return [Output(own, self.names.get(own, name), plane) for (own, plane), name in pairs]
+
+    def all_outputs(self) -> Iterator[Output]:
+        for key in self.tensors:
+            yield from self.outputs(key)
+
+    def changed(self, tensors: Mapping[str, Tensor], actions: Mapping[str, str]) -> Checkpoint:
+        """With some tensors replaced, and a note of what was done to each."""
+        noted = {key: (*self.actions.get(key, ()), words) for key, words in actions.items()}
+        return replace(self, tensors={**self.tensors, **tensors}, actions={**self.actions, **noted})
+
+    def plan(self) -> list[Step]:
+        names = {output.key: output.name for output in self.all_outputs()}
+        steps = []
+        for key, tensor in self.origin.tensors.items():
+            words = list(self.actions.get(key, ()))
+            if names.get(key, key) != key:
+                words.append(f"rename to {names[key]}")
+            otherwise = "copy" if key in names else "leave out"
+            steps.append(Step(key, tensor.shape, ", ".join(words) or otherwise))
+        return steps

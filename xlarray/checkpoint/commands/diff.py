@@ -1,0 +1,104 @@
+"""`diff`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable
+
+from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.formats import open_members
+from xlarray.checkpoint.jobs import run_jobs
+from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.schemes import plane_keys, recognise
+from xlarray.checkpoint.steps.globs import Globs
+from xlarray.checkpoint.steps.quantization import readable_weights
+from xlarray.checkpoint.steps.selection import Selection
+from xlarray.checkpoint.storage import PathLike
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+
+def diff(
+    first: PathLike,
+    second: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    ignore_types: bool = False,
+    dequantize: bool = False,
+    only: Globs = (),
+    exclude: Globs = (),
+    progress: Progress | None = None,
+) -> list[Difference]:
+    """How two checkpoints differ, in the order of names. Files, cuts and metadata do not count.
+
+    Elements of one type must have the same bits. With a tolerance, or between types, they must
+    have `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN. With `dequantize`, a block-fp8
+    weight stands for its f32 values; that implies `ignore_types`.
+    """
+    is_exact = atol is None and rtol is None
+    tolerance = Tolerance(_tolerance(atol, "atol"), _tolerance(rtol, "rtol"))
+    sides = open_members(first), open_members(second)
+    ours, theirs = (_tensors(members, dequantize) for members in sides)
+    own_name, their_name = (members[0].value_name for members in sides)
+    if own_name is not None and their_name is not None:
+        theirs = {own_name + name.removeprefix(their_name): t for name, t in theirs.items()}
+
+    names = _chosen(sides[0] + sides[1], sorted(ours | theirs), only, exclude)
+    pairs = {name: (ours[name], theirs[name]) for name in names if name in ours and name in theirs}
+    pairs = {name: (a, b) for name, (a, b) in pairs.items() if a.dimensions == b.dimensions}
+    meter = Meter(sum(a.shape.byte_size for a, _ in pairs.values()), progress)
+    comparisons = {
+        name: Comparison(
+            name, (a, b), None if is_exact and a.shape == b.shape else tolerance, meter
+        )
+        for name, (a, b) in pairs.items()
+    }
+    run_jobs(comparison.job for comparison in comparisons.values())
+    for origin in sides[0] + sides[1]:
+        origin.check_unchanged()
+
+    differences = []
+    for name in names:
+        if name not in comparisons:
+            shapes = (side[name].shape if name in side else None for side in (ours, theirs))
+            differences.append(Difference(name, next(shapes), next(shapes)))
+            continue
+        found = comparisons[name].found
+        if found.changed or not (found.first == found.second or ignore_types or dequantize):
+            differences.append(found)
+    return differences
+
+
+def _tensors(members: Iterable[Origin], dequantize: bool) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for origin in members:
+        if dequantize and (checkpoint := recognise(origin)).quantized_keys:
+            with naming(origin.location):
+                readable_weights(checkpoint)
+            tensors |= checkpoint.tensors
+        else:
+            tensors |= origin.tensors
+    return tensors
+
+
+def _chosen(origins: Iterable[Origin], names: list[str], only: Globs, exclude: Globs) -> list[str]:
+    """A weight brings its scales: twice a weight has the same codes."""
+    selection = Selection.of(names, only, exclude)
+    kept = set(selection.kept)
+    for origin in origins:
+        for key, planes in plane_keys(origin).items():
+            kept.update(planes if key in selection.kept else ())
+    return [name for name in names if name in kept and name not in selection.unwanted]
+
+
+def _tolerance(value: object, name: str) -> float:
+    if value is None:
+        return 0
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise InvalidValueError(f"{name} must be a finite number, not negative; got {brief(value)}")
+    return float(value)

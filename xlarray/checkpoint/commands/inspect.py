@@ -1,0 +1,49 @@
+"""`inspect`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xlarray.checkpoint.formats import as_one, open_members
+from xlarray.checkpoint.measures.hashes import hash_tensors
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.steps.globs import Globs
+from xlarray.checkpoint.steps.selection import Selection
+from xlarray.checkpoint.storage import PathLike
+from xlarray.shape.shape import Shape
+
+
+class Listed(NamedTuple):
+    name: str
+    shape: Shape
+    byte_size: int  # of one copy, as stored
+    hash: int | None
+
+
+class Listing(NamedTuple):
+    tensors: list[Listed]
+    metadata: dict[str, str]
+    files: list[str]
+    ways: int | None  # the number of ranks
+
+
+def inspect(
+    source: PathLike,
+    *,
+    hashes: bool = False,
+    only: Globs = (),
+    exclude: Globs = (),
+    progress: Progress | None = None,
+) -> Listing:
+    """What a checkpoint holds. Only headers are read, unless `hashes` asks for `Literal.hash()`."""
+    origin = as_one(open_members(source))
+    with naming(origin.location):
+        kept = Selection.of(origin.tensors, only, exclude).kept
+    tensors = {name: tensor for name, tensor in origin.tensors.items() if name in kept}
+    meter = Meter(sum(tensor.byte_size for tensor in tensors.values()), progress)
+    found: Mapping[str, int] = {}
+    if hashes:
+        found = hash_tensors(tensors, meter)
+        origin.check_unchanged()
+    listed = [Listed(name, t.shape, t.byte_size, found.get(name)) for name, t in tensors.items()]
+    return Listing(listed, dict(origin.metadata), list(origin.files), origin.ways)

@@ -1,0 +1,93 @@
+"""`load_sharded`: the caller reads headers, and each device reads its own box."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xlarray.checkpoint.formats import as_one, open_members
+from xlarray.checkpoint.jobs import copy_region
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.steps.globs import matching
+from xlarray.checkpoint.storage import PathLike
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.engine.buffers import Buffer
+from xlarray.errors import FileError, InvalidValueError
+from xlarray.literal.stored import Stored
+from xlarray.runtime.array import Array, adopt
+from xlarray.runtime.backend import Allocator, Input
+from xlarray.runtime.devices import Device
+from xlarray.runtime.futures import when_all
+from xlarray.runtime.shardings import Sharding, as_sharding, known_boxes
+from xlarray.runtime.spread import Recipe, make
+from xlarray.shape.boxes import Box
+from xlarray.shape.shape import Shape
+
+
+@dataclass(frozen=True)
+class Load:
+    """Make a shard from a tensor. A worker that is sent this opens the tensor's files itself."""
+
+    tensor: Tensor
+    box: Box
+    device: int
+    conversion = None
+
+    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
+        shape = Shape(self.tensor.element_type, self.box.dimensions)
+        shard = Stored(shape, allocate(shape.byte_size))
+        try:
+            with naming(f"on device {self.device}"):
+                copy_region(self.tensor, self.box, shard)
+        except FileError as error:
+            place = f"{error.filename} on device {self.device}"
+            raise type(error)(error.errno, error.strerror, place) from None
+        return shard.buffer
+
+
+def load_sharded(
+    path: PathLike, shardings: Sharding | Device | Mapping[str, Sharding | Device]
+) -> dict[str, Array]:
+    """Arrays from a checkpoint in any format that xlarray reads, at a path or a URL.
+
+    `shardings` is one for all tensors, or maps names and globs to them; a tensor that none matches
+    is not loaded. Every device must see the files at this path. It returns once they are read.
+    """
+    origin = as_one(open_members(path))
+    with naming(origin.location):
+        if origin.literal is not None:
+            raise InvalidValueError("devices cannot read a proto; use xl.load and xl.device_put")
+        chosen = _choose(origin.tensors, shardings)
+
+    arrays = {}
+    with contextlib.ExitStack() as on_failure:
+        for name, sharding in chosen.items():
+            with naming_tensor(name):
+                arrays[name] = _start(origin.tensors[name], sharding)
+            on_failure.callback(arrays[name].delete)
+        when_all(array.ready for array in arrays.values()).result()
+        on_failure.pop_all()
+    return arrays
+
+
+def _choose(
+    tensors: Mapping[str, Tensor], shardings: Sharding | Device | Mapping[str, Sharding | Device]
+) -> dict[str, Sharding]:
+    """A tensor's own name goes before the first glob that it matches."""
+    if not isinstance(shardings, Mapping):
+        return dict.fromkeys(tensors, as_sharding(shardings))
+    keys = matching(tensors, [key for key in shardings if key not in tensors])
+    keys |= {key: key for key in shardings if key in tensors}
+    return {name: as_sharding(shardings[keys[name]]) for name in tensors if name in keys}
+
+
+def _start(tensor: Tensor, sharding: Sharding) -> Array:
+    shape = Shape(tensor.element_type, tensor.dimensions)
+    recipes, seen = [], set()
+    for device, box in zip(sharding.devices, known_boxes(sharding, shape.dimensions), strict=True):
+        # The first device with this box compares its replicas, so the others need only one.
+        task = Load(tensor.only_near(box, with_replicas=box not in seen), box, device.id)
+        recipes.append(Recipe(box.dimensions, box.dimensions, task=task))
+        seen.add(box)
+    return adopt(make(shape, shape.dimensions, sharding, recipes, shares=False))

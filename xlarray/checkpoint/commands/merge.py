@@ -1,0 +1,83 @@
+"""`merge`. Ranks that record their cuts open as whole tensors; other tools' need rules."""
+
+from collections.abc import Mapping
+
+from xlarray.checkpoint.checkpoint import Origin, Step
+from xlarray.checkpoint.formats import open_components, open_or_list
+from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.output.targets import Target
+from xlarray.checkpoint.progress import Progress
+from xlarray.checkpoint.schemes import recognise
+from xlarray.checkpoint.steps.cutting import assign
+from xlarray.checkpoint.steps.globs import Globs, listed
+from xlarray.checkpoint.steps.joining import Ranks, join_by_rules
+from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.tensors.joined import Joined
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief, integer
+
+
+def merge(
+    source: PathLike,
+    target: PathLike,
+    *,
+    rules: Rules = (),
+    ways: int | None = None,
+    only: Globs = (),
+    exclude: Globs = (),
+    rename: Mapping[str, str] | None = None,
+    max_size: int | str | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> list[Step]:
+    """Join the ranks in a folder, and return what happened to each tensor.
+
+    What `split` wrote needs no rules. For another tool's files, the rules say how they were cut,
+    the numbers in their names give their order, and `ways` is how many there should be.
+    """
+    location, given, only, exclude = locate(source), as_rules(rules), listed(only), listed(exclude)
+    ways = None if ways is None else integer(ways, "the number of ways", 1)
+    origin = open_or_list(location)
+    if isinstance(origin, list):
+        origin = join_by_rules(Ranks(location, origin, ways), given, only, exclude)
+    else:
+        with naming(location):
+            _check_agreement(origin, given, ways)
+    checkpoint = recognise(origin)
+    with naming(location):
+        checkpoint = select(checkpoint, Selection.of(origin.tensors, only, exclude, rename))
+    joined = {o.key: o.tensor for o in checkpoint.all_outputs() if isinstance(o.tensor, Joined)}
+    actions = {key: words for key, tensor in joined.items() if (words := _describe(tensor))}
+
+    output = Target(target, origin, max_size)
+    components = open_components(origin) if output.is_folder else []
+    output.write([checkpoint, *map(recognise, components)], dry_run, progress)
+    return checkpoint.changed({}, actions).plan()
+
+
+def _check_agreement(origin: Origin, rules: list[Rule], ways: int | None) -> None:
+    """Rules are not needed here, but those that contradict the files point to a mistake."""
+    if ways not in (None, origin.ways or 1):
+        raise InvalidValueError(f"{ways} ranks were expected, but there are {origin.ways or 1}")
+    if origin.is_pipeline:
+        raise InvalidValueError("this is a pipeline, and has no ranks to join")
+    if rules and not origin.ways:
+        raise InvalidValueError("there are rules to join ranks by, but this is not several ranks")
+    if origin.rules is None:
+        return
+    for key, rule in assign(recognise(origin), rules).items():
+        dimensions, text = origin.tensors[key].dimensions, origin.rules.get(key)
+        with naming_tensor(key):
+            if not text or axis_of(Rule.parse(f"={text}"), dimensions) != axis_of(rule, dimensions):
+                raise InvalidValueError(
+                    f"the files record that it was not cut by {brief(str(rule))}; "
+                    f"they need no rules"
+                )
+
+
+def _describe(tensor: Joined) -> str:
+    if not tensor.is_replicated:
+        return f"join {len({part.file for part in tensor.parts})} shards"
+    return f"take one of {len(tensor.parts)} equal replicas" if len(tensor.parts) > 1 else ""

@@ -1,0 +1,47 @@
+"""`save`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xlarray.checkpoint.commands.load import Tensors
+from xlarray.checkpoint.formats.files import check_one_value, format_named
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.output.writer import Draft, writing
+from xlarray.checkpoint.storage import PathLike, as_path
+from xlarray.checkpoint.storage.atomic import replacing
+from xlarray.checkpoint.tensors.base import InMemory
+from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.literal.literal import unwrap
+from xlarray.shape.arguments import brief
+
+
+def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None) -> None:
+    """Write a mapping of names to literals, or to anything that `asliteral` takes, as safetensors.
+
+    A path that ends in .npy or .pb takes one value, in a mapping or on its own.
+
+    The old file stays whole until the new one is complete, and equal content gives equal bytes.
+    What `load` returned keeps its metadata unless other metadata is given.
+    """
+    path = as_path(path)
+    if (file_format := format_named(path.name)) and file_format.holds_one_value:
+        with naming(path):
+            if metadata is not None:
+                raise InvalidValueError(f"a {path.suffix} file has no place for metadata")
+            tensors = tensors if isinstance(tensors, Mapping) else {path.stem: tensors}
+            check_one_value(tensors, file_format)
+            if file_format.serialize:
+                data = file_format.serialize(unwrap(*tensors.values()))
+                with replacing(path) as file:
+                    file.write(data)
+                return
+    if not isinstance(tensors, Mapping):
+        raise InvalidTypeError(f"expected a mapping of names to tensors; got {brief(tensors)}")
+    if metadata is None and isinstance(tensors, Tensors):
+        metadata = tensors.metadata
+    arrays = {}
+    for name, value in tensors.items():
+        with naming_tensor(name):
+            arrays[name] = InMemory.of(unwrap(value))
+    with writing({path: Draft.plan(path, arrays, metadata)}, cached=True):
+        pass

@@ -1,0 +1,100 @@
+"""`split`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from xlarray.checkpoint.checkpoint import Checkpoint, Step
+from xlarray.checkpoint.formats import open_components, open_origin
+from xlarray.checkpoint.formats.folders.others import OtherFiles
+from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
+from xlarray.checkpoint.measures.hashes import fingerprint
+from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.rules import Rule, Rules, as_rules
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.output.folder import Folder
+from xlarray.checkpoint.output.results import named_outputs
+from xlarray.checkpoint.output.writer import Draft
+from xlarray.checkpoint.progress import Progress
+from xlarray.checkpoint.schemes import declare, recognise
+from xlarray.checkpoint.steps import cutting
+from xlarray.checkpoint.steps.globs import Globs
+from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.storage import PathLike, as_path
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief, integer
+
+_SHOWN_RANKS = 16
+
+
+def split(
+    source: PathLike,
+    target: PathLike,
+    *,
+    ways: int,
+    rules: Rules = (),
+    only: Globs = (),
+    exclude: Globs = (),
+    rename: Mapping[str, str] | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> list[Step]:
+    """Make a folder with a file for each of `ways` ranks, and return what happened to each tensor.
+
+    The first rule that matches a tensor cuts it. Without one, it is cut as it was if the source
+    is a split folder, and otherwise every rank gets all of it.
+    """
+    if (ways := integer(ways, "the number of ways", 1)) > MAX_WAYS:
+        raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {ways:,}")
+    given, origin = as_rules(rules), open_origin(source)
+    checkpoint = recognise(origin)
+    with naming(origin.location):
+        if origin.is_pipeline:
+            raise InvalidValueError(
+                f"a pipeline is not split as a whole; give the folder of a component, "
+                f"such as {brief(origin.components[0])}"
+            )
+        selection = Selection.of(origin.tensors, only, exclude, rename)
+        fresh = cutting.assign(checkpoint, given)
+        recorded = {key: Rule.parse(f"={text}") for key, text in (origin.rules or {}).items()}
+        checkpoint = select(checkpoint, selection)
+        cuts = cutting.cut(checkpoint, recorded | fresh, ways)
+    axes = {key: len(origin.tensors[key].dimensions) for key in cuts if ways > 1}
+    attention.warn_if_fused({key: rule for key, rule in fresh.items() if key in axes}, axes)
+
+    folder = Folder(as_path(target))
+    config, metadata = declare(checkpoint, in_config=True)
+    drafts = _drafts(checkpoint, metadata, cuts, ways, folder.path)
+    folder.add_files(checkpoint, drafts, config, OtherFiles(origin))
+    for component in open_components(origin):
+        folder.add_model(recognise(component), max_size=None)
+    folder.write(dry_run, progress)
+    actions = {output.key: _describe(cuts.get(output.key)) for output in checkpoint.all_outputs()}
+    return checkpoint.changed({}, actions).plan()
+
+
+def _drafts(
+    checkpoint: Checkpoint,
+    metadata: dict[str, str],
+    cuts: Mapping[str, list[Cut]],
+    ways: int,
+    folder: Path,
+) -> list[Draft]:
+    outputs = [output for own in named_outputs([checkpoint]).values() for output in own]
+    tensors = {output.name: output.tensor for output in outputs}
+    mark, drafts = fingerprint(tensors), []
+    for rank in range(ways):
+        held = {output.name: cuts[output.key][rank] for output in outputs if output.key in cuts}
+        record = Record(rank, ways, mark, held, checkpoint.origin.stem).to_text()
+        path = folder / rank_name(rank, ways)
+        drafts.append(Draft.plan(path, tensors, metadata | {RECORD: record}, held))
+    return drafts
+
+
+def _describe(cuts: list[Cut] | None) -> str:
+    if not cuts:
+        return "replicate"
+    shown = [str(list(cut.shard_dimensions)).replace(" ", "") for cut in cuts]
+    if len(set(shown)) == 1:
+        return f"cut into {len(shown)} x {shown[0]}"
+    rest = " ..." if len(shown) > _SHOWN_RANKS else ""
+    return f"cut into {' '.join(shown[:_SHOWN_RANKS])}{rest}"

@@ -1,0 +1,86 @@
+"""Opening any checkpoint, by the table of folder formats here and that of files in `files`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.formats.files import check_whole, open_file
+from xlarray.checkpoint.formats.folders import dcp, model, orbax
+from xlarray.checkpoint.formats.folders.index import common_metadata
+from xlarray.checkpoint.naming import skipping, warn
+from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.storage.files import Kind, Location
+
+
+class FolderFormat(NamedTuple):
+    recognises: Callable[[Mapping[str, Kind]], bool]  # by the names in the folder
+    open: Callable[[Location, Mapping[str, Kind]], Origin | list[Origin]]
+
+
+# The first that recognises a folder opens it.
+FOLDER_FORMATS = (
+    FolderFormat(model.has_usual_weights, model.open_model),
+    FolderFormat(dcp.recognises, dcp.open_dcp),
+    FolderFormat(orbax.recognises, orbax.open_orbax),
+    FolderFormat(lambda entries: True, model.open_model),
+)
+
+
+def open_or_list(location: Location) -> Origin | list[Origin]:
+    """A checkpoint or, for a folder that does not say how its files belong together, those."""
+    found: Origin | list[Origin]
+    if location.is_folder():
+        entries = location.list()
+        row = next(row for row in FOLDER_FORMATS if row.recognises(entries))
+        found = row.open(location, entries)
+    else:
+        found = open_file(location)
+        check_whole(found)
+    for origin in found if isinstance(found, list) else [found]:
+        _warn(origin)
+    return found
+
+
+def open_origin(source: PathLike) -> Origin:
+    """Only headers are read. Its components are not opened yet."""
+    location = locate(source)
+    return model.whole(open_or_list(location), location)
+
+
+def open_components(origin: Origin) -> list[Origin]:
+    components = [model.open_component(origin, name) for name in origin.components]
+    for component in components:
+        _warn(component)
+    return components
+
+
+def open_members(source: PathLike) -> list[Origin]:
+    """For a command that only reads: a checkpoint or, if it is a pipeline, its components."""
+    origin = open_origin(source)
+    members = open_components(origin) if origin.is_pipeline else [origin]
+    unread = [member.prefix + name for member in members for name in member.unread]
+    if origin.is_pipeline:
+        unread += origin.unread
+    else:
+        unread += [f"{name}/" for name in origin.components]
+    if unread:
+        reason = "they are not among the model's own weights; give their paths to read them"
+        warn(f"{origin.location}: {skipping(unread, reason)}")
+    return members
+
+
+def as_one(members: Sequence[Origin]) -> Origin:
+    if not members[0].prefix:
+        return members[0]
+    return Origin(
+        members[0].location.parent,
+        dict(sorted((key, tensor) for m in members for key, tensor in m.tensors.items())),
+        common_metadata(members),
+        {m.prefix + name: file for m in members for name, file in m.files.items()},
+        is_folder=True,
+    )
+
+
+def _warn(origin: Origin) -> None:
+    for warning in origin.warnings:
+        warn(f"{origin.location}: {warning}")

@@ -1,0 +1,108 @@
+"""The table of file formats. A file is read by its content, and written by its name."""
+
+import re
+from collections.abc import Mapping, Sequence, Sized
+from pathlib import PurePath
+
+from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.formats.files.base import FileFormat, FileLayout
+from xlarray.checkpoint.formats.files.numpy import NPY, NPZ
+from xlarray.checkpoint.formats.files.proto import PROTO
+from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
+from xlarray.checkpoint.formats.files.torch import TORCH
+from xlarray.checkpoint.jobs import map_files
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.storage.files import File, Location, check_fetched
+from xlarray.checkpoint.tensors.joined import Joined
+from xlarray.errors import InvalidValueError
+from xlarray.shape.shape import Shape
+
+FORMATS = SAFETENSORS, NPY, PROTO, NPZ, TORCH
+
+_START_BYTES = 512
+_BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
+_OTHER_SUFFIXES = (".gguf",)  # a result must not be given such a name either
+
+# What people have in place of a checkpoint, by its first bytes.
+_OTHER_CONTENTS = {
+    rb"PK\x03\x04": "the start of a ZIP archive, and no more",
+    rb"GGUF": "a GGUF file, which xlarray does not read",
+    rb"\x80[\x02-\x05]": "a pickle, but not one that torch.save wrote",
+    rb"\s*[{\[]\s*\"": "JSON, which holds no tensors; give the model's folder",
+    rb"\s*<(?i:!doctype|html)": (
+        "a web page; give the address of the file itself, or hf://owner/model for Hugging Face"
+    ),
+}
+
+
+def format_named(name: str) -> FileFormat | None:
+    return _BY_SUFFIX.get(PurePath(name).suffix.lower())
+
+
+def names_a_file(name: str) -> bool:
+    return bool(format_named(name)) or name.lower().endswith(_OTHER_SUFFIXES)
+
+
+def open_file(location: Location) -> Origin:
+    """A torch file may hold only one rank's shards, so its tensors may have holes."""
+    file, stem = location.open(), PurePath(location.name).stem
+    with naming(location):
+        contents = _recognise(file, location.name).read(file)
+    prefix = stem if contents.is_one_value else ""
+    return Origin(
+        location,
+        {prefix + name: contents.tensors[name] for name in sorted(contents.tensors)},
+        contents.metadata,
+        {location.name: file},
+        value_name=stem if contents.is_one_value else None,
+        literal=contents.literal,
+        warnings=contents.warnings,
+    )
+
+
+def open_files(folder: Location, names: Sequence[str]) -> dict[str, Origin]:
+    opened = map_files(lambda name: open_file(folder / name), names, folder.is_remote)
+    return dict(zip(names, opened, strict=True))
+
+
+def check_whole(file: Origin) -> None:
+    """Refuse one rank's file on its own."""
+    for name, tensor in file.tensors.items():
+        if isinstance(tensor, Joined) and (hole := tensor.find_hole()) is not None:
+            with naming(file.location), naming_tensor(name):
+                raise InvalidValueError(
+                    f"this is one rank's shard, without {hole}; give the folder with all ranks"
+                )
+
+
+def _recognise(file: File, name: str) -> FileFormat:
+    """If the content fits none, the format that the name claims will say what is wrong."""
+    check_fetched(start := file.read_bytes(0, _START_BYTES))
+    claimed = format_named(name) or SAFETENSORS
+    for row in claimed, *FORMATS:
+        if row.recognises(start):
+            return row
+    if claimed is not PROTO:  # which may start with anything
+        for pattern, description in _OTHER_CONTENTS.items():
+            if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf")):
+                raise InvalidValueError(f"this is {description}")
+    return claimed
+
+
+def lay_out(name: str, shapes: Mapping[str, Shape], metadata: object) -> FileLayout:
+    """A file in the format that its name asks for, or else safetensors."""
+    row = format_named(name) if names_a_file(name) else SAFETENSORS
+    if row is None or row.lay_out is None:
+        *others, last = (row.suffixes[0] for row in FORMATS if row.lay_out)
+        raise InvalidValueError(
+            f"a safetensors file cannot be named {PurePath(name).suffix}, and xlarray writes "
+            f"no pickles or archives; it writes {', '.join(others)} and {last}"
+        )
+    if row.holds_one_value:
+        check_one_value(shapes, row)
+    return row.lay_out(shapes, metadata)
+
+
+def check_one_value(values: Sized, row: FileFormat) -> None:
+    if len(values) != 1:
+        raise InvalidValueError(f"a {row.suffixes[0]} file holds one tensor; got {len(values)}")

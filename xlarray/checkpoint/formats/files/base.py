@@ -1,0 +1,50 @@
+"""What a row of the table of file formats gives."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from xlarray.checkpoint.storage.files import File
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.literal.stored import Stored
+from xlarray.shape.shape import Shape
+
+UNNAMED = ""  # the name of a file's one value, until it gets that of the file
+
+
+class Contents(NamedTuple):
+    tensors: Mapping[str, Tensor]
+    metadata: Mapping[str, str] = {}
+    is_one_value: bool = False  # then names are UNNAMED, or follow it
+    literal: Stored | None = None  # that value, if it is more than its arrays
+    warnings: tuple[str, ...] = ()  # of weights that cannot be read
+
+
+class Entry(NamedTuple):
+    """Where a tensor lies, row-major."""
+
+    shape: Shape
+    offset: int  # from the start of the file
+
+
+class FileLayout(NamedTuple):
+    """A file as planned. After its header, any box of any tensor can be written in any order."""
+
+    header: bytes
+    entries: Mapping[str, Entry]
+    # For a format that cannot be written in place: makes the real file of the finished one.
+    rewrite: Callable[[bytes], bytes] | None = None
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(entry.shape.byte_size for entry in self.entries.values())
+
+
+class FileFormat(NamedTuple):
+    suffixes: tuple[str, ...]
+    recognises: Callable[[bytes], bool]  # by a file's first bytes
+    read: Callable[[File], Contents]  # checks the headers, and reads no values
+    # Takes shapes by name and metadata. It refuses what the format cannot hold.
+    lay_out: Callable[[Mapping[str, Shape], object], FileLayout] | None = None
+    holds_one_value: bool = False
+    # For a format whose one value may be any literal, with its layout.
+    serialize: Callable[[Stored], bytes] | None = None

@@ -1,0 +1,141 @@
+"""The members of a ZIP archive, as files. `zipfile` reads the directory.
+
+A stored member is a range of the archive, so it is mapped or fetched like any other. Its checksum
+is not verified, since that would read it twice. A deflated one is inflated when it is read.
+"""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+import zlib
+
+import numpy as np
+
+from xlarray.checkpoint.storage.files import MAX_EXPANDED_BYTES, Cursor, File, Slice, check_size
+from xlarray.engine.buffers import Buffer, allocate_zeros
+from xlarray.errors import Error, InvalidValueError
+from xlarray.shape.arguments import brief
+
+SIGNATURE = b"PK\x03\x04"
+# What precedes each member: the signature, and the lengths of the name and the extra field.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1
+_MOST_INFLATION = 1032  # of deflate, by its format
+_STEP_BYTES = 4 << 20
+
+
+def first_name(start: bytes) -> bytes:
+    """That of the first member, or nothing if this is not the start of an archive."""
+    if not start.startswith(SIGNATURE) or len(start) < _LOCAL_HEADER.size:
+        return b""
+    _, length, _ = _LOCAL_HEADER.unpack_from(start)
+    return start[_LOCAL_HEADER.size :][:length]
+
+
+def read_members(archive: File) -> dict[str, File]:
+    """Only the directory is read."""
+    archive.read_bytes(archive.size - min(archive.size, 1), archive.size)  # zipfile hides OSErrors
+    try:
+        listed = zipfile.ZipFile(Cursor(archive)).infolist()
+    except Error:
+        raise
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error) as error:
+        raise InvalidValueError(
+            f"this is not a whole ZIP archive, so it may be cut short: {brief(str(error))}"
+        ) from None
+    members: dict[str, File] = {}
+    for info in listed:
+        if info.filename in members:
+            raise InvalidValueError(f"the archive has two members named {brief(info.filename)}")
+        if not info.filename.endswith("/"):
+            members[info.filename] = _member(archive, info)
+    return members
+
+
+def _member(archive: File, info: zipfile.ZipInfo) -> File:
+    if info.flag_bits & _ENCRYPTED:
+        raise InvalidValueError(f"{brief(info.filename)} is encrypted")
+    if not 0 <= info.header_offset <= archive.size - info.compress_size:
+        raise InvalidValueError(f"{brief(info.filename)} lies outside the archive")
+    stored = _Stored(archive, info.filename, info.header_offset, info.compress_size)
+    if info.compress_type == zipfile.ZIP_STORED:
+        return stored
+    if info.compress_type != zipfile.ZIP_DEFLATED:
+        raise InvalidValueError(
+            f"{brief(info.filename)} is compressed, and not by deflate, which is all that we read"
+        )
+    limit = min(MAX_EXPANDED_BYTES, _MOST_INFLATION * info.compress_size)
+    check_size(info.file_size, limit, f"inflated, {brief(info.filename)}")
+    return _Deflated(stored, info.file_size, info.CRC)
+
+
+class _Stored(File):
+    """Only a member's own header tells where it starts. That is read when it is needed."""
+
+    def __init__(self, archive: File, name: str, header_offset: int, size: int) -> None:
+        self.label, self.size, self.is_remote = archive.label, size, archive.is_remote
+        self.name, self._archive, self._header_offset = name, archive, header_offset
+        self._slice: Slice | None = None
+
+    @property
+    def whole(self) -> File:
+        return self._archive.whole
+
+    def read(self, start: int, stop: int) -> Buffer:
+        return self._located().read(start, stop)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        return self._located().read_bytes(start, stop)
+
+    def shared(self, start: int, stop: int) -> Buffer | None:
+        return None if self.is_remote else self._located().shared(start, stop)
+
+    def damaged(self, fault: str) -> InvalidValueError:
+        return InvalidValueError(f"{self.label}: {brief(self.name)} is damaged: {fault}")
+
+    def _located(self) -> Slice:
+        if self._slice is None:
+            end = self._header_offset + _LOCAL_HEADER.size
+            header = self._archive.read_bytes(self._header_offset, end)
+            if len(header) < _LOCAL_HEADER.size or not header.startswith(SIGNATURE):
+                raise self.damaged("it is not where the archive's directory says")
+            start = end + sum(_LOCAL_HEADER.unpack(header)[1:])
+            if start + self.size > self._archive.size:
+                raise self.damaged("it ends after the archive does")
+            self._slice = Slice(self._archive, start, self.size)
+        return self._slice
+
+
+class _Deflated(File):
+    is_compressed = True
+
+    def __init__(self, stored: _Stored, size: int, checksum: int) -> None:
+        self.label, self.size, self.is_remote = stored.label, size, stored.is_remote
+        self._stored, self._checksum = stored, checksum
+
+    @property
+    def whole(self) -> File:
+        return self._stored.whole
+
+    def read(self, start: int, stop: int) -> Buffer:
+        result = allocate_zeros(stop - start)
+        values, inflater = np.asarray(result), zlib.decompressobj(-zlib.MAX_WBITS)
+        taken = made = checksum = 0
+        while made < stop:
+            if not (packed := inflater.unconsumed_tail):
+                # A header needs little of the member, and no more than that is fetched.
+                packed = self._stored.read_bytes(taken, taken + min(stop + 512, _STEP_BYTES))
+                taken += len(packed)
+            try:
+                data = inflater.decompress(packed, min(stop - made, _STEP_BYTES))
+            except zlib.error as error:
+                raise self._stored.damaged(str(error)) from None
+            if not data and (inflater.eof or not packed):
+                raise self._stored.damaged("it is shorter than the archive's directory says")
+            wanted = np.frombuffer(data, np.uint8)[max(start - made, 0) :]
+            values[max(made - start, 0) :][: wanted.size] = wanted
+            made, checksum = made + len(data), zlib.crc32(data, checksum)
+        if stop == self.size and checksum != self._checksum:
+            raise self._stored.damaged("its checksum is wrong")
+        return result

@@ -1,0 +1,133 @@
+"""A file for each rank of a torch program, in which the shards say where they belong.
+
+- FSDP trainers save each rank's DTensors with `torch.save`.
+- The safetensors writer of torch.distributed.checkpoint puts each shard's offsets in the file's
+  metadata. It stores a replica once, and records neither the whole sizes nor the number of ranks.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.formats.files.torch import pickles
+from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.storage.files import Location
+from xlarray.checkpoint.storage.json_files import json_object
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.errors import InvalidValueError
+from xlarray.shape.boxes import Box
+from xlarray.shape.overlaps import Piece
+
+OFFSETS = "DCP_SHARDING_INFO"  # the key in a file's metadata
+_WRITER_KEYS = OFFSETS, "DCP_VERSION"
+_SHARD = re.compile(r"shard-([0-9]{1,9})-")  # counted from 1
+_RANK = re.compile(r"rank[-_]?([0-9]{1,9})")
+_WORLD_SIZE = re.compile(r"world_size[-_]?([0-9]{1,9})")
+_ADVICE = "; if each rank has its own, leave it out with --except"
+
+
+def model_ranks(names: list[str]) -> list[str]:
+    """Trainers save the optimiser and their other state beside the model, a file for each rank."""
+    models = [name for name in names if name.startswith("model") and _RANK.search(name)]
+    return models or names
+
+
+def open_ranks(folder: Location, files: Sequence[Origin]) -> Origin | None:
+    """None unless the files say how they belong together."""
+    if all(OFFSETS in file.metadata and _SHARD.match(file.location.name) for file in files):
+        return _open_offsets(folder, files)
+    if any(isinstance(tensor, Joined) for file in files for tensor in file.tensors.values()):
+        return _open_pickles(folder, files)
+    return None
+
+
+def _open_pickles(folder: Location, files: Sequence[Origin]) -> Origin:
+    names = [file.location.name for file in files]
+    ranks = [int(match[1]) for name in names if (match := _RANK.search(name))]
+    declared = _WORLD_SIZE.search(names[0])
+    missing = _first_missing(ranks, int(declared[1]) if declared else 0)
+    if len({re.sub(r"[0-9]+$", "", _RANK.sub("", name.rpartition(".")[0])) for name in names}) > 1:
+        with naming(folder):
+            raise InvalidValueError(
+                f"the files from {names[0]} to {names[-1]} differ in more than their ranks; "
+                f"give a folder with those of one checkpoint"
+            )
+
+    joiner, tensors = Joiner(folder, _ADVICE), dict[str, Tensor]()
+    for name, shards in _shards(files).items():
+        with naming(folder), naming_tensor(name):
+            shape = joiner.common_shape({file: shard.shape for file, shard in shards.items()})
+            parts = [part for file, shard in shards.items() for part in _parts(shard, file)]
+            tensors[name] = joiner.join(name, shape, parts, missing and f"; {missing}")
+    if missing:
+        with naming(folder):
+            raise InvalidValueError(missing)
+    return joined_origin(folder, files, tensors)
+
+
+def _parts(shard: Tensor, file: str) -> Sequence[Part]:
+    """A plain tensor among DTensors is a replica."""
+    if isinstance(shard, Joined):
+        return shard.parts
+    return [Part(piece, shard, file) for piece in Cut.whole(shard.dimensions).pieces]
+
+
+def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
+    records, ranks = {}, set()
+    for file in files:
+        with naming(file.location):
+            records[file.location.name] = json_object(file.metadata[OFFSETS], OFFSETS)
+        if match := _SHARD.match(file.location.name):
+            ranks.add(int(match[1]) - 1)
+    missing = _first_missing(sorted(ranks), 0)
+
+    joiner, tensors = Joiner(folder), dict[str, Tensor]()
+    for name, shards in _shards(files).items():
+        with naming(folder), naming_tensor(name):
+            parts = [_part(records[file].get(name), shard, file) for file, shard in shards.items()]
+            limits = [part.piece.box.limit for part in parts]
+            sizes = tuple(map(max, zip(*limits, strict=False)))
+            shape = joiner.common_shape({f: shard.shape_with(sizes) for f, shard in shards.items()})
+            tensors[name] = joiner.join(name, shape, parts, missing and f"; {missing}")
+    if missing:
+        with naming(folder):
+            raise InvalidValueError(missing)
+    found = joined_origin(folder, files, tensors)
+    warning = (
+        f"these files do not record how many ranks wrote them, so a lost last one can go "
+        f"unnoticed; there are {len(ranks)}"
+    )
+    metadata = {key: value for key, value in found.metadata.items() if key not in _WRITER_KEYS}
+    return replace(found, metadata=metadata, ways=len(ranks), warnings=(warning,))
+
+
+def _part(record: object, shard: Tensor, file: str) -> Part:
+    try:
+        start = pickles.sizes(record.get("saved_offsets") if isinstance(record, dict) else None)
+    except InvalidValueError:
+        start = None
+    if start is None or len(start) != len(shard.dimensions):
+        raise InvalidValueError(f"{OFFSETS} in {file} does not give an offset for each axis")
+    return Part(Piece(Box(start, shard.dimensions), (0,) * len(start)), shard, file)
+
+
+def _shards(files: Sequence[Origin]) -> dict[str, dict[str, Tensor]]:
+    """By name and file. The stages of a pipeline have different tensors."""
+    shards: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for file in files:
+        for name, tensor in file.tensors.items():
+            shards[name][file.location.name] = tensor
+    return dict(sorted(shards.items()))
+
+
+def _first_missing(ranks: list[int], declared: int) -> str:
+    """In words, or nothing."""
+    present, count = set(ranks), max(declared, max(ranks, default=-1) + 1)
+    missing = next((rank for rank in range(count) if rank not in present), None)
+    return f"the file of rank {missing} is missing" if ranks and missing is not None else ""

@@ -1,0 +1,100 @@
+"""Weights that are divided among several files, with an index that says where each one is."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from xlarray.checkpoint.checkpoint import STEM, Index, Origin
+from xlarray.checkpoint.formats.files import check_whole, open_files
+from xlarray.checkpoint.formats.files.safetensors import SUFFIX
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.storage.files import Location, is_plain_name
+from xlarray.checkpoint.storage.json_files import json_bytes, read_json
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+# A variant, such as fp16, stands in another place than in the names of weights.
+INDEX_NAME = re.compile(
+    r"(?P<stem>.+)\.(?P<format>safetensors|bin)\.index(?P<variant>\.\w+)?\.json"
+)
+
+
+def index_name(stem: str) -> str:
+    return f"{stem}{SUFFIX}.index.json"
+
+
+def shard_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}"
+
+
+def result_stem(stem: str) -> str:
+    """transformers looks for safetensors under another name than for torch's files."""
+    return re.sub(r"^pytorch_model(?=\.|$)", STEM, stem)
+
+
+def open_indexed(folder: Location, name: str) -> Origin:
+    index = (folder / name).open()
+    fields = read_json(index)
+    with naming(folder / name):
+        listed = _checked_map(fields.get("weight_map"))
+    shards = open_files(folder, sorted(set(listed.values())))
+    for shard in shards.values():
+        check_whole(shard)
+    with naming(folder / name):
+        for tensor, file in listed.items():
+            if tensor not in shards[file].tensors:
+                raise InvalidValueError(f"tensor {brief(tensor)} should be in {file}, but is not")
+        # A tensor that the index forgot is still loaded with the rest of its file.
+        homes = dict(listed)
+        for file, shard in shards.items():
+            for tensor in shard.tensors.keys() - listed.keys():
+                if homes.setdefault(tensor, file) != file:
+                    raise InvalidValueError(
+                        f"tensor {brief(tensor)} is in both {homes[tensor]} and {file}"
+                    )
+
+    parts = INDEX_NAME.fullmatch(name)
+    assert parts
+    stem = result_stem(parts["stem"]) if parts["format"] == "bin" else parts["stem"]
+    variant = parts["variant"] or ""
+    return Origin(
+        folder,
+        {tensor: shards[homes[tensor]].tensors[tensor] for tensor in sorted(homes)},
+        common_metadata(shards.values()),
+        {name: index} | {file: shard.files[file] for file, shard in shards.items()},
+        is_folder=True,
+        stem=stem + variant,
+        index=Index(f"{stem}{SUFFIX}.index{variant}.json", fields, homes),
+        warnings=tuple(warning for shard in shards.values() for warning in shard.warnings),
+    )
+
+
+def _checked_map(files: Any) -> dict[str, str]:
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise InvalidValueError(f"weight_map must map tensors to files; got {brief(files)}")
+    for file in set(files.values()):
+        if not is_plain_name(file):
+            raise InvalidValueError(
+                f"an index may name only files in its own folder, and none outside it; "
+                f"got {brief(file)}"
+            )
+    return files
+
+
+def common_metadata(files: Iterable[Origin]) -> dict[str, str]:
+    """Every key, with its value in the first file that has it."""
+    pairs = [pair for file in files for pair in file.metadata.items()]
+    return dict(sorted(dict(reversed(pairs)).items()))
+
+
+def index_bytes(
+    old: Index | None, files: Mapping[str, str], total_bytes: int, has_all_tensors: bool
+) -> bytes:
+    """A new index, with whatever else the source's said and is still true."""
+    fields = dict(old.fields) if old else {}
+    metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
+    metadata = metadata | {"total_size": total_bytes}
+    if not has_all_tensors:
+        metadata.pop("total_parameters", None)
+    fields |= {"metadata": metadata, "weight_map": dict(sorted(files.items()))}
+    return json_bytes(dict(sorted(fields.items())))

@@ -1,0 +1,148 @@
+"""Orbax folders, through tensorstore.
+
+`_METADATA` lists the leaves of the saved tree. Each array is a zarr array, of version 2 or 3, under
+its dotted name: in a folder of its own, or in an OCDBT database. A step that a CheckpointManager
+saved has such a folder for each of its items.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.naming import naming, naming_tensor, skipping, without_secrets
+from xlarray.checkpoint.storage.extras import import_extra
+from xlarray.checkpoint.storage.files import MAX_EXPANDED_BYTES, File, Kind, Location, check_size
+from xlarray.checkpoint.storage.json_files import read_json
+from xlarray.checkpoint.tensors.base import Access, Tensor, Window
+from xlarray.engine.blocks import row_major_order
+from xlarray.errors import Error, InvalidValueError
+from xlarray.literal.literal import unwrap
+from xlarray.shape.arguments import brief, printable
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import primitive_type
+
+_TREE, _STEP, _DATABASE = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"
+_NOT_ARRAYS = "string", "None", "Dict", "List", "Tuple", "NamedTuple"
+_INDEX_CACHE_BYTES = 32 << 20
+
+
+def recognises(entries: Mapping[str, Kind]) -> bool:
+    return _TREE in entries or _STEP in entries or _DATABASE in entries
+
+
+def open_orbax(folder: Location, entries: Mapping[str, Kind]) -> Origin:
+    """If a step has several items, their names start those of their tensors."""
+    items = {"": (folder, entries)}
+    if _TREE not in entries:
+        inside = sorted(name for name, kind in entries.items() if kind is not Kind.FILE)
+        listed = {name: (folder / name, (folder / name).list()) for name in inside}
+        items = {name: item for name, item in listed.items() if _TREE in item[1]}
+    if not items:
+        with naming(folder):
+            raise InvalidValueError(
+                f"{_TREE} is missing, so the save did not finish or Orbax was older than 2024"
+            )
+
+    tensors: dict[str, Tensor] = {}
+    files: dict[str, File] = {}
+    skipped: list[str] = []
+    for name, (location, own) in items.items():
+        prefix = f"{name}." if len(items) > 1 else ""
+        files[f"{name}/{_TREE}".lstrip("/")] = tree = (location / _TREE).open()
+        found = _open_tree(location, read_json(tree), has_database=_DATABASE in own)
+        tensors |= {prefix + key: tensor for key, tensor in found.items() if tensor}
+        skipped += [prefix + key for key, tensor in found.items() if not tensor]
+    warnings = (skipping(skipped, "Orbax did not store them as arrays"),) if skipped else ()
+    return Origin(
+        folder, dict(sorted(tensors.items())), {}, files, is_folder=True, warnings=warnings
+    )
+
+
+def _open_tree(
+    folder: Location, metadata: Mapping[str, Any], has_database: bool
+) -> dict[str, Tensor | None]:
+    with naming(folder):
+        tensorstore = import_extra("tensorstore", "orbax", "reading an Orbax folder")
+    store = folder.tensorstore_spec()
+    if metadata.get("use_ocdbt", has_database):
+        cache = {"total_bytes_limit": _INDEX_CACHE_BYTES}
+        store = {"driver": "ocdbt", "base": store, "cache_pool": "cache_pool#index"}
+        context = tensorstore.Context({"cache_pool#index": cache})
+    else:
+        context = tensorstore.Context()
+    spec = {
+        "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+        "kvstore": store,
+        # Orbax once left out chunks of zeros. Since it stopped, a missing chunk is a lost one.
+        "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
+    }
+
+    with naming(folder):
+        leaves = dict(_leaves(metadata.get("tree_metadata")))
+        opening = {}
+        for name in (name for name, is_stored in leaves.items() if is_stored):
+            with naming_tensor(name), _refusing():
+                opening[name] = tensorstore.open(spec | {"path": name}, read=True, context=context)
+        arrays: dict[str, Tensor | None] = dict.fromkeys(leaves)
+        for name, future in opening.items():
+            with naming_tensor(name), _refusing():
+                arrays[name] = _Array(future.result(), folder, name)
+    return arrays
+
+
+def _leaves(tree: Any) -> Iterator[tuple[str, bool]]:
+    """The name of each array, and whether it is in the store."""
+    if not isinstance(tree, dict):
+        raise InvalidValueError(f"{_TREE} has no tree_metadata")
+    for leaf in tree.values():
+        match leaf:
+            case {"key_metadata": [*keys], "value_metadata": dict(value)} if all(
+                isinstance(key, dict) and isinstance(key.get("key"), str | int) for key in keys
+            ):
+                name = ".".join(str(key["key"]) for key in keys)
+                if ".." in name.replace("\\", "/").split("/"):
+                    raise InvalidValueError(f"{brief(name)} lies outside the folder")
+                if value.get("value_type") not in _NOT_ARRAYS:
+                    yield name, not value.get("skip_deserialize")
+            case _:
+                raise InvalidValueError(f"{_TREE} is damaged at {brief(leaf)}")
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """tensorstore's messages end in its source lines and the whole spec, credentials included."""
+    try:
+        yield
+    except Error:
+        raise
+    except (ValueError, IndexError, MemoryError) as error:
+        reason = without_secrets(re.split(r" \[\w[\w ]*='", str(error))[0])
+        raise InvalidValueError(f"tensorstore cannot read it: {printable(reason[:400])}") from None
+
+
+class _Array(Tensor):
+    def __init__(self, store: Any, folder: Location, name: str) -> None:
+        self.element_type = primitive_type(store.dtype.numpy_dtype)
+        self.dimensions = tuple(store.shape)
+        self._store, self._subject = store, f"{folder}: tensor {brief(name)}"
+        size, chunk = (
+            self.element_type._format.size,
+            tuple(store.chunk_layout.read_chunk.shape or ()),
+        )
+        check_size(math.prod(chunk) * size, MAX_EXPANDED_BYTES, f"a chunk of {self.shape}")
+        self._access = Access(row_major_order(len(chunk)), chunk, size, folder.is_remote, True)
+
+    @property
+    def access(self) -> Access:
+        return self._access
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        with naming(self._subject), _refusing():
+            values = self._store[box.slices].read(order="C").result()
+        stored = unwrap(values)
+        yield Window(box, stored.view, stored.buffer)

@@ -1,0 +1,239 @@
+"""Split folders: the record in each rank's file, and whole tensors from their shards.
+
+docs/split-folders.md defines the record, and released files must stay readable.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from xlarray.checkpoint.checkpoint import STEM, Origin
+from xlarray.checkpoint.formats.folders.index import common_metadata
+from xlarray.checkpoint.jobs import check_replicas
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.storage.files import Location, is_plain_name
+from xlarray.checkpoint.storage.json_files import json_object
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief, printable
+from xlarray.shape.boxes import Box
+from xlarray.shape.overlaps import Piece
+from xlarray.shape.shape import Shape
+
+RECORD = "xlarray.split"  # the key in a file's metadata
+MAX_WAYS = 4096
+_VERSION = 1
+
+
+class Cut(NamedTuple):
+    """What one rank holds of a tensor, and the rule that chose it, without its glob."""
+
+    dimensions: tuple[int, ...]  # of the whole
+    pieces: tuple[Piece, ...]
+    rule: str | None = None
+
+    @classmethod
+    def whole(cls, dimensions: tuple[int, ...]) -> Cut:
+        box = Box.whole(dimensions)
+        return cls(dimensions, (Piece(box, box.start),))
+
+    @property
+    def shard_dimensions(self) -> tuple[int, ...]:
+        limits = [piece.locate(piece.box).limit for piece in self.pieces]
+        return tuple(map(max, zip(*limits, strict=True)))
+
+
+class Record(NamedTuple):
+    """A tensor without a cut is whole in the file."""
+
+    rank: int
+    ways: int
+    source: str  # the same in all ranks of one split
+    cuts: dict[str, Cut]
+    stem: str = STEM
+
+    def to_text(self) -> str:
+        tensors = {
+            name: {
+                "dimensions": cut.dimensions,
+                "pieces": [[*piece.box, piece.offset] for piece in cut.pieces],
+                "rule": cut.rule,
+            }
+            for name, cut in sorted(self.cuts.items())
+        }
+        fields = {"version": _VERSION, "rank": self.rank, "ways": self.ways, "source": self.source}
+        if self.stem != STEM and _is_stem(self.stem):
+            fields["stem"] = self.stem
+        return json.dumps(fields | {"tensors": tensors}, separators=(",", ":"))
+
+    @classmethod
+    def parse(cls, text: str) -> Record:
+        fields = json_object(text, "the record of the split")
+        if (version := fields.get("version")) != _VERSION:
+            raise InvalidValueError(
+                f"the record of the split has version {brief(version)}, "
+                f"and this release reads version {_VERSION}"
+            )
+        if not _is_stem(stem := fields.get("stem", STEM)):
+            raise InvalidValueError(
+                f"the record of the split may name only a visible file in its own folder; "
+                f"got {brief(stem)}"
+            )
+        match fields:
+            case {
+                "rank": int(rank),
+                "ways": int(ways),
+                "source": str(source),
+                "tensors": dict(cuts),
+            } if 0 <= rank < ways <= MAX_WAYS:
+                parsed = {name: _cut(cut) for name, cut in cuts.items()}
+                return cls(rank, ways, source, parsed, stem)
+        raise _damaged(fields)
+
+
+def _is_stem(stem: object) -> bool:
+    return isinstance(stem, str) and is_plain_name(stem) and not stem.startswith(".")
+
+
+def _cut(fields: Any) -> Cut:
+    def numbers(found: Any) -> tuple[int, ...]:
+        is_per_axis = isinstance(found, list) and len(found) == len(dimensions)
+        if not (is_per_axis and all(type(number) is int and number >= 0 for number in found)):
+            raise _damaged(fields)
+        return tuple(found)
+
+    match fields:
+        case {"dimensions": list(dimensions), "pieces": list(pieces), "rule": str() | None} if all(
+            isinstance(piece, list) and len(piece) == 3 for piece in pieces
+        ):
+            read = (Piece(Box(numbers(a), numbers(b)), numbers(c)) for a, b, c in pieces)
+            return Cut(numbers(dimensions), tuple(read), fields["rule"])
+    raise _damaged(fields)
+
+
+def _damaged(fields: Any) -> InvalidValueError:
+    return InvalidValueError(f"the record of the split is damaged at {brief(fields)}")
+
+
+def rank_name(rank: int, ways: int) -> str:
+    return f"rank-{rank:05}-of-{ways:05}.safetensors"
+
+
+def _in_rank_order(records: Mapping[str, Record]) -> list[str]:
+    """The files, if they are all the ranks of one split."""
+    (first, ways), *_ = counts = [(file, record.ways) for file, record in records.items()]
+    for file, other in counts:
+        if other != ways:
+            raise InvalidValueError(f"{first} is one of {ways} ranks, but {file} is one of {other}")
+    files: dict[int, str] = {}
+    for file, record in records.items():
+        if files.setdefault(record.rank, file) != file:
+            raise InvalidValueError(f"{files[record.rank]} and {file} are both rank {record.rank}")
+    if missing := [rank for rank in range(ways) if rank not in files]:
+        others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InvalidValueError(
+            f"rank {missing[0]} of {ways} is missing ({rank_name(missing[0], ways)}){others}"
+        )
+    return [files[rank] for rank in range(ways)]
+
+
+def open_split(folder: Location, files: Sequence[Origin]) -> Origin:
+    """From those files of a folder that have a record."""
+    records, by_name = {}, {file.location.name: file for file in files}
+    for name, file in by_name.items():
+        with naming(file.location):
+            records[name] = Record.parse(file.metadata[RECORD])
+    with naming(folder):
+        records = {file: records[file] for file in _in_rank_order(records)}
+    (first_file, first), *_ = records.items()
+    foreign = [file for file, record in records.items() if record.source != first.source]
+    joiner = Joiner(folder, "; they come from different checkpoints" if foreign else "")
+
+    tensors, ranks = {}, {file: by_name[file].tensors for file in records}
+    for name in sorted({name for shards in ranks.values() for name in shards}):
+        with naming(folder), naming_tensor(name):
+            shards = shards_of(name, ranks)
+            cuts = [
+                records[file].cuts.get(name) or Cut.whole(shard.dimensions)
+                for file, shard in shards.items()
+            ]
+            tensors[name] = joiner.join_cuts(name, shards, cuts)
+    if foreign:
+        check_replicas(tensors.values())
+        with naming(folder):
+            raise InvalidValueError(
+                f"{first_file} and {foreign[0]} were split from different checkpoints"
+            )
+    rules = {name: cut.rule for name, cut in first.cuts.items() if cut.rule}
+    return replace(joined_origin(folder, files, tensors), rules=rules, stem=first.stem)
+
+
+def joined_origin(
+    folder: Location, ranks: Sequence[Origin], tensors: Mapping[str, Tensor]
+) -> Origin:
+    """The checkpoint that these files make up, one for each rank."""
+    metadata = {key: value for key, value in common_metadata(ranks).items() if key != RECORD}
+    files = {name: file for rank in ranks for name, file in rank.files.items()}
+    warnings = tuple(dict.fromkeys(warning for rank in ranks for warning in rank.warnings))
+    return Origin(
+        folder, tensors, metadata, files, is_folder=True, ways=len(ranks), warnings=warnings
+    )
+
+
+def shards_of(name: str, ranks: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """A tensor's shard from each file."""
+    for file, tensors in ranks.items():
+        if name not in tensors:
+            raise InvalidValueError(f"it is missing from {file}")
+    return {file: tensors[name] for file, tensors in ranks.items()}
+
+
+class Joiner(NamedTuple):
+    """Makes whole tensors from headers alone. Replicas are compared when they are read."""
+
+    folder: Location
+    advice: str = ""  # for shards that do not fit together
+
+    def join(self, name: str, shape: Shape, parts: Iterable[Part], missing: str = "") -> Joined:
+        """`missing` says more about a hole, if there is one."""
+        whole, kept = Box.whole(shape.dimensions), []
+        for part in parts:
+            box = part.piece.box
+            if len(box.start) != shape.rank or (box.size and box.intersection(whole) != box):
+                raise InvalidValueError(f"{part.file} holds {box}, which lies outside {shape}")
+            if box.size:
+                kept.append(part)
+        subject = printable(f"{self.folder}: tensor {brief(name)}")
+        tensor = Joined(shape.element_type, shape.dimensions, tuple(kept), subject, self.advice)
+        if (hole := tensor.find_hole()) is not None:
+            raise InvalidValueError(f"no rank holds {hole}{missing}")
+        return tensor
+
+    def join_cuts(self, name: str, shards: Mapping[str, Tensor], cuts: Sequence[Cut]) -> Joined:
+        """From a shard in each file, and what it holds."""
+        pairs, parts = list(zip(shards.items(), cuts, strict=True)), []
+        shape = self.common_shape(
+            {f: shard.shape_with(cut.dimensions) for (f, shard), cut in pairs}
+        )
+        for (file, shard), cut in pairs:
+            if cut.pieces and shard.dimensions != cut.shard_dimensions:
+                expected = shard.shape_with(cut.shard_dimensions)
+                raise InvalidValueError(
+                    f"its shard in {file} should be {expected}, but is {shard.shape}"
+                )
+            parts += [Part(piece, shard, file) for piece in cut.pieces]
+        return self.join(name, shape, parts)
+
+    def common_shape(self, shapes: Mapping[str, Shape]) -> Shape:
+        """That of the whole, on which all files must agree."""
+        (first_file, first), *others = shapes.items()
+        for file, shape in others:
+            if shape != first:
+                raise InvalidValueError(
+                    f"it is {first} in {first_file}, but {shape} in {file}{self.advice}"
+                )
+        return first

@@ -1,0 +1,1 @@
+"""Writing a checkpoint: the files that it is divided into, and the blocks that fill them."""

@@ -1,0 +1,122 @@
+"""A file that is being written. Threads write boxes of its tensors at their own offsets."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.checkpoint.formats.files.base import Entry, FileLayout
+from xlarray.checkpoint.naming import naming_file
+from xlarray.checkpoint.progress import Meter
+from xlarray.engine.blocks import run_starts
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.copies import Copy
+from xlarray.engine.views import View
+from xlarray.literal.stored import live_view
+from xlarray.shape.boxes import Box
+
+_LONG_RUN_BYTES = 256 << 10
+_CACHED_RUNS = 16
+
+
+def start_file(file: BinaryIO, layout: FileLayout) -> None:
+    """Write the header, and give the file its full size. Other processes may then fill it too."""
+    file.write(layout.header)
+    file.truncate(len(layout.header) + layout.tensor_bytes)
+    file.flush()
+
+
+class OutputFile:
+    """Packed elements that share a byte must all be written through the same object."""
+
+    def __init__(
+        self, file: BinaryIO, label: object, meter: Meter | None = None, *, cached: bool = False
+    ) -> None:
+        """Unless `cached`, what has reached the disk leaves the page cache."""
+        self._descriptor, self._label = file.fileno(), label
+        self._meter, self._cached = meter, cached
+        self._shared: dict[int, tuple[int, int]] = {}  # by offset: a byte's value, and bits so far
+        self._in_flight: collections.deque[tuple[int, int]] = collections.deque()
+        self._lock = threading.RLock()
+
+    def write(self, entry: Entry, box: Box, block: Buffer) -> None:
+        """The block holds the box's elements row-major and unpacked."""
+        stored = live_view(entry.shape, entry.shape.dimensions)
+        bits = stored.packed_bits or 8 * stored.format.size
+        # A block of a transposed tensor is not whole rows. Its runs start at its last cut axis.
+        cut = [axis for axis, size in enumerate(stored.dimensions) if box.dimensions[axis] < size]
+        starts = run_starts(box, stored.strides, max(cut, default=0)) * bits + 8 * entry.offset
+        runs = np.asarray(block).reshape(len(starts), -1)
+        length = box.size // len(starts) * bits
+        with naming_file(self._label):
+            if not stored.packed_bits:
+                self._write_runs((starts // 8).tolist(), runs)
+            elif length % 8 == 0 and not (starts % 8).any():
+                packed = _pack(runs.ravel(), stored, 0).reshape(len(starts), -1)
+                self._write_runs((starts // 8).tolist(), packed)
+            else:
+                for start, run in zip(starts.tolist(), runs, strict=True):
+                    self._write_bits(start, start + length, _pack(run, stored, start % 8))
+        if len(starts) == 1 and length >= 8 * _LONG_RUN_BYTES:
+            self._send_to_disk(int(starts[0]) // 8, length // 8)
+        if self._meter:
+            self._meter.advance(length * len(starts))
+
+    def _write_runs(self, offsets: Iterable[int], runs: Iterable[NDArray[np.uint8]]) -> None:
+        write = getattr(os, "pwrite", self._seek_and_write)
+        for offset, run in zip(offsets, runs, strict=True):
+            while (written := write(self._descriptor, run, offset)) < len(run):
+                offset, run = offset + written, run[written:]
+
+    def _seek_and_write(self, descriptor: int, run: NDArray[np.uint8], offset: int) -> int:
+        """Windows has no `pwrite`."""
+        with self._lock:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.write(descriptor, run.data)
+
+    def _write_bits(self, start: int, end: int, run: NDArray[np.uint8]) -> None:
+        """A byte that two runs share is written by each, with all of its bits known so far."""
+        with self._lock:
+            for byte in {position // 8 for position in (start, end) if position % 8}:
+                known, count = self._shared.pop(byte, (0, 0))
+                run[byte - start // 8] |= known
+                count += min(end, 8 * byte + 8) - max(start, 8 * byte)
+                if count < 8:
+                    self._shared[byte] = int(run[byte - start // 8]), count
+            self._write_runs([start // 8], [run])
+
+    def _send_to_disk(self, offset: int, size: int) -> None:
+        """Let the disk work while we do, so that the final sync has little left to wait for.
+
+        The advice starts to write dirty pages, and frees clean ones. So giving it again a little
+        later recycles a few pages, where a large result would push its source out of the cache.
+        """
+        if not hasattr(os, "posix_fadvise"):
+            return
+        runs = [(offset, size)]
+        if not self._cached:
+            with self._lock:
+                self._in_flight += runs
+                if len(self._in_flight) > _CACHED_RUNS:
+                    runs.append(self._in_flight.popleft())
+        with contextlib.suppress(OSError):
+            for run in runs:
+                os.posix_fadvise(self._descriptor, *run, os.POSIX_FADV_DONTNEED)
+
+
+def _pack(values: NDArray[np.uint8], stored: View, first_bit: int) -> NDArray[np.uint8]:
+    """The bytes that hold these elements, from `first_bit` of the first byte on; else zeros."""
+    bits, plain = stored.packed_bits, View(stored.format, values.shape, (1,))
+    offset = next(offset for offset in range(8) if offset * bits % 8 == first_bit)
+    packed = np.zeros(((offset + values.size) * bits + 7) // 8, np.uint8)
+    Copy(plain, plain._replace(offset=offset, packed_bits=bits)).run(
+        Buffer.borrow(values), Buffer.borrow(packed)
+    )
+    return packed[offset * bits // 8 :]

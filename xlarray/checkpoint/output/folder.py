@@ -1,0 +1,167 @@
+"""A result that is a folder: files of weights, their config, and the source's other files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xlarray.checkpoint.checkpoint import CONFIG, STEM, Checkpoint, Origin, Output
+from xlarray.checkpoint.formats.files import format_named
+from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, SUFFIX
+from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
+from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY
+from xlarray.checkpoint.formats.folders.others import OtherFiles, weight_files
+from xlarray.checkpoint.jobs import BLOCK_BYTES, check_replicas, map_files
+from xlarray.checkpoint.naming import listing, naming, naming_file, warn
+from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
+from xlarray.checkpoint.output.writer import Draft, most_open_files, writing
+from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.schemes import declare
+from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing
+from xlarray.checkpoint.storage.files import Location
+from xlarray.checkpoint.storage.json_files import json_bytes
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+
+class Folder:
+    """Checkpoints are added to it, and then it is written. It appears whole, or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        with naming(path):
+            check_vacant(path)
+        self.path = path
+        self._members: list[Checkpoint] = []
+        self._drafts: list[Draft] = []
+        # By their paths within the folder:
+        self._copies: dict[str, Location] = {}
+        self._texts: dict[str, bytes] = {}
+        self._left_out: list[str] = []
+
+    def add_model(self, checkpoint: Checkpoint, max_size: int | None) -> None:
+        """As a model folder, or as the subfolder of a component."""
+        origin = checkpoint.origin
+        config, metadata = declare(checkpoint, in_config=True)
+        others = OtherFiles(origin)
+        groups = _divide(origin, named_outputs([checkpoint]), max_size, self.path)
+        is_indexed = bool(max_size or origin.index) or _needs_index(origin, others)
+        names = [origin.stem + SUFFIX]
+        if max_size or origin.index:
+            names = [shard_name(origin.stem, at, len(groups)) for at in range(len(groups))]
+        if not checkpoint.tensors and (origin.is_pipeline or origin.prefix):
+            names, groups, is_indexed = [], [], False
+
+        drafts = []
+        for name, outputs in zip(names, groups, strict=True):
+            tensors = {_within(output.name, origin): output.tensor for output in outputs}
+            path = self.path / origin.prefix / name
+            drafts.append(Draft.plan(path, tensors, result_metadata(checkpoint, metadata)))
+        if is_indexed:
+            names = [origin.index.name if origin.index else index_name(origin.stem)]
+            files = {name: draft.path.name for draft in drafts for name in draft.tensors}
+            total = sum(draft.layout.tensor_bytes for draft in drafts)
+            has_all = checkpoint.has_all_tensors
+            self._texts[origin.prefix + names[0]] = index_bytes(origin.index, files, total, has_all)
+        if WEIGHTS_KEY in config and names:
+            config = {**config, WEIGHTS_KEY: names[0]}
+        self.add_files(checkpoint, drafts, config, others)
+
+    def add_files(
+        self,
+        checkpoint: Checkpoint,
+        drafts: Sequence[Draft],
+        config: Mapping[str, Any],
+        others: OtherFiles,
+    ) -> None:
+        prefix = checkpoint.origin.prefix
+        self._members.append(checkpoint)
+        self._drafts += drafts
+        self._copies |= {prefix + name: location for name, location in others.copied.items()}
+        self._left_out += [prefix + name for name in others.left_out]
+        if config != checkpoint.origin.config:
+            self._copies.pop(prefix + CONFIG, None)
+            if config:
+                self._texts[prefix + CONFIG] = json_bytes(config)
+
+    def write(self, dry_run: bool, progress: Progress | None) -> None:
+        source = self._members[0].origin.location
+        if self._left_out:
+            warn(
+                f"{source}: left out {listing(self._left_out)}, which would be stale in the result"
+            )
+        if copied := weight_files(self._copies):
+            warn(
+                f"{source}: {listing(copied)} came along unchanged, as not the model's own weights"
+            )
+        if dry_run:
+            check_replicas(t for member in self._members for t in member.tensors.values())
+            return
+        meter = Meter(sum(draft.layout.tensor_bytes for draft in self._drafts), progress)
+        with naming_file(self.path), creating_folder(self.path) as place:
+            drafts = [(place / draft.path.relative_to(self.path), draft) for draft in self._drafts]
+            paths = [place / name for name in (*self._copies, *self._texts)]
+            for parent in {path.parent for path in paths} | {path.parent for path, _ in drafts}:
+                parent.mkdir(parents=True, exist_ok=True)
+            copies = list(self._copies.items())
+            map_files(lambda copy: _copy(copy[1], place / copy[0]), copies, source.is_remote)
+            for name, text in self._texts.items():
+                with replacing(place / name) as file:
+                    file.write(text)
+            batch = most_open_files()
+            for start in range(0, len(drafts), batch):
+                with writing(dict(drafts[start : start + batch]), meter):
+                    pass
+            check_written(self._members)
+
+
+def _divide(
+    origin: Origin, weights: Mapping[str, list[Output]], max_size: int | None, folder: Path
+) -> list[list[Output]]:
+    """Into files by size or, if none is given, as the source's are. A weight's planes share one."""
+    groups: dict[Any, list[Output]] = {}
+    if max_size:
+        room = -1
+        for outputs in weights.values():
+            tensors = {output.name: output.tensor for output in outputs}
+            size = Draft.plan(folder / (STEM + SUFFIX), tensors, None).layout.tensor_bytes
+            if size > room:
+                groups[len(groups)], room = [], max_size
+            groups[len(groups) - 1] += outputs
+            room -= size
+    elif origin.index:
+        for key, outputs in weights.items():
+            groups.setdefault(origin.index.files[key.removeprefix(origin.prefix)], []).extend(
+                outputs
+            )
+    else:
+        return [[output for outputs in weights.values() for output in outputs]]
+    return [groups[key] for key in sorted(groups)]
+
+
+def _needs_index(origin: Origin, others: OtherFiles) -> bool:
+    """Without one, only the usual name tells the weights from other safetensors files."""
+    beside = (format_named(name) for name in others.copied if "/" not in name)
+    return origin.stem != STEM and SAFETENSORS in beside
+
+
+def _within(name: str, origin: Origin) -> str:
+    if not name.startswith(origin.prefix):
+        raise InvalidValueError(
+            f"a component's tensors stay in its folder, so their new names must start with "
+            f"{brief(origin.prefix)}; got {brief(name)}"
+        )
+    return name.removeprefix(origin.prefix)
+
+
+def _copy(source: Location, path: Path) -> None:
+    original = source.open()
+    with replacing(path) as copy:
+        for start in range(0, original.size, BLOCK_BYTES):
+            copy.write(
+                np.asarray(original.read(start, min(start + BLOCK_BYTES, original.size))).data
+            )
+        if original.size > BLOCK_BYTES:  # or one reply had all of it
+            original.check_unchanged()

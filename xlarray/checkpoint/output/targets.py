@@ -1,0 +1,106 @@
+"""The DST of `convert` and `merge`: one file, or a model folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin
+from xlarray.checkpoint.formats.files import names_a_file
+from xlarray.checkpoint.formats.folders.others import OtherFiles, weight_files
+from xlarray.checkpoint.jobs import check_replicas
+from xlarray.checkpoint.naming import naming, skipping, warn
+from xlarray.checkpoint.output.folder import Folder
+from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
+from xlarray.checkpoint.output.writer import Draft, writing
+from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.schemes import declare
+from xlarray.checkpoint.storage import PathLike, as_path
+from xlarray.checkpoint.storage.local import MappedFile
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief, integer
+
+_SIZE = re.compile(
+    r"\s*(\d{1,19}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?))?b?\s*", re.ASCII | re.IGNORECASE
+)
+
+
+class Target:
+    def __init__(self, path: PathLike, source: Origin, max_size: int | str | None) -> None:
+        self.path = as_path(path)
+        self._max_size = None if max_size is None else _as_size(max_size)
+        with naming(self.path):
+            is_file = self.path.is_file() or names_a_file(self.path.name)
+            self.is_folder = (
+                self.path.is_dir()
+                or os.fsdecode(path).endswith(("/", os.sep))
+                or (not is_file and bool(source.is_folder or max_size))
+            )
+            if max_size and not self.is_folder:
+                raise InvalidValueError("output that is cut by size needs the name of a folder")
+
+    def write(
+        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
+    ) -> None:
+        """The members are a model and its components. A file takes only those of a pipeline."""
+        if not self.is_folder:
+            return self._write_file(members, dry_run, progress)
+        folder = Folder(self.path)
+        for member in members:
+            # sentence-transformers reads a component's weights only from one file.
+            is_cut = not member.origin.prefix or members[0].origin.is_pipeline
+            folder.add_model(member, self._max_size if is_cut else None)
+        folder.write(dry_run, progress)
+
+    def _write_file(
+        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
+    ) -> None:
+        metadata: dict[str, str] = {}
+        for member in reversed(members):
+            if member.origin.prefix and member.quantization is not None:
+                raise InvalidValueError(
+                    f"{member.origin.location} is quantised, and a file cannot say so of one "
+                    f"component; convert it on its own, or to a folder"
+                )
+            metadata |= result_metadata(member, declare(member, in_config=False)[1])
+        weights = named_outputs(members).values()
+        tensors = {output.name: output.tensor for outputs in weights for output in outputs}
+        draft = Draft.plan(self.path, tensors, metadata)
+        _warn_of_other_weights(members)
+        if dry_run:
+            return check_replicas(tensors.values())
+        only_copy = self.path if self._replaces(members) else None
+        with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress)):
+            check_written(members, only_copy)
+
+    def _replaces(self, members: Sequence[Checkpoint]) -> bool:
+        files = (file for member in members for file in member.origin.files.values())
+        with naming(self.path):
+            return self.path.exists() and any(
+                isinstance(file, MappedFile) and file.is_at(self.path) for file in files
+            )
+
+
+def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
+    root, skipped = members[0].origin, []
+    for origin in (member.origin for member in members):
+        others = OtherFiles(origin)
+        skipped += [origin.prefix + name for name in others.left_out + weight_files(others.copied)]
+    if not root.is_pipeline:
+        skipped += [f"{name}/" for name in root.components]
+    if skipped:
+        reason = "a file takes only the model's own weights"
+        warn(f"{root.location}: {skipping(skipped, reason)}")
+
+
+def _as_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as 5GB or 512MiB."""
+    if isinstance(size, str):
+        if not (match := _SIZE.fullmatch(size)):
+            raise InvalidValueError(f"a size looks like 5GB, 512MiB or 1000000; got {brief(size)}")
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    return integer(size, "a file's largest size", 1)

@@ -1,0 +1,148 @@
+"""Filling files with tensors.
+
+Each tensor is read once, block by block, however many files or names it goes to. Each block is
+handed to every *sink* that holds part of it. So all ranks of a split are written side by side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from xlarray.checkpoint.formats.files import lay_out
+from xlarray.checkpoint.formats.files.base import Entry, FileLayout
+from xlarray.checkpoint.formats.folders.ranks import Cut
+from xlarray.checkpoint.jobs import Job, run_jobs
+from xlarray.checkpoint.naming import naming, naming_file
+from xlarray.checkpoint.output.files import OutputFile, start_file
+from xlarray.checkpoint.progress import Meter
+from xlarray.checkpoint.storage.atomic import replacing
+from xlarray.checkpoint.tensors.base import Tensor, Window, gather
+from xlarray.checkpoint.tensors.encoded import Encoder, Plane
+from xlarray.shape.boxes import Box
+from xlarray.shape.overlaps import Piece
+
+_MOST_OPEN_FILES = 256
+
+
+class Draft(NamedTuple):
+    """A file as planned. It holds each tensor whole, unless that has a cut."""
+
+    path: Path
+    layout: FileLayout
+    tensors: Mapping[str, Tensor]
+    cuts: Mapping[str, Cut]
+
+    @classmethod
+    def plan(
+        cls,
+        path: Path,
+        tensors: Mapping[str, Tensor],
+        metadata: object,
+        cuts: Mapping[str, Cut] | None = None,
+    ) -> Draft:
+        """Refuses whatever the format cannot hold."""
+        cuts = cuts or {}
+        shapes = {
+            name: tensor.shape_with(cuts[name].shard_dimensions) if name in cuts else tensor.shape
+            for name, tensor in tensors.items()
+        }
+        with naming(path):
+            return cls(path, lay_out(path.name, shapes, metadata), tensors, cuts)
+
+
+class Sink(NamedTuple):
+    """Where a piece of a tensor goes."""
+
+    file: OutputFile
+    entry: Entry
+    piece: Piece
+
+
+def most_open_files() -> int:
+    """How many drafts to write at a time. The process keeps half of its limit for itself."""
+    if sys.platform != "win32":
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
+            return max(1, min(limit // 2, _MOST_OPEN_FILES))
+    return _MOST_OPEN_FILES
+
+
+@contextlib.contextmanager
+def writing(
+    drafts: Mapping[Path, Draft], meter: Meter | None = None, *, cached: bool = False
+) -> Iterator[None]:
+    """Write each draft for the place that it is listed under. It appears there after the block."""
+    with contextlib.ExitStack() as stack:
+        sinks: dict[Tensor, list[Sink]] = defaultdict(list)
+        for place, draft in drafts.items():
+            file = stack.enter_context(_opened(place, draft, meter, cached))
+            for name, tensor in draft.tensors.items():
+                cut = draft.cuts.get(name) or Cut.whole(tensor.dimensions)
+                sinks[tensor] += [Sink(file, draft.layout.entries[name], p) for p in cut.pieces]
+        write_tensors(sinks)
+        yield
+
+
+@contextlib.contextmanager
+def _opened(place: Path, draft: Draft, meter: Meter | None, cached: bool) -> Iterator[OutputFile]:
+    with naming_file(draft.path), replacing(place) as file:
+        start_file(file, draft.layout)
+        yield OutputFile(file, draft.path, meter, cached=cached)
+        if draft.layout.rewrite:
+            file.seek(0)
+            contents = draft.layout.rewrite(file.read())
+            file.seek(0)
+            file.write(contents)
+            file.truncate()
+
+
+def write_tensors(sinks: Mapping[Tensor, Sequence[Sink]]) -> None:
+    jobs = []
+    planes: dict[Encoder, list[tuple[Plane, Sequence[Sink]]]] = {}
+    for tensor, own in sinks.items():
+        if not isinstance(tensor, Plane):
+            visit = functools.partial(_write_block, tensor, own)
+            jobs.append(Job([tensor], visit, region=_region(own)))
+            continue
+        if (encoder := tensor.encoder) not in planes:
+            visit = functools.partial(_write_planes, encoder, planes.setdefault(encoder, []))
+            jobs.append(Job([encoder.source], visit, granule=encoder.block))
+        planes[encoder].append((tensor, own))
+    run_jobs(jobs)
+
+
+def _region(sinks: Sequence[Sink]) -> Box:
+    """The least box around their pieces."""
+    if len(sinks) == 1:
+        return sinks[0].piece.box
+    starts = zip(*(sink.piece.box.start for sink in sinks), strict=True)
+    limits = zip(*(sink.piece.box.limit for sink in sinks), strict=True)
+    return Box.between(tuple(map(min, starts)), tuple(map(max, limits)))
+
+
+def _write_block(tensor: Tensor, sinks: Sequence[Sink], box: Box) -> None:
+    _hand_out(Window.dense(box, tensor.element_type, tensor.read(box)), sinks)
+
+
+def _write_planes(encoder: Encoder, planes: list[tuple[Plane, Sequence[Sink]]], box: Box) -> None:
+    blocks = encoder.encode(box)
+    for plane, sinks in planes:
+        _hand_out(blocks[plane.index], sinks)
+
+
+def _hand_out(block: Window, sinks: Sequence[Sink]) -> None:
+    # Threads start at different files, since the system lets only one write to a file at a time.
+    first = hash(block.box) % len(sinks)
+    for file, entry, piece in [*sinks[first:], *sinks[:first]]:
+        if (common := piece.box.intersection(block.box)) == block.box:
+            file.write(entry, piece.locate(common), block.buffer)
+        elif common is not None:
+            part = gather([block.within(common)], common, entry.shape.element_type)
+            file.write(entry, piece.locate(common), part)

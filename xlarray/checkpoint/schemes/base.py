@@ -1,0 +1,98 @@
+"""What a row of the table of schemes gives."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.tensors.base import Tensor, Window
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+
+SECTION = "quantization_config"  # in config.json or, for a file on its own, in its metadata
+
+Section: TypeAlias = Mapping[str, Any]
+
+
+class Options(NamedTuple):
+    """What the user chose. A scheme has a default for each."""
+
+    block: tuple[int, int] | None = None
+    scale_format: str | None = None
+
+
+class Quantized(Tensor):
+    """A weight that is stored as several *planes*, its codes first. Reading it gives its values.
+
+    Its methods take the weight's key, from which the keys of the planes follow.
+    """
+
+    element_type = PrimitiveType.F32
+
+    @abstractmethod
+    def planes(self, name: str) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def check_readable(self, key: str) -> None:
+        """Refuse if its values cannot be had. It can be copied and renamed all the same."""
+
+    @abstractmethod
+    def transposed(self, key: str) -> Quantized: ...
+
+    @property
+    @abstractmethod
+    def has_known_blocks(self) -> bool:
+        """If not, its planes can be cut only by rules of their own."""
+
+    @abstractmethod
+    def block_extents(self, key: str, axis: int) -> dict[str, int]:
+        """The planes besides the codes that a cut of this axis divides.
+
+        With each comes the number of the weight's indices that one of its own stands for.
+        """
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        """A scheme implements `read`, since it decodes straight to the type that is wanted."""
+        yield Window.dense(box, self.element_type, self.read(box))
+
+
+class Scheme(ABC):
+    """How quantised weights lie in a checkpoint's tensors, and how its config declares them."""
+
+    @abstractmethod
+    def may_be_in(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether it is worth looking for a config beside a file with these tensors."""
+
+    @abstractmethod
+    def find(
+        self, tensors: Mapping[str, Tensor], section: Section | None, options: Options
+    ) -> tuple[dict[str, Quantized], Section | None]:
+        """The weights by the keys of their codes, and the section as the options amend it."""
+
+    @abstractmethod
+    def check_options(self, checkpoint: Checkpoint, options: Options) -> None:
+        """Refuse options that contradict the weights that were found."""
+
+    @abstractmethod
+    def check_readable(self, checkpoint: Checkpoint) -> None:
+        """Refuse unless dequantising its weights would leave no codes behind."""
+
+    @abstractmethod
+    def is_codes(self, tensor: Tensor) -> bool:
+        """Whether it is quantised, given that the section says that some tensors are."""
+
+    @abstractmethod
+    def quantize(
+        self, checkpoint: Checkpoint, keys: Collection[str], options: Options
+    ) -> Checkpoint:
+        """With these weights quantised, and a section that says so."""
+
+    @abstractmethod
+    def renamed(self, section: Section, names: Mapping[str, str]) -> Section:
+        """The section after weights have got these new names."""
+
+    @abstractmethod
+    def final_section(self, checkpoint: Checkpoint) -> Section | None:
+        """One that is true of the weights after all steps."""

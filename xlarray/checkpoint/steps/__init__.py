@@ -1,0 +1,1 @@
+"""Functions from a checkpoint to a checkpoint. They check and plan, and read nothing."""

@@ -1,0 +1,163 @@
+"""Joining another tool's ranks, by the rules that the user says they were cut by."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from xlarray.checkpoint.checkpoint import CONFIG, Origin
+from xlarray.checkpoint.formats.folders.model import numbered_count
+from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin, shards_of
+from xlarray.checkpoint.jobs import check_replicas
+from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
+from xlarray.checkpoint.naming import naming, naming_tensor, warn
+from xlarray.checkpoint.schemes import recognise
+from xlarray.checkpoint.steps.cutting import assign, cut_along, plane_cuts
+from xlarray.checkpoint.steps.globs import Globs
+from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.storage.files import Location
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+_NEEDS_RULE = "; if it was cut, it needs a rule (--axis) that says how"
+
+
+class Ranks(NamedTuple):
+    folder: Location
+    files: list[Origin]  # in order
+    expected: int | None  # how many the user says there are
+
+
+def join_by_rules(ranks: Ranks, rules: list[Rule], only: Globs, exclude: Globs) -> Origin:
+    folder, files, expected = ranks
+    by_file = {file.location.name: file.tensors for file in files}
+    # A tensor that is left out need not fit together, so its first shard stands for it.
+    pairs = [pair for file in reversed(files) for pair in file.tensors.items()]
+    tensors = dict(sorted(dict(pairs).items()))
+    origin = replace(joined_origin(folder, files, tensors.copy()), has_other_files=True)
+    first = recognise(origin)
+    with naming(folder):
+        _check_numbering(list(by_file), expected)
+        shards = {}
+        for output in select(first, Selection.of(tensors, only, exclude)).all_outputs():
+            with naming_tensor(output.key):
+                shards[output.key] = shards_of(output.key, by_file)
+
+        cuts: dict[str, list[Cut]] = {}
+        chosen = {key: rule for key, rule in assign(first, rules).items() if key in shards}
+        _check_shared_heads(origin, chosen, shards)
+        for key, rule in chosen.items():
+            with naming_tensor(key):
+                axis, size, held = _ranges(origin, key, rule, list(shards[key].values()))
+                cuts[key] = _cuts(tensors[key].dimensions, axis, size, held)
+                cuts |= plane_cuts(first, key, chosen, axis, size, held)
+
+        for key, own in shards.items():
+            with naming_tensor(key):
+                if key in cuts:
+                    tensors[key] = Joiner(folder).join_cuts(key, own, cuts[key])
+                else:
+                    replicas = [Cut.whole(shard.dimensions) for shard in own.values()]
+                    tensors[key] = Joiner(folder, _NEEDS_RULE).join_cuts(key, own, replicas)
+    attention.warn_if_fused(chosen, {key: len(tensors[key].dimensions) for key in chosen})
+    return replace(origin, tensors=tensors)
+
+
+def _cuts(shard: tuple[int, ...], axis: int, size: int, held: Ranges) -> list[Cut]:
+    whole = *shard[:axis], size, *shard[axis + 1 :]
+    return [cut_along(axis, whole, ranges) for ranges in held]
+
+
+def _check_shared_heads(
+    source: Origin, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Tensor]]
+) -> None:
+    """Copies of a KV head fit end to end as well as different heads do, so the config must tell.
+
+    It may not describe every layer or tower, so only copies that agree are proof.
+    """
+    proven: dict[Rule, str] = {}
+    suspected: dict[Rule, str] = {}
+    for name, rule in rules.items():
+        parts = list(shards[name].values())
+        sizes = parts[0].dimensions
+        with naming_tensor(name):
+            axis, ways = axis_of(rule, sizes), len(parts)
+        right = attention.sharing_rule(source.config, name, sizes, axis, ways)
+        if not right or any(part.shape != parts[0].shape for part in parts):
+            continue
+        if rule.replicate and sum(rule.segments) == sum(right.segments):
+            continue
+        stacked = *sizes[:axis], sizes[axis] * ways, *sizes[axis + 1 :]
+        heads = attention.find_heads(source.config, name, stacked, rule)
+        fits_config = all(heads) and sum(rule.segments) in (0, stacked[axis])
+        # The shards of another tower's bias may agree by being all zeros.
+        if not (fits_config and len(sizes) == 1) and _replicas_agree(
+            source, name, right, shards[name]
+        ):
+            proven.setdefault(right, name)
+        elif not fits_config:
+            suspected.setdefault(right, name)
+    if not (found := proven or suspected):
+        return
+    name, options = next(iter(found.values())), " ".join(f"--axis {str(r)!r}" for r in found)
+    subject = f"by the KV heads in {CONFIG}, ranks share those of {brief(name)}"
+    fault, remedy = f"{brief(str(rules[name]))} does not say so", f"before other rules: {options}"
+    if proven:
+        raise InvalidValueError(f"{subject}, but {fault}; give this {remedy}")
+    warn(
+        f"{subject}, but {fault} and their values differ; if they should agree, give this {remedy}"
+    )
+
+
+def _replicas_agree(source: Origin, name: str, rule: Rule, shards: Mapping[str, Tensor]) -> bool:
+    parts = list(shards.values())
+    cuts = _cuts(parts[0].dimensions, *_ranges(source, name, rule, parts))
+    try:
+        check_replicas([Joiner(source.location).join_cuts(name, shards, cuts)])
+    except InvalidValueError:
+        return False
+    return True
+
+
+def _ranges(source: Origin, name: str, rule: Rule, shards: list[Tensor]) -> tuple[int, int, Ranges]:
+    """The axis, its whole size, and what each rank holds of it."""
+    axes = [axis_of(rule, shard.dimensions) for shard in shards]
+    if rule.segments:
+        size, ways = sum(rule.segments), len(shards)
+        heads = attention.find_heads(source.config, name, shards[0].dimensions, rule)
+        return axes[0], size, ranges_of(rule, size, ways, attention.granules(heads, ways))
+    if rule.replicate:
+        raise InvalidValueError("replicas hide its whole size; give that as the rule's one segment")
+    sizes = [shard.dimensions[axis] for shard, axis in zip(shards, axes, strict=True)]
+    edges = list(itertools.accumulate(sizes, initial=0))
+    return axes[0], edges[-1], [[range(*pair)] for pair in itertools.pairwise(edges)]
+
+
+def _check_numbering(names: list[str], ways: int | None) -> None:
+    """Nothing but the files' names can tell that a rank is missing."""
+    words = [re.split(r"([0-9]+)", name) for name in names]
+    varying = [at for at, column in enumerate(zip(*words, strict=False)) if len(set(column)) > 1]
+    expected = ways or numbered_count(names[0])
+    if len(names) > 1:
+        if len(varying) != 1 or varying[0] % 2 == 0 or len(set(map(len, words))) > 1:
+            raise InvalidValueError(
+                f"the names of ranks must differ in one number and nothing else; got {brief(names)}"
+            )
+        numbers = [int(word[varying[0]]) for word in words]
+        start = int(numbers[0] > 0 and numbers[-1] == expected)
+        for rank, number in enumerate(numbers, start):
+            if rank != number:
+                may_count_from_one = number == 1 and not expected
+                advice = (
+                    f"; if they count from 1, say --ways {len(names)}" if may_count_from_one else ""
+                )
+                raise InvalidValueError(
+                    f"rank {rank} is missing, before {names[rank - start]}{advice}"
+                )
+    if expected not in (None, len(names)):
+        raise InvalidValueError(
+            f"there should be {expected} ranks, but there are {len(names)}, up to {names[-1]}"
+        )

@@ -1,0 +1,38 @@
+"""Transposing matrices."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.naming import naming_tensor
+from xlarray.checkpoint.schemes.base import Quantized
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.derived import Transposed
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+
+def transpose(checkpoint: Checkpoint, matches: Mapping[str, str]) -> Checkpoint:
+    """`matches` has the glob that chose each key."""
+    if not matches:
+        return checkpoint
+    tensors: dict[str, Tensor] = {}
+    actions: dict[str, str] = {}
+    for key, tensor in checkpoint.tensors.items():
+        planes = tensor.planes(key)
+        if key not in matches:
+            if parted := next((plane for plane in planes if plane in matches), None):
+                raise InvalidValueError(f"{brief(parted)} is transposed only with its weight")
+            continue
+        if len(tensor.dimensions) != 2:
+            raise InvalidValueError(
+                f"{brief(matches[key])} matches {brief(key)}, which is {planes[key].shape}; "
+                f"only matrices can be transposed"
+            )
+        with naming_tensor(key):
+            tensors[key] = (
+                tensor.transposed(key) if isinstance(tensor, Quantized) else Transposed(tensor)
+            )
+        actions |= dict.fromkeys(planes, "transpose")
+    is_rearranged = checkpoint.is_rearranged or bool(tensors)
+    return replace(checkpoint.changed(tensors, actions), is_rearranged=is_rearranged)

@@ -1,0 +1,161 @@
+"""What formats see of storage: a location, which may be a folder, and a file's ranges of bytes."""
+
+from __future__ import annotations
+
+import enum
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from xlarray.engine.buffers import Buffer
+from xlarray.errors import InvalidValueError
+
+MAX_HEADER_BYTES = 100_000_000
+# Of anything that takes more room in memory than in its file.
+MAX_EXPANDED_BYTES = 16 << 30
+
+
+class File(ABC):
+    """Bytes that any thread may read. Pickled, it is a reference that another process can open."""
+
+    label: str  # for messages
+    size: int
+    is_remote = False
+    is_compressed = False  # then every read starts at the first byte
+
+    @property
+    def whole(self) -> File:
+        """The file that it is a part of, or itself."""
+        return self
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Buffer:
+        """A range within the file. It takes memory only as long as the buffer lives."""
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        """A copy of a header. It ends early if the file does."""
+        stop = min(stop, self.size)
+        return np.asarray(self.read(start, stop)).tobytes() if start < stop else b""
+
+    def shared(self, start: int, stop: int) -> Buffer | None:
+        """A range for the user to keep, if that costs neither time nor memory."""
+        return None
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Refuse if the file was modified since it was opened."""
+
+
+class Slice(File):
+    """A range of a file, as a file."""
+
+    def __init__(self, whole: File, start: int, size: int) -> None:
+        if start + size > whole.size:
+            raise cut_short(start + size, whole.size)
+        self.label, self.size = whole.label, size
+        self.is_remote, self.is_compressed = whole.is_remote, whole.is_compressed
+        self._whole, self._start = whole, start
+
+    @property
+    def whole(self) -> File:
+        return self._whole.whole
+
+    def read(self, start: int, stop: int) -> Buffer:
+        return self._whole.read(self._start + start, self._start + stop)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        return self._whole.read_bytes(self._start + start, self._start + min(stop, self.size))
+
+    def shared(self, start: int, stop: int) -> Buffer | None:
+        return self._whole.shared(self._start + start, self._start + stop)
+
+
+class Cursor:
+    """A file as the object that libraries parse headers from."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._file.size - self._position
+        size = left if size < 0 else min(size, left)
+        check_size(size, MAX_HEADER_BYTES, "the header")
+        data = self._file.read_bytes(self._position, self._position + size)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        if bases[whence] + offset < 0:
+            raise OSError("a position before the start of the file")
+        self._position = bases[whence] + offset
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+class Kind(enum.Enum):
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    LINKED_FOLDER = enum.auto()
+    OTHER = enum.auto()  # such as a broken link
+
+
+class Location(ABC):
+    """A path or a URL. Its `str` is for messages, and holds no credentials."""
+
+    is_remote = False
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> Location: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Location: ...
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def list(self) -> Mapping[str, Kind]:
+        """What a folder holds, by name."""
+
+    @abstractmethod
+    def open(self) -> File: ...
+
+    @abstractmethod
+    def tensorstore_spec(self) -> dict[str, Any]:
+        """This folder as a key-value store of tensorstore, which does its own reading."""
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name that a file gives stays within that file's folder."""
+    # Windows has the most ways to name another place: drives, and both slashes.
+    return name not in ("", "..") and PureWindowsPath(name).name == name and name.isprintable()
+
+
+def check_size(size: int, limit: int, subject: str) -> None:
+    if size > limit:
+        raise InvalidValueError(f"{subject} would take {size:,} bytes, and the limit is {limit:,}")
+
+
+def cut_short(needed: int, file_size: int) -> InvalidValueError:
+    return InvalidValueError(f"the file is cut short: it has {file_size:,} of {needed:,} bytes")
+
+
+def check_fetched(start: bytes) -> None:
+    if start.removeprefix(b"\xef\xbb\xbf").startswith(b"version "):
+        raise InvalidValueError(
+            "this is a Git LFS pointer; fetch the file that it stands for with `git lfs pull`"
+        )

@@ -1,0 +1,123 @@
+"""Files and folders on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xlarray.checkpoint.naming import naming_file
+from xlarray.checkpoint.storage.files import File, Kind, Location
+from xlarray.checkpoint.storage.mapping import Mapping
+from xlarray.engine.buffers import Buffer
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import printable
+
+
+@dataclass(frozen=True)
+class LocalPath(Location):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> LocalPath:
+        return LocalPath(self.path.parent)
+
+    def __truediv__(self, name: str) -> LocalPath:
+        return LocalPath(self.path / name)
+
+    def is_folder(self) -> bool:
+        with naming_file(self):
+            return self.path.is_dir()
+
+    def exists(self) -> bool:
+        with naming_file(self):
+            return self.path.exists()
+
+    def list(self) -> dict[str, Kind]:
+        with naming_file(self), os.scandir(self.path) as entries:
+            return {entry.name: _kind(entry) for entry in entries}
+
+    def open(self) -> MappedFile:
+        return MappedFile(self.path)
+
+    def tensorstore_spec(self) -> dict[str, Any]:
+        return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
+
+
+def _kind(entry: os.DirEntry[str]) -> Kind:
+    with contextlib.suppress(OSError):  # a link to itself
+        if entry.is_dir():
+            return Kind.LINKED_FOLDER if entry.is_symlink() else Kind.FOLDER
+        if entry.is_file():
+            return Kind.FILE
+    return Kind.OTHER
+
+
+class MappedFile(File):
+    """It stays readable if it is deleted or replaced. Another process maps it on first use."""
+
+    def __init__(self, path: Path) -> None:
+        self.label = printable(str(path))
+        with naming_file(path):
+            self._path = path.absolute()
+        with self._opened() as (descriptor, self._status):
+            self.size = self._status.st_size
+            self._mapping: Mapping | None = Mapping(descriptor, self.size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapping": None}
+
+    def read(self, start: int, stop: int) -> Buffer:
+        return self._mapped().lend(start, stop)
+
+    def shared(self, start: int, stop: int) -> Buffer:
+        return self._mapped().share(start, stop)
+
+    def is_at(self, path: Path) -> bool:
+        return os.path.samestat(self._status, path.stat())
+
+    def check_unchanged(self) -> None:
+        with contextlib.suppress(OSError):
+            status = self._path.stat()
+            if os.path.samestat(status, self._status) and self._differs(status):
+                raise InvalidValueError(f"{self.label}: the file changed while it was being read")
+
+    def _mapped(self) -> Mapping:
+        if self._mapping is None:
+            with self._opened() as (descriptor, status):
+                if self._differs(status):
+                    raise InvalidValueError(
+                        f"{self.label}: this is not the file whose header was read"
+                    )
+                self._mapping = Mapping(descriptor, self.size)
+        return self._mapping
+
+    def _differs(self, status: os.stat_result) -> bool:
+        return (status.st_size, status.st_mtime_ns) != (self.size, self._status.st_mtime_ns)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[int, os.stat_result]]:
+        with naming_file(self.label):
+            check_regular(self._path.stat())
+            with self._path.open("rb", buffering=0) as file:
+                yield file.fileno(), os.fstat(file.fileno())
+
+
+def check_regular(status: os.stat_result) -> None:
+    """Pipes and devices can be neither mapped nor replaced, and opening one may block."""
+    if stat.S_ISDIR(status.st_mode):
+        raise OSError(errno.EISDIR, "this is a folder, not a file")
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "this is not a regular file")
