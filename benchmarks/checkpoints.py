@@ -151,7 +151,7 @@ class BesideTorch:
     track_over_torch.unit = "ratio"
 
 
-class OwnMemory:
+class PeakMemory:
     params = list(JOBS), [GIGABYTES, 10 * GIGABYTES]
     param_names = "job", "gigabytes"
     timeout = 1800
@@ -164,10 +164,10 @@ class OwnMemory:
     def teardown(self, job, gigabytes):
         self.trial.close()
 
-    def track_own_memory(self, job, gigabytes):
-        return self.trial.ours().own_bytes
+    def track_peak_memory(self, job, gigabytes):
+        return self.trial.ours().peak_bytes
 
-    track_own_memory.unit = "bytes"
+    track_peak_memory.unit = "bytes"
 
 
 HEADINGS = (
@@ -176,7 +176,7 @@ HEADINGS = (
     "xlarray",
     "torch script",
     "speed-up",
-    "own memory",
+    "memory",
     "at 10x the size",
     "the script's",
 )
@@ -192,7 +192,7 @@ def row(job, gigabytes):
         f"{size / 1e9:.1f} GB",
         *(f"{run.seconds:.2f} s" for run in (ours, theirs)),
         f"{theirs.seconds / ours.seconds:.1f}x",
-        *(f"{run.own_bytes / 1e6:,.0f} MB" for run in (ours, larger, theirs)),
+        *(f"{run.peak_bytes / 1e6:,.0f} MB" for run in (ours, larger, theirs)),
     )
 
 

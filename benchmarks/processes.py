@@ -19,7 +19,7 @@ COMMAND = sys.executable, "-c", "from xlarray.cli import main; main()"
 
 class Run(NamedTuple):
     seconds: float
-    own_bytes: int  # the peak of anonymous memory, which leaves out pages of mapped files
+    peak_bytes: int  # resident, with the pages of mapped files, as `time -v` reports
 
 
 def run_measured(command, environment=None):
@@ -28,7 +28,7 @@ def run_measured(command, environment=None):
     with subprocess.Popen(command, env=environment) as process:
         while process.poll() is None:
             for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-                if line.startswith("RssAnon:"):
+                if line.startswith("VmHWM:"):
                     peak = max(peak, int(line.split()[1]) * 1024)
             time.sleep(0.005)
     if process.returncode:
@@ -69,8 +69,10 @@ class ConvertFile:
     def teardown(self, mebibytes):
         self.folder.cleanup()
 
-    def track_own_memory(self, mebibytes):
+    def track_peak_memory(self, mebibytes):
         command = [*COMMAND, "convert", self.path, self.path, "--type", "bf16", "--transpose", "w"]
-        return run_measured(command, os.environ | {"XLARRAY_CACHE_DIR": self.folder.name}).own_bytes
+        return run_measured(
+            command, os.environ | {"XLARRAY_CACHE_DIR": self.folder.name}
+        ).peak_bytes
 
-    track_own_memory.unit = "bytes"
+    track_peak_memory.unit = "bytes"

@@ -138,3 +138,38 @@ def mutations(rng, original, alphabet, count=1500):
             at, removed, added = rng.integers([len(data), 2, 2])
             data[at : at + removed] = [alphabet[rng.integers(len(alphabet))]] * added
         yield bytes(data)
+
+
+def survives_mutations(rng, source, file, count=1500):
+    """Read a checkpoint, one of whose files is damaged in many ways, in a process with 2 GB.
+
+    Each time it must give tensors or refuse with an `xl.Error`, and some of each must happen.
+    """
+    code = f"""
+        import pathlib, resource, sys, warnings
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        from support import mutations
+        from xlarray import checkpoint
+
+        warnings.simplefilter("ignore")
+        file, rng, refused = pathlib.Path({file!r}), np.random.default_rng({rng.integers(2**32)}), 0
+        original = file.read_bytes()
+        checkpoint.inspect({source!r}, hashes=True)
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        alphabet = bytes(range(256)) + original[:256] + bytes([0, 1, 2, 127, 128, 255]) * 20
+        for number, data in enumerate(mutations(rng, original, alphabet, {count})):
+            if number % 2:  # most formats refuse any change of length at once
+                data = bytearray(original)
+                data[rng.integers(len(data))] = alphabet[rng.integers(len(alphabet))]
+            file.unlink()
+            file.write_bytes(data)
+            try:
+                tensors = checkpoint.inspect({source!r}).tensors
+                if sum(tensor.byte_size for tensor in tensors) < 1 << 24:
+                    dict(xl.load({source!r}))
+            except xl.Error as error:
+                assert not isinstance(error, MemoryError), error
+                refused += 1
+        print(refused)
+    """
+    assert 0 < int(run_python(code)) < count

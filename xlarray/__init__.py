@@ -1,53 +1,71 @@
 """XLA's data model in Python, on kernels that move tensors at the speed of memory."""
 
-from xlarray.checkpoint.commands.load import load
-from xlarray.checkpoint.commands.save import save
-from xlarray.engine.buffers import set_pool_limit
-from xlarray.engine.threads import set_num_threads
-from xlarray.errors import Error
-from xlarray.literal.literal import Literal, asliteral, concatenate
-from xlarray.literal.quantization import dequantize, quantize
-from xlarray.runtime.array import Array, CopySemantics, device_put
-from xlarray.runtime.client import Client
-from xlarray.runtime.concrete import ConcreteSharding
-from xlarray.runtime.devices import Device, Memory
-from xlarray.runtime.mesh import Mesh
-from xlarray.runtime.plans import ReshardPlan, plan_reshard
-from xlarray.runtime.shardings import GspmdSharding, NamedSharding, Sharding, SingleDeviceSharding
-from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.hlo_sharding import HloSharding
-from xlarray.shape.layout import Layout
-from xlarray.shape.program_shape import ProgramShape
-from xlarray.shape.shape import Shape
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Array",
-    "Client",
-    "ConcreteSharding",
-    "CopySemantics",
-    "Device",
-    "Error",
-    "GspmdSharding",
-    "HloSharding",
-    "Layout",
-    "Literal",
-    "Memory",
-    "Mesh",
-    "NamedSharding",
-    "PrimitiveType",
-    "ProgramShape",
-    "ReshardPlan",
-    "Shape",
-    "Sharding",
-    "SingleDeviceSharding",
-    "asliteral",
-    "concatenate",
-    "dequantize",
-    "device_put",
-    "load",
-    "plan_reshard",
-    "quantize",
-    "save",
-    "set_num_threads",
-    "set_pool_limit",
-]
+from xlarray.lazy import lazy_names
+
+_MODULES = {
+    "Array": "runtime.array",
+    "Client": "runtime.client",
+    "ConcreteSharding": "runtime.concrete",
+    "CopySemantics": "runtime.array",
+    "Device": "runtime.devices",
+    "Error": "errors",
+    "GspmdSharding": "runtime.shardings",
+    "HloSharding": "shape.hlo_sharding",
+    "Layout": "shape.layout",
+    "Literal": "literal.literal",
+    "Memory": "runtime.devices",
+    "Mesh": "runtime.mesh",
+    "NamedSharding": "runtime.shardings",
+    "PrimitiveType": "shape.element_types",
+    "ProgramShape": "shape.program_shape",
+    "ReshardPlan": "runtime.plans",
+    "Shape": "shape.shape",
+    "Sharding": "runtime.shardings",
+    "SingleDeviceSharding": "runtime.shardings",
+    "asliteral": "literal.literal",
+    "concatenate": "literal.literal",
+    "dequantize": "literal.quantization",
+    "device_put": "runtime.array",
+    "load": "checkpoint.commands.load",
+    "plan_reshard": "runtime.plans",
+    "quantize": "literal.quantization",
+    "save": "checkpoint.commands.save",
+    "set_num_threads": "engine.threads",
+    "set_pool_limit": "engine.buffers",
+}
+__all__ = list(_MODULES)
+
+if TYPE_CHECKING:
+    from xlarray.checkpoint.commands.load import load as load
+    from xlarray.checkpoint.commands.save import save as save
+    from xlarray.engine.buffers import set_pool_limit as set_pool_limit
+    from xlarray.engine.threads import set_num_threads as set_num_threads
+    from xlarray.errors import Error as Error
+    from xlarray.literal.literal import Literal as Literal
+    from xlarray.literal.literal import asliteral as asliteral
+    from xlarray.literal.literal import concatenate as concatenate
+    from xlarray.literal.quantization import dequantize as dequantize
+    from xlarray.literal.quantization import quantize as quantize
+    from xlarray.runtime.array import Array as Array
+    from xlarray.runtime.array import CopySemantics as CopySemantics
+    from xlarray.runtime.array import device_put as device_put
+    from xlarray.runtime.client import Client as Client
+    from xlarray.runtime.concrete import ConcreteSharding as ConcreteSharding
+    from xlarray.runtime.devices import Device as Device
+    from xlarray.runtime.devices import Memory as Memory
+    from xlarray.runtime.mesh import Mesh as Mesh
+    from xlarray.runtime.plans import ReshardPlan as ReshardPlan
+    from xlarray.runtime.plans import plan_reshard as plan_reshard
+    from xlarray.runtime.shardings import GspmdSharding as GspmdSharding
+    from xlarray.runtime.shardings import NamedSharding as NamedSharding
+    from xlarray.runtime.shardings import Sharding as Sharding
+    from xlarray.runtime.shardings import SingleDeviceSharding as SingleDeviceSharding
+    from xlarray.shape.element_types import PrimitiveType as PrimitiveType
+    from xlarray.shape.hlo_sharding import HloSharding as HloSharding
+    from xlarray.shape.layout import Layout as Layout
+    from xlarray.shape.program_shape import ProgramShape as ProgramShape
+    from xlarray.shape.shape import Shape as Shape
+else:
+    __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -31,7 +31,7 @@ jobs:
       # asv draws one line for each host name, and every runner has a new one.
       - run: sudo hostname github
       # The checkpoint benchmarks need more disk than a hosted runner has.
-      - run: make dashboard BENCH='^(?!checkpoints)'
+      - run: make dashboard BENCH='^(?!checkpoints|sources)'
       - name: Keep the results
         working-directory: .asv/results
         run: |

@@ -135,7 +135,7 @@ DAMAGED = {
     "cut short": file_bytes({"w": entry()}, bytes(3)),
     "follow the last": file_bytes({"w": entry()}, bytes(5)),
     "Git LFS": b"version 1\noid sha256:0\nsize 5\n",
-    "ZIP": b"PK\x03\x04\0\0\x08\x08",
+    "start of a ZIP": b"PK\x03\x04\0\0\x08\x08",
     "limit": b"\xff" * 20,
     "not valid JSON": file_bytes(b"{\xff}"),
     "JSON": file_bytes(b"[" * 200_000),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,8 @@ def test_weights_keep_the_name_that_their_library_looks_for():
 def test_an_adapter_keeps_its_name_through_splits(max_size):
     os.rename("model/model.safetensors", "model/adapter_model.safetensors")
     Path("model/adapter_model.bin").write_text("stale")
-    checkpoint.convert("model", "source", max_size=max_size)
+    with pytest.warns(RuntimeWarning, match="left out 'adapter_model.bin'"):
+        checkpoint.convert("model", "source", max_size=max_size)
     checkpoint.split("source", "two", ways=2, rules="head=0")
     checkpoint.split("two", "four", ways=4)
     checkpoint.merge("four", "merged")
@@ -64,6 +66,7 @@ def test_an_adapter_keeps_its_name_through_splits(max_size):
     assert contents("converted") == contents("source")
 
 
+@pytest.mark.filterwarnings("ignore:.*(came along|skipped)")
 def test_an_adapter_beside_its_model_comes_along():
     for name in "adapter_model.safetensors", "adapter_model.bin":
         write(Path("model", name), {"lora": numbered(1)})
@@ -72,6 +75,7 @@ def test_an_adapter_beside_its_model_comes_along():
     assert contents("out").keys() == contents("model").keys()
 
 
+@pytest.mark.filterwarnings("ignore:.*(came along|skipped)")
 def test_merged_weights_can_be_told_from_other_tensors():
     os.rename("model/model.safetensors", "model/unet.safetensors")
     checkpoint.convert("model", "cut", max_size=200)
@@ -107,8 +111,13 @@ def test_other_files_come_along_but_stale_weights_do_not():
     for name in "config.json", "model.safetensors":  # as in Hugging Face's cache
         Path("model", name).rename(name)
         Path("model", name).symlink_to(f"../{name}")
-    checkpoint.split("model", "ranks", ways=2, rules="head=0")
-    checkpoint.merge("ranks", "out")
+    with pytest.warns(RuntimeWarning) as caught:
+        checkpoint.split("model", "ranks", ways=2, rules="head=0")
+    left_out, copied = (re.findall(r"'([^' ]+)'", str(warning.message)) for warning in caught)
+    assert sorted(left_out) == sorted(n for n in stale.split() if n[0] != "." and "index" not in n)
+    assert copied == wanted[2:]
+    with pytest.warns(RuntimeWarning, match="came along unchanged"):
+        checkpoint.merge("ranks", "out")
     found, original = contents("out"), contents("model")
     assert found == {name: original[name] for name in [*wanted, "config.json"]} | {
         "model.safetensors": found["model.safetensors"]
@@ -141,20 +150,22 @@ def test_json_as_editors_save_it(encoding):
         ({"head": ".."}, "none outside it"),
         ({"head": "a\0b"}, "none outside it"),
         ({"head": "gone.safetensors"}, "gone.safetensors: No such file"),
-        ({"tail": "model.safetensors"}, "'tail' should be in model.safetensors"),
+        ({"tail": "part.safetensors"}, "'tail' should be in part.safetensors"),
         ({"head": 1}, "must map tensors to files"),
         (None, "must map tensors to files"),
     ],
 )
 def test_an_index_that_is_wrong(files, message):
     write(OUT, TENSORS)
+    os.rename("model/model.safetensors", "model/part.safetensors")
     Path("model", INDEX).write_text(json.dumps({"weight_map": files}))
     with pytest.raises(xl.Error, match=message):
         xl.load("model")
 
 
 def test_what_an_index_forgot_is_kept():
-    Path("model", INDEX).write_text(json.dumps({"weight_map": {"head": "model.safetensors"}}))
+    os.rename("model/model.safetensors", "model/part.safetensors")
+    Path("model", INDEX).write_text(json.dumps({"weight_map": {"head": "part.safetensors"}}))
     assert list(xl.load("model")) == sorted(TENSORS)
 
 

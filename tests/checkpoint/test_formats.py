@@ -1,4 +1,4 @@
-""".npy against NumPy, LiteralProto files, and what is never read."""
+""".npy and .npz against NumPy, LiteralProto files, and what is never read."""
 
 import io
 import os
@@ -11,6 +11,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
+from xlarray.checkpoint import jobs
 
 from support import assert_same, dtype_of, mutations, random_array
 
@@ -65,13 +66,13 @@ def archive():
 
 POINTER = b"version 1\r\noid sha256:0\r\nsize 5\r\n"
 UNREAD = {
-    "a.pt": (archive(), "never unpickles"),
-    "b.bin": (pickle.dumps(Marker(), 2), "never unpickles"),
-    "c.pth": (pickle.dumps(Marker(), 0), "never unpickles"),
+    "a.pt": (archive(), "holds no tensor"),
+    "b.bin": (pickle.dumps(Marker(), 2), "a pickle, but not one that torch.save wrote"),
+    "c.pth": (pickle.dumps(Marker(), 0), "neither safetensors nor"),
     "d.safetensors": (pickle.dumps(Marker()), "a pickle"),
     "e.npy": (npy_bytes(np.array([Marker()])), "never unpickles"),
-    "f.npz": (archive(), "unzip it"),
-    "g.safetensors": (npy_bytes(np.ones(3)), "must end in .npy"),
+    "f.npz": (archive()[:-30], "may be cut short"),
+    "g.safetensors": (b"\n<!DOCTYPE html>", "a web page"),
     "h.safetensors": (b"GGUF\3\0\0\0\0", "GGUF"),
     "i.npy": (POINTER, "Git LFS pointer"),
     "j.bin": (b"\xef\xbb\xbf" + POINTER, "Git LFS pointer"),
@@ -94,10 +95,53 @@ def test_what_cannot_be_read_is_named(name):
     assert os.listdir() == [name]
 
 
-def test_a_folder_of_pickles_is_named():
-    Path("pytorch_model.bin").write_bytes(archive())
-    with pytest.raises(xl.Error, match=r"only pytorch_model\.bin; xlarray never unpickles"):
-        xl.load(".")
+def test_a_file_is_known_by_its_content():
+    x = np.arange(3.0)
+    xl.save("a.safetensors", {"x": x})
+    np.savez("a.npz", x=x)
+    np.save("x.npy", x)
+    for name in "a.safetensors", "a.npz", "x.npy":
+        for other in "x", "x.bin", "x.safetensors", "x.npy":
+            Path("in").mkdir(exist_ok=True)
+            Path("in", other).write_bytes(Path(name).read_bytes())
+            assert_same(xl.load(Path("in", other))["x"], x)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz(rng, monkeypatch, save):
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 500)
+    x = random_array(rng, "f32", (30, 50))
+    arrays = {"a/b": x, "turned": x.T, "none": x[:0], "one": np.array(True)}
+    arrays["complex"] = random_array(rng, "c64", (40, 3))
+    swapped = {f"big {name}": x.astype(x.dtype.newbyteorder()) for name, x in arrays.items()}
+    save("in.npz", **arrays, **swapped)
+    checkpoint.split("in.npz", "ranks", ways=2, rules="*turned=1")
+    for source in "in.npz", "ranks":
+        found = xl.load(source)
+        assert len(found) == 2 * len(arrays)
+        for name, literal in found.items():
+            assert_same(literal, arrays[name.removeprefix("big ")])
+
+
+def test_what_an_npz_holds_besides_numbers_is_named():
+    np.savez("in.npz", w=np.ones(2), text=np.array(["a"]), code=np.array([Marker()]))
+    with pytest.warns(RuntimeWarning, match="skipped 'code.npy', 'text.npy'"):
+        assert list(xl.load("in.npz")) == ["w"]
+    assert os.listdir() == ["in.npz"]
+
+
+def test_a_compressed_member_is_checked(rng):
+    np.savez_compressed("in.npz", w=rng.integers(0, 256, 5000, np.uint8))
+    data = bytearray(Path("in.npz").read_bytes())
+    directory = data.rindex(b"PK\1\2")
+    Path("in.npz").write_bytes(data[:3000] + bytes([data[3000] ^ 1]) + data[3001:])
+    with pytest.raises(xl.Error, match=r"in\.npz: 'w\.npy' is damaged"):
+        checkpoint.convert("in.npz", "out")
+    data[directory + 24 : directory + 28] = (2**31).to_bytes(4, "little")
+    Path("in.npz").write_bytes(data)
+    with pytest.raises(xl.Error, match="would take 2,147,483,648 bytes, and the limit is"):
+        xl.load("in.npz")
+    assert os.listdir() == ["in.npz"]
 
 
 @pytest.mark.filterwarnings("ignore")  # NumPy's parser warns of old spellings

@@ -12,7 +12,9 @@ from xlarray.checkpoint import jobs
 from xlarray.checkpoint.commands import load_sharded, save_sharded
 from xlarray.runtime.dask_backend import DaskBackend
 
+from servers import serving
 from support import random_array
+from torch_files import save_torch
 
 SPECS = [("x", "y"), (None, ("y", "x")), (("x", "y"),), ("y",), ()]
 
@@ -104,18 +106,34 @@ def test_replicas_that_disagree_are_named(on, tmp_path):
         checkpoint.load_sharded(tmp_path / "ranks", on("x"))
 
 
-def test_a_file_that_changes_meanwhile_is_refused(on, tmp_path, monkeypatch):
+def test_a_file_that_is_replaced_meanwhile_is_not_mixed_in(client, on, tmp_path, monkeypatch):
+    """Threads share the caller's mapping of the old file, and workers refuse the new one."""
     xl.save(path := tmp_path / "a.safetensors", {"w": np.ones(4)})
-    locate = sharded_loading._locate
+    open_members = load_sharded.open_members
 
-    def locate_then_replace(file):
-        found = locate(file)
-        xl.save(path, {"w": np.ones(2)})
+    def open_then_replace(source):
+        found = open_members(source)
+        xl.save(path, {"w": np.zeros(2)})
         return found
 
-    monkeypatch.setattr(sharded_loading, "_locate", locate_then_replace)
-    with pytest.raises(xl.Error, match=r"on device \d: this is not the file"):
-        checkpoint.load_sharded(path, on("x"))
+    monkeypatch.setattr(load_sharded, "open_members", open_then_replace)
+    if isinstance(client._scheduler.backend, DaskBackend):
+        with pytest.raises(xl.Error, match=r"on device \d: .*this is not the file"):
+            checkpoint.load_sharded(path, on("x"))
+    else:
+        assert_holds(checkpoint.load_sharded(path, on("x")), {"w": np.ones(4)})
+
+
+def test_devices_read_every_format(on, rng, tmp_path, small_bands):
+    values = {"w": random_array(rng, "f32", (9, 7))}
+    np.save(tmp_path / "w.npy", values["w"].astype(">f4"))
+    np.savez_compressed(tmp_path / "a.npz", w=np.asfortranarray(values["w"]))
+    for legacy in False, True:
+        save_torch(tmp_path / f"{legacy}.pt", values, legacy=legacy)
+    with serving(tmp_path) as server:
+        for name in "w.npy", "a.npz", "False.pt", "True.pt":
+            for source in tmp_path / name, f"{server.url}/{name}":
+                assert_holds(checkpoint.load_sharded(source, on("x", "y")), values)
 
 
 def test_a_failed_load_keeps_no_memory(open_client, tmp_path):
@@ -144,9 +162,9 @@ def test_a_failed_save_leaves_nothing(client, tmp_path, split):
     assert not list(tmp_path.iterdir())
 
 
-def test_only_safetensors(client, tmp_path):
-    np.save(path := tmp_path / "a.npy", np.ones(4))
-    with pytest.raises(xl.Error, match="only safetensors"):
+def test_formats_that_devices_cannot_read_or_write(client, tmp_path):
+    xl.save(path := tmp_path / "a.pb", np.ones(4))
+    with pytest.raises(xl.Error, match="devices cannot read a proto"):
         checkpoint.load_sharded(path, client.devices[0])
     with pytest.raises(xl.Error, match=r"must end in \.safetensors"):
         checkpoint.save_sharded(path, {"a": xl.device_put(np.ones(4), client.devices[0])})

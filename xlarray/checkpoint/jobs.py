@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 from xlarray.checkpoint.storage.files import File
 from xlarray.checkpoint.tensors.base import Access, Tensor, common_granule
 from xlarray.checkpoint.tensors.joined import Joined
+from xlarray.checkpoint.tensors.strided import WINDOW_BYTES
 from xlarray.engine import threads
 from xlarray.engine.blocks import row_major_order
 from xlarray.engine.grids import block_grid
@@ -29,9 +30,12 @@ Result = TypeVar("Result")
 
 # Large enough to hide Python's share of a block, or the wait for a reply.
 BLOCK_BYTES = 8 << 20
-# A block that is not whole rows is written in runs, and a larger one makes those longer.
-_SCATTERED_BLOCKS = 4
-_BYTES_IN_FLIGHT = 192 << 20
+# A block that is not whole rows is written in runs, so it grows by this factor to lengthen them.
+_SCATTERED_LOCAL, _SCATTERED_REMOTE = 8, 2
+# A job of less than this part of a block is mostly Python, and threads would only take turns.
+_SMALL_FRACTION = 64
+_BYTES_IN_FLIGHT = 240 << 20
+_COMPRESSED_BYTES_IN_FLIGHT = 1 << 30  # chunks are often large, and inflating one is slow
 # Threads that wait for a server need no core of their own.
 _CONNECTIONS = 8
 
@@ -140,18 +144,38 @@ def _plan(job: Job) -> _Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budget: int) -> _Plan:
-    order, size = access.minor_to_major, access.element_bytes
     pairs = zip(access.granule, dimensions, strict=True)
     granule = tuple(min(extent, max(length, 1)) for extent, length in pairs)
-    stored = View.dense(BYTE, dimensions, order)
+    order, rows = access.minor_to_major, row_major_order(len(dimensions))
+    if access.is_remote and not access.is_compressed:
+        granule = _without_gaps(granule, dimensions, order)
+    stored, size = View.dense(BYTE, dimensions, order), access.element_bytes
     grid = block_grid(stored, order, budget // size, granule)
-    rows = View.dense(BYTE, dimensions, row_major_order(len(dimensions)))
-    if not rows._replace(dimensions=grid.extents).is_dense(row_major_order(len(dimensions))):
-        grid = block_grid(stored, order, _SCATTERED_BLOCKS * budget // size, granule)
+    if not View.dense(BYTE, dimensions, rows)._replace(dimensions=grid.extents).is_dense(rows):
+        growth = _SCATTERED_REMOTE if access.is_remote else _SCATTERED_LOCAL
+        grid = block_grid(stored, order, growth * budget // size, granule)
 
-    # A thread holds each input as stored and as converted, and a reply twice while it arrives.
-    copies = 3 if access.is_remote or access.is_compressed else 2
-    held = copies * inputs * max(math.prod(grid.extents) * size, budget)
-    most = max(_BYTES_IN_FLIGHT // held, 1)
-    most = min(most, _CONNECTIONS) if access.is_remote else most
-    return _Plan(grid, most, access.is_remote, math.prod(dimensions) * size * inputs)
+    block = max(math.prod(grid.extents) * size, budget)
+    # Beside its converted block, a thread holds a mapped window, or else the stored block twice.
+    stored_bytes = (
+        2 * block if access.is_remote or access.is_compressed else min(block, WINDOW_BYTES)
+    )
+    in_flight = _COMPRESSED_BYTES_IN_FLIGHT if access.is_compressed else _BYTES_IN_FLIGHT
+    most = max(in_flight // (inputs * (block + stored_bytes)), 1)
+    byte_size = math.prod(dimensions) * size * inputs
+    if access.is_remote:
+        most = min(most, _CONNECTIONS)
+    elif byte_size < budget // _SMALL_FRACTION:
+        most = 1
+    return _Plan(grid, most, access.is_remote, byte_size)
+
+
+def _without_gaps(
+    granule: tuple[int, ...], dimensions: tuple[int, ...], minor_to_major: tuple[int, ...]
+) -> tuple[int, ...]:
+    """One range of a file. With gaps, the granules beside it would fetch the same bytes again."""
+    last = max((at for at, axis in enumerate(minor_to_major) if granule[axis] > 1), default=0)
+    whole = minor_to_major[:last]
+    return tuple(
+        max(dimensions[axis], 1) if axis in whole else extent for axis, extent in enumerate(granule)
+    )

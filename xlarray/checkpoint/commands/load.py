@@ -30,7 +30,8 @@ class Tensors(Mapping[str, Literal]):
         if isinstance(value := self._values[name], Stored):
             return wrap(value.read_only())
         if (shared := value.shared()) is not None:
-            check_replicas([value])
+            if value.inputs:
+                check_replicas([value])
             return wrap(shared)
         shape = Shape(value.element_type, value.dimensions)
         copy = Stored(shape, allocate(shape.byte_size))

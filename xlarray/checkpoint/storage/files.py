@@ -17,6 +17,8 @@ from xlarray.errors import InvalidValueError
 MAX_HEADER_BYTES = 100_000_000
 # Of anything that takes more room in memory than in its file.
 MAX_EXPANDED_BYTES = 16 << 30
+_PAGE_BYTES = 4096
+_KEPT_PAGES = 16
 
 
 class File(ABC):
@@ -28,9 +30,9 @@ class File(ABC):
     is_compressed = False  # then every read starts at the first byte
 
     @property
-    def whole(self) -> File:
+    @abstractmethod
+    def whole(self) -> WholeFile:
         """The file that it is a part of, or itself."""
-        return self
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Buffer:
@@ -45,8 +47,38 @@ class File(ABC):
         """A range for the user to keep, if that costs neither time nor memory."""
         return None
 
-    def check_unchanged(self) -> None:  # noqa: B027
+
+class WholeFile(File):
+    """No part of another. Parsers read a few bytes at a time, so it keeps some pages."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, bytes] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pages": {}}
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        stop = min(stop, self.size)
+        if not 0 < stop - start <= _PAGE_BYTES:
+            return super().read_bytes(start, stop)
+        first = start - start % _PAGE_BYTES
+        data = b"".join(map(self._page, range(first, stop, _PAGE_BYTES)))
+        return data[start - first : stop - first]
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
         """Refuse if the file was modified since it was opened."""
+
+    def _page(self, start: int) -> bytes:
+        if (page := self._pages.get(start)) is None:
+            if len(self._pages) >= _KEPT_PAGES:
+                self._pages = {}
+            page = self._pages[start] = super().read_bytes(start, start + _PAGE_BYTES)
+        return page
+
+    @property
+    def whole(self) -> WholeFile:
+        return self
 
 
 class Slice(File):
@@ -60,7 +92,7 @@ class Slice(File):
         self._whole, self._start = whole, start
 
     @property
-    def whole(self) -> File:
+    def whole(self) -> WholeFile:
         return self._whole.whole
 
     def read(self, start: int, stop: int) -> Buffer:
@@ -132,7 +164,7 @@ class Location(ABC):
         """What a folder holds, by name."""
 
     @abstractmethod
-    def open(self) -> File: ...
+    def open(self) -> WholeFile: ...
 
     @abstractmethod
     def tensorstore_spec(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from xlarray.checkpoint.naming import naming_file
-from xlarray.checkpoint.storage.files import File, Kind, Location
+from xlarray.checkpoint.storage.files import Kind, Location, WholeFile
 from xlarray.checkpoint.storage.mapping import Mapping
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
@@ -65,10 +65,11 @@ def _kind(entry: os.DirEntry[str]) -> Kind:
     return Kind.OTHER
 
 
-class MappedFile(File):
+class MappedFile(WholeFile):
     """It stays readable if it is deleted or replaced. Another process maps it on first use."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self.label = printable(str(path))
         with naming_file(path):
             self._path = path.absolute()
@@ -77,7 +78,7 @@ class MappedFile(File):
             self._mapping: Mapping | None = Mapping(descriptor, self.size)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_mapping": None}
+        return super().__getstate__() | {"_mapping": None}
 
     def read(self, start: int, stop: int) -> Buffer:
         return self._mapped().lend(start, stop)

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from xlarray.checkpoint.naming import naming, without_secrets
-from xlarray.checkpoint.storage.files import File, Kind, Location, is_plain_name
+from xlarray.checkpoint.storage.files import Kind, Location, WholeFile, is_plain_name
 from xlarray.checkpoint.storage.protocols import PROTOCOLS, Info, Protocol, changed
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import Error, FileError, InvalidValueError, MissingFileError
@@ -24,9 +24,6 @@ Result = TypeVar("Result")
 # Before each further attempt at a request.
 PAUSES_SECONDS = 0.25, 0.5, 1, 2, 4
 _TRANSIENT = http.HTTPStatus.REQUEST_TIMEOUT, http.HTTPStatus.TOO_MANY_REQUESTS
-# Parsers read headers a few bytes at a time, so those are fetched in pages.
-_PAGE_BYTES = 4096
-_KEPT_PAGES = 64
 
 
 class Url(Location):
@@ -154,35 +151,17 @@ class Url(Location):
         return FileError(errno.EIO, printable(reason), label), may_pass
 
 
-class RemoteFile(File):
+class RemoteFile(WholeFile):
     is_remote = True
 
     def __init__(self, url: Url, info: Info) -> None:
+        super().__init__()
         self.label, self.size = printable(str(url)), int(info["size"])
         self._url, self._info = url, info
-        self._pages: dict[int, bytes] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pages": {}}
 
     def read(self, start: int, stop: int) -> Buffer:
         data = self._url.fetch(self._info, range(start, stop)) if start < stop else b""
         return Buffer.borrow(np.frombuffer(data, np.uint8))
 
-    def read_bytes(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self.size)
-        if not 0 < stop - start <= _PAGE_BYTES:
-            return super().read_bytes(start, stop)
-        first = start - start % _PAGE_BYTES
-        data = b"".join(map(self._page, range(first, stop, _PAGE_BYTES)))
-        return data[start - first : stop - first]
-
     def check_unchanged(self) -> None:
         self._url.check_version(self._info)
-
-    def _page(self, start: int) -> bytes:
-        if (page := self._pages.get(start)) is None:
-            if len(self._pages) >= _KEPT_PAGES:
-                self._pages = {}
-            page = self._pages[start] = super().read_bytes(start, start + _PAGE_BYTES)
-        return page

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from xlarray.checkpoint.storage.files import File
 from xlarray.engine.blocks import Source, row_major_order
 from xlarray.engine.buffers import Buffer, allocate
+from xlarray.engine.copies import is_large
 from xlarray.engine.views import View, memory_order
 from xlarray.literal.stored import Stored, prepared_copy
 from xlarray.shape.boxes import Box
@@ -135,7 +136,8 @@ class Tensor(ABC):
 
     def copy_to(self, box: Box, view: View, buffer: Buffer) -> None:
         """Fill a view that has the box's dimensions."""
-        _copy(self.windows(box), Window(box, view, buffer), saturate=False)
+        target = Window(box, view, buffer)
+        _copy(self.windows(box), target, saturate=False, streams=is_large(buffer.size))
 
 
 class InMemory(Tensor):
@@ -173,13 +175,13 @@ def gather(
     remaining = itertools.chain(iter([first]), remaining)
     del first  # or its pages would stay until all the others are copied
     target = Window.dense(box, element_type, allocate_block(box.size * form.size))
-    _copy(remaining, target, saturate)
+    _copy(remaining, target, saturate, streams=False)
     return target.buffer
 
 
-def _copy(windows: Iterable[Window], target: Window, saturate: bool) -> None:
+def _copy(windows: Iterable[Window], target: Window, saturate: bool, streams: bool) -> None:
     for box, view, buffer in windows:
-        prepared_copy(view, target.within(box).view, saturate).run(buffer, target.buffer)
+        prepared_copy(view, target.within(box).view, saturate, streams).run(buffer, target.buffer)
 
 
 def allocate_block(size: int) -> Buffer:

@@ -78,7 +78,7 @@ class Joined(Tensor):
         boxes = [part.piece.box for part in parts]
         chosen, _ = cover(box, boxes)
         holders: list[list[tuple[Part, Box]]] = [[] for _ in chosen]
-        if len(parts) > 1:
+        if sum(common.size for common in map(box.intersection, boxes) if common) > box.size:
             for at, index, common in overlaps([own for _, own in chosen], boxes):
                 if index != chosen[at][0]:
                     holders[at].append((parts[index], common))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class Strided(Tensor):
         shape = tensor.shape  # which refuses impossible dimensions
         if not view.count:
             return cls.dense(Shape(element_type, view.dimensions), storage, 0)
-        if (end := tensor._bytes_of(view).stop) > storage.size:
+        if (end := _bytes_of(view).stop) > storage.size:
             raise InvalidValueError(
                 f"{shape} with offset {view.offset:,} and strides {list(view.strides)} reaches to "
                 f"byte {end:,}, but its storage has {storage.size:,}"
@@ -60,7 +61,7 @@ class Strided(Tensor):
 
     @property
     def stored_bits(self) -> int:
-        return self.view.packed_bits or 8 * self.view.format.size
+        return _bits(self.view)
 
     @property
     def access(self) -> Access:
@@ -72,7 +73,7 @@ class Strided(Tensor):
 
     def windows(self, box: Box) -> Iterator[Window]:
         view = self.view.sliced(box)
-        span = self._bytes_of(view)
+        span = _bytes_of(view)
         if len(span) > WINDOW_BYTES and not self.file.is_compressed:
             for half in _halves(box, view):
                 yield from self.windows(half)
@@ -81,25 +82,36 @@ class Strided(Tensor):
         yield Window(box, view, self.file.read(self.start + span.start, self.start + span.stop))
 
     def shared(self) -> Stored | None:
-        order, span = self.access.minor_to_major, self._bytes_of(self.view)
-        is_dense = self.view._replace(packed_bits=0).is_dense(order) or not self.view.count
-        if not is_dense or self.view.offset * self.stored_bits != 8 * span.start:
+        if (found := _as_literal(self.element_type, self.view)) is None:
             return None
-        layout = Layout(order, element_size_in_bits=self.view.packed_bits)
+        shape, span = found
         buffer = self.file.shared(self.start + span.start, self.start + span.stop)
-        if buffer is None:
-            return None
-        return Stored(Shape(self.element_type, self.dimensions, layout), buffer)
+        return None if buffer is None else Stored(shape, buffer)
 
-    def _bytes_of(self, view: View) -> range:
-        """They start where an element does, also if elements are packed."""
-        if not view.count:
-            return range(0)
-        bits, first = self.stored_bits, view.offset
-        last = first + sum(_reaches(view))
-        if view.packed_bits:
-            first -= first % 8
-        return range(first * bits // 8, -(-(last + 1) * bits // 8))
+
+@functools.lru_cache(maxsize=1024)
+def _as_literal(element_type: PrimitiveType, view: View) -> tuple[Shape, range] | None:
+    """The shape and the bytes of a view that is dense in some order, and starts on a byte."""
+    order, span = Access.of_view(view).minor_to_major, _bytes_of(view)
+    is_dense = view._replace(packed_bits=0).is_dense(order) or not view.count
+    if not is_dense or view.offset * _bits(view) != 8 * span.start:
+        return None
+    layout = Layout(order, element_size_in_bits=view.packed_bits)
+    return Shape(element_type, view.dimensions, layout), span
+
+
+def _bits(view: View) -> int:
+    return view.packed_bits or 8 * view.format.size
+
+
+def _bytes_of(view: View) -> range:
+    """They start where an element does, also if elements are packed."""
+    if not view.count:
+        return range(0)
+    first, last = view.offset, view.offset + sum(_reaches(view))
+    if view.packed_bits:
+        first -= first % 8
+    return range(first * _bits(view) // 8, -(-(last + 1) * _bits(view) // 8))
 
 
 def _reaches(view: View) -> list[int]:

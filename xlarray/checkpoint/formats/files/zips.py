@@ -12,8 +12,16 @@ import zlib
 
 import numpy as np
 
-from xlarray.checkpoint.storage.files import MAX_EXPANDED_BYTES, Cursor, File, Slice, check_size
-from xlarray.engine.buffers import Buffer, allocate_zeros
+from xlarray.checkpoint.storage.files import (
+    MAX_EXPANDED_BYTES,
+    Cursor,
+    File,
+    Slice,
+    WholeFile,
+    check_size,
+)
+from xlarray.checkpoint.tensors.base import allocate_block
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -79,7 +87,7 @@ class _Stored(File):
         self._slice: Slice | None = None
 
     @property
-    def whole(self) -> File:
+    def whole(self) -> WholeFile:
         return self._archive.whole
 
     def read(self, start: int, stop: int) -> Buffer:
@@ -115,11 +123,11 @@ class _Deflated(File):
         self._stored, self._checksum = stored, checksum
 
     @property
-    def whole(self) -> File:
+    def whole(self) -> WholeFile:
         return self._stored.whole
 
     def read(self, start: int, stop: int) -> Buffer:
-        result = allocate_zeros(stop - start)
+        result = allocate_block(stop - start)
         values, inflater = np.asarray(result), zlib.decompressobj(-zlib.MAX_WBITS)
         taken = made = checksum = 0
         while made < stop:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import STEM, Index, Origin
 from xlarray.checkpoint.formats.files import check_whole, open_files
 from xlarray.checkpoint.formats.files.safetensors import SUFFIX
 from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.storage.files import Location, is_plain_name
+from xlarray.checkpoint.storage.files import File, Location, is_plain_name
 from xlarray.checkpoint.storage.json_files import json_bytes, read_json
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -32,11 +32,20 @@ def result_stem(stem: str) -> str:
     return re.sub(r"^pytorch_model(?=\.|$)", STEM, stem)
 
 
+class IndexFile(NamedTuple):
+    file: File
+    fields: Mapping[str, Any]
+    files: Mapping[str, str]  # for each tensor; they lie in the index's own folder
+
+
+def read_index(location: Location) -> IndexFile:
+    fields = read_json(file := location.open())
+    with naming(location):
+        return IndexFile(file, fields, _checked_map(fields.get("weight_map")))
+
+
 def open_indexed(folder: Location, name: str) -> Origin:
-    index = (folder / name).open()
-    fields = read_json(index)
-    with naming(folder / name):
-        listed = _checked_map(fields.get("weight_map"))
+    index, fields, listed = read_index(folder / name)
     shards = open_files(folder, sorted(set(listed.values())))
     for shard in shards.values():
         check_whole(shard)

@@ -12,7 +12,12 @@ from xlarray.checkpoint.checkpoint import CONFIG, Origin
 from xlarray.checkpoint.formats.files import check_whole, format_named, open_file, open_files
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders import distributed, others, ranks
-from xlarray.checkpoint.formats.folders.index import INDEX_NAME, open_indexed, result_stem
+from xlarray.checkpoint.formats.folders.index import (
+    INDEX_NAME,
+    open_indexed,
+    read_index,
+    result_stem,
+)
 from xlarray.checkpoint.naming import in_natural_order, listing, naming
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, Kind, Location
 from xlarray.checkpoint.storage.json_files import json_value, read_json
@@ -47,7 +52,7 @@ def open_model(folder: Location, entries: Mapping[str, Kind]) -> Origin | list[O
     """The checkpoint or, if the folder does not say how its files belong together, those files."""
     components = _components(folder, entries)
     names = _visible_files(entries)
-    if components and (others.PIPELINE in entries or not others.weight_files(names)):
+    if components and not _has_own_weights(entries, names):
         found = Origin(folder, {}, {}, {}, is_folder=True)
     elif isinstance(weights := _open_weights(folder, names, entries), list):
         return weights
@@ -83,6 +88,13 @@ def numbered_count(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _has_own_weights(entries: Mapping[str, Kind], names: list[str]) -> bool:
+    """A pipeline often comes with a copy of itself in one file, which diffusers does not read."""
+    if others.PIPELINE in entries:
+        return has_usual_weights(entries) or any(name.startswith("rank-") for name in names)
+    return bool(others.weight_files(names))
+
+
 def _visible_files(entries: Mapping[str, Kind]) -> list[str]:
     names = (name for name, kind in entries.items() if kind in (Kind.FILE, Kind.OTHER))
     return sorted((name for name in names if not name.startswith(".")), key=in_natural_order)
@@ -94,11 +106,11 @@ def _open_weights(
     weights = others.weight_files(names)
     indices = [name for name in names if INDEX_NAME.fullmatch(name)]
     for name in (*_named_by_config(folder, names), *_USUAL_SAFETENSORS):
-        if name in names and not _is_stale(name, names):
+        if name in names and not _is_stale(folder, name, names):
             return _open_one(folder, name)
 
     own_indices = _without_variants([name for name in indices if ".safetensors." in name])
-    if len(own_indices) == 1 and not _is_stale(own_indices[0], names):
+    if len(own_indices) == 1 and not _is_stale(folder, own_indices[0], names):
         return _open_one(folder, own_indices[0])
     safetensors = _without_variants([name for name in weights if format_named(name) is SAFETENSORS])
     files = list(open_files(folder, safetensors).values())
@@ -145,13 +157,12 @@ def _named_by_config(folder: Location, names: list[str]) -> list[str]:
     return []
 
 
-def _is_stale(index: str, names: Collection[str]) -> bool:
+def _is_stale(folder: Location, index: str, names: Collection[str]) -> bool:
     """Whether it is an index whose shards have given way to one file."""
-    if not (parts := INDEX_NAME.fullmatch(index)):
+    parts = INDEX_NAME.fullmatch(index)
+    if not parts or f"{parts['stem']}{parts['variant'] or ''}.{parts['format']}" not in names:
         return False
-    stem = parts["stem"] + (parts["variant"] or "")
-    has_shards = any(name.startswith(f"{stem}-") for name in names)
-    return f"{stem}.{parts['format']}" in names and not has_shards
+    return set(read_index(folder / index).files.values()).isdisjoint(names)
 
 
 def _without_variants(names: list[str]) -> list[str]:

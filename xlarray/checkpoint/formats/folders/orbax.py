@@ -13,15 +13,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.naming import naming, naming_tensor, skipping, without_secrets
 from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import MAX_EXPANDED_BYTES, File, Kind, Location, check_size
 from xlarray.checkpoint.storage.json_files import read_json
-from xlarray.checkpoint.tensors.base import Access, Tensor, Window
+from xlarray.checkpoint.tensors.base import Access, Tensor, Window, allocate_block
 from xlarray.engine.blocks import row_major_order
 from xlarray.errors import Error, InvalidValueError
-from xlarray.literal.literal import unwrap
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import primitive_type
@@ -142,7 +143,11 @@ class _Array(Tensor):
         return self._access
 
     def windows(self, box: Box) -> Iterator[Window]:
+        import tensorstore
+
+        # Into memory from our pool: fresh pages would cost as much as the decompression.
+        block = allocate_block(box.size * self._access.element_bytes)
+        values = np.asarray(block).view(self.element_type.dtype).reshape(box.dimensions)
         with naming(self._subject), _refusing():
-            values = self._store[box.slices].read(order="C").result()
-        stored = unwrap(values)
-        yield Window(box, stored.view, stored.buffer)
+            tensorstore.array(values, copy=False).write(self._store[box.slices]).result()
+        yield Window.dense(box, self.element_type, block)

@@ -10,6 +10,7 @@ ever. So a dictionary is a list of pairs. The tree may have cycles, and may shar
 
 from __future__ import annotations
 
+import functools
 import io
 import pickletools
 from collections import ChainMap
@@ -23,6 +24,7 @@ from xlarray.shape.arguments import MAX_RANK, MAX_SIZE
 MAX_PICKLE_BYTES = 256 << 20
 _MAX_COMPRESSED_PICKLE_BYTES = 16 << 20
 _FIRST_READ_BYTES = 64 << 10
+_SMALL_BYTES = 1024
 
 
 class Global:
@@ -116,7 +118,14 @@ def load(file: File) -> Any:
     """A file that is one pickle."""
     limit = _MAX_COMPRESSED_PICKLE_BYTES if file.is_compressed else MAX_PICKLE_BYTES
     check_size(file.size, limit, "the pickle")
-    return _run(io.BytesIO(file.read_bytes(0, file.size)))
+    data = file.read_bytes(0, file.size)
+    return _run_small(data) if len(data) <= _SMALL_BYTES else _run(io.BytesIO(data))
+
+
+@functools.lru_cache(maxsize=256)
+def _run_small(data: bytes) -> Any:
+    """Each chunk of a distributed checkpoint has a pickle, and those of one shape have the same."""
+    return _run(io.BytesIO(data))
 
 
 def load_at(file: File, start: int) -> tuple[Any, int]:

@@ -1,0 +1,133 @@
+"""What four torch ranks save, against the whole tensors that they started from."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xlarray as xl
+from xlarray import checkpoint
+from xlarray.checkpoint import jobs
+
+from model_files import assert_holds, read, write
+from servers import serving
+from support import assert_same, dtype_of, survives_mutations
+
+pytest.importorskip("torch")
+pytestmark = [
+    pytest.mark.usefixtures("in_empty_folder"),
+    pytest.mark.filterwarnings("ignore:.*do not record how many ranks"),
+]
+
+SCRIPT = Path(__file__).with_name("save_with_torch.py")
+FORMS = "dcp", "apart", "inner", "shards", "fsdp"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("saved"), np.random.default_rng(0)
+    names = "rows", "grid", "twice", "same", "submesh"
+    tensors = {name: rng.standard_normal((7, 11), np.float32) for name in names}
+    tensors["strided"] = rng.standard_normal((8, 3), np.float32)
+    tensors["few"] = rng.standard_normal((1, 5)).astype(dtype_of("bf16"))
+    write(folder / "whole", tensors | {"step": np.int64(3)})
+    done = subprocess.run([sys.executable, SCRIPT], cwd=folder, capture_output=True, timeout=600)
+    assert done.returncode == 0, done.stderr.decode()
+    return folder
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("form", FORMS)
+def test_ranks_open_as_whole_tensors(saved, form, monkeypatch):
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 100)
+    whole = read(saved / "whole")
+    checkpoint.convert(saved / form, "out")
+    assert os.listdir("out") == ["model.safetensors"]
+    assert_holds("out/model.safetensors", whole)
+    assert xl.load("out").metadata == {"format": "pt"}
+    checkpoint.split(saved / form, "ranks", ways=3, rules="grid=1")
+    assert checkpoint.diff("ranks", saved / form) == []
+    assert checkpoint.inspect(saved / form).ways == 4
+    with xl.Client(2) as client, serving(saved) as server:
+        columns = xl.NamedSharding(xl.Mesh(client.devices, {"x": 2}), [None, "x"])
+        for source in saved / form, f"{server.url}/{form}/":
+            assert_same(
+                checkpoint.load_sharded(source, {"twice": columns})["twice"], whole["twice"]
+            )
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_missing_rank_is_named_with_its_hole(saved, form, rank):
+    shutil.copytree(saved / form, "in")
+    files = sorted(path for path in Path("in").iterdir() if "metadata" not in path.name)
+    files[rank].unlink()
+    with pytest.raises(xl.Error, match=r"tensor '\w+': .*\[\d+:\d+, \d+:\d+\]"):
+        checkpoint.inspect("in")
+
+
+def test_a_rank_that_holds_only_replicas_is_missed_too(saved):
+    shutil.copytree(saved / "own", "in")
+    os.remove("in/model_world_size_4_rank_3.pt")
+    with pytest.raises(xl.Error, match="the file of rank 3 is missing"):
+        xl.load("in")
+
+
+def test_safetensors_shards_cannot_vouch_for_their_last_rank(saved):
+    with pytest.warns(RuntimeWarning, match="a lost last one can go unnoticed; there are 4"):
+        xl.load(saved / "shards")
+
+
+def test_sharded_tensors_and_shards_in_several_pieces(saved):
+    for name, literal in (found := xl.load(saved / "older")).items():
+        assert_same(literal, read(saved / "whole")[name])
+    assert len(found) == 2
+
+
+def test_the_optimiser_s_ranks_stay_behind(saved):
+    with pytest.warns(RuntimeWarning, match="left out 'optim_world_size_4_rank_0.pt'"):
+        checkpoint.convert(saved / "trainer", "out")
+    assert checkpoint.diff("out", saved / "whole") == []
+
+
+def test_what_cannot_be_joined_is_refused(saved):
+    with pytest.raises(xl.Error, match="'w': it is placed as 'Partial'"):
+        xl.load(saved / "partial")
+    with pytest.raises(xl.Error, match=r"one rank's shard, without \[.*give the folder"):
+        xl.load(saved / "fsdp/model_world_size_4_rank_0.pt")
+    with pytest.raises(xl.Error, match=r"'seed': its replicas .* disagree; .*--except"):
+        checkpoint.convert(saved / "own", "out")
+    checkpoint.convert(saved / "own", "out", exclude="seed")
+
+
+def test_an_unfinished_or_mixed_up_folder_is_refused(saved):
+    shutil.copytree(saved / "dcp", "in")
+    data = Path("in/__0_0.distcp").read_bytes()
+    Path("in/__0_0.distcp").write_bytes(data[:-100])
+    with pytest.raises(xl.Error, match=r"__0_0\.distcp: the file is cut short"):
+        xl.load("in")
+    Path("in/__0_0.distcp").write_bytes(bytes(len(data)))
+    with pytest.raises(xl.Error, match=r"__0_0\.distcp: tensor"):
+        checkpoint.convert("in", "out")
+    os.remove("in/.metadata")
+    with pytest.raises(xl.Error, match=r"\.metadata is missing"):
+        xl.load("in")
+
+
+@pytest.mark.parametrize(
+    ("form", "file"),
+    [
+        ("dcp", ".metadata"),
+        ("dcp", "__1_0.distcp"),
+        ("shards", "shard-00002-model-00001-of-00001.safetensors"),
+        ("fsdp", "model_world_size_4_rank_1.pt"),
+        ("older", "model_world_size_4_rank_1.pt"),
+    ],
+)
+def test_mutations(rng, saved, form, file):
+    shutil.copytree(saved / form, "in")
+    survives_mutations(rng, "in", f"in/{file}", count=300)

@@ -1,0 +1,128 @@
+"""Folders that Orbax saves, against the arrays that it was given."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xlarray as xl
+from xlarray import checkpoint
+from xlarray.checkpoint import jobs
+
+from clusters import local_cluster
+from servers import BUCKET, REPOSITORY, serving
+from support import assert_same, dtype_of, run_python, survives_mutations
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+SCRIPT = Path(__file__).with_name("save_with_orbax.py")
+X = np.arange(-24, 24, dtype=np.float32).reshape(8, 6)
+EXPECTED = {
+    "fp8": X.astype(dtype_of("f8e4m3fn")),
+    "params.a/b": (X / 4).astype(dtype_of("s4")),
+    "params.layers.0.w": X,
+    "params.layers.1.w": X.astype(dtype_of("bf16")),
+    "step": np.array(3),
+    "zeros": np.zeros(5),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    pytest.importorskip("orbax")
+    folder = tmp_path_factory.mktemp("saved")
+    done = subprocess.run([sys.executable, SCRIPT], cwd=folder, capture_output=True, timeout=600)
+    assert done.returncode == 0, done.stderr.decode()
+    return folder
+
+
+@pytest.mark.parametrize("form", ["ocdbt", "zarr3", "plain", "one/5"])
+def test_arrays_get_dotted_names(saved, form, monkeypatch):
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 40)
+    found = xl.load(saved / form)
+    assert list(found) == list(EXPECTED)
+    for name, x in EXPECTED.items():
+        assert_same(found[name], x)
+    checkpoint.convert(saved / form, "out", only="*.w", transpose="*.w", element_type="f16")
+    assert os.listdir("out") == ["model.safetensors"]
+    assert_same(xl.load("out")["params.layers.1.w"], X.T.astype(np.float16))
+    hashes = [tensor.hash for tensor in checkpoint.inspect(saved / form, hashes=True).tensors]
+    assert hashes == [xl.asliteral(x).hash() for x in EXPECTED.values()]
+
+
+def test_the_items_of_a_step(saved):
+    assert list(xl.load(saved / "several/5")) == ["ema.w", "state.w"]
+    with pytest.raises(xl.Error, match="if they are in one of '5', give that"):
+        xl.load(saved / "several")
+
+
+def test_workers_read_their_own_boxes(saved):
+    with local_cluster(2) as dask, xl.Client.from_dask(dask) as client:
+        rows = xl.NamedSharding(xl.Mesh(client.devices, {"x": 2}), ["x"])
+        for name, array in checkpoint.load_sharded(saved / "ocdbt", {"*.w": rows}).items():
+            assert_same(array, EXPECTED[name])
+
+
+def test_behind_a_url(saved):
+    with serving(saved) as server:
+        urls = [f"{server.url}/ocdbt/", f"s3://{BUCKET}/zarr3", f"hf://{REPOSITORY}/plain"]
+        code = f"""
+            from xlarray import checkpoint
+            print([checkpoint.diff(url, {str(saved / "ocdbt")!r}) for url in {urls}])
+        """
+        assert run_python(code, **server.environment) == "[[], [], []]"
+
+
+@pytest.mark.parametrize(
+    ("form", "lost", "message"),
+    [
+        ("plain", "params.layers.0.w/1.0", "'params.layers.0.w': tensorstore cannot read it"),
+        ("plain", "zeros/.zarray", "'zeros': tensorstore cannot read it"),
+        ("ocdbt", "ocdbt.process_0/d/*", "tensorstore cannot read it"),
+        ("ocdbt", "_METADATA", "_METADATA is missing"),
+    ],
+)
+def test_nothing_that_is_lost_reads_as_zeros(saved, form, lost, message):
+    shutil.copytree(saved / form, "in")
+    for path in Path("in").glob(lost):
+        path.unlink()
+    with pytest.raises(xl.Error, match=f"^in: .*{message}"):
+        dict(xl.load("in"))
+
+
+def test_limits(saved):
+    shutil.copytree(saved / "plain", "in")
+    array = json.loads((path := Path("in/zeros/.zarray")).read_text())
+    path.write_text(json.dumps(array | {"chunks": [2**40]}))
+    with pytest.raises(xl.Error, match=r"a chunk of f64\[5\] would take"):
+        xl.load("in")
+    tree = Path("in/_METADATA")
+    tree.write_text(tree.read_text().replace('"key": "zeros"', '"key": "../zeros"'))
+    with pytest.raises(xl.Error, match="lies outside the folder"):
+        xl.load("in")
+
+
+def test_the_extra_is_named(monkeypatch):
+    Path("_METADATA").write_text("{}")
+    monkeypatch.setitem(sys.modules, "tensorstore", None)
+    with pytest.raises(xl.Error, match=r"pip install 'xlarray\[orbax\]'"):
+        xl.load(".")
+
+
+@pytest.mark.parametrize(
+    ("form", "file"),
+    [
+        ("plain", "_METADATA"),
+        ("plain", "params.layers.0.w/.zarray"),
+        ("plain", "params.layers.0.w/0.1"),
+        ("zarr3", "manifest.ocdbt"),
+    ],
+)
+def test_mutations(rng, saved, form, file):
+    shutil.copytree(saved / form, "in")
+    survives_mutations(rng, "in", f"in/{file}", count=150)

@@ -1,0 +1,161 @@
+"""Pickles and torch files that torch would not write: untrue, hostile, or from other machines."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xlarray as xl
+from xlarray.checkpoint.formats.files.torch import pickles
+
+from support import assert_same
+from torch_files import Raw, call, dense, opcodes, tensor, torch_bytes
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+W = dense("0", X)
+
+
+def load(root, storage=X, **options):
+    Path("in.pt").write_bytes(torch_bytes(root, {"0": storage}, **options))
+    return xl.load("in.pt")
+
+
+def plain(value):
+    if isinstance(value, pickles.Object):
+        return {key: plain(held) for key, held in value.pairs()}
+    return type(value)(map(plain, value)) if isinstance(value, tuple | list) else value
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_plain_values_are_what_pickle_makes(protocol):
+    shared = ["é\n", 1.5]
+    value = {
+        "a": [shared, shared, None, True, -(2**70)],
+        3: ((), (1,), (1, 2), (1, 2, 3), (0,) * 4),
+    }
+    value["many"] = {str(number): [number] for number in range(1500)}
+    assert plain(pickles._run(io.BytesIO(pickle.dumps(value, protocol)))) == value
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (tensor("0", 6, (2, 3), (4, 1)), "reaches to byte 28, but its storage has 24"),
+        (tensor("0", 6, (2, 3), (3, 1), offset=1), "reaches to byte 28"),
+        (tensor("0", 6, (2, 3), (2**62, 1)), "reaches to byte"),
+        (tensor("0", 6, (2, 3), (-3, 1), offset=3), "not an integer from 0"),
+        (tensor("0", 6, (2, 3), (3,)), "more or fewer strides"),
+        (tensor("0", 6, (1,) * 65, (1,) * 65), "at most 64 sizes"),
+        (tensor("0", 6, (2**20, 2**20), (0, 0)), "the limit is 17,179,869,184"),
+        (tensor("0", 6, (2**62, 2**62, 0), (0, 0, 0)), r"2\*\*63"),
+        (tensor("1", 6, (2, 3), (3, 1)), "storage '[01]'"),
+        (tensor("0", 7, (2, 3), (3, 1)), "pickle says 28|cut short"),
+        (tensor("0", 5, (1, 3), (3, 1)), "pickle says 20|follow the last"),
+        (call("torch._utils._rebuild_tensor_v2", 1), "other arguments|storage '0'"),
+    ],
+)
+def test_a_tensor_must_lie_within_its_storage(value, message, legacy):
+    with pytest.raises(xl.Error, match=f"^in.pt: .*({message})"):
+        load({"w": value}, legacy=legacy)
+
+
+def test_a_stride_that_is_never_taken_may_be_anything():
+    assert_same(load({"w": tensor("0", 6, (1, 2), (2**63 - 1, 3))})["w"], X[None, :, 0])
+
+
+def test_a_file_from_a_big_endian_machine():
+    assert_same(load({"w": W}, X.astype(">f4"), order="big")["w"], X)
+
+
+def test_a_file_from_python_2():
+    state = call("collections.OrderedDict", [[Raw(b"U\x01w"), W]])
+    assert_same(load(state, legacy=True)["w"], X)
+
+
+def test_a_legacy_pickle_of_any_length():
+    assert list(load({"notes": "x" * 300_000, "w": W}, legacy=True)) == ["w"]
+
+
+def test_two_paths_cannot_give_one_name():
+    with pytest.raises(xl.Error, match=r"both be named 'a\.0'"):
+        load({"a": [W], "a.0": W})
+
+
+def doubling(levels, leaf):
+    """A tuple with 2**levels paths to its leaf."""
+    return Raw(opcodes(leaf) + (pickle.DUP + pickle.TUPLE2) * levels)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (Raw(opcodes(W) + pickle.TUPLE1 * 200_000), "nested more than 64 deep"),
+        (doubling(60, ()), "repeats more than|characters"),
+        ({"x" * 1_000_000: doubling(10, W)}, "more than 100,000,000 characters"),
+        (Raw(b"\x8e" + (2**60).to_bytes(8, "little")), "cut short or makes no sense"),
+        (Raw(b"\x82\x01"), "makes no sense"),
+        (Raw(b"h\x63"), "makes no sense"),
+    ],
+)
+def test_hostile_pickles_are_refused(value, message):
+    with pytest.raises(xl.Error, match=message):
+        load({"w": W, "other": value})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {doubling(200, 1): 1},
+        {Raw(b")" + pickle.TUPLE1 * 500_000): 1},
+        call("builtins.exec", doubling(200, "code")),
+        Raw(b"Nr\xff\xff\xff\x0f"),
+    ],
+    ids=["wide key", "deep key", "wide argument", "far memo"],
+)
+def test_what_would_hang_or_crash_pickle_is_inert(value):
+    assert list(load({"w": W, "other": value})) == ["w"]
+
+
+def test_a_pickle_s_size_is_limited(monkeypatch):
+    with pytest.raises(xl.Error, match=r"the pickle would take .* the limit is 16,777,216"):
+        load({"w": W, "notes": "xy" * 2**23}, compression=zipfile.ZIP_DEFLATED)
+    monkeypatch.setattr(pickles, "MAX_PICKLE_BYTES", 100_000)
+    for legacy in False, True:
+        with pytest.raises(xl.Error, match=r"the limit.* 100,000"):
+            load({"w": W, "notes": "x" * 100_000}, legacy=legacy)
+
+
+def dtensor(mesh, placements, shard, **spec):
+    subclass = Raw(b"ctorch.distributed.tensor\nDTensor\n")
+    whole = subclass, Raw(b"ctorch\nfloat32\n"), (4, 3)
+    spec = call("torch.DTensorSpec", state={"mesh": mesh, "placements": placements} | spec)
+    wrapper = Raw(b"ctorch._utils\n_rebuild_wrapper_subclass\n")
+    state = None, {"_local_tensor": shard, "_spec": spec}
+    return call("torch._tensor._rebuild_from_type_v2", wrapper, subclass, whole, state)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"mesh": tensor("0", 3, (2, 2), (0, 0))},
+        {"_layout": call("torch._MeshLayout", state={"shape": (2, (1, 2))})},
+    ],
+    ids=["a tensor", "a nested shape"],
+)
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_the_meshes_of_earlier_releases_and_orders_of_shards(shape, order):
+    whole, rows = np.arange(12, dtype=np.float32).reshape(4, 3), call("t.Shard", state={"dim": 0})
+    Path("in").mkdir()
+    for rank, place in enumerate(np.ndindex(2, 2)):
+        mesh = call("torch.DeviceMesh", state=shape | {"_coordinate_on_dim": list(place)})
+        own = whole[2 * place[order[0]] + place[order[1]], None]
+        entries = (call("torch.ShardOrderEntry", 0, order),)
+        root = {"w": dtensor(mesh, (rows, rows), dense("0", own), shard_order=entries)}
+        Path(f"in/rank{rank}.pt").write_bytes(torch_bytes(root, {"0": own}))
+    assert_same(xl.load("in")["w"], whole)

@@ -1,0 +1,95 @@
+"""Lazy tensors compose: any chain of them reads as the same chain of NumPy's operations."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import xlarray as xl
+from xlarray import checkpoint
+from xlarray.checkpoint import jobs
+from xlarray.checkpoint.schemes.scaled import Scaled, ScalingEncoder
+from xlarray.checkpoint.tensors.base import InMemory
+from xlarray.checkpoint.tensors.cast import Cast
+from xlarray.checkpoint.tensors.derived import Transposed
+from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.shape.boxes import Box
+from xlarray.shape.overlaps import Piece
+
+from model_files import numbered, write
+from support import assert_same, run_python
+
+FP8, F32 = xl.PrimitiveType.F8E4M3FN, xl.PrimitiveType.F32
+
+
+def transposed(rng, tensor, x):
+    return Transposed(tensor), x.T
+
+
+def cast(rng, tensor, x):
+    wanted = xl.PrimitiveType(str(rng.choice(["bf16", "f16", "f32"])))
+    return Cast(tensor, wanted, False), x.astype(np.float32).astype(wanted.dtype)
+
+
+def requantized(rng, tensor, x):
+    block = tuple(int(rng.integers(1, size + 1)) for size in x.shape)
+    values = xl.dequantize(*xl.quantize(x, FP8, block=block), block=block)
+    return Scaled.encoding(ScalingEncoder("w", tensor, block, FP8, F32), block), np.asarray(values)
+
+
+def rolled(rng, tensor, x):
+    """With the rows from some cut on first, and one of them twice."""
+    (rows, columns), cut = x.shape, int(rng.integers(1, len(x)))
+    boxes = [(0, rows - cut, cut), (rows - cut, cut, 0), (0, 1, cut)]
+    pieces = (Piece(Box((start, 0), (size, columns)), (own, 0)) for start, size, own in boxes)
+    parts = tuple(Part(piece, tensor, "") for piece in pieces)
+    return Joined(tensor.element_type, x.shape, parts), np.roll(x, -cut, 0)
+
+
+@pytest.mark.usefixtures("either_size")
+def test_any_chain_gives_any_box(rng, monkeypatch):
+    monkeypatch.setattr(jobs, "BLOCK_BYTES", 300)
+    for _ in range(40):
+        x = rng.standard_normal(rng.integers(2, 20, 2), np.float32)
+        tensor = InMemory.of(xl.asliteral(x)._stored)
+        for step in rng.choice([transposed, cast, requantized, rolled], 4):
+            tensor, x = step(rng, tensor, x)
+        start = tuple(rng.integers(x.shape).tolist())
+        box = Box.between(start, tuple((rng.integers(start, x.shape) + 1).tolist()))
+        found = xl.Literal(xl.Shape(tensor.element_type, box.dimensions))
+        jobs.copy_region(tensor, box, found._stored)
+        assert_same(found, x[box.slices])
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+def test_a_file_that_is_overwritten_meanwhile_is_an_error():
+    write("in", {"w": numbered(4)})
+
+    def overwrite(done, total):
+        with open("in", "r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(b"late")
+        os.utime("in", (0, 0))
+
+    with pytest.raises(xl.Error, match="in: the file changed while it was being read"):
+        checkpoint.convert("in", "out", progress=overwrite)
+    assert os.listdir() == ["in"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.usefixtures("in_empty_folder")
+def test_files_are_neither_kept_open_nor_kept_mapped():
+    code = """
+        import gc, os, resource
+        from xlarray import checkpoint
+        xl.save("in", {"w": np.arange(600.0).reshape(300, 2), "b": np.ones(3)})
+        resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+        checkpoint.split("in", "ranks", ways=300, rules="w=0")
+        kept = [xl.load("in")["w"] for _ in range(100)]
+        assert kept[0] == xl.load("ranks")["w"]
+        del kept
+        gc.collect()
+        print(os.getcwd() in open("/proc/self/maps").read())
+    """
+    assert run_python(code) == "False"
