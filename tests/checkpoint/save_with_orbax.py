@@ -17,6 +17,8 @@ def put(value, *spec):
 
 layers = [{"w": put(x, "a", "b")}, {"w": put(x.astype("bfloat16"), None, "b")}]
 tree = {"params": {"layers": layers, "a/b": put((x / 4).astype("int4"))}, "step": 3, "none": None}
+# A database keeps small values in its index, and others in files of their own.
+tree["large"] = np.sqrt(np.arange(5000.0))
 tree |= {"zeros": np.zeros(5), "fp8": put(x.astype("float8_e4m3fn"))}
 for name, options in {
     "ocdbt": {},

@@ -24,6 +24,7 @@ SCRIPT = Path(__file__).with_name("save_with_orbax.py")
 X = np.arange(-24, 24, dtype=np.float32).reshape(8, 6)
 EXPECTED = {
     "fp8": X.astype(dtype_of("f8e4m3fn")),
+    "large": np.sqrt(np.arange(5000.0)),
     "params.a/b": (X / 4).astype(dtype_of("s4")),
     "params.layers.0.w": X,
     "params.layers.1.w": X.astype(dtype_of("bf16")),

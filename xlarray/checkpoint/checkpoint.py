@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.jobs import check_unchanged
+from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import File, Location
 from xlarray.checkpoint.storage.json_files import read_json
 from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
+from xlarray.shape.arguments import brief
 from xlarray.shape.shape import Shape
 
 CONFIG = "config.json"
@@ -62,6 +65,14 @@ class Origin:
         """That or, for a file on its own, the one beside it, which may be another model's."""
         path = (self.location if self.is_folder else self.location.parent) / CONFIG
         return read_json(path.open()) if path.exists() else {}
+
+    def refuse_pipeline(self, participle: str) -> None:
+        if self.is_pipeline:
+            with naming(self.location):
+                raise InvalidValueError(
+                    f"a pipeline is not {participle} as a whole; give the folder of a component, "
+                    f"such as {brief(self.components[0])}"
+                )
 
     def check_unchanged(self) -> None:
         """After reading: what was read of a file that changed meanwhile cannot be trusted."""

@@ -113,9 +113,8 @@ def map_files(
 def _visits(group: list[tuple[_Plan, Job]]) -> Iterator[Callable[[], object]]:
     for plan, job in group:
         for box in map(plan.grid.box, range(len(plan.grid))):
-            yield functools.partial(
-                job.visit, box.moved_by(job.region.start) if job.region else box
-            )
+            place = box.moved_by(job.region.start) if job.region else box
+            yield functools.partial(job.visit, place)
 
 
 def _in_threads(calls: Iterable[Callable[[], object]], count: int) -> None:
@@ -157,9 +156,8 @@ def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budge
 
     block = max(math.prod(grid.extents) * size, budget)
     # Beside its converted block, a thread holds a mapped window, or else the stored block twice.
-    stored_bytes = (
-        2 * block if access.is_remote or access.is_compressed else min(block, WINDOW_BYTES)
-    )
+    is_mapped = not (access.is_remote or access.is_compressed)
+    stored_bytes = min(block, WINDOW_BYTES) if is_mapped else 2 * block
     in_flight = _COMPRESSED_BYTES_IN_FLIGHT if access.is_compressed else _BYTES_IN_FLIGHT
     most = max(in_flight // (inputs * (block + stored_bytes)), 1)
     byte_size = math.prod(dimensions) * size * inputs
@@ -175,7 +173,7 @@ def _without_gaps(
 ) -> tuple[int, ...]:
     """One range of a file. With gaps, the granules beside it would fetch the same bytes again."""
     last = max((at for at, axis in enumerate(minor_to_major) if granule[axis] > 1), default=0)
-    whole = minor_to_major[:last]
-    return tuple(
-        max(dimensions[axis], 1) if axis in whole else extent for axis, extent in enumerate(granule)
-    )
+    extents = list(granule)
+    for axis in minor_to_major[:last]:
+        extents[axis] = max(dimensions[axis], 1)
+    return tuple(extents)

@@ -37,8 +37,11 @@ def _block(context: object, option: object, text: str | None) -> tuple[int, int]
 def convert(**given: Any) -> None:
     """Cast, transpose, quantise or dequantise a checkpoint.
 
-    SRC is a file, a model folder or a split folder. DST appears only once it is complete. It is a
-    file if it ends in .safetensors, and otherwise takes after SRC. A file may be its own DST.
+    SRC is a safetensors, torch or NumPy file; a model folder, a split folder, a torch distributed
+    checkpoint or an Orbax folder; or any of them at an hf://, https:// or s3:// URL.
+
+    DST appears only once it is complete. It is a file if it ends in .safetensors, and otherwise
+    takes after SRC. A file may be its own DST.
 
     A GLOB matches whole names in SRC, and options that take one may be repeated.
     """

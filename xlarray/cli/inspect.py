@@ -21,7 +21,7 @@ _SHOWN_CHARACTERS = 200
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.choosing
 def inspect(as_json: bool, **given: Any) -> None:
-    """List the tensors of a file, a model folder or a split folder."""
+    """List the tensors of a checkpoint: a file, a folder or a URL."""
     with options.progress_bar() as progress:
         listing = checkpoint.inspect(**given, progress=progress)
     if as_json:

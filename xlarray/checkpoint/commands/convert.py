@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Step
+from xlarray.checkpoint.checkpoint import Step
 from xlarray.checkpoint.formats import open_components, open_origin
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
-from xlarray.checkpoint.schemes import SCHEMES, quantized_weights, recognise, scheme_of
-from xlarray.checkpoint.schemes.base import Options
-from xlarray.checkpoint.steps import casting, quantization, transposition
+from xlarray.checkpoint.schemes import SCHEMES, recognise
+from xlarray.checkpoint.schemes.base import Options, Scheme
+from xlarray.checkpoint.steps import transposition
+from xlarray.checkpoint.steps.conversion import Conversion
 from xlarray.checkpoint.steps.globs import Globs, matching
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike
@@ -49,59 +50,44 @@ def convert(
     Finite values that overflow, and a tensor that becomes all zeros, give a RuntimeWarning or, if
     the source would be lost, an error.
     """
-    wanted = None if element_type is None else primitive_type(element_type)
-    options = Options(None if block is None else _two_extents(block), scale_format)
-    if saturate and not (wanted or dequantize):
+    conversion = Conversion(
+        None if element_type is None else primitive_type(element_type),
+        bool(saturate),
+        None if quantize is None else _scheme_named(quantize, dequantize),
+        bool(dequantize),
+        Options(None if block is None else _two_extents(block), scale_format),
+    )
+    if saturate and not (conversion.element_type or dequantize):
         raise InvalidValueError("saturating needs a type to convert to")
-    scheme = SCHEMES.get(quantize) if isinstance(quantize, str) else None
-    if quantize is not None and (scheme is None or dequantize):
-        reason = "give one of the two" if dequantize else f"got {brief(quantize)}"
-        names = " or ".join(f'"{name}"' for name in SCHEMES)
-        raise InvalidValueError(f"a checkpoint is quantised to {names} or dequantised; {reason}")
     if not quantize and (scale_format is not None or keep):
         raise InvalidValueError("a scale format and tensors to keep are only for quantising")
 
     origin = open_origin(source)
     output = Target(target, origin, max_size)
+    if quantize:
+        origin.refuse_pipeline("quantised")
     components = open_components(origin) if output.is_folder or origin.is_pipeline else []
-    members = [recognise(member, options) for member in (origin, *components)]
-    # Beside a model's own weights, components only follow its type.
-    chosen = members if origin.is_pipeline else members[:1]
+    members = [recognise(member, conversion.options) for member in (origin, *components)]
+    # Globs see a model's own weights or, if it has none, those of its components.
+    own, others = (members, []) if origin.is_pipeline else (members[:1], members[1:])
     with naming(origin.location):
-        keys = [key for member in chosen for key in member.origin.tensors]
+        keys = [key for member in own for key in member.origin.tensors]
         selection = Selection.of(keys, only, exclude, rename)
         transposed, kept = matching(keys, transpose), matching(keys, keep)
-        if scheme and origin.is_pipeline:
-            raise InvalidValueError(
-                f"a pipeline is not quantised as a whole; give the folder of a component, "
-                f"such as {brief(origin.components[0])}"
-            )
-        is_quantized = any(member.quantized_keys for member in members)
-        if options.block and not (scheme or is_quantized):
-            raise InvalidValueError("a block is given, but no weight is quantised")
-
-        def converted(checkpoint: Checkpoint) -> Checkpoint:
-            is_chosen = origin.is_pipeline or not checkpoint.origin.prefix
-            if is_chosen:
-                checkpoint = transposition.transpose(select(checkpoint, selection), transposed)
-            if scheme and is_chosen:
-                linear = quantization.quantizable(checkpoint, kept)
-                if wanted:
-                    checkpoint = casting.cast(checkpoint, wanted, bool(saturate), spared=linear)
-                return quantization.quantize(checkpoint, scheme, linear, options)
-            scheme_of(checkpoint.quantization).check_options(checkpoint, options)
-            restored = quantized_weights(checkpoint) if dequantize else {}
-            if dequantize:
-                checkpoint = quantization.dequantize(checkpoint, wanted, bool(saturate))
-            if wanted:
-                checkpoint = casting.cast(checkpoint, wanted, bool(saturate), spared=restored)
-            return checkpoint
-
-        results = [converted(member) for member in members]
-        if dequantize and not is_quantized:
-            raise InvalidValueError("there is nothing to dequantise: no weight has scales")
+        own = [transposition.transpose(select(member, selection), transposed) for member in own]
+        conversion.check(own + others)
+        results = [conversion.apply(member, kept) for member in own]
+        results += [conversion.for_components.apply(member) for member in others]
     output.write(results, dry_run, progress)
     return [step for result in results for step in result.plan()]
+
+
+def _scheme_named(name: object, dequantize: bool) -> Scheme:
+    if not isinstance(name, str) or name not in SCHEMES or dequantize:
+        reason = "give one of the two" if dequantize else f"got {brief(name)}"
+        names = " or ".join(f'"{known}"' for known in SCHEMES)
+        raise InvalidValueError(f"a checkpoint is quantised to {names} or dequantised; {reason}")
+    return SCHEMES[name]
 
 
 def _two_extents(block: Iterable[int]) -> tuple[int, int]:

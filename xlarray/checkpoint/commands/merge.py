@@ -43,6 +43,7 @@ def merge(
     if isinstance(origin, list):
         origin = join_by_rules(Ranks(location, origin, ways), given, only, exclude)
     else:
+        origin.refuse_pipeline("merged")
         with naming(location):
             _check_agreement(origin, given, ways)
     checkpoint = recognise(origin)
@@ -61,8 +62,6 @@ def _check_agreement(origin: Origin, rules: list[Rule], ways: int | None) -> Non
     """Rules are not needed here, but those that contradict the files point to a mistake."""
     if ways not in (None, origin.ways or 1):
         raise InvalidValueError(f"{ways} ranks were expected, but there are {origin.ways or 1}")
-    if origin.is_pipeline:
-        raise InvalidValueError("this is a pipeline, and has no ranks to join")
     if rules and not origin.ways:
         raise InvalidValueError("there are rules to join ranks by, but this is not several ranks")
     if origin.rules is None:

@@ -21,7 +21,7 @@ from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief, integer
+from xlarray.shape.arguments import integer
 
 _SHOWN_RANKS = 16
 
@@ -46,13 +46,9 @@ def split(
     if (ways := integer(ways, "the number of ways", 1)) > MAX_WAYS:
         raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {ways:,}")
     given, origin = as_rules(rules), open_origin(source)
+    origin.refuse_pipeline("split")
     checkpoint = recognise(origin)
     with naming(origin.location):
-        if origin.is_pipeline:
-            raise InvalidValueError(
-                f"a pipeline is not split as a whole; give the folder of a component, "
-                f"such as {brief(origin.components[0])}"
-            )
         selection = Selection.of(origin.tensors, only, exclude, rename)
         fresh = cutting.assign(checkpoint, given)
         recorded = {key: Rule.parse(f"={text}") for key, text in (origin.rules or {}).items()}
