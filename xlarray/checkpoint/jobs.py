@@ -30,8 +30,9 @@ Result = TypeVar("Result")
 
 # Large enough to hide Python's share of a block, or the wait for a reply.
 BLOCK_BYTES = 8 << 20
-# A block that is not whole rows is written in runs, so it grows by this factor to lengthen them.
-_SCATTERED_LOCAL, _SCATTERED_REMOTE = 8, 2
+# A block that is not whole rows grows by this factor.
+_SCATTERED_MAPPED, _SCATTERED_FETCHED = 8, 2
+_RUN_ELEMENTS = 4096
 # A job of less than this part of a block is mostly Python, and threads would only take turns.
 _SMALL_FRACTION = 64
 _BYTES_IN_FLIGHT = 240 << 20
@@ -143,21 +144,10 @@ def _plan(job: Job) -> _Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budget: int) -> _Plan:
-    pairs = zip(access.granule, dimensions, strict=True)
-    granule = tuple(min(extent, max(length, 1)) for extent, length in pairs)
-    order, rows = access.minor_to_major, row_major_order(len(dimensions))
-    if access.is_remote and not access.is_compressed:
-        granule = _without_gaps(granule, dimensions, order)
-    stored, size = View.dense(BYTE, dimensions, order), access.element_bytes
-    grid = block_grid(stored, order, budget // size, granule)
-    if not View.dense(BYTE, dimensions, rows)._replace(dimensions=grid.extents).is_dense(rows):
-        growth = _SCATTERED_REMOTE if access.is_remote else _SCATTERED_LOCAL
-        grid = block_grid(stored, order, growth * budget // size, granule)
-
+    grid, size = _grid(dimensions, access, budget // access.element_bytes), access.element_bytes
     block = max(math.prod(grid.extents) * size, budget)
     # Beside its converted block, a thread holds a mapped window, or else the stored block twice.
-    is_mapped = not (access.is_remote or access.is_compressed)
-    stored_bytes = min(block, WINDOW_BYTES) if is_mapped else 2 * block
+    stored_bytes = min(block, WINDOW_BYTES) if access.is_mapped else 2 * block
     in_flight = _COMPRESSED_BYTES_IN_FLIGHT if access.is_compressed else _BYTES_IN_FLIGHT
     most = max(in_flight // (inputs * (block + stored_bytes)), 1)
     byte_size = math.prod(dimensions) * size * inputs
@@ -166,6 +156,26 @@ def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budge
     elif byte_size < budget // _SMALL_FRACTION:
         most = 1
     return _Plan(grid, most, access.is_remote, byte_size)
+
+
+def _grid(dimensions: tuple[int, ...], access: Access, budget: int) -> Grid:
+    """Blocks of about `budget` elements."""
+    pairs = zip(access.granule, dimensions, strict=True)
+    granule = tuple(min(extent, max(length, 1)) for extent, length in pairs)
+    order, rows = access.minor_to_major, row_major_order(len(dimensions))
+    if access.is_remote and not access.is_compressed:
+        granule = _without_gaps(granule, dimensions, order)
+    stored = View.dense(BYTE, dimensions, order)
+    grid = block_grid(stored, order, budget, granule)
+    if View.dense(BYTE, dimensions, rows)._replace(dimensions=grid.extents).is_dense(rows):
+        return grid
+
+    # Such a block is written in runs, each with a system call. So we make those longer.
+    if not access.is_mapped:
+        return block_grid(stored, order, _SCATTERED_FETCHED * budget, granule)
+    run = granule[-1] * max(min(_RUN_ELEMENTS, budget) // granule[-1], 1)
+    granule = *granule[:-1], min(run, max(dimensions[-1], 1))
+    return block_grid(stored, order, _SCATTERED_MAPPED * budget, granule)
 
 
 def _without_gaps(

@@ -67,7 +67,8 @@ class Url(Location):
         return Url(self._protocol.child(self._url, name), self._protocol, self._system)
 
     def is_folder(self) -> bool:
-        return self._request(self._protocol.is_folder)
+        # This is the first request, so a failure is more likely a mistake than a mishap.
+        return self._request(self._protocol.is_folder, is_patient=False)
 
     def exists(self) -> bool:
         try:
@@ -117,9 +118,9 @@ class Url(Location):
             self.check_version(info)  # the likelier cause, if so
             raise
 
-    def _request(self, call: Callable[[Any, str], Result]) -> Result:
+    def _request(self, call: Callable[[Any, str], Result], is_patient: bool = True) -> Result:
         """Each library has exceptions of its own, and puts whole URLs into their messages."""
-        pauses = list(PAUSES_SECONDS)
+        pauses = list(PAUSES_SECONDS) if is_patient else []
         while True:
             try:
                 return call(self._system, self._url)

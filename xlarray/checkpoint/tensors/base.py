@@ -49,6 +49,11 @@ class Access(NamedTuple):
     is_remote: bool = False
     is_compressed: bool = False
 
+    @property
+    def is_mapped(self) -> bool:
+        """Then reading a box twice costs little more than reading it once."""
+        return not (self.is_remote or self.is_compressed)
+
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def of_view(view: View) -> Access:

@@ -76,11 +76,9 @@ class Cast(Tensor):
 
 
 def _reader(source: Tensor, box: Box) -> _Reader:
-    access = source.access
-    if access.is_remote or access.is_compressed:
-        # Reading again would fetch or inflate again.
-        return functools.partial(gather, list(source.windows(box)), box)
-    return functools.partial(source.read, box)
+    if source.access.is_mapped:
+        return functools.partial(source.read, box)
+    return functools.partial(gather, list(source.windows(box)), box)
 
 
 def _may_overflow(own: Format, form: Format, saturate: bool) -> bool:
