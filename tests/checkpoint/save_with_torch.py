@@ -37,9 +37,22 @@ def save(rank):
     )
     state["step"] = whole["step"]
     dcp.save(state | {"epoch": 7}, checkpoint_id="dcp")
+    dcp.save({f"stage{rank}": whole["same"]}, checkpoint_id="stages", use_collectives=False)
+    odd = {
+        "w": whole["same"],
+        "pair": (whole["same"], 1),
+        "rate": 0.1,
+        "array": whole["same"].numpy(),
+    }
+    dcp.save(odd, checkpoint_id="odd")
+    files = {"rows": 1, "grid": 2}
+    writer = dcp.HuggingFaceStorageWriter(
+        "files", fqn_to_index_mapping=files, save_distributed=True
+    )
+    dcp.save({name: state[name] for name in files}, storage_writer=writer)
     dcp.save(state, checkpoint_id="apart", use_collectives=False)
     dcp.save(
-        state,
+        state | {"epoch": 7},
         storage_writer=dcp.FileSystemWriter(
             "inner", serialization_format=SerializationFormat.SAFETENSORS
         ),
@@ -54,7 +67,7 @@ def save(rank):
     each("trainer", state)
     each("trainer", {"moment": state["rows"]}, "optim")
     each("partial", {"w": DTensor.from_local(whole["same"], mesh, [Partial(), Replicate()])})
-    each("own", {"w": state["same"], "seed": torch.tensor(rank)})
+    each("own", {"w": state["same"], "seed": torch.tensor(rank), "queue": torch.ones(rank + 1)})
     spec = ChunkShardingSpec(0, [f"rank:{r}/cpu" for r in range(4)])
     each(
         "older",

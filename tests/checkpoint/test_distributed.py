@@ -77,6 +77,36 @@ def test_a_rank_that_holds_only_replicas_is_missed_too(saved):
         xl.load("in")
 
 
+@pytest.mark.parametrize(
+    ("form", "lost", "message"),
+    [
+        ("stages", "__1[._]*", "the file of rank 1 is missing"),
+        ("stages", "__3.metadata", "the file of rank 3 is missing"),
+        ("files", "*-00002-of-*", "only 1 of the 2 files"),
+    ],
+)
+def test_a_lost_file_of_whole_tensors_is_missed(saved, form, lost, message):
+    shutil.copytree(saved / form, "in")
+    assert len(xl.load("in")) > 1
+    for path in Path("in").glob(lost):
+        path.unlink()
+    with pytest.raises(xl.Error, match=message):
+        xl.load("in")
+
+
+@pytest.mark.parametrize("name", ["ckpt_{}_of_4.pt", "rank_{}.pkl", "{}.pt"])
+def test_ranks_may_have_any_names(saved, name):
+    os.mkdir("in")
+    for rank, path in enumerate(sorted((saved / "fsdp").iterdir())):
+        shutil.copy(path, Path("in", name.format(rank)))
+    assert checkpoint.diff("in", saved / "whole") == []
+
+
+def test_arrays_inside_other_values_are_named(saved):
+    with pytest.warns(RuntimeWarning, match="skipped 'array', 'pair':"):
+        assert list(xl.load(saved / "odd")) == ["w"]
+
+
 def test_safetensors_shards_cannot_vouch_for_their_last_rank(saved):
     with pytest.warns(RuntimeWarning, match="a lost last one can go unnoticed; there are 4"):
         xl.load(saved / "shards")
@@ -100,8 +130,10 @@ def test_what_cannot_be_joined_is_refused(saved):
     with pytest.raises(xl.Error, match=r"one rank's shard, without \[.*give the folder"):
         xl.load(saved / "fsdp/model_world_size_4_rank_0.pt")
     with pytest.raises(xl.Error, match=r"'seed': its replicas .* disagree; .*--except"):
-        checkpoint.convert(saved / "own", "out")
-    checkpoint.convert(saved / "own", "out", exclude="seed")
+        checkpoint.convert(saved / "own", "out", exclude="queue")
+    with pytest.raises(xl.Error, match=r"'queue': it is f32\[1\] in .*--except"):
+        checkpoint.convert(saved / "own", "out", exclude="seed")
+    checkpoint.convert(saved / "own", "out", exclude=["seed", "queue"])
 
 
 def test_an_unfinished_or_mixed_up_folder_is_refused(saved):

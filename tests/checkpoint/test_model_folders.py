@@ -52,7 +52,15 @@ def index(**files):
             {"unet.safetensors.index.json": index(w="unet-1.safetensors")},
         ),
         ("diffusion_pytorch_model.bin", "diffusion_pytorch_model.fp16.safetensors", {}),
-        ("adapter_model.bin", "optimizer.pt", {}),
+        ("adapter_model.bin", "value_head.safetensors", {"optimizer.pt": {"w": W}}),
+        ("adapter_model.safetensors", "value_head.safetensors", {}),
+        (
+            "pytorch_model.bin",
+            "model.fp16-1-of-1.safetensors",
+            {"model.safetensors.index.fp16.json": index(w="model.fp16-1-of-1.safetensors")},
+        ),
+        ("weights.pt", "optimizer.pt", {"model.safetensors.index.fp16.json": index(w="gone")}),
+        ("weights.safetensors", "other.pt", {".metadata": {"w": W}, "_METADATA": {"w": W}}),
         (
             "b.safetensors",
             "model.safetensors",
@@ -89,6 +97,9 @@ def test_a_variant_on_its_own_keeps_its_names():
     make(files | {"model.safetensors.index.fp16.json": index(w=next(iter(files)))})
     checkpoint.convert("in", "out")
     assert sorted(os.listdir("out")) == sorted(os.listdir("in"))
+    make({"model.fp16.safetensors": {"w": HALF}}, "one")
+    checkpoint.convert("one", "cut", max_size="1GB")
+    assert sorted(os.listdir("cut")) == sorted(os.listdir("in"))
 
 
 @pytest.mark.parametrize(
@@ -101,10 +112,13 @@ def test_a_variant_on_its_own_keeps_its_names():
         lambda: checkpoint.split("in", "out", ways=2, rules="w=0"),
     ],
 )
-@pytest.mark.parametrize("forgotten", ["model-mtp.safetensors", "model-2-of-2.safetensors"])
+@pytest.mark.parametrize(
+    "forgotten",
+    ["model-mtp.safetensors", "model-2-of-2.safetensors", "model.vision.safetensors", "ema.npy"],
+)
 def test_a_shard_that_the_index_forgot_is_named(command, forgotten):
     first = "model-1-of-2.safetensors"
-    make({first: {"w": W}, forgotten: {"mtp": W}, INDEX: index(w=first)})
+    make({first: {"w": W}, forgotten: {"mtp": -W}, INDEX: index(w=first)})
     with pytest.warns(RuntimeWarning, match=forgotten):
         command()
 
@@ -112,7 +126,7 @@ def test_a_shard_that_the_index_forgot_is_named(command, forgotten):
 @pytest.mark.parametrize("options", [{}, {"rename": {"*": "new.*"}}, {"quantize": "fp8"}])
 def test_a_result_inside_its_source_is_not_copied_along(options):
     write_model("in", {"up.weight": W}, dtype="float32")
-    make({"speech/model.safetensors": {"codec.weight": W}, "speech/config.json": {"rate": 1}})
+    make({"speech/model.safetensors": {"codec.weight": -W}, "speech/config.json": {"rate": 1}})
     with pytest.warns(RuntimeWarning, match="'speech/model.safetensors' came along unchanged"):
         checkpoint.convert("in", "in/half", element_type="f16", **options)
     with pytest.warns(RuntimeWarning, match="skipped 'half/', 'speech/model.safetensors'"):
@@ -121,6 +135,31 @@ def test_a_result_inside_its_source_is_not_copied_along(options):
         checkpoint.convert("in", "out")
     assert "left out 'half.safetensors', 'half/'" in str(caught[0].message)
     assert sorted(os.listdir("out")) == ["config.json", "model.safetensors", "speech"]
+
+
+def test_other_weights_with_the_model_s_names_are_not_taken_for_a_result():
+    model = {"a.weight": W, "norm.weight": np.ones(4, np.float32)}
+    others = {"ema/model.safetensors": model | {"a.weight": W + 0.001}, "ema/config.json": {}}
+    others["scales.safetensors"] = {"a.input_scale": np.float32(2)}
+    make({"model.safetensors": model, "config.json": {}} | others)
+    with pytest.warns(RuntimeWarning, match="came along unchanged"):
+        checkpoint.convert("in", "out")
+    assert contents("out").keys() == contents("in").keys()
+
+
+def test_the_routes_of_a_sentence_transformer_are_components_in_one_file_each():
+    make({"modules.json": [{"path": "0_Transformer"}, {"path": "1_Router"}]})
+    make({"1_Router/router_config.json": {"types": {"query": "Dense"}}})
+    make({f"{path}/model.safetensors": {"w": W} for path in ("0_Transformer", "1_Router/query")})
+    checkpoint.convert("in", "out", element_type="f16", max_size="1GB")
+    assert contents("out").keys() == contents("in").keys()
+    assert_holds("out/1_Router/query/model.safetensors", {"w": HALF})
+
+
+def test_a_modules_json_may_be_something_else():
+    make({"model.safetensors": {"w": W}})
+    Path("in/modules.json").write_text("{")
+    assert list(xl.load("in")) == ["w"]
 
 
 def test_the_modules_of_a_sentence_transformer_follow_its_type():
@@ -144,6 +183,8 @@ def test_the_modules_of_a_sentence_transformer_follow_its_type():
         assert_holds(f"{folder}/2_Dense/model.safetensors", {"l.weight": W})
     with pytest.warns(RuntimeWarning, match="skipped '2_Dense/'"):
         assert list(xl.load("in")) == ["a.weight", "b"]
+    write("merged/2_Dense/model.safetensors", {"l.weight": -W})
+    assert [found.name for found in checkpoint.diff("in", "merged")] == ["2_Dense/l.weight"]
 
 
 @pytest.fixture
@@ -168,7 +209,8 @@ def test_a_pipeline_is_its_components():
     assert read_config("in/out/text_encoder") == {"dtype": "float16"}
     assert [found.name for found in checkpoint.diff("in", "in/out")] == list(xl.load("in"))
 
-    with pytest.warns(RuntimeWarning, match="left out 'out/'"):
+    checkpoint.convert("in/unet", "in/unet16", element_type="f16")
+    with pytest.warns(RuntimeWarning, match="left out 'out/', 'unet16/'"):
         checkpoint.convert("in", "again")
     assert contents("again").keys() == contents("in/out").keys()
     checkpoint.convert("again", "one.safetensors")

@@ -29,11 +29,12 @@ def test_npz(rng, save):
     survives_mutations(rng, "in.npz", "in.npz")
 
 
-@pytest.mark.parametrize("file", ["modules.json", "model.safetensors.index.json"])
+@pytest.mark.parametrize("file", ["model_index.json", "model.safetensors.index.json"])
 def test_what_a_folder_declares(rng, file):
     for name in "part.safetensors", "dense/model.safetensors":
         Path("in").mkdir(exist_ok=True)
         write(Path("in", name), {"w": X})
+    Path("in/model_index.json").write_text(json.dumps({"dense": ["library", "Class"]}))
     Path("in/modules.json").write_text(json.dumps([{"path": ""}, {"path": "dense"}]))
     index = {"metadata": {"total_size": 24}, "weight_map": {"w": "part.safetensors"}}
     Path("in/model.safetensors.index.json").write_text(json.dumps(index))

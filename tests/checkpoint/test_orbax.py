@@ -96,6 +96,31 @@ def test_nothing_that_is_lost_reads_as_zeros(saved, form, lost, message):
         dict(xl.load("in"))
 
 
+def test_an_item_that_lost_its_metadata_is_missed(saved):
+    shutil.copytree(saved / "several/5", "in")
+    os.remove("in/ema/_METADATA")
+    with pytest.raises(xl.Error, match="in/ema: _METADATA is missing"):
+        xl.load("in")
+
+
+def test_a_folder_that_is_replaced_meanwhile_is_an_error(saved):
+    def replace(done, total):
+        if not os.path.exists("old"):
+            os.rename("in", "old")
+            shutil.copytree("old", "in", copy_function=shutil.copy)
+
+    shutil.copytree(saved / "plain", "in")
+    with pytest.raises(xl.Error, match="changed while it was being read"):
+        checkpoint.convert("in", "out", only="*.w", progress=replace)
+
+
+def test_other_files_come_along(saved):
+    shutil.copytree(saved / "plain", "in")
+    Path("in/tokenizer.json").write_text("{}")
+    checkpoint.convert("in", "out", only="*.w")
+    assert sorted(os.listdir("out")) == ["model.safetensors", "tokenizer.json"]
+
+
 def test_limits(saved):
     shutil.copytree(saved / "plain", "in")
     array = json.loads((path := Path("in/zeros/.zarray")).read_text())

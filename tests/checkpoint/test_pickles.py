@@ -82,6 +82,15 @@ def test_a_legacy_pickle_of_any_length():
     assert list(load({"notes": "x" * 300_000, "w": W}, legacy=True)) == ["w"]
 
 
+def test_views_of_a_compressed_storage_in_any_order(rng):
+    flat = rng.integers(0, 9, 300_000).astype(np.float32)
+    starts = rng.integers(0, flat.size - 100, 50).tolist()
+    views = [tensor("0", flat.size, (100,), (1,), start) for start in [*starts, flat.size - 100]]
+    found = load(views, flat, compression=zipfile.ZIP_DEFLATED)
+    for number, start in enumerate([*starts, flat.size - 100]):
+        assert_same(found[str(number)], flat[start : start + 100])
+
+
 def test_two_paths_cannot_give_one_name():
     with pytest.raises(xl.Error, match=r"both be named 'a\.0'"):
         load({"a": [W], "a.0": W})
@@ -123,8 +132,8 @@ def test_what_would_hang_or_crash_pickle_is_inert(value):
 
 
 def test_a_pickle_s_size_is_limited(monkeypatch):
-    with pytest.raises(xl.Error, match=r"the pickle would take .* the limit is 16,777,216"):
-        load({"w": W, "notes": "xy" * 2**23}, compression=zipfile.ZIP_DEFLATED)
+    with pytest.raises(xl.Error, match=r"the pickle would take .* the limit is 2,097,152"):
+        load({"w": W, "notes": "xy" * 2**20}, compression=zipfile.ZIP_DEFLATED)
     monkeypatch.setattr(pickles, "MAX_PICKLE_BYTES", 100_000)
     for legacy in False, True:
         with pytest.raises(xl.Error, match=r"the limit.* 100,000"):

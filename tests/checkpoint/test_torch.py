@@ -143,6 +143,16 @@ def test_a_whole_module_gives_its_state_dict(form):
     assert_converts("in.pt", model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_s_constants_are_not_skipped_silently():
+    model = torch.nn.Linear(2, 2)
+    offset = torch.ones(2)
+    model.register_forward_hook(lambda module, inputs, output: output + offset)
+    torch.jit.trace(model, torch.ones(2)).save("in.pt")
+    with pytest.warns(RuntimeWarning, match="skipped 'constants'"):
+        assert list(xl.load("in.pt")) == ["bias", "weight"]
+
+
 def test_a_lone_tensor_is_named_after_its_file():
     torch.save(torch.arange(3), "steps.pt")
     np.save("other.npy", np.arange(3))

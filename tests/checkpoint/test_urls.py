@@ -169,6 +169,8 @@ def test_refusals_name_the_file_but_no_credentials(server, fault, message):
     [
         ("ftp://127.0.0.1/a", "does not read ftp://; it reads hf://"),
         ("s3://key:hunter2/x@bucket/a", "does not start with a valid name"),
+        (Path("http://someone:hunter2@127.0.0.1/a"), "must be given as text"),
+        (" http://someone:a hunter2@127.0.0.1:0/a", "does not start with a valid name"),
         ("http://", "does not start with a valid name"),
     ],
 )
@@ -176,6 +178,11 @@ def test_urls_that_are_not_read(url, message):
     with pytest.raises(xl.Error, match=message) as refusal:
         xl.load(url)
     assert "hunter" not in str(refusal.value)
+
+
+def test_a_password_with_a_space_is_not_shown(server):
+    with pytest.raises(xl.Error, match=f"^{server.url}/gone: No such file"):
+        xl.load(server.url.replace("://", "://someone:two words@") + "/gone")
 
 
 def test_a_url_is_not_written(server):

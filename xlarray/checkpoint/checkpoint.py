@@ -44,8 +44,7 @@ class Origin:
     rules: Mapping[str, str] | None = None  # by which `split` cut each tensor
     components: tuple[str, ...] = ()  # subfolders with weights that belong to the model
     prefix: str = ""  # of a component: its subfolder and a slash, with which its keys start
-    has_other_files: bool = False  # which come along to a folder
-    unread: tuple[str, ...] = ()  # files in the folder that may hold further weights
+    internals: frozenset[str] = frozenset()  # further entries of the folder that hold the weights
     value_name: str | None = None  # of the one value of a file that has no names
     literal: Stored | None = None  # that value, if it is more than its arrays
     warnings: tuple[str, ...] = ()

@@ -88,7 +88,7 @@ def copy_region(tensor: Tensor, region: Box, target: Stored) -> None:
         tensor.copy_to(box, target.view.sliced(box.relative_to(region)), target.buffer)
 
     run_jobs([Job([tensor], visit, region=region)])
-    if tensor.access.is_remote:
+    if not tensor.access.is_mapped:
         check_unchanged(tensor.files)
 
 

@@ -9,7 +9,7 @@ from xlarray.errors import Error, FileError, MissingFileError
 from xlarray.shape.arguments import brief, printable, some
 
 _SHOWN_NAMES = 12
-_SECRETS = re.compile(r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^\s'\"]*)?")
+_SECRETS = re.compile(r"(://)(?:[^/]*@)?([^?\s]*)(?:\?[^\s'\"]*)?")
 
 
 @contextlib.contextmanager

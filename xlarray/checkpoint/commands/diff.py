@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable
 
 from xlarray.checkpoint.checkpoint import Origin
-from xlarray.checkpoint.formats import open_members
+from xlarray.checkpoint.formats import members_of, open_origin
 from xlarray.checkpoint.jobs import run_jobs
 from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
 from xlarray.checkpoint.naming import naming
@@ -42,7 +42,9 @@ def diff(
     """
     is_exact = atol is None and rtol is None
     tolerance = Tolerance(_tolerance(atol, "atol"), _tolerance(rtol, "rtol"))
-    sides = open_members(first), open_members(second)
+    origins = open_origin(first), open_origin(second)
+    both_have_components = all(origin.components for origin in origins)
+    sides = [members_of(origin, both_have_components) for origin in origins]
     ours, theirs = (_tensors(members, dequantize) for members in sides)
     own_name, their_name = (members[0].value_name for members in sides)
     if own_name is not None and their_name is not None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Step
 from xlarray.checkpoint.formats import open_components, open_origin
-from xlarray.checkpoint.formats.folders.others import OtherFiles
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
 from xlarray.checkpoint.measures.hashes import fingerprint
 from xlarray.checkpoint.models import attention
@@ -57,11 +56,12 @@ def split(
     axes = {key: len(origin.tensors[key].dimensions) for key in cuts if ways > 1}
     attention.warn_if_fused({key: rule for key, rule in fresh.items() if key in axes}, axes)
 
-    folder = Folder(as_path(target))
+    components = open_components(origin)
+    folder = Folder(as_path(target), [origin, *components])
     config, metadata = declare(checkpoint, in_config=True)
     drafts = _drafts(checkpoint, metadata, cuts, ways, folder.path)
-    folder.add_files(checkpoint, drafts, config, OtherFiles(origin))
-    for component in open_components(origin):
+    folder.add_files(checkpoint, drafts, config, folder.other_files(origin))
+    for component in components:
         folder.add_model(recognise(component), max_size=None)
     folder.write(dry_run, progress)
     actions = {output.key: _describe(cuts.get(output.key)) for output in checkpoint.all_outputs()}

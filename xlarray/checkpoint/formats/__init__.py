@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files import check_whole, open_file
 from xlarray.checkpoint.formats.folders import dcp, model, orbax
+from xlarray.checkpoint.formats.folders.filenames import further_weights, visible_files
 from xlarray.checkpoint.formats.folders.index import common_metadata
 from xlarray.checkpoint.naming import skipping, warn
 from xlarray.checkpoint.storage import PathLike, locate
@@ -56,17 +57,22 @@ def open_components(origin: Origin) -> list[Origin]:
 
 def open_members(source: PathLike) -> list[Origin]:
     """For a command that only reads: a checkpoint or, if it is a pipeline, its components."""
-    origin = open_origin(source)
-    members = open_components(origin) if origin.is_pipeline else [origin]
-    unread = [member.prefix + name for member in members for name in member.unread]
-    if origin.is_pipeline:
-        unread += origin.unread
-    else:
-        unread += [f"{name}/" for name in origin.components]
+    return members_of(open_origin(source))
+
+
+def members_of(origin: Origin, with_components: bool = False) -> list[Origin]:
+    """It warns of any weights in the folder that they lack."""
+    components = open_components(origin) if with_components or origin.is_pipeline else []
+    unread = [] if components else [f"{name}/" for name in origin.components]
+    for member in (member for member in (origin, *components) if member.is_folder):
+        beside = (
+            name for name in visible_files(member.location.list()) if name not in member.files
+        )
+        unread += [member.prefix + name for name in further_weights(beside, member.stem)]
     if unread:
         reason = "they are not among the model's own weights; give their paths to read them"
         warn(f"{origin.location}: {skipping(unread, reason)}")
-    return members
+    return components if origin.is_pipeline else [origin, *components]
 
 
 def as_one(members: Sequence[Origin]) -> Origin:

@@ -4,11 +4,9 @@ import functools
 import hashlib
 from collections.abc import Mapping
 
-import numpy as np
-
 from xlarray.checkpoint.jobs import Job, map_files, run_jobs
 from xlarray.checkpoint.progress import Meter
-from xlarray.checkpoint.tensors.base import Tensor, dense_view
+from xlarray.checkpoint.tensors.base import Tensor, dense_view, first_elements
 from xlarray.engine.hashing import finish, leaf_extents, sum_of_leaves
 from xlarray.shape.boxes import Box
 
@@ -45,16 +43,9 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     is_remote = any(tensor.access.is_remote for tensor in tensors.values())
     for start in range(0, len(names), _SAMPLED_AT_ONCE):
         some = names[start : start + _SAMPLED_AT_ONCE]
-        samples = map_files(lambda name: _sample(tensors[name]), some, is_remote)
+        samples = map_files(
+            lambda name: first_elements(tensors[name], _SAMPLED_ELEMENTS), some, is_remote
+        )
         for name, sample in zip(some, samples, strict=True):
             digest.update(ascii((name, str(tensors[name].shape))).encode() + sample)
     return digest.hexdigest()[:16]
-
-
-def _sample(tensor: Tensor) -> bytes:
-    sizes, budget = [], _SAMPLED_ELEMENTS
-    for size in reversed(tensor.dimensions):
-        sizes.append(min(size, budget))
-        budget //= max(sizes[-1], 1)
-    corner = Box.whole(tuple(sizes[::-1]))
-    return np.asarray(tensor.read(corner)).tobytes() if corner.size else b""

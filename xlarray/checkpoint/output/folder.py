@@ -11,9 +11,10 @@ import numpy as np
 from xlarray.checkpoint.checkpoint import CONFIG, STEM, Checkpoint, Origin, Output
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, SUFFIX
+from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
 from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY
-from xlarray.checkpoint.formats.folders.others import OtherFiles, weight_files
+from xlarray.checkpoint.formats.folders.others import OtherFiles
 from xlarray.checkpoint.jobs import BLOCK_BYTES, check_replicas, map_files
 from xlarray.checkpoint.naming import listing, naming, naming_file, warn
 from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
@@ -30,10 +31,11 @@ from xlarray.shape.arguments import brief
 class Folder:
     """Checkpoints are added to it, and then it is written. It appears whole, or not at all."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: Sequence[Origin]) -> None:
+        """`model` is the source, and its components."""
         with naming(path):
             check_vacant(path)
-        self.path = path
+        self.path, self._model = path, model
         self._members: list[Checkpoint] = []
         self._drafts: list[Draft] = []
         # By their paths within the folder:
@@ -41,11 +43,14 @@ class Folder:
         self._texts: dict[str, bytes] = {}
         self._left_out: list[str] = []
 
+    def other_files(self, origin: Origin) -> OtherFiles:
+        return OtherFiles(origin, self._model)
+
     def add_model(self, checkpoint: Checkpoint, max_size: int | None) -> None:
         """As a model folder, or as the subfolder of a component."""
         origin = checkpoint.origin
         config, metadata = declare(checkpoint, in_config=True)
-        others = OtherFiles(origin)
+        others = self.other_files(origin)
         groups = _divide(origin, named_outputs([checkpoint]), max_size, self.path)
         is_indexed = bool(max_size or origin.index) or _needs_index(origin, others)
         names = [origin.stem + SUFFIX]
@@ -89,13 +94,11 @@ class Folder:
     def write(self, dry_run: bool, progress: Progress | None) -> None:
         source = self._members[0].origin.location
         if self._left_out:
-            warn(
-                f"{source}: left out {listing(self._left_out)}, which would be stale in the result"
-            )
+            reason = "they seem to be the same weights in another form, or lie behind a link"
+            warn(f"{source}: left out {listing(self._left_out)}: {reason}")
         if copied := weight_files(self._copies):
-            warn(
-                f"{source}: {listing(copied)} came along unchanged, as not the model's own weights"
-            )
+            reason = "they are not among the model's own weights"
+            warn(f"{source}: {listing(copied)} came along unchanged: {reason}")
         if dry_run:
             check_replicas(t for member in self._members for t in member.tensors.values())
             return
@@ -133,9 +136,8 @@ def _divide(
             room -= size
     elif origin.index:
         for key, outputs in weights.items():
-            groups.setdefault(origin.index.files[key.removeprefix(origin.prefix)], []).extend(
-                outputs
-            )
+            file = origin.index.files[key.removeprefix(origin.prefix)]
+            groups.setdefault(file, []).extend(outputs)
     else:
         return [[output for outputs in weights.values() for output in outputs]]
     return [groups[key] for key in sorted(groups)]
@@ -160,8 +162,7 @@ def _copy(source: Location, path: Path) -> None:
     original = source.open()
     with replacing(path) as copy:
         for start in range(0, original.size, BLOCK_BYTES):
-            copy.write(
-                np.asarray(original.read(start, min(start + BLOCK_BYTES, original.size))).data
-            )
+            stop = min(start + BLOCK_BYTES, original.size)
+            copy.write(np.asarray(original.read(start, stop)).data)
         if original.size > BLOCK_BYTES:  # or one reply had all of it
             original.check_unchanged()

@@ -9,7 +9,9 @@ from decimal import Decimal
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats.files import names_a_file
-from xlarray.checkpoint.formats.folders.others import OtherFiles, weight_files
+from xlarray.checkpoint.formats.folders.components import PIPELINE
+from xlarray.checkpoint.formats.folders.filenames import weight_files
+from xlarray.checkpoint.formats.folders.others import OtherFiles
 from xlarray.checkpoint.jobs import check_replicas
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
@@ -47,11 +49,12 @@ class Target:
         """The members are a model and its components. A file takes only those of a pipeline."""
         if not self.is_folder:
             return self._write_file(members, dry_run, progress)
-        folder = Folder(self.path)
-        for member in members:
-            # sentence-transformers reads a component's weights only from one file.
-            is_cut = not member.origin.prefix or members[0].origin.is_pipeline
-            folder.add_model(member, self._max_size if is_cut else None)
+        folder = Folder(self.path, [member.origin for member in members])
+        folder.add_model(members[0], self._max_size)
+        # sentence-transformers reads a component's weights only from one file.
+        is_diffusers = len(members) > 1 and (members[0].origin.location / PIPELINE).exists()
+        for member in members[1:]:
+            folder.add_model(member, self._max_size if is_diffusers else None)
         folder.write(dry_run, progress)
 
     def _write_file(
@@ -84,9 +87,10 @@ class Target:
 
 
 def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
-    root, skipped = members[0].origin, []
-    for origin in (member.origin for member in members):
-        others = OtherFiles(origin)
+    model = [member.origin for member in members]
+    root, skipped = model[0], []
+    for origin in model:
+        others = OtherFiles(origin, model)
         skipped += [origin.prefix + name for name in others.left_out + weight_files(others.copied)]
     if not root.is_pipeline:
         skipped += [f"{name}/" for name in root.components]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import CONFIG, Origin
-from xlarray.checkpoint.formats.folders.model import numbered_count
+from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin, shards_of
 from xlarray.checkpoint.jobs import check_replicas
 from xlarray.checkpoint.models import attention
@@ -37,7 +37,7 @@ def join_by_rules(ranks: Ranks, rules: list[Rule], only: Globs, exclude: Globs) 
     # A tensor that is left out need not fit together, so its first shard stands for it.
     pairs = [pair for file in reversed(files) for pair in file.tensors.items()]
     tensors = dict(sorted(dict(pairs).items()))
-    origin = replace(joined_origin(folder, files, tensors.copy()), has_other_files=True)
+    origin = joined_origin(folder, files, tensors.copy())
     first = recognise(origin)
     with naming(folder):
         _check_numbering(list(by_file), expected)

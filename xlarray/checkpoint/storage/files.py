@@ -51,6 +51,8 @@ class File(ABC):
 class WholeFile(File):
     """No part of another. Parsers read a few bytes at a time, so it keeps some pages."""
 
+    must_stay = False  # whether it counts as changed if it is only replaced or deleted
+
     def __init__(self) -> None:
         self._pages: dict[int, bytes] = {}
 

@@ -90,10 +90,16 @@ class MappedFile(WholeFile):
         return os.path.samestat(self._status, path.stat())
 
     def check_unchanged(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             status = self._path.stat()
-            if os.path.samestat(status, self._status) and self._differs(status):
-                raise InvalidValueError(f"{self.label}: the file changed while it was being read")
+            has_changed = self._differs(status)
+            if not os.path.samestat(status, self._status):
+                # Another machine knows the same file by other numbers, but not by another date.
+                has_changed = self.must_stay and has_changed
+        except OSError:
+            has_changed = self.must_stay
+        if has_changed:
+            raise InvalidValueError(f"{self.label}: the file changed while it was being read")
 
     def _mapped(self) -> Mapping:
         if self._mapping is None:

@@ -147,7 +147,7 @@ class Url(Location):
         if isinstance(status, int) and status >= http.HTTPStatus.BAD_REQUEST:
             may_pass = status >= http.HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRANSIENT
             return FileError(errno.EIO, f"the server answered with {status}", label), may_pass
-        reason = without_secrets(" ".join(str(error).split()))[:300] or type(error).__name__
+        reason = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
         may_pass = not isinstance(error, ValueError | NotImplementedError)
         return FileError(errno.EIO, printable(reason), label), may_pass
 

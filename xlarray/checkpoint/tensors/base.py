@@ -14,6 +14,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from xlarray.checkpoint.storage.files import File
 from xlarray.engine.blocks import Source, row_major_order
 from xlarray.engine.buffers import Buffer, allocate
@@ -187,6 +189,16 @@ def gather(
 def _copy(windows: Iterable[Window], target: Window, saturate: bool, streams: bool) -> None:
     for box, view, buffer in windows:
         prepared_copy(view, target.within(box).view, saturate, streams).run(buffer, target.buffer)
+
+
+def first_elements(tensor: Tensor, count: int, element_type: PrimitiveType | None = None) -> bytes:
+    """The bytes of a box in its first corner, which has at most so many elements."""
+    sizes = []
+    for size in reversed(tensor.dimensions):
+        sizes.append(min(size, count))
+        count //= max(sizes[-1], 1)
+    corner = Box.whole(tuple(sizes[::-1]))
+    return np.asarray(tensor.read(corner, element_type)).tobytes() if corner.size else b""
 
 
 def allocate_block(size: int) -> Buffer:

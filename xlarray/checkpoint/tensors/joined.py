@@ -17,6 +17,7 @@ from xlarray.literal.stored import Stored
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.overlaps import Piece, cover, overlaps
+from xlarray.shape.shape import Shape
 
 
 class Part(NamedTuple):
@@ -123,3 +124,18 @@ class Joined(Tensor):
                     f"disagree{where}{self.advice}"
                 )
         return window
+
+
+class Unreadable(Tensor):
+    """Shards that do not fit together. That is an error only if the tensor is wanted."""
+
+    def __init__(self, shape: Shape, reason: str) -> None:
+        self.element_type, self.dimensions = shape.element_type, shape.dimensions
+        self._reason = reason
+
+    @property
+    def access(self) -> Access:
+        raise InvalidValueError(self._reason)
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        raise InvalidValueError(self._reason)

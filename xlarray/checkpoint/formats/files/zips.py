@@ -9,6 +9,8 @@ from __future__ import annotations
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +33,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 1
 _MOST_INFLATION = 1032  # of deflate, by its format
 _STEP_BYTES = 4 << 20
+_FEED_BYTES = 64 << 10
+_MOST_MARKS = 256
 
 
 def first_name(start: bytes) -> bytes:
@@ -115,28 +119,44 @@ class _Stored(File):
         return self._slice
 
 
+class _Mark(NamedTuple):
+    """A place from which a member can be inflated further."""
+
+    made: int
+    taken: int
+    checksum: int
+    inflater: zlib._Decompress
+
+
 class _Deflated(File):
+    """Many tensors may view one member. A read that skips bytes leaves marks for the next."""
+
     is_compressed = True
 
     def __init__(self, stored: _Stored, size: int, checksum: int) -> None:
         self.label, self.size, self.is_remote = stored.label, size, stored.is_remote
         self._stored, self._checksum = stored, checksum
+        self._marks: dict[int, _Mark] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_marks": {}}
 
     @property
     def whole(self) -> WholeFile:
         return self._stored.whole
 
     def read(self, start: int, stop: int) -> Buffer:
-        result = allocate_block(stop - start)
-        values, inflater = np.asarray(result), zlib.decompressobj(-zlib.MAX_WBITS)
-        taken = made = checksum = 0
+        result, spacing = allocate_block(stop - start), max(self.size // _MOST_MARKS, _FEED_BYTES)
+        first = _Mark(0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
+        earlier = (mark for mark in list(self._marks.values()) if mark.made <= start)
+        made, taken, checksum, inflater = max(earlier, key=lambda mark: mark.made, default=first)
+        values, inflater = np.asarray(result), inflater.copy()
+        feeds = self._feeds(taken, stop - made)
         while made < stop:
             if not (packed := inflater.unconsumed_tail):
-                # A header needs little of the member, and no more than that is fetched.
-                packed = self._stored.read_bytes(taken, taken + min(stop + 512, _STEP_BYTES))
-                taken += len(packed)
+                taken += len(packed := next(feeds))
             try:
-                data = inflater.decompress(packed, min(stop - made, _STEP_BYTES))
+                data = inflater.decompress(packed, min(stop - made, 2 * _FEED_BYTES))
             except zlib.error as error:
                 raise self._stored.damaged(str(error)) from None
             if not data and (inflater.eof or not packed):
@@ -144,6 +164,16 @@ class _Deflated(File):
             wanted = np.frombuffer(data, np.uint8)[max(start - made, 0) :]
             values[max(made - start, 0) :][: wanted.size] = wanted
             made, checksum = made + len(data), zlib.crc32(data, checksum)
+            if spacing <= made <= start and made // spacing not in self._marks:
+                self._marks[made // spacing] = _Mark(made, taken, checksum, inflater.copy())
         if stop == self.size and checksum != self._checksum:
             raise self._stored.damaged("its checksum is wrong")
         return result
+
+    def _feeds(self, start: int, wanted: int) -> Iterator[bytes]:
+        """The packed bytes in pieces, and then empty ones. A header needs little to be fetched."""
+        while True:
+            packed = self._stored.read_bytes(start, start + min(wanted + 512, _STEP_BYTES))
+            start += len(packed)
+            for at in range(0, max(len(packed), 1), _FEED_BYTES):
+                yield packed[at : at + _FEED_BYTES]

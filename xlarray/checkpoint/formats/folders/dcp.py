@@ -15,9 +15,11 @@ from typing import Any
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files.base import UNNAMED
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
-from xlarray.checkpoint.formats.files.torch import METADATA, TORCH, pickles
+from xlarray.checkpoint.formats.files.torch import METADATA, TORCH, holds_arrays, pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
 from xlarray.checkpoint.formats.files.torch.rebuilding import element_type_of
+from xlarray.checkpoint.formats.folders.distributed import missing_rank
+from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.ranks import Joiner
 from xlarray.checkpoint.jobs import map_files
 from xlarray.checkpoint.naming import naming, naming_tensor, skipping
@@ -30,22 +32,23 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.overlaps import Piece
 from xlarray.shape.shape import Shape
 
-_METADATA = re.compile(r"(__[0-9]+)?\.metadata")
+_METADATA = re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
+_DATA = re.compile(r"__([0-9]{1,9})_.*")
+_SUFFIX = ".distcp"
+_SMALL_VALUE_BYTES = 2048
 
 
 def recognises(entries: Mapping[str, Kind]) -> bool:
-    return any(name.endswith(".distcp") or _METADATA.fullmatch(name) for name in entries)
+    has_metadata = any(map(_METADATA.fullmatch, entries))
+    weights = weight_files(entries)
+    return any(name.endswith(_SUFFIX) for name in weights) or (has_metadata and not weights)
 
 
 def open_dcp(folder: Location, entries: Mapping[str, Kind]) -> Origin:
-    names = sorted(filter(_METADATA.fullmatch, entries))
-    if not names:
-        with naming(folder):
-            raise InvalidValueError(
-                ".metadata is missing, so the save did not finish or it was lost"
-            )
-    names = names[:1] if ".metadata" in names else names
-    data = sorted(name for name in entries if name.endswith(".distcp") and is_plain_name(name))
+    data = sorted(name for name in entries if name.endswith(_SUFFIX) and is_plain_name(name))
+    ranks = {int(match[1]) for match in map(_DATA.fullmatch, data) if match}
+    with naming(folder):
+        names = _metadata_files(folder, entries, ranks)
     opened = map_files(lambda name: (folder / name).open(), [*names, *data], folder.is_remote)
     files = dict(zip([*names, *data], opened, strict=True))
 
@@ -58,16 +61,38 @@ def open_dcp(folder: Location, entries: Mapping[str, Kind]) -> Origin:
         with naming(folder), naming_tensor(name):
             shape = joiner.common_shape(reader.shapes[name])
             tensors[name] = joiner.join(name, shape, reader.parts[name])
+    warnings = []
+    if skipped := reader.skipped | _values_with_arrays(reader.values, folder.is_remote):
+        warnings.append(skipping(skipped, "arrays inside other values, or of types that XLA lacks"))
+    ways = len(ranks) if len(ranks) > 1 else None
     return Origin(
-        folder,
-        tensors,
-        METADATA,
-        files,
-        is_folder=True,
-        ways=len({name.removeprefix("__").partition("_")[0] for name in data}),
-        has_other_files=True,
-        warnings=(skipping(reader.skipped, "XLA has no such type"),) if reader.skipped else (),
+        folder, tensors, METADATA, files, is_folder=True, ways=ways, warnings=tuple(warnings)
     )
+
+
+def _metadata_files(folder: Location, entries: Mapping[str, Kind], ranks: set[int]) -> list[str]:
+    # A web server may serve a hidden file without listing it.
+    if ".metadata" in entries or (folder / ".metadata").exists():
+        return [".metadata"]
+    own = {int(match[1]): match[0] for match in map(_METADATA.fullmatch, entries) if match}
+    if not own:
+        raise InvalidValueError(".metadata is missing, so the save did not finish or it was lost")
+    if missing := missing_rank(own, max(ranks, default=0) + 1):
+        raise InvalidValueError(f"each rank has its own .metadata, but {missing}")
+    return [own[rank] for rank in sorted(own)]
+
+
+def _values_with_arrays(values: Mapping[str, File], is_remote: bool) -> set[str]:
+    """torch saves whatever it does not take apart, such as a tuple, as a file of its own.
+
+    Most are an optimiser's numbers, thousands of one length. One of those stands for the rest.
+    """
+    alike: dict[object, list[str]] = defaultdict(list)
+    for name, file in values.items():
+        alike[file.size if file.size < _SMALL_VALUE_BYTES else name].append(name)
+    groups = list(alike.values())
+    found = map_files(lambda names: holds_arrays(values[names[0]]), groups, is_remote)
+    return {name for names, holds in zip(groups, found, strict=True) if holds for name in names}
 
 
 class _Reader:
@@ -75,6 +100,7 @@ class _Reader:
         self.shapes: dict[str, dict[str, Shape]] = defaultdict(dict)  # by tensor and metadata file
         self.parts: dict[str, list[Part]] = defaultdict(list)
         self.skipped: set[str] = set()
+        self.values: dict[str, File] = {}  # those that are not tensors
         self._files = {name: _DataFile(file) for name, file in files.items()}
 
     def add(self, file: str, metadata: Mapping[str, Any]) -> None:
@@ -84,13 +110,15 @@ class _Reader:
         places = {}
         for index, place in stored.pairs():
             name, start = fields(index).get("fqn"), fields(index).get("offset")
-            if isinstance(name, str) and start is not None:
-                places[name, pickles.sizes(start)] = fields(place)
+            if isinstance(name, str):
+                places[name, None if start is None else pickles.sizes(start)] = fields(place)
 
         for name, entry in described.named().items():
-            if not isinstance(entry, Object) or entry.kind == "BytesStorageMetadata":
-                continue  # a value that is not a tensor
             with naming_tensor(name):
+                if not isinstance(entry, Object) or entry.kind == "BytesStorageMetadata":
+                    if place := places.get((name, None)):
+                        self.values[name] = self._stored(place, "it")[1]
+                    continue
                 if (shape := _shape(fields(entry))) is None:
                     self.skipped.add(name)
                     continue
@@ -101,17 +129,21 @@ class _Reader:
                     self.parts[name].append(self._part(name, shape, box, place))
 
     def _part(self, name: str, whole: Shape, box: Box, place: Mapping[str, Any]) -> Part:
+        file, stored = self._stored(place, str(box))
+        shape = Shape(whole.element_type, box.dimensions, None)
+        chunk = _Chunk(name, shape, self._files[file], place["offset"], stored)
+        return Part(Piece(box, (0,) * len(box.start)), chunk, file)
+
+    def _stored(self, place: Mapping[str, Any], subject: str) -> tuple[str, File]:
         if not isinstance(file := place.get("relative_path"), str):
             raise pickles.damaged("a chunk has no file")
         if file not in self._files:
-            raise InvalidValueError(f"{box} is in {brief(file)}, which is missing")
+            raise InvalidValueError(f"{subject} is in {brief(file)}, which is missing")
         if place.get("transform_descriptors"):
             raise InvalidValueError("it was saved with an extension, such as compression")
-        data = self._files[file]
+        offset, length = pickles.size(place.get("offset")), pickles.size(place.get("length"))
         with naming(file):
-            stored = Slice(data.file, *(pickles.size(place.get(n)) for n in ("offset", "length")))
-        chunk = _Chunk(name, Shape(whole.element_type, box.dimensions, None), data, stored)
-        return Part(Piece(box, (0,) * len(box.start)), chunk, file)
+            return file, Slice(self._files[file].file, offset, length)
 
 
 def _shape(entry: Mapping[str, Any]) -> Shape | None:
@@ -139,24 +171,27 @@ def _chunks(chunks: Any) -> Iterator[Box]:
 class _DataFile:
     def __init__(self, file: File) -> None:
         self.file = file
-        self._by_name: Mapping[str, Tensor] | None = None
+        self._safetensors: dict[int, Mapping[str, Tensor]] = {}  # by where they start
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_by_name": None}
+        return vars(self) | {"_safetensors": {}}
 
-    def find(self, name: str, stored: File) -> Tensor | None:
-        if self._by_name is None:
-            is_safetensors = SAFETENSORS.recognises(self.file.read_bytes(0, 16))
-            self._by_name = SAFETENSORS.read(self.file).tensors if is_safetensors else {}
-        return self._by_name.get(name) or TORCH.read(stored).tensors.get(UNNAMED)
+    def find(self, name: str, offset: int, stored: File) -> Tensor | None:
+        """In the safetensors form, all chunks have the offset of the one header."""
+        rest = Slice(self.file, offset, self.file.size - offset)
+        if not SAFETENSORS.recognises(rest.read_bytes(0, 16)):
+            return TORCH.read(stored).tensors.get(UNNAMED)
+        if offset not in self._safetensors:
+            self._safetensors[offset] = SAFETENSORS.read(rest).tensors
+        return self._safetensors[offset].get(name)
 
 
 class _Chunk(Tensor):
     """There may be a million, so each is parsed only when it is read."""
 
-    def __init__(self, name: str, shape: Shape, data: _DataFile, stored: File) -> None:
+    def __init__(self, name: str, shape: Shape, data: _DataFile, offset: int, stored: File) -> None:
         self.element_type, self.dimensions = shape.element_type, shape.dimensions
-        self._name, self._data, self._stored = name, data, stored
+        self._name, self._data, self._offset, self._stored = name, data, offset, stored
         self._tensor: Tensor | None = None
 
     @property
@@ -171,7 +206,7 @@ class _Chunk(Tensor):
     def windows(self, box: Box) -> Iterator[Window]:
         if self._tensor is None:
             with naming(self._stored.label), naming_tensor(self._name):
-                found = self._data.find(self._name, self._stored)
+                found = self._data.find(self._name, self._offset, self._stored)
                 if found is None or isinstance(found, Joined) or found.shape != self.shape:
                     raise InvalidValueError(
                         f"its chunk is not the {self.shape} that .metadata says"

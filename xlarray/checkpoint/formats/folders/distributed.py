@@ -9,24 +9,26 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files.torch import pickles
+from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.tensors.joined import Joined, Part, Unreadable
 from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.overlaps import Piece
 
 OFFSETS = "DCP_SHARDING_INFO"  # the key in a file's metadata
 _WRITER_KEYS = OFFSETS, "DCP_VERSION"
-_SHARD = re.compile(r"shard-([0-9]{1,9})-")  # counted from 1
+_SHARD = re.compile(r"shard-([0-9]{1,9})-model-([0-9]{1,9})-")  # a rank and its file, from 1
 _RANK = re.compile(r"rank[-_]?([0-9]{1,9})")
 _WORLD_SIZE = re.compile(r"world_size[-_]?([0-9]{1,9})")
 _ADVICE = "; if each rank has its own, leave it out with --except"
@@ -49,24 +51,46 @@ def open_ranks(folder: Location, files: Sequence[Origin]) -> Origin | None:
 
 def _open_pickles(folder: Location, files: Sequence[Origin]) -> Origin:
     names = [file.location.name for file in files]
-    ranks = [int(match[1]) for name in names if (match := _RANK.search(name))]
-    declared = _WORLD_SIZE.search(names[0])
-    missing = _first_missing(ranks, int(declared[1]) if declared else 0)
-    if len({re.sub(r"[0-9]+$", "", _RANK.sub("", name.rpartition(".")[0])) for name in names}) > 1:
-        with naming(folder):
-            raise InvalidValueError(
-                f"the files from {names[0]} to {names[-1]} differ in more than their ranks; "
-                f"give a folder with those of one checkpoint"
-            )
+    ranks = {int(match[1]) for name in names if (match := _RANK.search(name))}
+    size = _WORLD_SIZE.search(names[0])
+    declared = int(size[1]) if size else numbered_count(names[0]) or 0
+    missing = ""
+    if ranks and len(names) != declared:
+        missing = missing_rank(ranks, declared)
+    elif len(names) < declared:
+        missing = f"there are {len(names)} of {declared} ranks"
+    joiner = Joiner(folder, _ADVICE)
 
-    joiner, tensors = Joiner(folder, _ADVICE), dict[str, Tensor]()
-    for name, shards in _shards(files).items():
-        with naming(folder), naming_tensor(name):
+    def join(name: str, shards: Mapping[str, Tensor]) -> Tensor:
+        try:
             shape = joiner.common_shape({file: shard.shape for file, shard in shards.items()})
-            parts = [part for file, shard in shards.items() for part in _parts(shard, file)]
-            tensors[name] = joiner.join(name, shape, parts, missing and f"; {missing}")
-    if missing:
-        with naming(folder):
+        except InvalidValueError as error:
+            # Such as the state of each rank's data loader, which the user may not want anyway.
+            shape = next(iter(shards.values())).shape
+            return Unreadable(shape, f"{printable(str(folder))}: tensor {brief(name)}: {error}")
+        parts = [part for file, shard in shards.items() for part in _parts(shard, file)]
+        return joiner.join(name, shape, parts, missing and f"; {missing}")
+
+    return _join_all(folder, files, join, missing)
+
+
+def _join_all(
+    folder: Location,
+    files: Sequence[Origin],
+    join: Callable[[str, Mapping[str, Tensor]], Tensor],
+    missing: str,
+) -> Origin:
+    """A hole is named if there is one. A missing file may also have held whole tensors."""
+    shards: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for file in files:  # the stages of a pipeline have different tensors
+        for name, tensor in file.tensors.items():
+            shards[name][file.location.name] = tensor
+    tensors = {}
+    with naming(folder):
+        for name in sorted(shards):
+            with naming_tensor(name):
+                tensors[name] = join(name, shards[name])
+        if missing:
             raise InvalidValueError(missing)
     return joined_origin(folder, files, tensors)
 
@@ -79,26 +103,25 @@ def _parts(shard: Tensor, file: str) -> Sequence[Part]:
 
 
 def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
-    records, ranks = {}, set()
+    records, ranks, numbers = {}, set(), set()
     for file in files:
         with naming(file.location):
             records[file.location.name] = json_object(file.metadata[OFFSETS], OFFSETS)
         if match := _SHARD.match(file.location.name):
             ranks.add(int(match[1]) - 1)
-    missing = _first_missing(sorted(ranks), 0)
+            numbers.add(int(match[2]))
+    missing, count = missing_rank(ranks, 0), numbered_count(files[0].location.name) or 0
+    if not missing and len(numbers) < count:
+        missing = f"the ranks have only {len(numbers)} of the {count} files that a model has"
+    joiner = Joiner(folder)
 
-    joiner, tensors = Joiner(folder), dict[str, Tensor]()
-    for name, shards in _shards(files).items():
-        with naming(folder), naming_tensor(name):
-            parts = [_part(records[file].get(name), shard, file) for file, shard in shards.items()]
-            limits = [part.piece.box.limit for part in parts]
-            sizes = tuple(map(max, zip(*limits, strict=False)))
-            shape = joiner.common_shape({f: shard.shape_with(sizes) for f, shard in shards.items()})
-            tensors[name] = joiner.join(name, shape, parts, missing and f"; {missing}")
-    if missing:
-        with naming(folder):
-            raise InvalidValueError(missing)
-    found = joined_origin(folder, files, tensors)
+    def join(name: str, shards: Mapping[str, Tensor]) -> Tensor:
+        parts = [_part(records[file].get(name), shard, file) for file, shard in shards.items()]
+        sizes = tuple(map(max, zip(*(part.piece.box.limit for part in parts), strict=False)))
+        shape = joiner.common_shape({file: one.shape_with(sizes) for file, one in shards.items()})
+        return joiner.join(name, shape, parts, missing and f"; {missing}")
+
+    found = _join_all(folder, files, join, missing)
     warning = (
         f"these files do not record how many ranks wrote them, so a lost last one can go "
         f"unnoticed; there are {len(ranks)}"
@@ -117,17 +140,8 @@ def _part(record: object, shard: Tensor, file: str) -> Part:
     return Part(Piece(Box(start, shard.dimensions), (0,) * len(start)), shard, file)
 
 
-def _shards(files: Sequence[Origin]) -> dict[str, dict[str, Tensor]]:
-    """By name and file. The stages of a pipeline have different tensors."""
-    shards: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for file in files:
-        for name, tensor in file.tensors.items():
-            shards[name][file.location.name] = tensor
-    return dict(sorted(shards.items()))
-
-
-def _first_missing(ranks: list[int], declared: int) -> str:
-    """In words, or nothing."""
-    present, count = set(ranks), max(declared, max(ranks, default=-1) + 1)
-    missing = next((rank for rank in range(count) if rank not in present), None)
-    return f"the file of rank {missing} is missing" if ranks and missing is not None else ""
+def missing_rank(ranks: Collection[int], declared: int) -> str:
+    """The first, in words, or nothing."""
+    count = max(declared, max(ranks, default=-1) + 1)
+    missing = next((rank for rank in range(count) if rank not in ranks), None)
+    return "" if missing is None else f"the file of rank {missing} is missing"

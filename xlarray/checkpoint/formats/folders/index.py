@@ -20,6 +20,8 @@ INDEX_NAME = re.compile(
 
 
 def index_name(stem: str) -> str:
+    if variant := re.fullmatch(r"(model|diffusion_pytorch_model)(\.\w+)", stem):
+        return f"{variant[1]}{SUFFIX}.index{variant[2]}.json"
     return f"{stem}{SUFFIX}.index.json"
 
 

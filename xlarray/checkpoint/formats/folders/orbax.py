@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.naming import naming, naming_tensor, skipping, without_secrets
 from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import MAX_EXPANDED_BYTES, File, Kind, Location, check_size
@@ -28,54 +29,64 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import primitive_type
 
 _TREE, _STEP, _DATABASE = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"
+_OF_A_TREE = _TREE, _DATABASE, "array_metadatas", "_sharding"
+# tensorstore opens files by name, at any time. If these stay, the checkpoint is still the same one.
+_WITNESSES = _TREE, _STEP, _DATABASE
+_BOOKKEEPING = "checkpoint", "commit_success.txt"
 _NOT_ARRAYS = "string", "None", "Dict", "List", "Tuple", "NamedTuple"
 _INDEX_CACHE_BYTES = 32 << 20
 
 
 def recognises(entries: Mapping[str, Kind]) -> bool:
-    return _TREE in entries or _STEP in entries or _DATABASE in entries
+    return (
+        _DATABASE in entries or _STEP in entries or (_TREE in entries and not weight_files(entries))
+    )
 
 
 def open_orbax(folder: Location, entries: Mapping[str, Kind]) -> Origin:
     """If a step has several items, their names start those of their tensors."""
-    items = {"": (folder, entries)}
-    if _TREE not in entries:
-        inside = sorted(name for name, kind in entries.items() if kind is not Kind.FILE)
-        listed = {name: (folder / name, (folder / name).list()) for name in inside}
-        items = {name: item for name, item in listed.items() if _TREE in item[1]}
-    if not items:
-        with naming(folder):
-            raise InvalidValueError(
-                f"{_TREE} is missing, so the save did not finish or Orbax was older than 2024"
-            )
+    subfolders = sorted(name for name, kind in entries.items() if kind is not Kind.FILE)
+    items = {"": entries}
+    if not any(name in entries for name in _OF_A_TREE):
+        listed = {name: (folder / name).list() for name in subfolders}
+        items = {name: own for name, own in listed.items() if any(n in own for n in _OF_A_TREE)}
 
     tensors: dict[str, Tensor] = {}
     files: dict[str, File] = {}
     skipped: list[str] = []
-    for name, (location, own) in items.items():
-        prefix = f"{name}." if len(items) > 1 else ""
-        files[f"{name}/{_TREE}".lstrip("/")] = tree = (location / _TREE).open()
-        found = _open_tree(location, read_json(tree), has_database=_DATABASE in own)
+    for name, own in (items or {"": entries}).items():
+        location, prefix = folder / name if name else folder, f"{name}." if len(items) > 1 else ""
+        if _TREE not in own:
+            with naming(location):
+                raise InvalidValueError(
+                    f"{_TREE} is missing, so the save did not finish or is from an early Orbax"
+                )
+        witnesses = {file: (location / file).open() for file in _WITNESSES if file in own}
+        for file_name, file in witnesses.items():
+            file.must_stay = True
+            files[f"{name}/{file_name}".lstrip("/")] = file
+        found = _open_tree(location, witnesses)
         tensors |= {prefix + key: tensor for key, tensor in found.items() if tensor}
         skipped += [prefix + key for key, tensor in found.items() if not tensor]
-    warnings = (skipping(skipped, "Orbax did not store them as arrays"),) if skipped else ()
     return Origin(
-        folder, dict(sorted(tensors.items())), {}, files, is_folder=True, warnings=warnings
+        folder,
+        dict(sorted(tensors.items())),
+        {},
+        files,
+        is_folder=True,
+        internals=frozenset([*subfolders, *_BOOKKEEPING, *(n for n in entries if n[0] == "_")]),
+        warnings=(skipping(skipped, "Orbax did not store them as arrays"),) if skipped else (),
     )
 
 
-def _open_tree(
-    folder: Location, metadata: Mapping[str, Any], has_database: bool
-) -> dict[str, Tensor | None]:
+def _open_tree(folder: Location, witnesses: Mapping[str, File]) -> dict[str, Tensor | None]:
+    metadata = read_json(witnesses[_TREE])
     with naming(folder):
         tensorstore = import_extra("tensorstore", "orbax", "reading an Orbax folder")
     store = folder.tensorstore_spec()
-    if metadata.get("use_ocdbt", has_database):
-        cache = {"total_bytes_limit": _INDEX_CACHE_BYTES}
+    context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": _INDEX_CACHE_BYTES}})
+    if metadata.get("use_ocdbt", _DATABASE in witnesses):
         store = {"driver": "ocdbt", "base": store, "cache_pool": "cache_pool#index"}
-        context = tensorstore.Context({"cache_pool#index": cache})
-    else:
-        context = tensorstore.Context()
     spec = {
         "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
         "kvstore": store,
@@ -92,7 +103,8 @@ def _open_tree(
         arrays: dict[str, Tensor | None] = dict.fromkeys(leaves)
         for name, future in opening.items():
             with naming_tensor(name), _refusing():
-                arrays[name] = _Array(future.result(), folder, name)
+                subject = f"{folder}: tensor {brief(name)}"
+                arrays[name] = _Array(future.result(), subject, list(witnesses.values()))
     return arrays
 
 
@@ -127,16 +139,19 @@ def _refusing() -> Iterator[None]:
 
 
 class _Array(Tensor):
-    def __init__(self, store: Any, folder: Location, name: str) -> None:
+    def __init__(self, store: Any, subject: str, witnesses: list[File]) -> None:
         self.element_type = primitive_type(store.dtype.numpy_dtype)
         self.dimensions = tuple(store.shape)
-        self._store, self._subject = store, f"{folder}: tensor {brief(name)}"
-        size, chunk = (
-            self.element_type._format.size,
-            tuple(store.chunk_layout.read_chunk.shape or ()),
-        )
+        self._store, self._subject, self._witnesses = store, subject, witnesses
+        size = self.element_type._format.size
+        chunk = tuple(store.chunk_layout.read_chunk.shape or ())
         check_size(math.prod(chunk) * size, MAX_EXPANDED_BYTES, f"a chunk of {self.shape}")
-        self._access = Access(row_major_order(len(chunk)), chunk, size, folder.is_remote, True)
+        order, is_remote = row_major_order(len(chunk)), witnesses[0].is_remote
+        self._access = Access(order, chunk, size, is_remote, is_compressed=True)
+
+    @property
+    def files(self) -> list[File]:
+        return self._witnesses
 
     @property
     def access(self) -> Access:

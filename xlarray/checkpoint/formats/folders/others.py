@@ -1,143 +1,108 @@
-"""A model folder's other files: which come along to a result, and which would be stale there."""
+"""A model folder's other files: which come along to a result, and which are left out.
+
+An earlier result may lie inside its source, under any name and with its tensors renamed. Other
+weights, such as a second adapter or an average, may have the model's very names. So only values
+tell them apart: a result's are the model's, rounded to its type.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import glob
-import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
 
-from xlarray.checkpoint.checkpoint import CONFIG, Origin
+import numpy as np
+
+from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files import format_named, open_file
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
+from xlarray.checkpoint.formats.folders.components import PIPELINE
+from xlarray.checkpoint.formats.folders.filenames import is_stale, weight_files
 from xlarray.checkpoint.storage.files import Kind, Location
-from xlarray.checkpoint.storage.json_files import read_json
+from xlarray.checkpoint.tensors.base import Tensor, first_elements
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import MAX_NESTING, printable
 
-PIPELINE = "model_index.json"  # of diffusers
-
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|npz|distcp|gguf|onnx(_data)?|h5|msgpack|ot)")
-# What transformers' Trainer saves beside a model.
-_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
-# The same weights for another library or in another type.
-_OTHER_FORMS = (
-    "{stem}.safetensors",
-    "{stem}.bin",
-    "{stem}.*.safetensors",
-    "model.safetensors",
-    "model.*.safetensors",
-    "consolidated*",
-    "original/consolidated*",
-    "pytorch_model*",
-    "tf_model*",
-    "flax_model*",
-    "rust_model.ot",
-    "diffusion_pytorch_model*",
-    "*.gguf",
-    "*.onnx",
-    "onnx/*",
-    "openvino/*",
-)
-# What is left of another division into files, or of a write that was killed.
-_LEFTOVERS = (
-    "{stem}.*index*.json",
-    "{stem}[-_][0-9]*.safetensors",
-    "model.*index*.json",
-    "model[-_][0-9]*.safetensors",
-    "rank-*.safetensors",
-    "*_rank_[0-9]*.pt",
-    "*.distcp",
-    ".xlarray-*.partial",
-)
-# A conversion changes no other keys of a config.
-_CONVERTED_KEYS = "dtype", "torch_dtype", "quantization_config"
-
-
-def weight_files(names: Iterable[str]) -> list[str]:
-    """Those whose names suggest weights, in any format."""
-    pairs = ((name, name.rpartition("/")[2].lower()) for name in names)
-    return [n for n, own in pairs if _WEIGHTS.fullmatch(own) and not _TRAINER_STATE.fullmatch(own)]
-
-
-def further_weights(names: Iterable[str], stem: str) -> tuple[str, ...]:
-    """Of the files beside a checkpoint, those that may hold weights which it lacks."""
-    return tuple(name for name in weight_files(names) if not _matches(name, _OTHER_FORMS, stem))
+_SAMPLED_TENSORS = 5
+_SAMPLED_ELEMENTS = 64
+_MOST_CANDIDATES = 256  # for a tensor whose name the model lacks
 
 
 class OtherFiles:
     """By their paths within the folder. Its components have their own, and hidden folders none."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, model: Iterable[Origin]) -> None:
+        """`model` is the whole that the folder belongs to: its root and its components."""
         self.copied: dict[str, Location] = {}
         self.left_out: list[str] = []  # those that hold weights
         self._origin = origin
-        self._modules = {_module(key.removeprefix(origin.prefix)) for key in origin.tensors}
-        if origin.has_other_files:
+        self._tensors = {key: t for member in model for key, t in member.tensors.items()}
+        if origin.is_folder:
             self._walk(origin.location, origin.location.list(), "")
 
     def _walk(self, folder: Location, entries: Mapping[str, Kind], prefix: str) -> None:
         if prefix.count("/") > MAX_NESTING:
             raise InvalidValueError(f"{printable(str(folder))}: folders are nested too deep")
+        origin = self._origin
         for name, kind in sorted(entries.items()):
             path, location = prefix + name, folder / name
-            if path in self._origin.files or path in self._origin.components:
+            if path in origin.files or path in origin.components or path in origin.internals:
                 continue
             if kind is Kind.FILE:
-                is_stale = _matches(path, _OTHER_FORMS + _LEFTOVERS, self._origin.stem)
-                if is_stale or (not prefix and self._has_these_weights(location)):
+                if is_stale(path, origin.stem) or (not prefix and self._is_result(location)):
                     self.left_out += weight_files([path])
                 else:
                     self.copied[path] = location
-            elif name.startswith("."):
+            elif kind is Kind.OTHER or name.startswith("."):
                 continue
-            elif kind is Kind.LINKED_FOLDER:
+            elif kind is Kind.LINKED_FOLDER or self._holds_result(
+                location, inside := location.list()
+            ):
                 self.left_out.append(f"{path}/")
-            elif kind is Kind.FOLDER:
-                if self._has_this_model(location, inside := location.list()):
-                    self.left_out.append(f"{path}/")
-                else:
-                    self._walk(location, inside, f"{path}/")
+            else:
+                self._walk(location, inside, f"{path}/")
 
-    def _has_this_model(self, folder: Location, entries: Mapping[str, Kind]) -> bool:
-        """Whether a subfolder is an earlier result, or another step of the same training."""
-        weights = weight_files(entries)
-        if PIPELINE in entries and self._has_same(folder, PIPELINE):
-            return True
-        if weights and CONFIG in entries and self._has_same(folder, CONFIG):
-            return True
-        return any(self._has_these_weights(folder / name) for name in weights)
+    def _holds_result(self, folder: Location, entries: Mapping[str, Kind]) -> bool:
+        if PIPELINE in entries and self._origin.is_pipeline:
+            return any(
+                self._holds_result(folder / name, (folder / name).list())
+                for name in self._origin.components
+                if entries.get(name) is Kind.FOLDER
+            )
+        return any(self._is_result(folder / name) for name in weight_files(entries))
 
-    def _has_same(self, folder: Location, name: str) -> bool:
+    def _is_result(self, file: Location) -> bool:
+        """Whether most of its largest tensors start as one of the model's does."""
+        if format_named(file.name) is not SAFETENSORS:
+            return False
         with contextlib.suppress(Error):
-            ours, theirs = (read_json((f / name).open()) for f in (self._origin.location, folder))
-            return bool(_unconverted(ours) == _unconverted(theirs))
+            tensors = open_file(file).tensors
+            by_dimensions = defaultdict(list)
+            for tensor in self._tensors.values():
+                by_dimensions[tensor.dimensions].append(tensor)
+            verdicts = []
+            for name in sorted(tensors, key=lambda name: -tensors[name].shape.element_count):
+                theirs, namesake = tensors[name], self._tensors.get(self._origin.prefix + name)
+                ours = [namesake] if namesake else by_dimensions[theirs.dimensions]
+                if (verdict := _is_among(theirs, ours[:_MOST_CANDIDATES])) is not None:
+                    verdicts.append(verdict)
+                if len(verdicts) == _SAMPLED_TENSORS:
+                    break
+            if verdicts:
+                return 2 * sum(verdicts) > len(verdicts)
+            # All of it is quantised, transposed or cut, so names must do.
+            return 2 * len(tensors.keys() & self._tensors.keys()) >= len(tensors) > 0
         return False
 
-    def _has_these_weights(self, file: Location) -> bool:
-        """Whether most of a file's modules are the checkpoint's."""
-        if format_named(file.name) is SAFETENSORS:
-            with contextlib.suppress(Error):
-                modules = set(map(_module, open_file(file).tensors))
-                return 2 * len(modules & self._modules) > len(modules)
-        return False
 
-
-def _matches(path: str, patterns: Iterable[str], stem: str) -> bool:
-    globs = (pattern.format(stem=glob.escape(stem)) for pattern in patterns)
-    return any(fnmatchcase(path, one) and path.count("/") == one.count("/") for one in globs)
-
-
-def _module(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
-def _unconverted(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what a conversion changes, at the top or in a tower's config."""
-
-    def own(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in fields.items() if key not in _CONVERTED_KEYS}
-
-    return {key: own(v) if isinstance(v, dict) else v for key, v in own(config).items()}
+def _is_among(theirs: Tensor, candidates: list[Tensor]) -> bool | None:
+    """None if their values cannot tell: they are codes, have other dimensions or are all alike."""
+    kind = theirs.element_type
+    candidates = [one for one in candidates if one.dimensions == theirs.dimensions]
+    candidates = [one for one in candidates if one.element_type.is_floating]
+    if not (candidates and kind.is_floating and kind.bits > 8):
+        return None
+    values = first_elements(theirs, _SAMPLED_ELEMENTS)
+    if len(np.unique(np.frombuffer(values, f"u{kind.bits // 8}"))) < 2:
+        return None
+    return any(first_elements(one, _SAMPLED_ELEMENTS, kind) == values for one in candidates)

@@ -7,13 +7,15 @@ the object, and the keys of its storages. Those follow, each after its number of
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import Any, NamedTuple
 
 from xlarray.checkpoint.formats.files import zips
 from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, FileFormat
 from xlarray.checkpoint.formats.files.torch import pickles
-from xlarray.checkpoint.formats.files.torch.names import name_tensors
+from xlarray.checkpoint.formats.files.torch.names import has_arrays, name_tensors
 from xlarray.checkpoint.formats.files.torch.rebuilding import Storages, storage_of
+from xlarray.checkpoint.naming import skipping
 from xlarray.checkpoint.storage.files import File, Slice
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -23,6 +25,20 @@ METADATA = {"format": "pt"}  # by which transformers knows whose conventions a s
 _MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _PICKLE = "data.pkl"
 _COUNT_BYTES = 8
+
+
+class _Saved(NamedTuple):
+    root: Any
+    pickle_bytes: int
+    storages: Storages
+    has_constants: bool = False
+
+
+def holds_arrays(file: File) -> bool:
+    """Whether it is an archive of `torch.save` with any tensor or array in it."""
+    with contextlib.suppress(InvalidValueError):
+        return has_arrays(_open_archive(file).root, set())
+    return False
 
 
 def _is_legacy(start: bytes) -> bool:
@@ -38,13 +54,15 @@ def _read(file: File) -> Contents:
     start = file.read_bytes(0, 32)
     if not (_is_legacy(start) or start.startswith(zips.SIGNATURE)):
         raise InvalidValueError("this is neither safetensors nor a file that torch.save wrote")
-    opened = _open_legacy(file) if _is_legacy(start) else _open_archive(file)
-    tensors, warnings = name_tensors(*opened)
+    saved = _open_legacy(file) if _is_legacy(start) else _open_archive(file)
+    tensors, warnings = name_tensors(saved.root, saved.pickle_bytes, saved.storages)
+    if saved.has_constants:
+        warnings += (skipping(["constants"], "tensors that are frozen into TorchScript's code"),)
     is_one_value = list(tensors) == [UNNAMED]
     return Contents(tensors, METADATA, is_one_value, warnings=warnings)
 
 
-def _open_archive(file: File) -> tuple[Any, int, Storages]:
+def _open_archive(file: File) -> _Saved:
     members = zips.read_members(file)
     # Everything lies in one folder, which has the name that the file first had.
     found = [name for name in members if name.partition("/")[2] == _PICKLE]
@@ -56,10 +74,12 @@ def _open_archive(file: File) -> tuple[Any, int, Storages]:
     files = {name.removeprefix(prefix): m for name, m in members.items() if name.startswith(prefix)}
     is_big_endian = order is not None and order.read_bytes(0, 6) == b"big"
     pickle = members[found[0]]
-    return pickles.load(pickle), pickle.size, Storages(files, is_big_endian, file.label)
+    storages = Storages(files, is_big_endian, file.label)
+    has_constants = any(name.startswith(f"{folder}constants/") for name in members)
+    return _Saved(pickles.load(pickle), pickle.size, storages, has_constants)
 
 
-def _open_legacy(file: File) -> tuple[Any, int, Storages]:
+def _open_legacy(file: File) -> _Saved:
     values, end = [], 0
     for _ in range(5):
         value, end = pickles.load_at(file, end)
@@ -78,7 +98,7 @@ def _open_legacy(file: File) -> tuple[Any, int, Storages]:
         end += _COUNT_BYTES + size
     if end < file.size:
         raise InvalidValueError(f"{file.size - end:,} bytes follow the last storage")
-    return root, pickle_bytes, Storages(files, False, file.label)
+    return _Saved(root, pickle_bytes, Storages(files, False, file.label))
 
 
 TORCH = FileFormat((".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle"), _recognises, _read)

@@ -39,11 +39,9 @@ def name_tensors(
     warnings = []
     # Tensors that have a name already are no loss, wherever else they are referred to.
     seen = walk.named
-    if lost := [name for name, value in walk.skipped if _holds_arrays(value, seen)]:
+    if lost := [name for name, value in walk.skipped if has_arrays(value, seen)]:
         reason = "arrays that are not plain torch tensors, or that lie inside other objects"
-        warnings.append(
-            skipping((name or "the whole file" for name in dict.fromkeys(lost)), reason)
-        )
+        warnings.append(skipping((name or "the top level" for name in dict.fromkeys(lost)), reason))
     if not walk.tensors:
         raise InvalidValueError("; ".join(["it holds no tensor that can be read", *warnings]))
     return walk.tensors, tuple(warnings)
@@ -146,9 +144,9 @@ def _is_dict(value: Any) -> bool:
     return isinstance(value, Object) and (value.maker is None or value.kind == "OrderedDict")
 
 
-def _holds_arrays(value: Any, seen: set[int]) -> bool:
-    """What one skipped value has been blamed for is not held against another."""
-    return any([_is_array(held) for held in pickles.reachable(value, seen)])  # noqa: C419
+def has_arrays(value: Any, seen: set[int]) -> bool:
+    """Apart from those whose `id` has been seen, as all of them are afterwards."""
+    return sum(map(_is_array, pickles.reachable(value, seen))) > 0
 
 
 def _is_array(value: Any) -> bool:

@@ -22,7 +22,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import MAX_RANK, MAX_SIZE
 
 MAX_PICKLE_BYTES = 256 << 20
-_MAX_COMPRESSED_PICKLE_BYTES = 16 << 20
+_MAX_COMPRESSED_PICKLE_BYTES = 2 << 20  # torch compresses only TorchScript, whose pickle is small
 _FIRST_READ_BYTES = 64 << 10
 _SMALL_BYTES = 1024
 
@@ -53,8 +53,8 @@ class Object:
     def __init__(self, maker: Any = None, arguments: tuple[Any, ...] = ()) -> None:
         self.maker, self.arguments = maker, arguments
         self.state: Any = None
-        self.items: list[Any] = []
-        self.entries: list[Any] = []  # keys and values in turn
+        self.items: list[Any] | tuple[()] = ()  # most objects have none, and need no list
+        self.entries: list[Any] | tuple[()] = ()  # keys and values in turn
         self._named: dict[str, Any] | None = None
 
     @property
@@ -202,13 +202,15 @@ class _Machine:
         self.call(values[0], tuple(values[1:]))
 
     def append(self, values: list[Any]) -> None:
-        target = self.stack[-1]
-        (target if isinstance(target, list) else self._object().items).extend(values)
+        if not isinstance(target := self.stack[-1], list):
+            target = self._object().items = self._object().items or []
+        target += values
 
     def assign(self, values: list[Any]) -> None:
         if len(values) % 2:
             raise ValueError
-        self._object().entries += values
+        entries = self._object().entries = self._object().entries or []
+        entries += values
 
     def dictionary(self, values: list[Any]) -> None:
         self.stack.append(Object())

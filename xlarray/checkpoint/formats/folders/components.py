@@ -1,0 +1,52 @@
+"""The subfolders with weights that a diffusers or sentence-transformers model declares."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xlarray.checkpoint.formats.files import format_named
+from xlarray.checkpoint.formats.folders.filenames import visible_files, weight_files
+from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, Kind, Location
+from xlarray.checkpoint.storage.json_files import json_value, read_json
+from xlarray.errors import InvalidValueError
+
+PIPELINE = "model_index.json"  # of diffusers
+_MODULES, _ROUTER = "modules.json", "router_config.json"  # of sentence-transformers
+
+
+def find_components(folder: Location, entries: Mapping[str, Kind]) -> tuple[str, ...]:
+    """Their paths within the folder."""
+    declared = [*_routes(folder, entries)]
+    if PIPELINE in entries:
+        declared += read_json((folder / PIPELINE).open())
+    if isinstance(modules := _declaration(folder, entries, _MODULES), list):
+        declared += [module.get("path") for module in modules if isinstance(module, dict)]
+    paths = []
+    for name, inside in _subfolders(folder, entries, declared):
+        routes = _subfolders(folder / name, inside, _routes(folder / name, inside))
+        paths += [(name, inside), *((f"{name}/{route}", own) for route, own in routes)]
+    return tuple(p for p, own in paths if any(map(format_named, weight_files(visible_files(own)))))
+
+
+def _routes(folder: Location, entries: Mapping[str, Kind]) -> list[Any]:
+    """A router is a module that has modules of its own."""
+    match _declaration(folder, entries, _ROUTER):
+        case {"types": dict(types)}:
+            return list(types)
+    return []
+
+
+def _declaration(folder: Location, entries: Mapping[str, Kind], name: str) -> Any:
+    """A file with so common a name may be something else. Then its weights get a warning."""
+    with contextlib.suppress(InvalidValueError):
+        if entries.get(name) is Kind.FILE:
+            return json_value((folder / name).open().read_bytes(0, MAX_HEADER_BYTES), name)
+    return None
+
+
+def _subfolders(
+    folder: Location, entries: Mapping[str, Kind], declared: list[Any]
+) -> Iterator[tuple[str, Mapping[str, Kind]]]:
+    for name in sorted({name for name in declared if isinstance(name, str)}):
+        if entries.get(name) in (Kind.FOLDER, Kind.LINKED_FOLDER):
+            yield name, (folder / name).list()

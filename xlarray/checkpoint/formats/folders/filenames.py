@@ -1,0 +1,99 @@
+"""What the names of files in a model folder suggest."""
+
+import glob
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from xlarray.checkpoint.formats.files import FORMATS
+from xlarray.checkpoint.naming import in_natural_order
+from xlarray.checkpoint.storage.files import Kind
+
+_FOREIGN = ".distcp", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
+_WEIGHTS = (*_FOREIGN, *(suffix for row in FORMATS for suffix in row.suffixes))
+# What the trainers of transformers and accelerate save beside a model.
+_TRAINER_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.\w+"
+)
+
+# Surely the same weights, for another library or in another type.
+_OTHER_FORMS = (
+    "{stem}.safetensors",
+    "{stem}.bin",
+    "{stem}.[bf][fp][0-9]*",
+    "pytorch_model.bin",
+    "pytorch_model-*-of-*.bin",
+    "pytorch_model.[bf][fp][0-9]*",
+    "consolidated.*",
+    "consolidated-*",
+    "tf_model*",
+    "flax_model*",
+    "rust_model.ot",
+    "*.gguf",
+    "*.onnx",
+)
+# Most likely the same weights, or what is left of another division into files.
+_STALE = (
+    *_OTHER_FORMS,
+    "{stem}.*.safetensors",
+    "{stem}.*index*.json",
+    "{stem}[-_][0-9]*.safetensors",
+    "model.safetensors",
+    "model.*.safetensors",
+    "model.*index*.json",
+    "model[-_][0-9]*.safetensors",
+    "consolidated*",
+    "original/consolidated*",
+    "pytorch_model*",
+    "diffusion_pytorch_model*",
+    "onnx/*",
+    "openvino/*",
+    "rank-*.safetensors",
+    "*_rank_[0-9]*.pt",
+    "*.distcp",
+    ".xlarray-*.partial",
+)
+
+
+def visible_files(entries: Mapping[str, Kind]) -> list[str]:
+    names = (name for name, kind in entries.items() if kind in (Kind.FILE, Kind.OTHER))
+    return sorted((name for name in names if not name.startswith(".")), key=in_natural_order)
+
+
+def weight_files(paths: Iterable[str]) -> list[str]:
+    """Those that may hold weights, in any format."""
+    names = ((path, path.rpartition("/")[2].lower()) for path in paths)
+    return [
+        p for p, name in names if name.endswith(_WEIGHTS) and not _TRAINER_STATE.fullmatch(name)
+    ]
+
+
+def further_weights(names: Iterable[str], stem: str) -> tuple[str, ...]:
+    """Of the files beside a checkpoint, those that may hold weights which it lacks."""
+    return tuple(name for name in weight_files(names) if not _matches(name, _OTHER_FORMS, stem))
+
+
+def is_stale(path: str, stem: str) -> bool:
+    """Whether a file would contradict the weights of a result, if it were copied there."""
+    return _matches(path, _STALE, stem)
+
+
+def without_variants(names: list[str]) -> list[str]:
+    """Loaders take model.fp16.safetensors only on request. We also do if it has no plain twin."""
+    present, kept = set(names), []
+    for name in names:
+        plain = re.sub(r"\.[a-zA-Z]\w*(\.\w+)$", r"\1", name)
+        if plain == name or plain not in present:
+            kept.append(name)
+    return kept
+
+
+def numbered_count(name: str) -> int | None:
+    """The 4 of model-00001-of-00004.safetensors."""
+    match = re.search(r"[0-9][-_]?of[-_]?([0-9]+)", name)
+    return int(match[1]) if match else None
+
+
+def _matches(path: str, patterns: Iterable[str], stem: str) -> bool:
+    globs = (pattern.format(stem=glob.escape(stem)) for pattern in patterns)
+    return any(fnmatchcase(path, one) and path.count("/") == one.count("/") for one in globs)
