@@ -123,7 +123,9 @@ def test_a_shard_that_the_index_forgot_is_named(command, forgotten):
         command()
 
 
-@pytest.mark.parametrize("options", [{}, {"rename": {"*": "new.*"}}, {"quantize": "fp8"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"rename": {"*": "new.*"}}, {"quantize": "fp8"}, {"transpose": "*"}]
+)
 def test_a_result_inside_its_source_is_not_copied_along(options):
     write_model("in", {"up.weight": W}, dtype="float32")
     make({"speech/model.safetensors": {"codec.weight": -W}, "speech/config.json": {"rate": 1}})
@@ -140,6 +142,7 @@ def test_a_result_inside_its_source_is_not_copied_along(options):
 def test_other_weights_with_the_model_s_names_are_not_taken_for_a_result():
     model = {"a.weight": W, "norm.weight": np.ones(4, np.float32)}
     others = {"ema/model.safetensors": model | {"a.weight": W + 0.001}, "ema/config.json": {}}
+    others["wider/model.safetensors"] = {"a.weight": numbered(4, 3), "norm.weight": np.ones(6)}
     others["scales.safetensors"] = {"a.input_scale": np.float32(2)}
     make({"model.safetensors": model, "config.json": {}} | others)
     with pytest.warns(RuntimeWarning, match="came along unchanged"):

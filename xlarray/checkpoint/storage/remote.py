@@ -77,7 +77,7 @@ class Url(Location):
             return False
         except FileError as error:
             # A server that does not let us list a folder does not admit what it lacks.
-            if error.errno == errno.EACCES:
+            if error.errno in (errno.EACCES, errno.EINVAL):
                 return False
             raise
         return True
@@ -146,7 +146,8 @@ class Url(Location):
             return FileError(errno.EACCES, "access was denied; check the credentials", label), False
         if isinstance(status, int) and status >= http.HTTPStatus.BAD_REQUEST:
             may_pass = status >= http.HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRANSIENT
-            return FileError(errno.EIO, f"the server answered with {status}", label), may_pass
+            number = errno.EIO if may_pass else errno.EINVAL
+            return FileError(number, f"the server answered with {status}", label), may_pass
         reason = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
         may_pass = not isinstance(error, ValueError | NotImplementedError)
         return FileError(errno.EIO, printable(reason), label), may_pass

@@ -20,11 +20,13 @@ from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import is_stale, weight_files
 from xlarray.checkpoint.storage.files import Kind, Location
 from xlarray.checkpoint.tensors.base import Tensor, first_elements
+from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import MAX_NESTING, printable
 
 _SAMPLED_TENSORS = 5
 _SAMPLED_ELEMENTS = 64
+_MOST_TRIED = 32
 _MOST_CANDIDATES = 256  # for a tensor whose name the model lacks
 
 
@@ -72,37 +74,42 @@ class OtherFiles:
         return any(self._is_result(folder / name) for name in weight_files(entries))
 
     def _is_result(self, file: Location) -> bool:
-        """Whether most of its largest tensors start as one of the model's does."""
-        if format_named(file.name) is not SAFETENSORS:
-            return False
-        with contextlib.suppress(Error):
-            tensors = open_file(file).tensors
-            by_dimensions = defaultdict(list)
-            for tensor in self._tensors.values():
-                by_dimensions[tensor.dimensions].append(tensor)
-            verdicts = []
-            for name in sorted(tensors, key=lambda name: -tensors[name].shape.element_count):
-                theirs, namesake = tensors[name], self._tensors.get(self._origin.prefix + name)
-                ours = [namesake] if namesake else by_dimensions[theirs.dimensions]
-                if (verdict := _is_among(theirs, ours[:_MOST_CANDIDATES])) is not None:
-                    verdicts.append(verdict)
-                if len(verdicts) == _SAMPLED_TENSORS:
-                    break
-            if verdicts:
-                return 2 * sum(verdicts) > len(verdicts)
-            # All of it is quantised, transposed or cut, so names must do.
-            return 2 * len(tensors.keys() & self._tensors.keys()) >= len(tensors) > 0
+        if format_named(file.name) is SAFETENSORS:
+            with contextlib.suppress(Error):
+                return self._are_converted(open_file(file).tensors)
         return False
 
+    def _are_converted(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether most of the largest start as one of the model's does.
 
-def _is_among(theirs: Tensor, candidates: list[Tensor]) -> bool | None:
-    """None if their values cannot tell: they are codes, have other dimensions or are all alike."""
-    kind = theirs.element_type
-    candidates = [one for one in candidates if one.dimensions == theirs.dimensions]
-    candidates = [one for one in candidates if one.element_type.is_floating]
-    if not (candidates and kind.is_floating and kind.bits > 8):
+        Codes and constants say little, so they count only if there is nothing else.
+        """
+        by_dimensions = defaultdict(list)
+        for tensor in self._tensors.values():
+            by_dimensions[tensor.dimensions].append(tensor)
+        strong, weak = list[bool](), list[bool]()
+        largest = sorted(tensors, key=lambda name: -tensors[name].shape.element_count)
+        for name in largest[:_MOST_TRIED]:
+            theirs, namesake = tensors[name], self._tensors.get(self._origin.prefix + name)
+            kind = theirs.element_type
+            ours = [namesake] if namesake else by_dimensions[theirs.dimensions]
+            if not kind.is_floating or kind.bits <= 8 or not ours:
+                weak.append(namesake is not None)
+                continue
+            values = first_elements(theirs, _SAMPLED_ELEMENTS)
+            is_constant = len(np.unique(np.frombuffer(values, f"u{kind.bits // 8}"))) < 2
+            starts = (_start(one, theirs) for one in ours[:_MOST_CANDIDATES])
+            (weak if is_constant else strong).append(values in starts)
+            if len(strong) == _SAMPLED_TENSORS:
+                break
+        votes = strong or weak
+        return 2 * sum(votes) >= len(votes) > 0
+
+
+def _start(ours: Tensor, theirs: Tensor) -> bytes | None:
+    """The first elements of ours, if it were converted to their type and dimensions."""
+    if ours.dimensions != theirs.dimensions:
+        ours = Transposed(ours)
+    if ours.dimensions != theirs.dimensions or not ours.element_type.is_floating:
         return None
-    values = first_elements(theirs, _SAMPLED_ELEMENTS)
-    if len(np.unique(np.frombuffer(values, f"u{kind.bits // 8}"))) < 2:
-        return None
-    return any(first_elements(one, _SAMPLED_ELEMENTS, kind) == values for one in candidates)
+    return first_elements(ours, _SAMPLED_ELEMENTS, theirs.element_type)
