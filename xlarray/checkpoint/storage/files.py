@@ -34,6 +34,11 @@ class File(ABC):
     def whole(self) -> WholeFile:
         """The file that it is a part of, or itself."""
 
+    @property
+    def position(self) -> int | None:
+        """Where its bytes start in the whole, if they are there as they are."""
+        return None
+
     @abstractmethod
     def read(self, start: int, stop: int) -> Buffer:
         """A range within the file. It takes memory only as long as the buffer lives."""
@@ -82,6 +87,10 @@ class WholeFile(File):
     def whole(self) -> WholeFile:
         return self
 
+    @property
+    def position(self) -> int:
+        return 0
+
 
 class Slice(File):
     """A range of a file, as a file."""
@@ -96,6 +105,10 @@ class Slice(File):
     @property
     def whole(self) -> WholeFile:
         return self._whole.whole
+
+    @property
+    def position(self) -> int | None:
+        return None if (outer := self._whole.position) is None else outer + self._start
 
     def read(self, start: int, stop: int) -> Buffer:
         return self._whole.read(self._start + start, self._start + stop)

@@ -117,7 +117,7 @@ class Tensor(ABC):
         return -(-math.prod(self.dimensions) * self.stored_bits // 8)
 
     def shape_with(self, dimensions: tuple[int, ...]) -> Shape:
-        return _plain_shape(self.element_type, dimensions)
+        return plain_shape(self.element_type, dimensions)
 
     def planes(self, name: str) -> dict[str, Tensor]:
         """The tensors that a file holds for this one: itself, unless it is quantised."""
@@ -212,5 +212,5 @@ def dense_view(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> View
 
 
 @functools.lru_cache(maxsize=1024)  # a model has many tensors of few shapes
-def _plain_shape(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Shape:
+def plain_shape(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Shape:
     return Shape(element_type, dimensions, None)

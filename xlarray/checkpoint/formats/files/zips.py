@@ -94,6 +94,10 @@ class _Stored(File):
     def whole(self) -> WholeFile:
         return self._archive.whole
 
+    @property
+    def position(self) -> int | None:
+        return self._located().position
+
     def read(self, start: int, stop: int) -> Buffer:
         return self._located().read(start, stop)
 

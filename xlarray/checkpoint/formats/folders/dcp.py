@@ -13,19 +13,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xlarray.checkpoint.checkpoint import Origin
-from xlarray.checkpoint.formats.files.base import UNNAMED
-from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
-from xlarray.checkpoint.formats.files.torch import METADATA, TORCH, holds_arrays, pickles
+from xlarray.checkpoint.formats.files.torch import METADATA, holds_arrays, pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
 from xlarray.checkpoint.formats.files.torch.rebuilding import element_type_of
+from xlarray.checkpoint.formats.folders.dcp_chunks import Chunk, ChunkParser
 from xlarray.checkpoint.formats.folders.distributed import missing_rank
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.ranks import Joiner
 from xlarray.checkpoint.jobs import map_files
 from xlarray.checkpoint.naming import naming, naming_tensor, skipping
-from xlarray.checkpoint.storage.files import File, Kind, Location, Slice, is_plain_name
-from xlarray.checkpoint.tensors.base import Access, Tensor, Window, dense_view
-from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.storage.files import File, Kind, Location, Slice, cut_short, is_plain_name
+from xlarray.checkpoint.tensors.base import Tensor, plain_shape
+from xlarray.checkpoint.tensors.joined import Part
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
@@ -101,7 +100,7 @@ class _Reader:
         self.parts: dict[str, list[Part]] = defaultdict(list)
         self.skipped: set[str] = set()
         self.values: dict[str, File] = {}  # those that are not tensors
-        self._files = {name: _DataFile(file) for name, file in files.items()}
+        self._files, self._parser = files, ChunkParser()
 
     def add(self, file: str, metadata: Mapping[str, Any]) -> None:
         described, stored = metadata.get("state_dict_metadata"), metadata.get("storage_data")
@@ -130,8 +129,7 @@ class _Reader:
 
     def _part(self, name: str, whole: Shape, box: Box, place: Mapping[str, Any]) -> Part:
         file, stored = self._stored(place, str(box))
-        shape = Shape(whole.element_type, box.dimensions, None)
-        chunk = _Chunk(name, shape, self._files[file], place["offset"], stored)
+        chunk = Chunk(name, plain_shape(whole.element_type, box.dimensions), stored, self._parser)
         return Part(Piece(box, (0,) * len(box.start)), chunk, file)
 
     def _stored(self, place: Mapping[str, Any], subject: str) -> tuple[str, File]:
@@ -142,8 +140,9 @@ class _Reader:
         if place.get("transform_descriptors"):
             raise InvalidValueError("it was saved with an extension, such as compression")
         offset, length = pickles.size(place.get("offset")), pickles.size(place.get("length"))
-        with naming(file):
-            return file, Slice(self._files[file].file, offset, length)
+        if offset + length > (size := self._files[file].size):
+            raise InvalidValueError(f"{file}: {cut_short(offset + length, size)}")
+        return file, Slice(self._files[file], offset, length)
 
 
 def _shape(entry: Mapping[str, Any]) -> Shape | None:
@@ -166,50 +165,3 @@ def _chunks(chunks: Any) -> Iterator[Box]:
             raise pickles.damaged("a chunk has more or fewer offsets than axes")
         if box.size:
             yield box
-
-
-class _DataFile:
-    def __init__(self, file: File) -> None:
-        self.file = file
-        self._safetensors: dict[int, Mapping[str, Tensor]] = {}  # by where they start
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_safetensors": {}}
-
-    def find(self, name: str, offset: int, stored: File) -> Tensor | None:
-        """In the safetensors form, all chunks have the offset of the one header."""
-        rest = Slice(self.file, offset, self.file.size - offset)
-        if not SAFETENSORS.recognises(rest.read_bytes(0, 16)):
-            return TORCH.read(stored).tensors.get(UNNAMED)
-        if offset not in self._safetensors:
-            self._safetensors[offset] = SAFETENSORS.read(rest).tensors
-        return self._safetensors[offset].get(name)
-
-
-class _Chunk(Tensor):
-    """There may be a million, so each is parsed only when it is read."""
-
-    def __init__(self, name: str, shape: Shape, data: _DataFile, offset: int, stored: File) -> None:
-        self.element_type, self.dimensions = shape.element_type, shape.dimensions
-        self._name, self._data, self._offset, self._stored = name, data, offset, stored
-        self._tensor: Tensor | None = None
-
-    @property
-    def files(self) -> tuple[File]:
-        return (self._stored,)
-
-    @property
-    def access(self) -> Access:
-        access = Access.of_view(dense_view(self.element_type, self.dimensions))
-        return access._replace(is_remote=True) if self._stored.is_remote else access
-
-    def windows(self, box: Box) -> Iterator[Window]:
-        if self._tensor is None:
-            with naming(self._stored.label), naming_tensor(self._name):
-                found = self._data.find(self._name, self._offset, self._stored)
-                if found is None or isinstance(found, Joined) or found.shape != self.shape:
-                    raise InvalidValueError(
-                        f"its chunk is not the {self.shape} that .metadata says"
-                    )
-            self._tensor = found
-        return self._tensor.windows(box)

@@ -10,7 +10,6 @@ ever. So a dictionary is a list of pairs. The tree may have cycles, and may shar
 
 from __future__ import annotations
 
-import functools
 import io
 import pickletools
 from collections import ChainMap
@@ -24,7 +23,6 @@ from xlarray.shape.arguments import MAX_RANK, MAX_SIZE
 MAX_PICKLE_BYTES = 256 << 20
 _MAX_COMPRESSED_PICKLE_BYTES = 2 << 20  # torch compresses only TorchScript, whose pickle is small
 _FIRST_READ_BYTES = 64 << 10
-_SMALL_BYTES = 1024
 
 
 class Global:
@@ -118,14 +116,7 @@ def load(file: File) -> Any:
     """A file that is one pickle."""
     limit = _MAX_COMPRESSED_PICKLE_BYTES if file.is_compressed else MAX_PICKLE_BYTES
     check_size(file.size, limit, "the pickle")
-    data = file.read_bytes(0, file.size)
-    return _run_small(data) if len(data) <= _SMALL_BYTES else _run(io.BytesIO(data))
-
-
-@functools.lru_cache(maxsize=256)
-def _run_small(data: bytes) -> Any:
-    """Each chunk of a distributed checkpoint has a pickle, and those of one shape have the same."""
-    return _run(io.BytesIO(data))
+    return _run(io.BytesIO(file.read_bytes(0, file.size)))
 
 
 def load_at(file: File, start: int) -> tuple[Any, int]:
@@ -149,8 +140,9 @@ def load_at(file: File, start: int) -> tuple[Any, int]:
 def _run(stream: io.BytesIO) -> Any:
     machine = _Machine()
     try:
-        for opcode, argument, _ in pickletools.genops(stream):
-            _ACTIONS[opcode.name](machine, argument)
+        while (code := stream.read(1)) != _STOP:
+            read_argument, act = _OPCODES[code]
+            act(machine, read_argument(stream) if read_argument else None)
         return machine.stack.pop()
     # The warning, about an escape in old text, is raised only if the user asks for that.
     except (ValueError, LookupError, DeprecationWarning):
@@ -169,7 +161,10 @@ class _Machine:
         self.stack.append(value)
 
     def take(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        if len(values := self.stack[-count:]) < count:
+            raise IndexError
+        del self.stack[-count:]
+        return values
 
     def mark(self, _: None) -> None:
         self._below.append(self.stack)
@@ -236,7 +231,7 @@ _ACTIONS: dict[str, Callable[[_Machine, Any], object]] = {
     **dict.fromkeys(_VALUES.split(), _Machine.push),
     **dict.fromkeys(["PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"], _Machine.remember),
     **dict.fromkeys(["GET", "BINGET", "LONG_BINGET"], _Machine.recall),
-    **dict.fromkeys(["PROTO", "FRAME", "STOP"], lambda m, _: None),
+    **dict.fromkeys(["PROTO", "FRAME"], lambda m, _: None),
     **dict.fromkeys(["EMPTY_LIST", "EMPTY_SET"], lambda m, _: m.push([])),
     **dict.fromkeys(["LIST", "FROZENSET"], lambda m, _: m.push(m.marked())),
     **dict.fromkeys(["APPENDS", "ADDITEMS"], lambda m, _: m.append(m.marked())),
@@ -265,3 +260,9 @@ _ACTIONS: dict[str, Callable[[_Machine, Any], object]] = {
     "OBJ": lambda m, _: m.instance(m.marked()),
     "BINPERSID": lambda m, _: m.push(Persistent(m.stack.pop())),
 }
+_OPCODES = {
+    opcode.code.encode("latin-1"): (opcode.arg and opcode.arg.reader, _ACTIONS[opcode.name])
+    for opcode in pickletools.opcodes
+    if opcode.name in _ACTIONS
+}
+_STOP = b"."
