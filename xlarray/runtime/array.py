@@ -260,8 +260,9 @@ class Array:
     def is_deleted(self) -> bool:
         return self._ending is not None
 
-    def __del__(self) -> None:
-        if hasattr(self, "_ending"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit there are no accounts to keep, and modules may have lost their names already.
+        if hasattr(self, "_ending") and not is_exiting():
             self._end("dropped")
 
     def _consume(self, semantics: CopySemantics, name: str) -> None:
