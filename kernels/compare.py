@@ -17,7 +17,7 @@ def _memcmp(builder: Builder, first: Value, second: Value, size: Value) -> Value
 @kernel
 def comparer() -> Callable[..., int]:
     def differ(first: int, second: int, size: int) -> int:
-        return _memcmp(first, second, size)
+        return _memcmp(first, second, size) != 0
 
     return differ
 

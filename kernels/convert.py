@@ -12,45 +12,32 @@ from xlarray.kernels.vectors import Builder, Value, Vector
 
 @kernel
 def converter(
-    source: Format,
-    target: Format,
-    rounding: Rounding,
-    vector_bytes: int,
-    streaming: bool,
-    level: int = 1,
+    source: Format, target: Format, rounding: Rounding, vector_bytes: int, streaming: bool
 ) -> Callable[..., int]:
     count = min(
         GRANULE, (LINE if source == target else vector_bytes) // min(source.size, target.size)
     )
 
     def convert(builder: Builder, origin: Value) -> Vector:
-        parts = source.size // source.part.size
-        bits = Vector.load(builder, origin, 8 * source.part.size, count * parts)
-        return convert_lanes(bits, source, target, rounding)
+        return load_converted(builder, origin, count, source, target, rounding)
 
-    return along_a_run(convert, count, source.size, target.size, streaming, level)
+    return along_a_run(convert, count, source.size, target.size, streaming)
 
 
 def along_a_run(
-    make: Callable[[Builder, Value], Vector],
-    count: int,
-    stride: int,
-    size: int,
-    streaming: bool,
-    level: int = 1,
+    make: Callable[[Builder, Value], Vector], count: int, stride: int, size: int, streaming: bool
 ) -> Callable[..., int]:
     """The kernel in which `make` gives `count` elements of `size` bytes, from ones `stride` apart.
 
-    With each line that it reads, it prefetches the one that lies `ahead` bytes further, into the
-    cache of the given `level`: the first suits long runs, and the second the short ones of a block.
-    A streaming kernel writes past the caches, and needs a target aligned to a line.
+    With each line that it reads, it prefetches the one that lies `ahead` bytes further. A streaming
+    kernel writes past the caches, and needs a target aligned to a line.
     """
 
     @primitive
     def step(builder: Builder, origin: Value, destination: Value, ahead: Value) -> None:
         result = make(builder, origin)
         for offset in range(0, count * stride, LINE):
-            emit_prefetch(builder, builder.add(origin, ahead), offset, level=level)
+            emit_prefetch(builder, builder.add(origin, ahead), offset)
         (result.stream if streaming else result.store)(destination)
 
     def run(origin: int, destination: int, elements: int, ahead: int) -> int:
@@ -61,6 +48,14 @@ def along_a_run(
         return 0
 
     return run
+
+
+def load_converted(
+    builder: Builder, origin: Value, count: int, source: Format, target: Format, rounding: Rounding
+) -> Vector:
+    parts = source.size // source.part.size
+    bits = Vector.load(builder, origin, 8 * source.part.size, count * parts)
+    return convert_lanes(bits, source, target, rounding)
 
 
 def convert_lanes(bits: Vector, source: Format, target: Format, rounding: Rounding) -> Vector:

@@ -6,11 +6,10 @@ caller's.
 """
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from xlarray.kernels.compiler import primitive
 from xlarray.kernels.machine import IS_ARM, IS_X86
-from xlarray.kernels.vectors import INT32, INT64, Builder, Value, call_intrinsic
+from xlarray.kernels.vectors import INT32, INT64, Builder, Value, call_intrinsic, variable
 
 IEEE_MODE = 0x1F80 if IS_X86 else 0
 
@@ -19,7 +18,7 @@ IEEE_MODE = 0x1F80 if IS_X86 else 0
 def swap_float_mode(builder: Builder, mode: Value) -> Value:
     """Set the mode, and return the one before."""
     if IS_X86:
-        slot = cgutils.alloca_once(builder, INT32)
+        slot = variable(builder, INT32(0))
         call_intrinsic(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
         previous = builder.zext(builder.load(slot), INT64)
         builder.store(builder.trunc(mode, INT32), slot)

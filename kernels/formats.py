@@ -1,6 +1,6 @@
 """How an element's bits encode its value: all that a kernel knows about a type.
 
-This module does not load Numba, so the table of element types can be written in its terms.
+This module does not load LLVM, so the table of element types can be written in its terms.
 """
 
 from __future__ import annotations

@@ -1,12 +1,5 @@
 """Kernels that collect one block of a strided source into contiguous rows.
 
-A block is `rows` x `columns` x one unit of `size` bytes. All gatherers take the same arguments:
-
-    source, column_offsets, row_stride   unit (r, c) starts at source + column_offsets[c]
-                                         + r * row_stride
-    target, row_offsets                  and goes to target + row_offsets[r] + c * size
-    step                                 the distance between the streams of an interleaved unit
-
 They move *cells* of `width` bytes and never look inside one. None touches a byte outside the
 block's first and last cell: a ragged end is one more vector that overlaps the one before, so the
 planner only asks for vectors that fit in a unit.
@@ -16,53 +9,69 @@ from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.convert import along_a_run
+from xlarray.kernels.lookahead import Lookahead
 from xlarray.kernels.memory import read
+from xlarray.kernels.records import Record
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector, join
 
 
-def _each_vector(piece: int, emit: Callable[..., None]) -> Callable[..., int]:
-    """The gatherer in which `emit` makes `piece` bytes of a unit at a time."""
+class Gathering(Record):
+    """A gatherer's argument: `rows` x `columns` units of `size` bytes.
+
+    Unit (r, c) starts at source + column_offsets[c] + r * row_stride, and goes to
+    target + row_offsets[r] + c * size.
+    """
+
+    source: int
+    column_offsets: int
+    columns: int
+    row_stride: int
+    rows: int
+    size: int
+    step: int  # between the runs of an interleaved unit, or the elements of a packed one
+    target: int
+    row_offsets: int
+    lookahead: Lookahead
+
+
+def _each_vector(
+    piece: int, emit: Callable[..., None], is_short: bool = False
+) -> Callable[..., int]:
+    """The gatherer in which `emit` makes `piece` bytes of a unit at a time.
+
+    A short unit is more than one piece and at most two.
+    """
     gather_vector = primitive(emit)
 
-    def gather(
-        source: int,
-        column_offsets: int,
-        columns: int,
-        row_stride: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-    ) -> int:
+    def gather(job: Gathering) -> int:
+        rows, size, step = job.rows, job.size, job.step
+        target, row_offsets, row_stride = job.target, job.row_offsets, job.row_stride
         last = size - piece
-        column = 0
-        while column < columns:
-            origin = source + read(column_offsets, column)
-            row = 0
-            while row < rows:
+        for column in range(job.columns):
+            origin = job.source + read(job.column_offsets, column)
+            for row in range(rows):
                 destination = target + read(row_offsets, row) + column * size
                 done = 0
-                while done < last:
+                if is_short:
+                    gather_vector(origin, 0, step, destination)
+                while not is_short and done < last:
                     gather_vector(origin, done, step, destination + done)
                     done += piece
                 gather_vector(origin, last, step, destination + last)
                 origin += row_stride
-                row += 1
-            column += 1
         return 0
 
     return gather
 
 
 @kernel
-def runs(piece: int) -> Callable[..., int]:
+def runs(piece: int, is_short: bool) -> Callable[..., int]:
     """Units that are contiguous in the source."""
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         Vector.load(builder, builder.add(origin, done), 8, piece).store(destination)
 
-    return _each_vector(piece, emit)
+    return _each_vector(piece, emit, is_short)
 
 
 def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -> Vector:
@@ -124,19 +133,11 @@ def cells(width: int) -> Callable[..., int]:
     def move_cell(builder: Builder, origin: Value, destination: Value) -> None:
         Vector.load(builder, origin, 8, width).store(destination)
 
-    def gather(
-        source: int,
-        column_offsets: int,
-        columns: int,
-        row_stride: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-    ) -> int:
-        for row in range(rows):
-            origin, destination = source + row * row_stride, target + read(row_offsets, row)
+    def gather(job: Gathering) -> int:
+        columns, column_offsets = job.columns, job.column_offsets
+        for row in range(job.rows):
+            origin = job.source + row * job.row_stride
+            destination = job.target + read(job.row_offsets, row)
             for column in range(columns):
                 move_cell(origin + read(column_offsets, column), destination + column * width)
         return 0

@@ -10,21 +10,12 @@ The constants and steps are those of the xxHash specification, version 0.2.0, by
 from collections.abc import Callable
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.loops import offsets, program_at
-from xlarray.kernels.memory import (
-    emit_prefetch,
-    fetch_and_add,
-    move,
-    quotient,
-    read,
-    smaller,
-    write,
-)
-from xlarray.kernels.program import AHEAD_BYTES
-from xlarray.kernels.vectors import INT64, Builder, Value, Vector
+from xlarray.kernels.loops import offsets
+from xlarray.kernels.memory import emit_prefetch, move, quotient, smaller, write
+from xlarray.kernels.program import AHEAD_BYTES, Program
+from xlarray.kernels.vectors import INT64, Builder, Value, Vector, counting, variable
 
 SHORTEST_LEAF = 256  # shorter ones are padded with zeros
 _STRIPE = 64
@@ -55,31 +46,35 @@ def _secret_words(offset: int) -> list[int]:
     return [int.from_bytes(_SECRET[start : start + 8], "little") for start in starts]
 
 
+def _secret_address(builder: Builder) -> Value:
+    kind = ir.ArrayType(ir.IntType(8), len(_SECRET))
+    secret = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("secret"))
+    secret.initializer, secret.global_constant = kind(bytearray(_SECRET)), True
+    secret.linkage = "internal"
+    return secret.ptrtoint(INT64)
+
+
 def _product(stripe: Vector, secret: Vector) -> Vector:
     keyed = stripe ^ secret
     return (keyed & 0xFFFFFFFF) * (keyed >> 32)
 
 
 def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
-    secret = cgutils.global_constant(
-        builder.module, "xxh3_secret", cgutils.make_bytearray(_SECRET)
-    ).ptrtoint(INT64)
+    secret = _secret_address(builder)
     # Into the second cache: into the first, as copies do, a large hash takes 40% longer on Zen 4.
     emit_prefetch(builder, builder.add(leaf, size), AHEAD_BYTES - _STRIPE, level=2)
     last = Vector.load(builder, builder.add(leaf, size), 64, 8, -_STRIPE)
     first_products = last.constant(_START) + _product(
         last, last.constant(_secret_words(_LAST_STRIPE_SECRET))
     )
-    products = cgutils.alloca_once_value(builder, first_products.value)
-    sums = cgutils.alloca_once_value(builder, last.value)
+    products = variable(builder, first_products.value)
+    sums = variable(builder, last.value)
 
-    with cgutils.for_range(
-        builder, builder.udiv(builder.sub(size, INT64(1)), INT64(_STRIPE))
-    ) as loop:
-        address = builder.add(leaf, builder.mul(loop.index, INT64(_STRIPE)))
+    with counting(builder, builder.udiv(builder.sub(size, INT64(1)), INT64(_STRIPE))) as index:
+        address = builder.add(leaf, builder.mul(index, INT64(_STRIPE)))
         emit_prefetch(builder, address, AHEAD_BYTES, level=2)
         stripe = Vector.load(builder, address, 64, 8)
-        key = Vector.load(builder, builder.add(secret, builder.mul(loop.index, INT64(8))), 64, 8)
+        key = Vector.load(builder, builder.add(secret, builder.mul(index, INT64(8))), 64, 8)
         builder.store(builder.add(builder.load(products), _product(stripe, key).value), products)
         builder.store(builder.add(builder.load(sums), stripe.value), sums)
 
@@ -119,33 +114,34 @@ def _add_term(builder: Builder, total: Value, leaf: Value, size: Value, seed: Va
     return (_single(builder, total) + _xxh64(digest, _single(builder, seed))).lane(0)
 
 
+class Leaves(Program):
+    """Rows that are cut into leaves. Each leaf is a block."""
+
+    rows: int  # a list of loops, whose target strides give a row's position in the whole array
+    row_bytes: int
+    leaf_bytes: int
+    leaves_in_row: int
+
+
 @kernel
 def leaf_hasher() -> Callable[..., int]:
-    """A worker for `copy.driver`, whose blocks are the leaves of rows that follow one another.
-
-    The loops give each row's position, as they would give its place in a copy's target. `tally` is
-    two words: the sum to add to, and the position of the first row.
-    """
-
-    def work(address: int, source: int, tally: int, scratch: int, first: int, last: int) -> int:
-        program = program_at(address)
-        row = quotient(first, program.unit_blocks)
-        done = (first - row * program.unit_blocks) * program.unit_share
-        total, start = 0, read(tally, 1)
+    def work(program: Leaves, source: int, start: int, scratch: int, first: int, last: int) -> int:
+        """The sum of the leaves' terms. `start` is the position of the first row."""
+        row_bytes, leaf_bytes = program.row_bytes, program.leaf_bytes
+        row = quotient(first, program.leaves_in_row)
+        done, total = (first - row * program.leaves_in_row) * leaf_bytes, 0
         while first < last:
-            origin, position = offsets(program.outer_loops, row)
-            while done < program.units and first < last:
-                leaf = source + origin + done
-                size = smaller(program.unit_share, program.units - done)
+            origin, position = offsets(program.rows, row)
+            while done < row_bytes and first < last:
+                leaf, size = source + origin + done, smaller(leaf_bytes, row_bytes - done)
                 if size < SHORTEST_LEAF:
                     for index in range(SHORTEST_LEAF // 8):
                         write(scratch, index, 0)
                     move(leaf, scratch, size)
                     leaf, size = scratch, SHORTEST_LEAF
                 total = _add_term(total, leaf, size, start + position + done)
-                done, first = done + program.unit_share, first + 1
+                done, first = done + leaf_bytes, first + 1
             row, done = row + 1, 0
-        fetch_and_add(tally, 0, total)
-        return 0
+        return total
 
     return work

@@ -1,51 +1,75 @@
-"""Prefetching the next block, a little with each line of this one that is stored.
+"""Prefetching the next block of a copy, a little with each line of this one that is stored.
 
-The block is some *spans* of the source. A few of them take turns, which keeps the
-processor's own prefetcher busy with all of those at once. A *lookahead* is the table in which the
-place is kept from one batch to the next. Each stored line earns `PACE` of credit, and each
-prefetched one costs 256, so that the prefetches end with the stores.
+Reads cost next to nothing while streaming stores drain, but only if they come singly and from a
+few places in turn: bursts, or one stream, take half as long again. So the block is some *spans* of
+the source, of which `STREAMS` take turns.
+
+Each stored line earns `pace` of credit, and each prefetched one costs `COST`, so that the
+prefetches end with the stores.
 """
 
 from xlarray.kernels.compiler import subroutine
 from xlarray.kernels.memory import prefetch, quotient, read, smaller, write
-from xlarray.kernels.program import LINE, STREAMS, WORD
+from xlarray.kernels.program import LINE
+from xlarray.kernels.records import WORD, Record
 
-PACE, CREDIT, _SOURCE, _NEXT, _END, _SIZE, _FETCHED = range(7)
-_COST = 256
-_NEVER_EARNED = 1 << 60
+COST = 4096
+STREAMS = 4
 
 
-@subroutine
-def look_ahead(
-    lookahead: int, source: int, offsets: int, spans: int, size: int, stored_bytes: int
-) -> None:
+class Lookahead(Record):
     """Span i is `size` bytes at source + offsets[i]. It may start anywhere in a line."""
-    write(lookahead, PACE, quotient(spans * (size + 3 * LINE) * _COST, stored_bytes))
-    write(lookahead, CREDIT, 0)
-    write(lookahead, _SOURCE, source)
-    write(lookahead, _NEXT, offsets)
-    write(lookahead, _END, offsets + spans * WORD)
-    write(lookahead, _SIZE, size)
-    write(lookahead, _FETCHED, 0)
+
+    source: int
+    offsets: int  # of the spans whose turn it is
+    last_offsets: int
+    size: int
+    fetched: int  # bytes of each of those
+    credit: int
+    pace: int
+    spare_offsets: int  # room for `STREAMS` of them
 
 
 @subroutine
-def prefetch_turn(lookahead: int) -> int:
-    """Ask for two more lines of each span whose turn it is, and give the cost."""
-    entry = read(lookahead, _NEXT)
-    end = smaller(entry + STREAMS * WORD, read(lookahead, _END))
-    if entry == end:
-        return _NEVER_EARNED
-    size, fetched = read(lookahead, _SIZE), read(lookahead, _FETCHED)
-    if fetched + LINE < size:
-        write(lookahead, _FETCHED, fetched + 2 * LINE)
-    else:
-        write(lookahead, _FETCHED, 0)
-        write(lookahead, _NEXT, end)
-    source, cost = read(lookahead, _SOURCE), (end - entry) * (2 * _COST // WORD)
-    while entry < end:
-        span = source + read(entry, 0)
-        prefetch(span + smaller(fetched, size - 1))
-        prefetch(span + smaller(fetched + LINE, size - 1))
-        entry += WORD
-    return cost
+def aim(lookahead: Lookahead, source: int, offsets: int, spans: int, size: int) -> int:
+    """Start on a block, and give the number of its lines."""
+    reach = read(offsets, spans - 1) - read(offsets, 0)
+    if 0 <= reach <= (spans - 1) * (size + LINE):
+        spans, size = 1, reach + size
+    if spans < STREAMS:
+        parts = quotient(STREAMS, spans)
+        size = quotient(size + parts - 1, parts)
+        for stream in range(STREAMS):
+            span = smaller(quotient(stream, parts), spans - 1)
+            write(
+                lookahead.spare_offsets, stream, read(offsets, span) + (stream & (parts - 1)) * size
+            )
+        spans, offsets = STREAMS, lookahead.spare_offsets
+    lookahead.source, lookahead.size = source, size
+    lookahead.offsets, lookahead.last_offsets = offsets, offsets + (spans - STREAMS) * WORD
+    lookahead.fetched = lookahead.credit = 0
+    return (spans + STREAMS - 1 & -STREAMS) * quotient(size + 2 * LINE - 2, LINE)
+
+
+@subroutine
+def take_turn(lookahead: Lookahead, lines: int) -> tuple[int, int]:
+    """Where the next `lines` of each stream are: an address, and a table of offsets from it."""
+    offsets, fetched = lookahead.offsets, lookahead.fetched
+    final = lookahead.size - 1 - (lines - 1) * LINE
+    if fetched < final:
+        lookahead.fetched = fetched + lines * LINE
+        return lookahead.source + fetched, offsets
+    lookahead.fetched = 0
+    lookahead.offsets = smaller(offsets + STREAMS * WORD, lookahead.last_offsets)
+    return lookahead.source + final, offsets
+
+
+@subroutine
+def spend(lookahead: Lookahead, credit: int) -> int:
+    """Prefetch what the credit pays for, and give what is left."""
+    while credit > 0:
+        address, offsets = take_turn(lookahead, 1)
+        for stream in range(STREAMS):
+            prefetch(address + read(offsets, stream))
+        credit -= STREAMS * COST
+    return credit

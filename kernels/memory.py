@@ -3,15 +3,18 @@
 from llvmlite import ir
 
 from xlarray.kernels.compiler import primitive
+from xlarray.kernels.records import WORD
 from xlarray.kernels.vectors import INT32, INT64, Builder, Value, call_intrinsic, pointer
 
 _BYTE = ir.IntType(8)
 
 
-@primitive
-def read(builder: Builder, table: Value, index: Value) -> Value:
+def emit_read(builder: Builder, table: Value, index: Value) -> Value:
     """Entry `index` of a table of int64."""
     return builder.load(builder.gep(pointer(builder, table, INT64), [index]))
+
+
+read = primitive(emit_read)
 
 
 @primitive
@@ -24,6 +27,21 @@ def fetch_and_add(builder: Builder, table: Value, index: Value, value: Value) ->
     """Add to an entry atomically, and give its value before."""
     place = builder.gep(pointer(builder, table, INT64), [index])
     return builder.atomic_rmw("add", place, value, "seq_cst")
+
+
+@primitive
+def exchange(builder: Builder, table: Value, index: Value, value: Value) -> Value:
+    """Set an entry atomically, and give its value before."""
+    place = builder.gep(pointer(builder, table, INT64), [index])
+    return builder.atomic_rmw("xchg", place, value, "seq_cst")
+
+
+@primitive
+def observe(builder: Builder, table: Value, index: Value) -> Value:
+    """Read an entry that other threads change."""
+    return builder.load_atomic(
+        builder.gep(pointer(builder, table, INT64), [index]), "seq_cst", WORD
+    )
 
 
 @primitive
@@ -48,8 +66,14 @@ def quotient(builder: Builder, dividend: Value, divisor: Value) -> Value:
 
 @primitive
 def smaller(builder: Builder, first: Value, second: Value) -> Value:
-    """`min`, which Numba would compile anew in every process."""
+    """`min`, which kernels do not have."""
     return builder.select(builder.icmp_signed("<", first, second), first, second)
+
+
+@primitive
+def to_boundary(builder: Builder, address: Value, alignment: Value) -> Value:
+    """How far it is to the next multiple of a power of two; 0 at one."""
+    return builder.and_(builder.neg(address), builder.sub(alignment, INT64(1)))
 
 
 def emit_prefetch(builder: Builder, address: Value, offset: int = 0, *, level: int = 1) -> None:

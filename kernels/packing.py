@@ -14,7 +14,9 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from xlarray.kernels.compiler import kernel, primitive
+from xlarray.kernels.gather import Gathering
 from xlarray.kernels.memory import emit_prefetch, read
+from xlarray.kernels.store import Storing
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector, pointer
 
 _BYTE = ir.IntType(8)
@@ -84,21 +86,12 @@ def unpacked(bits: int) -> Callable[..., int]:
         value = builder.and_(builder.lshr(word, shift), INT64((1 << bits) - 1))
         builder.store(builder.trunc(value, _BYTE), pointer(builder, destination, _BYTE))
 
-    def gather(
-        source: int,
-        column_offsets: int,
-        columns: int,
-        row_stride: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-    ) -> int:
-        for column in range(columns):
-            for row in range(rows):
-                origin = source + read(column_offsets, column) + row * row_stride
-                destination = target + read(row_offsets, row) + column * size
+    def gather(job: Gathering) -> int:
+        size, step = job.size, job.step
+        for column in range(job.columns):
+            for row in range(job.rows):
+                origin = job.source + read(job.column_offsets, column) + row * job.row_stride
+                destination = job.target + read(job.row_offsets, row) + column * size
                 done = 0
                 while done < size:
                     if step == bits and (origin + done * bits) & 7 == 0:
@@ -132,18 +125,9 @@ def packed(bits: int) -> Callable[..., int]:
                 byte = builder.trunc(builder.lshr(word, INT64(8 * index)), _BYTE)
                 builder.atomic_rmw(operation, place, byte, "monotonic")
 
-    def store(
-        staged: int,
-        pitch: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-        start_mask: int,
-        end_mask: int,
-        lookahead: int,
-    ) -> int:
+    def store(job: Storing) -> int:
+        rows, size, step, pitch = job.rows, job.size, job.step, job.pitch
+        staged, target, row_offsets = job.staged, job.target, job.row_offsets
         row = 0
         while row < rows:
             origin, destination = staged + row * pitch, target + read(row_offsets, row)

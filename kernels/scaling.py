@@ -16,21 +16,30 @@ the one before it, and a row shorter than a vector passes through scratch memory
 import struct
 from collections.abc import Callable
 
-from numba.core import cgutils
-
 from xlarray.kernels.compiler import kernel, primitive, subroutine
 from xlarray.kernels.convert import convert_lanes
 from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
 from xlarray.kernels.formats import FLOAT32, Format, Kind, Rounding
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.memory import call, emit_prefetch, move, quotient, read, smaller
-from xlarray.kernels.program import LINE, WORD
+from xlarray.kernels.program import LINE
+from xlarray.kernels.records import WORD, Record
 from xlarray.kernels.rounding import widen
-from xlarray.kernels.vectors import INT32, INT64, Builder, Value, Vector, pointer
+from xlarray.kernels.vectors import (
+    INT32,
+    INT64,
+    Builder,
+    Value,
+    Vector,
+    counting,
+    pointer,
+    variable,
+)
 
 _SCALE = 4  # bytes
 _STRIP = 4096  # the most columns at a time: their scales stay in the first-level cache
 _SPARE = _SCALE * _STRIP + 16 * LINE  # where scratch memory is free for short rows
+_GROUP = 3 * _SPARE  # and for the record of a group
 _SCALE_LANES = VECTOR_BYTES // _SCALE
 _INFINITY = FLOAT32.largest_code + 1
 _LEAST_AHEAD = 4096
@@ -40,68 +49,71 @@ def _bits_of(number: float) -> int:
     return int.from_bytes(struct.pack("<f", number), "little")
 
 
+class Sweep(Record):
+    """A tile of rows, and the steps to take. One whose address is 0 is left out."""
+
+    measure: int
+    choose: int
+    apply: int
+    rows: int
+    # Each row's offset in the source, in the target and among the scales, band after band.
+    source_rows: int
+    target_rows: int
+    scale_rows: int
+    columns: int
+    width: int  # of a block
+    phase: int  # how far into its block the first column is
+    source_size: int  # bytes of one element
+    target_size: int
+
+
+class _Group(Record):
+    """Some columns of a band. They count from the start of its first block."""
+
+    source: int
+    source_rows: int
+    target: int
+    target_rows: int
+    height: int
+    start: int
+    limit: int
+    width: int
+    scales: int
+    ahead: int  # how far to prefetch
+
+
 @kernel
 def sweeper() -> Callable[..., int]:
-    def sweep(
-        measure: int,
-        choose: int,
-        apply: int,
-        source: int,
-        source_size: int,
-        target_rows: int,
-        target_size: int,
-        scales: int,
-        scale_rows: int,
-        rows: int,
-        columns: int,
-        width: int,
-        phase: int,
-        scratch: int,
-    ) -> int:
-        """A step whose address is 0 is left out. Columns count from the first block's start."""
-        mode = swap_float_mode(IEEE_MODE)
-        pitch, end = columns * source_size, phase + columns
-        group = width if width > _STRIP else quotient(_STRIP, width) * width
+    def sweep(tile: Sweep, source: int, target: int, scales: int, scratch: int) -> int:
+        mode, group = swap_float_mode(IEEE_MODE), _Group(scratch + _GROUP)
+        width, phase, size = tile.width, tile.phase, tile.source_size
+        group.source, group.target = source - phase * size, target - phase * tile.target_size
+        group.width, end = width, phase + tile.columns
+        step = width if width > _STRIP else quotient(_STRIP, width) * width
         row = 0
-        while row < rows:
-            offset, height = read(scale_rows, row), 1
-            while row + height < rows and read(scale_rows, row + height) == offset:
+        while row < tile.rows:
+            offset, height = read(tile.scale_rows, row), 1
+            while row + height < tile.rows and read(tile.scale_rows, row + height) == offset:
                 height += 1
-            band, own = source + row * pitch - phase * source_size, scales + offset
-            start, limit = phase, group
+            group.source_rows = tile.source_rows + row * WORD
+            group.target_rows = tile.target_rows + row * WORD
+            group.height, group.scales = height, scales + offset
+            start, limit = phase, step
             while start < end:
-                limit = smaller(limit, end)
-                if measure:
-                    call(measure, band, pitch, height, start, limit, width, own, scratch)
-                if choose:
+                group.start, group.limit = start, smaller(limit, end)
+                ahead = (limit - start) * size
+                if limit >= end:
+                    ahead = (height * tile.columns - (start - phase)) * size
+                group.ahead = ahead if tile.measure and ahead > _LEAST_AHEAD else _LEAST_AHEAD
+                if tile.measure:
+                    call(tile.measure, group, scratch)
+                if tile.choose:
                     first = quotient(start, width)
-                    call(
-                        choose,
-                        own + first * _SCALE,
-                        quotient(limit - 1, width) + 1 - first,
-                        scratch,
-                    )
-                if apply:
-                    ahead = (limit - start) * source_size
-                    if limit == end:
-                        ahead = height * pitch - (start - phase) * source_size
-                    ahead = ahead if measure and ahead > _LEAST_AHEAD else _LEAST_AHEAD
-                    targets, shift = target_rows + row * WORD, -phase * target_size
-                    call(
-                        apply,
-                        band,
-                        pitch,
-                        height,
-                        start,
-                        limit,
-                        width,
-                        own,
-                        scratch,
-                        targets,
-                        shift,
-                        ahead,
-                    )
-                start, limit = limit, limit + group
+                    count = quotient(group.limit - 1, width) + 1 - first
+                    call(tile.choose, group.scales + first * _SCALE, count, scratch)
+                if tile.apply:
+                    call(tile.apply, group, scratch)
+                start, limit = limit, limit + step
             row += height
         swap_float_mode(mode)
         return 0
@@ -109,17 +121,24 @@ def sweeper() -> Callable[..., int]:
     return sweep
 
 
-@primitive
-def _raise_to(builder: Builder, address: Value, number: Value) -> None:
-    place = pointer(builder, address, INT32)
-    old, new = builder.load(place), builder.trunc(number, INT32)
-    builder.store(builder.select(builder.icmp_unsigned(">", new, old), new, old), place)
-
-
 @kernel
-def measurer(source: Format) -> Callable[..., int]:
-    """Raises each block's entry, a 32-bit integer, to the bits of its largest magnitude."""
+def measurer(source: Format, is_shared: bool) -> Callable[..., int]:
+    """Raises each block's entry, a 32-bit integer, to the bits of its largest magnitude.
+
+    With `is_shared`, other threads may be measuring the same block.
+    """
     size, bits, lanes = source.size, source.bits, LINE // source.size
+
+    @primitive
+    def raise_to(builder: Builder, address: Value, number: Value) -> None:
+        place, new = pointer(builder, address, INT32), builder.trunc(number, INT32)
+        old = builder.load_atomic(place, "monotonic", _SCALE) if is_shared else builder.load(place)
+        is_larger = builder.icmp_unsigned(">", new, old)
+        if is_shared:
+            with builder.if_then(is_larger):
+                builder.atomic_rmw("umax", place, new, "monotonic")
+        else:
+            builder.store(builder.select(is_larger, new, old), place)
 
     @primitive
     def descend(builder: Builder, origin: Value, peaks: Value, mask: Value) -> None:
@@ -141,28 +160,19 @@ def measurer(source: Format) -> Callable[..., int]:
             )
 
         last = line(whole).where(live.compare("<=", live.constant(range(lanes))), 0)
-        found = cgutils.alloca_once_value(builder, last.value)
-        with cgutils.for_range(builder, whole) as loop:
-            builder.store(
-                line(loop.index).at_least(Vector(builder, builder.load(found))).value, found
-            )
+        found = variable(builder, last.value)
+        with counting(builder, whole) as index:
+            builder.store(line(index).at_least(Vector(builder, builder.load(found))).value, found)
         return Vector(builder, builder.load(found)).largest()
 
-    def measure(
-        band: int,
-        pitch: int,
-        height: int,
-        start: int,
-        limit: int,
-        width: int,
-        maxima: int,
-        scratch: int,
-    ) -> int:
+    def measure(group: _Group, scratch: int) -> int:
+        start, limit, width, maxima = group.start, group.limit, group.width, group.scales
         while start < limit:
             count = smaller(limit - start, _STRIP)
             last = (count - lanes) * size
-            for row in range(height):
-                origin, mask = band + row * pitch + start * size, -1 if row else 0
+            for row in range(group.height):
+                origin = group.source + read(group.source_rows, row) + start * size
+                mask = -1 if row else 0
                 if last < 0:
                     move(origin, scratch + _SPARE, count * size)
                     descend(scratch + _SPARE, scratch, mask)
@@ -176,7 +186,7 @@ def measurer(source: Format) -> Callable[..., int]:
             block, column = quotient(start, width), 0
             while column < count:
                 end = smaller((block + 1) * width - start, count)
-                _raise_to(maxima + block * _SCALE, largest(scratch + column * size, end - column))
+                raise_to(maxima + block * _SCALE, largest(scratch + column * size, end - column))
                 block, column = block + 1, end
             start += count
         return 0
@@ -250,26 +260,15 @@ def _applier(
             emit_prefetch(builder, builder.add(origin, ahead), offset, level=2)
         compute(elements, Vector.load(builder, spread, 32, lanes)).store(destination)
 
-    def apply(
-        band: int,
-        pitch: int,
-        height: int,
-        start: int,
-        limit: int,
-        width: int,
-        scales: int,
-        scratch: int,
-        targets: int,
-        shift: int,
-        ahead: int,
-    ) -> int:
+    def apply(group: _Group, scratch: int) -> int:
+        start, limit, ahead = group.start, group.limit, group.ahead
         while start < limit:
             count = smaller(limit - start, _STRIP)
-            _spread(scales, start, count, width, scratch)
-            for row in range(height):
-                origin = band + row * pitch + start * source_size
-                place = destination = read(targets, row) + shift + start * target_size
-                last = count - lanes
+            _spread(group.scales, start, count, group.width, scratch)
+            for row in range(group.height):
+                origin = group.source + read(group.source_rows, row) + start * source_size
+                place = group.target + read(group.target_rows, row) + start * target_size
+                destination, last = place, count - lanes
                 if last < 0:
                     move(origin, scratch + _SPARE, count * source_size)
                     origin, destination, last = scratch + _SPARE, scratch + 2 * _SPARE, 0

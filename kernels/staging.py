@@ -1,8 +1,8 @@
 """The worker that takes blocks through scratch memory: gather, convert, store.
 
-The three steps are separate kernels, called by address, so n gatherers and m converters make n + m
-compilations. They take a *batch* of rows at a time, which stays in the first-level cache, while the
-stores prefetch the next block into the second.
+The steps are separate kernels, called by address, so n gatherers and m conversions make n + m
+compilations. They take a *batch* of rows at a time, which stays in the first-level cache, and
+meanwhile prefetch the next block into the second; see `lookahead`.
 
 The columns of a block may span several axes, as long as they are evenly spaced in the target, and
 so may its rows if they are evenly spaced in the source. Tables give their offsets on the other
@@ -12,200 +12,242 @@ the end of each short axis.
 Streaming stores need whole cache lines, but a block's rows may start anywhere. Such a block also
 gathers the next line's worth of columns, and each row is stored from its first line boundary to
 the one after its end. Only the two ends of the target's whole rows are then partial lines.
-
-A transposition into a smaller type *narrows* its columns first and gathers from the result. The
-arithmetic then runs while memory is read, and there are fewer bytes to shuffle.
 """
 
 from collections.abc import Callable
 
-from xlarray.kernels.compiler import kernel
-from xlarray.kernels.lookahead import look_ahead
-from xlarray.kernels.loops import SOURCE, TARGET, extent, offsets, program_at, tabulate
-from xlarray.kernels.memory import call, quotient, read, smaller, write
-from xlarray.kernels.program import GRANULE, LINE, STAGE_BYTES, STREAMS, TABLE_ENTRIES, TABLES, WORD
+from xlarray.kernels.compiler import kernel, subroutine
+from xlarray.kernels.gather import Gathering
+from xlarray.kernels.lookahead import COST, Lookahead, aim
+from xlarray.kernels.loops import LOOP_BYTES, SOURCE, TARGET, offsets, tabulate
+from xlarray.kernels.memory import call, quotient, read, smaller, to_boundary, write
+from xlarray.kernels.program import GRANULE, LINE, STAGE_BYTES, TABLE_ENTRIES, Program
+from xlarray.kernels.records import WORD, Record
+from xlarray.kernels.store import Storing
 
-_TABLE_BYTES = TABLE_ENTRIES * WORD
+# Scratch memory: two stages, the records, and the tables.
+_FRONT, _BACK = 0, STAGE_BYTES
+_BLOCK, _OTHER_BLOCK, _GATHERING, _STORING, _LOOKAHEAD, _SPARE_LINE, _SPARE_OFFSETS, _TABLES = (
+    2 * STAGE_BYTES + index * 2 * LINE for index in range(8)
+)
+_COLUMN_OFFSETS, _OTHER_COLUMN_OFFSETS, _ROW_OFFSETS, _STAGED_OFFSETS, _SPAN_OFFSETS, USED_BYTES = (
+    _TABLES + index * (TABLE_ENTRIES * WORD + 8 * LINE) for index in range(6)
+)
+
+
+class Side(Record):
+    """A block's units, columns or rows. The last block takes what is left, which may be more."""
+
+    total: int
+    share: int
+    blocks: int
+    loops: int
+    source_stride: int  # of the rows and the units
+    target_stride: int  # of the columns and the units
+
+
+class Stages(Record):
+    """The kernels, in their order. Without a store, the gatherer writes to the target."""
+
+    gather: int
+    gather_streaming: int  # takes the place of all others if every row starts on a line
+    gather_step: int
+    convert: int
+    convert_again: int  # the second step of a conversion through a wider format
+    store: int
+    store_step: int
+
+
+class Batching(Record):
+    rows: int
+    least_rows: int  # fewer than this join the batch before
+    pitch: int  # elements from one row to the next in scratch memory
+    aligns: int  # 1 if a short first batch should align the loads of the others
+
+
+class StagedCopy(Program):
+    outer_loops: int
+    units: Side
+    columns: Side
+    rows: Side
+    stages: Stages
+    batching: Batching
+
+    unit_elements: int  # elements in one step along the unit
+    source_size: int  # bytes of one element
+    staged_size: int  # as the store finds it
+    target_size: int
+
+    overlap: int  # columns that are gathered beyond a block, to complete its last cache lines
+    misalignment: int  # not a whole number of lines if some rows start within a line
+    rows_first: int  # 1 if the next block is the one below, rather than the one beside
+    span_columns: (
+        int  # that are prefetched as one: 1, all of the first loop, or 0 for no prefetching
+    )
+
+
+class _Block(Record):
+    origin: int
+    destination: int
+    units: int
+    column: int  # the first
+    columns: int
+    gathered_columns: int  # with the overlap
+    column_offsets: int
+    row: int
+    rows: int
+
+
+@subroutine
+def _split(index: int, side: Side) -> tuple[int, int, int]:
+    """A block's start and size along one side, and its index along the remaining ones."""
+    if side.blocks == 1:
+        return 0, side.total, index
+    rest = quotient(index, side.blocks)
+    place = index - rest * side.blocks
+    start = place * side.share
+    return start, (side.total - start if place == side.blocks - 1 else side.share), rest
+
+
+@subroutine
+def _locate(block: _Block, index: int, program: StagedCopy, source: int, target: int) -> None:
+    unit, block.units, rest = _split(index, program.units)
+    if program.rows_first:
+        block.row, block.rows, rest = _split(rest, program.rows)
+    column, block.columns, rest = _split(rest, program.columns)
+    if not program.rows_first:
+        block.row, block.rows, rest = _split(rest, program.rows)
+
+    origin, destination = offsets(program.outer_loops, rest)
+    origin += unit * program.units.source_stride + block.row * program.rows.source_stride
+    destination += unit * program.units.target_stride + column * program.columns.target_stride
+    block.origin, block.destination = source + origin, target + destination
+
+    gathered = block.columns
+    is_ragged = to_boundary(target | program.misalignment, LINE)
+    if is_ragged and not to_boundary(target, program.target_size):
+        gathered = smaller(gathered + program.overlap, program.columns.total - column)
+    block.gathered_columns = gathered
+    if column != block.column:
+        tabulate(block.column_offsets, program.columns.loops, SOURCE, column, gathered)
+        block.column = column
+
+
+@subroutine
+def _copy(block: _Block, program: StagedCopy, scratch: int, starts_late: int) -> None:
+    stages, batching, row_stride = program.stages, program.batching, program.rows.source_stride
+    gathering, storing = Gathering(scratch + _GATHERING), Storing(scratch + _STORING)
+    unit_elements = block.units * program.unit_elements
+
+    gathering.column_offsets, gathering.columns = block.column_offsets, block.gathered_columns
+    gathering.size = unit_elements * program.source_size
+    storing.target, storing.size = (
+        block.destination,
+        block.columns * unit_elements * program.target_size,
+    )
+    storing.starts_late = starts_late
+    storing.ends_late = block.gathered_columns - block.columns
+    gather, store, batch_rows = stages.gather, stages.store, batching.rows
+    if stages.gather_streaming and not to_boundary(block.destination, LINE):
+        gather, store, batch_rows = stages.gather_streaming, 0, block.rows
+    gathering.target, gathering.row_offsets = scratch + _FRONT, scratch + _STAGED_OFFSETS
+
+    done = lead = 0
+    if batching.aligns and block.rows >= 2 * batching.least_rows:
+        start = block.origin + read(block.column_offsets, 0)
+        lead = quotient(to_boundary(start, batching.least_rows * row_stride), row_stride)
+    while done < block.rows:
+        rows = block.rows - done
+        if rows >= batch_rows + batching.least_rows:
+            rows = batch_rows
+        gathering.source, gathering.rows = block.origin + done * row_stride, rows
+        if lead:  # a whole tile is gathered, and its last rows again with the next batch
+            gathering.rows, rows, lead = batching.least_rows, lead, 0
+        storing.row_offsets, storing.rows = scratch + _ROW_OFFSETS + done * WORD, rows
+        if not store:
+            gathering.target, gathering.row_offsets = block.destination, storing.row_offsets
+        call(gather, gathering)
+
+        elements = (rows - 1) * batching.pitch + block.gathered_columns * unit_elements
+        elements += to_boundary(elements, GRANULE)
+        if stages.convert:
+            call(stages.convert, scratch + _FRONT, scratch + _BACK, elements, 0)
+        if stages.convert_again:
+            call(stages.convert_again, scratch + _BACK, scratch + _FRONT, elements, 0)
+        if store:
+            call(store, storing)
+        done += rows
+
+
+@subroutine
+def _look_ahead(block: _Block, following: _Block, program: StagedCopy, scratch: int) -> None:
+    lookahead, group = Lookahead(scratch + _LOOKAHEAD), program.span_columns
+    lookahead.pace = lookahead.credit = 0
+    if not group:
+        return
+    size = (following.rows - 1) * program.rows.source_stride
+    size += following.units * program.units.source_stride
+    table, spans = following.column_offsets, following.gathered_columns
+    if group > 1:
+        first, table = quotient(following.column, group), scratch + _SPAN_OFFSETS
+        spans = quotient(following.column + spans - 1, group) + 1 - first
+        tabulate(table, program.columns.loops + LOOP_BYTES, SOURCE, first, spans)
+        size += (group - 1) * read(program.columns.loops, SOURCE)
+    elif following.origin == block.origin and following.column == block.column + block.columns:
+        cached = smaller(block.gathered_columns - block.columns, spans - 1)
+        table, spans = table + cached * WORD, spans - cached
+    lines = aim(lookahead, following.origin, table, spans, size)
+    stored = block.rows * block.columns * block.units * program.unit_elements * program.target_size
+    lookahead.pace = quotient(lines * COST * LINE, stored)
+
+
+@subroutine
+def _prepare(program: StagedCopy, scratch: int) -> None:
+    """Write what is the same for all blocks."""
+    stages, batching, lookahead = program.stages, program.batching, Lookahead(scratch + _LOOKAHEAD)
+
+    gathering = Gathering(scratch + _GATHERING)
+    gathering.row_stride, gathering.step = program.rows.source_stride, stages.gather_step
+    gathering.lookahead, lookahead.spare_offsets = lookahead, scratch + _SPARE_OFFSETS
+    row = 0
+    while stages.store and row < smaller(batching.rows + batching.least_rows, program.rows.total):
+        write(scratch + _STAGED_OFFSETS, row, row * batching.pitch * program.source_size)
+        row += 1
+
+    storing = Storing(scratch + _STORING)
+    storing.staged = scratch + (_BACK if stages.convert and not stages.convert_again else _FRONT)
+    storing.pitch, storing.step = batching.pitch * program.staged_size, stages.store_step
+    storing.spare_line, storing.lookahead = scratch + _SPARE_LINE, lookahead
 
 
 @kernel
 def staged() -> Callable[..., int]:
-    def work(address: int, source: int, target: int, scratch: int, first: int, last: int) -> int:
-        program = program_at(address)
-        row_offsets = scratch + 2 * _TABLE_BYTES
-        staged_offsets = scratch + 3 * _TABLE_BYTES
-        narrowed_offsets = scratch + 4 * _TABLE_BYTES
-        lookahead = scratch + 5 * _TABLE_BYTES
-        front = scratch + TABLES * _TABLE_BYTES
-        back = front + STAGE_BYTES
-        overlap = program.overlap if (target | program.misalignment) & LINE - 1 else 0
-        row = 0
-        while row < smaller(program.batch + program.least_batch, program.rows):
-            write(staged_offsets, row, row * program.pitch * program.gathered_size)
-            row += 1
+    def work(
+        program: StagedCopy, source: int, target: int, scratch: int, first: int, last: int
+    ) -> int:
+        _prepare(program, scratch)
+        block, following = _Block(scratch + _BLOCK), _Block(scratch + _OTHER_BLOCK)
+        block.column_offsets = scratch + _COLUMN_OFFSETS
+        following.column_offsets = scratch + _OTHER_COLUMN_OFFSETS
+        block.column = following.column = tabulated_row = -1
+        is_ragged = to_boundary(target | program.misalignment, LINE)
+        overlaps = program.overlap and is_ragged and not to_boundary(target, program.target_size)
 
-        # A turn of this loop finds the next block, and copies the one that the turn before found.
-        next_offsets = column_offsets = scratch
-        known_row = column = -1
-        origin = destination = units = columns = gathered = shared = rows = 0
+        # A turn of this loop finds a block, and copies the one that the turn before found.
         index = first
         while index <= last:
-            next_unit, next_units, rest = extent(
-                smaller(index, last - 1), program.units, program.unit_share, program.unit_blocks
-            )
-            next_row = next_rows = 0
-            if program.rows_first:
-                next_row, next_rows, rest = extent(
-                    rest, program.rows, program.row_share, program.row_blocks
-                )
-            next_column, next_columns, rest = extent(
-                rest, program.columns, program.column_share, program.column_blocks
-            )
-            if not program.rows_first:
-                next_row, next_rows, rest = extent(
-                    rest, program.rows, program.row_share, program.row_blocks
-                )
-            next_gathered = smaller(next_columns + overlap, program.columns - next_column)
-            next_origin, next_destination = offsets(program.outer_loops, rest)
-            next_origin += source + next_unit * program.unit_source_stride
-            next_origin += next_row * program.row_source_stride
-            next_destination += target + next_unit * program.unit_target_stride
-            next_destination += next_column * program.column_target_stride
-            if next_column != column:
-                next_offsets = scratch + _TABLE_BYTES * (column_offsets == scratch)
-                tabulate(next_offsets, program.column_loops, SOURCE, next_column, next_gathered)
-            spans = next_gathered * program.prefetches * (index < last)
-            span_size = (next_rows - 1) * program.row_source_stride
-            span_size += next_units * program.unit_source_stride
-
-            if rows and row != known_row:
-                tabulate(row_offsets, program.row_loops, TARGET, row, rows)
-                known_row = row
-            unit_elements = units * program.unit_elements
-            base, table, row_stride = origin, column_offsets, program.row_source_stride
-            if rows and program.narrow:
-                base, table, row_stride = (
-                    back,
-                    narrowed_offsets,
-                    unit_elements * program.target_size,
-                )
-                call(
-                    program.narrow,
-                    address,
-                    origin,
-                    column_offsets,
-                    column,
-                    gathered,
-                    shared,
-                    rows * unit_elements,
-                    base,
-                    table,
-                )
-
-            if rows:
-                stored = rows * columns * unit_elements * program.target_size
-                look_ahead(lookahead, next_origin, next_offsets, spans, span_size, stored)
-            done = lead = 0
-            if program.aligns and rows >= 2 * program.least_batch:
-                start = origin + read(column_offsets, 0)
-                lead = quotient(-start & program.least_batch * row_stride - 1, row_stride)
-            while done < rows:
-                batch = rows - done
-                if batch >= program.batch + program.least_batch:
-                    batch = program.batch
-                taken = batch
-                if lead:  # a whole tile is gathered, and its last rows again with the next batch
-                    taken, batch, lead = program.least_batch, lead, 0
-                call(
-                    program.gather,
-                    base + done * row_stride,
-                    table,
-                    gathered,
-                    row_stride,
-                    taken,
-                    unit_elements * program.gathered_size,
-                    program.gather_step,
-                    front if program.store else destination,
-                    staged_offsets if program.store else row_offsets + done * WORD,
-                )
-                ready = front
-                elements = (batch - 1) * program.pitch + gathered * unit_elements
-                elements = elements + GRANULE - 1 & -GRANULE
-                if program.convert and not program.narrow:
-                    call(program.convert, front, back, elements, 0)
-                    ready = back
-                if program.convert_again:
-                    call(program.convert_again, back, front, elements, 0)
-                    ready = front
-                if program.store:
-                    call(
-                        program.store,
-                        ready,
-                        program.pitch * program.target_size,
-                        batch,
-                        columns * unit_elements * program.target_size,
-                        program.store_step,
-                        destination,
-                        row_offsets + done * WORD,
-                        (LINE - 1) * (overlap * column > 0),
-                        (LINE - 1) * (gathered > columns),
-                        lookahead,
+            if index < last:
+                _locate(following, index, program, source, target)
+            if index > first:
+                _look_ahead(block, following if index < last else block, program, scratch)
+                if block.row != tabulated_row:
+                    tabulate(
+                        scratch + _ROW_OFFSETS, program.rows.loops, TARGET, block.row, block.rows
                     )
-                done += batch
-
-            follows = (next_origin == origin) & (next_column == column + columns)
-            shared = (gathered - columns) * follows
-            origin, destination, units = next_origin, next_destination, next_units
-            column, columns, gathered = next_column, next_columns, next_gathered
-            column_offsets, row, rows = next_offsets, next_row, next_rows
+                    tabulated_row = block.row
+                _copy(block, program, scratch, block.column if overlaps else 0)
+            block, following = following, block
             index += 1
         return 0
 
     return work
-
-
-@kernel
-def narrower() -> Callable[..., int]:
-    """Converts a block's columns into a ring of slots, where `shared` of them are already.
-
-    A few columns take turns, while the next few are prefetched.
-    """
-
-    def narrow(
-        address: int,
-        source: int,
-        column_offsets: int,
-        first_column: int,
-        columns: int,
-        shared: int,
-        elements: int,
-        ring: int,
-        slot_offsets: int,
-    ) -> int:
-        program = program_at(address)
-        slot = first_column - quotient(first_column, program.slots) * program.slots
-        column = 0
-        while column < columns:
-            write(slot_offsets, column, slot * program.slot_size)
-            slot = (slot + 1) * (slot + 1 < program.slots)
-            column += 1
-        step = GRANULE << (program.source_size <= 2)  # four lines or more
-        while shared < columns:
-            end, done = smaller(shared + STREAMS, columns), 0
-            while done < elements:
-                count = smaller(step, elements - done) & -GRANULE
-                if count == 0:  # a ragged end overlaps what came before
-                    done, count = elements - GRANULE, GRANULE
-                column = shared
-                while column < end:
-                    offset = read(column_offsets, column)
-                    ahead = read(column_offsets, smaller(column + STREAMS, columns - 1)) - offset
-                    origin = source + offset + done * program.source_size
-                    destination = ring + read(slot_offsets, column) + done * program.target_size
-                    call(program.convert, origin, destination, count, ahead)
-                    column += 1
-                done += count
-            shared = end
-        return 0
-
-    return narrow

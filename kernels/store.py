@@ -1,70 +1,103 @@
-"""Kernels that write the rows of a finished block from scratch memory to the target.
-
-Row r is `size` bytes at staged + r * pitch, and goes to target + row_offsets[r]. A `start_mask` or
-`end_mask` of LINE - 1 moves that end of each row up to the next line boundary.
-
-Stores do not wait for memory, so this is the time to fetch the next block; see `lookahead`.
-"""
+"""Kernels that write the rows of a finished batch from scratch memory to the target."""
 
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.lookahead import CREDIT, PACE, prefetch_turn
-from xlarray.kernels.memory import move, quotient, read, smaller, write
+from xlarray.kernels.convert import load_converted
+from xlarray.kernels.formats import Format, Rounding
+from xlarray.kernels.lookahead import Lookahead, spend
+from xlarray.kernels.memory import move, prefetch, quotient, read, smaller, to_boundary
 from xlarray.kernels.program import LINE
+from xlarray.kernels.records import Record
 from xlarray.kernels.vectors import Builder, Value, Vector
+
+_ROWS_AHEAD = 8
+
+
+class Storing(Record):
+    """A store's argument. Row r is at staged + r * pitch, and goes to target + row_offsets[r]."""
+
+    staged: int
+    pitch: int
+    rows: int
+    size: int  # bytes of a row, in the target's format
+    step: int  # between the target's elements, if they are not adjacent
+    target: int
+    row_offsets: int
+    # If not 0, that end of each row moves up to the next line boundary.
+    starts_late: int
+    ends_late: int
+    spare_line: int
+    lookahead: Lookahead
 
 
 @kernel
-def lines(streaming: bool) -> Callable[..., int]:
-    """Contiguous rows. With `streaming`, whole cache lines go past the caches."""
+def lines(
+    source: Format, target: Format, rounding: Rounding, streaming: bool
+) -> Callable[..., int]:
+    """Contiguous rows, converted on the way. With `streaming`, whole lines go past the caches."""
+    source_size, target_size = source.size, target.size
+    keeps_bytes = source == target and not source.has_spare_bits and rounding is Rounding.NEAREST
+
+    def line_at(builder: Builder, origin: Value) -> Vector:
+        return load_converted(builder, origin, LINE // target_size, source, target, rounding)
 
     @primitive
-    def move_line(builder: Builder, origin: Value, destination: Value) -> None:
-        line = Vector.load(builder, origin, 8, LINE)
+    def write_line(builder: Builder, origin: Value, destination: Value) -> None:
+        line = line_at(builder, origin)
         (line.stream if streaming else line.store)(destination)
 
-    def store(
-        staged: int,
-        pitch: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-        start_mask: int,
-        end_mask: int,
-        lookahead: int,
-    ) -> int:
-        credit, pace = read(lookahead, CREDIT), read(lookahead, PACE)
+    @primitive
+    def stage_line(builder: Builder, origin: Value, spare: Value) -> Value:
+        """Where the line is in the target's format."""
+        if keeps_bytes:
+            return origin
+        line_at(builder, origin).store(spare)
+        return spare
+
+    def store(job: Storing) -> int:
+        rows, size, pitch, lookahead = job.rows, job.size, job.pitch, job.lookahead
+        base, row_offsets = job.target, job.row_offsets
+        start_mask = LINE - 1 if job.starts_late else 0
+        end_mask = LINE - 1 if job.ends_late else 0
+        is_dense = pitch * target_size == size * source_size
+        credit, pace = lookahead.credit, lookahead.pace
         row = 0
         while row < rows:
-            origin, destination = staged + row * pitch, target + read(row_offsets, row)
+            origin, destination = job.staged + row * pitch, base + read(row_offsets, row)
             end = destination + size
             row += 1
-            while pitch == size and row < rows and target + read(row_offsets, row) == end:
+            while is_dense and row < rows and base + read(row_offsets, row) == end:
                 end += size
                 row += 1
+            if streaming and not (start_mask and end_mask) and row + _ROWS_AHEAD < rows:
+                # A partial line must be read before it is written.
+                later = base + read(row_offsets, row + _ROWS_AHEAD)
+                if to_boundary(later, LINE) and not start_mask:
+                    prefetch(later)
+                if to_boundary(later + size, LINE) and not end_mask:
+                    prefetch(later + size)
 
-            origin += -destination & start_mask
-            destination += -destination & start_mask
+            skipped = -destination & start_mask
+            origin += quotient(skipped, target_size) * source_size
+            destination += skipped
             end += -end & end_mask
-
-            head = smaller(-destination & LINE - 1, end - destination)
-            if head:
-                move(origin, destination, head)
-                origin += head
-                destination += head
-            while destination + LINE <= end:
-                move_line(origin, destination)
-                origin += LINE
-                destination += LINE
-                credit += pace
-                while credit > 0:
-                    credit -= prefetch_turn(lookahead)
-            if destination < end:
-                move(origin, destination, end - destination)
-        write(lookahead, CREDIT, credit)
+            while destination < end:
+                head = to_boundary(destination, LINE)
+                while not head and destination + LINE <= end:
+                    write_line(origin, destination)
+                    origin += LINE // target_size * source_size
+                    destination += LINE
+                    credit = spend(lookahead, credit + pace)
+                if not head or to_boundary(head, target_size):
+                    head = LINE
+                head = smaller(head, end - destination)
+                if head:
+                    move(stage_line(origin, job.spare_line), destination, head)
+                    origin += quotient(head, target_size) * source_size
+                    destination += head
+                    credit += pace * head // LINE
+        lookahead.credit = credit
         return 0
 
     return store
@@ -78,21 +111,12 @@ def scattered(width: int) -> Callable[..., int]:
     def move_cell(builder: Builder, origin: Value, destination: Value) -> None:
         Vector.load(builder, origin, 8, width).store(destination)
 
-    def store(
-        staged: int,
-        pitch: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-        start_mask: int,
-        end_mask: int,
-        lookahead: int,
-    ) -> int:
-        for row in range(rows):
-            origin, destination = staged + row * pitch, target + read(row_offsets, row)
-            for cell in range(quotient(size, width)):
+    def store(job: Storing) -> int:
+        cells, step = quotient(job.size, width), job.step
+        for row in range(job.rows):
+            origin = job.staged + row * job.pitch
+            destination = job.target + read(job.row_offsets, row)
+            for cell in range(cells):
                 move_cell(origin + cell * width, destination + cell * step)
         return 0
 

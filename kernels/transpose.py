@@ -10,17 +10,34 @@ squares, and the parts are sorted in one of three ways:
 - *Tall* tiles load whole vectors and store 16 bytes at a time, for blocks with few columns.
 - *Wide* tiles load 16 bytes at a time and store whole vectors, for blocks with few rows.
 
-The arguments are those of every gatherer (see `gather`). A block is at least one tile each way.
+A side of fewer than n cells is taken as its first and its last n/2, which overlap. A block is at
+least one tile each way. While a tile is shuffled it prefetches part of the next block, a line here
+and there among its loads and stores; see `lookahead`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.memory import smaller
-from xlarray.kernels.program import WORD
-from xlarray.kernels.vectors import INT64, Builder, Value, Vector, join, pointer
+from xlarray.kernels.gather import Gathering
+from xlarray.kernels.lookahead import COST, STREAMS, spend, take_turn
+from xlarray.kernels.memory import emit_prefetch, emit_read, smaller
+from xlarray.kernels.program import LINE, Tile
+from xlarray.kernels.records import WORD
+from xlarray.kernels.vectors import INT64, Builder, Value, Vector, join
 
 _PART = 16
+
+
+class _Places(NamedTuple):
+    """Addresses that are a base plus the entries of a table."""
+
+    builder: Builder
+    base: Value
+    table: Value
+
+    def at(self, index: int) -> Value:
+        return self.builder.add(self.base, emit_read(self.builder, self.table, INT64(index)))
 
 
 def _transpose_squares(vectors: list[Vector]) -> list[Vector]:
@@ -46,58 +63,96 @@ def _transpose_parts(vectors: list[Vector]) -> list[Vector]:
     return vectors
 
 
+def _transpose(tile: Tile, load: Callable[[int], Vector]) -> Iterator[tuple[int, Vector]]:
+    """The rows of a tile, with their numbers, from its columns."""
+    side = _PART // tile.width
+    if tile.rows == tile.columns:
+        starts = range(0, tile.columns, side)
+        groups = [_transpose_squares([load(start + i) for i in range(side)]) for start in starts]
+        for i, vectors in enumerate(map(list, zip(*groups, strict=True))):
+            for start, vector in zip(starts, _transpose_parts(vectors), strict=True):
+                yield start + i, vector
+        return
+    vectors = [join([load(c) for c in range(i, tile.columns, side)]) for i in range(side)]
+    for i, vector in enumerate(_transpose_squares(vectors)):
+        for row in range(i, tile.rows, side):
+            yield row, vector.shuffle(range(row - i, row - i + tile.columns))
+
+
+def _prefetches(ahead: _Places, lines: int, chances: int) -> Iterator[None]:
+    """Each `next` is one of the chances to prefetch so many lines of each stream."""
+    streams = [ahead.at(stream) for stream in range(STREAMS)] if lines else []
+    places = [(stream, line * LINE) for line in range(lines) for stream in streams]
+    for chance in range(chances):
+        first, last = (len(places) * at // chances for at in (chance, chance + 1))
+        for place in places[first:last]:
+            emit_prefetch(ahead.builder, *place, level=2)
+        yield
+
+
 @kernel
-def transposed(width: int, tile_columns: int, tile_rows: int) -> Callable[..., int]:
-    side = _PART // width
+def transposed(tile: Tile, prefetched_bytes: int, streaming: bool) -> Callable[..., int]:
+    """A `streaming` one writes past the caches, and needs the rows of its tiles to be lines."""
+    tile_columns, tile_rows, width = tile
+    lines = prefetched_bytes // (STREAMS * LINE)  # of each stream
+    side, half = _PART // width, _PART // width // 2
+    column_of, row_of = (
+        [*range(count)] if count >= side else [*range(half), *range(count - half, count)]
+        for count in (tile_columns, tile_rows)
+    )
+    whole = Tile(len(column_of), len(row_of), width)
 
     @primitive
-    def transpose_tile(
-        builder: Builder, source: Value, column_offsets: Value, target: Value, row_offsets: Value
-    ) -> None:
-        def entry(base: Value, table: Value, index: int) -> Value:
-            return builder.add(base, builder.load(pointer(builder, table, INT64, index * WORD)))
+    def transpose_tile(builder: Builder, *tables: Value) -> None:
+        columns, rows, ahead = (_Places(builder, *tables[at : at + 2]) for at in (0, 2, 4))
+        prefetches = _prefetches(ahead, lines, whole.columns + whole.rows)
 
-        def load(column: int) -> Vector:
-            return Vector.load(builder, entry(source, column_offsets, column), 8 * width, tile_rows)
+        def load(index: int) -> Vector:
+            next(prefetches)
+            start = columns.at(column_of[index])
+            if tile_rows >= side:
+                return Vector.load(builder, start, 8 * width, tile_rows)
+            halves = (row_of[0] * width, row_of[half] * width)
+            return join([Vector.load(builder, start, 8 * width, half, at) for at in halves])
 
-        if tile_rows == tile_columns:
-            starts = range(0, tile_columns, side)
-            groups = [_transpose_squares([load(s + i) for i in range(side)]) for s in starts]
-            for i, vectors in enumerate(map(list, zip(*groups, strict=True))):
-                for start, vector in zip(starts, _transpose_parts(vectors), strict=True):
-                    vector.store(entry(target, row_offsets, start + i))
-            return
-        vectors = [join([load(c) for c in range(i, tile_columns, side)]) for i in range(side)]
-        for i, vector in enumerate(_transpose_squares(vectors)):
-            for row in range(i, tile_rows, side):
-                picks = range(row - i, row - i + tile_columns)
-                vector.shuffle(picks).store(entry(target, row_offsets, row))
+        for index, vector in _transpose(whole, load):
+            next(prefetches)
+            if row_of.index(row_of[index]) < index:
+                continue
+            start = rows.at(row_of[index])
+            if tile_columns >= side:
+                (vector.stream if streaming else vector.store)(start)
+                continue
+            for at in 0, half:
+                vector.shuffle(range(at, at + half)).store(start, column_of[at] * width)
 
-    def gather(
-        source: int,
-        column_offsets: int,
-        columns: int,
-        row_stride: int,
-        rows: int,
-        size: int,
-        step: int,
-        target: int,
-        row_offsets: int,
-    ) -> int:
-        next_column = 0
-        while next_column < columns:
-            column = smaller(next_column, columns - tile_columns)
-            next_row = 0
-            while next_row < rows:
-                row = smaller(next_row, rows - tile_rows)
-                transpose_tile(
-                    source + row * width,
-                    column_offsets + column * WORD,
-                    target + column * width,
-                    row_offsets + row * WORD,
-                )
-                next_row += tile_rows
-            next_column += tile_columns
-        return 0
+    def gather(job: Gathering) -> int:
+        columns, rows, lookahead = job.columns, job.rows, job.lookahead
+        column = row = 0
+        ahead, ahead_offsets = job.source, job.column_offsets
+        while True:
+            if lines and lookahead.pace:
+                ahead, ahead_offsets = take_turn(lookahead, lines)
+                lookahead.credit -= lines * STREAMS * COST
+            if streaming:
+                lookahead.credit = spend(lookahead, lookahead.credit + lookahead.pace * tile_rows)
+            transpose_tile(
+                job.source + row * width,
+                job.column_offsets + column * WORD,
+                job.target + column * width,
+                job.row_offsets + row * WORD,
+                ahead,
+                ahead_offsets,
+            )
+            # Streamed lines should follow one another in the target, and others in the source.
+            has_right, has_below = column + tile_columns < columns, row + tile_rows < rows
+            if has_right and (streaming or not has_below):
+                column = smaller(column + tile_columns, columns - tile_columns)
+                row = row if streaming else 0
+            elif has_below:
+                row = smaller(row + tile_rows, rows - tile_rows)
+                column = 0 if streaming else column
+            else:
+                return 0
 
     return gather

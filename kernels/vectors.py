@@ -6,12 +6,12 @@ LLVM splits a vector that is wider than the processor's, so any lane count is co
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -22,7 +22,39 @@ _FLOATS = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
 
 def call_intrinsic(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def variable(builder: Builder, first: Value) -> Value:
+    """The address of a variable, which LLVM keeps in a register if it can."""
+    with builder.goto_entry_block():
+        place = builder.alloca(first.type)
+    builder.store(first, place)
+    return place
+
+
+@contextlib.contextmanager
+def looping(builder: Builder, condition: Callable[[], Value]) -> Iterator[None]:
+    """A `while` loop, whose body is what is emitted within."""
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition(), body, after)
+    builder.position_at_end(body)
+    yield
+    builder.branch(test)
+    builder.position_at_end(after)
+
+
+@contextlib.contextmanager
+def counting(builder: Builder, count: Value) -> Iterator[Value]:
+    """A loop over `range(count)`, which gives the index."""
+    place = variable(builder, INT64(0))
+    with looping(builder, lambda: builder.icmp_signed("<", builder.load(place), count)):
+        index = builder.load(place)
+        yield index
+        builder.store(builder.add(index, INT64(1)), place)
 
 
 def pointer(builder: Builder, address: Value, pointee: Any, offset: int = 0) -> Value:

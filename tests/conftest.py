@@ -1,13 +1,12 @@
 import os
+import sys
 import zlib
 
 import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import executor, planner, threads
-from xlarray.literal import moves, reshaping, stored
-from xlarray.runtime import tasks
+from xlarray.engine import executor, threads
 
 pytest.register_assert_rewrite("support")
 
@@ -19,24 +18,25 @@ def rng(request):
     return np.random.default_rng([seed, zlib.crc32(request.node.name.encode())])
 
 
-def _forget_plans():
-    executor.executable.cache_clear()
-    moves.prepare.cache_clear()
-    reshaping._prepare_join.cache_clear()
-    stored.prepared_copy.cache_clear()
-    tasks._join.cache_clear()
+def forget_plans():
+    """Empty the caches of the rooms that prepare work for the engine."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("xlarray.engine.", "xlarray.literal.", "xlarray.runtime.")):
+            for value in list(vars(module).values()):
+                if isinstance(value, type(executor.executable)):
+                    value.cache_clear()
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small arrays take the paths of large ones: streaming stores and several threads."""
-    monkeypatch.setattr(planner, "STREAMING_BYTES", 0)
+    monkeypatch.setattr(executor, "PROCESSOR", executor.PROCESSOR._replace(streaming_bytes=0))
     monkeypatch.setattr(threads, "_BYTES_PER_THREAD", 1)
     xl.set_num_threads(3)
-    _forget_plans()
+    forget_plans()
     yield
     xl.set_num_threads(None)
-    _forget_plans()
+    forget_plans()
 
 
 @pytest.fixture(params=["small", "large"])

@@ -64,7 +64,7 @@ def test_shards_can_be_hashed_apart_and_added(rng):
     for start, sizes in map(shards.box, range(len(shards))):
         shard = xl.asliteral(x).slice(start, np.add(start, sizes), layout="F")
         total += hashing.sum_of_leaves(View.of(shard.shape), shard._stored.buffer, start, x.shape)
-    assert hashing.term(b"f32[40,1000]", total % 2**64) == xl.asliteral(x).hash()
+    assert hashing.finish(total, "f32", (40, 1000)) == xl.asliteral(x).hash()
 
 
 @pytest.mark.parametrize(

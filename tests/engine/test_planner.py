@@ -5,12 +5,16 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import xlarray as xl
+from xlarray.engine import executor
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.executor import Executable
 from xlarray.engine.loops import Loop, iterations, simplify
 from xlarray.engine.planner import plan_copy
+from xlarray.engine.plans import Traffic
+from xlarray.engine.processor import Processor
+from xlarray.kernels import staging
 from xlarray.kernels.machine import VECTOR_BYTES
-from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES
+from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, WORKER_BYTES
 from xlarray.shape.tiling import dense_strides
 
 from support import TYPES, WIDTHS, guarded, permutation, random_dimensions
@@ -34,10 +38,11 @@ def random_loops(rng, dimensions):
     return tuple(map(Loop, dimensions, *sides))
 
 
-def check(rng, loops, source, target, vector_bytes=VECTOR_BYTES):
+def check(rng, loops, source, target, vector_bytes=VECTOR_BYTES, traffic=Traffic.BY_SIZE):
     """Run the plan, and compare all of the target's memory: what it must skip as well."""
     source, target = xl.PrimitiveType(source), xl.PrimitiveType(target)
-    plan = plan_copy(loops, source._format, target._format, False, vector_bytes)
+    processor = executor.PROCESSOR._replace(vector_bytes=vector_bytes)
+    plan = plan_copy(loops, source._format, target._format, False, processor, traffic=traffic)
     lengths, source_strides, target_strides = np.array([(1, 0, 0), *loops]).T
 
     def span(strides, size):
@@ -68,8 +73,9 @@ def check(rng, loops, source, target, vector_bytes=VECTOR_BYTES):
 @pytest.mark.parametrize("pair", [f"{name} {name}" for name in WIDTHS] + CONVERSIONS)
 @pytest.mark.usefixtures("either_size")
 def test_random_nests_match_numpy(rng, pair):
-    for _ in range(150):
-        check(rng, random_loops(rng, random_dimensions(rng, 60_000)), *pair.split())
+    for traffic in [Traffic.BY_SIZE] * 130 + [Traffic.FETCHING] * 20:
+        loops = random_loops(rng, random_dimensions(rng, 60_000))
+        check(rng, loops, *pair.split(), traffic=traffic)
 
 
 KINDS = {
@@ -107,12 +113,39 @@ def test_a_transposition_skips_to_an_aligned_row_from_any_start(rng, pair, vecto
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("pair", ["f32 bf16", "bf16 f8e5m2", "s32 u8", "s64 s32"])
 @pytest.mark.usefixtures("either_size")
-def test_a_narrowing_transposition_converts_first(rng, pair, vector_bytes):
+def test_a_transposition_into_a_narrower_type(rng, pair, vector_bytes):
     for cell in 1, 1, 1, 2:
         columns, rows = (int(rng.integers(128, size)) for size in (700, 3000))
         stride = int(rng.choice([rows, 4096])) * cell
         loops = Loop(cell, 1, 1), Loop(columns, stride, cell), Loop(rows, cell, columns * cell)
-        assert check(rng, loops, *pair.split(), vector_bytes).narrows
+        assert check(rng, loops, *pair.split(), vector_bytes).tile
+
+
+@pytest.mark.parametrize("name", ["u8", "bf16", "f32"])
+@pytest.mark.usefixtures("either_size")
+def test_a_side_that_is_shorter_than_a_vector_still_makes_a_tile(rng, name):
+    size = xl.PrimitiveType(name).dtype.itemsize
+    for short in range(8 // size + 1, 16 // size):
+        long = int(rng.integers(500, 900))
+        few_columns = Loop(short, long + 20, 1), Loop(long, 1, short + 3)
+        few_rows = Loop(long, short + 20, 1), Loop(short, 1, long + 3)
+        assert check(rng, few_columns, name, name).tile.columns == short
+        assert check(rng, few_rows, name, name).tile.rows == short
+
+
+@pytest.mark.parametrize("name", ["u8", "bf16", "f32", "f64"])
+@pytest.mark.usefixtures("as_if_large")
+def test_tiles_of_whole_lines_are_streamed_or_else_staged(rng, name):
+    for _ in range(12):  # the target starts on a line in some of them
+        columns, rows = 64 * int(rng.integers(1, 12)), int(rng.integers(64, 900))
+        loops = Loop(columns, rows, 1), Loop(rows, 1, columns)
+        assert check(rng, loops, name, name, 64).streams_tiles
+
+
+@pytest.mark.usefixtures("either_size")
+def test_runs_of_every_short_length(rng):
+    for n in range(2, 140):
+        check(rng, (Loop(n, 1, 1), Loop(37, 11 * n, n), Loop(11, n, 37 * n)), "u8", "u8")
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
@@ -127,11 +160,12 @@ def test_long_strided_runs_are_picked_directly(rng, name, stride, vector_bytes):
 
 
 def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
+    assert staging.USED_BYTES <= WORKER_BYTES
     sizes = [2, 3, 5, 16, 17, 63, 100, 511, 767, 1535, 3071, 5000, 100_000]
     for _ in range(4000):
         loops = random_loops(rng, rng.choice(sizes, rng.integers(1, 5)).tolist())
         source, target = (TYPES[i]._format for i in rng.integers(0, len(TYPES), 2))
-        plan = plan_copy(loops, source, target, False, int(rng.choice([16, 32, 64])))
+        plan = plan_copy(loops, source, target, False, Processor(int(rng.choice([16, 32, 64]))))
         assert plan.elements == iterations(loops)
         if plan.gatherer:
             assert plan.stage_bytes <= STAGE_BYTES

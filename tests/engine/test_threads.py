@@ -52,9 +52,9 @@ def test_a_forked_child_gets_helpers_of_its_own_even_during_a_compilation():
     code = """
     xl.set_num_threads(2)
     assert works()
-    from numba.core.compiler_lock import global_compiler_lock
+    from xlarray.kernels import compiler
     def compile_slowly():
-        with global_compiler_lock:
+        with compiler._lock:
             held.set()
             time.sleep(0.3)
     held = threading.Event()
@@ -101,24 +101,24 @@ def test_a_helper_that_lingers_never_mixes_up_two_copies(rng):
 def test_work_on_every_helper_can_use_the_library_again():
     x, everyone, results = np.arange(90_000.0).reshape(300, 300), threading.Barrier(3), []
 
-    def work():
+    def work(_):
         everyone.wait(60)
         results.append(xl.asliteral(x).transpose((1, 0)))
 
-    threads.run_together(work, 3)
+    threads.for_each(range(3), work, 3)
     assert results == [xl.asliteral(x.T)] * 3
 
 
 def test_an_error_on_a_helper_reaches_the_caller():
     both, caller = threading.Barrier(2), threading.current_thread()
 
-    def work():
+    def work(_):
         both.wait(60)
         if threading.current_thread() is not caller:
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        threads.run_together(work, 2)
+        threads.for_each(range(2), work, 2)
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import scaling
+from xlarray.engine import scaling, scans
 
 from support import (
     assert_same,
@@ -104,10 +104,10 @@ def test_every_size_of_scale_down_to_subnormal_and_zero(rng, code):
 
 
 @pytest.mark.usefixtures("either_size")
-@pytest.mark.parametrize("tile_bytes", [scaling.CACHED_BYTES, 300])
+@pytest.mark.parametrize("tile_bytes", [scans.CACHED_BYTES, 300])
 def test_any_block_of_any_array_in_any_layout(rng, monkeypatch, tile_bytes):
-    monkeypatch.setattr(scaling, "CACHED_BYTES", tile_bytes)
-    monkeypatch.setitem(scaling.for_each_block.__kwdefaults__, "block_bytes", 20 * tile_bytes)
+    monkeypatch.setattr(scans, "CACHED_BYTES", tile_bytes)
+    monkeypatch.setattr(scaling, "LARGEST_TILE_BYTES", 4 * tile_bytes)
     for _ in range(40):
         x = weights(rng, random_dimensions(rng), rng.choice(["bf16", "f32"]))
         block = tuple(int(rng.choice([1, 1, 2, 3, 32, size, size + 5])) for size in x.shape)

@@ -1,4 +1,4 @@
 """The one operation: copy a strided view into a strided view, converting on the way.
 
-Numba is loaded when the first copy is prepared, not on import.
+LLVM is loaded when the first copy is prepared, not on import.
 """

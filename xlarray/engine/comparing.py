@@ -1,17 +1,23 @@
 """Comparing the values of views, bit for bit."""
 
-from typing import Any
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
-from xlarray.engine.blocks import Source, for_each_block
-from xlarray.engine.buffers import Buffer, allocate, thread_scratch
-from xlarray.engine.copies import Copy
+from xlarray.engine.blocks import is_ready
+from xlarray.engine.buffers import Buffer, thread_scratch
 from xlarray.engine.views import View
 from xlarray.kernels.formats import BYTE, INT64
 from xlarray.kernels.program import LINE
-from xlarray.shape.boxes import Box
+
+if TYPE_CHECKING:
+    from xlarray.engine.schedules import Schedule
+
+_SMALL_BYTES = 256 << 10  # not worth a schedule
+_PROGRESSION_ELEMENTS = 32 << 10  # at a time
 
 
 def same_bytes(first: Buffer, second: Buffer) -> bool:
@@ -31,49 +37,73 @@ def count_between(block: Buffer, size: int, mask: int, low: int, high: int) -> i
 
 def equal(first: View, first_buffer: Buffer, second: View, second_buffer: Buffer) -> bool:
     """The views have one format and the same dimensions. Stops at the first block that differs."""
-
-    def consume(box: Box, ours: Buffer, theirs: Buffer) -> bool:
-        return not same_bytes(ours, theirs)
-
-    sources = Source(first, first_buffer, first.format), Source(second, second_buffer, first.format)
-    order, size = first.minor_to_major, first_buffer.size
-    # Equal storage means equal values, and is far quicker to read than tiles or packed elements.
-    is_alike = first == second and size == second_buffer.size <= 2 * first.count * first.format.size
-    if is_alike and not sources[0].is_ready(first, order):
+    if not first.count:
+        return True
+    order, size, own_size = first.minor_to_major, first_buffer.size, first.count * first.format.size
+    if is_ready(first, first.format, order):
+        if own_size <= _SMALL_BYTES and is_ready(second, first.format, order):
+            ours = first_buffer.part(first.offset * first.format.size, own_size)
+            return same_bytes(ours, second_buffer.part(second.offset * first.format.size, own_size))
+    elif first == second and size == second_buffer.size <= 2 * own_size:
+        # Equal storage means equal values, and is far quicker to read than tiles or packed bits.
         stored = View(BYTE, (size,), (1,))
         if equal(stored, first_buffer, stored, second_buffer):
             return True
-    return not for_each_block(sources, order, consume)
+    return not _differing(first, second).run([first_buffer, second_buffer])
+
+
+@functools.lru_cache(maxsize=64)
+def _differing(first: View, second: View) -> Schedule:
+    from xlarray.engine.scans import Reading, scan
+    from xlarray.engine.schedules import ScheduleWriter
+    from xlarray.kernels.compare import comparer
+
+    writer, form = ScheduleWriter(), first.format
+    readings = Reading(first, form), Reading(second, form)
+    for family, blocks in scan(writer, readings, first.minor_to_major):
+        writer.call(family.numbers, comparer().address, *blocks, family.first.size * form.size)
+    return writer.finish(2 * first.count * form.size, stops_early=True)
 
 
 def all_match(view: View, buffer: Buffer, element: bytes, mask: bytes | None = None) -> bool:
     """Whether every element has these bits, or those of them that are under the mask."""
+    lines = b"".join(pattern * (LINE // len(pattern)) for pattern in (element, mask or b"\xff"))
+    patterns = Buffer.borrow(np.frombuffer(lines, np.uint8))
+    return not (view.count and _mismatching(view).run([buffer, patterns]))
+
+
+@functools.lru_cache(maxsize=64)
+def _mismatching(view: View) -> Schedule:
+    from xlarray.engine.scans import Reading, scan
+    from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
     from xlarray.kernels.compare import matcher
 
-    def line(pattern: bytes) -> NDArray[Any]:
-        return np.frombuffer(pattern * (LINE // len(pattern)), np.uint8)
-
-    differ, lines = matcher().call, (line(element), line(mask or b"\xff"))
-
-    def consume(box: Box, block: Buffer) -> bool:
-        patterns = (pattern.ctypes.data for pattern in lines)
-        return bool(differ(block.address, block.size, *patterns, thread_scratch.address))
-
-    return not for_each_block([Source(view, buffer, view.format)], view.minor_to_major, consume)
+    writer, size = ScheduleWriter(), view.format.size
+    patterns = Place.in_buffer(1), Place.in_buffer(1, LINE)
+    for family, (block,) in scan(writer, [Reading(view, view.format)], view.minor_to_major):
+        arguments = block, family.first.size * size, *patterns, SCRATCH
+        writer.call(family.numbers, matcher().address, *arguments)
+    return writer.finish(view.count * size, stops_early=True)
 
 
 def is_progression(view: View, buffer: Buffer, step: int) -> bool:
     """Whether element i of a vector is the 64-bit integer i * step, converted."""
-    from xlarray.kernels.compare import progression
+    return not (view.count and _straying(view, (step + 2**63) % 2**64 - 2**63).run([buffer]))
 
-    def wrapped(number: int) -> int:
-        return (number + 2**63) % 2**64 - 2**63
 
-    def consume(box: Box, block: Buffer) -> bool:
-        (start,), (count,) = box
-        numbers, expected = allocate(count * INT64.size), allocate(block.size)
-        progression().call(numbers.address, count, wrapped(start * step), wrapped(step))
-        Copy(View(INT64, (count,), (1,)), View(view.format, (count,), (1,))).run(numbers, expected)
-        return not same_bytes(block, expected)
+@functools.lru_cache(maxsize=64)
+def _straying(view: View, step: int) -> Schedule:
+    from xlarray.engine.scans import Reading, copy_between, scan
+    from xlarray.engine.schedules import Place, ScheduleWriter
+    from xlarray.kernels.compare import comparer, progression
 
-    return not for_each_block([Source(view, buffer, view.format)], (0,), consume)
+    writer, form, numbers, expected = ScheduleWriter(), view.format, Place.slot(1), Place.slot(2)
+    most_bytes = _PROGRESSION_ELEMENTS * form.size
+    for family, (block,) in scan(writer, [Reading(view, form)], (0,), block_bytes=most_bytes):
+        count = family.first.size
+        firsts = family.offsets([step])
+        writer.call(family.numbers, progression().address, numbers, count, firsts, step)
+        wide, own = View(INT64, (count,), (1,)), View(form, (count,), (1,))
+        copy_between(writer, family, wide, numbers, own, expected)
+        writer.call(family.numbers, comparer().address, block, expected, count * form.size)
+    return writer.finish(view.count * (form.size + INT64.size), stops_early=True)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine import planner
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.grids import block_grid
 from xlarray.engine.pieces import padding, pieces
-from xlarray.engine.plans import Packing
+from xlarray.engine.plans import Packing, Traffic
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Format, Kind
 from xlarray.shape.shape import Shape
@@ -43,13 +42,12 @@ class Copy:
         self._source, self._target, self._saturate = source, target, saturate
         both_tiled = bool(source.tiling and target.tiling)
         found = list(islice(pieces(source, target), _MOST_PIECES + 1 if both_tiled else None))
-        self.needs_scratch = (both_tiled and len(found) > _MOST_PIECES) or (
-            source.packed_bits > 0
-            and source.count >= _FEWEST_TO_UNPACK
-            and _moving_axes(source)[:1] not in ([], _moving_axes(target)[:1])
+        self.needs_scratch = (both_tiled and len(found) > _MOST_PIECES) or unpacks_first(
+            source, target
         )
         packing = Packing(source.packed_bits, target.packed_bits)
-        options = source.format, target.format, saturate, packing, streams
+        traffic = Traffic.STREAMING if streams else Traffic.BY_SIZE
+        options = source.format, target.format, saturate, packing, traffic
         self.steps = [
             (executable(piece.loops, *options), piece.source_offset, piece.target_offset)
             for piece in found
@@ -67,8 +65,7 @@ class Copy:
             self._run_through_scratch(source, target)
 
     def _run_through_scratch(self, source: Buffer, target: Buffer) -> None:
-        form, moving = self._source.format, _moving_axes(self._source)
-        order = (*moving, *(axis for axis in self._source.minor_to_major if axis not in moving))
+        form, order = self._source.format, unpacking_order(self._source)
         grid = block_grid(self._source, self._target.minor_to_major, _SCRATCH_BYTES // form.size)
         scratch = allocate(min(_SCRATCH_BYTES, self._source.count * form.size))
         for box in map(grid.box, range(len(grid))):
@@ -84,7 +81,23 @@ class Copy:
 
 def is_large(byte_size: int) -> bool:
     """Whether the copies that fill such an array should stream, however small each one is."""
-    return byte_size >= planner.STREAMING_BYTES
+    from xlarray.engine import executor
+
+    return byte_size >= executor.PROCESSOR.streaming_bytes
+
+
+def unpacks_first(source: View, target: View) -> bool:
+    """Whether a packed source changes its order, and so is unpacked in a pass of its own."""
+    return (
+        source.packed_bits > 0
+        and source.count >= _FEWEST_TO_UNPACK
+        and _moving_axes(source)[:1] not in ([], _moving_axes(target)[:1])
+    )
+
+
+def unpacking_order(view: View) -> tuple[int, ...]:
+    moving = _moving_axes(view)
+    return (*moving, *(axis for axis in view.minor_to_major if axis not in moving))
 
 
 def _moving_axes(view: View) -> list[int]:

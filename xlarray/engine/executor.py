@@ -1,37 +1,41 @@
-"""Running plans: binding one to its kernels, and sharing its blocks among threads.
-
-Importing this module loads Numba.
-"""
+"""Binding a plan to its kernels, and running it. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
 import functools
-from array import array
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-from xlarray.engine import threads
-from xlarray.engine.boards import run_shared
+import numpy as np
+from numpy.typing import NDArray
+
 from xlarray.engine.buffers import Buffer, thread_scratch
+from xlarray.engine.driving import drive, most_threads
 from xlarray.engine.loops import Loop
 from xlarray.engine.planner import plan_copy
-from xlarray.engine.plans import CopyPlan, Gatherer, Packing
+from xlarray.engine.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
+from xlarray.engine.processor import Processor
 from xlarray.engine.routes import Conversion
-from xlarray.kernels import copy, gather, packing, staging, store, transpose
+from xlarray.kernels import direct, driver, gather, packing, staging, store, transpose
+from xlarray.kernels.compiler.loader import Kernel
 from xlarray.kernels.convert import converter
 from xlarray.kernels.formats import BYTE, Format
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, Program
+from xlarray.kernels.records import Table
 
-# One helper is often awake already, so it pays for a smaller copy than the others do.
-_HEAD_START_BYTES = 1280 << 10
+Offset = TypeVar("Offset", int, NDArray[np.int64])
 
-_GATHERERS: dict[str, Any] = {
+PROCESSOR = Processor(VECTOR_BYTES)
+
+_NO_LOOP = Loop(1, 0, 0)
+_PLAIN_COPY = Conversion(BYTE, BYTE)  # whatever the format
+_GATHERERS: dict[str, Callable[..., Kernel]] = {
     "runs": gather.runs,
     "strided": gather.strided,
     "interleaved": gather.interleaved,
     "cells": gather.cells,
-    "transposed": transpose.transposed,
     "unpacked": packing.unpacked,
 }
 
@@ -43,21 +47,9 @@ def executable(
     target: Format,
     saturate: bool,
     packed: Packing,
-    streams: bool,
+    traffic: Traffic,
 ) -> Executable:
-    return Executable(plan_copy(loops, source, target, saturate, VECTOR_BYTES, packed, streams))
-
-
-def most_threads(blocks: int, moved_bytes: int) -> int:
-    return min(blocks, threads.worthwhile(moved_bytes + _HEAD_START_BYTES))
-
-
-def drive(program: int, source: int, target: int, most: int, owners: object) -> None:
-    """Run a program on up to `most` threads. `owners` keep all that it uses alive."""
-    if (count := threads.available(most)) > 1:
-        run_shared(program, source, target, count, owners)
-    else:
-        copy.driver().call(program, source, target, thread_scratch.address, 0, 1)
+    return Executable(plan_copy(loops, source, target, saturate, PROCESSOR, packed, traffic))
 
 
 class Executable:
@@ -69,39 +61,38 @@ class Executable:
         self._source_scale, self._target_scale = (8 if bits else 1 for bits in plan.packing)
         self._source_step = plan.packing.source or plan.source.size
         self._target_step = plan.packing.target or plan.target.size
-        self._tables: list[array[int]] = []
-        program = self._staged(plan.gatherer) if plan.gatherer else self._direct()
-        self._program = self._table(list(program))
+        self.program = self._staged(plan.gatherer) if plan.gatherer else self._direct()
         self.moved = plan.elements * (plan.source.size + plan.target.size)
         self._most_threads = most_threads(plan.blocks, self.moved)
 
-    def arguments(
-        self, source: Buffer, source_offset: int, target: Buffer, target_offset: int
-    ) -> tuple[int, int, int]:
-        """The addresses of the program, the source and the target. The offsets count elements."""
-        origin = source.address * self._source_scale + source_offset * self._source_step
-        destination = target.address * self._target_scale + target_offset * self._target_step
-        return self._program, origin, destination
+    def source_at(self, offset: Offset) -> tuple[Offset, bool]:
+        """An offset in elements as the kernels take it, and whether that is in bits."""
+        return offset * self._source_step, self._source_scale > 1
+
+    def target_at(self, offset: int) -> tuple[int, bool]:
+        return offset * self._target_step, self._target_scale > 1
 
     def run(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int) -> None:
-        arguments = self.arguments(source, source_offset, target, target_offset)
-        drive(*arguments, self._most_threads, (self, source, target))
+        """The offsets count elements."""
+        origin = source.address * self._source_scale + source_offset * self._source_step
+        destination = target.address * self._target_scale + target_offset * self._target_step
+        drive(self.program, origin, destination, self._most_threads, (source, target))
 
     def bound(self, source_offset: int, target_offset: int) -> Callable[[Buffer, Buffer], None]:
         """`run` at these offsets. For a tiny array, each Python call costs as much as the copy."""
         if self._most_threads > 1 or any(self.plan.packing):
             return lambda source, target: self.run(source, source_offset, target, target_offset)
-        call = copy.driver().call
+        call, program = driver.driver().call, self.program
         origin, destination = source_offset * self._source_step, target_offset * self._target_step
 
         def run(source: Buffer, target: Buffer) -> None:
             first, second = source.address + origin, target.address + destination
-            call(self._program, first, second, thread_scratch.address, 0, 1)
+            call(program, first, second, thread_scratch.address, 0, 1)
 
         return run
 
     def _direct(self) -> Program:
-        plan = self.plan
+        plan, vector_bytes = self.plan, self.plan.processor.vector_bytes
         stride, scale = plan.unit.loops[0].source, 1
         source_size, target_size = plan.source.size, plan.target.size
         if plan.conversions:
@@ -109,93 +100,95 @@ class Executable:
         elif stride != 1:
             make = functools.partial(gather.picker, source_size, stride)
         else:
-            # A plain copy is one of bytes, whatever the format.
-            make = functools.partial(converter, *Conversion(BYTE, BYTE))
+            make = functools.partial(converter, *_PLAIN_COPY)
             scale, source_size, target_size = source_size, 1, 1
-        return Program(
-            worker=copy.direct().address,
+        return direct.DirectCopy(
+            worker=direct.direct().address,
             blocks=plan.blocks,
-            outer_loops=self._loops(plan.outer),
-            units=plan.unit.total * scale,
-            unit_share=plan.unit.share * scale,
-            unit_blocks=plan.unit.blocks,
-            unit_source_stride=stride * source_size,
-            convert=make(plan.vector_bytes, False).address,
-            convert_streaming=make(plan.vector_bytes, True).address if plan.streaming else 0,
-            keeps_bytes=stride == 1 and not plan.conversions,
+            runs=self._loops(plan.outer),
+            run_elements=plan.unit.total * scale,
+            block_elements=plan.unit.share * scale,
+            blocks_in_run=plan.unit.blocks,
+            source_stride=stride * source_size,
             source_size=source_size,
             target_size=target_size,
+            convert=make(vector_bytes, False).address,
+            convert_streaming=make(vector_bytes, True).address if plan.streaming else 0,
+            keeps_bytes=stride == 1 and not plan.conversions,
         )
 
     def _staged(self, gatherer: Gatherer) -> Program:
         plan = self.plan
-        source_size, target_size = plan.source.size, plan.target.size
         assert plan.stage_bytes <= STAGE_BYTES, plan
-        assert max(plan.rows.largest, plan.columns.largest) <= TABLE_ENTRIES, plan
-
-        if plan.packing.target:
-            storer = packing.packed(plan.packing.target).address
-        elif plan.spacing > 1:
-            storer = store.scattered(target_size).address
-        elif plan.is_staged:
-            storer = store.lines(plan.streaming).address
-        else:
-            storer = 0
-        level = 2 if plan.narrows else 1
-        converters = [
-            converter(*step, plan.vector_bytes, False, level).address for step in plan.conversions
-        ] + [0, 0]
-        (unit,) = plan.unit.loops
-        return Program(
+        assert max(plan.rows.largest, plan.columns.largest + plan.overlap) <= TABLE_ENTRIES, plan
+        stages, staged = self._stages(gatherer)
+        (unit,), row = plan.unit.loops, plan.rows.loops[0] if plan.rows.loops else _NO_LOOP
+        return staging.StagedCopy(
             worker=staging.staged().address,
             blocks=plan.blocks,
             outer_loops=self._loops(plan.outer),
-            units=plan.unit.total,
-            unit_share=plan.unit.share,
-            unit_blocks=plan.unit.blocks,
-            columns=plan.columns.total,
-            column_share=plan.columns.share,
-            column_blocks=plan.columns.blocks,
-            rows=plan.rows.total,
-            row_share=plan.rows.share,
-            row_blocks=plan.rows.blocks,
-            unit_source_stride=unit.source * self._source_step,
-            unit_target_stride=unit.target * self._target_step,
-            column_loops=self._loops(plan.columns.loops),
-            column_target_stride=unit.length * unit.target * self._target_step,
-            row_loops=self._loops(plan.rows.loops),
-            row_source_stride=plan.rows.loops[0].source * self._source_step
-            if plan.rows.loops
-            else 0,
-            narrow=staging.narrower().address if plan.narrows else 0,
-            gather=_GATHERERS[gatherer.name](*gatherer.arguments).address,
-            gather_step=gatherer.step * self._source_step,
-            convert=converters[0],
-            convert_again=converters[1],
-            store=storer,
-            store_step=plan.spacing * self._target_step,
-            source_size=source_size,
-            gathered_size=plan.gathered_size,
-            target_size=target_size,
+            units=self._side(plan.unit, unit.source, unit.target),
+            columns=self._side(plan.columns, 0, unit.length * unit.target),
+            rows=self._side(plan.rows, row.source, 0),
+            stages=stages,
+            batching=staging.Batching(
+                rows=plan.batch, least_rows=plan.rows.least, pitch=plan.pitch, aligns=plan.aligns
+            ),
             unit_elements=plan.unit_elements,
-            pitch=plan.pitch,
+            source_size=plan.source.size,
+            staged_size=staged.size,
+            target_size=plan.target.size,
             overlap=plan.overlap,
             misalignment=plan.misalignment,
-            prefetches=plan.prefetches,
             rows_first=plan.rows_first,
-            batch=plan.batch,
-            least_batch=plan.rows.least,
-            aligns=plan.aligns,
-            slots=plan.slots,
-            slot_size=plan.slot_size,
+            span_columns=plan.span_columns,
         )
 
-    def _loops(self, loops: tuple[Loop, ...]) -> int:
-        words = []
-        for length, source, target in loops or [Loop(1, 0, 0)]:
-            words += [length, source * self._source_step, target * self._target_step]
-        return self._table(words)
+    def _stages(self, gatherer: Gatherer) -> tuple[staging.Stages, Format]:
+        """The kernels, and the format in which the store finds a batch."""
+        plan, conversions = self.plan, list(self.plan.conversions)
+        if plan.packing.target:
+            storer = packing.packed(plan.packing.target).address
+        elif plan.spacing > 1:
+            storer = store.scattered(plan.target.size).address
+        elif plan.is_staged:
+            last = conversions.pop() if conversions else _PLAIN_COPY
+            storer = store.lines(*last, plan.streaming).address
+        else:
+            storer = 0
+        vector_bytes = plan.processor.vector_bytes
+        converters = [converter(*step, vector_bytes, False).address for step in conversions]
+        stages = staging.Stages(
+            gather=self._gatherer(gatherer, False),
+            gather_streaming=self._gatherer(gatherer, True) if plan.streams_tiles else 0,
+            gather_step=gatherer.step * self._source_step,
+            **dict(zip(("convert", "convert_again"), converters, strict=False)),
+            store=storer,
+            store_step=plan.spacing * self._target_step,
+        )
+        return stages, conversions[-1].target if conversions else plan.source
 
-    def _table(self, words: list[int]) -> int:
-        self._tables.append(array("q", words))
-        return self._tables[-1].buffer_info()[0]
+    def _gatherer(self, gatherer: Gatherer, streaming: bool) -> int:
+        plan = self.plan
+        if plan.tile is None:
+            return _GATHERERS[gatherer.name](*gatherer.arguments).address
+        prefetched = math.prod(plan.tile) if plan.prefetches else 0
+        if plan.streaming and not streaming:
+            prefetched //= 2  # the store does the rest
+        return transpose.transposed(plan.tile, prefetched, streaming).address
+
+    def _side(self, extent: Extent, source_stride: int, target_stride: int) -> staging.Side:
+        return staging.Side(
+            total=extent.total,
+            share=extent.share,
+            blocks=extent.blocks,
+            loops=self._loops(extent.loops),
+            source_stride=source_stride * self._source_step,
+            target_stride=target_stride * self._target_step,
+        )
+
+    def _loops(self, loops: tuple[Loop, ...]) -> Table:
+        words = []
+        for length, source, target in (*loops, _NO_LOOP, _NO_LOOP):
+            words += [length, source * self._source_step, target * self._target_step]
+        return Table(words)

@@ -5,12 +5,14 @@ import itertools
 import math
 import operator
 from array import array
+from collections.abc import Callable
 
-from xlarray.engine.blocks import Source, for_each_block, row_major_order
+from xlarray.engine.blocks import is_ready, row_major_order
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
+from xlarray.kernels.formats import BYTE
 from xlarray.kernels.program import Program
-from xlarray.shape.boxes import Box
+from xlarray.kernels.records import Table
 from xlarray.shape.tiling import row_major_strides
 
 _LEAF_BYTES = 1024
@@ -28,38 +30,58 @@ def leaf_extents(dimensions: tuple[int, ...], element_size: int) -> tuple[int, t
     return axis, (*(1,) * axis, length, *dimensions[axis + 1 :])
 
 
-class _Leaves:
-    """The leaves of a dense box of an array, wherever in the array it starts."""
-
-    def __init__(self, box: tuple[int, ...], dimensions: tuple[int, ...], size: int) -> None:
-        from xlarray.engine.executor import drive, most_threads
-        from xlarray.kernels.hash import leaf_hasher
-
-        axis, leaf = leaf_extents(dimensions, size)
-        own_strides = [stride * size for stride in row_major_strides(box)]
-        self._strides = [stride * size for stride in row_major_strides(dimensions)]
-        loops = [*zip(box, own_strides, self._strides, strict=True)][:axis]
-        self._loops = array("q", itertools.chain(*reversed(loops)))
-        in_a_row = -(-box[axis] // leaf[axis])
-        program = Program(
-            worker=leaf_hasher().address,
-            blocks=math.prod(box[:axis]) * in_a_row,
-            outer_loops=self._loops.buffer_info()[0],
-            units=box[axis] * own_strides[axis],
-            unit_share=leaf[axis] * own_strides[axis],
-            unit_blocks=in_a_row,
-        )
-        self._drive, self._program = drive, array("q", program)
-        self._most_threads = most_threads(program.blocks, math.prod(box) * size)
-
-    def sum(self, start: tuple[int, ...], buffer: Buffer) -> int:
-        tally = array("Q", (0, sum(map(operator.mul, start, self._strides))))
-        addresses = self._program.buffer_info()[0], buffer.address, tally.buffer_info()[0]
-        self._drive(*addresses, self._most_threads, (self, buffer, tally))
-        return tally[0]
+def _byte_strides(dimensions: tuple[int, ...], size: int) -> list[int]:
+    return [stride * size for stride in row_major_strides(dimensions)]
 
 
-_leaves = functools.lru_cache(maxsize=256)(_Leaves)
+def _leaves(box: tuple[int, ...], dimensions: tuple[int, ...], size: int) -> Program:
+    """The program for a dense box of an array, wherever in the array it starts."""
+    from xlarray.kernels.hash import Leaves, leaf_hasher
+
+    axis, leaf = leaf_extents(dimensions, size)
+    own_strides = _byte_strides(box, size)
+    loops = [*zip(box, own_strides, _byte_strides(dimensions, size), strict=True)][:axis]
+    in_a_row = -(-box[axis] // leaf[axis])
+    return Leaves(
+        worker=leaf_hasher().address,
+        blocks=math.prod(box[:axis]) * in_a_row,
+        rows=Table(itertools.chain(*reversed(loops))),
+        row_bytes=box[axis] * own_strides[axis],
+        leaf_bytes=leaf[axis] * own_strides[axis],
+        leaves_in_row=in_a_row,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _adder(view: View, dimensions: tuple[int, ...]) -> Callable[[Buffer, int], int]:
+    """What adds up the terms of a part of an array, given its buffer and its position."""
+    from xlarray.engine.driving import drive, most_threads
+
+    if 0 in view.dimensions:
+        return lambda buffer, position: 0
+    if not dimensions:
+        view, dimensions = view.broadcast((1,), ()), (1,)
+    size, order = view.format.size, row_major_order(len(dimensions))
+    if not is_ready(view, view.format, order):
+        return _scanning_adder(view, dimensions)
+    program, offset = _leaves(view.dimensions, dimensions, size), view.offset * size
+    most = most_threads(program.blocks, view.count * size)
+    return lambda buffer, position: drive(program, buffer.address + offset, position, most, buffer)
+
+
+def _scanning_adder(view: View, dimensions: tuple[int, ...]) -> Callable[[Buffer, int], int]:
+    from xlarray.engine.scans import Reading, scan
+    from xlarray.engine.schedules import Place, ScheduleWriter
+
+    size, order, writer = view.format.size, row_major_order(len(dimensions)), ScheduleWriter()
+    leaf = leaf_extents(dimensions, size)[1]
+    for family, (block,) in scan(writer, [Reading(view, view.format)], order, granule=leaf):
+        program = _leaves(family.first.dimensions, dimensions, size)
+        positions = Place.in_buffer(1, family.offsets(_byte_strides(dimensions, size)))
+        writer.run_whole(family.numbers, program, block, positions)
+    schedule = writer.finish(3 * view.count * size)
+    # The whole array is the second buffer, as if it lay at address 0.
+    return lambda buffer, position: schedule.run([buffer, Buffer(None, position, 0)])
 
 
 def sum_of_leaves(
@@ -69,38 +91,32 @@ def sum_of_leaves(
 
     The sums of parts add up to the array's, modulo 2**64, however it is divided.
     """
-    if 0 in view.dimensions:
-        return 0
-    if not dimensions:
-        view, start, dimensions = view.broadcast((1,), ()), (0,), (1,)
-    source, size = Source(view, buffer, view.format), view.format.size
-    order, sums = row_major_order(len(dimensions)), []
-    if (whole := source.in_place(Box.whole(view.dimensions), order)) is not None:
-        return _leaves(view.dimensions, dimensions, size).sum(start, whole)
-
-    def consume(box: Box, block: Buffer) -> None:
-        sums.append(_leaves(box.dimensions, dimensions, size).sum(box.moved_by(start).start, block))
-
-    for_each_block([source], order, consume, granule=leaf_extents(dimensions, size)[1])
-    return sum(sums) & _MASK
+    position = sum(map(operator.mul, start, _byte_strides(dimensions, view.format.size)))
+    return _adder(view, dimensions)(buffer, position) & _MASK
 
 
-def term(data: bytes, seed: int) -> int:
-    """The term of one leaf of up to 1024 bytes."""
+def _term(data: bytes) -> Callable[[int], int]:
+    """The term of one leaf of up to 1024 bytes, as a function of its seed."""
     assert 0 < len(data) <= _LEAF_BYTES
     leaf, sizes = array("B", data), (len(data),)
-    return _leaves(sizes, sizes, 1).sum((seed,), Buffer(leaf, *leaf.buffer_info()))
+    return functools.partial(
+        _adder(View(BYTE, sizes, (1,)), sizes), Buffer(leaf, *leaf.buffer_info())
+    )
+
+
+def _label(type_name: str, dimensions: tuple[int, ...]) -> bytes:
+    return f"{type_name}[{','.join(map(str, dimensions))}]".encode()
 
 
 def hash_members(label: str, hashes: list[int]) -> int:
-    total = sum(term(value.to_bytes(8, "little"), index) for index, value in enumerate(hashes))
-    return term(label.encode(), total & _MASK)
+    total = sum(_term(value.to_bytes(8, "little"))(index) for index, value in enumerate(hashes))
+    return _term(label.encode())(total) & _MASK
 
 
-def hash_view(view: View, buffer: Buffer, type_name: str) -> int:
-    total = sum_of_leaves(view, buffer, (0,) * len(view.dimensions), view.dimensions)
-    return finish(total, type_name, view.dimensions)
+def hasher(view: View, type_name: str) -> Callable[[Buffer], int]:
+    add, label = _adder(view, view.dimensions), _term(_label(type_name, view.dimensions))
+    return lambda buffer: label(add(buffer, 0)) & _MASK
 
 
 def finish(total: int, type_name: str, dimensions: tuple[int, ...]) -> int:
-    return term(f"{type_name}[{','.join(map(str, dimensions))}]".encode(), total & _MASK)
+    return _term(_label(type_name, dimensions))(total) & _MASK

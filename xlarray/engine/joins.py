@@ -9,9 +9,8 @@ finds its start in cache, where it would otherwise be fetched twice.
 from __future__ import annotations
 
 import collections
-from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +18,10 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy
 from xlarray.engine.views import View
-from xlarray.kernels.program import Program
-
-if TYPE_CHECKING:
-    from xlarray.engine.executor import Executable
 
 _BAND_BYTES = 256 << 10  # read and written
+# A copy that takes no turns is cut only to share it out, since each cut interrupts its prefetching.
+_LONE_BANDS, _LONE_BAND_BYTES = 32, 8 << 20
 
 
 class Link(NamedTuple):
@@ -40,41 +37,47 @@ class Join:
     """No two targets overlap. Packed neighbours may share a byte, which is changed atomically."""
 
     def __init__(self, links: Iterable[Link], saturate: bool, streams: bool) -> None:
-        from xlarray.engine.executor import drive, most_threads
-        from xlarray.kernels.copy import scheduled
+        from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
 
-        self._drive = drive
         copies = [(link, Copy(link.source, link.target, saturate, streams)) for link in links]
         self._others = [(link, made) for link, made in copies if made.needs_scratch]
         self._steps = [(link, *step) for link, made in copies for step in made.steps]
-        groups = collections.defaultdict(list)
-        for index, (link, step, _, _) in enumerate(self._steps):
-            groups[~index if step.plan.gatherer else link.source_index].append((index, step))
-        self._schedule = np.concatenate([np.empty((0, 3), np.int64), *map(_bands, groups.values())])
+        self._first_target = 1 + max((link.source_index for link, _ in copies), default=-1)
+        moved = sum(step.moved for _, step, _, _ in self._steps)
+        lone_bytes = min(max(moved // _LONE_BANDS, _BAND_BYTES), _LONE_BAND_BYTES)
 
-        blocks, moved = len(self._schedule), sum(step.moved for _, step, _, _ in self._steps)
-        self._most_threads = most_threads(blocks, moved)
-        self._program = array("q", Program(scheduled().address, blocks))
-        self._addresses = self._program.buffer_info()[0], self._schedule.ctypes.data
+        groups, calls = collections.defaultdict(list), []
+        for index, (link, step, source_offset, target_offset) in enumerate(self._steps):
+            key = ~index if step.plan.gatherer else link.source_index
+            groups[key].append((index, step.plan.blocks, step.moved))
+            origin = Place.in_buffer(link.source_index, *step.source_at(source_offset))
+            place = step.target_at(target_offset)
+            destination = Place.in_buffer(self._first_target + link.target_index, *place)
+            calls.append((step.program.worker, step.program, *origin, *destination))
+        bands = [np.empty((0, 3), np.int64)]
+        bands += [_bands(g, _BAND_BYTES if len(g) > 1 else lone_bytes) for g in groups.values()]
+        indices, firsts, lasts = np.concatenate(bands).T
+        workers, programs, *places = np.array(calls, np.int64).reshape(-1, 6)[indices].T
+        sides = Place(*places[:2]), Place(*places[2:])
+        writer = ScheduleWriter()
+        writer.call(np.arange(len(indices)), workers, programs, *sides, SCRATCH, firsts, lasts)
+        self._schedule = writer.finish(moved)._replace(owners=self._steps)
 
     def run(self, sources: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
-        table = array("q")
-        for link, step, source_offset, target_offset in self._steps:
-            source, target = sources[link.source_index], targets[link.target_index]
-            table.extend(step.arguments(source, source_offset, target, target_offset))
-        owners = self, table, sources, targets
-        self._drive(*self._addresses, table.buffer_info()[0], self._most_threads, owners)
+        self._schedule.run([*sources[: self._first_target], *targets])
         for link, made in self._others:
             made.run(sources[link.source_index], targets[link.target_index])
 
 
-def _bands(group: list[tuple[int, Executable]]) -> NDArray[np.int64]:
-    """Rows of a copy's index, its first block and the one past its last."""
-    whole = np.array([(index, 0, step.plan.blocks) for index, step in group], np.int64)
-    if (moved := sum(step.moved for _, step in group)) <= _BAND_BYTES:
-        return whole  # cutting would take longer than the copy
-    indices, _, blocks = whole.T
-    count = min(-(-moved // _BAND_BYTES), blocks.max())
+def _bands(group: list[tuple[int, int, int]], band_bytes: int) -> NDArray[np.int64]:
+    """Rows of a copy's index, its first block and the one past its last.
+
+    The group has each copy's index, its number of blocks, and the bytes that it moves.
+    """
+    if (moved := sum(own for _, _, own in group)) <= band_bytes:
+        return np.array([(index, 0, blocks) for index, blocks, _ in group], np.int64)
+    indices, blocks, _ = np.array(group, np.int64).T
+    count = min(-(-moved // band_bytes), blocks.max())
     cuts = np.arange(count + 1)[:, None] * blocks // count
     rows = np.stack(np.broadcast_arrays(indices, cuts[:-1], cuts[1:]), axis=-1)
     return np.asarray(rows[cuts[:-1] < cuts[1:]], np.int64)

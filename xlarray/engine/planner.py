@@ -2,39 +2,19 @@
 
 It simplifies the loops, then takes the first method that fits: a direct conversion, units that are
 runs, interleaved runs or strided runs, a transposition in registers, and last of all single cells.
-`plans` explains the terms. The goals below were found by measuring kinds of shapes beside memcpy.
+`plans` explains the terms.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from xlarray.engine.loops import Loop, iterations, simplify
-from xlarray.engine.plans import UNPACKED, CopyPlan, Extent, Gatherer, Packing, columns_alias
+from xlarray.engine.plans import UNPACKED, CopyPlan, Extent, Gatherer, Packing, Traffic, aliases
+from xlarray.engine.processor import Goal, Processor
 from xlarray.engine.routes import Conversion, route
 from xlarray.kernels.formats import Format, Kind
-from xlarray.kernels.program import GRANULE, LINE, TABLE_ENTRIES
+from xlarray.kernels.program import LINE, TABLE_ENTRIES, Tile
 
 _SMALLEST_VECTOR = 16
-
-# Smaller results are likely to be read again from cache, so they are written through it.
-STREAMING_BYTES = 8 << 20
-_SHORTEST_DIRECT_BYTES = 1024
-_SMALLEST_BLOCK_BYTES = 1024
-
-
-class _Goal(NamedTuple):
-    """Bytes to aim for: of a row in the target, of a column in the source, and of a block."""
-
-    row: int
-    column: int
-    block: int
-
-
-_TRANSPOSE_GOAL = _Goal(512, 2048, 128 << 10)
-_STREAMING_TRANSPOSE_GOAL = _Goal(256, 4096, 256 << 10)
-_UNIT_GOAL = _Goal(1024, 4096, 16 << 10)
-_CELL_GOAL = _Goal(128, 256, 16 << 10)
 
 
 def plan_copy(
@@ -42,9 +22,9 @@ def plan_copy(
     source: Format,
     target: Format,
     saturate: bool,
-    vector_bytes: int,
+    processor: Processor,
     packing: Packing = UNPACKED,
-    streams: bool = False,
+    traffic: Traffic = Traffic.BY_SIZE,
 ) -> CopyPlan:
     """No loop is empty, target strides are positive, and no target element is written twice."""
     conversions = route(source, target, saturate)
@@ -55,8 +35,12 @@ def plan_copy(
     if source == target and not saturate and drops_spare_bits:
         conversions = ()
     nest = simplify(loops)
-    streams = (streams or iterations(nest) * target.size >= STREAMING_BYTES) and not packing.target
-    return _Planner(nest, source, target, packing, conversions, vector_bytes, streams).plan()
+    is_large = iterations(nest) * target.size >= processor.streaming_bytes
+    if traffic is Traffic.BY_SIZE:
+        traffic = Traffic.STREAMING if is_large else Traffic.CACHED
+    if packing.target:
+        traffic = Traffic.CACHED
+    return _Planner(nest, source, target, packing, conversions, processor, traffic).plan()
 
 
 class _Planner:
@@ -67,11 +51,12 @@ class _Planner:
         target: Format,
         packing: Packing,
         conversions: tuple[Conversion, ...],
-        vector_bytes: int,
-        streaming: bool,
+        processor: Processor,
+        traffic: Traffic,
     ) -> None:
-        self.nest, self.source, self.target, self.vector_bytes = nest, source, target, vector_bytes
-        self.packing, self.conversions, self.streaming = packing, conversions, streaming
+        self.nest, self.source, self.target, self.processor = nest, source, target, processor
+        self.packing, self.conversions, self.traffic = packing, conversions, traffic
+        self.streaming = traffic is Traffic.STREAMING
         self.widest = max([source.size, *(step.target.size for step in self.conversions)])
         self.cell = 1
 
@@ -85,34 +70,38 @@ class _Planner:
             gatherer = Gatherer("unpacked", (self.packing.source,), inner.source)
             return self._around_unit(gatherer, inner, 1, outer)
         if inner[1:] == (1, 1):
-            is_long = not outer or inner.length * self.widest >= _SHORTEST_DIRECT_BYTES
-            if is_long and len(self.conversions) < 2 and not self.packing.target:
+            is_long = inner.length * self.widest >= self.processor.shortest_direct_bytes
+            if (is_long or not outer) and len(self.conversions) < 2 and not self.packing.target:
                 return self._direct()
             fits_a_lane = inner.length * self.source.size in (2, 4, 8, 16)
             if fits_a_lane and outer and outer[0].target == inner.length:
                 self.cell, self.nest = inner.length, outer
-        return (
-            self._runs()
-            or self._interleaved()
-            or self._strided()
-            or self._transposed()
-            or self._cells()
-        )
+        methods = [self._runs, self._interleaved, self._strided, self._transposed]
+        if self._is_nearly_a_tile():
+            methods.insert(1, methods.pop())
+        return next(filter(None, (method() for method in methods)), None) or self._cells()
+
+    def _is_nearly_a_tile(self) -> bool:
+        inner, processor = self.nest[0], self.processor
+        is_wide_stride = processor.tiled_stride <= inner.source < _SMALLEST_VECTOR
+        has_many_ways = processor.tiled_ways <= inner.length < _SMALLEST_VECTOR
+        return self.width == 1 and (is_wide_stride or has_many_ways)
 
     def _direct(self) -> CopyPlan:
         inner, *outer = self.nest
-        unit = Extent((inner,), _UNIT_GOAL.block // self.widest)
+        unit = Extent((inner,), self.processor.units.block // self.widest)
         return self._finish(None, 1, unit, Extent(), Extent(), outer)
 
     def _piece(self, size: int) -> int:
         """The widest vector that fits in `size` bytes."""
-        return min(1 << size.bit_length() - 1, self.vector_bytes)
+        return min(1 << size.bit_length() - 1, self.processor.vector_bytes)
 
     def _runs(self) -> CopyPlan | None:
         inner, *outer = self.nest
         if inner.source != self.cell:
             return None
-        gatherer = Gatherer("runs", (self._piece(inner.length * self.width),))
+        size = inner.length * self.width
+        gatherer = Gatherer("runs", (piece := self._piece(size), piece < size <= 2 * piece))
         return self._around_unit(gatherer, inner, self.cell, outer)
 
     def _interleaved(self) -> CopyPlan | None:
@@ -137,7 +126,9 @@ class _Planner:
             return None
         is_plain = self.cell == inner.target == 1 and stride >= 0 and not self.conversions
         # A repeated cell has no reads behind which to hide the ragged ends of short runs.
-        is_long = inner.length * self.width >= _SHORTEST_DIRECT_BYTES * (1 if stride else 4)
+        is_long = inner.length * self.width >= self.processor.shortest_direct_bytes * (
+            1 if stride else 4
+        )
         shares_lines = any(0 < abs(loop.source) < stride for loop in outer)
         if self.streaming and is_plain and is_long and not shares_lines:
             return self._direct()
@@ -149,46 +140,56 @@ class _Planner:
         if row is None:
             return None
         unit = self._single_cell()
-        goal = _STREAMING_TRANSPOSE_GOAL if self.streaming else _TRANSPOSE_GOAL
+        goal = (
+            self.processor.streaming_transposing if self.streaming else self.processor.transposing
+        )
         columns, rows, outer = self._group(self.nest, unit, self.cell, row, goal)
         across, down = iterations(columns) * self.width, iterations(rows) * self.width
-        if min(across, down) < _SMALLEST_VECTOR:
+        if min(across, down) <= _SMALLEST_VECTOR // 2:
             return None
-        if outer and across * iterations(rows) < _SMALLEST_BLOCK_BYTES // 2:
+        if outer and across * iterations(rows) < self.processor.smallest_block_bytes // 2:
             return None
-        narrows = (
-            len(self.conversions) == 1
-            and self.target.size < self.source.size
-            and iterations(rows) * self.cell >= 2 * GRANULE
-            and iterations(columns) * self.cell * self.target.size >= _SMALLEST_VECTOR
-        )
-        width = self.cell * (self.target if narrows else self.source).size
-        tile_columns, tile_rows = self._tile(iterations(columns), iterations(rows), width)
+        tile = self._tile(iterations(columns), iterations(rows))
+        if self.streaming:
+            goal = self._streaming_goal(goal, columns)
         # The goals are in the format that is gathered, since only a batch takes any other.
-        batches = max(iterations(rows) // (2 * tile_rows), 1)
+        batches = max(iterations(rows) // (2 * tile.rows), 1)
         goal = goal._replace(
-            row=min(goal.row * self.cell * self.target.size // width, 2 * goal.row),
-            block=goal.block * min(self.cell * self.widest // width, batches),
+            row=goal.row * 2 if self.target.size > self.source.size else goal.row,
+            block=goal.block * min(self.widest // self.source.size, batches),
         )
-        if self.streaming and width <= 2 and columns_alias(columns, self.source):
-            # Narrow cells make many columns, and the caches hold few that alias.
-            goal = goal._replace(row=goal.row // 2)
-        gatherer = Gatherer("transposed", (width, tile_columns, tile_rows))
-        least = tile_columns, max(tile_rows, GRANULE // self.cell * narrows)
-        plan = self._blocked(gatherer, unit, self.cell, columns, rows, outer, goal, least)
-        return plan._replace(narrows=narrows)
+        gatherer = Gatherer("transposed", tile)
+        return self._blocked(gatherer, unit, self.cell, columns, rows, outer, goal, tile[:2])
 
-    def _tile(self, columns: int, rows: int, width: int) -> tuple[int, int]:
-        """Columns and rows of cells: a square if whole vectors fit both ways, else tall or wide."""
+    def _streaming_goal(self, goal: Goal, columns: list[Loop]) -> Goal:
+        row, processor = goal.row, self.processor
+        # Narrow cells make many columns, and the caches hold few that alias.
+        if self.width <= 2 and aliases(columns, self.source, processor):
+            row //= 2
+        elif 1 < self.target.size < self.source.size:
+            row //= 2  # as many columns as without the conversion
+        if (
+            whole := iterations(columns) * self.cell * self.target.size
+        ) <= processor.whole_row_bytes:
+            row = 2 * whole
+        # Wide cells make few columns, which are long enough in a smaller block.
+        return goal._replace(row=row, block=goal.block // 2 if self.width >= 4 else goal.block)
+
+    def _tile(self, columns: int, rows: int) -> Tile:
+        """A square if whole vectors fit both ways, else a tall or a wide tile."""
+        width, side = self.width, _SMALLEST_VECTOR // self.width
         across, down = self._piece(columns * width) // width, self._piece(rows * width) // width
-        if across == down:
-            return across, down
-        side = _SMALLEST_VECTOR // width
-        return (side, down) if down > across else (across, side)
+        if across == down >= side:
+            return Tile(across, down, width)
+        if down > across or across < side:
+            return Tile(min(side, columns), down if down >= side else rows, width)
+        return Tile(across, min(side, rows), width)
 
     def _cells(self) -> CopyPlan:
         gatherer = Gatherer("cells", (self.width,))
-        return self._tabulated(gatherer, self._single_cell(), self.cell, self.nest, _CELL_GOAL)
+        return self._tabulated(
+            gatherer, self._single_cell(), self.cell, self.nest, self.processor.cells
+        )
 
     def _single_cell(self) -> Loop:
         return Loop(1, self.cell, self.nest[0].target)
@@ -197,19 +198,19 @@ class _Planner:
         self, gatherer: Gatherer, unit: Loop, elements: int, free: list[Loop]
     ) -> CopyPlan:
         step_bytes = elements * self.widest
-        if unit.length * step_bytes <= _UNIT_GOAL.block // 4:
-            return self._tabulated(gatherer, unit, elements, free, _UNIT_GOAL)
+        if unit.length * step_bytes <= self.processor.units.block // 4:
+            return self._tabulated(gatherer, unit, elements, free, self.processor.units)
         # A long unit is cut up. Loops that read the same cache lines, such as the other channels
         # of an image, become the rows of its blocks.
         rows = [loop for loop in free if 0 < abs(loop.source) < abs(unit.source)][:1]
         row_share = min(iterations(rows), _SMALLEST_VECTOR)
-        share = max(_UNIT_GOAL.block // 2 // step_bytes // row_share & -LINE, LINE)
+        share = max(self.processor.units.block // 2 // step_bytes // row_share & -LINE, LINE)
         outer = [loop for loop in free if loop not in rows]
         extents = Extent((unit,), share, LINE), Extent(), Extent((*rows,), row_share)
         return self._finish(gatherer, elements, *extents, outer)
 
     def _tabulated(
-        self, gatherer: Gatherer, unit: Loop, elements: int, free: list[Loop], goal: _Goal
+        self, gatherer: Gatherer, unit: Loop, elements: int, free: list[Loop], goal: Goal
     ) -> CopyPlan:
         """Blocks of whole units: compact on both sides if that is possible, else in the target."""
         moving = [loop for loop in free if loop.source]
@@ -217,7 +218,7 @@ class _Planner:
         if nearest and nearest != free[0]:
             columns, rows, outer = self._group(free, unit, elements, nearest, goal)
             size = iterations([unit, *columns, *rows]) * elements * self.widest
-            if size >= _SMALLEST_BLOCK_BYTES:
+            if size >= self.processor.smallest_block_bytes:
                 return self._blocked(gatherer, unit, elements, columns, rows, outer, goal)
 
         # Short loops stay whole, so that the table of columns is filled once and not per block.
@@ -230,7 +231,7 @@ class _Planner:
         return self._blocked(gatherer, unit, elements, columns, outer[:1], outer[1:], goal)
 
     def _group(
-        self, loops: list[Loop], unit: Loop, elements: int, row: Loop, goal: _Goal
+        self, loops: list[Loop], unit: Loop, elements: int, row: Loop, goal: Goal
     ) -> tuple[list[Loop], list[Loop], list[Loop]]:
         """Deal loops out to columns and rows, always to the one that is further from its goal."""
         columns: list[Loop] = []
@@ -241,8 +242,11 @@ class _Planner:
                 loop for loop in free if loop.target == unit.target * unit.length * across
             ]
             next_row = [loop for loop in free if loop.source == row.source * down]
-            row_is_short = (
-                across * self.target.size * goal.column <= down * self.source.size * goal.row
+            row_bytes, column_bytes = across * self.target.size, down * self.source.size
+            row_is_short = row_bytes * goal.aspect <= column_bytes or (
+                self.streaming
+                and row_bytes * unit.length * elements < self.processor.shortest_row_bytes
+                and column_bytes * self.cell >= self.processor.shortest_column_bytes
             )
             if next_column and (row_is_short or not next_row or not columns):
                 columns.append(next_column[0])
@@ -261,7 +265,7 @@ class _Planner:
         columns: list[Loop],
         rows: list[Loop],
         outer: list[Loop],
-        goal: _Goal,
+        goal: Goal,
         tile: tuple[int, int] = (1, 1),
     ) -> CopyPlan:
         unit_elements = unit.length * elements
@@ -301,8 +305,8 @@ class _Planner:
             self.target,
             self.packing,
             self.conversions,
-            self.vector_bytes,
-            self.streaming and spacing == 1,
+            self.processor,
+            Traffic.CACHED if self.streaming and spacing > 1 else self.traffic,
             gatherer,
             unit,
             (*outer,),

@@ -13,17 +13,14 @@ A *cell* is what a gatherer moves: one element, or a short run that both sides k
 
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from xlarray.engine.loops import Loop, iterations
+from xlarray.engine.processor import Processor
 from xlarray.engine.routes import Conversion
 from xlarray.kernels.formats import Format
-from xlarray.kernels.program import GRANULE, LINE
-
-# Lines that lie a multiple of this apart compete for the same few sets of the first-level cache.
-ALIASING_BYTES = 1024
-_CORE_CACHE_BYTES = 1 << 20
-_BATCH_BYTES = 16 << 10
+from xlarray.kernels.program import GRANULE, LINE, Tile
 
 
 class Packing(NamedTuple):
@@ -34,6 +31,15 @@ class Packing(NamedTuple):
 
 
 UNPACKED = Packing()
+
+
+class Traffic(Enum):
+    """Where a copy's two sides are."""
+
+    CACHED = auto()
+    FETCHING = auto()  # the source is in memory, and the target stays in cache
+    STREAMING = auto()  # both are in memory
+    BY_SIZE = auto()  # for the planner to judge
 
 
 class Gatherer(NamedTuple):
@@ -75,8 +81,8 @@ class CopyPlan(NamedTuple):
     target: Format
     packing: Packing
     conversions: tuple[Conversion, ...]
-    vector_bytes: int
-    streaming: bool
+    processor: Processor
+    traffic: Traffic
     gatherer: Gatherer | None  # none for a direct copy
     unit: Extent
     outer: tuple[Loop, ...]
@@ -85,7 +91,10 @@ class CopyPlan(NamedTuple):
     unit_elements: int = 1  # elements in one iteration of the unit's loop
     overlap: int = 0  # columns gathered beyond a block's own; see `kernels.staging`
     spacing: int = 1  # between the target's elements within a row
-    narrows: bool = False  # whether a block is converted before it is gathered
+
+    @property
+    def streaming(self) -> bool:
+        return self.traffic is Traffic.STREAMING
 
     @property
     def extents(self) -> tuple[Extent, Extent, Extent]:
@@ -110,48 +119,37 @@ class CopyPlan(NamedTuple):
         return bool(self.rows.loops) and self.rows.loops[0].target == self.row_elements
 
     @property
-    def gathered_size(self) -> int:
-        return (self.target if self.narrows else self.source).size
-
-    @property
     def widest(self) -> int:
         """The bytes of an element, in the widest format that a batch takes."""
-        return max([self.gathered_size, *(step.target.size for step in self.conversions)])
+        return max([self.source.size, *(step.target.size for step in self.conversions)])
 
     @property
     def pitch(self) -> int:
         """Elements from row to row in scratch memory."""
-        line = max(LINE // self.gathered_size, 1)
+        line = max(LINE // self.source.size, 1)
         if self.rows_adjoin or self.row_elements < 2 * line:
             return self.row_elements
         return _spread(self.row_elements, line)
 
     @property
-    def slots(self) -> int:
-        return (self.columns.largest + self.overlap) * self.narrows
-
-    @property
-    def slot_size(self) -> int:
-        return _spread(self.rows.largest * self.unit_elements * self.target.size, LINE)
-
-    @property
     def stage_bytes(self) -> int:
         rows = min(self.batch + self.rows.least, self.rows.largest)
-        return max((rows * self.pitch + GRANULE) * self.widest, self.slots * self.slot_size)
+        return (rows * self.pitch + GRANULE) * self.widest
 
     @property
     def is_staged(self) -> bool:
         """Whether blocks are gathered into scratch memory, rather than straight to the target."""
-        aliases = (
+        rows_alias = (
             self.unit.total == 1
             and self.columns.least * self.unit_elements * self.target.size < LINE
-            and self.elements * self.target.size > _CORE_CACHE_BYTES
+            and self.elements * self.target.size > self.processor.core_cache_bytes
             and any(
-                loop.target * self.target.size % ALIASING_BYTES == 0 for loop in self.rows.loops[:1]
+                loop.target * self.target.size % self.processor.aliasing_bytes == 0
+                for loop in self.rows.loops[:1]
             )
         )
-        changes = bool(self.conversions and not self.narrows) or self.packing.target > 0
-        return self.streaming or changes or self.spacing > 1 or aliases
+        changes = bool(self.conversions) or self.packing.target > 0
+        return self.streaming or changes or self.spacing > 1 or rows_alias
 
     @property
     def misalignment(self) -> int:
@@ -161,20 +159,48 @@ class CopyPlan(NamedTuple):
 
     @property
     def prefetches(self) -> bool:
-        """Whether each column is a stretch of the source, worth fetching while stores drain."""
+        """Whether each column is a stretch of the source, worth fetching ahead."""
         span = self.unit.largest * self.unit.loops[0].source
         close = max(span, LINE // self.source.size)
         return (
-            self.streaming
-            and not (self.packing.source or self.narrows)
+            self.traffic is not Traffic.CACHED
+            and not self.packing.source
             and span > 0
             and all(0 <= loop.source <= close for loop in self.rows.loops[:1])
-            and all(abs(loop.source) * self.source.size >= LINE for loop in self.columns.loops[:1])
         )
 
     @property
-    def transposes(self) -> bool:
-        return self.gatherer is not None and self.gatherer.name == "transposed"
+    def span_columns(self) -> int:
+        """How many columns are prefetched as one: those of a short loop that leaves no gaps."""
+        if not self.prefetches:
+            return 0
+        if len(self.columns.loops) < 2:
+            return 1
+        (unit,), first = self.unit.loops, self.columns.loops[0]
+        span = unit.length * unit.source * self.rows.largest
+        is_dense = 0 < first.source <= span + LINE // self.source.size
+        return first.length if is_dense and 4 * first.length <= self.columns.largest else 1
+
+    @property
+    def tile(self) -> Tile | None:
+        if self.gatherer is None or self.gatherer.name != "transposed":
+            return None
+        return Tile(*self.gatherer.arguments)
+
+    @property
+    def streams_tiles(self) -> bool:
+        """Whether the rows of a tile are whole lines of the target, and so need no staging."""
+        return (
+            self.tile is not None
+            and self.streaming
+            and not self.conversions
+            and self.tile.columns * self.tile.width == self.tile.rows * self.tile.width == LINE
+            and self.misalignment % LINE == self.columns.total % self.tile.columns == 0
+        )
+
+    @property
+    def columns_alias(self) -> bool:
+        return aliases(self.columns.loops, self.source, self.processor)
 
     @property
     def rows_first(self) -> bool:
@@ -183,8 +209,7 @@ class CopyPlan(NamedTuple):
         The block beside needs no new table of rows, and shares the overlap. But if columns alias,
         it would be prefetched into the sets of the cache that this block is using.
         """
-        aliases = columns_alias(self.columns.loops, self.source)
-        return not self.transposes or (aliases and not self.narrows)
+        return self.tile is None or self.columns_alias
 
     @property
     def aligns(self) -> bool:
@@ -194,19 +219,23 @@ class CopyPlan(NamedTuple):
         and if columns alias, the second is gone before the next tile wants it.
         """
         return (
-            self.transposes
-            and not (self.narrows or (self.rows_adjoin and self.streaming))
-            and (self.streaming or columns_alias(self.columns.loops, self.source))
+            self.tile is not None
+            and not (self.rows_adjoin and self.streaming)
+            and (self.streaming or self.columns_alias)
             and self.rows.largest >= 16 * self.rows.least
+            and self.rows.least.bit_count() == 1
             and all(loop.source * self.source.size % LINE == 0 for loop in self.columns.loops)
         )
 
     @property
     def batch(self) -> int:
         """Rows to gather, convert and store at a time."""
-        if not (self.transposes and self.is_staged):
+        if not (self.tile is not None and self.is_staged):
             return self.rows.largest
-        rows, multiple = max(_BATCH_BYTES // (self.pitch * self.widest), 1), self.rows.least
+        rows, multiple = (
+            max(self.processor.batch_bytes // (self.pitch * self.widest), 1),
+            self.rows.least,
+        )
         if self.rows_adjoin:
             # They are stored as one, and a break in them would leave a partial line.
             multiple = max(multiple, LINE // math.gcd(self.pitch * self.target.size, LINE))
@@ -214,8 +243,7 @@ class CopyPlan(NamedTuple):
 
     def __str__(self) -> str:
         steps = [str(self.gatherer or "direct")]
-        converting = [f"convert to {step.target.bits} bits" for step in self.conversions]
-        steps = converting + steps if self.narrows else steps + converting
+        steps += [f"convert to {step.target.bits} bits" for step in self.conversions]
         steps.append("pack" if self.packing.target else "stream" if self.streaming else "store")
         parts = {"unit": self.unit, "columns": self.columns, "rows": self.rows}
         lines = [f"{name:8} {extent}" for name, extent in parts.items() if extent.loops]
@@ -223,8 +251,8 @@ class CopyPlan(NamedTuple):
         return "\n  ".join([", ".join(steps), *lines])
 
 
-def columns_alias(columns: Sequence[Loop], source: Format) -> bool:
-    return any(loop.source * source.size % ALIASING_BYTES == 0 for loop in columns[:1])
+def aliases(columns: Sequence[Loop], source: Format, processor: Processor) -> bool:
+    return any(loop.source * source.size % processor.aliasing_bytes == 0 for loop in columns[:1])
 
 
 def _spread(count: int, line: int) -> int:

@@ -1,8 +1,11 @@
 """Thread pools: one for the library, and one for each client.
 
-Work is a function that every thread calls and that shares itself out. The caller takes part, and
-afterwards waits only for helpers that have really begun. So a job is finished even if no helper
-ever comes, which is what makes nested use, a busy pool and interpreter exit safe.
+Kernels share their work on the driver, without Python; see `driving`. `for_each` is for work that
+is Python by nature, such as opening files or calling a user's function.
+
+Either way the caller takes part, and afterwards waits only for helpers that have really begun. So a
+job is finished even if no helper ever comes, which is what makes nested use, a busy pool and
+interpreter exit safe.
 """
 
 from __future__ import annotations
@@ -78,14 +81,9 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
             stopped = True
             raise
 
-    run_together(work, count)
-    return stopped
-
-
-def run_together(work: Callable[[], None], count: int) -> None:
-    """Call `work` here and on up to `count - 1` helpers, and raise what any of them raised."""
     if count == 1:
-        return work()
+        work()
+        return stopped
     job = _Job(work)
     _state.is_sharing = True
     try:
@@ -98,6 +96,7 @@ def run_together(work: Callable[[], None], count: int) -> None:
         job.close()
     if job.errors:
         raise job.errors.pop()
+    return stopped
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Operations on whole literals, tuples included."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 from xlarray.engine import comparing, hashing
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from xlarray.literal import selections
 from xlarray.literal.moves import Move, check_convertible, move
@@ -48,10 +50,15 @@ def equal(first: Stored, second: Stored) -> bool:
 
 
 def hash_values(stored: Stored) -> int:
-    name = str(stored.shape.element_type)
     if stored.shape.is_array:
-        return hashing.hash_view(stored.view, stored.buffer, name)
-    return hashing.hash_members(name, list(map(hash_values, stored.members)))
+        return _hasher(stored.shape, stored.sizes)(stored.buffer)
+    members = list(map(hash_values, stored.members))
+    return hashing.hash_members(str(stored.shape.element_type), members)
+
+
+@functools.lru_cache(maxsize=256)
+def _hasher(shape: Shape, sizes: tuple[int, ...]) -> Callable[[Buffer], int]:
+    return hashing.hasher(live_view(shape, sizes), str(shape.element_type))
 
 
 def clone(stored: Stored) -> Stored:

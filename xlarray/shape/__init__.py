@@ -1,1 +1,1 @@
-"""Element types, layouts and shapes: pure values, which never load Numba."""
+"""Element types, layouts and shapes: pure values, which never load LLVM."""

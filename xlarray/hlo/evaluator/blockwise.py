@@ -1,6 +1,6 @@
 """Applying a NumPy function to arrays that broadcast against each other.
 
-What a broadcast repeats is computed once. A large array goes through the engine's blocks, so the
+What a broadcast repeats is computed once. A large array goes block by block, so the
 widened operands and the function's temporaries stay in cache, and every thread takes part.
 """
 
@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from xlarray.engine.blocks import Source, for_each_block, row_major_order
+from xlarray.engine import threads
+from xlarray.engine.blocks import Source, read_box, row_major_order
 from xlarray.engine.buffers import Buffer
+from xlarray.engine.grids import block_grid
 from xlarray.hlo.evaluator.arrays import (
     Array,
     assign,
@@ -28,6 +30,8 @@ from xlarray.shape.element_types import PrimitiveType
 
 MOST_AT_ONCE = 1 << 19
 _BLOCK_BYTES = 1 << 20
+_IN_PLACE_BYTES = 16 << 20
+_MOST_THREADS = 32
 
 
 def computed(
@@ -62,10 +66,16 @@ def _in_blocks(
     read = [at for at, x in enumerate(operands) if unrepeated(x).size > MOST_AT_ONCE] or [0]
     small = {at: converted(x, working[at]) for at, x in enumerate(operands) if at not in read}
 
-    def consume(box: Box, *buffers: Buffer) -> None:
+    sources = {
+        at: Source(view_of(operands[at]), Buffer.borrow(operands[at]), working[at]._format)
+        for at in read
+    }
+
+    def visit(box: Box) -> None:
         blocks = {at: x[box.slices] for at, x in small.items()}
-        for at, buffer in zip(read, buffers, strict=True):
-            blocks[at] = np.ndarray(box.dimensions, working[at].dtype, np.asarray(buffer))
+        for at, source in sources.items():
+            block = np.asarray(read_box(source, box))
+            blocks[at] = np.ndarray(box.dimensions, working[at].dtype, block)
         arguments = [blocks[at] for at in range(len(operands))]
         with np.errstate(all="ignore"):  # each thread has its own setting
             if fills_result:
@@ -73,9 +83,14 @@ def _in_blocks(
             else:
                 assign(result[box.slices], function(*arguments))
 
-    sources = [
-        Source(view_of(operands[at]), Buffer.borrow(operands[at]), working[at]._format)
-        for at in read
-    ]
-    for_each_block(sources, row_major_order(result.ndim), consume, block_bytes=_BLOCK_BYTES)
+    order, whole = row_major_order(result.ndim), Box.whole(result.shape)
+    copied = [source for source in sources.values() if source.in_place(whole, order) is None]
+    size = max(source.format.size for source in sources.values())
+    moved = result.size * size * (len(sources) + len(copied))
+    count = threads.available(min(threads.worthwhile(moved), _MOST_THREADS))
+    budget = _BLOCK_BYTES
+    if not copied:  # nothing needs to stay in cache, and each block costs some Python
+        budget = max(budget, min(result.size * size // (4 * count), _IN_PLACE_BYTES))
+    grid = block_grid((copied or [*sources.values()])[-1].view, order, budget // size)
+    threads.for_each(map(grid.box, range(len(grid))), visit, min(count, len(grid)))
     return result

@@ -1,0 +1,71 @@
+"""Running a program on the driver; see `kernels.driver`. Importing this module loads LLVM."""
+
+from __future__ import annotations
+
+import time
+
+from xlarray.engine import threads
+from xlarray.engine.buffers import thread_scratch
+from xlarray.kernels import driver
+from xlarray.kernels.program import Program
+from xlarray.kernels.records import Table
+
+_NAP_SECONDS = 50e-6
+# One helper is often awake already, so it pays for a smaller job than the others do.
+_HEAD_START_BYTES = 1280 << 10
+
+
+def most_threads(blocks: int, moved_bytes: int) -> int:
+    return min(blocks, threads.worthwhile(moved_bytes + _HEAD_START_BYTES))
+
+
+def drive(program: Program, source: int, target: int, most: int, owners: object) -> int:
+    """Run a program on up to `most` threads, and add up what its worker returns.
+
+    `owners` keep the memory that it uses alive.
+    """
+    if most <= 1 or (count := threads.available(most)) == 1:
+        return driver.driver().call(program, source, target, thread_scratch.address, 0, 1)
+
+    pool, helpers = threads.find_helpers(count)
+    # If we are interrupted the team is not put back, and stays with its helpers and its owners.
+    team = vars(pool.per_thread).pop("team", None) or _Team()
+    team.job, team.wanted = (program, source, owners), helpers
+    try:
+        for _ in range(helpers - len(team.invited)):
+            team.invited.append(None)
+            pool.put(team.attend)
+        is_busy = team.lead(team.board, program, source, target, thread_scratch.address, count)
+    finally:
+        team.wanted = 0
+    while is_busy:
+        time.sleep(_NAP_SECONDS)  # a slow helper may need our core
+        is_busy = team.lead(team.board, 0, 0, 0, 0, 0)
+    total = team.board.total
+    team.job, pool.per_thread.team = None, team
+    return total
+
+
+class _Team:
+    """One thread's board, and the helpers of one pool that it has invited there."""
+
+    def __init__(self) -> None:
+        counters = Table([0] * driver.COUNTER_WORDS)
+        self.board = driver.Board(counters=counters, driver=driver.driver().address)
+        self.lead, self._attend = driver.leader().call, driver.helper().call
+        self.wanted = 0
+        self.invited: list[None] = []  # a count that threads can change without a lock
+        self.job: object = None
+
+    def attend(self) -> None:
+        while True:
+            try:
+                self._attend(self.board, thread_scratch.address)
+            except MemoryError:  # without scratch memory, leave the work to the others
+                return
+            finally:
+                self.invited.pop()
+            # While this thread waited for the GIL, a new job may have counted on it.
+            if len(self.invited) >= self.wanted:
+                return
+            self.invited.append(None)

@@ -1,0 +1,41 @@
+"""All that the planner assumes about the processor. Only speed depends on it."""
+
+from typing import NamedTuple
+
+
+class Goal(NamedTuple):
+    """Bytes to aim for: of a row in the target, and of a block.
+
+    Loops are dealt out so that a column in the source is `aspect` times as long as a row.
+    """
+
+    row: int
+    block: int
+    aspect: int
+
+
+class Processor(NamedTuple):
+    """The figures were found by measuring kinds of shapes beside memcpy."""
+
+    vector_bytes: int
+    # Smaller results are likely to be read again from cache, so they are written through it.
+    streaming_bytes: int = 8 << 20
+    core_cache_bytes: int = 1 << 20
+    batch_bytes: int = 16 << 10  # what stays in the first-level cache
+    # Lines that lie a multiple of this apart compete for the same few sets of that cache.
+    aliasing_bytes: int = 1024
+
+    shortest_direct_bytes: int = 1024
+    smallest_block_bytes: int = 1024
+    # A streamed row has a partial line at each end, which costs more than short columns do.
+    shortest_row_bytes: int = 256
+    shortest_column_bytes: int = 32
+    whole_row_bytes: int = 768  # a streamed row up to this long is not cut
+    # From these numbers on, bytes take fewer shuffles as a tile than picked or interleaved.
+    tiled_stride: int = 9
+    tiled_ways: int = 13
+
+    transposing: Goal = Goal(512, 128 << 10, 4)
+    streaming_transposing: Goal = Goal(256, 256 << 10, 2)
+    units: Goal = Goal(1024, 16 << 10, 4)
+    cells: Goal = Goal(128, 16 << 10, 2)

@@ -1,0 +1,94 @@
+"""Writing a schedule of kernel calls; see `kernels.schedule`. Importing this module loads LLVM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.driving import drive, most_threads
+from xlarray.kernels import schedule
+from xlarray.kernels.program import SLOT_BYTES, SLOTS, WORKER_BYTES, Program
+from xlarray.kernels.records import Record, Table
+
+# One number for all of the steps that are added at once, or one for each.
+Numbers: TypeAlias = int | NDArray[np.int64]
+
+
+class Place(NamedTuple):
+    """An address, as an offset from one of the bases that a schedule is run with."""
+
+    base: Numbers
+    offset: Numbers = 0
+
+    @classmethod
+    def in_buffer(cls, index: Numbers, offset: Numbers = 0, in_bits: Numbers = 0) -> Place:
+        return cls(schedule.FIRST_GIVEN + 2 * index + in_bits, offset)
+
+    @classmethod
+    def slot(cls, index: int) -> Place:
+        """Room for a block in the thread's scratch memory, beyond what a kernel uses."""
+        assert index < SLOTS
+        return cls(schedule.SCRATCH, WORKER_BYTES + index * SLOT_BYTES)
+
+    def moved_by(self, offset: Numbers) -> Place:
+        return Place(self.base, self.offset + offset)
+
+
+SCRATCH = Place(schedule.SCRATCH)
+
+
+class ScheduleWriter:
+    """Steps are added for many blocks at once. Each block runs its own in the order of adding."""
+
+    def __init__(self) -> None:
+        self._blocks: list[NDArray[np.int64]] = []
+        self._steps: list[NDArray[np.int64]] = []
+        self._owners: list[object] = []
+
+    def call(self, blocks: NDArray[np.int64], kernel: Numbers, *arguments: Place | Numbers) -> None:
+        steps = np.zeros((len(blocks), schedule.STEP_WORDS), np.int64)
+        steps[:, schedule.KERNEL] = kernel
+        for position, argument in enumerate(arguments):
+            base, offset = argument if isinstance(argument, Place) else (schedule.ZERO, argument)
+            steps[:, schedule.BASES + position] = base
+            steps[:, schedule.OFFSETS + position] = offset
+        self._blocks.append(blocks)
+        self._steps.append(steps)
+        self._owners += [argument for argument in arguments if isinstance(argument, Record | Table)]
+
+    def run_whole(
+        self, blocks: NDArray[np.int64], program: Program, source: Place, target: Place | Numbers
+    ) -> None:
+        self.call(blocks, program.worker, program, source, target, SCRATCH, 0, program.blocks)
+
+    def finish(self, moved_bytes: int, *, stops_early: bool = False) -> Schedule:
+        """Blocks are numbered from 0 on, without gaps."""
+        blocks = np.concatenate([np.empty(0, np.int64), *self._blocks])
+        steps = np.concatenate([np.empty((0, schedule.STEP_WORDS), np.int64), *self._steps])
+        order = np.argsort(blocks, kind="stable")
+        starts = np.concatenate([[0], np.cumsum(np.bincount(blocks))]).astype(np.int64)
+        program = schedule.Steps(
+            worker=schedule.scheduled().address,
+            blocks=len(starts) - 1,
+            steps=Table(steps[order].tobytes()),
+            starts=Table(starts.tobytes()),
+            stops_early=stops_early,
+        )
+        return Schedule(program, most_threads(program.blocks, moved_bytes), self._owners)
+
+
+class Schedule(NamedTuple):
+    program: Program
+    most_threads: int
+    owners: object  # keeps the records alive that steps point to
+
+    def run(self, buffers: Sequence[Buffer]) -> int:
+        """The sum of what the steps return."""
+        bases = [0] * schedule.FIRST_GIVEN
+        for buffer in buffers:
+            bases += buffer.address, 8 * buffer.address
+        return drive(self.program, Table(bases), 0, self.most_threads, (self, buffers))
