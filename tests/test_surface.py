@@ -46,11 +46,11 @@ def test_the_surface_is_the_listed_one():
     assert list(surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 
-def test_shapes_load_neither_numba_nor_ml_dtypes():
+def test_shapes_load_no_heavy_library():
     code = """
         import sys
         xl.Shape.parse("bf16[3,5]{1,0:T(2,2)}").byte_size
-        print({"numba", "llvmlite", "ml_dtypes"} & set(sys.modules))
+        print({"numba", "llvmlite", "ml_dtypes", "numpy"} & set(sys.modules))
     """
     assert run_python(code) == "set()"
 

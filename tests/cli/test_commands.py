@@ -49,7 +49,10 @@ def test_convert_is_silent_off_a_terminal():
 def test_convert_shows_progress_on_a_terminal():
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    subprocess.run([COMMAND, "convert", "in", "out", "--type", "f16"], stderr=terminal, check=True)
+    # Each look at this clock takes a second, so the command is a long one.
+    slowly = "import itertools, time; time.monotonic = itertools.count().__next__"
+    command = sys.executable, "-c", f"{slowly}; from xlarray.cli import main; main()"
+    subprocess.run([*command, "convert", "in", "out", "--type", "f16"], stderr=terminal, check=True)
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as screen:
@@ -106,10 +109,11 @@ def test_a_full_disk_loses_nothing(arguments):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_in_the_middle_of_a_write_loses_nothing(number):
     code = f"""
-        import os, signal, sys, tqdm
+        import os, signal, sys
+        from xlarray.checkpoint.progress import Meter
         from xlarray.cli import main
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        tqdm.tqdm.update = lambda *_: os.kill(os.getpid(), {int(number)})
+        Meter.advance = lambda *_: os.kill(os.getpid(), {int(number)})
         sys.argv[1:] = "convert", "in", "out"
         main()
     """

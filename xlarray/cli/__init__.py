@@ -8,7 +8,6 @@ import warnings
 from typing import Any, NoReturn
 
 import click
-from tqdm import tqdm
 
 from xlarray.errors import Error
 from xlarray.shape.arguments import printable
@@ -38,6 +37,8 @@ def _exit_on_signal(number: int, frame: object) -> NoReturn:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from tqdm import tqdm
+
     tqdm.write(printable(f"xlarray: warning: {message}"), file=sys.stderr)
 
 

@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 import click
-from tqdm import tqdm
 
 from xlarray import checkpoint
 from xlarray.checkpoint.commands.inspect import Listing
@@ -52,7 +51,12 @@ def inspect(as_json: bool, **given: Any) -> None:
 
 
 def _size(count: int) -> str:
-    return f"{count}B" if count < 1000 else tqdm.format_sizeof(count, "B")
+    """To three digits."""
+    if count < 1000:
+        return f"{count}B"
+    digits, exponent = f"{count:.2e}".split("e")
+    power, places = divmod(int(exponent), 3)
+    return f"{float(digits) * 10**places:.{2 - places}f}{'kMGTPEZY'[power - 1]}B"
 
 
 def _fields(listing: Listing) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """What the checkpoint commands share: options, the progress bar and tables."""
 
 import contextlib
+import operator
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import click
-from tqdm import tqdm
 
 from xlarray.checkpoint.checkpoint import Step
 from xlarray.checkpoint.naming import in_natural_order
@@ -14,6 +16,8 @@ from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_QUIET_SECONDS = 0.1
 
 
 def _renames(context: object, option: object, texts: tuple[str, ...]) -> dict[str, str]:
@@ -59,14 +63,24 @@ max_size = click.option(
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """Shown on a terminal only."""
-    with tqdm(unit="B", unit_scale=True, disable=None, delay=0.1) as bar:
+    """Shown on a terminal only. A short command is over before tqdm is even imported."""
+    start, bar = time.monotonic(), None
 
-        def progress(done: int, total: int) -> None:
+    def progress(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is not None:
             bar.total = total
             bar.update(done - bar.n)
+        elif time.monotonic() - start >= _QUIET_SECONDS and sys.stderr.isatty():
+            from tqdm import tqdm
 
+            bar = tqdm(total=total, initial=done, unit="B", unit_scale=True)
+
+    try:
         yield progress
+    finally:
+        if bar is not None:
+            bar.close()
 
 
 def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
@@ -78,10 +92,9 @@ def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
 
 def print_rows(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
     """Columns of plain text, in the natural order of the first."""
-    from tabulate import tabulate
-
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    if cells:
-        cells.sort(key=lambda row: in_natural_order(row[0]))
-        sides = ["right" if column in right else "left" for column in range(len(cells[0]))]
-        click.echo(tabulate(cells, tablefmt="plain", disable_numparse=True, colalign=sides))
+    cells.sort(key=lambda row: in_natural_order(row[0]))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = [str.rjust if column in right else str.ljust for column in range(len(widths))]
+    lines = ("  ".join(map(operator.call, sides, row, widths)).rstrip() + "\n" for row in cells)
+    click.echo("".join(lines), nl=False)

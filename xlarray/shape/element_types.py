@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib
 from enum import Enum
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import Format, Kind, Specials, complex_of, floating
 from xlarray.shape.arguments import brief
+
+if TYPE_CHECKING:
+    import numpy as np  # imported where it is needed, since `xlarray shape` is done without
 
 
 def _signed(bits: int) -> Format:
@@ -139,6 +140,8 @@ class PrimitiveType(Enum):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        import numpy as np
+
         if self._numpy_name is None:
             raise self._not_an_array_type()
         # ml_dtypes takes a second to import, so it waits until one of its types is asked for.
@@ -156,7 +159,7 @@ class PrimitiveType(Enum):
         return InvalidTypeError(f"{self} is not a type that an array can hold")
 
 
-TypeLike: TypeAlias = PrimitiveType | str | np.dtype[Any] | type
+TypeLike: TypeAlias = "PrimitiveType | str | np.dtype[Any] | type"
 
 ARRAY_TYPES = tuple(row for row in PrimitiveType if row.is_array)
 BY_XLA_NAME = {str(row): row for row in PrimitiveType}
@@ -173,6 +176,8 @@ def primitive_type(spelling: object) -> PrimitiveType:
             return row
         names = " ".join(map(str, ARRAY_TYPES))
         raise InvalidValueError(f"no element type is named {brief(spelling)}; there are {names}")
+    import numpy as np
+
     if isinstance(spelling, np.dtype | type) or hasattr(spelling, "dtype"):
         try:
             dtype = np.dtype(spelling)

@@ -1,5 +1,7 @@
 """Which element type is the wider, and which conversions lose nothing."""
 
+from __future__ import annotations
+
 from xlarray.kernels.formats import Format, Kind, Specials
 from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
 from xlarray.shape.shape import Shape, as_array_shape

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import errno
 import os
-import secrets
 import shutil
 import stat
 import sys
@@ -97,4 +96,4 @@ def creating_folder(path: Path) -> Iterator[Path]:
 
 
 def _draft_beside(path: Path) -> Path:
-    return path.with_name(f".xlarray-{secrets.token_hex(8)}.partial")
+    return path.with_name(f".xlarray-{os.urandom(8).hex()}.partial")
