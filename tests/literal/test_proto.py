@@ -5,6 +5,7 @@ import pytest
 from google.protobuf import descriptor_pool, empty_pb2, unknown_fields
 
 import xlarray as xl
+from xlarray.literal import wire
 from xlarray.shape.descriptors import MESSAGES
 
 from support import TYPES, assert_same, mutations, permutation, random_array
@@ -133,6 +134,53 @@ def test_mutated_messages_give_a_value_or_a_refusal(rng):
             accepted += 1
             assert xl.Literal.from_proto(literal.to_proto()) == literal
         assert accepted > 20
+
+
+def large_tuple(rng):
+    rows = "f32", "bf16", "s32", "c128", "pred", "s4"
+    arrays = [xl.asliteral(random_array(rng, xl.PrimitiveType(row), (150, 190))) for row in rows]
+    arrays[0] = arrays[0].relayout("{0,1:T(8,128)}")
+    inner = xl.Literal.from_elements([arrays[0], xl.Literal.parse("s8[<=3](1) {5}"), arrays[1]])
+    return xl.Literal.from_elements([arrays[2], inner, *arrays[3:]])
+
+
+def test_a_large_message_is_as_protobuf_writes_it_and_reads_back(rng):
+    a = large_tuple(rng)
+    data = a.to_proto()
+    parsed = MESSAGES["LiteralProto"].FromString(data)
+    assert parsed.SerializeToString() == data
+    assert parsed.tuple_literals[1].tuple_literals[2].bf16s == bytes(a[1][2].data)
+    again = xl.Literal.from_proto(data)
+    assert (again, bytes(again[1][0].data)) == (a, bytes(a[1][0].data))
+
+
+def test_large_values_may_come_in_several_fields():
+    x = np.arange(20_000, dtype=np.float32)
+    rest = MESSAGES["LiteralProto"](f32s=x[9000:]).SerializeToString()
+    assert_same(xl.Literal.from_proto(message("f32[20000]", f32s=x[:9000]) + rest), x)
+
+
+@pytest.mark.parametrize(
+    ("cause", "data"),
+    [
+        ("not a whole", message("f32[9000]", f32s=[1] * 9000)[:-1]),
+        ("not a whole", message("f32[4096]") + b"\x42\x81\x80\x01" + bytes(16385)),
+        ("needs 9,001 entries in f32s; got 9,000", message("f32[9001]", f32s=[1] * 9000)),
+        ("has f32 values", message("s32[9000]", f32s=[1] * 9000)),
+    ],
+    ids=["cut", "ragged", "short", "other type"],
+)
+def test_a_large_bad_message_is_refused_with_the_cause(cause, data):
+    with pytest.raises(xl.Error, match=cause):
+        xl.Literal.from_proto(data)
+
+
+def test_a_large_message_is_refused_past_protobufs_nesting():
+    data = message("u8[50000]", u8s=bytes(50_000))
+    for _ in range(2000):
+        data = b"".join(wire.delimited(10, [data]))
+    with pytest.raises(xl.Error, match="not a whole"):
+        xl.Literal.from_proto(data)
 
 
 def test_the_default_pool_is_left_to_tensorflow():

@@ -2,27 +2,42 @@
 
 A message holds each array up to its bounds, in the order of its layout's axes, but neither tiled
 nor packed. Tiles stay in the shape as a label. `E(n)` is left out, since XLA refuses to load it.
+
+Values are copied once. A message is written as pieces, which are joined. Before a large one is
+parsed, the values that lie in it as they do in memory are lifted out.
 """
 
+import collections
+import itertools
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from xlarray.engine.buffers import Buffer, allocate
+from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Kind
+from xlarray.literal import wire
 from xlarray.literal.stored import Stored, assign, check_sizes, read_dense, storable
 from xlarray.shape import protos
-from xlarray.shape.descriptors import number_type
-from xlarray.shape.element_types import ARRAY_TYPES
+from xlarray.shape.descriptors import LITERAL_MEMBERS, LITERAL_SHAPE, LITERAL_SIZES, number_type
+from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
 from xlarray.shape.shape import Shape
 
 # Padding, and arrays without values, take memory that the message does not. Allow this much.
 _FREE_BYTES, _BYTES_PER_BYTE = 2**31, 1024
 _FRAMING_BYTES = 24  # an upper bound on the tags and lengths around one member
 _MOST_DYNAMIC = 2**31 - 1
+# Lifting takes Python's time for each field, so protobuf reads the messages with smaller ones.
+_LIFTED_FIELD_BYTES = 4096
+_LIFTED_DEPTH = 8
+_LIFTED_FIELDS = {
+    row._proto_field: row for row in ARRAY_TYPES if number_type(row) in (None, "float", "double")
+}
+
+_Path: TypeAlias = tuple[int, ...]  # of a member of nested tuples
+_Lifted: TypeAlias = dict[tuple[_Path, PrimitiveType], memoryview]
 
 
 def to_proto(root: Stored) -> bytes:
@@ -30,7 +45,7 @@ def to_proto(root: Stored) -> bytes:
     leaves = list(root.leaves())
     protos.check_size(framing + sum(_least_bytes(leaf.shape) for leaf in leaves))
     protos.check_size(framing + sum(map(_exact_bytes, leaves)))
-    return protos.serialize("RawLiteralProto", _fields(root))
+    return b"".join(_pieces(root))
 
 
 def _framing(shape: Shape) -> int:
@@ -66,7 +81,7 @@ def _encode(leaf: Stored, values: Buffer, target: int) -> int:
     return encode(values.address, leaf.shape.element_count, target)
 
 
-def _values(leaf: Stored) -> bytes:
+def _values(leaf: Stored) -> memoryview:
     from xlarray.kernels.varints import MOST_BYTES, SLACK_BYTES
 
     values = _in_order(leaf)
@@ -74,7 +89,7 @@ def _values(leaf: Stored) -> bytes:
         # Room for the worst case: another thread may change the values after they were measured.
         encoded = allocate(leaf.shape.element_count * MOST_BYTES + SLACK_BYTES)
         values = encoded.part(0, _encode(leaf, values, encoded.address))
-    return np.asarray(values).tobytes()
+    return np.asarray(values).data
 
 
 def _unpacked(shape: Shape) -> Shape:
@@ -84,44 +99,76 @@ def _unpacked(shape: Shape) -> Shape:
     return Shape(shape.element_type, shape.dimensions, layout, dynamic_axes=shape.dynamic_axes)
 
 
-def _fields(stored: Stored) -> dict[str, Any]:
+def _pieces(stored: Stored) -> list[wire.Piece]:
+    """The fields in the order of their numbers, as XLA writes them."""
     shape = stored.shape
-    fields: dict[str, Any] = {
-        "shape": protos.shape_fields(_unpacked(shape)),
-        "tuple_literals": list(map(_fields, stored.members)),
-    }
-    if shape.is_array:
-        fields[f"{shape.element_type}s"] = _values(stored)
+    fields: list[tuple[int, list[wire.Piece]]] = [(LITERAL_SHAPE, [_unpacked(shape).to_proto()])]
+    fields += [(LITERAL_MEMBERS, _pieces(member)) for member in stored.members]
+    if shape.is_array and shape.element_count:
+        fields.append((shape.element_type._proto_field, [_values(stored)]))
     if shape.dynamic_axes:
         if max(stored.sizes) > _MOST_DYNAMIC:
             raise InvalidValueError(f"a proto holds live sizes up to 2**31 - 1; got {stored.sizes}")
-        fields["dynamic_sizes"] = stored.sizes
-    return fields
+        fields.append((LITERAL_SIZES, list(map(wire.varint, stored.sizes))))
+    fields.sort(key=lambda field: field[0])
+    return [piece for field in fields for piece in wire.delimited(*field)]
 
 
 def from_proto(data: Any, allow_empty: bool) -> Stored:
-    message = protos.parse("LiteralProto", data)
+    whole = protos.as_bytes("LiteralProto", data)
+    lifted: _Lifted = {}
+    pieces = _lift(whole, (), lifted)
+    message = protos.parse("LiteralProto", b"".join(pieces) if lifted else whole)
     if not message.HasField("shape"):
         raise InvalidValueError("this LiteralProto has no shape")
-    shape, length = protos.read_shape(message.shape), memoryview(data).nbytes
-    _check(message, shape, allow_empty)
-    if shape.byte_size > _FREE_BYTES + _BYTES_PER_BYTE * length:
+    shape = protos.read_shape(message.shape)
+    _check(message, shape, (), lifted, allow_empty)
+    if shape.byte_size > _FREE_BYTES + _BYTES_PER_BYTE * len(whole):
         raise InvalidValueError(
-            f"a message of {length:,} bytes declares a literal of {shape.byte_size:,} bytes"
+            f"a message of {len(whole):,} bytes declares a literal of {shape.byte_size:,} bytes"
         )
-    return _read(message, shape)
+    return _read(message, shape, (), lifted)
 
 
-def _check(message: Any, shape: Shape, allow_empty: bool) -> None:
+def _lift(message: memoryview, path: _Path, lifted: _Lifted) -> list[wire.Piece]:
+    """The message without what was added to `lifted`. Anything unusual is left to protobuf."""
+    fields = wire.split(message, len(message) // _LIFTED_FIELD_BYTES)
+    if fields is None or len(path) > _LIFTED_DEPTH:
+        return [message]
+    counts, members = collections.Counter(field.number for field in fields), itertools.count()
+    kept: list[wire.Piece] = []
+    for number, payload in fields:
+        row = _LIFTED_FIELDS.get(number)
+        if number == LITERAL_MEMBERS:
+            kept += wire.delimited(number, _lift(payload, (*path, next(members)), lifted))
+        elif row and counts[number] == 1 and len(payload) % _entry_size(row) == 0:
+            lifted[path, row] = payload
+        else:
+            kept += wire.delimited(number, [payload])
+    return kept
+
+
+def _entry_size(row: PrimitiveType) -> int:
+    return row._format.part.size if number_type(row) else 1
+
+
+def _entries(message: Any, row: PrimitiveType, path: _Path, lifted: _Lifted) -> int:
+    if (path, row) in lifted:
+        return len(lifted[path, row]) // _entry_size(row)
+    return len(getattr(message, f"{row}s"))
+
+
+def _check(message: Any, shape: Shape, path: _Path, lifted: _Lifted, allow_empty: bool) -> None:
     if len(message.tuple_literals) != len(shape.elements):
         raise InvalidValueError(
             f"the shape has {len(shape.elements)} members, "
             f"but the message has {len(message.tuple_literals)}"
         )
-    for member, member_shape in zip(message.tuple_literals, shape.elements, strict=True):
+    for index, member_shape in enumerate(shape.elements):
+        member = message.tuple_literals[index]
         if member.HasField("shape") and (own := protos.read_shape(member.shape)) != member_shape:
             raise InvalidValueError(f"a member is {own}, but its tuple says {member_shape}")
-        _check(member, member_shape, allow_empty)
+        _check(member, member_shape, (*path, index), lifted, allow_empty)
     if storable(shape) != shape:
         raise InvalidValueError(f"a LiteralProto needs a layout; got {shape}")
     if not shape.is_array:
@@ -130,31 +177,35 @@ def _check(message: Any, shape: Shape, allow_empty: bool) -> None:
     row, name = shape.element_type, f"{shape.element_type}s"
     check_sizes(shape, tuple(message.dynamic_sizes) or shape.dimensions)
     for other in ARRAY_TYPES:
-        if other is not row and len(getattr(message, f"{other}s")):
+        if other is not row and _entries(message, other, path, lifted):
             raise InvalidValueError(f"the shape is {shape}, but the message has {other} values")
-    entry_size = row._format.part.size if number_type(row) else 1
-    found, needed = (
-        len(getattr(message, name)),
-        shape.element_count * row._format.size // entry_size,
-    )
+    found = _entries(message, row, path, lifted)
+    needed = shape.element_count * row._format.size // _entry_size(row)
     if found == 0 < needed and not allow_empty:
         raise InvalidValueError(f"the message has no values for {shape}; allow_empty reads zeros")
     if found not in (0, needed):
         raise InvalidValueError(f"{shape} needs {needed:,} entries in {name}; got {found:,}")
 
 
-def _read(message: Any, shape: Shape) -> Stored:
+def _read(message: Any, shape: Shape, path: _Path, lifted: _Lifted) -> Stored:
     if shape.is_tuple:
-        return Stored.of_members(map(_read, message.tuple_literals, shape.elements))
+        return Stored.of_members(
+            _read(message.tuple_literals[index], member_shape, (*path, index), lifted)
+            for index, member_shape in enumerate(shape.elements)
+        )
     if shape.layout is None:
         return Stored(shape)
-    row = shape.element_type
-    result = Stored.zeros(shape, tuple(message.dynamic_sizes) or shape.dimensions)
-    if len(field := getattr(message, f"{row}s")):
-        if number_type(row):
-            values = np.asarray(field, np.empty(0, row.dtype).real.dtype)
-        else:
-            values = np.frombuffer(field, np.uint8)
-        source = View.dense(row._format, shape.dimensions, shape.layout.minor_to_major)
-        assign(source, Buffer.borrow(values), View.of(shape), result.buffer)
-    return result
+    row, sizes = shape.element_type, tuple(message.dynamic_sizes) or shape.dimensions
+    if not _entries(message, row, path, lifted):
+        return Stored.zeros(shape, sizes)
+    if (path, row) in lifted:
+        values = np.frombuffer(lifted[path, row], np.uint8)
+    elif number_type(row):
+        values = np.asarray(getattr(message, f"{row}s"), np.empty(0, row.dtype).real.dtype)
+    else:
+        values = np.frombuffer(getattr(message, f"{row}s"), np.uint8)
+    source = View.dense(row._format, shape.dimensions, shape.layout.minor_to_major)
+    is_padded = shape.byte_size != values.nbytes or shape.layout.element_size_in_bits
+    buffer = (allocate_zeros if is_padded else allocate)(shape.byte_size)
+    assign(source, Buffer.borrow(values), View.of(shape), buffer)
+    return Stored(shape, buffer, sizes)

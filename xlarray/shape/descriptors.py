@@ -11,6 +11,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from xlarray.kernels.formats import Kind
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
 
+LITERAL_SHAPE, LITERAL_MEMBERS, LITERAL_SIZES = 1, 10, 34
+
 
 def number_type(row: PrimitiveType) -> str | None:
     """The protobuf type of LiteralProto's repeated field for a type; None if it holds bytes."""
@@ -24,12 +26,16 @@ def number_type(row: PrimitiveType) -> str | None:
     return f"{'u' * (form.kind is Kind.UNSIGNED)}int{form.bits}"
 
 
-def _literal_fields(name: str, *, raw: bool) -> dict[int, str]:
-    fields = {1: "ShapeProto shape", 10: f"repeated {name} tuple_literals"}
+def _literal_fields() -> dict[int, str]:
+    fields = {
+        LITERAL_SHAPE: "ShapeProto shape",
+        LITERAL_MEMBERS: "repeated LiteralProto tuple_literals",
+        LITERAL_SIZES: "repeated int32 dynamic_sizes",
+    }
     for row in ARRAY_TYPES:
-        kind = None if raw else number_type(row)
+        kind = number_type(row)
         fields[row._proto_field] = f"repeated {kind} {row}s" if kind else f"bytes {row}s"
-    return fields | {34: "repeated int32 dynamic_sizes"}
+    return fields
 
 
 _MESSAGES = {
@@ -75,9 +81,7 @@ _MESSAGES = {
         13: "int32 shard_group_type",
         14: "bytes named_sharding",
     },
-    "LiteralProto": _literal_fields("LiteralProto", raw=False),
-    # For writing. Packed numbers and bytes look the same on the wire, and bytes are set in bulk.
-    "RawLiteralProto": _literal_fields("RawLiteralProto", raw=True),
+    "LiteralProto": _literal_fields(),
 }
 
 

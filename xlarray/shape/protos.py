@@ -21,14 +21,18 @@ def check_size(size: int) -> None:
         raise InvalidValueError(f"a proto must be under 2 GiB; this one needs {size:,} bytes")
 
 
-def parse(name: str, data: Any) -> Any:
+def as_bytes(name: str, data: Any) -> memoryview:
     try:
         view = memoryview(data).cast("B") if memoryview(data).nbytes else memoryview(b"")
     except (TypeError, ValueError):
         raise InvalidTypeError(f"a serialized {name} is bytes; got {brief(data)}") from None
     check_size(view.nbytes)
+    return view
+
+
+def parse(name: str, data: Any) -> Any:
     try:
-        return MESSAGES[name].FromString(view)
+        return MESSAGES[name].FromString(as_bytes(name, data))
     except DecodeError as error:
         raise InvalidValueError(f"this is not a whole {name}: {error}") from None
 
