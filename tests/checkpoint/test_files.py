@@ -17,7 +17,11 @@ import safetensors.numpy
 import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
+from xlarray.checkpoint.formats.files import lay_out
+from xlarray.checkpoint.output.files import OutputFile
 from xlarray.checkpoint.storage import atomic
+from xlarray.engine.buffers import Buffer
+from xlarray.shape.boxes import Box
 
 from support import (
     assert_same,
@@ -94,6 +98,14 @@ def test_packed_floats_whose_rows_start_anywhere_in_a_byte(rng, path, monkeypatc
             expected = stored_bytes(x, xl.load(path)["w"].shape.layout)
             assert found == {"dtype": dtype, "shape": list(dimensions), "data": expected}
             assert_same(xl.load(path)["w"], x)
+
+
+def test_a_write_that_fails_among_many_runs_says_why(tmp_path):
+    layout = lay_out("a.npy", {"x": xl.Shape.parse("u8[100,50]")}, None)
+    (tmp_path / "a.npy").touch()
+    block = Buffer.borrow(np.ones((100, 20), np.uint8))
+    with open(tmp_path / "a.npy", "rb") as file, pytest.raises(xl.Error, match="Bad file desc"):
+        OutputFile(file, "a.npy").write(layout.entries["x"], Box((0, 10), (100, 20)), block)
 
 
 def test_converting_to_and_from_packed_floats(rng, path):

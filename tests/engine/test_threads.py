@@ -109,6 +109,19 @@ def test_work_on_every_helper_can_use_the_library_again():
     assert results == [xl.asliteral(x.T)] * 3
 
 
+@pytest.mark.usefixtures("as_if_large")
+def test_visits_divide_the_spare_threads_among_their_kernels(rng):
+    xl.set_num_threads(7)
+    x, shares = random_array(rng, "f32", (300, 500)), []
+
+    def work(_):
+        shares.append(threads.available(100))
+        assert_same(xl.asliteral(x).transpose((1, 0)), x.T)
+
+    threads.for_each(range(40), work, 2)
+    assert (set(shares), threads.available(100)) == ({3}, 7)
+
+
 def test_an_error_on_a_helper_reaches_the_caller():
     both, caller = threading.Barrier(2), threading.current_thread()
 

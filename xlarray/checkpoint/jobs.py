@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 BLOCK_BYTES = 8 << 20
 # A block that is not whole rows grows by this factor.
 _SCATTERED_MAPPED, _SCATTERED_FETCHED = 8, 2
+_IN_PLACE = 4
 _RUN_ELEMENTS = 4096
 # A job of less than this part of a block is mostly Python, and threads would only take turns.
 _SMALL_FRACTION = 64
@@ -48,6 +49,7 @@ class Job(NamedTuple):
     visit: Callable[[Box], object]
     granule: tuple[int, ...] | None = None  # boxes are made of whole ones
     region: Box | None = None  # if not the whole
+    is_in_place: bool = False  # then a block takes no memory, and can be larger
 
 
 class _Plan(NamedTuple):
@@ -139,7 +141,8 @@ def _plan(job: Job) -> _Plan:
     if job.granule:
         access = access._replace(granule=common_granule(access.granule, job.granule))
     dimensions = job.region.dimensions if job.region else job.tensors[0].dimensions
-    return _plan_blocks(dimensions, access, len(job.tensors), BLOCK_BYTES)
+    budget = BLOCK_BYTES * _IN_PLACE if job.is_in_place else BLOCK_BYTES
+    return _plan_blocks(dimensions, access, len(job.tensors), budget)
 
 
 @functools.lru_cache(maxsize=1024)

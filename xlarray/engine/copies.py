@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from itertools import islice
 from typing import Any
 
@@ -79,6 +80,9 @@ class Copy:
         return "\n".join(str(step.plan) for step, _, _ in self.steps)
 
 
+prepared_copy = functools.lru_cache(maxsize=1024)(Copy)
+
+
 def is_large(byte_size: int) -> bool:
     """Whether the copies that fill such an array should stream, however small each one is."""
     from xlarray.engine import executor
@@ -109,8 +113,8 @@ def _moving_axes(view: View) -> list[int]:
 def convert_bits(values: NDArray[Any], source: Format, target: Format) -> NDArray[Any]:
     """Convert a contiguous vector. The result holds the target's bits as unsigned integers."""
     result = np.empty(values.shape, f"u{target.size}")
-    views = (View(form, values.shape, (1,)) for form in (source, target))
-    Copy(next(views), next(views)).run(Buffer.borrow(values), Buffer.borrow(result))
+    copy = prepared_copy(View(source, values.shape, (1,)), View(target, values.shape, (1,)))
+    copy.run(Buffer.borrow(values), Buffer.borrow(result))
     return result
 
 

@@ -42,8 +42,8 @@ def worthwhile(moved_bytes: int) -> int:
 
 
 def available(wanted: int) -> int:
-    """How many of the wanted threads to use. Work inside shared work stays on its thread."""
-    return 1 if wanted <= 1 or _state.is_sharing else min(wanted, allowed())
+    """How many of the wanted threads to use. Work inside shared work has a share of them."""
+    return 1 if wanted <= 1 else min(wanted, _state.share or allowed())
 
 
 def allowed() -> int:
@@ -64,6 +64,7 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
     """Deal the items out in order, to up to `count` threads. None of them may be `None`.
 
     Once a visit raises or returns true, no more begin. The result is whether one returned true.
+    If more threads are allowed, the visits' kernels divide those among them.
     """
     waiting, lock, stopped = iter(items), threading.Lock(), False
 
@@ -84,15 +85,17 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
     if count == 1:
         work()
         return stopped
-    job = _Job(work)
-    _state.is_sharing = True
+    before = _state.share
+    share = max((before or allowed()) // count, 1)
+    job = _Job(work, share)
     try:
-        pool, helpers = find_helpers(count)
-        for _ in range(helpers):
+        _state.share = share
+        pool, helpers = find_helpers(count * share)
+        for _ in range(min(helpers, count - 1)):
             pool.put(job.help)
         work()
     finally:
-        _state.is_sharing = False
+        _state.share = before
         job.close()
     if job.errors:
         raise job.errors.pop()
@@ -122,14 +125,15 @@ def blocking() -> Iterator[None]:
 
 
 class _State(threading.local):
-    is_sharing = False
+    share = 0  # of the threads, within `for_each`
     home: Pool | None = None  # the pool that this thread belongs to
     lender: Pool | None = None
 
 
 class _Job:
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, work: Callable[[], None], share: int) -> None:
         self.errors: list[BaseException] = []
+        self._share = share
         self._work: Callable[[], None] | None = work
         self._lock = threading.Lock()
         self._helpers = 0
@@ -140,12 +144,12 @@ class _Job:
             if (work := self._work) is None:
                 return
             self._helpers += 1
-        _state.is_sharing = True
+        _state.share = self._share
         try:
             work()
         except BaseException as error:
             self.errors.append(error)
-        _state.is_sharing = False
+        _state.share = 0
         # Let go of the job's buffers first: the caller may want to reuse them at once.
         del work
         self._finished.put(None)

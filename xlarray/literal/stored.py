@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
-from xlarray.engine.copies import Copy
+from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
@@ -108,9 +108,6 @@ def check_sizes(shape: Shape, sizes: tuple[int, ...]) -> None:
         for axis, (size, bound) in enumerate(zip(sizes, shape.dimensions, strict=True))
     ):
         raise InvalidValueError(f"sizes {brief(sizes)} do not fit {shape.without_layout()}")
-
-
-prepared_copy = functools.lru_cache(maxsize=1024)(Copy)
 
 
 def read_dense(view: View, buffer: Buffer, minor_to_major: tuple[int, ...] | None = None) -> Buffer:

@@ -28,10 +28,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate_zeros
+from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import Format
-from xlarray.literal.stored import prepared_copy
 from xlarray.runtime.backend import Part, Task, view_of_box
 from xlarray.runtime.dask_watch import Watch
 from xlarray.runtime.devices import Device

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer
+from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
-from xlarray.literal.stored import prepared_copy
 from xlarray.shape.element_types import PrimitiveType
 
 

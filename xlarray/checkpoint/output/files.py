@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
+import functools
 import os
 import threading
-from collections.abc import Iterable
 from typing import BinaryIO
 
 import numpy as np
@@ -24,6 +25,7 @@ from xlarray.shape.boxes import Box
 
 _LONG_RUN_BYTES = 256 << 10
 _CACHED_RUNS = 16
+_MANY_RUNS = 16
 
 
 def start_file(file: BinaryIO, layout: FileLayout) -> None:
@@ -57,10 +59,10 @@ class OutputFile:
         length = box.size // len(starts) * bits
         with naming_file(self._label):
             if not stored.packed_bits:
-                self._write_runs((starts // 8).tolist(), runs)
+                self._write_runs(starts // 8, runs)
             elif length % 8 == 0 and not (starts % 8).any():
                 packed = _pack(runs.ravel(), stored, 0).reshape(len(starts), -1)
-                self._write_runs((starts // 8).tolist(), packed)
+                self._write_runs(starts // 8, packed)
             else:
                 for start, run in zip(starts.tolist(), runs, strict=True):
                     self._write_bits(start, start + length, _pack(run, stored, start % 8))
@@ -69,11 +71,18 @@ class OutputFile:
         if self._meter:
             self._meter.advance(length * len(starts))
 
-    def _write_runs(self, offsets: Iterable[int], runs: Iterable[NDArray[np.uint8]]) -> None:
+    def _write_runs(self, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> None:
+        """What the kernel leaves is written here, which also tells why a write fails."""
+        done = 0
+        if len(offsets) >= _MANY_RUNS and hasattr(os, "pwrite"):
+            done = _write_natively(self._descriptor, offsets, runs)
+        for offset, run in zip(offsets[done:].tolist(), runs[done:], strict=True):
+            self._write_run(offset, run)
+
+    def _write_run(self, offset: int, run: NDArray[np.uint8]) -> None:
         write = getattr(os, "pwrite", self._seek_and_write)
-        for offset, run in zip(offsets, runs, strict=True):
-            while (written := write(self._descriptor, run, offset)) < len(run):
-                offset, run = offset + written, run[written:]
+        while (written := write(self._descriptor, run, offset)) < len(run):
+            offset, run = offset + written, run[written:]
 
     def _seek_and_write(self, descriptor: int, run: NDArray[np.uint8], offset: int) -> int:
         """Windows has no `pwrite`."""
@@ -90,7 +99,7 @@ class OutputFile:
                 count += min(end, 8 * byte + 8) - max(start, 8 * byte)
                 if count < 8:
                     self._shared[byte] = int(run[byte - start // 8]), count
-            self._write_runs([start // 8], [run])
+            self._write_run(start // 8, run)
 
     def _send_to_disk(self, offset: int, size: int) -> None:
         """Let the disk work while we do, so that the final sync has little left to wait for.
@@ -109,6 +118,18 @@ class OutputFile:
         with contextlib.suppress(OSError):
             for run in runs:
                 os.posix_fadvise(self._descriptor, *run, os.POSIX_FADV_DONTNEED)
+
+
+def _write_natively(descriptor: int, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> int:
+    from xlarray.kernels.files import run_writer
+
+    source, table = runs.ctypes.data, offsets.ctypes.data
+    return run_writer().call(_pwrite_address(), descriptor, source, runs.shape[1], table, len(runs))
+
+
+@functools.cache
+def _pwrite_address() -> int | None:
+    return ctypes.cast(ctypes.CDLL(None).pwrite, ctypes.c_void_p).value
 
 
 def _pack(values: NDArray[np.uint8], stored: View, first_bit: int) -> NDArray[np.uint8]:

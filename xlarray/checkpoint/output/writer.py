@@ -22,7 +22,7 @@ from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.storage.atomic import replacing
-from xlarray.checkpoint.tensors.base import Tensor, Window, gather
+from xlarray.checkpoint.tensors.base import InMemory, Tensor, Window, gather
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.shape.boxes import Box
 from xlarray.shape.overlaps import Piece
@@ -109,7 +109,8 @@ def write_tensors(sinks: Mapping[Tensor, Sequence[Sink]]) -> None:
     for tensor, own in sinks.items():
         if not isinstance(tensor, Plane):
             visit = functools.partial(_write_block, tensor, own)
-            jobs.append(Job([tensor], visit, region=_region(own)))
+            is_in_place = isinstance(tensor, InMemory) and tensor.is_row_major
+            jobs.append(Job([tensor], visit, region=_region(own), is_in_place=is_in_place))
             continue
         if (encoder := tensor.encoder) not in planes:
             visit = functools.partial(_write_planes, encoder, planes.setdefault(encoder, []))

@@ -17,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from xlarray.checkpoint.storage.files import File
-from xlarray.engine.blocks import Source, row_major_order
+from xlarray.engine.blocks import Source, is_ready, row_major_order
 from xlarray.engine.buffers import Buffer, allocate
-from xlarray.engine.copies import is_large
+from xlarray.engine.copies import is_large, prepared_copy
 from xlarray.engine.views import View, memory_order
-from xlarray.literal.stored import Stored, prepared_copy
+from xlarray.literal.stored import Stored
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
@@ -159,6 +159,10 @@ class InMemory(Tensor):
     @property
     def access(self) -> Access:
         return Access.of_view(self._view)
+
+    @property
+    def is_row_major(self) -> bool:
+        return is_ready(self._view, self._view.format, row_major_order(len(self.dimensions)))
 
     @property
     def stored_bits(self) -> int:

@@ -14,9 +14,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate
+from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Kind
-from xlarray.literal.stored import prepared_copy
 from xlarray.shape.element_types import PrimitiveType, primitive_type
 from xlarray.shape.shape import Shape
 
