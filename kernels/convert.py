@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.formats import BFLOAT16, FLOAT32, FLOAT64, Format, Kind, Rounding, Specials
+from xlarray.kernels.machine import IS_ARM
 from xlarray.kernels.memory import emit_prefetch
 from xlarray.kernels.program import GRANULE, LINE
 from xlarray.kernels.rounding import convert_float, round_to_odd, widen
@@ -14,9 +15,11 @@ from xlarray.kernels.vectors import Builder, Value, Vector
 def converter(
     source: Format, target: Format, rounding: Rounding, vector_bytes: int, streaming: bool
 ) -> Callable[..., int]:
-    count = min(
-        GRANULE, (LINE if source == target else vector_bytes) // min(source.size, target.size)
-    )
+    count = (LINE if source == target else vector_bytes) // min(source.size, target.size)
+    if IS_ARM:
+        # It streams only pairs of registers, and has enough of them to make a line at a time.
+        count = max(count, LINE // target.size)
+    count = min(count, GRANULE)
 
     def convert(builder: Builder, origin: Value) -> Vector:
         return load_converted(builder, origin, count, source, target, rounding)

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+from xlarray.kernels.machine import IS_ARM
+
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
 
@@ -188,9 +190,14 @@ class Vector:
         return self._like(self.builder.fcmp_ordered(relation, *sides))
 
     def has_nan(self) -> Vector:
-        """Half as many lanes, of which some are true if any of these is NaN."""
+        """Fewer lanes, of which some are true if any of these is NaN."""
         half = self.lanes // 2
         low, high = self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
+        if IS_ARM and low.size > 16:
+            # There a test for NaN takes three instructions, and a maximum that keeps it takes one.
+            sides, name = (low._floats(low), low._floats(high)), f"llvm.maximum.v{half}f{self.bits}"
+            larger = call_intrinsic(self.builder, name, sides[0].type, *sides)
+            return low._from_floats(larger).has_nan()
         return self._like(self.builder.fcmp_unordered("uno", low._floats(low), low._floats(high)))
 
     def float_resize(self, bits: int) -> Vector:
