@@ -3,6 +3,8 @@
 import inspect
 import pickle
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,6 @@ import pytest
 import xlarray as xl
 from xlarray import algebra, checkpoint, errors, hlo
 from xlarray.cli import xlarray as command
-
-from support import run_python
 
 
 def describe(name, value):
@@ -47,12 +47,13 @@ def test_the_surface_is_the_listed_one():
 
 
 def test_shapes_load_no_heavy_library():
-    code = """
+    code = """if True:
         import sys
-        xl.Shape.parse("bf16[3,5]{1,0:T(2,2)}").byte_size
-        print({"numba", "llvmlite", "ml_dtypes", "numpy"} & set(sys.modules))
+        from xlarray.cli import xlarray
+        xlarray(["shape", "bf16[3,5]{1,0:T(2,2)}"], standalone_mode=False)
+        assert not {"numba", "llvmlite", "ml_dtypes", "numpy"} & set(sys.modules)
     """
-    assert run_python(code) == "set()"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("kind", xl.Error.__subclasses__())

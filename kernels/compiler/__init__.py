@@ -20,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _lock = threading.RLock()
 _loaded: dict[str, Kernel] = {}
+_runs_kernels = True
+_DOES_NOTHING = Kernel(lambda *_: 0, address=1)
 
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of a compilation would wait for this lock forever.
@@ -41,10 +43,16 @@ def kernel(make: Callable[Parameters, Callable[..., int]]) -> Callable[Parameter
         with _lock:
             if name not in _loaded:
                 code = cache.read(name) or _compile(name, cast(Any, make)(*arguments))
-                _loaded[name] = loader.load(name, code)
+                _loaded[name] = loader.load(name, code) if _runs_kernels else _DOES_NOTHING
             return _loaded[name]
 
     return cast(Callable[Parameters, Kernel], specialise)
+
+
+def compile_only() -> None:
+    """For a process that only fills the cache: its kernels do nothing, so any processor will do."""
+    global _runs_kernels
+    _runs_kernels = False
 
 
 def _compile(name: str, function: Callable[..., int]) -> bytes:

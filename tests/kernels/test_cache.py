@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from xlarray.kernels.compiler import cache
+from xlarray.kernels.machine import LEVELS
 
 from support import output_of, run_python, start_python
 
@@ -110,3 +111,34 @@ def test_reading_a_folder_counts_as_using_it(filled, tmp_path):
     os.utime(folder, (0, 0))
     assert run_python(conversions("int8"), XLARRAY_CACHE_DIR=folder.parent) == "loaded"
     assert folder.stat().st_mtime > time.time() - 3600
+
+
+@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="it is for the processor's own level")
+def test_after_precompiling_the_common_commands_need_no_compiler(tmp_path):
+    run_python(
+        "from xlarray.cli import xlarray; xlarray(['precompile'])", XLARRAY_CACHE_DIR=tmp_path
+    )
+    assert len(list(tmp_path.iterdir())) == len(LEVELS)
+    code = f"""
+        import os, sys
+        from xlarray import checkpoint
+        os.chdir({str(tmp_path)!r})
+        sizes = (3000, 1280), (256, 640), (2048, 2048)
+        weights = {{f"{{at}}.up_proj.weight": np.ones(size, "f4") for at, size in enumerate(sizes)}}
+        xl.save("a", weights | {{"norm.weight": np.ones(640, "f4")}})
+        checkpoint.convert("a", "b", element_type="bf16")
+        checkpoint.convert("b", "c", transpose="*_proj.weight")
+        checkpoint.convert("b", "c", quantize="fp8")
+        checkpoint.convert("c", "d", dequantize=True, element_type="bf16")
+        assert all(xl.load("d")[name] == value for name, value in xl.load("b").items())
+        assert np.asarray(xl.load("d")["1.up_proj.weight"]).all()
+        print("numba" in sys.modules)
+    """
+    assert run_python(code, XLARRAY_CACHE_DIR=tmp_path) == "False"
+
+
+def test_precompiling_refuses_a_cache_that_it_cannot_write(tmp_path):
+    (tmp_path / "file").touch()
+    code = "from xlarray.cli import main; import sys; sys.argv[1:] = ['precompile']; main()"
+    process = start_python(code, XLARRAY_CACHE_DIR=tmp_path / "file" / "cache")
+    assert "Not a directory; XLARRAY_CACHE_DIR" in process.communicate()[1]

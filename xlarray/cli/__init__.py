@@ -13,7 +13,7 @@ from xlarray.errors import Error
 from xlarray.shape.arguments import printable
 
 _FAILURE = 2
-_MODULES = {name: name for name in ("convert", "demo", "diff", "hlo", "inspect", "shape", "split")}
+_NAMES = "convert", "demo", "diff", "hlo", "inspect", "precompile", "shape", "split"
 
 
 class _Commands(collections.UserDict[str, Any]):
@@ -24,7 +24,7 @@ class _Commands(collections.UserDict[str, Any]):
 
 
 @click.group(
-    commands=_Commands(_MODULES, merge="split"),
+    commands=_Commands({name: name for name in _NAMES}, merge="split"),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="xlarray")
