@@ -5,8 +5,9 @@ TESTS ?= tests
 BIN := .venv/bin
 
 ASV := $(BIN)/asv --config benchmarks/asv.conf.json
-# `make compare` measures these two commits. BENCH is a pattern for the names of benchmarks.
-BASE ?= HEAD~1
+# `make compare` measures these two commits, and `make gate` BASE and the working tree.
+# BENCH is a pattern for the names of benchmarks.
+BASE ?=
 HEAD ?= HEAD
 BENCH ?= .
 
@@ -30,7 +31,7 @@ benchmark: environment
 	$(BIN)/python -m benchmarks.table
 
 gate: environment
-	$(BIN)/python -m benchmarks.gate
+	$(BIN)/python -m benchmarks.gate $(BASE)
 
 # Measures the working tree, and files the results under its commit.
 dashboard: environment
@@ -40,7 +41,7 @@ dashboard: environment
 
 compare: environment
 	$(ASV) machine --yes
-	$(ASV) continuous --factor 1.2 --bench '$(BENCH)' --show-stderr $(BASE) $(HEAD)
+	$(ASV) continuous --factor 1.2 --bench '$(BENCH)' --show-stderr $(or $(BASE),HEAD~1) $(HEAD)
 
 environment: $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'

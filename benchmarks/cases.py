@@ -11,6 +11,7 @@ import xlarray as xl
 MATRIX = 8192, 4096
 LARGE = 8192, 16384
 DEVICES = 8
+BLOCK = 128, 128
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Case:
     view: Callable | None = None  # (array, its library) -> what is copied row-major
     peers: Callable | None = None  # (NumPy array) -> calls by name, for any other job
     prepare: Callable | None = None  # (literal) -> what `ours` takes in its place
-    passes: int | None = None  # over the literal's bytes, for a call without `out`
+    passes: float | None = None  # over the literal's bytes, for a call without `out`
 
     def literal(self):
         shape = xl.Shape.parse(self.source)
@@ -118,6 +119,44 @@ def equal(source, layout, other_layout):
     return Case(text(source, MATRIX, layout), lambda both: both[0] == both[1], None, peers, pair, 2)
 
 
+def quantise(source):
+    def peers(x):
+        import torch
+
+        blocks = (
+            torch.from_numpy(x.astype(np.float32)).bfloat16().view(-1, 128, MATRIX[1] // 128, 128)
+        )
+
+        def call():
+            scales = blocks.abs().amax((1, 3), keepdim=True).float() / 448
+            return (blocks / scales).to(torch.float8_e4m3fn), scales
+
+        return {"torch": call}
+
+    def ours(a):
+        return xl.quantize(a, "f8e4m3fn", block=BLOCK)
+
+    return Case(text(source, MATRIX), ours, None, peers, None, 1.5)
+
+
+def dequantise(target):
+    def peers(x):
+        import torch
+
+        codes = torch.from_numpy(x.astype(np.float32)).to(torch.float8_e4m3fn)
+        blocks = codes.view(-1, 128, MATRIX[1] // 128, 128)
+        scales = torch.ones(len(blocks), 1, MATRIX[1] // 128, 1)
+        return {"torch": lambda: (blocks.float() * scales).bfloat16()}
+
+    def prepare(a):
+        return xl.quantize(a, "f8e4m3fn", block=BLOCK)
+
+    def ours(pair):
+        return xl.dequantize(*pair, block=BLOCK, element_type=target)
+
+    return Case(text(target, MATRIX), ours, None, peers, prepare, 1.5)
+
+
 def proto(source, ours, prepare=None):
     def peers(x):
         return {"NumPy": x.tobytes}
@@ -192,6 +231,8 @@ BOARD = {
     "equal bf16 across layouts": equal("bf16", "", "F"),
     "equal s4": equal("s4", "", "C"),
     "equal s4 packed": equal("s4", "{1,0:E(4)}", "K"),
+    "quantise bf16 to block fp8": quantise("bf16"),
+    "dequantise block fp8 to bf16": dequantise("bf16"),
     "to_proto f32": proto("f32", xl.Literal.to_proto),
     "from_proto f32": proto("f32", xl.Literal.from_proto, xl.Literal.to_proto),
     "to_proto s32": proto("s32", xl.Literal.to_proto),

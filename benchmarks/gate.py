@@ -1,85 +1,126 @@
-"""The regression gate: `python -m benchmarks.gate` exits with 1 if a kind of speed is gone.
+"""The regression gate: `python -m benchmarks.gate [BASE]` exits with 1 if a job has got slower.
 
-It needs no earlier result, so it runs on any machine. Each check divides our time on a case of the
-suite by that of a reference, which takes turns with it:
-
-- *numpy*, on data in cache, goes element by element at the processor's pace. This ratio jumps when
-  a kernel loses its vectors, which memory would hide on a large array.
-- *memcpy* finds a plan that wastes memory traffic.
-- *by hand* is the same call on one thread, made on every core at once. This ratio jumps when our
-  own threads are idle, by as much as the machine can really do in parallel.
-
-A check over its limit is measured again, later and for longer, and fails only if it stays there.
-Limits leave room for other processors, mostly a factor of two; `make compare` finds less.
+The working tree and a base commit each run in a process of their own, and take turns at every job.
+A job that takes 30% longer is measured again, in new processes, since one process can be unlucky
+in where its memory lies. It fails if it does so every time. Without a base, `ceilings` judges.
 """
 
+import contextlib
+import math
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
+import time
+from pathlib import Path
 
-import numpy as np
+from . import ceilings
+from .cases import BOARD, SWEEP
+from .contender import START_UPS
 
-import xlarray as xl
-
-from . import measure
-from .cases import CASES
-
+ROOT = Path(__file__).parents[1]
+LIMIT = 1.3
 ATTEMPTS = 4
-CHECKS = [
-    ("convert f32 cache", "numpy", 0.45),
-    ("convert f8e4m3fn cache", "numpy", 0.15),
-    ("transpose f8e4m3fn cache", "numpy", 0.65),
-    ("transpose bf16 cache", "numpy", 0.75),
-    ("slice f8e4m3fn cache", "numpy", 0.9),
-    ("convert f32 tiny", "numpy", 14),
-    ("convert f32 to bf16", "memcpy", 2),
-    ("convert bf16 to f8e4m3fn", "memcpy", 2.5),
-    ("transpose f32", "memcpy", 3.2),
-    ("transpose u8", "memcpy", 4),
-    ("transpose bf16 to f8e4m3fn", "memcpy", 4),
-    ("transpose u8 NHWC to NCHW", "memcpy", 3.2),
-    ("relayout bf16 to TPU tiles", "memcpy", 2.5),
-    ("slice bf16 every other", "memcpy", 3.2),
-    ("broadcast bf16 column", "memcpy", 3.2),
-    ("pack s4", "memcpy", 2.8),
-    ("unpack s4", "memcpy", 2.8),
-    ("hash f32", "memcpy", 2.5),
-    ("equal f32", "memcpy", 2.2),
-    ("reshard f32 rows to columns", "memcpy", 3.2),
-    ("transpose bf16 to f8e4m3fn", "by hand", 1.35),
-    ("hash bf16 column-major", "by hand", 1.4),
+JOBS = [
+    *(name for name in BOARD if "s32" not in name),
+    *(name for name in SWEEP if name.endswith(("bf16 tiny", "cache")) and "f64" not in name),
+    *START_UPS,
 ]
 
 
-def ratio(name, reference, rounds):
-    case = CASES[name]
-    literal = case.literal()
-    ours = case.call(literal)
-    result, repeats = ours(), 1
-    if reference == "numpy":
-        other = measure.numpy_call(case, np.array(literal), result)
-    elif reference == "memcpy":
-        other = measure.memcpy(measure.moved_bytes(case, literal, result))
-    else:
-        # Beyond two cores, memory rather than threads may be the limit.
-        repeats = min(measure.THREADS, 2)
-        calls = [case.call(xl.asliteral(literal, copy=True)) for _ in range(repeats)]
-        other = measure.on_threads(1, measure.side_by_side(calls))
-    seconds = measure.best_seconds({"ours": ours, "other": other}, rounds)
-    return seconds["ours"] * repeats / seconds["other"]
+def git(*words):
+    """Its output, or None if it fails."""
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        return subprocess.check_output(["git", *words], cwd=ROOT, stderr=subprocess.DEVNULL)
 
 
-def main():
-    pending = CHECKS
+def commit_of(revision):
+    found = git("rev-parse", "--verify", f"{revision}^{{commit}}")
+    return found and found.decode().strip()
+
+
+def default_base():
+    """Where this branch left the main one. On that, the last commit before any change."""
+    head, fork = commit_of("HEAD"), git("merge-base", "HEAD", "origin/HEAD")
+    if fork and fork.decode().strip() != head:
+        return fork.decode().strip()
+    return head if git("status", "--porcelain") else commit_of("HEAD~1")
+
+
+def check_out(commit, folder):
+    """Its library, with today's benchmarks."""
+    archive = git("archive", commit, "xlarray", "kernels")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks")
+
+
+class Contender(subprocess.Popen):
+    def __init__(self, tree, environment):
+        command, pipe = [sys.executable, "-m", "benchmarks.contender"], subprocess.PIPE
+        super().__init__(command, cwd=tree, env=environment, stdin=pipe, stdout=pipe, text=True)
+
+    def seconds(self, job):
+        time.sleep(0.005)  # the other one's threads may still be spinning
+        print(job, file=self.stdin, flush=True)
+        reply = self.stdout.readline()
+        try:
+            return float(reply)
+        except ValueError:
+            raise RuntimeError(reply.strip() or "its process has ended") from None
+
+
+def slowdown(job, ours, base, rounds):
+    """The ratio of the best times. None if the base cannot do the job."""
+    best_ours = best_base = math.inf
+    for _ in range(rounds):
+        best_ours = min(best_ours, ours.seconds(job))
+        try:
+            best_base = min(best_base, base.seconds(job))
+        except RuntimeError as error:
+            if base.poll() is not None:
+                raise
+            print(f"{job:32}the base cannot do it: {error}")
+            return None
+    return best_ours / best_base
+
+
+def compare(folder):
+    """The jobs that are too slow."""
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    # The base is always compiled for this processor, so these variables plant a slowdown.
+    native = {key: value for key, value in environment.items() if "NUMBA_CPU" not in key}
+    native["XLARRAY_CACHE_DIR"] = str(folder / "cache")
+    pending = JOBS
     for attempt in range(1, ATTEMPTS + 1):
-        checks, pending = pending, []
-        for name, reference, limit in checks:
-            found = ratio(name, reference, rounds=3 * attempt)
-            verdict = "ok" if found <= limit else "again" if attempt < ATTEMPTS else "TOO SLOW"
-            print(
-                f"{name:30} over {reference:8}{found:6.2f} of {limit:5.2f}  {verdict}", flush=True
-            )
-            pending += [(name, reference, limit)] * (found > limit)
-    return int(bool(pending))
+        jobs, pending = pending, []
+        with Contender(ROOT, environment) as ours, Contender(folder, native) as base:
+            for job in jobs:
+                rounds = 3 * attempt if job in START_UPS else 6 * attempt
+                if (found := slowdown(job, ours, base, rounds)) is None:
+                    continue
+                verdict = "ok" if found < LIMIT else "again" if attempt < ATTEMPTS else "TOO SLOW"
+                print(f"{job:32}{found:5.2f} of the base's time  {verdict}", flush=True)
+                if found >= LIMIT:
+                    pending.append(job)
+        if not pending:
+            break
+    return pending
+
+
+def main(revision=None):
+    base = commit_of(revision) if revision else default_base()
+    if revision and not base:
+        sys.exit(f"there is no commit {revision}")
+    if not base:
+        print("There is no commit to compare with, so only ceilings are checked.")
+        return ceilings.main()
+    print(f"The base is {base[:12]}.", flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        check_out(base, Path(name))
+        return int(bool(compare(Path(name))))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

@@ -41,7 +41,7 @@ def best_seconds(calls, rounds=5):
 def moved_bytes(case, literal, result):
     """Bytes read plus bytes written."""
     if case.passes:
-        return case.passes * literal.shape.byte_size
+        return round(case.passes * literal.shape.byte_size)
     share = min(1, result.shape.element_count / literal.shape.element_count)
     return round(literal.shape.byte_size * share) + result.shape.byte_size
 

@@ -16,6 +16,8 @@ jobs:
         python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 2 # the gate compares with the commit before
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
