@@ -25,30 +25,35 @@ class Lookahead(Record):
     last_offsets: int
     size: int
     fetched: int  # bytes of each of those
+    step: int  # from one of a stream's lines to the next
     credit: int
     pace: int
     spare_offsets: int  # room for `STREAMS` of them
 
 
 @subroutine
-def aim(lookahead: Lookahead, source: int, offsets: int, spans: int, size: int) -> int:
-    """Start on a block, and give the number of its lines."""
-    reach = read(offsets, spans - 1) - read(offsets, 0)
+def aim(lookahead: Lookahead, source: int, offsets: int, spans: int, size: int, is_run: int) -> int:
+    """Start on a block, and give the number of its lines.
+
+    A piece of a long run is fetched in order, since the processor is already following that.
+    """
+    reach, step = read(offsets, spans - 1) - read(offsets, 0), LINE
     if 0 <= reach <= (spans - 1) * (size + LINE):
         spans, size = 1, reach + size
     if spans < STREAMS:
         parts = quotient(STREAMS, spans)
-        size = quotient(size + parts - 1, parts)
+        if is_run and spans == 1:
+            apart, step = LINE, STREAMS * LINE
+        else:
+            apart = size = quotient(size + parts - 1, parts)
         for stream in range(STREAMS):
-            span = smaller(quotient(stream, parts), spans - 1)
-            write(
-                lookahead.spare_offsets, stream, read(offsets, span) + (stream & (parts - 1)) * size
-            )
+            start = read(offsets, smaller(quotient(stream, parts), spans - 1))
+            write(lookahead.spare_offsets, stream, start + (stream & (parts - 1)) * apart)
         spans, offsets = STREAMS, lookahead.spare_offsets
-    lookahead.source, lookahead.size = source, size
+    lookahead.source, lookahead.size, lookahead.step = source, size, step
     lookahead.offsets, lookahead.last_offsets = offsets, offsets + (spans - STREAMS) * WORD
     lookahead.fetched = lookahead.credit = 0
-    return (spans + STREAMS - 1 & -STREAMS) * quotient(size + 2 * LINE - 2, LINE)
+    return (spans + STREAMS - 1 & -STREAMS) * quotient(size + 2 * step - 2, step)
 
 
 @subroutine
@@ -57,7 +62,7 @@ def take_turn(lookahead: Lookahead, lines: int) -> tuple[int, int]:
     offsets, fetched = lookahead.offsets, lookahead.fetched
     final = lookahead.size - 1 - (lines - 1) * LINE
     if fetched < final:
-        lookahead.fetched = fetched + lines * LINE
+        lookahead.fetched = fetched + lines * lookahead.step
         return lookahead.source + fetched, offsets
     lookahead.fetched = 0
     lookahead.offsets = smaller(offsets + STREAMS * WORD, lookahead.last_offsets)

@@ -196,7 +196,7 @@ def _look_ahead(block: _Block, following: _Block, program: StagedCopy, scratch: 
     elif following.origin == block.origin and following.column == block.column + block.columns:
         cached = smaller(block.gathered_columns - block.columns, spans - 1)
         table, spans = table + cached * WORD, spans - cached
-    lines = aim(lookahead, following.origin, table, spans, size)
+    lines = aim(lookahead, following.origin, table, spans, size, program.units.blocks > 1)
     stored = block.rows * block.columns * block.units * program.unit_elements * program.target_size
     lookahead.pace = quotient(lines * COST * LINE, stored)
 
