@@ -15,7 +15,15 @@ from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.loops import offsets
 from xlarray.kernels.memory import emit_prefetch, move, quotient, smaller, write
 from xlarray.kernels.program import AHEAD_BYTES, Program
-from xlarray.kernels.vectors import INT64, Builder, Value, Vector, counting, variable
+from xlarray.kernels.vectors import (
+    INT64,
+    Builder,
+    Value,
+    Vector,
+    constant_table,
+    counting,
+    variable,
+)
 
 SHORTEST_LEAF = 256  # shorter ones are padded with zeros
 _STRIPE = 64
@@ -46,21 +54,13 @@ def _secret_words(offset: int) -> list[int]:
     return [int.from_bytes(_SECRET[start : start + 8], "little") for start in starts]
 
 
-def _secret_address(builder: Builder) -> Value:
-    kind = ir.ArrayType(ir.IntType(8), len(_SECRET))
-    secret = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("secret"))
-    secret.initializer, secret.global_constant = kind(bytearray(_SECRET)), True
-    secret.linkage = "internal"
-    return secret.ptrtoint(INT64)
-
-
 def _product(stripe: Vector, secret: Vector) -> Vector:
     keyed = stripe ^ secret
     return (keyed & 0xFFFFFFFF) * (keyed >> 32)
 
 
 def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
-    secret = _secret_address(builder)
+    secret = constant_table(builder, ir.IntType(8), _SECRET)
     # Into the second cache: into the first, as copies do, a large hash takes 40% longer on Zen 4.
     emit_prefetch(builder, builder.add(leaf, size), AHEAD_BYTES - _STRIPE, level=2)
     last = Vector.load(builder, builder.add(leaf, size), 64, 8, -_STRIPE)

@@ -63,7 +63,7 @@ def _transpose_parts(vectors: list[Vector]) -> list[Vector]:
     return vectors
 
 
-def _transpose(tile: Tile, load: Callable[[int], Vector]) -> Iterator[tuple[int, Vector]]:
+def transpose_tile(tile: Tile, load: Callable[[int], Vector]) -> Iterator[tuple[int, Vector]]:
     """The rows of a tile, with their numbers, from its columns."""
     side = _PART // tile.width
     if tile.rows == tile.columns:
@@ -103,7 +103,7 @@ def transposed(tile: Tile, prefetched_bytes: int, streaming: bool) -> Callable[.
     whole = Tile(len(column_of), len(row_of), width)
 
     @primitive
-    def transpose_tile(builder: Builder, *tables: Value) -> None:
+    def move_tile(builder: Builder, *tables: Value) -> None:
         columns, rows, ahead = (_Places(builder, *tables[at : at + 2]) for at in (0, 2, 4))
         prefetches = _prefetches(ahead, lines, whole.columns + whole.rows)
 
@@ -115,7 +115,7 @@ def transposed(tile: Tile, prefetched_bytes: int, streaming: bool) -> Callable[.
             halves = (row_of[0] * width, row_of[half] * width)
             return join([Vector.load(builder, start, 8 * width, half, at) for at in halves])
 
-        for index, vector in _transpose(whole, load):
+        for index, vector in transpose_tile(whole, load):
             next(prefetches)
             if row_of.index(row_of[index]) < index:
                 continue
@@ -136,7 +136,7 @@ def transposed(tile: Tile, prefetched_bytes: int, streaming: bool) -> Callable[.
                 lookahead.credit -= lines * STREAMS * COST
             if streaming:
                 lookahead.credit = spend(lookahead, lookahead.credit + lookahead.pace * tile_rows)
-            transpose_tile(
+            move_tile(
                 job.source + row * width,
                 job.column_offsets + column * WORD,
                 job.target + column * width,

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from xlarray.kernels.machine import IS_ARM
+from xlarray.kernels.machine import HAS_BYTE_SHUFFLE, IS_ARM
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -63,6 +63,14 @@ def pointer(builder: Builder, address: Value, pointee: Any, offset: int = 0) -> 
     return builder.inttoptr(builder.add(address, INT64(offset)), pointee.as_pointer())
 
 
+def constant_table(builder: Builder, element: Any, numbers: Sequence[float]) -> Value:
+    """The address of some numbers that are part of the kernel."""
+    kind = ir.ArrayType(element, len(numbers))
+    table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("table"))
+    table.initializer, table.global_constant, table.linkage = kind([*numbers]), True, "internal"
+    return table.ptrtoint(INT64)
+
+
 @dataclass(frozen=True)
 class Vector:
     builder: Builder
@@ -88,9 +96,9 @@ class Vector:
         place = pointer(self.builder, address, self.value.type, offset)
         self.builder.store(self.value, place, align=1)
 
-    def stream(self, address: Value) -> None:
+    def stream(self, address: Value, offset: int = 0) -> None:
         """Write past the caches. The address is aligned to the vector, or to a cache line."""
-        place = pointer(self.builder, address, self.value.type)
+        place = pointer(self.builder, address, self.value.type, offset)
         written = self.builder.store(self.value, place, align=min(self.size, 64))
         written.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
 
@@ -226,6 +234,22 @@ class Vector:
         lanes = list(picks)
         mask = ir.Constant(ir.VectorType(INT32, len(lanes)), lanes)
         return self._like(self.builder.shuffle_vector(self.value, (other or self).value, mask))
+
+    def look_up(self, table: Sequence[int]) -> Vector:
+        """Each byte's entry in a table of up to 16 bytes."""
+        if not (IS_ARM or HAS_BYTE_SHUFFLE):
+            found = self.constant(0)
+            for index, entry in enumerate(table):
+                found = found.where(self.compare("==", index), entry)
+            return found
+        if IS_ARM:
+            name, lanes = "llvm.aarch64.neon.tbl1.v16i8", 16
+        else:
+            name, lanes = "llvm.x86.avx2.pshuf.b", 32
+        parts = [self.shuffle(range(at, at + lanes)) for at in range(0, self.lanes, lanes)]
+        entries = parts[0].constant([*table, *[0] * (16 - len(table))] * (lanes // 16)).value
+        calls = (call_intrinsic(self.builder, name, entries.type, entries, p.value) for p in parts)
+        return join([self._like(value) for value in calls])
 
     def lane(self, index: int) -> Value:
         return self.builder.extract_element(self.value, INT32(index))

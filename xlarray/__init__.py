@@ -26,8 +26,10 @@ _MODULES = {
     "SingleDeviceSharding": "runtime.shardings",
     "asliteral": "literal.literal",
     "concatenate": "literal.literal",
+    "decode": "literal.coding",
     "dequantize": "literal.quantization",
     "device_put": "runtime.array",
+    "encode": "literal.coding",
     "load": "checkpoint.commands.load",
     "plan_reshard": "runtime.plans",
     "quantize": "literal.quantization",
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from xlarray.engine.buffers import set_pool_limit as set_pool_limit
     from xlarray.engine.threads import set_num_threads as set_num_threads
     from xlarray.errors import Error as Error
+    from xlarray.literal.coding import decode as decode
+    from xlarray.literal.coding import encode as encode
     from xlarray.literal.literal import Literal as Literal
     from xlarray.literal.literal import asliteral as asliteral
     from xlarray.literal.literal import concatenate as concatenate

@@ -6,7 +6,6 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from xlarray.engine.blocks import Source
-from xlarray.engine.buffers import allocate
 from xlarray.engine.scaling import Dequantizer, Quantizer, covering, working_format
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT32
@@ -41,14 +40,17 @@ def quantize(
     follows the OCP MX rule, which may clip, unless `scale_rounding` is "ceil". A block that holds
     a NaN or an infinity gets a NaN scale and codes of zero.
     """
-    source = _floats(array, "the array")
+    source = unwrap_floats(array, "the array")
     code, kept = primitive_type(element_type), primitive_type(scale_type)
     _check_code(code)
     rounding = _rounding(code, kept, scale_rounding)
     extents = block_extents(block, source.sizes)
     counts = () if block is None else scale_dimensions(source.sizes, extents)
 
-    codes, scales = _uninitialised(code, source.sizes), Stored.zeros(Shape(_F32, counts))
+    codes, scales = (
+        Stored.uninitialised(Shape(code, source.sizes)),
+        Stored.zeros(Shape(_F32, counts)),
+    )
     numbers = np.asarray(scales.buffer).view(np.float32)
     if source.view.count:
         form = working_format(source.view.format)
@@ -67,7 +69,7 @@ def dequantize(
     values: Any, scales: Any, *, block: BlockLike = None, element_type: TypeLike = "f32"
 ) -> Literal:
     """Each code times the scale of its block, multiplied in f32 and then converted."""
-    codes, factors = unwrap(values), _floats(scales, "the scales")
+    codes, factors = unwrap(values), unwrap_floats(scales, "the scales")
     check_array(codes.shape)
     _check_code(codes.shape.element_type)
     if not (wanted := primitive_type(element_type)).is_floating:
@@ -86,7 +88,7 @@ def dequantize(
             f"got {spread.dimensions}"
         )
 
-    result = _uninitialised(wanted, codes.sizes)
+    result = Stored.uninitialised(Shape(wanted, codes.sizes))
     if result.view.count:
         Dequantizer(codes.view.format, extents).run(
             Source(codes.view, codes.buffer, codes.view.format),
@@ -120,7 +122,7 @@ def scale_dimensions(dimensions: tuple[int, ...], extents: tuple[int, ...]) -> t
     return covering(Box.whole(dimensions), extents).dimensions
 
 
-def _floats(array: Any, name: str) -> Stored:
+def unwrap_floats(array: Any, name: str) -> Stored:
     stored = unwrap(array)
     if not stored.shape.element_type.is_floating:
         raise InvalidTypeError(f"{name} must have a floating type; got {stored.shape.element_type}")
@@ -145,8 +147,3 @@ def _rounding(code: PrimitiveType, scale_type: PrimitiveType, rounding: object) 
     if not isinstance(rounding, str | None) or rounding not in (None, "floor", "ceil"):
         raise InvalidValueError(f'scale_rounding is "floor" or "ceil"; got {brief(rounding)}')
     return rounding or "floor"
-
-
-def _uninitialised(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Stored:
-    shape = Shape(element_type, dimensions)
-    return Stored(shape, allocate(shape.byte_size))

@@ -49,6 +49,11 @@ class Stored:
         shape = storable(shape)
         return cls(shape, allocate_zeros(shape.byte_size), sizes)
 
+    @classmethod
+    def uninitialised(cls, shape: Shape) -> Stored:
+        """An array without padding, for a caller that writes all of it."""
+        return cls(shape, allocate(shape.byte_size))
+
     @property
     def view(self) -> View:
         """The live values."""

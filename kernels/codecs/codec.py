@@ -1,0 +1,120 @@
+"""What a row of the table of codecs gives, and the block that its recipes work on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from xlarray.kernels.codecs.fields import Field, Section, size_of
+from xlarray.kernels.codecs.lanes import LANE_BYTES, Array, Floats, Variable, where
+from xlarray.kernels.formats import FLOAT16, FLOAT32, Format
+from xlarray.kernels.rounding import convert_float, widen
+from xlarray.kernels.vectors import INT64, Builder, Value, Vector
+
+WORD_BYTES = 4  # elements of a field that a lane holds at once
+LONGEST_RECORD = 256
+# In scratch memory: the values, the mean square of their row, and then a block's arrays.
+VARIANCE = LONGEST_RECORD * LANE_BYTES
+_ARRAYS = VARIANCE + LANE_BYTES
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A value is `d * scale * level + minimum`.
+
+    The level is the code less `zero`, as a signed byte, or else the code's entry in `levels`.
+    Without groups the scale is 1, and the minimum is the field "min", if there is one. With
+    groups, the scale is the group's less `scale_zero`, and the minimum is `-min` times the group's.
+    """
+
+    length: int  # values in a record
+    sections: tuple[Section, ...]
+    groups: int = 1
+    zero: int = 0
+    scale_zero: int = 0
+    levels: tuple[int, ...] = ()
+    d_format: Format | None = FLOAT16  # None for a byte e that stands for 2**(e - 128)
+    plain: Recipe | None = None
+    weighted: Recipe | None = None  # if importance makes a difference
+    weighs_by_row: bool = False  # whether that needs the mean square of the whole row
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.sections))
+
+    def count(self, field: Field) -> int:
+        """How many elements the field has."""
+        every = (bits for section in self.sections for bits in section if bits.field == field)
+        return max((bits.element + 1 for bits in every), default=0)
+
+    def range_of(self, field: Field, zero: int = 0) -> range:
+        """What an element can stand for."""
+        every = (bits for section in self.sections for bits in section if bits.field == field)
+        width = max(bits.low + bits.width for bits in every)
+        lowest = -128 if width == 8 else -zero
+        return range(lowest, lowest + (1 << width))
+
+    @property
+    def codes(self) -> range:
+        return self.range_of("codes", self.zero)
+
+    @property
+    def scales(self) -> range:
+        return self.range_of("scales", self.scale_zero)
+
+
+class Block:
+    """A record in each lane. A recipe reads `values`, and puts every field."""
+
+    def __init__(self, builder: Builder, codec: Codec, scratch: Value, importance: Value) -> None:
+        self.builder, self.codec, self._scratch, self._used = builder, codec, scratch, _ARRAYS
+        self.values = Array(builder, scratch, codec.length)
+        self.importance = Array(builder, importance, codec.length, is_shared=True)
+        self.overflows = Variable(builder, 0)
+        # The fields end to end, each padded to whole words.
+        self.starts: dict[Field, int] = {}
+        end = 0
+        for field in dict.fromkeys(section[0].field for section in codec.sections):
+            self.starts[field], end = end, end + -(-codec.count(field) // WORD_BYTES)
+        self.words = self.new_array(end + -end % WORD_BYTES)
+
+    @property
+    def row_variance(self) -> Floats:
+        return Array(self.builder, self.builder.add(self._scratch, INT64(VARIANCE)), 1)[0]
+
+    def new_array(self, length: int) -> Array:
+        start, self._used = self._used, self._used + length * LANE_BYTES
+        return Array(self.builder, self.builder.add(self._scratch, INT64(start)), length)
+
+    def computed(self, element: Callable[[Value], Floats], length: int) -> Array:
+        array = self.new_array(length)
+        for index in array.indices():
+            array[index] = element(index)
+        return array
+
+    def put(self, field: Field, source: Array, element: Callable[[Floats], Vector]) -> None:
+        """`element` gives a byte for each of the source's numbers."""
+        address = self.words.part(self.starts[field], 1).address
+        words = Array(self.builder, address, source.length // WORD_BYTES)
+        for index in words.indices():
+            numbers = source.part(index, WORD_BYTES)
+            word = element(numbers[0])
+            for place in range(1, WORD_BYTES):
+                word |= element(numbers[place]) << (8 * place)
+            words[index] = Floats.of_bits(word)
+
+    def put_word(self, field: Field, word: Vector) -> None:
+        self.words[self.starts[field]] = Floats.of_bits(word)
+
+    def put_half(self, field: Field, number: Floats) -> Floats:
+        """Returns it as a decoder will see it."""
+        half = convert_float(number.bits, FLOAT32, FLOAT16, saturate=False)
+        self.put_word(field, half.resize(32))
+        kept = Floats.of_bits(widen(half, FLOAT16, FLOAT32))
+        self.overflows.value = where(abs(kept) < math.inf, self.overflows.value, 1)
+        return kept
+
+
+Recipe: TypeAlias = Callable[[Block], None]

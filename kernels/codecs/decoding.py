@@ -1,0 +1,77 @@
+"""The kernel that decodes records straight to any floating format. Products are rounded to f32."""
+
+from collections.abc import Callable
+
+from xlarray.kernels.codecs.codec import Codec
+from xlarray.kernels.codecs.direct import power_of_two
+from xlarray.kernels.codecs.fields import Field, unpack
+from xlarray.kernels.codecs.table import CODECS
+from xlarray.kernels.compiler import kernel, primitive
+from xlarray.kernels.convert import convert_lanes
+from xlarray.kernels.formats import FLOAT32, Format, Rounding
+from xlarray.kernels.memory import emit_prefetch
+from xlarray.kernels.program import LINE, Program
+from xlarray.kernels.rounding import widen
+from xlarray.kernels.vectors import Builder, Value, Vector
+
+_STEP = 32  # values at a time
+_AHEAD_BYTES = 2048
+
+
+class _Record:
+    def __init__(self, builder: Builder, codec: Codec, address: Value) -> None:
+        self._builder, self._codec, self._address = builder, codec, address
+        # One of each for each group.
+        self._scales = self._float("d")
+        self._minima = self._float("min") if codec.count("min") else None
+        if codec.groups > 1:
+            small = self._field("scales", range(codec.count("scales"))) - codec.scale_zero
+            factors = small.resize(32, signed=True).integer_to_float(32, signed=True)
+            self._scales = self._scales.float_multiply(factors.shuffle(range(codec.groups)))
+            if self._minima:
+                minima = factors.shuffle(range(codec.groups, 2 * codec.groups))
+                self._minima = self._minima.float_multiply(minima) ^ FLOAT32.sign_bit
+
+    def values(self, elements: range) -> Vector:
+        codec, codes = self._codec, self._field("codes", elements)
+        levels = codes.look_up(codec.levels) if codec.levels else codes - codec.zero
+        groups = [element * codec.groups // codec.length for element in elements]
+        floats = levels.resize(32, signed=True).integer_to_float(32, signed=True)
+        values = floats.float_multiply(self._scales.shuffle(groups))
+        return values.float_add(self._minima.shuffle(groups)) if self._minima else values
+
+    def _field(self, field: Field, elements: range) -> Vector:
+        return unpack(self._builder, self._codec.sections, self._address, field, elements)
+
+    def _float(self, field: Field) -> Vector:
+        codec, stored = self._codec, self._field(field, range(self._codec.count(field)))
+        if codec.d_format is None:
+            one = power_of_two(stored.resize(32))
+        else:
+            one = widen(stored.regroup(codec.d_format.bits), codec.d_format, FLOAT32)
+        return one.shuffle([0] * codec.groups)
+
+
+@kernel
+def decoder(name: str, target: Format, saturate: bool, streaming: bool) -> Callable[..., int]:
+    """A worker for which each record is a block. A streaming one needs an aligned target."""
+    codec, rounding = CODECS[name], Rounding.SATURATE if saturate else Rounding.NEAREST
+    source_size, target_size = codec.size, codec.length * target.size
+
+    @primitive
+    def decode(builder: Builder, origin: Value, destination: Value) -> None:
+        for offset in range(0, source_size, LINE):
+            emit_prefetch(builder, origin, _AHEAD_BYTES + offset)
+        record = _Record(builder, codec, origin)
+        for start in range(0, codec.length, _STEP):
+            values = convert_lanes(
+                record.values(range(start, start + _STEP)), FLOAT32, target, rounding
+            )
+            (values.stream if streaming else values.store)(destination, start * target.size)
+
+    def work(job: Program, source: int, result: int, scratch: int, first: int, last: int) -> int:
+        for index in range(first, last):
+            decode(source + index * source_size, result + index * target_size)
+        return 0
+
+    return work

@@ -1,0 +1,183 @@
+"""The kernels that encode rows of values.
+
+A *band* is as many rows as there are lanes, and the worker takes its records column by column. A
+loader transposes one record of each row into scratch memory. An encoder runs the codec's recipe
+on those, transposes the fields back, and packs each row's record. In the last band, the lanes
+that have no row of their own repeat the last one.
+"""
+
+from collections.abc import Callable
+
+from xlarray.kernels.codecs.codec import VARIANCE, WORD_BYTES, Block
+from xlarray.kernels.codecs.fields import Field, pack
+from xlarray.kernels.codecs.lanes import LANE_BYTES, LANES, REGISTER_LANES, Array, Floats
+from xlarray.kernels.codecs.table import CODECS
+from xlarray.kernels.compiler import kernel, primitive
+from xlarray.kernels.formats import FLOAT32, Format
+from xlarray.kernels.memory import call, emit_prefetch, smaller
+from xlarray.kernels.program import LINE, Program, Tile
+from xlarray.kernels.rounding import widen
+from xlarray.kernels.transpose import transpose_tile
+from xlarray.kernels.vectors import INT64, Builder, Value, Vector, counting, variable
+
+_LOADED = 32  # values of a row at a time; every record has a multiple of it
+_AHEAD_BYTES = 4096
+
+
+class Encoding(Program):
+    """Each band is a block. The worker returns 0 unless a value or a scale is not finite."""
+
+    rows: int
+    records: int  # in a row
+    length: int  # of a record, in values
+    source_size: int  # of a record's values, in bytes
+    target_size: int
+    load: int
+    encode: int
+    importance: int  # f32 for each column, or 0
+    weighs_by_row: int
+
+
+def _row(builder: Builder, start: Value, pitch: Value, lane: Value, last_lane: Value) -> Value:
+    row = builder.select(builder.icmp_signed("<", lane, last_lane), lane, last_lane)
+    return builder.add(start, builder.mul(row, pitch))
+
+
+@kernel
+def loader(source: Format) -> Callable[..., int]:
+    side = REGISTER_LANES
+
+    @primitive
+    def load_square(builder: Builder, *given: Value) -> Value:
+        """`side` rows from `lane` on. Returns the largest bits of any magnitude."""
+        origin, pitch, lane, last_lane, length, ahead, target = given
+        lanes = (builder.add(lane, INT64(index)) for index in range(side))
+        rows = [_row(builder, origin, pitch, one, last_lane) for one in lanes]
+        zeros = Vector.repeat(builder, INT64(0), 32, side)
+        largest = variable(builder, zeros.value)
+        with counting(builder, builder.udiv(length, INT64(_LOADED))) as step:
+            offset = builder.mul(step, INT64(_LOADED * source.size))
+            starts = [builder.add(row, offset) for row in rows]
+            place = builder.add(target, builder.mul(step, INT64(_LOADED * LANE_BYTES)))
+            most = Vector(builder, builder.load(largest))
+            for column in range(0, _LOADED, side):
+                loaded = []
+                for start in starts:
+                    if column * source.size % LINE == 0:
+                        emit_prefetch(
+                            builder, builder.add(start, ahead), column * source.size, level=2
+                        )
+                    bits = Vector.load(builder, start, source.bits, side, column * source.size)
+                    loaded.append(widen(bits, source, FLOAT32))
+                    most = most.at_least(loaded[-1] & FLOAT32.magnitude_mask)
+                for index, vector in transpose_tile(Tile(side, side, 4), loaded.__getitem__):
+                    vector.store(place, (column + index) * LANE_BYTES)
+            builder.store(most.value, largest)
+        return Vector(builder, builder.load(largest)).largest()
+
+    largest_finite = FLOAT32.largest_code
+
+    def load(origin: int, pitch: int, last_lane: int, length: int, ahead: int, target: int) -> int:
+        """Returns 0 if all values are finite."""
+        faults = 0
+        for lane in range(0, LANES, side):
+            place = target + lane * 4
+            faults += (
+                load_square(origin, pitch, lane, last_lane, length, ahead, place) > largest_finite
+            )
+        return faults
+
+    return load
+
+
+@kernel
+def encoder(name: str, is_weighted: bool) -> Callable[..., int]:
+    codec = CODECS[name]
+    recipe = codec.weighted if is_weighted else codec.plain
+
+    @primitive
+    def encode_records(
+        builder: Builder, scratch: Value, importance: Value, *target: Value
+    ) -> Value:
+        assert recipe is not None
+        block = Block(builder, codec, scratch, importance)
+        recipe(block)
+        fields, pitch = _by_lane(block), block.words.length * WORD_BYTES
+        start, target_pitch, last_lane = target
+        with counting(builder, builder.add(last_lane, INT64(1))) as lane:
+            own = builder.add(fields, builder.mul(lane, INT64(pitch)))
+
+            def load(field: Field) -> Vector:
+                return Vector.load(
+                    builder, own, 8, codec.count(field), block.starts[field] * WORD_BYTES
+                )
+
+            pack(codec.sections, load, builder.add(start, builder.mul(lane, target_pitch)))
+        return builder.zext((block.overflows.value > 0).any(), INT64)
+
+    def encode(scratch: int, importance: int, target: int, pitch: int, last_lane: int) -> int:
+        """Returns 0 if all scales are finite."""
+        return encode_records(scratch, importance, target, pitch, last_lane)
+
+    return encode
+
+
+def _by_lane(block: Block) -> Value:
+    """The address of the block's words, transposed so that each lane's follow one another."""
+    builder, words = block.builder, block.words
+    result, pitch = block.new_array(words.length).address, words.length * WORD_BYTES
+    with counting(builder, INT64(words.length // 4)) as index:
+        four, place = words.part(index, 4), builder.add(result, builder.mul(index, INT64(16)))
+        for lane, vector in transpose_tile(Tile(4, LANES, WORD_BYTES), lambda at: four[at].bits):
+            vector.store(place, lane * pitch)
+    return result
+
+
+@primitive
+def _add_squares(builder: Builder, scratch: Value, length: Value, is_first: Value) -> None:
+    values, sums = (
+        Array(builder, scratch, 0),
+        Array(builder, builder.add(scratch, INT64(VARIANCE)), 1),
+    )
+    so_far = sums[0].bits
+    kept = so_far.where(Vector.repeat(builder, is_first, 32, LANES).compare("!=", 0), 0)
+    total = values.variable(Floats.of_bits(kept))
+    with counting(builder, length) as index:
+        total.value += values[index] * values[index]
+    sums[0] = total.value
+
+
+@primitive
+def _take_mean(builder: Builder, scratch: Value, count: Value) -> None:
+    sums = Array(builder, builder.add(scratch, INT64(VARIANCE)), 1)
+    sums[0] = sums[0] / Floats.of_integers(Vector.repeat(builder, count, 32, LANES))
+
+
+@kernel
+def band_encoder() -> Callable[..., int]:
+    def work(job: Encoding, source: int, target: int, scratch: int, first: int, last: int) -> int:
+        records, length, source_size = job.records, job.length, job.source_size
+        pitch, target_pitch = records * source_size, records * job.target_size
+        # Single records follow one another, so a later band is fetched. Else the rows' next ones.
+        ahead = source_size * LANES + _AHEAD_BYTES if records == 1 else source_size + 4 * LINE
+        faults = 0
+        for band in range(first, last):
+            origin, destination = (
+                source + band * LANES * pitch,
+                target + band * LANES * target_pitch,
+            )
+            last_lane = smaller(job.rows - band * LANES, LANES) - 1
+            if job.weighs_by_row:
+                for record in range(records):
+                    start = origin + record * source_size
+                    call(job.load, start, pitch, last_lane, length, ahead, scratch)
+                    _add_squares(scratch, length, record == 0)
+                _take_mean(scratch, records * length)
+            for record in range(records):
+                start, place = origin + record * source_size, destination + record * job.target_size
+                faults += call(job.load, start, pitch, last_lane, length, ahead, scratch)
+                importance = job.importance + record * length * 4
+                faults += call(job.encode, scratch, importance, place, target_pitch, last_lane)
+        return faults
+
+    return work

@@ -1,0 +1,113 @@
+"""Where the bits of a record's fields lie. Packing and unpacking both follow from this.
+
+A *field* is a row of bytes: a code for each value, a small scale for each group of values, or the
+bytes of a float. A record is some *sections* in a row, and a section lists the bits that it holds.
+Bits that take the same way are moved together, by one shuffle, one shift and one mask.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from xlarray.kernels.vectors import Builder, Value, Vector
+
+# "scales" has the groups' scales and then, if there are any, their minima.
+Field: TypeAlias = Literal["codes", "scales", "d", "min", "sums"]
+
+
+class Bits(NamedTuple):
+    """`width` bits of a field's element, from bit `low` on, are in `byte`, from bit `shift` on."""
+
+    field: Field
+    element: int
+    low: int
+    width: int
+    byte: int
+    shift: int
+
+
+Section: TypeAlias = tuple[Bits, ...]
+
+
+def plane(field: Field, count: int, width: int = 8, *, low: int = 0, run: int = 1) -> Section:
+    """The same bits of each element. Runs of elements share bytes, the first in the lowest bits."""
+    bits = []
+    for element in range(count):
+        index, place = divmod(element, run)
+        chunk, slot = divmod(index, 8 // width)
+        bits.append(Bits(field, element, low, width, chunk * run + place, slot * width))
+    return tuple(bits)
+
+
+def size_of(section: Section) -> int:
+    return max((bits.byte for bits in section), default=-1) + 1
+
+
+def _placed(sections: tuple[Section, ...]) -> Iterator[tuple[int, Section]]:
+    offset = 0
+    for section in sections:
+        yield offset, section
+        offset += size_of(section)
+
+
+class _Way(NamedTuple):
+    """Takes `width` bits from bit `start` of a byte to bit `end` of another."""
+
+    width: int
+    start: int
+    end: int
+
+    def move(self, source: Vector, picks: dict[int, int], lanes: int) -> Vector:
+        """`picks` has the source's lane for some of the result's. The others are zero."""
+        order = (picks.get(lane, source.lanes) for lane in range(lanes))
+        picked = source.shuffle(order, source.constant(0))
+        return ((picked >> self.start) & ((1 << self.width) - 1)) << self.end
+
+
+def pack(sections: tuple[Section, ...], load: Callable[[Field], Vector], record: Value) -> None:
+    for offset, section in _placed(sections):
+        ways: dict[_Way, dict[int, int]] = defaultdict(dict)
+        for bits in section:
+            ways[_Way(bits.width, bits.low, bits.shift)][bits.byte] = bits.element
+        field = load(section[0].field)
+        if _is_bit_string(section):
+            packed = (field & (1 << section[0].low)).compare("!=", 0).regroup(8)
+        else:
+            parts = (way.move(field, picks, size_of(section)) for way, picks in ways.items())
+            packed = functools.reduce(operator.or_, parts)
+        packed.store(record, offset)
+
+
+def unpack(
+    builder: Builder, sections: tuple[Section, ...], record: Value, field: Field, elements: range
+) -> Vector:
+    parts, lanes = [], len(elements)
+    for offset, section in _placed(sections):
+        wanted = [bits for bits in section if bits.field == field and bits.element in elements]
+        if not wanted:
+            continue
+        first = min(bits.byte for bits in wanted)
+        size = max(bits.byte for bits in wanted) + 1 - first
+        stored = Vector.load(builder, record, 8, size, offset + first)
+        if _is_bit_string(section):
+            spread = stored.shuffle(bits.byte - first for bits in wanted)
+            is_set = (spread & spread.constant([1 << bits.shift for bits in wanted])).compare(
+                "!=", 0
+            )
+            parts.append(spread.constant(0).where(is_set, 1 << section[0].low))
+            continue
+        ways: dict[_Way, dict[int, int]] = defaultdict(dict)
+        for bits in wanted:
+            way = _Way(bits.width, bits.shift, bits.low)
+            ways[way][bits.element - elements.start] = bits.byte - first
+        parts += [way.move(stored, picks, lanes) for way, picks in ways.items()]
+    return functools.reduce(operator.or_, parts)
+
+
+def _is_bit_string(section: Section) -> bool:
+    """One bit of each element in turn. That would be eight ways, but a comparison does it."""
+    return all(8 * bits.byte + bits.shift == bits.element for bits in section[:2]) and (
+        section[0].width == 1
+    )

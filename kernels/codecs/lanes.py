@@ -1,0 +1,237 @@
+"""Scalar-looking f32 code that runs on many records at once, one in each lane of a vector.
+
+ggml's bytes depend on the order of every sum. A lane does what ggml does for one record, operation
+for operation, and no two lanes meet. So a branch becomes `where`, and nothing is fused or
+reordered. Like all emitters, this code runs once, to write a kernel: a `for` emits a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from xlarray.kernels.formats import FLOAT32
+from xlarray.kernels.machine import VECTOR_BYTES
+from xlarray.kernels.vectors import (
+    INT32,
+    INT64,
+    Builder,
+    Value,
+    Vector,
+    call_intrinsic,
+    constant_table,
+    counting,
+    looping,
+    pointer,
+    variable,
+)
+
+REGISTER_LANES = VECTOR_BYTES // FLOAT32.size
+LANES = 2 * REGISTER_LANES  # each sum waits for its last term, so two take turns
+LANE_BYTES = LANES * FLOAT32.size
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(INT32, LANES)
+_ROUNDER = 1.5 * 2**23  # whose last place is worth 1
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    builder: Builder
+    value: Value
+
+    def __and__(self, other: Mask) -> Mask:
+        return Mask(self.builder, self.builder.and_(self.value, other.value))
+
+    def any(self) -> Value:
+        bits = self.builder.bitcast(self.value, ir.IntType(LANES))
+        return self.builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@dataclass(frozen=True, eq=False)
+class Floats:
+    """As in C, a comparison with NaN is false."""
+
+    builder: Builder
+    value: Value
+
+    @classmethod
+    def of_bits(cls, bits: Vector) -> Floats:
+        return cls(bits.builder, bits.builder.bitcast(bits.value, _FLOATS))
+
+    @classmethod
+    def of_integers(cls, integers: Vector) -> Floats:
+        return cls(integers.builder, integers.builder.sitofp(integers.value, _FLOATS))
+
+    @property
+    def bits(self) -> Vector:
+        return Vector(self.builder, self.builder.bitcast(self.value, _INTEGERS))
+
+    @property
+    def integers(self) -> Vector:
+        """Truncated. Every lane must be in range."""
+        return Vector(self.builder, self.builder.fptosi(self.value, _INTEGERS))
+
+    def __add__(self, other: Number) -> Floats:
+        return Floats(self.builder, self.builder.fadd(self.value, _operand(other)))
+
+    def __sub__(self, other: Number) -> Floats:
+        return Floats(self.builder, self.builder.fsub(self.value, _operand(other)))
+
+    def __mul__(self, other: Number) -> Floats:
+        return Floats(self.builder, self.builder.fmul(self.value, _operand(other)))
+
+    def __truediv__(self, other: Number) -> Floats:
+        return Floats(self.builder, self.builder.fdiv(self.value, _operand(other)))
+
+    def __rtruediv__(self, other: float) -> Floats:
+        return Floats(self.builder, self.builder.fdiv(_operand(other), self.value))
+
+    def __neg__(self) -> Floats:
+        return Floats(self.builder, self.builder.fneg(self.value))
+
+    def __abs__(self) -> Floats:
+        return self._intrinsic("fabs")
+
+    def sqrt(self) -> Floats:
+        return self._intrinsic("sqrt")
+
+    def __lt__(self, other: Number) -> Mask:
+        return self._compare("<", other)
+
+    def __gt__(self, other: Number) -> Mask:
+        return self._compare(">", other)
+
+    def equals(self, other: Number) -> Mask:
+        return self._compare("==", other)
+
+    def differs(self, other: Number) -> Mask:
+        return Mask(self.builder, self.builder.fcmp_unordered("!=", self.value, _operand(other)))
+
+    def at_most(self, limit: Number) -> Floats:
+        """NaN gives the limit."""
+        return where(self < limit, self, limit)
+
+    def at_least(self, limit: Number) -> Floats:
+        return where(self > limit, self, limit)
+
+    def clamped(self, codes: range) -> Floats:
+        return self.at_least(codes[0]).at_most(codes[-1])
+
+    def rounded(self) -> Floats:
+        """To the nearest integer, ties to even. The magnitude is known to be below 2**22."""
+        return (self + _ROUNDER) - _ROUNDER
+
+    def nearest(self) -> Floats:
+        """The same for any value. Beyond that range it wraps, as ggml's rounding does."""
+        mantissa = (self + _ROUNDER).bits & ((1 << FLOAT32.mantissa_bits) - 1)
+        return Floats.of_bits(mantissa | FLOAT32.power_of_two(FLOAT32.mantissa_bits)) - _ROUNDER
+
+    def as_byte(self) -> Floats:
+        """An integer, as it comes back from an unsigned byte."""
+        return Floats.of_integers(self.integers & 0xFF)
+
+    def _compare(self, relation: str, other: Number) -> Mask:
+        return Mask(self.builder, self.builder.fcmp_ordered(relation, self.value, _operand(other)))
+
+    def _intrinsic(self, name: str) -> Floats:
+        result = call_intrinsic(self.builder, f"llvm.{name}.v{LANES}f32", _FLOATS, self.value)
+        return Floats(self.builder, result)
+
+
+Number: TypeAlias = Floats | float
+
+
+def _operand(number: Number) -> Value:
+    return number.value if isinstance(number, Floats) else _FLOATS([float(number)] * LANES)
+
+
+def where(mask: Mask, chosen: Number, otherwise: Number) -> Floats:
+    builder = mask.builder
+    return Floats(builder, builder.select(mask.value, _operand(chosen), _operand(otherwise)))
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, builder: Builder, first: Number) -> None:
+        self._builder, self._place = builder, variable(builder, _operand(first))
+
+    @property
+    def value(self) -> Floats:
+        return Floats(self._builder, self._builder.load(self._place))
+
+    @value.setter
+    def value(self, new: Floats) -> None:
+        self._builder.store(new.value, self._place)
+
+    def set_where(self, mask: Mask, new: Number) -> None:
+        self.value = where(mask, new, self.value)
+
+
+Index: TypeAlias = int | Value
+
+
+@dataclass(frozen=True)
+class Array:
+    """Each lane's own array in scratch memory or, if `is_shared`, one of plain f32 for all."""
+
+    builder: Builder
+    address: Value
+    length: int
+    is_shared: bool = False
+
+    def __getitem__(self, index: Index) -> Floats:
+        if self.is_shared:
+            one = Vector.load(self.builder, self._at(index), 32, 1)
+            return Floats.of_bits(one.shuffle([0] * LANES))
+        return Floats.of_bits(Vector.load(self.builder, self._at(index), 32, LANES))
+
+    def __setitem__(self, index: Index, new: Floats) -> None:
+        self.builder.store(new.value, pointer(self.builder, self._at(index), _FLOATS), align=4)
+
+    def indices(self) -> Iterator[Value]:
+        with counting(self.builder, INT64(self.length)) as index:
+            yield index
+
+    def part(self, index: Index, length: int) -> Array:
+        """One of the parts of this length that it is cut into."""
+        return replace(self, address=self._at(index, length), length=length)
+
+    def sum(self, term: Callable[[Value], Floats]) -> Floats:
+        """Of the terms for its indices, in order."""
+        total = self.variable(0)
+        for index in self.indices():
+            total.value += term(index)
+        return total.value
+
+    def variable(self, first: Number) -> Variable:
+        return Variable(self.builder, first)
+
+    def _at(self, index: Index, length: int = 1) -> Value:
+        step = length * (FLOAT32.size if self.is_shared else LANE_BYTES)
+        index = INT64(index) if isinstance(index, int) else index
+        return self.builder.add(self.address, self.builder.mul(index, INT64(step)))
+
+
+def each_of(builder: Builder, numbers: Sequence[float]) -> Iterator[Floats]:
+    table = Array(builder, constant_table(builder, ir.FloatType(), numbers), len(numbers), True)
+    for index in table.indices():
+        yield table[index]
+
+
+def until_settled(builder: Builder, most_rounds: int) -> Iterator[Variable]:
+    """A loop that ends after a round which leaves the variable 0 in every lane."""
+    changed, rounds = Variable(builder, 1), variable(builder, INT64(0))
+
+    def goes_on() -> Value:
+        has_rounds = builder.icmp_signed("<", builder.load(rounds), INT64(most_rounds))
+        return builder.and_(has_rounds, (changed.value > 0).any())
+
+    with looping(builder, goes_on):
+        builder.store(builder.add(builder.load(rounds), INT64(1)), rounds)
+        changed.value = Floats(builder, _operand(0))
+        yield changed

@@ -1,0 +1,209 @@
+"""Recipes that search: weigh the values, fit each group, and store the scales in few bits.
+
+In a type with groups, their scales are codes themselves, of the record's `d`. Rounding them changes
+what each group's codes stand for, so the values are rounded again at the end.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from xlarray.kernels.codecs import searches
+from xlarray.kernels.codecs.codec import Block
+from xlarray.kernels.codecs.lanes import Array, Floats, where
+from xlarray.kernels.codecs.searches import NEGLIGIBLE, Group, Search, largest, peak
+
+# How much the error of each value counts.
+
+Weights: TypeAlias = Callable[[Block], Array]
+
+
+def magnitudes(block: Block) -> Array:
+    return block.computed(lambda i: abs(block.values[i]), block.codec.length)
+
+
+def squares(block: Block) -> Array:
+    return block.computed(lambda i: block.values[i] * block.values[i], block.codec.length)
+
+
+def magnitudes_and_spread(block: Block) -> Array:
+    """Each magnitude, plus the root mean square of its group."""
+    weights, length = block.new_array(block.codec.length), block.codec.length // block.codec.groups
+    for group in Array(block.builder, None, block.codec.groups).indices():
+        values, own = block.values.part(group, length), weights.part(group, length)
+        spread = _mean_square(values).sqrt()
+        for i in values.indices():
+            own[i] = spread + abs(values[i])
+    return weights
+
+
+def importance(block: Block) -> Array:
+    return block.importance
+
+
+@dataclass(frozen=True)
+class ScaledImportance:
+    """Times the root of the value's square plus a multiple of its record's, or row's, mean one."""
+
+    multiple: int
+
+    def __call__(self, block: Block) -> Array:
+        values = block.values
+        mean = block.row_variance if block.codec.weighs_by_row else _mean_square(values)
+        floor = mean * self.multiple
+        return block.computed(
+            lambda i: block.importance[i] * (floor + values[i] * values[i]).sqrt(), values.length
+        )
+
+
+def _mean_square(values: Array) -> Floats:
+    return values.sum(lambda i: values[i] * values[i]) / values.length
+
+
+# Records with one scale.
+
+
+@dataclass(frozen=True)
+class Searched:
+    weights: Weights
+    search: Search
+
+    def __call__(self, block: Block) -> None:
+        codec = block.codec
+        whole = Group(block.values, self.weights(block), block.new_array(codec.length))
+        scale, minimum = self.search(whole, codec.codes)
+        block.put_half("d", scale)
+        if minimum is not None:
+            block.put_half("min", minimum)
+        if codec.levels:
+            _round_to_levels(whole, codec.levels, scale)
+        block.put("codes", whole.codes, lambda code: (code + codec.zero).integers)
+
+
+def _round_to_levels(group: Group, levels: tuple[int, ...], scale: Floats) -> None:
+    inverse = where(scale.differs(0), 1 / scale, 0)
+    for i in group.values.indices():
+        group.codes[i] = searches.nearest_level(
+            inverse * group.values[i], levels, range(len(levels))
+        )
+
+
+# Records with groups. A *rescaling* turns the groups' scales, or their minima, into codes and gives
+# what one step of those is worth.
+
+Rescaling: TypeAlias = Callable[[Group, range], Floats]
+
+
+def by_largest(group: Group, codes: range) -> Floats:
+    top = largest(group.values)
+    multiplier = where(top > 0, codes[-1] / top, 0)
+    for i in group.values.indices():
+        group.codes[i] = (multiplier * group.values[i]).nearest().as_byte()
+    return top / codes[-1]
+
+
+def by_peak(group: Group, codes: range) -> Floats:
+    top = peak(group.values)
+    multiplier, is_zero = codes[0] / top, top.equals(0)
+    for i in group.values.indices():
+        code = (multiplier * group.values[i]).nearest().clamped(codes)
+        group.codes[i] = where(is_zero, codes[0], code)
+    return where(is_zero, 0, 1 / multiplier)
+
+
+def by_peak_step(group: Group, codes: range) -> Floats:
+    """The same, but it divides the other way round."""
+    step = -peak(group.values) / -codes[0]
+    multiplier = where(step.differs(0), 1 / step, 0)
+    for i in group.values.indices():
+        group.codes[i] = (multiplier * group.values[i]).nearest().clamped(codes)
+    return step
+
+
+def by_search(group: Group, codes: range) -> Floats:
+    search = searches.symmetric if codes[0] < 0 else searches.positive
+    return search(group, codes).scale
+
+
+# A scale that is negative by accident has wrapped around to a byte that is too large for its
+# bits. ggml then either clamps it, or lets its high bits fall into another field.
+
+Overflow: TypeAlias = Callable[[Array, range], None]
+
+
+def clamping(codes: Array, allowed: range) -> None:
+    for i in codes.indices():
+        codes[i] = codes[i].at_most(allowed[-1])
+
+
+@dataclass(frozen=True)
+class Spilling:
+    """The high bits of the elements `sources` are or-ed into those `distance` later, `shift` up."""
+
+    sources: tuple[int, ...]
+    distance: int
+    shift: int
+
+    def __call__(self, codes: Array, allowed: range) -> None:
+        for source in self.sources:
+            high = (codes[source].integers >> allowed[-1].bit_length()) << self.shift
+            target = source + self.distance
+            codes[target] = Floats.of_integers(codes[target].integers | high)
+        for i in codes.indices():
+            codes[i] = Floats.of_integers(codes[i].integers & allowed[-1])
+
+
+@dataclass(frozen=True)
+class Grouped:
+    weights: Weights
+    search: Search
+    rescaling: Rescaling
+    overflow: Overflow | None = None
+    clears_negligible: bool = False  # whether a record whose scales are tiny is all zero bytes
+
+    def __call__(self, block: Block) -> None:
+        codec, count = block.codec, block.codec.groups
+        length, has_minima = codec.length // count, codec.count("scales") > count
+        whole = Group(block.values, self.weights(block), block.new_array(codec.length))
+        # The groups' scales, and after them their negated minima.
+        fitted, stored = (block.new_array(codec.count("scales")) for _ in range(2))
+        totals = block.new_array(count)
+        for index in totals.indices():
+            group = whole.part(index, length)
+            fitted[index], minimum = self.search(group, codec.codes)
+            if minimum is not None:
+                fitted.part(1, count)[index] = -minimum
+            totals[index] = group.weights.sum(group.weights.__getitem__)
+
+        scales, minima = (
+            Group(fitted.part(at, count), totals, stored.part(at, count)) for at in (0, 1)
+        )
+        exact = self.rescaling(scales, codec.scales)
+        is_cleared = abs(peak(scales.values)) < NEGLIGIBLE
+
+        def kept(number: Floats) -> Floats:
+            return where(is_cleared, 0, number) if self.clears_negligible else number
+
+        d = block.put_half("d", kept(exact))
+        if has_minima:
+            d_min = block.put_half("min", self.rescaling(minima, codec.scales))
+        if self.overflow:
+            self.overflow(stored, codec.scales)
+        for index in totals.indices():
+            group = whole.part(index, length)
+            if codec.levels:
+                _round_to_levels(group, codec.levels, exact * stored[index])
+            else:
+                offset = d_min * minima.codes[index] if has_minima else None
+                _round_again(group, codec.codes, d * stored[index], offset)
+        block.put("scales", stored, lambda code: kept(code + codec.scale_zero).integers & 0xFF)
+        block.put("codes", whole.codes, lambda code: kept(code + codec.zero).integers)
+
+
+def _round_again(group: Group, codes: range, scale: Floats, offset: Floats | None) -> None:
+    """Where the scale has become zero, the search's codes stay."""
+    for i in group.values.indices():
+        x = group.values[i] if offset is None else group.values[i] + offset
+        group.codes[i] = where(
+            scale.differs(0), (x / scale).nearest().clamped(codes), group.codes[i]
+        )

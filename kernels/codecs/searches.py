@@ -1,0 +1,285 @@
+"""Searching for the scale of a group of values, so that their weighted error is small.
+
+Each search tries some scales near the obvious one. For each it rounds the values to codes, and
+then takes the scale that suits those codes best, by least squares. Every search writes its
+codes and returns its scale. The steps and their order are ggml's, and so are the results.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from xlarray.kernels.codecs.lanes import Array, Floats, Variable, each_of, until_settled, where
+
+NEGLIGIBLE = 1e-15
+_REFINING_ROUNDS = 5
+
+
+class Group(NamedTuple):
+    values: Array
+    weights: Array
+    codes: Array
+
+    def part(self, index: object, length: int) -> "Group":
+        return Group(*(array.part(index, length) for array in self))
+
+
+class Fit(NamedTuple):
+    """A value is about `scale * code + minimum`."""
+
+    scale: Floats
+    minimum: Floats | None = None
+
+
+Search = Callable[[Group, range], Fit]  # the range is that of the codes
+
+
+def peak(values: Array) -> Floats:
+    """The first value of the largest magnitude."""
+    found, magnitude = values.variable(0), values.variable(0)
+    for i in values.indices():
+        found.set_where(abs(values[i]) > magnitude.value, values[i])
+        magnitude.value = abs(values[i]).at_least(magnitude.value)
+    return found.value
+
+
+def extremes(values: Array) -> tuple[Floats, Floats]:
+    least, most = values.variable(math.inf), values.variable(-math.inf)
+    for i in values.indices():
+        least.value = values[i].at_most(least.value)
+        most.value = values[i].at_least(most.value)
+    return least.value, most.value
+
+
+def largest(values: Array) -> Floats:
+    """Or 0, if none is above that."""
+    most = values.variable(0)
+    for i in values.indices():
+        most.value = values[i].at_least(most.value)
+    return most.value
+
+
+class _Moments(NamedTuple):
+    """Weighted sums of value times code, and of the code squared."""
+
+    cross: Floats
+    square: Floats
+
+    @classmethod
+    def of(
+        cls, group: Group, code: Callable[[Floats], Floats], by_code: bool = False
+    ) -> "_Moments":
+        """`by_code` multiplies the weight by the code first, which rounds differently."""
+        values, weights, _ = group
+        cross, square = values.variable(0), values.variable(0)
+        for i in values.indices():
+            x, w, q = values[i], weights[i], code(values[i])
+            cross.value += w * q * x if by_code else w * x * q
+            square.value += w * q * q
+        return cls(cross.value, square.value)
+
+    @property
+    def scale(self) -> Floats:
+        return self.cross / self.square
+
+
+class _Best:
+    """The scale that explains the most so far, and the multiplier that gave its codes."""
+
+    def __init__(self, values: Array, multiplier: Floats, scale: Floats, first: _Moments) -> None:
+        self.multiplier, self.scale = values.variable(multiplier), values.variable(scale)
+        self._explained = values.variable(scale * first.cross)
+
+    def consider(self, multiplier: Floats, sums: _Moments) -> None:
+        is_better = (sums.square > 0) & (
+            sums.cross * sums.cross > self._explained.value * sums.square
+        )
+        self.multiplier.set_where(is_better, multiplier)
+        self.scale.set_where(is_better, sums.scale)
+        self._explained.set_where(is_better, sums.scale * sums.cross)
+
+
+def symmetric(group: Group, codes: range) -> Fit:
+    """The peak goes near the lowest code, give or take 0.9."""
+    values, top = group.values, peak(group.values)
+
+    def moments(multiplier: Floats) -> _Moments:
+        return _Moments.of(group, lambda x: (multiplier * x).rounded().clamped(codes))
+
+    first = moments(codes[0] / top)
+    best = _Best(values, codes[0] / top, where(first.square.differs(0), first.scale, 0), first)
+    for step in each_of(values.builder, [step for step in range(-9, 10) if step]):
+        multiplier = -(step * 0.1 + -codes[0]) / top
+        best.consider(multiplier, moments(multiplier))
+
+    is_zero = abs(top) < NEGLIGIBLE
+    for i in values.indices():
+        code = (best.multiplier.value * values[i]).rounded().clamped(codes)
+        group.codes[i] = where(is_zero, codes[0], code)
+    return Fit(where(is_zero, 0, best.scale.value))
+
+
+def symmetric_refined(group: Group, codes: range) -> Fit:
+    """The peak goes to the lowest code, and then single codes are improved."""
+    values, top = group.values, peak(group.values)
+    is_zero = abs(top) < NEGLIGIBLE
+    multiplier = where(is_zero, 0, codes[0] / top)
+    scale = _refined(group, codes, lambda x: (multiplier * x).rounded().clamped(codes))
+    for i in values.indices():
+        group.codes[i] = where(is_zero, codes[0], group.codes[i])
+    return Fit(where(is_zero, 0, scale))
+
+
+def positive(group: Group, codes: range) -> Fit:
+    """For the groups' own scales and minima. A rare negative one wraps around, as in ggml."""
+    values, weights, most, top = group.values, group.weights, codes[-1], largest(group.values)
+
+    def error(multiplier: Floats, fitted: Callable[[Floats], Floats]) -> Floats:
+        def term(i: object) -> Floats:
+            difference = values[i] - (1 / multiplier) * fitted((multiplier * values[i]).nearest())
+            return weights[i] * difference * difference
+
+        return values.sum(term)
+
+    best = values.variable(most / top)
+    least_error = values.variable(error(best.value, Floats.as_byte))
+    for step in each_of(values.builder, [step for step in range(-4, 5) if step]):
+        multiplier = (step * 0.1 + most) / top
+        found = error(multiplier, lambda code: code.at_most(most))
+        best.set_where(found < least_error.value, multiplier)
+        least_error.set_where(found < least_error.value, found)
+
+    scale = _refined(group, codes, lambda x: (best.value * x).nearest().at_most(most))
+    is_zero = top < NEGLIGIBLE
+    for i in values.indices():
+        group.codes[i] = where(is_zero, 0, group.codes[i])
+    return Fit(where(is_zero, 0, scale))
+
+
+def _refined(group: Group, codes: range, first_code: Callable[[Floats], Floats]) -> Floats:
+    """Give each value in turn the code that suits the scale of the others, if that helps."""
+    values, weights, current = group
+    is_signed = codes[0] < 0
+
+    def stored(code: Floats) -> Floats:
+        return code if is_signed else code.as_byte()
+
+    first = _Moments.of(group, first_code)
+    cross, square = values.variable(first.cross), values.variable(first.square)
+    for i in values.indices():
+        current[i] = stored(first_code(values[i]))
+    for changed in until_settled(values.builder, _REFINING_ROUNDS):
+        for i in values.indices():
+            x, w, old = values[i], weights[i], current[i]
+            rest = _Moments(cross.value - w * x * old, square.value - w * old * old)
+            code = (x * rest.square / rest.cross).nearest()
+            code = code.clamped(codes) if is_signed else code.at_most(codes[-1])
+            new = _Moments(rest.cross + w * x * code, rest.square + w * code * code)
+            helps = new.cross * new.cross * square.value > cross.value * cross.value * new.square
+            is_valid = (rest.cross > 0) & ((new.square if is_signed else rest.square) > 0)
+            takes = is_valid & code.differs(old) & helps
+            current[i] = where(takes, stored(code), old)
+            cross.set_where(takes, new.cross)
+            square.set_where(takes, new.square)
+            changed.set_where(takes, 1)
+    return where(square.value > 0, cross.value / square.value, 0)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The values' range is stretched over that of the codes, plus `first + step * k` for each k."""
+
+    first: float
+    step: float
+    tries: int
+    is_absolute: bool = False  # or else the error is squared
+
+    def __call__(self, group: Group, codes: range) -> Fit:
+        values, weights, _ = group
+        least, most = extremes(values)
+        least = where(least > 0, 0, least)
+        total, total_x = (
+            values.sum(lambda i: weights[i]),
+            values.sum(lambda i: weights[i] * values[i]),
+        )
+
+        # The best so far. `multiplier` and `origin` gave its codes.
+        multiplier, origin = values.variable(codes[-1] / (most - least)), values.variable(least)
+        scale, minimum = values.variable(1 / multiplier.value), values.variable(least)
+        self._round(group, codes, multiplier, origin)
+        least_error = values.variable(self._error(group, scale.value, least))
+
+        for k in each_of(values.builder, range(self.tries)):
+            low = minimum.value
+            tried = (k * self.step + self.first + codes[-1]) / (most - low)
+            total_q, total_qq, total_qx = (values.variable(0) for _ in range(3))
+            for i in values.indices():
+                group.codes[i] = q = (tried * (values[i] - low)).nearest().clamped(codes)
+                total_q.value += weights[i] * q
+                total_qq.value += weights[i] * q * q
+                total_qx.value += weights[i] * q * values[i]
+            q, qq, qx = total_q.value, total_qq.value, total_qx.value
+            determinant = total * qq - q * q
+            slope = (total * qx - total_x * q) / determinant
+            intercept = (qq * total_x - q * qx) / determinant
+            slope, intercept = (
+                where(intercept > 0, qx / qq, slope),
+                where(intercept > 0, 0, intercept),
+            )
+            error = self._error(group, slope, intercept)
+            is_better = (determinant > 0) & (error < least_error.value)
+            found = (multiplier, tried), (origin, low), (scale, slope), (minimum, intercept)
+            for best, value in *found, (least_error, error):
+                best.set_where(is_better, value)
+
+        is_flat = most.equals(least)
+        multiplier.set_where(is_flat, 0)
+        origin.set_where(is_flat, 0)
+        self._round(group, codes, multiplier, origin)
+        return Fit(where(is_flat, 0, scale.value), where(is_flat, least, minimum.value))
+
+    @staticmethod
+    def _round(group: Group, codes: range, multiplier: Variable, origin: Variable) -> None:
+        for i in group.values.indices():
+            code = multiplier.value * (group.values[i] - origin.value)
+            group.codes[i] = code.nearest().clamped(codes)
+
+    def _error(self, group: Group, scale: Floats, minimum: Floats) -> Floats:
+        def term(i: object) -> Floats:
+            difference = scale * group.codes[i] + minimum - group.values[i]
+            return group.weights[i] * (
+                abs(difference) if self.is_absolute else difference * difference
+            )
+
+        return group.values.sum(term)
+
+
+def nearest_level(x: Floats, levels: Sequence[int], results: Sequence[int]) -> Floats:
+    """The result that goes with the nearest of some ascending levels. Ties go up."""
+    found: Floats | float = results[-1]
+    for (low, high), result in reversed(list(zip(pairwise(levels), results, strict=False))):
+        found = where(x < (low + high) / 2, result, found)
+    assert isinstance(found, Floats)
+    return found
+
+
+@dataclass(frozen=True)
+class Uneven:
+    """The peak goes near the lowest of some levels. The codes are left to the caller."""
+
+    levels: tuple[int, ...]
+
+    def __call__(self, group: Group, codes: range) -> Fit:
+        values, levels, top = group.values, self.levels, peak(group.values)
+
+        def moments(multiplier: Floats) -> _Moments:
+            return _Moments.of(group, lambda x: nearest_level(multiplier * x, levels, levels), True)
+
+        opposite = 1 / (-top / levels[0])
+        first = moments(opposite)
+        best = _Best(values, opposite, where(first.square > 0, first.scale, 0), first)
+        for level in each_of(values.builder, range(levels[0] - 7, levels[0] + 8)):
+            best.consider(level / top, moments(level / top))
+        return Fit(where(abs(top) < NEGLIGIBLE, 0, best.scale.value))

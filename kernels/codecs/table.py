@@ -1,0 +1,154 @@
+"""The table of codecs, by ggml's names for them. The facts are those of llama.cpp b9222."""
+
+from xlarray.kernels.codecs import direct
+from xlarray.kernels.codecs.codec import Codec
+from xlarray.kernels.codecs.fields import Bits, Section, plane
+from xlarray.kernels.codecs.recipes import (
+    Grouped,
+    ScaledImportance,
+    Searched,
+    Spilling,
+    by_largest,
+    by_peak,
+    by_peak_step,
+    by_search,
+    clamping,
+    importance,
+    magnitudes,
+    magnitudes_and_spread,
+    squares,
+)
+from xlarray.kernels.codecs.searches import Affine, Uneven, symmetric, symmetric_refined
+from xlarray.kernels.formats import FLOAT32
+
+
+def _six_bit_scales() -> Section:
+    """Eight scales and eight minima. The first four of each have a byte, and lend two bits."""
+    bits = []
+    for half in 0, 1:
+        for index in range(4):
+            element, byte = 8 * half + index, 4 * half + index
+            bits.append(Bits("scales", element, 0, 6, byte, 0))
+            bits.append(Bits("scales", element + 4, 4, 2, byte, 6))
+            bits.append(Bits("scales", element + 4, 0, 4, 8 + index, 4 * half))
+    return tuple(bits)
+
+
+_D, _MIN = plane("d", 2), plane("min", 2)
+_NIBBLES, _FIFTH_BITS = plane("codes", 32, 4, run=16), plane("codes", 32, 1, low=4)
+_K_NIBBLES, _K_PAIRS = plane("codes", 256, 4, run=32), plane("codes", 256, 2, run=32)
+_IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_E2M1_LEVELS = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # twice their values
+
+_ONCE, _TWICE = ScaledImportance(1), ScaledImportance(2)
+_THOROUGH, _IQ4 = Affine(-0.9, 0.05, 37), Uneven(_IQ4_LEVELS)
+_INTO_MINIMA = Spilling(tuple(range(16)), distance=16, shift=0)
+_INTO_LENT_BITS = Spilling((0, 1, 2, 3, 8, 9, 10, 11), distance=4, shift=4)
+
+CODECS = {
+    "q4_0": Codec(
+        32,
+        (_D, _NIBBLES),
+        zero=8,
+        plain=direct.by_peak,
+        weighted=Searched(_ONCE, symmetric),
+        weighs_by_row=True,
+    ),
+    "q4_1": Codec(
+        32,
+        (_D, _MIN, _NIBBLES),
+        plain=direct.by_range,
+        weighted=Searched(_ONCE, _THOROUGH),
+        weighs_by_row=True,
+    ),
+    "q5_0": Codec(
+        32,
+        (_D, _FIFTH_BITS, _NIBBLES),
+        zero=16,
+        plain=direct.by_peak,
+        weighted=Searched(_ONCE, symmetric),
+        weighs_by_row=True,
+    ),
+    "q5_1": Codec(
+        32,
+        (_D, _MIN, _FIFTH_BITS, _NIBBLES),
+        plain=direct.by_range,
+        weighted=Searched(_ONCE, _THOROUGH),
+        weighs_by_row=True,
+    ),
+    "q8_0": Codec(32, (_D, plane("codes", 32)), plain=direct.by_magnitude),
+    "q2_k": Codec(
+        256,
+        (plane("scales", 32, 4, run=16), _K_PAIRS, _D, _MIN),
+        groups=16,
+        plain=Grouped(
+            magnitudes, Affine(-0.5, 0.1, 16, is_absolute=True), by_largest, _INTO_MINIMA
+        ),
+        weighted=Grouped(_ONCE, _THOROUGH, by_search, _INTO_MINIMA),
+    ),
+    "q3_k": Codec(
+        256,
+        (
+            plane("codes", 256, 1, low=2, run=32),
+            _K_PAIRS,
+            plane("scales", 16, 4, run=8),
+            plane("scales", 16, 2, low=4, run=4),
+            _D,
+        ),
+        groups=16,
+        zero=4,
+        scale_zero=32,
+        plain=Grouped(squares, symmetric_refined, by_peak),
+        weighted=Grouped(_TWICE, symmetric, by_search),
+    ),
+    "q4_k": Codec(
+        256,
+        (_D, _MIN, _six_bit_scales(), _K_NIBBLES),
+        groups=8,
+        plain=Grouped(magnitudes_and_spread, Affine(-1, 0.1, 21), by_largest, clamping),
+        weighted=Grouped(_TWICE, _THOROUGH, by_search, _INTO_LENT_BITS),
+    ),
+    "q5_k": Codec(
+        256,
+        (_D, _MIN, _six_bit_scales(), plane("codes", 256, 1, low=4, run=32), _K_NIBBLES),
+        groups=8,
+        plain=Grouped(magnitudes_and_spread, Affine(-0.5, 0.1, 16), by_largest, clamping),
+        weighted=Grouped(_TWICE, _THOROUGH, by_search, clamping),
+    ),
+    "q6_k": Codec(
+        256,
+        (
+            plane("codes", 256, 4, run=64),
+            plane("codes", 256, 2, low=4, run=32),
+            plane("scales", 16),
+            _D,
+        ),
+        groups=16,
+        zero=32,
+        plain=Grouped(squares, symmetric, by_peak, clears_negligible=True),
+        weighted=Grouped(importance, symmetric, by_peak, clears_negligible=True),
+    ),
+    "iq4_nl": Codec(
+        32,
+        (_D, _NIBBLES),
+        levels=_IQ4_LEVELS,
+        plain=Searched(squares, _IQ4),
+        weighted=Searched(_TWICE, _IQ4),
+    ),
+    "iq4_xs": Codec(
+        256,
+        (_D, plane("scales", 8, 2, low=4), plane("scales", 8, 4), plane("codes", 256, 4, run=16)),
+        groups=8,
+        scale_zero=32,
+        levels=_IQ4_LEVELS,
+        plain=Grouped(squares, _IQ4, by_peak_step),
+        weighted=Grouped(_TWICE, _IQ4, by_peak_step),
+    ),
+    "mxfp4": Codec(
+        32, (plane("d", 1), _NIBBLES), levels=_E2M1_LEVELS, d_format=None, plain=direct.by_exponent
+    ),
+    # These are only decoded. The last two end in sums of their codes, which nothing here needs.
+    "q1_0": Codec(128, (_D, plane("codes", 128, 1)), levels=(-1, 1)),
+    "q8_1": Codec(32, (_D, plane("sums", 2), plane("codes", 32))),
+    "q8_k": Codec(256, (plane("d", 4), plane("codes", 256), plane("sums", 32)), d_format=FLOAT32),
+}
