@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xlarray.checkpoint.jobs import check_unchanged
 from xlarray.checkpoint.naming import naming
@@ -15,7 +15,11 @@ from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
+
+if TYPE_CHECKING:
+    from xlarray.checkpoint.properties import Property
 
 CONFIG = "config.json"
 STEM = "model"  # what the names of weights and their index usually start with
@@ -48,6 +52,7 @@ class Origin:
     value_name: str | None = None  # of the one value of a file that has no names
     literal: Stored | None = None  # that value, if it is more than its arrays
     warnings: tuple[str, ...] = ()
+    properties: Mapping[str, Property] | None = None  # of a GGUF, which `metadata` has as text
 
     @property
     def is_pipeline(self) -> bool:
@@ -82,8 +87,16 @@ class Step(NamedTuple):
     """What happens to one tensor of the source, in words."""
 
     name: str
-    shape: Shape
+    shape: Shape | BlockShape
     action: str
+
+
+class Plan(list[Step]):
+    """The steps to a GGUF, with the size of that file."""
+
+    def __init__(self, steps: Iterable[Step], byte_size: int) -> None:
+        super().__init__(steps)
+        self.byte_size = byte_size
 
 
 class Output(NamedTuple):
@@ -145,5 +158,5 @@ class Checkpoint:
             if names.get(key, key) != key:
                 words.append(f"rename to {names[key]}")
             otherwise = "copy" if key in names else "leave out"
-            steps.append(Step(key, tensor.shape, ", ".join(words) or otherwise))
+            steps.append(Step(key, tensor.listed_shape, ", ".join(words) or otherwise))
         return steps

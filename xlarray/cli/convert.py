@@ -27,21 +27,31 @@ def _block(context: object, option: object, text: str | None) -> tuple[int, int]
 @click.option(
     "--transpose", metavar="GLOB", multiple=True, help="Transpose the matrices that match."
 )
-@click.option("--quantize", metavar="fp8", help="Quantise linear weights to block fp8.")
-@click.option("--dequantize", is_flag=True, help="Multiply block-fp8 weights by their scales.")
+@click.option("--quantize", metavar="SCHEME", help="fp8 or, for a GGUF, a mix such as Q4_K_M.")
+@click.option("--dequantize", is_flag=True, help="Turn quantised weights back into floats.")
 @click.option("--block", metavar="RxC", callback=_block, help="The block, if it is not 128x128.")
 @click.option("--scale-format", metavar="float|ue8m0", help="ue8m0 makes scales powers of two.")
 @click.option("--keep", metavar="GLOB", multiple=True, help="Do not quantise those that match.")
 @options.writing
 @options.max_size
+@click.option("--imatrix", metavar="FILE", help="GGUF: weigh errors by llama-imatrix's file.")
+@click.option(
+    "--tensor-type",
+    "tensor_types",
+    metavar="GLOB=TYPE",
+    multiple=True,
+    callback=options.pairs("--tensor-type takes GLOB=TYPE, as in 'output.weight=q8_0'"),
+    help="GGUF: give those that match this type, whatever the mix says.",
+)
+@click.option("--pure", is_flag=True, help="GGUF: give all matrices the mix's base type.")
 def convert(**given: Any) -> None:
     """Cast, transpose, quantise or dequantise a checkpoint.
 
-    SRC is a safetensors, torch or NumPy file; a model folder, a split folder, a torch distributed
-    checkpoint or an Orbax folder; or any of them at an hf://, https:// or s3:// URL.
+    SRC is a safetensors, GGUF, torch or NumPy file; a model folder, a split folder, a torch
+    distributed checkpoint or an Orbax folder; or any of them at an hf://, https:// or s3:// URL.
 
-    DST appears only once it is complete. It is a file if it ends in .safetensors, and otherwise
-    takes after SRC. A file may be its own DST.
+    DST appears only once it is complete. It is a file if it ends in .safetensors or .gguf, and
+    otherwise takes after SRC. A file may be its own DST.
 
     A GLOB matches whole names in SRC, and options that take one may be repeated.
     """

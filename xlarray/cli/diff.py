@@ -18,7 +18,7 @@ from xlarray.shape.arguments import printable
 @click.option("--atol", type=float, metavar="X", help="Allow an error of X.")
 @click.option("--rtol", type=float, metavar="X", help="Allow X times the magnitude in B besides.")
 @click.option("--ignore-types", is_flag=True, help="Compare values whatever their types.")
-@click.option("--dequantize", is_flag=True, help="Compare what block-fp8 weights stand for.")
+@click.option("--dequantize", is_flag=True, help="Compare what quantised weights stand for.")
 @options.choosing
 def diff(**given: Any) -> None:
     """Name the tensors in which two checkpoints differ.

@@ -29,7 +29,7 @@ def inspect(as_json: bool, **given: Any) -> None:
 
     options.print_rows(
         (
-            [name, shape, _size(size), *([] if digest is None else [f"{digest:016x}"])]
+            [name, shape, options.short_size(size), *([] if digest is None else [f"{digest:016x}"])]
             for name, shape, size, digest in listing.tensors
         ),
         right=[2],
@@ -37,26 +37,17 @@ def inspect(as_json: bool, **given: Any) -> None:
     by_type: collections.Counter[object] = collections.Counter()
     for tensor in listing.tensors:
         by_type[tensor.shape.element_type] += tensor.byte_size
-    types = ", ".join(f"{row} {_size(size)}" for row, size in by_type.most_common())
+    types = ", ".join(f"{row} {options.short_size(size)}" for row, size in by_type.most_common())
     count, elements = len(listing.tensors), sum(t.shape.element_count for t in listing.tensors)
     click.echo(
         f"\n{count:,} tensor{'s' * (count != 1)}, {elements:,} element{'s' * (elements != 1)}, "
-        + _size(by_type.total())
+        + options.short_size(by_type.total())
         + f" ({types})" * (len(by_type) > 1)
         + f", split {listing.ways} ways" * bool(listing.ways)
     )
     for key, value in listing.metadata.items():
         rest = "..." * (len(value) > _SHOWN_CHARACTERS)
         click.echo(printable(f"{key}: {value[:_SHOWN_CHARACTERS]}{rest}"))
-
-
-def _size(count: int) -> str:
-    """To three digits."""
-    if count < 1000:
-        return f"{count}B"
-    digits, exponent = f"{count:.2e}".split("e")
-    power, places = divmod(int(exponent), 3)
-    return f"{float(digits) * 10**places:.{2 - places}f}{'kMGTPEZY'[power - 1]}B"
 
 
 def _fields(listing: Listing) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from xlarray.checkpoint.checkpoint import Step
+from xlarray.checkpoint.checkpoint import Plan, Step
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.progress import Progress
 from xlarray.errors import InvalidValueError
@@ -20,16 +20,19 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 _QUIET_SECONDS = 0.1
 
 
-def _renames(context: object, option: object, texts: tuple[str, ...]) -> dict[str, str]:
-    renames: dict[str, str] = {}
-    for text in texts:
-        glob, equals, new = text.rpartition("=")
-        if not equals or not new:
-            raise InvalidValueError(
-                f"--rename takes GLOB=NAME, as in 'model.*=*'; got {brief(text)}"
-            )
-        renames.setdefault(glob, new)
-    return renames
+def pairs(usage: str) -> Callable[[object, object, tuple[str, ...]], dict[str, str]]:
+    """The callback of an option that takes GLOB=VALUE."""
+
+    def parse(context: object, option: object, texts: tuple[str, ...]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for text in texts:
+            glob, equals, value = text.rpartition("=")
+            if not equals or not value:
+                raise InvalidValueError(f"{usage}; got {brief(text)}")
+            found.setdefault(glob, value)
+        return found
+
+    return parse
 
 
 def choosing(command: Command) -> Command:
@@ -47,7 +50,7 @@ def writing(command: Command) -> Command:
         "--rename",
         metavar="GLOB=NAME",
         multiple=True,
-        callback=_renames,
+        callback=pairs("--rename takes GLOB=NAME, as in 'model.*=*'"),
         help="Rename tensors. Each * in NAME stands for what that * in GLOB matched.",
     )
     dry_run = click.option(
@@ -88,6 +91,19 @@ def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
         steps = function(**options, progress=progress)
     if options["dry_run"]:
         print_rows(steps)
+        if isinstance(steps, Plan):
+            click.echo(
+                f"\nThe file would take {short_size(steps.byte_size)} ({steps.byte_size:,} bytes)."
+            )
+
+
+def short_size(count: int) -> str:
+    """To three digits."""
+    if count < 1000:
+        return f"{count}B"
+    digits, exponent = f"{count:.2e}".split("e")
+    power, places = divmod(int(exponent), 3)
+    return f"{float(digits) * 10**places:.{2 - places}f}{'kMGTPEZY'[power - 1]}B"
 
 
 def print_rows(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:

@@ -67,7 +67,7 @@ def diff(
     differences = []
     for name in names:
         if name not in comparisons:
-            shapes = (side[name].shape if name in side else None for side in (ours, theirs))
+            shapes = (side[name].listed_shape if name in side else None for side in (ours, theirs))
             differences.append(Difference(name, next(shapes), next(shapes)))
             continue
         found = comparisons[name].found

@@ -10,12 +10,13 @@ from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 
 
 class Listed(NamedTuple):
     name: str
-    shape: Shape
+    shape: Shape | BlockShape
     byte_size: int  # of one copy, as stored
     hash: int | None
 
@@ -40,10 +41,14 @@ def inspect(
     with naming(origin.location):
         kept = Selection.of(origin.tensors, only, exclude).kept
     tensors = {name: tensor for name, tensor in origin.tensors.items() if name in kept}
-    meter = Meter(sum(tensor.byte_size for tensor in tensors.values()), progress)
+    meter = Meter(
+        sum(-(-t.shape.element_count * t.stored_bits // 8) for t in tensors.values()), progress
+    )
     found: Mapping[str, int] = {}
     if hashes:
         found = hash_tensors(tensors, meter)
         origin.check_unchanged()
-    listed = [Listed(name, t.shape, t.byte_size, found.get(name)) for name, t in tensors.items()]
+    listed = [
+        Listed(name, t.listed_shape, t.byte_size, found.get(name)) for name, t in tensors.items()
+    ]
     return Listing(listed, dict(origin.metadata), list(origin.files), origin.ways)

@@ -14,6 +14,7 @@ from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.comparing import same_bytes
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
@@ -25,8 +26,8 @@ class Difference:
     """A tensor that is missing on one side, or differs in type, dimensions or values."""
 
     name: str
-    first: Shape | None
-    second: Shape | None
+    first: Shape | BlockShape | None
+    second: Shape | BlockShape | None
     changed: int = 0  # how many elements differ by more than the tolerance
     largest_error: float = 0  # among those; infinite where only one side is NaN
     index: tuple[int, ...] | None = None  # of the first element with that error
@@ -44,7 +45,9 @@ class Comparison:
     def __init__(
         self, name: str, pair: tuple[Tensor, Tensor], tolerance: Tolerance | None, meter: Meter
     ) -> None:
-        self.found = Difference(name, pair[0].shape, pair[1].shape)  # complete once `job` has run
+        self.found = Difference(
+            name, pair[0].listed_shape, pair[1].listed_shape
+        )  # until `job` has run
         self._pair, self._tolerance, self._meter = pair, tolerance, meter
         self._types = [tensor.element_type for tensor in pair]
         self._lock = threading.Lock()

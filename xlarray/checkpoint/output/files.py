@@ -31,7 +31,7 @@ _MANY_RUNS = 16
 def start_file(file: BinaryIO, layout: FileLayout) -> None:
     """Write the header, and give the file its full size. Other processes may then fill it too."""
     file.write(layout.header)
-    file.truncate(len(layout.header) + layout.tensor_bytes)
+    file.truncate(layout.byte_size)
     file.flush()
 
 

@@ -28,6 +28,10 @@ def named_outputs(members: Sequence[Checkpoint]) -> dict[str, list[Output]]:
 
 def result_metadata(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> dict[str, str]:
     """One rank's file may be cast on its own. After anything else its record would be untrue."""
+    if checkpoint.origin.properties is not None:  # which describe a GGUF, and no other file
+        metadata = {
+            key: text for key, text in metadata.items() if key not in checkpoint.origin.metadata
+        }
     untrue = (RECORD, OFFSETS) if checkpoint.is_rearranged else ()
     return {key: value for key, value in metadata.items() if key not in untrue}
 

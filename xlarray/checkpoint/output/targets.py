@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
-from xlarray.checkpoint.formats.files import names_a_file
+from xlarray.checkpoint.formats.files import format_named
+from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.others import OtherFiles
@@ -34,7 +35,7 @@ class Target:
         self.path = as_path(path)
         self._max_size = None if max_size is None else _as_size(max_size)
         with naming(self.path):
-            is_file = self.path.is_file() or names_a_file(self.path.name)
+            is_file = self.path.is_file() or format_named(self.path.name)
             self.is_folder = (
                 self.path.is_dir()
                 or os.fsdecode(path).endswith(("/", os.sep))
@@ -42,6 +43,22 @@ class Target:
             )
             if max_size and not self.is_folder:
                 raise InvalidValueError("output that is cut by size needs the name of a folder")
+
+    @property
+    def is_gguf(self) -> bool:
+        return not self.is_folder and format_named(self.path.name) is GGUF
+
+    def write_gguf(
+        self,
+        model: Checkpoint,
+        properties: Mapping[str, object],
+        dry_run: bool,
+        progress: Progress | None,
+    ) -> int:
+        """Returns the file's size."""
+        draft = Draft.plan(self.path, model.tensors, properties)
+        self._write_draft(draft, [model], dry_run, progress)
+        return draft.layout.byte_size
 
     def write(
         self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
@@ -70,10 +87,14 @@ class Target:
             metadata |= result_metadata(member, declare(member, in_config=False)[1])
         weights = named_outputs(members).values()
         tensors = {output.name: output.tensor for outputs in weights for output in outputs}
-        draft = Draft.plan(self.path, tensors, metadata)
+        self._write_draft(Draft.plan(self.path, tensors, metadata), members, dry_run, progress)
+
+    def _write_draft(
+        self, draft: Draft, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
+    ) -> None:
         _warn_of_other_weights(members)
         if dry_run:
-            return check_replicas(tensors.values())
+            return check_replicas(draft.tensors.values())
         only_copy = self.path if self._replaces(members) else None
         with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress)):
             check_written(members, only_copy)

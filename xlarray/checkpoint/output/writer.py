@@ -23,6 +23,7 @@ from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.checkpoint.tensors.base import InMemory, Tensor, Window, gather
+from xlarray.checkpoint.tensors.blocks import Blocks
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.shape.boxes import Box
 from xlarray.shape.overlaps import Piece
@@ -48,12 +49,13 @@ class Draft(NamedTuple):
     ) -> Draft:
         """Refuses whatever the format cannot hold."""
         cuts = cuts or {}
-        shapes = {
-            name: tensor.shape_with(cuts[name].shard_dimensions) if name in cuts else tensor.shape
-            for name, tensor in tensors.items()
-        }
+        shapes = {name: tensor.listed_shape for name, tensor in tensors.items()}
+        for name, cut in cuts.items():
+            if not isinstance(tensors[name], Blocks):
+                shapes[name] = tensors[name].shape_with(cut.shard_dimensions)
+        stored = {name: t.records if isinstance(t, Blocks) else t for name, t in tensors.items()}
         with naming(path):
-            return cls(path, lay_out(path.name, shapes, metadata), tensors, cuts)
+            return cls(path, lay_out(path.name, shapes, metadata), stored, cuts)
 
 
 class Sink(NamedTuple):

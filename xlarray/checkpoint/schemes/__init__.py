@@ -6,9 +6,10 @@ from typing import Any
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.schemes.base import SECTION, Options, Quantized, Scheme, Section
+from xlarray.checkpoint.schemes.base import SECTION, Options, Scheme, Section
 from xlarray.checkpoint.schemes.fp8 import BlockFp8
 from xlarray.checkpoint.storage.json_files import json_object
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -29,6 +30,7 @@ def recognise(origin: Origin, options: Options = Options()) -> Checkpoint:  # no
     section = _declared(origin)
     with naming(origin.location):
         weights, section = scheme_of(section).find(origin.tensors, section, options)
+    weights |= {key: one for key, one in origin.tensors.items() if isinstance(one, Quantized)}
     planes = frozenset(plane for key, weight in weights.items() for plane in weight.planes(key))
     tensors = {
         key: weights.get(key, tensor)

@@ -10,9 +10,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.schemes.base import SECTION, Options, Quantized, Scheme, Section
+from xlarray.checkpoint.schemes.base import SECTION, Options, Scheme, Section
 from xlarray.checkpoint.schemes.scaled import BLOCK, PATTERNS, Scaled, ScalingEncoder, scale_name
 from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.literal.quantization import block_extents, scale_dimensions
 from xlarray.shape.arguments import MAX_SIZE, brief

@@ -9,10 +9,10 @@ import numpy as np
 
 from xlarray.checkpoint.checkpoint import CONFIG
 from xlarray.checkpoint.naming import naming_tensor
-from xlarray.checkpoint.schemes.base import Quantized
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window, allocate_block, dense_view
 from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.engine.blocks import Source
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import convert_bits
@@ -80,6 +80,9 @@ class Scaled(Quantized):
 
     def planes(self, name: str) -> dict[str, Tensor]:
         return {name: self.codes, scale_name(name, self.pattern): self.scales}
+
+    def describe(self, key: str) -> str:
+        return f"its scales are {brief(scale_name(key, self.pattern))}"
 
     def check_readable(self, key: str) -> None:
         if not self.codes.element_type.is_floating:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import with_model_type
 from xlarray.checkpoint.schemes import scheme_of
-from xlarray.checkpoint.schemes.base import SECTION, Quantized
+from xlarray.checkpoint.schemes.base import SECTION
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.cast import Cast
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
@@ -32,7 +33,7 @@ def cast(
 def _check_plain(checkpoint: Checkpoint, key: str, tensor: Tensor) -> None:
     section = checkpoint.quantization
     if isinstance(tensor, Quantized):
-        proof = f"its scales are {brief(list(tensor.planes(key))[1])}"
+        proof = tensor.describe(key)
     elif section is not None and scheme_of(section).is_codes(tensor):
         proof = f"{SECTION} says so"
     else:

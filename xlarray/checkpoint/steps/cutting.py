@@ -9,9 +9,9 @@ from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.checkpoint.schemes import quantized_weights
-from xlarray.checkpoint.schemes.base import Quantized
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box

@@ -8,8 +8,9 @@ from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.models.roles import is_linear
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes import quantized_weights, scheme_of
-from xlarray.checkpoint.schemes.base import Options, Quantized, Scheme
+from xlarray.checkpoint.schemes.base import Options, Scheme
 from xlarray.checkpoint.tensors.cast import Cast
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.element_types import PrimitiveType
 

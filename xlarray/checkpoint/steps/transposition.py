@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.naming import naming_tensor
-from xlarray.checkpoint.schemes.base import Quantized
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.derived import Transposed
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 

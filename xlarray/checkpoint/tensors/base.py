@@ -22,6 +22,7 @@ from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.copies import is_large, prepared_copy
 from xlarray.engine.views import View, memory_order
 from xlarray.literal.stored import Stored
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
@@ -106,6 +107,11 @@ class Tensor(ABC):
     @property
     def shape(self) -> Shape:
         return self.shape_with(self.dimensions)
+
+    @property
+    def listed_shape(self) -> Shape | BlockShape:
+        """As a file lists it."""
+        return self.shape
 
     @property
     def stored_bits(self) -> int:

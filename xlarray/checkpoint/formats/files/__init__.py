@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files.base import FileFormat, FileLayout
+from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.numpy import NPY, NPZ
 from xlarray.checkpoint.formats.files.proto import PROTO
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
@@ -15,18 +16,17 @@ from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import File, Location, check_fetched
 from xlarray.checkpoint.tensors.joined import Joined
 from xlarray.errors import InvalidValueError
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 
-FORMATS = SAFETENSORS, NPY, PROTO, NPZ, TORCH
+FORMATS = SAFETENSORS, NPY, PROTO, NPZ, TORCH, GGUF
 
 _START_BYTES = 512
 _BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
-_OTHER_SUFFIXES = (".gguf",)  # a result must not be given such a name either
 
 # What people have in place of a checkpoint, by its first bytes.
 _OTHER_CONTENTS = {
     rb"PK\x03\x04": "the start of a ZIP archive, and no more",
-    rb"GGUF": "a GGUF file, which xlarray does not read",
     rb"\x80[\x02-\x05]": "a pickle, but not one that torch.save wrote",
     rb"\s*[{\[]\s*\"": "JSON, which holds no tensors; give the model's folder",
     rb"\s*<(?i:!doctype|html)": (
@@ -39,24 +39,22 @@ def format_named(name: str) -> FileFormat | None:
     return _BY_SUFFIX.get(PurePath(name).suffix.lower())
 
 
-def names_a_file(name: str) -> bool:
-    return bool(format_named(name)) or name.lower().endswith(_OTHER_SUFFIXES)
-
-
 def open_file(location: Location) -> Origin:
     """A torch file may hold only one rank's shards, so its tensors may have holes."""
     file, stem = location.open(), PurePath(location.name).stem
     with naming(location):
-        contents = _recognise(file, location.name).read(file)
+        row = _recognise(file, location.name)
+        contents = row.join(location, row.read(file)) if row.join else row.read(file)
     prefix = stem if contents.is_one_value else ""
     return Origin(
         location,
         {prefix + name: contents.tensors[name] for name in sorted(contents.tensors)},
         contents.metadata,
-        {location.name: file},
+        contents.files or {location.name: file},
         value_name=stem if contents.is_one_value else None,
         literal=contents.literal,
         warnings=contents.warnings,
+        properties=contents.properties,
     )
 
 
@@ -89,15 +87,22 @@ def _recognise(file: File, name: str) -> FileFormat:
     return claimed
 
 
-def lay_out(name: str, shapes: Mapping[str, Shape], metadata: object) -> FileLayout:
+def lay_out(name: str, shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileLayout:
     """A file in the format that its name asks for, or else safetensors."""
-    row = format_named(name) if names_a_file(name) else SAFETENSORS
-    if row is None or row.lay_out is None:
+    row = format_named(name) or SAFETENSORS
+    if row.lay_out is None:
         *others, last = (row.suffixes[0] for row in FORMATS if row.lay_out)
         raise InvalidValueError(
             f"a safetensors file cannot be named {PurePath(name).suffix}, and xlarray writes "
             f"no pickles or archives; it writes {', '.join(others)} and {last}"
         )
+    for key, shape in shapes.items():
+        if isinstance(shape, BlockShape) and not row.holds_blocks:
+            with naming_tensor(key):
+                raise InvalidValueError(
+                    f"it is {shape.element_type}, which only a GGUF holds; "
+                    f"`convert --dequantize` gives its values"
+                )
     if row.holds_one_value:
         check_one_value(shapes, row)
     return row.lay_out(shapes, metadata)

@@ -1,12 +1,17 @@
 """What a row of the table of file formats gives."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from __future__ import annotations
 
-from xlarray.checkpoint.storage.files import File
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xlarray.checkpoint.storage.files import File, Location
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.literal.stored import Stored
 from xlarray.shape.shape import Shape
+
+if TYPE_CHECKING:
+    from xlarray.checkpoint.properties import Property
 
 UNNAMED = ""  # the name of a file's one value, until it gets that of the file
 
@@ -17,6 +22,8 @@ class Contents(NamedTuple):
     is_one_value: bool = False  # then names are UNNAMED, or follow it
     literal: Stored | None = None  # that value, if it is more than its arrays
     warnings: tuple[str, ...] = ()  # of weights that cannot be read
+    properties: Mapping[str, Property] | None = None  # metadata with types
+    files: Mapping[str, File] | None = None  # by name, if there are several
 
 
 class Entry(NamedTuple):
@@ -33,6 +40,11 @@ class FileLayout(NamedTuple):
     entries: Mapping[str, Entry]
     # For a format that cannot be written in place: makes the real file of the finished one.
     rewrite: Callable[[bytes], bytes] | None = None
+    padding: int = 0  # bytes of zeros between the tensors and after them
+
+    @property
+    def byte_size(self) -> int:
+        return len(self.header) + self.tensor_bytes + self.padding
 
     @property
     def tensor_bytes(self) -> int:
@@ -44,7 +56,10 @@ class FileFormat(NamedTuple):
     recognises: Callable[[bytes], bool]  # by a file's first bytes
     read: Callable[[File], Contents]  # checks the headers, and reads no values
     # Takes shapes by name and metadata. It refuses what the format cannot hold.
-    lay_out: Callable[[Mapping[str, Shape], object], FileLayout] | None = None
+    lay_out: Callable[[Mapping[str, Any], object], FileLayout] | None = None
     holds_one_value: bool = False
     # For a format whose one value may be any literal, with its layout.
     serialize: Callable[[Stored], bytes] | None = None
+    # For a format whose file may be one of several: gives the contents of them all.
+    join: Callable[[Location, Contents], Contents] | None = None
+    holds_blocks: bool = False  # then `lay_out` may be given a `BlockShape`

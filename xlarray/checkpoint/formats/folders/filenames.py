@@ -9,7 +9,7 @@ from xlarray.checkpoint.formats.files import FORMATS
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.storage.files import Kind
 
-_FOREIGN = ".distcp", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
+_FOREIGN = ".distcp", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
 _WEIGHTS = (*_FOREIGN, *(suffix for row in FORMATS for suffix in row.suffixes))
 # What the trainers of transformers and accelerate save beside a model.
 _TRAINER_STATE = re.compile(

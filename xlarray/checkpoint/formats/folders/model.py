@@ -9,6 +9,7 @@ from pathlib import PurePath
 
 from xlarray.checkpoint.checkpoint import CONFIG, Origin
 from xlarray.checkpoint.formats.files import check_whole, format_named, open_file, open_files
+from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders import distributed, ranks
 from xlarray.checkpoint.formats.folders.components import PIPELINE, find_components
@@ -98,7 +99,9 @@ def _open_weights(folder: Location, entries: Mapping[str, Kind]) -> Origin | lis
     if name := _first_of(first, folder, names):
         return _open_one(folder, name)
 
-    weights = without_variants([name for name in weight_files(names) if format_named(name)])
+    # A folder of GGUFs mostly has one model in many types, so none is taken for the folder's.
+    readable = [name for name in weight_files(names) if format_named(name) not in (None, GGUF)]
+    weights = without_variants(readable)
     safetensors = [name for name in weights if format_named(name) is SAFETENSORS]
     files = list(open_files(folder, safetensors).values())
     if recorded := [file for file in files if ranks.RECORD in file.metadata]:
@@ -159,7 +162,10 @@ def _named_by_config(folder: Location, names: list[str]) -> list[str]:
 
 def _no_weights(folder: Location, entries: Mapping[str, Kind]) -> InvalidValueError:
     reason = "this folder has no weights that xlarray reads"
-    if unread := weight_files(visible_files(entries)):
+    unread = weight_files(visible_files(entries))
+    if own := [name for name in unread if format_named(name) is GGUF]:
+        reason = f"a GGUF is opened by its own path; give one of {listing(own)}"
+    elif unread:
         reason += f", only {listing(unread)}"
     elif inside := [n for n, kind in entries.items() if kind is not Kind.FILE and n[0] != "."]:
         reason += f"; if they are in one of {listing(inside)}, give that"

@@ -1,0 +1,120 @@
+"""The end of `convert` for a GGUF result: translate the model, choose its types, and write it."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from xlarray.checkpoint.checkpoint import Checkpoint, Plan
+from xlarray.checkpoint.formats.importance import open_importance
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.output.targets import Target
+from xlarray.checkpoint.progress import Progress
+from xlarray.checkpoint.schemes.mixes import MIXES, PLAIN, is_quantisable
+from xlarray.checkpoint.steps.conversion import Conversion
+from xlarray.checkpoint.steps.globs import matching
+from xlarray.checkpoint.steps.mixing import KEPT, Mixing, mix_named, type_named
+from xlarray.checkpoint.steps.quantization import dequantize
+from xlarray.checkpoint.steps.translation import Translation, to_gguf
+from xlarray.checkpoint.storage import PathLike
+from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import PrimitiveType, primitive_type
+
+
+class GgufOptions(NamedTuple):
+    quantize: str | None
+    pure: bool
+    tensor_types: Mapping[str, str] | None
+    kept: Collection[str]  # keys
+    imatrix: PathLike | None
+
+
+def write_gguf(
+    checkpoint: Checkpoint,
+    conversion: Conversion,
+    options: GgufOptions,
+    output: Target,
+    dry_run: bool,
+    progress: Progress | None,
+) -> Plan:
+    mix, origin = _mix(options, conversion), checkpoint.origin
+    importance = None if options.imatrix is None else open_importance(options.imatrix)
+    with naming(origin.location):
+        # From one block type to another, values are decoded as they are encoded.
+        if conversion.dequantizes and (origin.properties is None or mix in (None, *PLAIN)):
+            exact = mix and (primitive_type(mix) if mix in PLAIN else PrimitiveType.F32)
+            checkpoint = dequantize(checkpoint, exact or None, conversion.saturate)
+        before = to_gguf(checkpoint)
+        chosen = _chosen_types(options, checkpoint, before)
+        mixing = Mixing(
+            mix, options.pure, chosen, importance, conversion.dequantizes, conversion.saturate
+        )
+        after = mixing.apply(before)
+    size = output.write_gguf(Checkpoint(origin, after.tensors), after.properties, dry_run, progress)
+    return _plan(checkpoint, before, after, size)
+
+
+def _mix(options: GgufOptions, conversion: Conversion) -> str | None:
+    if any(conversion.options):
+        raise InvalidValueError(
+            "a block and a scale format are for fp8; GGUF's types have their own"
+        )
+    if options.quantize is not None and conversion.element_type:
+        raise InvalidValueError(
+            "a mix has a type for every tensor; --tensor-type changes that of some"
+        )
+    if conversion.element_type and str(conversion.element_type) not in PLAIN:
+        raise InvalidValueError(
+            f"a GGUF's plain types are {' '.join(PLAIN)}; got {conversion.element_type}"
+        )
+    given = str(conversion.element_type) if conversion.element_type else options.quantize
+    if given is not None and mix_named(given) is None:
+        raise InvalidValueError(
+            f"a GGUF is quantised to one of {' '.join(sorted(MIXES))}; got {brief(given)}"
+        )
+    if options.pure and given is None:
+        raise InvalidValueError("--pure needs a type to quantise to")
+    return mix_named(given)
+
+
+def _chosen_types(
+    options: GgufOptions, checkpoint: Checkpoint, model: Translation
+) -> dict[str, str]:
+    """By the source's keys. What is kept goes first, and then the first glob that matches."""
+    given = {} if options.tensor_types is None else options.tensor_types
+    if not isinstance(given, Mapping):
+        raise InvalidTypeError(f"tensor_types must map globs to types; got {brief(given)}")
+    types, keys = (
+        {glob: type_named(name) for glob, name in given.items()},
+        checkpoint.origin.tensors,
+    )
+    matrices = (
+        name for name, tensor in model.tensors.items() if is_quantisable(name, tensor.dimensions)
+    )
+    usable = {key for name in matrices for key in model.keys[name]}
+    for glob in types:
+        if usable.isdisjoint(matching(keys, glob)):
+            raise InvalidValueError(
+                f"{brief(glob)} matches only tensors whose type llama.cpp needs as it is"
+            )
+    chosen = {key: types[glob] for key, glob in matching(keys, types).items()}
+    return chosen | dict.fromkeys(options.kept, KEPT)
+
+
+def _plan(checkpoint: Checkpoint, before: Translation, after: Translation, size: int) -> Plan:
+    words: dict[str, list[str]] = {key: [] for key in checkpoint.tensors}
+    for name, tensor in after.tensors.items():
+        kind = tensor.listed_shape.element_type
+        for key in before.keys[name]:
+            if name != checkpoint.name_of(key):
+                words[key].append(
+                    f"{'stack in' if len(before.keys[name]) > 1 else 'write as'} {name}"
+                )
+            if kind != checkpoint.tensors[key].listed_shape.element_type:
+                words[key].append(
+                    f"{'cast' if isinstance(kind, PrimitiveType) else 'quantise'} to {kind}"
+                )
+    used = {key for keys in before.keys.values() for key in keys}
+    actions = {
+        key: ", ".join(own) or "leave out" for key, own in words.items() if own or key not in used
+    }
+    return Plan(checkpoint.changed({}, actions).plan(), size)

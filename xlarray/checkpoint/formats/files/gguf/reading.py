@@ -1,0 +1,187 @@
+"""Reading a GGUF file's header.
+
+After its magic and version come the numbers of tensors and of properties, each property's key,
+type and value, and each tensor's name, dimensions, type and offset. Dimensions are listed fastest
+first. Offsets count from the end of the header, rounded up to the file's alignment.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
+
+from xlarray.checkpoint.formats.files.base import Contents
+from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.properties import LENGTH, NUMBERS, Property
+from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, check_size, cut_short
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.blocks import Blocks
+from xlarray.checkpoint.tensors.strided import Strided
+from xlarray.engine.coding import DECODED, block_type
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
+
+MAGIC, MOST_AXES = b"GGUF", 4
+PLAIN_TYPES = {
+    GGMLQuantizationType.F32: PrimitiveType.F32,
+    GGMLQuantizationType.F16: PrimitiveType.F16,
+    GGMLQuantizationType.BF16: PrimitiveType.BF16,
+    GGMLQuantizationType.F64: PrimitiveType.F64,
+    GGMLQuantizationType.I8: PrimitiveType.S8,
+    GGMLQuantizationType.I16: PrimitiveType.S16,
+    GGMLQuantizationType.I32: PrimitiveType.S32,
+    GGMLQuantizationType.I64: PrimitiveType.S64,
+}
+_BLOCK_TYPES = {
+    row.value: row.name.lower() for row in GGMLQuantizationType if row.name.lower() in DECODED
+}
+_VERSIONS = 2, 3  # which differ only in that the later one may be big-endian
+_MOST_ALIGNMENT = 16 << 20
+_MOST_ENTRIES = 1 << 20  # tensors, or properties
+_FIRST_BYTES = 256 << 10
+
+
+class _Header:
+    """Nothing says how long it is, so twice as much of the file is read whenever it runs out."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._data, self.position = file, b"", 0
+
+    def take(self, size: int) -> bytes:
+        self._reach(self.position + size)
+        self.position += size
+        return self._data[self.position - size : self.position]
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
+
+    def name(self) -> str:
+        encoded = self.take(*self.numbers("Q"))
+        try:
+            return encoded.decode()
+        except UnicodeDecodeError:
+            raise InvalidValueError(f"a name must be UTF-8; got {brief(encoded)}") from None
+
+    def strings(self, count: int) -> bytes:
+        """As stored. This is the loop over a vocabulary."""
+        self._reach((end := self.position) + count * LENGTH.size)
+        unpack, data = LENGTH.unpack_from, self._data
+        for _ in range(count):
+            if end + LENGTH.size > len(data):
+                data = self._reach(end + LENGTH.size)
+            end += LENGTH.size + unpack(data, end)[0]
+        return self.take(end - self.position)
+
+    def _reach(self, end: int) -> bytes:
+        if end > len(self._data):
+            if end > self._file.size:
+                raise cut_short(end, self._file.size)
+            check_size(end, MAX_HEADER_BYTES, "the header")
+            wanted = max(end, 2 * len(self._data), _FIRST_BYTES)
+            self._data += self._file.read_bytes(len(self._data), min(wanted, MAX_HEADER_BYTES))
+        return self._data
+
+
+class _Listed(NamedTuple):
+    offset: int
+    dimensions: tuple[int, ...]
+    type_number: int
+
+
+def read(file: File) -> Contents:
+    header = _Header(file)
+    if file.read_bytes(0, len(MAGIC)) != MAGIC:
+        raise InvalidValueError("this is not a GGUF file: it does not start with GGUF")
+    _, version, tensor_count, property_count = header.numbers("4sIQQ")
+    if version not in _VERSIONS:
+        is_swapped = version >> 24 in _VERSIONS
+        found = "a big-endian file" if is_swapped else f"version {version:,}"
+        raise InvalidValueError(
+            f"xlarray reads little-endian GGUF of versions 2 and 3; got {found}"
+        )
+    if (most := max(tensor_count, property_count)) > _MOST_ENTRIES:
+        raise InvalidValueError(
+            f"the header lists {most:,} entries, and the limit is {_MOST_ENTRIES:,}"
+        )
+
+    properties: dict[str, Property] = {}
+    for _ in range(property_count):
+        key = _new_name(header, properties)
+        with naming(f"property {brief(key)}"):
+            properties[key] = _property(header)
+    listed: dict[str, _Listed] = {}
+    for _ in range(tensor_count):
+        name = _new_name(header, listed)
+        with naming_tensor(name):
+            listed[name] = _listed(header)
+    start = header.position + -header.position % alignment(properties)
+    metadata = {key: str(value) for key, value in properties.items()}
+    return Contents(_tensors(file, listed, start), metadata, properties=properties)
+
+
+def alignment(properties: Mapping[str, Property]) -> int:
+    if (given := properties.get(Keys.General.ALIGNMENT)) is None:
+        return GGUF_DEFAULT_ALIGNMENT
+    if not (size := given.integer) or not 0 < size <= _MOST_ALIGNMENT or size & (size - 1):
+        raise InvalidValueError(
+            f"{Keys.General.ALIGNMENT} is a power of two up to {_MOST_ALIGNMENT:,}; "
+            f"got {brief(str(given))}"
+        )
+    return size
+
+
+def _new_name(header: _Header, known: Mapping[str, object]) -> str:
+    if (name := header.name()) in known:
+        raise InvalidValueError(f"{brief(name)} appears more than once")
+    return name
+
+
+def _property(header: _Header) -> Property:
+    (kind,), length = header.numbers("I"), None
+    if kind == GGUFValueType.ARRAY:
+        kind, length = header.numbers("IQ")
+    count = 1 if length is None else length
+    if kind == GGUFValueType.STRING:
+        return Property(GGUFValueType.STRING, length, header.strings(count))
+    if kind not in NUMBERS:
+        raise InvalidValueError(f"a value is a number, text or a list of either; got type {kind:,}")
+    return Property(GGUFValueType(kind), length, header.take(count * NUMBERS[kind].itemsize))
+
+
+def _listed(header: _Header) -> _Listed:
+    if (rank := header.numbers("I")[0]) > MOST_AXES:
+        raise InvalidValueError(f"GGUF has at most {MOST_AXES} dimensions; got {rank:,}")
+    *dimensions, type_number, offset = header.numbers(f"{rank}QIQ")
+    return _Listed(offset, tuple(dimensions[::-1]), type_number)
+
+
+def _tensors(file: File, listed: Mapping[str, _Listed], start: int) -> dict[str, Tensor]:
+    tensors, end = {}, start
+    for name in sorted(listed, key=listed.__getitem__):
+        position = start + listed[name].offset
+        with naming_tensor(name):
+            tensors[name] = tensor = _tensor(file, listed[name], position)
+            if position < end and tensor.byte_size:
+                raise InvalidValueError("it overlaps the one before")
+        end = max(end, position + tensor.byte_size)
+    if tensors and end > file.size:
+        raise cut_short(end, file.size)
+    return tensors
+
+
+def _tensor(file: File, listed: _Listed, position: int) -> Tensor:
+    _, dimensions, number = listed
+    if number in PLAIN_TYPES:
+        return Strided.dense(
+            Shape(PLAIN_TYPES[GGMLQuantizationType(number)], dimensions), file, position
+        )
+    if number not in _BLOCK_TYPES:
+        raise InvalidValueError(f"xlarray knows no GGUF type with the number {number:,}")
+    kind = block_type(_BLOCK_TYPES[number])
+    stored = Shape(
+        PrimitiveType.U8, kind.stored_dimensions(Shape(PrimitiveType.F32, dimensions).dimensions)
+    )
+    return Blocks(Strided.dense(stored, file, position), kind)

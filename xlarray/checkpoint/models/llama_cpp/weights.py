@@ -1,0 +1,131 @@
+"""From transformers' tensors to llama.cpp's. Each must be there, as the config has it."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gguf import MODEL_TENSOR, TENSOR_NAMES
+
+from xlarray.checkpoint.checkpoint import CONFIG
+from xlarray.checkpoint.models.llama_cpp import unsupported
+from xlarray.checkpoint.models.llama_cpp.settings import Settings
+from xlarray.checkpoint.naming import listing
+from xlarray.checkpoint.tensors.base import InMemory, Tensor
+from xlarray.checkpoint.tensors.rearranged import Interleaved, Part, Stacked
+from xlarray.errors import InvalidValueError
+from xlarray.literal.literal import unwrap
+from xlarray.shape.arguments import brief
+from xlarray.shape.boxes import Box
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_RECOMPUTED = ".rotary_emb.inv_freq"
+
+
+class Weight(NamedTuple):
+    tensor: Tensor
+    sources: tuple[str, ...]  # the names of those that it is made of
+
+
+class _Module(NamedTuple):
+    path: str
+    role: MODEL_TENSOR
+    dimensions: tuple[int, ...]
+
+
+class _Source:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = tensors
+        self.unused = {name for name in tensors if not name.endswith(_RECOMPUTED)}
+
+    def take(self, name: str, dimensions: tuple[int, ...]) -> Weight:
+        if (tensor := self.tensors.get(name)) is None:
+            raise InvalidValueError(f"the model needs a tensor {brief(name)}, and there is none")
+        if tensor.dimensions != dimensions or not tensor.element_type.is_floating:
+            raise InvalidValueError(
+                f"tensor {brief(name)} is {tensor.shape}, but {CONFIG} asks for floats of the "
+                f"dimensions {list(dimensions)}"
+            )
+        self.unused.discard(name)
+        return Weight(tensor, (name,))
+
+
+def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
+    """By their names in GGUF."""
+    source, table = _Source(tensors), (settings.vocabulary, settings.width)
+    weights = {
+        _name(MODEL_TENSOR.TOKEN_EMBD): source.take(_EMBEDDING, table),
+        _name(MODEL_TENSOR.OUTPUT_NORM): source.take("model.norm.weight", (settings.width,)),
+    }
+    # Without a head, llama.cpp uses the embedding.
+    if tensors.get(_HEAD) == tensors[_EMBEDDING]:
+        source.unused.remove(_HEAD)
+    elif _HEAD in tensors or not settings.config.get("tie_word_embeddings"):
+        weights[_name(MODEL_TENSOR.OUTPUT)] = source.take(_HEAD, table)
+    for layer in range(settings.layers):
+        weights.update(_layer(settings, source, layer))
+        if settings.experts:
+            weights.update(_experts(settings, source, layer))
+    if source.unused:
+        raise unsupported(f"llama.cpp has no place in this family for {listing(source.unused)}")
+    if (divisors := settings.frequency_divisors()) is not None:
+        weights[_name(MODEL_TENSOR.ROPE_FREQS)] = Weight(InMemory.of(unwrap(divisors)), ())
+    return weights
+
+
+def _name(role: MODEL_TENSOR, layer: int = 0, suffix: str = "weight") -> str:
+    return f"{TENSOR_NAMES[role].format(bid=layer)}.{suffix}"
+
+
+def _modules(settings: Settings) -> Iterator[_Module]:
+    width, inner, head = settings.width, settings.inner, settings.head_width
+    queries, values = settings.heads * head, settings.value_heads * head
+    yield _Module("input_layernorm", MODEL_TENSOR.ATTN_NORM, (width,))
+    yield _Module("post_attention_layernorm", MODEL_TENSOR.FFN_NORM, (width,))
+    yield _Module("self_attn.q_proj", MODEL_TENSOR.ATTN_Q, (queries, width))
+    yield _Module("self_attn.k_proj", MODEL_TENSOR.ATTN_K, (values, width))
+    yield _Module("self_attn.v_proj", MODEL_TENSOR.ATTN_V, (values, width))
+    yield _Module("self_attn.o_proj", MODEL_TENSOR.ATTN_OUT, (width, queries))
+    if settings.family.normalises_heads:
+        yield _Module("self_attn.q_norm", MODEL_TENSOR.ATTN_Q_NORM, (head,))
+        yield _Module("self_attn.k_norm", MODEL_TENSOR.ATTN_K_NORM, (head,))
+    if settings.experts:
+        yield _Module("mlp.gate", MODEL_TENSOR.FFN_GATE_INP, (settings.experts, width))
+    else:
+        yield _Module("mlp.gate_proj", MODEL_TENSOR.FFN_GATE, (inner, width))
+        yield _Module("mlp.up_proj", MODEL_TENSOR.FFN_UP, (inner, width))
+        yield _Module("mlp.down_proj", MODEL_TENSOR.FFN_DOWN, (width, inner))
+
+
+def _layer(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, Weight]]:
+    for path, role, dimensions in _modules(settings):
+        parameters = {"weight": dimensions}
+        if settings.has_bias(path.rpartition(".")[2]):
+            parameters["bias"] = dimensions[:1]
+        for suffix, own in parameters.items():
+            tensor, sources = source.take(f"model.layers.{layer}.{path}.{suffix}", own)
+            if settings.family.interleaves_rotation and role in (
+                MODEL_TENSOR.ATTN_Q,
+                MODEL_TENSOR.ATTN_K,
+            ):
+                tensor = Interleaved(tensor, settings.head_width)
+            yield _name(role, layer, suffix), Weight(tensor, sources)
+
+
+def _experts(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, Weight]]:
+    """transformers saves them one by one, or stacked, with gate and up in one tensor."""
+    count, inner, width = settings.experts, settings.inner, settings.width
+    prefix = f"model.layers.{layer}.mlp.experts"
+    roles = MODEL_TENSOR.FFN_GATE_EXP, MODEL_TENSOR.FFN_UP_EXP, MODEL_TENSOR.FFN_DOWN_EXP
+    gate, up, down = (_name(role, layer) for role in roles)
+    if f"{prefix}.gate_up_proj" in source.tensors:
+        both, sources = source.take(f"{prefix}.gate_up_proj", (count, 2 * inner, width))
+        for name, first in (gate, 0), (up, inner):
+            yield name, Weight(Part(both, Box((0, first, 0), (count, inner, width))), sources)
+        yield down, source.take(f"{prefix}.down_proj", (count, width, inner))
+        return
+    for name, module in (gate, "gate_proj"), (up, "up_proj"), (down, "down_proj"):
+        dimensions = (width, inner) if name == down else (inner, width)
+        names = tuple(f"{prefix}.{expert}.{module}.weight" for expert in range(count))
+        parts = tuple(source.take(one, dimensions).tensor for one in names)
+        if len({part.element_type for part in parts}) > 1:
+            raise InvalidValueError(f"the experts {brief(names[0])} and on have different types")
+        yield name, Weight(Stacked(parts), names)

@@ -1,0 +1,91 @@
+"""GGUF's typed metadata. A *property* keeps its stored bytes, so that copying one is exact."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGUFValueType
+
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+NUMBERS: dict[GGUFValueType, np.dtype[Any]] = {
+    GGUFValueType.UINT8: np.dtype("u1"),
+    GGUFValueType.INT8: np.dtype("i1"),
+    GGUFValueType.UINT16: np.dtype("<u2"),
+    GGUFValueType.INT16: np.dtype("<i2"),
+    GGUFValueType.UINT32: np.dtype("<u4"),
+    GGUFValueType.INT32: np.dtype("<i4"),
+    GGUFValueType.UINT64: np.dtype("<u8"),
+    GGUFValueType.INT64: np.dtype("<i8"),
+    GGUFValueType.FLOAT32: np.dtype("<f4"),
+    GGUFValueType.FLOAT64: np.dtype("<f8"),
+    GGUFValueType.BOOL: np.dtype("?"),
+}
+LENGTH = struct.Struct("<Q")  # of a string
+_SHOWN_ITEMS = 128
+
+
+class Property(NamedTuple):
+    kind: GGUFValueType  # of the value or, for an array, of its items
+    length: int | None  # of an array
+    data: bytes
+
+    @classmethod
+    def of(cls, value: Any) -> Property:
+        """Text, a flag, a float, a count, or a list of texts or integers, in llama.cpp's types."""
+        if isinstance(value, str):
+            return cls(GGUFValueType.STRING, None, string_bytes(value))
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return cls(GGUFValueType.STRING, len(value), b"".join(map(string_bytes, value)))
+        if isinstance(value, list):
+            return cls(GGUFValueType.INT32, len(value), np.array(value, "<i4").tobytes())
+        kinds = {bool: GGUFValueType.BOOL, float: GGUFValueType.FLOAT32}
+        kind = kinds.get(type(value), GGUFValueType.UINT32)
+        return cls(kind, None, np.array(value, NUMBERS[kind]).tobytes())
+
+    @property
+    def items(self) -> Sequence[Any]:
+        """Its values; one, unless it is an array."""
+        if self.kind in NUMBERS:
+            return list(np.frombuffer(self.data, NUMBERS[self.kind]))
+        texts, end = [], 0
+        while end < len(self.data):
+            start = end + LENGTH.size
+            end = start + LENGTH.unpack_from(self.data, end)[0]
+            texts.append(self.data[start:end].decode(errors="replace"))
+        return texts
+
+    @property
+    def integer(self) -> int | None:
+        """Its value or, for an array with one for each layer, the first."""
+        if self.kind not in NUMBERS or NUMBERS[self.kind].kind not in "iu" or not self.data:
+            return None
+        return int(np.frombuffer(self.data, NUMBERS[self.kind], 1)[0])
+
+    def __str__(self) -> str:
+        if self.length is not None and self.length > _SHOWN_ITEMS:
+            return f"[{self.length:,} x {self.kind.name.lower()}]"
+        if self.length is None:
+            return (
+                str(self.items[0])
+                if self.kind is not GGUFValueType.BOOL
+                else json.dumps(bool(self.items[0]))
+            )
+        is_text = self.kind is GGUFValueType.STRING
+        shown = (
+            json.dumps(item, ensure_ascii=False) if is_text else str(item) for item in self.items
+        )
+        return f"[{', '.join(shown)}]"
+
+
+def string_bytes(text: str) -> bytes:
+    try:
+        encoded = text.encode()
+    except UnicodeEncodeError:
+        raise InvalidValueError(f"GGUF holds valid Unicode; got {brief(text)}") from None
+    return LENGTH.pack(len(encoded)) + encoded

@@ -1,0 +1,150 @@
+"""A tensor in one of ggml's block types: bytes that hold its rows, record by record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.checkpoint.naming import naming_tensor
+from xlarray.checkpoint.tensors.base import (
+    Access,
+    Tensor,
+    Window,
+    allocate_block,
+    dense_view,
+    gather,
+)
+from xlarray.checkpoint.tensors.encoded import Encoder, Plane
+from xlarray.checkpoint.tensors.quantized import Quantized
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.scaling import working_format
+from xlarray.errors import InvalidValueError
+from xlarray.shape.block_types import BlockShape, BlockType
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
+
+
+@dataclass(frozen=True)
+class Blocks(Quantized):
+    records: Tensor
+    kind: BlockType
+
+    def __post_init__(self) -> None:
+        *rows, size = self.records.dimensions
+        vars(self)["dimensions"] = *rows, size // self.kind.size * self.kind.length
+
+    @classmethod
+    def encoding(cls, encoder: RowEncoder) -> Blocks:
+        dimensions = encoder.kind.stored_dimensions(encoder.source.dimensions)
+        extents = encoder.kind.stored_dimensions(encoder.block)
+        return cls(
+            Plane(encoder, 0, Shape(PrimitiveType.U8, dimensions, None), extents), encoder.kind
+        )
+
+    @property
+    def inputs(self) -> tuple[Tensor]:
+        return (self.records,)
+
+    @property
+    def access(self) -> Access:
+        access = self.records.access
+        granule = *access.granule[:-1], self.kind.length
+        return access._replace(granule=granule, element_bytes=self.element_type._format.size)
+
+    @property
+    def listed_shape(self) -> BlockShape:
+        return BlockShape(self.kind, self.dimensions)
+
+    @property
+    def byte_size(self) -> int:
+        return self.records.byte_size
+
+    @property
+    def has_known_blocks(self) -> bool:
+        return True
+
+    def planes(self, name: str) -> dict[str, Tensor]:
+        return {name: self}
+
+    def describe(self, key: str) -> str:
+        return f"it is {self.kind}"
+
+    def check_readable(self, key: str) -> None:
+        """All are."""
+
+    def transposed(self, key: str) -> Quantized:
+        raise InvalidValueError(
+            f"{self.kind} cannot be transposed; dequantise it in a command of its own first"
+        )
+
+    def block_extents(self, key: str, axis: int) -> dict[str, int]:
+        return {}
+
+    def read(
+        self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
+    ) -> Buffer:
+        from xlarray.engine.coding import decode
+
+        wanted, (_, length, size) = element_type or self.element_type, self.kind
+        own = wanted if wanted.is_floating else self.element_type
+        first, limit = box.start[-1] // length, math.ceil(box.limit[-1] / length)
+        stored, whole = (_with_columns(box, first * unit, limit * unit) for unit in (size, length))
+        values = allocate_block(whole.size * own._format.size)
+        decode(self.kind.name, self.records.read(stored), own._format, saturate, values)
+        return gather([Window.dense(whole, own, values).within(box)], box, wanted)
+
+
+def _with_columns(box: Box, start: int, limit: int) -> Box:
+    return Box.between((*box.start[:-1], start), (*box.limit[:-1], limit))
+
+
+@dataclass(frozen=True, eq=False)
+class RowEncoder(Encoder):
+    """`importance` gives the weights of the columns of each expert, by its number."""
+
+    key: str
+    source: Tensor
+    kind: BlockType
+    importance: Callable[[int], NDArray[np.float32]] | None = None
+
+    def __post_init__(self) -> None:
+        *rows, columns = self.source.dimensions
+        vars(self)["block"] = *(1,) * len(rows), max(columns, self.kind.length)
+
+    def encode(self, box: Box) -> list[Window]:
+        from xlarray.engine.coding import encode
+
+        own = self.source.element_type
+        working = own if working_format(own._format) == own._format else PrimitiveType.F32
+        values = Window.dense(box, working, self.source.read(box, working))
+        place = Box(box.start, self.kind.stored_dimensions(box.dimensions))
+        records, view = allocate_block(place.size), dense_view(PrimitiveType.U8, place.dimensions)
+        for part in self._matrices(box) if self.importance else [box]:
+            weights = (
+                self.importance(part.start[-3] if len(part.start) > 2 else 0)
+                if self.importance
+                else None
+            )
+            offset = view.sliced(part.relative_to(box)).offset
+            target = records.part(offset, records.size - offset)
+            if fault := encode(
+                self.kind.name, values.within(part).view, values.buffer, weights, target
+            ):
+                with naming_tensor(self.key):
+                    raise fault._replace(at=Box.moved_by(part, fault.at).start).error(
+                        self.kind.name
+                    )
+        return [Window(place, view, records)]
+
+    @staticmethod
+    def _matrices(box: Box) -> list[Box]:
+        ones = (1,) * (len(box.start) - 2)
+        corners = np.ndindex(box.dimensions[:-2])
+        return [
+            Box(box.start, (*ones, *box.dimensions[-2:])).moved_by((*at, 0, 0)) for at in corners
+        ]
