@@ -65,4 +65,5 @@ VECTOR_BYTES = _vector_bytes()
 HAS_HALF_CONVERSION = (
     IS_ARM or "+f16c" in TARGET.features or TARGET.processor in ("x86-64-v3", "x86-64-v4")
 )
-HAS_BYTE_SHUFFLE = "+avx2" in TARGET.features or TARGET.processor in ("x86-64-v3", "x86-64-v4")
+HAS_AVX2 = "+avx2" in TARGET.features or TARGET.processor in ("x86-64-v3", "x86-64-v4")
+HAS_ROUNDING = IS_ARM or HAS_AVX2

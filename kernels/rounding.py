@@ -35,13 +35,24 @@ def convert_float(bits: Vector, source: Format, target: Format, *, saturate: boo
         return _settle(bits.float_resize(target.bits), target, saturate)
     if (carrier, target) == (FLOAT32, BFLOAT16) and not saturate:
         # The commonest pair has one exponent range, so only a NaN needs more than the addition.
-        rounded = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).resize(16)
+        rounded = (_round_upper_half(bits) >> 16).resize(16)
         return rounded.unless_any(bits.has_nan(), lambda: _round(bits, carrier, target, False))
     if carrier == FLOAT32 and target.size == 1:
         bits, carrier = (round_to_odd(bits, 16) >> 16).resize(16), BFLOAT16
     if target.specials is Specials.FNU:
         return _round_to_power_of_two(bits, carrier, target, saturate)
     return _round(bits, carrier, target, saturate)
+
+
+def pair_as_bfloat16(even: Vector, odd: Vector) -> Vector:
+    """The bf16 of two vectors of f32, taking turns. No NaN may have a payload."""
+    halves = (_round_upper_half(even) >> 16).regroup(16), _round_upper_half(odd).regroup(16)
+    lanes = halves[0].lanes
+    return halves[0].shuffle((lane + lane % 2 * lanes for lane in range(lanes)), halves[1])
+
+
+def _round_upper_half(bits: Vector) -> Vector:
+    return bits + 0x7FFF + ((bits >> 16) & 1)
 
 
 def widen(bits: Vector, source: Format, carrier: Format) -> Vector:

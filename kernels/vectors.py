@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from xlarray.kernels.machine import HAS_BYTE_SHUFFLE, IS_ARM
+from xlarray.kernels.machine import HAS_AVX2, IS_ARM
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -237,7 +237,7 @@ class Vector:
 
     def look_up(self, table: Sequence[int]) -> Vector:
         """Each byte's entry in a table of up to 16 bytes."""
-        if not (IS_ARM or HAS_BYTE_SHUFFLE):
+        if not (IS_ARM or HAS_AVX2):
             found = self.constant(0)
             for index, entry in enumerate(table):
                 found = found.where(self.compare("==", index), entry)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class Codec:
     weighted: Recipe | None = None  # if importance makes a difference
     weighs_by_row: bool = False  # whether that needs the mean square of the whole row
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return sum(map(size_of, self.sections))
 

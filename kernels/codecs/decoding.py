@@ -8,10 +8,10 @@ from xlarray.kernels.codecs.fields import Field, unpack
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.convert import convert_lanes
-from xlarray.kernels.formats import FLOAT32, Format, Rounding
+from xlarray.kernels.formats import BFLOAT16, FLOAT32, Format, Rounding
 from xlarray.kernels.memory import emit_prefetch
 from xlarray.kernels.program import LINE, Program
-from xlarray.kernels.rounding import widen
+from xlarray.kernels.rounding import pair_as_bfloat16, widen
 from xlarray.kernels.vectors import Builder, Value, Vector
 
 _STEP = 32  # values at a time
@@ -32,11 +32,21 @@ class _Record:
                 minima = factors.shuffle(range(codec.groups, 2 * codec.groups))
                 self._minima = self._minima.float_multiply(minima) ^ FLOAT32.sign_bit
 
-    def values(self, elements: range) -> Vector:
+    def converted(self, elements: range, target: Format, rounding: Rounding) -> Vector:
         codec, codes = self._codec, self._field("codes", elements)
         levels = codes.look_up(codec.levels) if codec.levels else codes - codec.zero
-        groups = [element * codec.groups // codec.length for element in elements]
-        floats = levels.resize(32, signed=True).integer_to_float(32, signed=True)
+        if (target, rounding) != (BFLOAT16, Rounding.NEAREST):
+            values = self._values(levels.resize(32, signed=True), elements)
+            return convert_lanes(values, FLOAT32, target, rounding)
+        # The commonest target takes half the shuffles if neighbours stay in one 32-bit lane.
+        pairs = levels.resize(16, signed=True).regroup(32)
+        even = self._values((pairs << 16).shift_signed(16), elements[::2])
+        odd = self._values(pairs.shift_signed(16), elements[1::2])
+        return pair_as_bfloat16(even, odd)
+
+    def _values(self, levels: Vector, elements: range) -> Vector:
+        groups = [element * self._codec.groups // self._codec.length for element in elements]
+        floats = levels.integer_to_float(32, signed=True)
         values = floats.float_multiply(self._scales.shuffle(groups))
         return values.float_add(self._minima.shuffle(groups)) if self._minima else values
 
@@ -48,7 +58,10 @@ class _Record:
         if codec.d_format is None:
             one = power_of_two(stored.resize(32))
         else:
-            one = widen(stored.regroup(codec.d_format.bits), codec.d_format, FLOAT32)
+            bits, form = stored.regroup(codec.d_format.bits), codec.d_format
+            # Without a payload here, no value has one.
+            is_nan = (bits & form.magnitude_mask).compare(">", form.largest_code + 1)
+            one = widen(bits.where(is_nan, form.nan_code), form, FLOAT32)
         return one.shuffle([0] * codec.groups)
 
 
@@ -64,9 +77,7 @@ def decoder(name: str, target: Format, saturate: bool, streaming: bool) -> Calla
             emit_prefetch(builder, origin, _AHEAD_BYTES + offset)
         record = _Record(builder, codec, origin)
         for start in range(0, codec.length, _STEP):
-            values = convert_lanes(
-                record.values(range(start, start + _STEP)), FLOAT32, target, rounding
-            )
+            values = record.converted(range(start, start + _STEP), target, rounding)
             (values.stream if streaming else values.store)(destination, start * target.size)
 
     def work(job: Program, source: int, result: int, scratch: int, first: int, last: int) -> int:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from xlarray.kernels.formats import FLOAT32
-from xlarray.kernels.machine import VECTOR_BYTES
+from xlarray.kernels.machine import HAS_ROUNDING, VECTOR_BYTES
 from xlarray.kernels.vectors import (
     INT32,
     INT64,
@@ -33,6 +33,8 @@ REGISTER_LANES = VECTOR_BYTES // FLOAT32.size
 LANES = 2 * REGISTER_LANES  # each sum waits for its last term, so two take turns
 LANE_BYTES = LANES * FLOAT32.size
 
+SAFE = 2.0**22 - 1
+
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(INT32, LANES)
 _ROUNDER = 1.5 * 2**23  # whose last place is worth 1
@@ -45,6 +47,9 @@ class Mask:
 
     def __and__(self, other: Mask) -> Mask:
         return Mask(self.builder, self.builder.and_(self.value, other.value))
+
+    def __invert__(self) -> Mask:
+        return Mask(self.builder, self.builder.not_(self.value))
 
     def any(self) -> Value:
         bits = self.builder.bitcast(self.value, ir.IntType(LANES))
@@ -118,15 +123,17 @@ class Floats:
     def at_least(self, limit: Number) -> Floats:
         return where(self > limit, self, limit)
 
-    def clamped(self, codes: range) -> Floats:
-        return self.at_least(codes[0]).at_most(codes[-1])
+    def to_code(self, codes: range) -> Floats:
+        """The nearest one, ties to even, of a magnitude that is known to be below `SAFE`."""
+        # A bound of 0 would take two instructions.
+        within = self.at_least(codes[0] - 0.25).at_most(codes[-1])
+        return within._intrinsic("roundeven") if HAS_ROUNDING else (within + _ROUNDER) - _ROUNDER
 
-    def rounded(self) -> Floats:
-        """To the nearest integer, ties to even. The magnitude is known to be below 2**22."""
-        return (self + _ROUNDER) - _ROUNDER
+    def any_to_code(self, codes: range) -> Floats:
+        return self.nearest().at_least(codes[0]).at_most(codes[-1])
 
     def nearest(self) -> Floats:
-        """The same for any value. Beyond that range it wraps, as ggml's rounding does."""
+        """The nearest integer, ties to even. From `SAFE` on it wraps, as ggml's rounding does."""
         mantissa = (self + _ROUNDER).bits & ((1 << FLOAT32.mantissa_bits) - 1)
         return Floats.of_bits(mantissa | FLOAT32.power_of_two(FLOAT32.mantissa_bits)) - _ROUNDER
 
@@ -221,6 +228,15 @@ def each_of(builder: Builder, numbers: Sequence[float]) -> Iterator[Floats]:
     table = Array(builder, constant_table(builder, ir.FloatType(), numbers), len(numbers), True)
     for index in table.indices():
         yield table[index]
+
+
+def roundings(is_unsafe: Mask) -> Iterator[Callable[[Floats, range], Floats]]:
+    """Two branches: one with the exact way to a code, and the usual one with the quick way."""
+    with is_unsafe.builder.if_else(is_unsafe.any(), likely=False) as (rare, usual):
+        with rare:
+            yield Floats.any_to_code
+        with usual:
+            yield Floats.to_code
 
 
 def until_settled(builder: Builder, most_rounds: int) -> Iterator[Variable]:

@@ -106,7 +106,7 @@ def by_peak(group: Group, codes: range) -> Floats:
     top = peak(group.values)
     multiplier, is_zero = codes[0] / top, top.equals(0)
     for i in group.values.indices():
-        code = (multiplier * group.values[i]).nearest().clamped(codes)
+        code = (multiplier * group.values[i]).any_to_code(codes)
         group.codes[i] = where(is_zero, codes[0], code)
     return where(is_zero, 0, 1 / multiplier)
 
@@ -116,7 +116,7 @@ def by_peak_step(group: Group, codes: range) -> Floats:
     step = -peak(group.values) / -codes[0]
     multiplier = where(step.differs(0), 1 / step, 0)
     for i in group.values.indices():
-        group.codes[i] = (multiplier * group.values[i]).nearest().clamped(codes)
+        group.codes[i] = (multiplier * group.values[i]).any_to_code(codes)
     return step
 
 
@@ -173,7 +173,8 @@ class Grouped:
             fitted[index], minimum = self.search(group, codec.codes)
             if minimum is not None:
                 fitted.part(1, count)[index] = -minimum
-            totals[index] = group.weights.sum(group.weights.__getitem__)
+            if self.rescaling is by_search:
+                totals[index] = group.weights.sum(group.weights.__getitem__)
 
         scales, minima = (
             Group(fitted.part(at, count), totals, stored.part(at, count)) for at in (0, 1)
@@ -204,6 +205,4 @@ def _round_again(group: Group, codes: range, scale: Floats, offset: Floats | Non
     """Where the scale has become zero, the search's codes stay."""
     for i in group.values.indices():
         x = group.values[i] if offset is None else group.values[i] + offset
-        group.codes[i] = where(
-            scale.differs(0), (x / scale).nearest().clamped(codes), group.codes[i]
-        )
+        group.codes[i] = where(scale.differs(0), (x / scale).any_to_code(codes), group.codes[i])

@@ -11,7 +11,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from xlarray.kernels.codecs.lanes import Array, Floats, Variable, each_of, until_settled, where
+from xlarray.kernels.codecs.lanes import (
+    SAFE,
+    Array,
+    Floats,
+    Index,
+    each_of,
+    roundings,
+    until_settled,
+    where,
+)
 
 NEGLIGIBLE = 1e-15
 _REFINING_ROUNDS = 5
@@ -22,7 +31,7 @@ class Group(NamedTuple):
     weights: Array
     codes: Array
 
-    def part(self, index: object, length: int) -> "Group":
+    def part(self, index: Index, length: int) -> "Group":
         return Group(*(array.part(index, length) for array in self))
 
 
@@ -106,7 +115,7 @@ def symmetric(group: Group, codes: range) -> Fit:
     values, top = group.values, peak(group.values)
 
     def moments(multiplier: Floats) -> _Moments:
-        return _Moments.of(group, lambda x: (multiplier * x).rounded().clamped(codes))
+        return _Moments.of(group, lambda x: (multiplier * x).to_code(codes))
 
     first = moments(codes[0] / top)
     best = _Best(values, codes[0] / top, where(first.square.differs(0), first.scale, 0), first)
@@ -116,7 +125,7 @@ def symmetric(group: Group, codes: range) -> Fit:
 
     is_zero = abs(top) < NEGLIGIBLE
     for i in values.indices():
-        code = (best.multiplier.value * values[i]).rounded().clamped(codes)
+        code = (best.multiplier.value * values[i]).to_code(codes)
         group.codes[i] = where(is_zero, codes[0], code)
     return Fit(where(is_zero, 0, best.scale.value))
 
@@ -126,7 +135,7 @@ def symmetric_refined(group: Group, codes: range) -> Fit:
     values, top = group.values, peak(group.values)
     is_zero = abs(top) < NEGLIGIBLE
     multiplier = where(is_zero, 0, codes[0] / top)
-    scale = _refined(group, codes, lambda x: (multiplier * x).rounded().clamped(codes))
+    scale = _refined(group, codes, lambda x: (multiplier * x).to_code(codes))
     for i in values.indices():
         group.codes[i] = where(is_zero, codes[0], group.codes[i])
     return Fit(where(is_zero, 0, scale))
@@ -137,7 +146,7 @@ def positive(group: Group, codes: range) -> Fit:
     values, weights, most, top = group.values, group.weights, codes[-1], largest(group.values)
 
     def error(multiplier: Floats, fitted: Callable[[Floats], Floats]) -> Floats:
-        def term(i: object) -> Floats:
+        def term(i: Index) -> Floats:
             difference = values[i] - (1 / multiplier) * fitted((multiplier * values[i]).nearest())
             return weights[i] * difference * difference
 
@@ -166,25 +175,50 @@ def _refined(group: Group, codes: range, first_code: Callable[[Floats], Floats])
     def stored(code: Floats) -> Floats:
         return code if is_signed else code.as_byte()
 
-    first = _Moments.of(group, first_code)
-    cross, square = values.variable(first.cross), values.variable(first.square)
+    cross, square = values.variable(0), values.variable(0)
     for i in values.indices():
-        current[i] = stored(first_code(values[i]))
+        x, w, code = values[i], weights[i], first_code(values[i])
+        current[i] = stored(code)
+        cross.value += w * x * code
+        square.value += w * code * code
     for changed in until_settled(values.builder, _REFINING_ROUNDS):
         for i in values.indices():
             x, w, old = values[i], weights[i], current[i]
             rest = _Moments(cross.value - w * x * old, square.value - w * old * old)
-            code = (x * rest.square / rest.cross).nearest()
-            code = code.clamped(codes) if is_signed else code.at_most(codes[-1])
-            new = _Moments(rest.cross + w * x * code, rest.square + w * code * code)
-            helps = new.cross * new.cross * square.value > cross.value * cross.value * new.square
-            is_valid = (rest.cross > 0) & ((new.square if is_signed else rest.square) > 0)
-            takes = is_valid & code.differs(old) & helps
-            current[i] = where(takes, stored(code), old)
-            cross.set_where(takes, new.cross)
-            square.set_where(takes, new.square)
-            changed.set_where(takes, 1)
+            ratio = x * rest.square / rest.cross
+            code = ratio.any_to_code(codes) if is_signed else ratio.nearest().at_most(codes[-1])
+            is_new = (rest.cross > 0) & code.differs(old)
+            # It seldom is, and with a branch the next value need not wait for this one's sums.
+            with values.builder.if_then(is_new.any(), likely=False):
+                new = _Moments(rest.cross + w * x * code, rest.square + w * code * code)
+                gain = new.cross * new.cross * square.value
+                helps = gain > cross.value * cross.value * new.square
+                takes = is_new & ((new.square if is_signed else rest.square) > 0) & helps
+                current[i] = where(takes, stored(code), old)
+                cross.set_where(takes, new.cross)
+                square.set_where(takes, new.square)
+                changed.set_where(takes, 1)
     return where(square.value > 0, cross.value / square.value, 0)
+
+
+class _Line(NamedTuple):
+    """Weighted sums over a group, from which the line through its codes and values follows."""
+
+    total: Floats
+    x: Floats
+    q: Floats
+    qq: Floats
+    qx: Floats
+
+    @property
+    def determinant(self) -> Floats:
+        return self.total * self.qq - self.q * self.q
+
+    def solve(self) -> tuple[Floats, Floats]:
+        """The scale, and the minimum, which may not be positive."""
+        scale = (self.total * self.qx - self.x * self.q) / self.determinant
+        minimum = (self.qq * self.x - self.q * self.qx) / self.determinant
+        return where(minimum > 0, self.qx / self.qq, scale), where(minimum > 0, 0, minimum)
 
 
 @dataclass(frozen=True)
@@ -200,58 +234,49 @@ class Affine:
         values, weights, _ = group
         least, most = extremes(values)
         least = where(least > 0, 0, least)
-        total, total_x = (
-            values.sum(lambda i: weights[i]),
-            values.sum(lambda i: weights[i] * values[i]),
-        )
+        is_flat = most.equals(least)
+        total = values.sum(lambda i: weights[i])
+        total_x = values.sum(lambda i: weights[i] * values[i])
+
+        def round_all(multiplier: Floats, origin: Floats) -> None:
+            for i in values.indices():
+                group.codes[i] = (multiplier * (values[i] - origin)).any_to_code(codes)
 
         # The best so far. `multiplier` and `origin` gave its codes.
         multiplier, origin = values.variable(codes[-1] / (most - least)), values.variable(least)
         scale, minimum = values.variable(1 / multiplier.value), values.variable(least)
-        self._round(group, codes, multiplier, origin)
+        round_all(multiplier.value, least)
         least_error = values.variable(self._error(group, scale.value, least))
 
         for k in each_of(values.builder, range(self.tries)):
             low = minimum.value
             tried = (k * self.step + self.first + codes[-1]) / (most - low)
-            total_q, total_qq, total_qx = (values.variable(0) for _ in range(3))
-            for i in values.indices():
-                group.codes[i] = q = (tried * (values[i] - low)).nearest().clamped(codes)
-                total_q.value += weights[i] * q
-                total_qq.value += weights[i] * q * q
-                total_qx.value += weights[i] * q * values[i]
-            q, qq, qx = total_q.value, total_qq.value, total_qx.value
-            determinant = total * qq - q * q
-            slope = (total * qx - total_x * q) / determinant
-            intercept = (qq * total_x - q * qx) / determinant
-            slope, intercept = (
-                where(intercept > 0, qx / qq, slope),
-                where(intercept > 0, 0, intercept),
-            )
+            # The highest value gives a little over the highest code, so only the lowest can wrap.
+            is_unsafe = ~is_flat & ~(abs(tried * (least - low)) < SAFE)
+            sums = total_q, total_qq, total_qx = [values.variable(0) for _ in range(3)]
+            for to_code in roundings(is_unsafe):
+                for i in values.indices():
+                    x, w = values[i], weights[i]
+                    group.codes[i] = q = to_code(tried * (x - low), codes)
+                    total_q.value += w * q
+                    total_qq.value += w * q * q
+                    total_qx.value += w * q * x
+            line = _Line(total, total_x, *(one.value for one in sums))
+            slope, intercept = line.solve()
             error = self._error(group, slope, intercept)
-            is_better = (determinant > 0) & (error < least_error.value)
+            is_better = (line.determinant > 0) & (error < least_error.value)
             found = (multiplier, tried), (origin, low), (scale, slope), (minimum, intercept)
             for best, value in *found, (least_error, error):
                 best.set_where(is_better, value)
 
-        is_flat = most.equals(least)
-        multiplier.set_where(is_flat, 0)
-        origin.set_where(is_flat, 0)
-        self._round(group, codes, multiplier, origin)
+        round_all(where(is_flat, 0, multiplier.value), where(is_flat, 0, origin.value))
         return Fit(where(is_flat, 0, scale.value), where(is_flat, least, minimum.value))
 
-    @staticmethod
-    def _round(group: Group, codes: range, multiplier: Variable, origin: Variable) -> None:
-        for i in group.values.indices():
-            code = multiplier.value * (group.values[i] - origin.value)
-            group.codes[i] = code.nearest().clamped(codes)
-
     def _error(self, group: Group, scale: Floats, minimum: Floats) -> Floats:
-        def term(i: object) -> Floats:
+        def term(i: Index) -> Floats:
             difference = scale * group.codes[i] + minimum - group.values[i]
-            return group.weights[i] * (
-                abs(difference) if self.is_absolute else difference * difference
-            )
+            size = abs(difference) if self.is_absolute else difference * difference
+            return group.weights[i] * size
 
         return group.values.sum(term)
 
