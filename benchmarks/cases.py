@@ -164,6 +164,19 @@ def proto(source, ours, prepare=None):
     return Case(text(source, (5000, 5000)), ours, None, peers, prepare, 2)
 
 
+def encode(name, rows, is_weighted=False):
+    importance = np.linspace(0.1, 2, MATRIX[1], dtype=np.float32) if is_weighted else None
+    source = text("bf16", (rows, MATRIX[1]))
+    return Case(source, lambda a: xl.encode(a, name, importance=importance), passes=1.3)
+
+
+def decode(name):
+    def ours(blocks):
+        return xl.decode(blocks, name, element_type="bf16")
+
+    return Case(text("bf16", MATRIX), ours, prepare=lambda a: xl.encode(a, name), passes=1.3)
+
+
 def import_jax():
     import jax
 
@@ -258,4 +271,11 @@ SWEEP = {
     for element_type in TYPES
     for size in SIZES
 }
-CASES = BOARD | SWEEP
+# One block type of each kind, for the gate. `block_types` measures them all.
+BLOCKS = {
+    **{f"encode {name}": encode(name, 2048) for name in ("q4_0", "q8_0", "mxfp4")},
+    **{f"encode {name}": encode(name, 256) for name in ("q3_k", "q4_k", "q6_k", "iq4_xs")},
+    "encode q4_k with importance": encode("q4_k", 256, is_weighted=True),
+    **{f"decode {name}": decode(name) for name in ("q5_0", "q4_k", "iq4_xs")},
+}
+CASES = BOARD | SWEEP | BLOCKS

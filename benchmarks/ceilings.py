@@ -49,6 +49,8 @@ CHECKS = [
     ("equal f32", "memcpy", 2.2),
     ("quantise bf16 to block fp8", "memcpy", 4),
     ("dequantise block fp8 to bf16", "memcpy", 4),
+    ("encode q4_k", "memcpy", 200),
+    ("decode q4_k", "memcpy", 3),
     ("start-up warm", "import", 4.5),
     ("start-up cold", "import", 25),
     ("reshard f32 rows to columns", "memcpy", 3.2),

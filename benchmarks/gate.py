@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from . import ceilings
-from .cases import BOARD, SWEEP
+from .cases import BLOCKS, BOARD, SWEEP
 from .contender import START_UPS
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +25,7 @@ ATTEMPTS = 4
 JOBS = [
     *(name for name in BOARD if "s32" not in name),
     *(name for name in SWEEP if name.endswith(("bf16 tiny", "cache")) and "f64" not in name),
+    *BLOCKS,
     *START_UPS,
 ]
 

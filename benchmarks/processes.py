@@ -22,10 +22,10 @@ class Run(NamedTuple):
     peak_bytes: int  # resident, with the pages of mapped files, as `time -v` reports
 
 
-def run_measured(command, environment=None):
+def run_measured(command, environment=None, **streams):
     """Needs Linux."""
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, env=environment) as process:
+    with subprocess.Popen(command, env=environment, **streams) as process:
         while process.poll() is None:
             for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
                 if line.startswith("VmHWM:"):

@@ -30,7 +30,7 @@ def row(name, seconds):
 @click.option("--chart", type=click.Path(), help="Also draw the measurements, into this SVG file.")
 def main(words, chart):
     """Measure the large cases and a few small ones, or all cases whose names have these WORDS."""
-    names = [name for name in CASES if all(word in name for word in words)]
+    names = [name for name in BOARD | SWEEP if all(word in name for word in words)]
     races = {name: measure.race(CASES[name]) for name in (names if words else [*BOARD, *SMALL])}
     print(tabulate(map(row, races, races.values()), HEADINGS, "github", disable_numparse=True))
     if chart:

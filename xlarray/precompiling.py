@@ -21,6 +21,8 @@ from xlarray.checkpoint.schemes import SCHEMES
 from xlarray.engine import threads
 from xlarray.errors import FileError
 from xlarray.kernels import compiler, driver, files
+from xlarray.kernels.codecs import encoding
+from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import cache
 from xlarray.kernels.machine import LEVELS, Level
 from xlarray.shape.element_types import primitive_type
@@ -48,9 +50,21 @@ def _start_rehearsal(level: Level) -> None:
     subprocess.run([sys.executable, "-P", "-m", __name__], env=os.environ | target, check=True)
 
 
+def _compile_codecs() -> None:
+    encoding.band_encoder()
+    for form in (primitive_type(name)._format for name in _TYPES):
+        encoding.loader(form)
+    for name, codec in CODECS.items():
+        if codec.plain:
+            encoding.encoder(name, False)
+        if codec.weighted:
+            encoding.encoder(name, True)
+
+
 def _rehearse(folder: Path) -> None:
     compiler.compile_only()
     driver.leader(), driver.helper(), files.run_writer()
+    _compile_codecs()
     source, target, coded = (folder / f"{name}.safetensors" for name in "abc")
     for own, dimensions in itertools.product(_TYPES, _DIMENSIONS):
         target.unlink(missing_ok=True)

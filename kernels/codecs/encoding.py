@@ -21,7 +21,6 @@ from xlarray.kernels.transpose import transpose_tile
 from xlarray.kernels.vectors import INT64, Builder, Value, Vector, counting, variable
 
 _LOADED = 32  # values of a row at a time; every record has a multiple of it
-_AHEAD_BYTES = 4096
 
 
 class Encoding(Program):
@@ -158,8 +157,8 @@ def band_encoder() -> Callable[..., int]:
     def work(job: Encoding, source: int, target: int, scratch: int, first: int, last: int) -> int:
         records, length, source_size = job.records, job.length, job.source_size
         pitch, target_pitch = records * source_size, records * job.target_size
-        # Single records follow one another, so a later band is fetched. Else the rows' next ones.
-        ahead = source_size * LANES + _AHEAD_BYTES if records == 1 else source_size + 4 * LINE
+        # Single records follow one another, so the next band is fetched. Else the rows' next ones.
+        ahead = source_size * LANES if records == 1 else source_size + 4 * LINE
         faults = 0
         for band in range(first, last):
             origin, destination = (

@@ -243,8 +243,8 @@ def test_refusals(options, message):
     assert os.listdir() == ["model"]
 
 
-@pytest.mark.parametrize("name", ["out.gguf", "out.npz", "out.pt"])
+@pytest.mark.parametrize("name", ["out.npz", "out.pt"])
 def test_the_name_of_another_format_does_not_become_a_folder(name):
-    with pytest.raises(xl.Error, match=r"it writes \.safetensors, \.npy and \.pb"):
+    with pytest.raises(xl.Error, match=r"it writes \.safetensors, \.npy, \.pb and \.gguf"):
         checkpoint.convert("model", name)
     assert os.listdir() == ["model"]

@@ -73,7 +73,7 @@ UNREAD = {
     "e.npy": (npy_bytes(np.array([Marker()])), "never unpickles"),
     "f.npz": (archive()[:-30], "may be cut short"),
     "g.safetensors": (b"\n<!DOCTYPE html>", "a web page"),
-    "h.safetensors": (b"GGUF\3\0\0\0\0", "GGUF"),
+    "h.safetensors": (b"GGUF\3\0\0\0\0", "it has 9 of 24 bytes"),
     "i.npy": (POINTER, "Git LFS pointer"),
     "j.bin": (b"\xef\xbb\xbf" + POINTER, "Git LFS pointer"),
     "k.npy": (npy_bytes(np.ones(3))[:-1], "cut short"),

@@ -106,8 +106,8 @@ class Mixing:
         if narrow:
             kinds = ", ".join(sorted({types[name] for name in narrow}))
             warn(
-                f"the rows of {len(narrow):,} tensors are not whole blocks of their type, "
-                f"so they become {kinds}"
+                f"in {len(narrow):,} of the tensors, rows are not whole blocks of the chosen type; "
+                f"they become {kinds}"
             )
         return types
 

@@ -1,0 +1,230 @@
+"""Quantising a GGUF: whole files against llama-quantize's, and digests that it has confirmed."""
+
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xlarray as xl
+from xlarray import checkpoint
+from xlarray.checkpoint.schemes.mixes import MIXES
+
+import llama_cpp
+from llama_cpp import digest, noise, read, write, write_model
+from support import assert_same, mutations
+
+pytestmark = [
+    pytest.mark.usefixtures("in_empty_folder"),
+    pytest.mark.filterwarnings("ignore:.*not whole blocks"),
+]
+
+MODELS = {
+    "dense": {"layers": 17},
+    "tied, without shared heads": {"tied": True, "heads": (8, 8)},
+    "4 experts": {"experts": 4},
+    "8 experts": {"experts": 8, "layers": 2},
+    "falcon": {"architecture": "falcon", "layers": 17},
+    "70B": {"layers": 80},
+    "narrow": {"width": 96, "layers": 4},
+}
+# Of a model's files in all mixes, without an importance matrix and with one.
+DIGESTS = {
+    "dense": "a449fd5ef0cad353",
+    "tied, without shared heads": "3428ccfc280de277",
+    "4 experts": "3e8f68f53d17456b",
+    "8 experts": "0ffd0b99c9a555a7",
+    "falcon": "93afb6c751e9f0fe",
+    "70B": "ce260afcb5536ddb",
+    "narrow": "757cc7f6406fa916",
+}
+
+
+def sums_for(path):
+    """By name: a row of sums for each expert, and how many tokens each has seen."""
+    found = {}
+    for seed, (name, tensor) in enumerate(read(path)[1].items()):
+        if name.startswith("blk."):
+            columns, _, experts, *_ = *map(int, tensor.shape), 1
+            counts = np.arange(7, 7 - experts, -1, dtype=np.float32)[:, None]
+            found[name] = noise(seed, experts, columns) ** 2, counts
+    return found
+
+
+def write_matrix(path, sums):
+    def prepare(writer):
+        writer.add_array("imatrix.datasets", ["text.txt"])
+        writer.add_uint32("imatrix.chunk_count", 3)
+        writer.add_uint32("imatrix.chunk_size", 64)
+
+    tensors = {f"{name}.in_sum2": pair[0] for name, pair in sums.items()}
+    return write(
+        path, tensors | {f"{name}.counts": pair[1] for name, pair in sums.items()}, prepare=prepare
+    )
+
+
+def write_older_matrix(path, sums, ending=struct.pack("<ii4s", 3, 4, b"text")):  # noqa: B008
+    entries = [
+        struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 3, rows.size) + rows.tobytes()
+        for name, (rows, _) in sums.items()
+    ]
+    Path(path).write_bytes(struct.pack("<i", len(sums)) + b"".join(entries) + ending)
+    return path
+
+
+def ours(mix, **options):
+    checkpoint.convert("in.gguf", "ours.gguf", quantize=mix, **options)
+    return Path("ours.gguf").read_bytes()
+
+
+def theirs(mix, *words, imatrix=None):
+    matrix = ("--imatrix", imatrix) if imatrix else ()
+    llama_cpp.run("quantize", *matrix, *words, "in.gguf", "theirs.gguf", mix, 1)
+    return Path("theirs.gguf").read_bytes()
+
+
+def in_all_mixes(model, quantize):
+    write_matrix("matrix", sums_for(write_model("in.gguf", **MODELS[model])))
+    weighted = [mix for mix in sorted(MIXES) if "q" in mix]
+    files = [quantize(mix) for mix in sorted(MIXES)]
+    return digest(*files, *(quantize(mix, imatrix="matrix") for mix in weighted))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_files_are_those_that_llama_quantize_confirmed(model):
+    assert in_all_mixes(model, ours) == DIGESTS[model]
+
+
+@llama_cpp.needed
+@pytest.mark.parametrize("model", MODELS)
+def test_llama_quantize_confirms_them(model):
+    assert in_all_mixes(model, theirs) == DIGESTS[model]
+
+
+@llama_cpp.needed
+def test_the_options_are_llama_quantizes():
+    sums = sums_for(write_model("in.gguf", experts=4))
+    assert ours("Q4_K", pure=True) == theirs("q4_k_m", "--pure")
+    types = {"blk.[01].attn_v.*": "Q8_0", "output.weight": "f16", "*exps*": "iq4_nl"}
+    words = "--tensor-type", r"blk\.[01]\.attn_v=q8_0", "--tensor-type", "exps=iq4_nl"
+    assert ours("q4_k_m", tensor_types=types) == theirs(
+        "q4_k_m", *words, "--output-tensor-type", "f16"
+    )
+    for matrix in write_older_matrix("older", sums), write_older_matrix("oldest", sums, b""):
+        assert ours("q3_k_m", imatrix=matrix) == theirs("q3_k_m", imatrix=matrix)
+    os.replace("theirs.gguf", "in.gguf")
+    assert ours("q4_k_s", dequantize=True) == theirs("q4_k_s", "--allow-requantize")
+
+
+def types_in(path):
+    return {name: tensor.tensor_type.name.lower() for name, tensor in read(path)[1].items()}
+
+
+def test_kept_tensors_go_before_chosen_types_and_those_before_the_mix():
+    write_model("in.gguf", layers=1)
+    ours(
+        "q5_k_m", pure=True, keep="*attn_q*", tensor_types={"*attn_[qk]*": "q8_0", "*attn*": "f32"}
+    )
+    types = types_in("ours.gguf")
+    found = [types[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_k", "attn_v", "ffn_down")]
+    assert (found, types["output.weight"]) == (["f16", "q8_0", "f32", "q5_k"], "q5_k")
+
+
+@pytest.mark.parametrize("save", [write_matrix, write_older_matrix])
+def test_each_expert_is_encoded_with_its_own_importance(save):
+    sums, name = sums_for(write_model("in.gguf", layers=1, experts=8)), "blk.0.ffn_down_exps.weight"
+    ours("q4_k_s", imatrix=save("matrix", sums))
+    source, (rows, counts) = read("in.gguf")[1][name].data, sums[name]
+    counts = counts if save is write_matrix else np.full(8, 3, np.float32)
+    for expert, found in enumerate(read("ours.gguf")[1][name].data):
+        importance = rows[expert] / counts[expert] if counts[expert] else np.ones(256, np.float32)
+        assert_same(found, xl.encode(source[expert], "q4_k", importance=importance))
+
+
+def test_a_dry_run_tells_each_type_and_the_size():
+    write_model("in.gguf", layers=1)
+    plan = checkpoint.convert("in.gguf", "ours.gguf", quantize="q4_k_m", dry_run=True)
+    assert os.listdir() == ["in.gguf"]
+    assert plan.byte_size == len(ours("q4_k_m"))
+    for name, kind in types_in("ours.gguf").items():
+        (action,) = (step.action for step in plan if step.name == name)
+        assert action == ("copy" if kind == "f16" else f"quantise to {kind}")
+
+
+def test_rows_that_fall_back_and_missing_importance_are_warned_of():
+    sums = sums_for(write_model("in.gguf", layers=1, width=48, heads=(2, 2)))
+    with pytest.warns(RuntimeWarning, match="in 8 of the tensors, .* become f16"):
+        ours("q4_k_m")
+    sums = sums_for(write_model("in.gguf", layers=1))
+    del sums["blk.0.attn_k.weight"]
+    with pytest.warns(RuntimeWarning, match="no weights for 'blk.0.attn_k.weight'"):
+        ours("q4_k_m", imatrix=write_matrix("matrix", sums))
+
+
+@pytest.mark.parametrize("mix", ["q4_k_m", "q8_0"])
+def test_what_is_quantised_already_needs_dequantize(mix):
+    checkpoint.convert(write_model("in.gguf", layers=1), "in.gguf", quantize="q4_k_m")
+    with pytest.raises(xl.Error, match=r"already.*--dequantize"):
+        ours(mix)
+    ours(mix, dequantize=True)
+    assert not checkpoint.diff("in.gguf", "ours.gguf", dequantize=True, atol=0.002)
+
+
+def matrix_with(sums):
+    return write_matrix("matrix", {"blk.0.attn_q.weight": (np.float32([sums]), np.float32([[1]]))})
+
+
+REFUSALS = {
+    "quantised to one of bf16 .* got 'fp8'": lambda: ours("fp8"),
+    "need a result that ends in .gguf": lambda: checkpoint.convert(
+        "in.gguf", "out", quantize="q4_0"
+    ),
+    "--pure need a result": lambda: checkpoint.convert("in.gguf", "out", imatrix="matrix"),
+    "--pure needs a type": lambda: ours(None, pure=True),
+    "a mix has a type for every tensor": lambda: ours("q4_0", element_type="f16"),
+    "plain types are f32 f16 bf16": lambda: ours(None, element_type="f8e5m2"),
+    "are for fp8": lambda: ours("q4_0", scale_format="ue8m0"),
+    "type is one of": lambda: ours("q4_0", tensor_types={"*": "iq1_s"}),
+    "matches only tensors whose type": lambda: ours("q4_0", tensor_types={"*norm*": "q8_0"}),
+    "no tensor matches": lambda: ours("q4_0", tensor_types={"attn_q": "q8_0"}),
+    "256 columns, but matrix has 3": lambda: ours("q4_0", imatrix=matrix_with([1, 2, 3])),
+    "matrix: .* got inf at index 1": lambda: ours("q4_0", imatrix=matrix_with([1, np.inf])),
+    "none of the tensors": lambda: ours("q4_0", imatrix=matrix_with([1]), exclude="*attn_q*"),
+    "it has no sums": lambda: ours("q4_0", imatrix="in.gguf"),
+    "not an importance matrix": lambda: ours("q4_0", imatrix=__file__),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_what_cannot_be_done_is_refused(cause):
+    write_model("in.gguf", layers=1)
+    with pytest.raises(xl.Error, match=cause):
+        REFUSALS[cause]()
+    assert set(os.listdir()) <= {"in.gguf", "matrix"}
+
+
+def test_a_nan_is_named_and_nothing_is_written():
+    x = noise(0, 3, 40, 256)
+    x[2, 33, 7] = np.nan
+    write("in.gguf", {"blk.0.ffn_up_exps.weight": x})
+    with pytest.raises(
+        xl.Error, match=r"ffn_up_exps.weight.*q4_k cannot hold the value nan at \[2, 33, 7\]"
+    ):
+        ours("q4_k_m")
+    assert os.listdir() == ["in.gguf"]
+
+
+@pytest.mark.parametrize("save", [write_matrix, write_older_matrix])
+def test_mutated_matrices_give_a_result_or_a_refusal(rng, save):
+    sums = sums_for(write("in.gguf", {"blk.0.ffn_up.weight": noise(0, 2, 32)}))
+    accepted = 0
+    for at, data in enumerate(
+        mutations(rng, Path(save("matrix", sums)).read_bytes(), bytes(range(256)), 400)
+    ):
+        Path(f"matrix{at}").write_bytes(data)
+        try:
+            accepted += bool(ours("q4_0", imatrix=f"matrix{at}", pure=True))
+        except xl.Error:
+            continue
+    assert 0 < accepted < 400

@@ -1,0 +1,330 @@
+"""From a model folder to a GGUF. llama.cpp's logits are compared with those of a NumPy model."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xlarray as xl
+from xlarray import checkpoint
+
+import llama_cpp
+from llama_cpp import noise, read
+from support import assert_same, dtype_of
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+WIDTH, HEAD, INNER, EXPERTS, TOKENS = 64, 32, 96, 4, 264
+CONFIG = {
+    "model_type": "llama", "hidden_size": WIDTH, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "head_dim": HEAD, "intermediate_size": INNER, "num_hidden_layers": 1, "vocab_size": TOKENS,
+    "max_position_embeddings": 256, "rope_theta": 500.0, "rms_norm_eps": 1e-5,
+}  # fmt: skip
+MOE = {
+    "model_type": "qwen3_moe", "num_experts": EXPERTS, "num_experts_per_tok": 2,
+    "moe_intermediate_size": INNER, "norm_topk_prob": True,
+}  # fmt: skip
+LLAMA_3 = {
+    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}  # fmt: skip
+# GPT-2's stand-ins for bytes.
+_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _SHOWN]
+BYTES = [chr(byte if byte in _SHOWN else 256 + _HIDDEN.index(byte)) for byte in range(256)]
+TOKENIZER = {
+    "added_tokens": [
+        {"id": 257, "content": "<s>", "special": True},
+        {"id": 258, "content": "<|end|>", "special": False},
+        {"id": 259, "content": "<think>", "special": False},
+    ],
+    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
+    "model": {
+        "type": "BPE",
+        "vocab": {t: n for n, t in enumerate([*BYTES, "ab"])},
+        "merges": [["a", "b"]],
+    },
+}
+LAYER = "model.layers.0."
+
+
+def weights_for(config):
+    shapes = {f"self_attn.{k}_proj.weight": (HEAD if k in "kv" else WIDTH, WIDTH) for k in "qkvo"}
+    shapes |= {f"{name}_layernorm.weight": (WIDTH,) for name in ("input", "post_attention")}
+    mlps = ["mlp"]
+    if config["model_type"] == "qwen3_moe":
+        mlps, shapes["mlp.gate.weight"] = (
+            [f"mlp.experts.{n}" for n in range(EXPERTS)],
+            (EXPERTS, WIDTH),
+        )
+    for mlp in mlps:
+        shapes |= {f"{mlp}.{name}_proj.weight": (INNER, WIDTH) for name in ("gate", "up")}
+        shapes[f"{mlp}.down_proj.weight"] = WIDTH, INNER
+    if config["model_type"].startswith("qwen3"):
+        shapes |= {f"self_attn.{k}_norm.weight": (HEAD,) for k in "qk"}
+    biased = (
+        "qkv" if config["model_type"] == "qwen2" else "qkvo" * bool(config.get("attention_bias"))
+    )
+    shapes |= {f"self_attn.{k}_proj.bias": shapes[f"self_attn.{k}_proj.weight"][:1] for k in biased}
+    shapes = {LAYER + name: shape for name, shape in shapes.items()} | {
+        "model.norm.weight": (WIDTH,)
+    }
+    shapes |= dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (TOKENS, WIDTH))
+    return {
+        name: (noise(seed, *shape) * 8 + ("norm" in name)).astype(dtype_of("bf16"))
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+
+
+def write_folder(config=None, tokenizer=None, options=None, change=lambda weights: None):
+    config = CONFIG | (config or {})
+    files = {"config": config, "tokenizer": TOKENIZER | (tokenizer or {})}
+    files["tokenizer_config"] = {"eos_token": "<|end|>"} | (options or {})
+    os.makedirs("model", exist_ok=True)
+    for name, fields in files.items():
+        Path(f"model/{name}.json").write_text(json.dumps(fields))
+    change(weights := weights_for(config))
+    xl.save("model/model.safetensors", weights)
+    return config, weights
+
+
+def converted(source="model", **options):
+    checkpoint.convert(source, "out.gguf", **options)
+    return read("out.gguf")
+
+
+def logits(config, weights, tokens):
+    """Of the last token, as transformers computes them."""
+    w = {name.removeprefix(LAYER): value.astype(np.float64) for name, value in weights.items()}
+
+    def norm(x, name):
+        scale = w.get(f"{name}.weight")
+        return x if scale is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
+
+    def softmax(x):
+        return np.exp(x - x.max()) / np.exp(x - x.max()).sum()
+
+    def mlp(x, name):
+        gate = linear(x, f"{name}.gate_proj")
+        return linear(
+            gate / (1 + np.exp(-gate)) * linear(x, f"{name}.up_proj"), f"{name}.down_proj"
+        )
+
+    rates, rope = 500.0 ** (-np.arange(0, HEAD, 2) / HEAD), config.get("rope_scaling", {})
+    kept = np.clip((32 * rates / (2 * np.pi) - 1) / 3, 0, 1) if rope == LLAMA_3 else 0
+    angles = np.outer(range(len(tokens)), rates * (kept + (1 - kept) / rope.get("factor", 1)))
+
+    def rotated(x, name):
+        x = norm(x.reshape(len(tokens), -1, HEAD), name).swapaxes(0, 1)
+        return (x[..., : HEAD // 2] + 1j * x[..., HEAD // 2 :]) * np.exp(1j * angles)
+
+    x = w["model.embed_tokens.weight"][tokens]
+    q, k, v = (linear(norm(x, "input_layernorm"), f"self_attn.{name}_proj") for name in "qkv")
+    scores = (
+        rotated(q, "self_attn.q_norm")[:, -1] @ rotated(k, "self_attn.k_norm")[0].conj().T
+    ).real
+    x = x[-1] + linear(
+        np.concatenate([softmax(row / HEAD**0.5) @ v for row in scores]), "self_attn.o_proj"
+    )
+    h = norm(x, "post_attention_layernorm")
+    if "mlp.gate.weight" not in w:
+        return linear(norm(x + mlp(h, "mlp"), "model.norm"), "lm_head")
+    best = np.argsort(votes := linear(h, "mlp.gate"))[-2:]
+    x += softmax(votes[best]) @ [mlp(h, f"mlp.experts.{expert}") for expert in best]
+    return linear(norm(x, "model.norm"), "lm_head")
+
+
+@llama_cpp.needed
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attention_bias": True},
+        {"rope_scaling": LLAMA_3},
+        {"model_type": "mistral", "rope_scaling": {"type": "linear", "factor": 4}},
+        {"model_type": "qwen2"},
+        {"model_type": "qwen3"},
+        MOE,
+    ],
+    ids=["llama", "llama 3", "mistral", "qwen2", "qwen3", "qwen3_moe"],
+)
+def test_llama_cpp_computes_the_same_logits(changes):
+    config, weights = write_folder(changes)
+    converted(element_type="f32")
+    words = "-p", "a tab, and é<think> on", "-c", 256, "--save-logits", "--logits-output-dir", "."
+    llama_cpp.run("debug", "-m", "out.gguf", *words)
+    tokens = np.fromfile("llamacpp-out-tokens.bin", np.int32)
+    assert tokens.tolist() == [*b"a t", 256, *", and é".encode(), 259, *b" on"]
+    expected = logits(config, weights, tokens)
+    error = np.fromfile("llamacpp-out.bin", np.float32) - expected
+    assert np.linalg.norm(error) < 0.005 * np.linalg.norm(expected)
+
+
+def test_rows_are_reordered_and_only_matrices_keep_their_type():
+    _, weights = write_folder({"attention_bias": True})
+    fields, tensors = converted()
+    assert (fields["llama.attention.head_count_kv"], fields["general.file_type"]) == (1, 32)
+    types = [tensors[f"blk.0.{name}"].tensor_type.name for name in ("attn_q.weight", "attn_q.bias")]
+    assert types == ["BF16", "F32"]
+    for name in "q_proj.weight", "k_proj.weight", "q_proj.bias":
+        x = weights[f"{LAYER}self_attn.{name}"]
+        expected = x.reshape(-1, 2, HEAD // 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
+        found = np.asarray(xl.load("out.gguf")[f"blk.0.attn_{name.replace('_proj', '')}"])
+        assert_same(found.astype(x.dtype), expected)
+
+
+def stack(weights):
+    def taken(name):
+        return np.stack(
+            [weights.pop(f"{LAYER}mlp.experts.{n}.{name}_proj.weight") for n in range(EXPERTS)]
+        )
+
+    weights[f"{LAYER}mlp.experts.gate_up_proj"] = np.concatenate([taken("gate"), taken("up")], 1)
+    weights[f"{LAYER}mlp.experts.down_proj"] = taken("down")
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("changes", [{}, MOE], ids=["llama", "experts"])
+def test_one_pass_from_any_source_gives_the_file_of_two_steps(changes, monkeypatch):
+    monkeypatch.setattr("xlarray.checkpoint.jobs.BLOCK_BYTES", 3000)
+    write_folder(changes)
+    converted(element_type="f32")
+    checkpoint.convert("out.gguf", "expected.gguf", quantize="q5_0", pure=True)
+    checkpoint.split("model", "ranks", ways=3, rules={"*mlp*proj*": 1})
+    write_folder(changes, change=stack if changes else lambda weights: None)
+    for source in "model", "ranks", "model/model.safetensors":
+        converted(source, quantize="q5_0", pure=True)
+        assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
+
+
+def test_fp8_needs_dequantize_and_is_rounded_once():
+    write_folder()
+    checkpoint.convert("model", "fp8", quantize="fp8")
+    with pytest.raises(xl.Error, match="add --dequantize"):
+        converted("fp8", quantize="q8_0")
+    checkpoint.convert("fp8", "exact", dequantize=True, element_type="f32")
+    checkpoint.convert("exact", "expected.gguf", quantize="q8_0")
+    converted("fp8", quantize="q8_0", dequantize=True)
+    assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
+
+
+def test_a_tied_head_is_left_out_and_globs_match_the_sources_names():
+    write_folder(
+        {"tie_word_embeddings": True}, change=lambda weights: weights.pop("lm_head.weight")
+    )
+    plan = checkpoint.convert(
+        "model", "out.gguf", quantize="q8_0", tensor_types={"*v_proj*": "q4_0"}
+    )
+    assert "output.weight" not in read("out.gguf")[1]
+    actions = {step.name: step.action for step in plan}
+    assert (
+        actions[f"{LAYER}self_attn.v_proj.weight"]
+        == "write as blk.0.attn_v.weight, quantise to q4_0"
+    )
+
+
+def test_the_tokenizer():
+    template = [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]
+    chats = [{"name": "default", "template": "a"}, {"name": "tool use", "template": "b"}]
+    more = {"260": {"content": "<pad>", "special": True}}
+    write_folder(
+        tokenizer={"post_processor": {"type": "TemplateProcessing", "single": template}},
+        options={
+            "chat_template": chats,
+            "added_tokens_decoder": more,
+            "pad_token": {"content": "<pad>"},
+        },
+    )
+    fields = {
+        key.removeprefix("tokenizer.").removeprefix("ggml."): value
+        for key, value in converted()[0].items()
+    }
+    assert fields["tokens"][256:262] == ["ab", "<s>", "<|end|>", "<think>", "<pad>", "[PAD261]"]
+    assert (fields["token_type"][256:262], fields["merges"]) == ([1, 3, 3, 4, 3, 5], ["a b"])
+    assert [fields[f"{role}_token_id"] for role in ("bos", "eos", "padding")] == [257, 258, 260]
+    assert (fields["pre"], fields["add_bos_token"], fields["add_eos_token"]) == (
+        "gpt-2",
+        True,
+        False,
+    )
+    assert (fields["chat_template"], fields["chat_template.tool_use"]) == ("a", "b")
+    Path("model/chat_template.jinja").write_bytes(b"\xef\xbb\xbfc\r\nd")
+    assert converted()[0]["tokenizer.chat_template"] == "c\nd"
+
+
+ADVICE = ".*convert_hf_to_gguf.py"
+REFUSALS = {
+    f"model_type is 'gemma'{ADVICE}": {"config": {"model_type": "gemma"}},
+    f"hidden_act is 'gelu'{ADVICE}": {"config": {"hidden_act": "gelu"}},
+    "norm_topk_prob is False": {"config": MOE | {"norm_topk_prob": False}},
+    "sliding_window is 16": {"config": {"model_type": "mistral", "sliding_window": 16}},
+    "sliding_window is 9": {
+        "config": {"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": True}
+    },
+    "rope_type 'dynamic'": {"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}},
+    "rope's setting 'beta_fast'": {
+        "config": {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8}}
+    },
+    "architectures": {"config": {"architectures": ["LlamaForSequenceClassification"]}},
+    "no place .*q_proj.bias": {"config": {"model_type": "qwen3", "attention_bias": True}},
+    "num_hidden_layers .* got '1'": {"config": {"num_hidden_layers": "1"}},
+    "needs a tensor 'model.layers.1": {"config": {"num_hidden_layers": 2}},
+    "needs a tensor 'lm_head.weight'": {"change": lambda weights: weights.pop("lm_head.weight")},
+    r"asks for floats of the dimensions \[64, 64\]": {"config": {"num_key_value_heads": 2}},
+    f"only byte-level BPE tokenizers{ADVICE}": {"tokenizer": {"model": {"type": "Unigram"}}},
+    "none of the rules": {
+        "tokenizer": {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}
+    },
+    "cuts words by none": {"tokenizer": {"model": TOKENIZER["model"] | {"ignore_merges": True}}},
+    "changes text": {"tokenizer": {"normalizer": {"type": "Lowercase"}}},
+    "post-processor": {"tokenizer": {"post_processor": {"type": "RobertaProcessing"}}},
+    "has the id 264": {"tokenizer": {"added_tokens": [{"id": TOKENS, "content": "x"}]}},
+    "match the token 'xy'": {
+        "tokenizer": {"added_tokens": [{"id": 260, "content": "xy", "rstrip": True}]}
+    },
+    "names an eos token": {"options": {"eos_token": None}},
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_what_llama_cpp_would_run_differently_is_refused(cause):
+    write_folder(**REFUSALS[cause])
+    with pytest.raises(xl.Error, match=cause):
+        converted()
+    assert os.listdir() == ["model"]
+
+
+@pytest.mark.parametrize("name", ["config", "tokenizer", "tokenizer_config"])
+def test_any_value_in_the_json_gives_a_result_or_a_refusal(name):
+    def variants(value):
+        yield from (None, -1, 2**70, 1e400, "text", [], [[]], {}, {"type": []}, True)
+        keys = (
+            value
+            if isinstance(value, dict)
+            else range(len(value))
+            if isinstance(value, list)
+            else ()
+        )
+        for key in list(keys)[:16]:
+            for own in variants(value[key]):
+                (changed := value.copy())[key] = own
+                yield changed
+
+    options = {
+        "chat_template": [{"name": "a", "template": "b"}],
+        "added_tokens_decoder": {"260": {"content": "x1"}},
+    }
+    write_folder({"rope_scaling": LLAMA_3, "bos_token_id": [1]}, options=options)
+    path, refused = Path(f"model/{name}.json"), 0
+    for variant in variants(json.loads(path.read_text())):
+        path.unlink()
+        path.write_text(json.dumps(variant))
+        try:
+            checkpoint.convert("model", "out.gguf", dry_run=True)
+        except xl.Error:
+            refused += 1
+    assert refused > 20
