@@ -19,9 +19,10 @@ from xlarray import checkpoint
 from xlarray.checkpoint.commands.save import save
 from xlarray.checkpoint.schemes import SCHEMES
 from xlarray.engine import threads
+from xlarray.engine.coding import ENCODED
 from xlarray.errors import FileError
 from xlarray.kernels import compiler, driver, files
-from xlarray.kernels.codecs import encoding
+from xlarray.kernels.codecs import decoding, encoding
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import cache
 from xlarray.kernels.machine import LEVELS, Level
@@ -54,6 +55,8 @@ def _compile_codecs() -> None:
     encoding.band_encoder()
     for form in (primitive_type(name)._format for name in _TYPES):
         encoding.loader(form)
+        for name in ENCODED:
+            decoding.decoder(name, form, False, False)
     for name, codec in CODECS.items():
         if codec.plain:
             encoding.encoder(name, False)

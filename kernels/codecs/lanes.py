@@ -201,8 +201,7 @@ class Array:
         self.builder.store(new.value, pointer(self.builder, self._at(index), _FLOATS), align=4)
 
     def indices(self) -> Iterator[Value]:
-        with counting(self.builder, INT64(self.length)) as index:
-            yield index
+        return each_index(self.builder, self.length)
 
     def part(self, index: Index, length: int) -> Array:
         """One of the parts of this length that it is cut into."""
@@ -222,6 +221,11 @@ class Array:
         step = length * (FLOAT32.size if self.is_shared else LANE_BYTES)
         index = INT64(index) if isinstance(index, int) else index
         return self.builder.add(self.address, self.builder.mul(index, INT64(step)))
+
+
+def each_index(builder: Builder, count: int) -> Iterator[Value]:
+    with counting(builder, INT64(count)) as index:
+        yield index
 
 
 def each_of(builder: Builder, numbers: Sequence[float]) -> Iterator[Floats]:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from xlarray.kernels.codecs import searches
 from xlarray.kernels.codecs.codec import Block
-from xlarray.kernels.codecs.lanes import Array, Floats, where
+from xlarray.kernels.codecs.lanes import Array, Floats, each_index, where
 from xlarray.kernels.codecs.searches import NEGLIGIBLE, Group, Search, largest, peak
 
 # How much the error of each value counts.
@@ -29,7 +29,7 @@ def squares(block: Block) -> Array:
 def magnitudes_and_spread(block: Block) -> Array:
     """Each magnitude, plus the root mean square of its group."""
     weights, length = block.new_array(block.codec.length), block.codec.length // block.codec.groups
-    for group in Array(block.builder, None, block.codec.groups).indices():
+    for group in each_index(block.builder, block.codec.groups):
         values, own = block.values.part(group, length), weights.part(group, length)
         spread = _mean_square(values).sqrt()
         for i in values.indices():
@@ -163,42 +163,45 @@ class Grouped:
 
     def __call__(self, block: Block) -> None:
         codec, count = block.codec, block.codec.groups
-        length, has_minima = codec.length // count, codec.count("scales") > count
         whole = Group(block.values, self.weights(block), block.new_array(codec.length))
-        # The groups' scales, and after them their negated minima.
+        # The field "scales": those of the groups and then, if there are any, their negated minima.
         fitted, stored = (block.new_array(codec.count("scales")) for _ in range(2))
         totals = block.new_array(count)
-        for index in totals.indices():
-            group = whole.part(index, length)
-            fitted[index], minimum = self.search(group, codec.codes)
-            if minimum is not None:
-                fitted.part(1, count)[index] = -minimum
-            if self.rescaling is by_search:
-                totals[index] = group.weights.sum(group.weights.__getitem__)
+        scales = Group(fitted.part(0, count), totals, stored.part(0, count))
+        minima = Group(fitted.part(1, count), totals, stored.part(1, count))
+        self._fit_groups(whole, codec.codes, scales, minima)
 
-        scales, minima = (
-            Group(fitted.part(at, count), totals, stored.part(at, count)) for at in (0, 1)
-        )
-        exact = self.rescaling(scales, codec.scales)
         is_cleared = abs(peak(scales.values)) < NEGLIGIBLE
 
         def kept(number: Floats) -> Floats:
             return where(is_cleared, 0, number) if self.clears_negligible else number
 
-        d = block.put_half("d", kept(exact))
-        if has_minima:
+        exact = self.rescaling(scales, codec.scales)
+        d, d_min = block.put_half("d", kept(exact)), None
+        if codec.count("min"):
             d_min = block.put_half("min", self.rescaling(minima, codec.scales))
         if self.overflow:
             self.overflow(stored, codec.scales)
+
         for index in totals.indices():
-            group = whole.part(index, length)
+            group = whole.part(index, codec.length // count)
             if codec.levels:
-                _round_to_levels(group, codec.levels, exact * stored[index])
+                _round_to_levels(group, codec.levels, exact * scales.codes[index])
             else:
-                offset = d_min * minima.codes[index] if has_minima else None
-                _round_again(group, codec.codes, d * stored[index], offset)
+                offset = None if d_min is None else d_min * minima.codes[index]
+                _round_again(group, codec.codes, d * scales.codes[index], offset)
         block.put("scales", stored, lambda code: kept(code + codec.scale_zero).integers & 0xFF)
         block.put("codes", whole.codes, lambda code: kept(code + codec.zero).integers)
+
+    def _fit_groups(self, whole: Group, codes: range, scales: Group, minima: Group) -> None:
+        """A group's scale then counts as much as all of its values."""
+        for index in scales.values.indices():
+            group = whole.part(index, whole.values.length // scales.values.length)
+            scales.values[index], minimum = self.search(group, codes)
+            if minimum is not None:
+                minima.values[index] = -minimum
+            if self.rescaling is by_search:
+                scales.weights[index] = group.weights.sum(group.weights.__getitem__)
 
 
 def _round_again(group: Group, codes: range, scale: Floats, offset: Floats | None) -> None:

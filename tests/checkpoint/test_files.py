@@ -18,7 +18,7 @@ import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
 from xlarray.checkpoint.formats.files import lay_out
-from xlarray.checkpoint.output.files import OutputFile
+from xlarray.checkpoint.output.files import OutputFile, _write_natively
 from xlarray.checkpoint.storage import atomic
 from xlarray.engine.buffers import Buffer
 from xlarray.shape.boxes import Box
@@ -98,6 +98,12 @@ def test_packed_floats_whose_rows_start_anywhere_in_a_byte(rng, path, monkeypatc
             expected = stored_bytes(x, xl.load(path)["w"].shape.layout)
             assert found == {"dtype": dtype, "shape": list(dimensions), "data": expected}
             assert_same(xl.load(path)["w"], x)
+
+
+def test_the_kernel_writes_every_run(tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        assert _write_natively(file.fileno(), np.array([4, 0]), np.uint8([[1, 2], [3, 4]])) == 2
+    assert (tmp_path / "file").read_bytes() == bytes([3, 4, 0, 0, 1, 2])
 
 
 def test_a_write_that_fails_among_many_runs_says_why(tmp_path):

@@ -13,7 +13,7 @@ from xlarray import checkpoint
 
 from llama_cpp import kind, noise, read, write
 from servers import serving
-from support import assert_same, dtype_of, survives_mutations
+from support import assert_same, survives_mutations
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -104,8 +104,8 @@ def test_dequantising_to_safetensors_and_to_gguf():
         0,
     )
     checkpoint.convert("in.gguf", "out.gguf", dequantize=True)
-    assert read("out.gguf")[0]["general.file_type"] == gguf.LlamaFileType.MOSTLY_BF16
-    assert_same(xl.load("out.gguf")["q4_k"], values(stored())["q4_k"].astype(dtype_of("bf16")))
+    assert read("out.gguf")[0]["general.file_type"] == gguf.LlamaFileType.ALL_F32
+    assert_same(read("out.gguf")[1]["q4_k"].data, values(stored())["q4_k"])  # it is no weight
 
 
 def test_devices_read_boxes_that_cut_records():
@@ -117,10 +117,12 @@ def test_devices_read_boxes_that_cut_records():
 
 
 REFUSALS = {
-    "only a GGUF holds; `convert --dequantize`": lambda: checkpoint.convert("in.gguf", "out"),
+    "only a GGUF holds; `convert --dequantize`": lambda: checkpoint.convert(
+        "in.gguf", "out.safetensors"
+    ),
     "only a GGUF holds": lambda: checkpoint.split("in.gguf", "out", ways=2, rules={"q4_k": 0}),
     r"quantised \(it is iq2_xxs\)": lambda: checkpoint.convert(
-        "in.gguf", "out", element_type="f16"
+        "in.gguf", "out/", element_type="f16"
     ),
     "cannot be transposed": lambda: checkpoint.convert("in.gguf", "out.gguf", transpose="iq2*"),
     "only `convert` writes one": lambda: xl.save("out.gguf", xl.load("in.gguf")),
@@ -128,6 +130,7 @@ REFUSALS = {
     "names of up to 63 bytes": lambda: checkpoint.convert(
         "in.gguf", "out.gguf", rename={"s8": "x" * 64}
     ),
+    "llama-gguf-split": lambda: checkpoint.convert("in.gguf", "out.gguf", max_size=9),
     "would both give": lambda: checkpoint.convert("in.gguf", "out.gguf", rename={"s8": "s64"}),
 }
 
@@ -152,6 +155,20 @@ def test_any_part_opens_the_whole_model():
     checkpoint.convert(parts[2], "joined.gguf")
     checkpoint.convert("whole.gguf", "copied.gguf")
     assert Path("joined.gguf").read_bytes() == Path("copied.gguf").read_bytes()
+
+
+def test_no_part_is_replaced():
+    parts = write_parts()
+    with pytest.raises(xl.Error, match="one of several files that are read"):
+        checkpoint.convert(parts[0], parts[1])
+    assert not checkpoint.diff(parts[0], "whole.gguf")
+
+
+def test_a_gguf_without_a_suffix_stays_one():
+    write("blob", {"blk.0.attn_q.weight": X[0]}, prepare=every_type)
+    checkpoint.convert("blob", "blob", element_type="f16")
+    fields, tensors = read("blob")
+    assert (fields["a.int8"], tensors["blk.0.attn_q.weight"].data.dtype) == (100, np.float16)
 
 
 def test_parts_behind_a_url():

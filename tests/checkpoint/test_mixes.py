@@ -121,10 +121,10 @@ def types_in(path):
     return {name: tensor.tensor_type.name.lower() for name, tensor in read(path)[1].items()}
 
 
-def test_kept_tensors_go_before_chosen_types_and_those_before_the_mix():
+def test_chosen_types_go_before_kept_tensors_and_those_before_the_mix():
     write_model("in.gguf", layers=1)
     ours(
-        "q5_k_m", pure=True, keep="*attn_q*", tensor_types={"*attn_[qk]*": "q8_0", "*attn*": "f32"}
+        "q5_k_m", pure=True, keep="*attn*", tensor_types={"*attn_k*": "q8_0", "*attn_[kv]*": "f32"}
     )
     types = types_in("ours.gguf")
     found = [types[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_k", "attn_v", "ffn_down")]
@@ -171,6 +171,42 @@ def test_what_is_quantised_already_needs_dequantize(mix):
     assert not checkpoint.diff("in.gguf", "ours.gguf", dequantize=True, atol=0.002)
 
 
+def test_each_dequantised_tensor_is_rounded_once_to_its_own_type():
+    checkpoint.convert(write_model("in.gguf", layers=1), "in.gguf", quantize="q5_0")
+    q, k, v, up = (f"blk.0.{name}.weight" for name in ("attn_q", "attn_k", "attn_v", "ffn_up"))
+    ours(None, dequantize=True, keep=q, tensor_types={k: "f32", v: "q8_0"})
+    (fields, found), exact = read("ours.gguf"), xl.load("in.gguf")
+    assert_same(found[q].data, read("in.gguf")[1][q].data)
+    assert_same(found[k].data, exact[k])
+    assert_same(found[v].data, xl.encode(exact[v], "q8_0"))
+    assert (found[up].data.tobytes(), fields["general.file_type"]) == (
+        exact[up].convert("bf16").data,
+        32,
+    )
+
+
+def test_one_tensor_of_a_quantised_file_changes_as_the_refusal_advises():
+    checkpoint.convert(write_model("in.gguf", layers=1), "in.gguf", quantize="q5_0")
+    with pytest.raises(xl.Error, match=r"--dequantize --keep '\*' does it"):
+        ours(None, tensor_types={"output.weight": "q4_0"})
+    ours(None, tensor_types={"output.weight": "q4_0"}, dequantize=True, keep="*")
+    assert types_in("ours.gguf") == types_in("in.gguf") | {"output.weight": "q4_0"}
+
+
+def test_chosen_types_alone_give_the_file_its_type():
+    write_model("in.gguf", layers=1)
+    ours(None, tensor_types={"*": "q4_0"})
+    fields = read("ours.gguf")[0]
+    assert (fields["general.file_type"], fields["general.quantization_version"]) == (2, 2)
+
+
+def test_a_transposed_matrix_is_encoded_in_parts_of_rows(monkeypatch):
+    monkeypatch.setattr("xlarray.checkpoint.jobs.BLOCK_BYTES", 700)
+    write("in.gguf", {"a.weight": (x := noise(0, 192, 40))})
+    ours("q5_1", transpose="*")
+    assert_same(read("ours.gguf")[1]["a.weight"].data, xl.encode(x.T, "q5_1"))
+
+
 def matrix_with(sums):
     return write_matrix("matrix", {"blk.0.attn_q.weight": (np.float32([sums]), np.float32([[1]]))})
 
@@ -178,9 +214,9 @@ def matrix_with(sums):
 REFUSALS = {
     "quantised to one of bf16 .* got 'fp8'": lambda: ours("fp8"),
     "need a result that ends in .gguf": lambda: checkpoint.convert(
-        "in.gguf", "out", quantize="q4_0"
+        "in.gguf", "out/", quantize="q4_0"
     ),
-    "--pure need a result": lambda: checkpoint.convert("in.gguf", "out", imatrix="matrix"),
+    "--pure need a result": lambda: checkpoint.convert("in.gguf", "out/", imatrix="matrix"),
     "--pure needs a type": lambda: ours(None, pure=True),
     "a mix has a type for every tensor": lambda: ours("q4_0", element_type="f16"),
     "plain types are f32 f16 bf16": lambda: ours(None, element_type="f8e5m2"),
@@ -191,6 +227,9 @@ REFUSALS = {
     "256 columns, but matrix has 3": lambda: ours("q4_0", imatrix=matrix_with([1, 2, 3])),
     "matrix: .* got inf at index 1": lambda: ours("q4_0", imatrix=matrix_with([1, np.inf])),
     "none of the tensors": lambda: ours("q4_0", imatrix=matrix_with([1]), exclude="*attn_q*"),
+    "one of several files": lambda: checkpoint.convert(
+        "in.gguf", "matrix", quantize="q4_0", imatrix=write_matrix("matrix", sums_for("in.gguf"))
+    ),
     "it has no sums": lambda: ours("q4_0", imatrix="in.gguf"),
     "not an importance matrix": lambda: ours("q4_0", imatrix=__file__),
 }

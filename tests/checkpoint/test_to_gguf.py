@@ -256,6 +256,26 @@ def test_the_tokenizer():
     assert converted()[0]["tokenizer.chat_template"] == "c\nd"
 
 
+def test_the_options_decide_on_bos_and_other_files_fill_in():
+    write_folder({"eos_token_id": 5}, options={"add_bos_token": True, "bos_token": "<s>"})
+    Path("model/special_tokens_map.json").write_text(json.dumps({"unk_token": "<think>"}))
+    Path("model/generation_config.json").write_text(json.dumps({"temperature": 1, "top_k": 20}))
+    with pytest.warns(RuntimeWarning, match="disagree on add_bos_token"):
+        fields = converted()[0]
+    keys = "add_bos_token", "bos_token_id", "eos_token_id", "unknown_token_id"
+    assert [fields[f"tokenizer.ggml.{key}"] for key in keys] == [True, 257, 258, 259]
+    assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (1.0, 20)
+
+
+def test_a_tied_model_may_have_only_its_head():
+    def drop(weights):
+        del weights["model.embed_tokens.weight"]
+
+    _, weights = write_folder({"tie_word_embeddings": True}, change=drop)
+    assert "output.weight" not in converted()[1]
+    assert_same(xl.load("out.gguf")["token_embd.weight"], weights["lm_head.weight"])
+
+
 ADVICE = ".*convert_hf_to_gguf.py"
 REFUSALS = {
     f"model_type is 'gemma'{ADVICE}": {"config": {"model_type": "gemma"}},

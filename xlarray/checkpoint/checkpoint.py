@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xlarray.checkpoint.jobs import check_unchanged
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import File, Location
-from xlarray.checkpoint.storage.json_files import read_json
+from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
@@ -67,8 +67,11 @@ class Origin:
     @functools.cached_property
     def nearest_config(self) -> Mapping[str, Any]:
         """That or, for a file on its own, the one beside it, which may be another model's."""
-        path = (self.location if self.is_folder else self.location.parent) / CONFIG
-        return read_json(path.open()) if path.exists() else {}
+        return read_optional(self.nearest_folder / CONFIG)
+
+    @property
+    def nearest_folder(self) -> Location:
+        return self.location if self.is_folder else self.location.parent
 
     def refuse_pipeline(self, participle: str) -> None:
         if self.is_pipeline:

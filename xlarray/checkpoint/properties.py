@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,17 +48,16 @@ class Property(NamedTuple):
         kind = kinds.get(type(value), GGUFValueType.UINT32)
         return cls(kind, None, np.array(value, NUMBERS[kind]).tobytes())
 
-    @property
-    def items(self) -> Sequence[Any]:
+    def items(self) -> Iterator[Any]:
         """Its values; one, unless it is an array."""
         if self.kind in NUMBERS:
-            return list(np.frombuffer(self.data, NUMBERS[self.kind]))
-        texts, end = [], 0
+            yield from np.frombuffer(self.data, NUMBERS[self.kind])
+            return
+        end = 0
         while end < len(self.data):
             start = end + LENGTH.size
             end = start + LENGTH.unpack_from(self.data, end)[0]
-            texts.append(self.data[start:end].decode(errors="replace"))
-        return texts
+            yield self.data[start:end].decode(errors="replace")
 
     @property
     def integer(self) -> int | None:
@@ -70,17 +69,14 @@ class Property(NamedTuple):
     def __str__(self) -> str:
         if self.length is not None and self.length > _SHOWN_ITEMS:
             return f"[{self.length:,} x {self.kind.name.lower()}]"
-        if self.length is None:
-            return (
-                str(self.items[0])
-                if self.kind is not GGUFValueType.BOOL
-                else json.dumps(bool(self.items[0]))
-            )
-        is_text = self.kind is GGUFValueType.STRING
-        shown = (
-            json.dumps(item, ensure_ascii=False) if is_text else str(item) for item in self.items
-        )
-        return f"[{', '.join(shown)}]"
+        if self.length is None and self.kind is GGUFValueType.STRING:
+            return str(next(self.items()))
+        shown = ", ".join(map(_as_json, self.items()))
+        return shown if self.length is None else f"[{shown}]"
+
+
+def _as_json(item: Any) -> str:
+    return json.dumps(item, ensure_ascii=False) if isinstance(item, str) else str(item).lower()
 
 
 def string_bytes(text: str) -> bytes:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from xlarray.engine.blocks import Source, read_box, row_major_order
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.copies import Copy, is_large
+from xlarray.engine.copies import Copy
 from xlarray.engine.driving import drive, most_threads
 from xlarray.engine.grids import block_grid
 from xlarray.engine.scaling import working_format
@@ -20,8 +20,8 @@ from xlarray.errors import InvalidValueError
 from xlarray.kernels.codecs import decoding, encoding
 from xlarray.kernels.codecs.lanes import LANES
 from xlarray.kernels.codecs.table import CODECS
-from xlarray.kernels.formats import FLOAT32, Format
-from xlarray.kernels.program import LINE, Program
+from xlarray.kernels.formats import FLOAT32, FLOAT64, Format
+from xlarray.kernels.program import Program
 from xlarray.shape.block_types import BlockType
 from xlarray.shape.boxes import Box
 
@@ -50,9 +50,11 @@ _RARE_ELEMENTS = 256 << 10  # at a time
 class Fault(NamedTuple):
     at: tuple[int, ...]
     value: float
+    is_weighted: bool = False
 
     def error(self, name: str) -> InvalidValueError:
-        reason = "its scale would overflow f16" if math.isfinite(self.value) else "it is not finite"
+        reason = "it, or its importance, is too large" if self.is_weighted else "it is too large"
+        reason = reason if math.isfinite(self.value) else "it is not finite"
         return InvalidValueError(
             f"{name} cannot hold the value {self.value:g} at {list(self.at)}: {reason}"
         )
@@ -100,16 +102,16 @@ def encode(
         place = target.address + dense.sliced(box).offset // codec.length * codec.size
         most = most_threads(program.blocks, box.size * _SEARCH_BYTES)
         if drive(program, values.address, place, most, (values, target, importance)):
-            return _find_fault(view, buffer, box)
+            return _find_fault(view, buffer, box)._replace(is_weighted=importance is not None)
     return None
 
 
 def _find_fault(view: View, buffer: Buffer, box: Box) -> Fault:
     """The box's first element that is not finite, or else its largest."""
     order, found = row_major_order(len(box.start)), Fault(box.start, 0)
-    grid = block_grid(View.dense(FLOAT32, box.dimensions, order), order, _COPIED_ELEMENTS)
+    grid = block_grid(View.dense(FLOAT64, box.dimensions, order), order, _COPIED_ELEMENTS)
     for part in (grid.box(index).moved_by(box.start) for index in range(len(grid))):
-        values = np.asarray(read_box(Source(view, buffer, FLOAT32), part)).view(np.float32)
+        values = np.asarray(read_box(Source(view, buffer, FLOAT64), part)).view(np.float64)
         at = int(np.nan_to_num(np.abs(values), nan=np.inf, posinf=np.inf).argmax())
         if not abs(values[at]) <= abs(found.value):
             index = np.add(np.unravel_index(at, part.dimensions), part.start)
@@ -119,10 +121,18 @@ def _find_fault(view: View, buffer: Buffer, box: Box) -> Fault:
     return found
 
 
-def decode(name: str, records: Buffer, form: Format, saturate: bool, target: Buffer) -> None:
+def decode(
+    name: str,
+    records: Buffer,
+    form: Format,
+    target: Buffer,
+    *,
+    saturate: bool = False,
+    streams: bool = False,
+) -> None:
+    """With `streams`, the result bypasses the cache, and must start on a line."""
     if name not in CODECS:
         return _decode_rare(block_type(name), records, form, saturate, target)
-    streams = is_large(target.size) and target.address % LINE == 0
     worker = decoding.decoder(name, form, saturate, streams).address
     program = Program(worker=worker, blocks=records.size // CODECS[name].size)
     most = most_threads(program.blocks, records.size + target.size)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from xlarray.engine import coding
 from xlarray.engine.blocks import Source, read_box
+from xlarray.engine.copies import is_large
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT32
 from xlarray.literal.literal import Literal, unwrap, wrap
@@ -54,7 +55,8 @@ def decode(blocks: Any, block_type: str, *, element_type: TypeLike = "f32") -> L
         records = read_box(
             Source(source.view, source.buffer, source.view.format), Box.whole(source.sizes)
         )
-        coding.decode(kind.name, records, wanted._format, False, result.buffer)
+        streams = is_large(result.buffer.size)
+        coding.decode(kind.name, records, wanted._format, result.buffer, streams=streams)
     return wrap(result)
 
 

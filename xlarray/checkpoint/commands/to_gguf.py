@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Plan
 from xlarray.checkpoint.formats.importance import open_importance
+from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
@@ -17,7 +18,7 @@ from xlarray.checkpoint.steps.translation import Translation, to_gguf
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import PrimitiveType, primitive_type
+from xlarray.shape.element_types import PrimitiveType
 
 
 class GgufOptions(NamedTuple):
@@ -39,16 +40,18 @@ def write_gguf(
     mix, origin = _mix(options, conversion), checkpoint.origin
     importance = None if options.imatrix is None else open_importance(options.imatrix)
     with naming(origin.location):
-        # From one block type to another, values are decoded as they are encoded.
-        if conversion.dequantizes and (origin.properties is None or mix in (None, *PLAIN)):
-            exact = mix and (primitive_type(mix) if mix in PLAIN else PrimitiveType.F32)
-            checkpoint = dequantize(checkpoint, exact or None, conversion.saturate)
+        if conversion.dequantizes and origin.properties is None:
+            # Exactly, so that the mix's is the only rounding. `Mixing` decodes a GGUF's own blocks.
+            checkpoint = dequantize(checkpoint, PrimitiveType.F32, False)
+            mix = mix or str(model_type(checkpoint.config) or PrimitiveType.BF16)
         before = to_gguf(checkpoint)
         chosen = _chosen_types(options, checkpoint, before)
         mixing = Mixing(
             mix, options.pure, chosen, importance, conversion.dequantizes, conversion.saturate
         )
         after = mixing.apply(before)
+    others = [importance.file] if importance else []
+    output.check_spares(others + (list(origin.files.values()) if len(origin.files) > 1 else []))
     size = output.write_gguf(Checkpoint(origin, after.tensors), after.properties, dry_run, progress)
     return _plan(checkpoint, before, after, size)
 
@@ -79,42 +82,35 @@ def _mix(options: GgufOptions, conversion: Conversion) -> str | None:
 def _chosen_types(
     options: GgufOptions, checkpoint: Checkpoint, model: Translation
 ) -> dict[str, str]:
-    """By the source's keys. What is kept goes first, and then the first glob that matches."""
+    """By the source's keys. The first glob that matches counts, and goes before what is kept."""
     given = {} if options.tensor_types is None else options.tensor_types
     if not isinstance(given, Mapping):
         raise InvalidTypeError(f"tensor_types must map globs to types; got {brief(given)}")
-    types, keys = (
-        {glob: type_named(name) for glob, name in given.items()},
-        checkpoint.origin.tensors,
-    )
-    matrices = (
-        name for name, tensor in model.tensors.items() if is_quantisable(name, tensor.dimensions)
-    )
-    usable = {key for name in matrices for key in model.keys[name]}
+    types = {glob: type_named(name) for glob, name in given.items()}
+    keys, usable = checkpoint.origin.tensors, set[str]()
+    for name, tensor in model.tensors.items():
+        if is_quantisable(name, tensor.dimensions):
+            usable.update(model.keys[name])
     for glob in types:
         if usable.isdisjoint(matching(keys, glob)):
             raise InvalidValueError(
                 f"{brief(glob)} matches only tensors whose type llama.cpp needs as it is"
             )
     chosen = {key: types[glob] for key, glob in matching(keys, types).items()}
-    return chosen | dict.fromkeys(options.kept, KEPT)
+    return dict.fromkeys(options.kept, KEPT) | chosen
 
 
 def _plan(checkpoint: Checkpoint, before: Translation, after: Translation, size: int) -> Plan:
-    words: dict[str, list[str]] = {key: [] for key in checkpoint.tensors}
+    words: dict[str, list[str]] = {}
     for name, tensor in after.tensors.items():
-        kind = tensor.listed_shape.element_type
-        for key in before.keys[name]:
+        kind, keys = tensor.listed_shape.element_type, before.keys[name]
+        for key in keys:
+            own = words.setdefault(key, [])
             if name != checkpoint.name_of(key):
-                words[key].append(
-                    f"{'stack in' if len(before.keys[name]) > 1 else 'write as'} {name}"
-                )
+                own.append(f"stack in {name}" if len(keys) > 1 else f"write as {name}")
             if kind != checkpoint.tensors[key].listed_shape.element_type:
-                words[key].append(
-                    f"{'cast' if isinstance(kind, PrimitiveType) else 'quantise'} to {kind}"
-                )
-    used = {key for keys in before.keys.values() for key in keys}
-    actions = {
-        key: ", ".join(own) or "leave out" for key, own in words.items() if own or key not in used
-    }
+                verb = "cast" if isinstance(kind, PrimitiveType) else "quantise"
+                own.append(f"{verb} to {kind}")
+    actions = {key: ", ".join(own) for key, own in words.items() if own}
+    actions |= {key: "leave out" for key in checkpoint.tensors if key not in words}
     return Plan(checkpoint.changed({}, actions).plan(), size)

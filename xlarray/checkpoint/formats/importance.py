@@ -76,11 +76,9 @@ def _read_gguf(file: File) -> Importance:
                 raise InvalidValueError(f"the sums are {sums.shape}, but the counts {counts.shape}")
         stored = file.read_bytes(counts.start, counts.start + counts.byte_size)
         entries[name] = Sums(file, sums.start, size, np.frombuffer(stored, _FLOAT))
-    datasets, chunks = (
-        properties.get(Keys.IMatrix.DATASETS),
-        properties.get(Keys.IMatrix.CHUNK_COUNT),
-    )
-    dataset = str(datasets.items[0]) if datasets and datasets.data else None
+    datasets = properties.get(Keys.IMatrix.DATASETS)
+    chunks = properties.get(Keys.IMatrix.CHUNK_COUNT)
+    dataset = str(next(datasets.items(), "")) if datasets else None
     return Importance(file, entries, dataset, (chunks.integer if chunks else None) or 0)
 
 
@@ -95,10 +93,14 @@ def _floats(tensor: Tensor | None) -> Strided:
 def _read_older(file: File) -> Importance:
     position, entries = 0, {}
 
-    def skip(size: int) -> int:
-        nonlocal position
-        if not 0 <= size <= file.size - position:
+    def require(condition: bool) -> None:
+        if not condition:
             raise InvalidValueError("this is not an importance matrix, or it is cut short")
+
+    def skip(size: int) -> int:
+        """Returns where the bytes start."""
+        nonlocal position
+        require(0 <= size <= file.size - position)
         position += size
         return position - size
 
@@ -106,15 +108,14 @@ def _read_older(file: File) -> Importance:
         return int(_INTEGER.unpack(file.read_bytes(skip(_INTEGER.size), position))[0])
 
     def text() -> str:
-        size = integer()
-        start = skip(size if size <= _MOST_NAME_BYTES else -1)
-        return file.read_bytes(start, position).decode(errors="replace")
+        require((size := integer()) <= _MOST_NAME_BYTES)
+        return file.read_bytes(skip(size), position).decode(errors="replace")
 
-    count = integer()
-    skip(0 if count <= _MOST_ENTRIES else -1)
+    require((count := integer()) <= _MOST_ENTRIES)
     for _ in range(count):
         name, calls, size = text(), integer(), integer()
-        start = skip(size * _FLOAT.itemsize or -1)
+        require(size > 0)
+        start = skip(size * _FLOAT.itemsize)
         entries[name] = Sums(file, start, size, np.array([max(calls, 1)], np.float32))
     if position == file.size:
         return Importance(file, entries, None, 0)

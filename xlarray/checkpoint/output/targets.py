@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
@@ -21,9 +21,10 @@ from xlarray.checkpoint.output.writer import Draft, writing
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes import declare
 from xlarray.checkpoint.storage import PathLike, as_path
+from xlarray.checkpoint.storage.files import File
 from xlarray.checkpoint.storage.local import MappedFile
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief, integer
+from xlarray.shape.arguments import brief, integer, printable
 
 _SIZE = re.compile(
     r"\s*(\d{1,19}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?))?b?\s*", re.ASCII | re.IGNORECASE
@@ -41,12 +42,20 @@ class Target:
                 or os.fsdecode(path).endswith(("/", os.sep))
                 or (not is_file and bool(source.is_folder or max_size))
             )
+            usual = None if source.properties is None else GGUF  # a GGUF stays one
+            self.is_gguf = not self.is_folder and (format_named(self.path.name) or usual) is GGUF
+            if max_size and self.is_gguf:
+                raise InvalidValueError("a GGUF is written as one file; llama-gguf-split cuts it")
             if max_size and not self.is_folder:
                 raise InvalidValueError("output that is cut by size needs the name of a folder")
 
-    @property
-    def is_gguf(self) -> bool:
-        return not self.is_folder and format_named(self.path.name) is GGUF
+    def check_spares(self, files: Iterable[File]) -> None:
+        """Refuse to replace any of these."""
+        if self._is_among(files):
+            raise InvalidValueError(
+                f"{printable(str(self.path))} is one of several files that are read; "
+                f"give the result another name"
+            )
 
     def write_gguf(
         self,
@@ -56,7 +65,7 @@ class Target:
         progress: Progress | None,
     ) -> int:
         """Returns the file's size."""
-        draft = Draft.plan(self.path, model.tensors, properties)
+        draft = Draft.plan(self.path, model.tensors, properties, file_format=GGUF)
         self._write_draft(draft, [model], dry_run, progress)
         return draft.layout.byte_size
 
@@ -87,7 +96,8 @@ class Target:
             metadata |= result_metadata(member, declare(member, in_config=False)[1])
         weights = named_outputs(members).values()
         tensors = {output.name: output.tensor for outputs in weights for output in outputs}
-        self._write_draft(Draft.plan(self.path, tensors, metadata), members, dry_run, progress)
+        draft = Draft.plan(self.path, tensors, metadata, file_format=GGUF if self.is_gguf else None)
+        self._write_draft(draft, members, dry_run, progress)
 
     def _write_draft(
         self, draft: Draft, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
@@ -95,12 +105,12 @@ class Target:
         _warn_of_other_weights(members)
         if dry_run:
             return check_replicas(draft.tensors.values())
-        only_copy = self.path if self._replaces(members) else None
+        files = (file for member in members for file in member.origin.files.values())
+        only_copy = self.path if self._is_among(files) else None
         with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress)):
             check_written(members, only_copy)
 
-    def _replaces(self, members: Sequence[Checkpoint]) -> bool:
-        files = (file for member in members for file in member.origin.files.values())
+    def _is_among(self, files: Iterable[File]) -> bool:
         with naming(self.path):
             return self.path.exists() and any(
                 isinstance(file, MappedFile) and file.is_at(self.path) for file in files

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xlarray.checkpoint.formats.files import lay_out
-from xlarray.checkpoint.formats.files.base import Entry, FileLayout
+from xlarray.checkpoint.formats.files.base import Entry, FileFormat, FileLayout
 from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.jobs import Job, run_jobs
 from xlarray.checkpoint.naming import naming, naming_file
@@ -46,6 +46,7 @@ class Draft(NamedTuple):
         tensors: Mapping[str, Tensor],
         metadata: object,
         cuts: Mapping[str, Cut] | None = None,
+        file_format: FileFormat | None = None,
     ) -> Draft:
         """Refuses whatever the format cannot hold."""
         cuts = cuts or {}
@@ -55,7 +56,7 @@ class Draft(NamedTuple):
                 shapes[name] = tensors[name].shape_with(cut.shard_dimensions)
         stored = {name: t.records if isinstance(t, Blocks) else t for name, t in tensors.items()}
         with naming(path):
-            return cls(path, lay_out(path.name, shapes, metadata), stored, cuts)
+            return cls(path, lay_out(path.name, shapes, metadata, file_format), stored, cuts)
 
 
 class Sink(NamedTuple):

@@ -6,10 +6,11 @@ in some layers the attention's values and output and the feed-forward's way down
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from gguf import Keys, LlamaFileType
 
@@ -20,152 +21,95 @@ PLAIN = "f32", "f16", "bf16"
 HEAD, EMBEDDINGS = "output.weight", ("token_embd.weight", "per_layer_token_embd.weight")
 
 
-class Model(NamedTuple):
-    architecture: str
-    layers: int
-    experts: int
-    heads_per_value: int
-    has_importance: bool
+class When(enum.Flag):
+    """What a rule may ask of a tensor. Layers count those of its own role."""
 
-    @classmethod
-    def of(cls, properties: Mapping[str, Property], has_importance: bool) -> Model:
-        architecture = str(properties.get(Keys.General.ARCHITECTURE, ""))
-
-        def count(key: str, default: int = 0) -> int:
-            found = properties.get(key.format(arch=architecture))
-            return default if found is None else found.integer or 0
-
-        heads = count(Keys.Attention.HEAD_COUNT)
-        value_heads = count(Keys.Attention.HEAD_COUNT_KV, heads)
-        layers, experts = count(Keys.LLM.BLOCK_COUNT), count(Keys.LLM.EXPERT_COUNT)
-        return cls(
-            architecture,
-            layers,
-            experts,
-            heads // value_heads if value_heads else 0,
-            has_importance,
-        )
-
-    @property
-    def is_falcon(self) -> bool:
-        return self.architecture == "falcon"
-
-    @property
-    def has_eight_experts(self) -> bool:
-        return self.experts == 8
-
-    @property
-    def is_70b(self) -> bool:
-        """As llama.cpp tells, by the number of layers."""
-        if self.architecture in ("llama", "llama-embed"):
-            return self.layers == 80 and self.heads_per_value != 1 and not self.has_eight_experts
-        return self.layers == {"qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}.get(
-            self.architecture
-        )
-
-
-class Place(NamedTuple):
-    """A tensor is number `at` among `total` of its kind."""
-
-    model: Model
-    at: int
-    total: int
-
-    def in_first(self, fraction: int) -> bool:
-        return self.at < self.total // fraction
-
-    @property
-    def is_favoured(self) -> bool:
-        """The first and the last eighth, and every third one between."""
-        is_third = (self.at - self.total // 8) % 3 == 2
-        return self.in_first(8) or self.at >= 7 * self.total // 8 or is_third
-
-
-# Gives a type, or None for the mix's base.
-Rule: TypeAlias = Callable[[Place], str | None]
-
-
-def _always(name: str | None) -> Rule:
-    return lambda place: name
-
-
-def _when(condition: Callable[[Place], bool], name: str, otherwise: Rule = _always(None)) -> Rule:  # noqa: B008
-    return lambda place: name if condition(place) else otherwise(place)
-
-
-def _falcon(own: Rule, otherwise: Rule = _always(None)) -> Rule:  # noqa: B008
-    return lambda place: (own if place.model.is_falcon else otherwise)(place)
-
-
-def _shares_values(place: Place) -> bool:
-    return place.model.heads_per_value >= 4
-
-
-def _is_favoured(place: Place) -> bool:
-    return place.is_favoured
-
-
-def _in_first(fraction: int, *, has_importance: bool | None = None) -> Callable[[Place], bool]:
-    return lambda place: (
-        place.in_first(fraction) and has_importance in (None, place.model.has_importance)
-    )
+    ALWAYS = 0
+    FALCON = enum.auto()
+    EIGHT_EXPERTS = enum.auto()
+    SHARED_VALUES = enum.auto()  # by four heads or more
+    LARGE = enum.auto()  # a 70B model, as llama.cpp tells by the number of layers
+    WEIGHTED = enum.auto()  # by an importance matrix
+    UNWEIGHTED = enum.auto()
+    FIRST_TWO = enum.auto()
+    FIRST_FOUR = enum.auto()
+    FIRST_EIGHTH = enum.auto()
+    FIRST_SIXTEENTH = enum.auto()
+    FAVOURED = enum.auto()  # the first and the last eighth, and every third layer between
 
 
 class Mix(NamedTuple):
+    """In a rule, the first entry whose conditions all hold gives the type. Else it is the base."""
+
     base: str
-    value: Rule = _always(None)
-    down: Rule = _always(None)
-    output: Rule = _always(None)  # of the attention
+    value: Mapping[When, str] = {}
+    down: Mapping[When, str] = {}
+    output: Mapping[When, str] = {}  # of the attention
     is_for_experts: bool = False  # then only stacked experts get the base, and the rest q8_0
 
 
-_IQ4 = {
-    "value": _when(_shares_values, "q5_k"),
-    "down": _when(_in_first(8, has_importance=False), "q5_k"),
-}
+def _output(base: str, usual: str) -> Mapping[When, str]:
+    return {When.FALCON: base, When.EIGHT_EXPERTS: "q5_k", When.ALWAYS: usual}
+
+
+def _iq4(base: str) -> Mix:
+    down = {When.FIRST_EIGHTH | When.UNWEIGHTED: "q5_k"}
+    return Mix(base, {When.SHARED_VALUES: "q5_k"}, down, _output(base, base))
+
+
 MIXES = {
     **{name: Mix(name) for name in (*PLAIN, "q8_0", "q4_1", "q5_1", "q6_k")},
-    "q4_0": Mix("q4_0", down=_when(_in_first(8, has_importance=True), "q4_1")),
-    "q5_0": Mix("q5_0", down=_when(_in_first(8, has_importance=True), "q5_1")),
+    "q4_0": Mix("q4_0", down={When.FIRST_EIGHTH | When.WEIGHTED: "q4_1"}),
+    "q5_0": Mix("q5_0", down={When.FIRST_EIGHTH | When.WEIGHTED: "q5_1"}),
     "q2_k": Mix(
         "q2_k",
-        value=_when(_shares_values, "q4_k", _always("q3_k")),
-        down=_always("q3_k"),
-        output=_falcon(_always(None), _always("q3_k")),
+        value={When.SHARED_VALUES: "q4_k", When.ALWAYS: "q3_k"},
+        down={When.ALWAYS: "q3_k"},
+        output=_output("q2_k", "q3_k"),
     ),
-    "q3_k_s": Mix("q3_k"),
+    "q3_k_s": Mix("q3_k", output=_output("q3_k", "q3_k")),
     "q3_k_m": Mix(
         "q3_k",
-        value=_when(lambda place: place.at < 2, "q5_k", _always("q4_k")),
-        down=_when(_in_first(16), "q5_k", _falcon(_when(_is_favoured, "q4_k"), _always("q4_k"))),
-        output=_falcon(_always(None), _always("q4_k")),
+        value={When.FIRST_TWO: "q5_k", When.ALWAYS: "q4_k"},
+        down={
+            When.FIRST_SIXTEENTH: "q5_k",
+            When.FAVOURED: "q4_k",
+            When.FALCON: "q3_k",
+            When.ALWAYS: "q4_k",
+        },
+        output=_output("q3_k", "q4_k"),
     ),
     "q3_k_l": Mix(
         "q3_k",
-        value=_always("q5_k"),
-        down=_falcon(_always("q4_k"), _always("q5_k")),
-        output=_falcon(_always("q4_k"), _always("q5_k")),
+        value={When.ALWAYS: "q5_k"},
+        down={When.FALCON: "q4_k", When.ALWAYS: "q5_k"},
+        output={When.FALCON: "q4_k", When.EIGHT_EXPERTS: "q3_k", When.ALWAYS: "q5_k"},
     ),
     "q4_k_s": Mix(
         "q4_k",
-        value=_when(lambda place: place.at < 4, "q5_k"),
-        down=_falcon(_always(None), _when(_in_first(8), "q5_k")),
+        value={When.FIRST_FOUR: "q5_k"},
+        down={When.FALCON: "q4_k", When.FIRST_EIGHTH: "q5_k"},
+        output=_output("q4_k", "q4_k"),
     ),
     "q4_k_m": Mix(
         "q4_k",
-        value=_when(_is_favoured, "q6_k"),
-        down=_falcon(
-            _when(_in_first(16), "q6_k", _when(_is_favoured, "q5_k")), _when(_is_favoured, "q6_k")
-        ),
+        value={When.FAVOURED: "q6_k"},
+        down={
+            When.FIRST_SIXTEENTH: "q6_k",
+            When.FALCON | When.FAVOURED: "q5_k",
+            When.FAVOURED: "q6_k",
+        },
+        output=_output("q4_k", "q4_k"),
     ),
     "q5_k_s": Mix("q5_k"),
-    "q5_k_m": Mix("q5_k", value=_when(_is_favoured, "q6_k"), down=_when(_is_favoured, "q6_k")),
-    "iq4_nl": Mix("iq4_nl", _IQ4["value"], _IQ4["down"]),
-    "iq4_xs": Mix("iq4_xs", _IQ4["value"], _IQ4["down"]),
+    "q5_k_m": Mix("q5_k", value={When.FAVOURED: "q6_k"}, down={When.FAVOURED: "q6_k"}),
+    "iq4_nl": _iq4("iq4_nl"),
+    "iq4_xs": _iq4("iq4_xs"),
     "mxfp4_moe": Mix("mxfp4", is_for_experts=True),
 }
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 
+_LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 # For rows that a type's records do not divide.
 _FALLBACKS = {
     "q2_k": "q4_0",
@@ -207,6 +151,10 @@ def is_quantisable(name: str, dimensions: tuple[int, ...]) -> bool:
     return is_matrix and name.endswith("weight") and not _NEVER_QUANTISED.search(name)
 
 
+def count_experts(dimensions: tuple[int, ...]) -> int:
+    return dimensions[-3] if len(dimensions) > 2 else 1
+
+
 def fitting(name: str, columns: int) -> str:
     """The type, or what stands in for it in rows of this length."""
     while name not in PLAIN and columns % block_type(name).length:
@@ -217,43 +165,79 @@ def fitting(name: str, columns: int) -> str:
 class Chooser:
     """Gives each tensor's type. It must be asked in the file's order, since it counts them."""
 
-    def __init__(self, mix: Mix, model: Model, names: list[str]) -> None:
-        self._mix, self._model, self._is_tied = mix, model, HEAD not in names
+    def __init__(
+        self,
+        mix: Mix,
+        properties: Mapping[str, Property],
+        names: Collection[str],
+        is_weighted: bool,
+    ) -> None:
+        architecture = str(properties.get(Keys.General.ARCHITECTURE, ""))
+
+        def count(key: str, default: int = 0) -> int:
+            found = properties.get(key.format(arch=architecture))
+            return default if found is None else found.integer or 0
+
+        self._mix, self._is_tied = mix, HEAD not in names
+        self._layers, self._experts = count(Keys.LLM.BLOCK_COUNT), count(Keys.LLM.EXPERT_COUNT)
         self._values = sum(_role(name) == "value" for name in names)
         self._seen: Counter[str | None] = Counter()
 
+        heads = count(Keys.Attention.HEAD_COUNT)
+        value_heads = count(Keys.Attention.HEAD_COUNT_KV, heads)
+        is_65b = architecture.startswith("llama") and heads == value_heads
+        self._facts = _holding(
+            {
+                When.FALCON: architecture == "falcon",
+                When.EIGHT_EXPERTS: self._experts == 8,
+                When.SHARED_VALUES: 0 < 4 * value_heads <= heads,
+                When.LARGE: self._layers == _LAYERS_OF_70B.get(architecture) and not is_65b,
+                When.WEIGHTED: is_weighted,
+                When.UNWEIGHTED: not is_weighted,
+            }
+        )
+
     def choose(self, name: str, dimensions: tuple[int, ...]) -> str:
-        mix, model, role = self._mix, self._model, _role(name)
+        mix, role = self._mix, _role(name)
         if mix.base in PLAIN:
             return mix.base
         if name == HEAD or (self._is_tied and name in EMBEDDINGS):
             is_ragged = dimensions[-1] % block_type(mix.base).length
-            needs_bytes = mix.base == "q8_0" or mix.is_for_experts or model.is_falcon or is_ragged
-            return "q8_0" if needs_bytes else "q6_k"
+            needs_bytes = mix.base == "q8_0" or mix.is_for_experts or When.FALCON in self._facts
+            return "q8_0" if needs_bytes or is_ragged else "q6_k"
         if mix.is_for_experts:
-            return mix.base if dimensions[-3:-2] > (1,) else "q8_0"
+            return mix.base if count_experts(dimensions) > 1 else "q8_0"
 
         at = self._seen[role]
         self._seen[role] += 1
-        if role in ("value", "key") and model.has_eight_experts:
+        if role in ("value", "key") and When.EIGHT_EXPERTS in self._facts:
             return "q8_0"
         if role == "value":
-            found = mix.value(Place(model, at, self._values)) or mix.base
-            return "q5_k" if model.is_70b and found in ("q3_k", "q4_k") else found
+            found = self._by_rule(mix.value, at, self._values)
+            return "q5_k" if When.LARGE in self._facts and found in ("q3_k", "q4_k") else found
         if role == "down":
-            return (
-                mix.down(Place(model, layer_of(name) if model.experts > 1 else at, model.layers))
-                or mix.base
-            )
-        if role == "output" and model.has_eight_experts and not model.is_falcon:
-            is_raised = (
-                mix.base in ("q2_k", "q3_k", "q4_k", "iq4_nl", "iq4_xs")
-                and mix is not MIXES["q3_k_l"]
-            )
-            return "q5_k" if is_raised else mix.base
+            layer = layer_of(name) if self._experts > 1 else at
+            return self._by_rule(mix.down, layer, self._layers)
         if role == "output":
-            return mix.output(Place(model, at, model.layers)) or mix.base
+            return self._by_rule(mix.output, at, self._layers)
         return mix.base
+
+    def _by_rule(self, rule: Mapping[When, str], layer: int, layers: int) -> str:
+        is_outer = layer < layers // 8 or layer >= 7 * layers // 8
+        facts = self._facts | _holding(
+            {
+                When.FIRST_TWO: layer < 2,
+                When.FIRST_FOUR: layer < 4,
+                When.FIRST_EIGHTH: layer < layers // 8,
+                When.FIRST_SIXTEENTH: layer < layers // 16,
+                When.FAVOURED: is_outer or (layer - layers // 8) % 3 == 2,
+            }
+        )
+        return next((kind for wanted, kind in rule.items() if wanted in facts), self._mix.base)
+
+
+def _holding(conditions: Mapping[When, bool]) -> When:
+    return When(sum(condition.value for condition, holds in conditions.items() if holds))
 
 
 def _role(name: str) -> str | None:

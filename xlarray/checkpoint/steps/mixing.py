@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +24,11 @@ from xlarray.engine.coding import ENCODED, block_type
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import primitive_type
+from xlarray.shape.element_types import PrimitiveType, primitive_type
 
 KEPT = "kept"  # in place of a type: the one that it has
+_DEQUANTISED = "bf16"  # unless another type is asked for
+_FILE_TYPE = Keys.General.FILE_TYPE
 _IMPORTANCE_KEYS = "quantize.imatrix."
 _MOST_NOTE_CHARACTERS = 127
 
@@ -55,79 +57,80 @@ class Mixing:
 
     def apply(self, model: Translation) -> Translation:
         tensors = dict(model.tensors)
-        types = {
-            name: kind
-            for name, kind in self._types(model).items()
-            if kind != _type_of(tensors[name])
-        }
+        if self.mix:
+            tensors = {name: _without_leading_ones(tensor) for name, tensor in tensors.items()}
+        types = self._new_types(model)
         for name, kind in types.items():
             with naming_tensor(next(iter(model.keys[name]), name)):
                 tensors[name] = self._converted(name, tensors[name], kind)
-        if (
-            self.mix
-            and not types
-            and not self.dequantizes
-            and self.mix not in PLAIN
-            and _has_blocks(model)
-        ):
+        is_quantised = any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
+        if self.mix and is_quantised and not (types or self.dequantizes or self.chosen):
             raise InvalidValueError(
                 f"this is quantised already; --dequantize makes {self.mix} of it all the same"
             )
         self._check_importance(types)
-        if self.mix:
-            tensors = {name: _without_leading_ones(tensor) for name, tensor in tensors.items()}
-        return model._replace(
-            tensors=tensors, properties=self._properties(model.properties, tensors)
+        news = (
+            self._notes(tensors) if types or self.mix or _FILE_TYPE not in model.properties else {}
         )
+        kept = {key: value for key, value in model.properties.items() if key not in news}
+        return model._replace(tensors=tensors, properties=kept | news)
 
-    def _types(self, model: Translation) -> dict[str, str]:
-        """For the tensors that may be quantised."""
-        mix, types, narrow = MIXES[self.mix or "f32"], {}, []
-        facts = mixes.Model.of(model.properties, self.importance is not None)
-        chooser = mixes.Chooser(mix, facts, list(model.tensors))
-        for name, tensor in model.tensors.items():
-            if not tensor.element_type.is_floating or not mixes.is_quantisable(
-                name, tensor.dimensions
-            ):
-                continue
-            given = {self.chosen.get(key) for key in model.keys[name]}
-            if len(given) > 1:
-                raise InvalidValueError(
-                    f"{brief(name)} is made of {listing(model.keys[name])}, so they need one type"
-                )
-            wanted = given.pop() or (KEPT if not self.mix else None)
-            wanted = wanted or (
-                mix.base if self.is_pure else chooser.choose(name, tensor.dimensions)
-            )
-            if wanted != KEPT:
-                types[name] = mixes.fitting(wanted, tensor.dimensions[-1])
-                if types[name] != wanted:
-                    narrow.append(name)
-        if narrow:
-            kinds = ", ".join(sorted({types[name] for name in narrow}))
+    def _new_types(self, model: Translation) -> dict[str, str]:
+        types, narrowed = {}, {}
+        for name, wanted in self._wanted_types(model):
+            tensor = model.tensors[name]
+            kind = mixes.fitting(wanted, tensor.dimensions[-1])
+            if kind != wanted:
+                narrowed[name] = kind
+            if kind != _type_of(tensor):
+                types[name] = kind
+        if narrowed:
             warn(
-                f"in {len(narrow):,} of the tensors, rows are not whole blocks of the chosen type; "
-                f"they become {kinds}"
+                f"in {len(narrowed):,} of the tensors, rows are not whole blocks of the chosen "
+                f"type; they become {', '.join(sorted(set(narrowed.values())))}"
             )
         return types
 
+    def _wanted_types(self, model: Translation) -> Iterator[tuple[str, str]]:
+        mix = MIXES[self.mix or _DEQUANTISED]
+        chooser = mixes.Chooser(mix, model.properties, model.tensors, self.importance is not None)
+        for name, tensor in model.tensors.items():
+            chosen = self._chosen_type(name, model.keys[name])
+            is_restored = self.dequantizes and isinstance(tensor, Blocks)
+            if chosen == KEPT or not tensor.element_type.is_floating:
+                continue
+            if not mixes.is_quantisable(name, tensor.dimensions):
+                if is_restored and mix.base in PLAIN:
+                    yield name, "f32"
+            elif chosen:
+                yield name, chosen
+            elif self.mix or is_restored:
+                yield name, mix.base if self.is_pure else chooser.choose(name, tensor.dimensions)
+
+    def _chosen_type(self, name: str, keys: tuple[str, ...]) -> str | None:
+        given = {self.chosen.get(key) for key in keys}
+        if len(given) > 1:
+            raise InvalidValueError(f"{brief(name)} is made of {listing(keys)}: give them one type")
+        return given.pop() if given else None
+
     def _converted(self, name: str, tensor: Tensor, kind: str) -> Tensor:
         if isinstance(tensor, Blocks) and not self.dequantizes:
+            options = "--dequantize" if self.mix else "--dequantize --keep '*'"
             raise InvalidValueError(
                 f"it is {tensor.kind} already, and making {kind} of that gives a worse model than "
-                f"starting from the original; --dequantize does it all the same"
+                f"starting from the original; {options} does it all the same"
             )
         if kind in PLAIN:
             return Cast(tensor, primitive_type(kind), self.saturate)
-        source = _without_leading_ones(tensor) if self.mix else tensor
-        return Blocks.encoding(
-            RowEncoder(name, source, block_type(kind), self._weights(name, source))
-        )
+        if tensor.element_type.bits <= 8:  # so that a job's blocks are sized for what is encoded
+            tensor = Cast(tensor, PrimitiveType.F32, False)
+        encoder = RowEncoder(name, tensor, block_type(kind), self._weights(name, tensor))
+        return Blocks.encoding(encoder)
 
     def _weights(self, name: str, tensor: Tensor) -> Callable[[int], NDArray[np.float32]] | None:
         if self.importance is None or (sums := self.importance.entries.get(name)) is None:
             return None
-        *_, experts, _, columns = 1, *tensor.dimensions
+        experts, columns = mixes.count_experts(tensor.dimensions), tensor.dimensions[-1]
         if sums.size == experts * columns:
             return lambda expert: sums.weights(expert * columns, (expert + 1) * columns)
         if name in mixes.EMBEDDINGS:
@@ -149,41 +152,31 @@ class Mixing:
         if missing := missing - {mixes.HEAD, *mixes.EMBEDDINGS}:
             warn(f"{label} has no weights for {listing(missing)}, which are quantised without")
 
-    def _properties(
-        self, given: Mapping[str, Property], tensors: Mapping[str, Tensor]
-    ) -> dict[str, Property]:
-        news: dict[str, object] = {}
-        if mix := self.mix or (
-            _plain_mix(tensors) if self.dequantizes or Keys.General.FILE_TYPE not in given else None
-        ):
-            news[Keys.General.QUANTIZATION_VERSION] = GGML_QUANT_VERSION
-            news[Keys.General.FILE_TYPE] = mixes.file_type(mix)
+    def _notes(self, tensors: Mapping[str, Tensor]) -> dict[str, Property]:
+        """The properties that say how the file was quantised."""
+        notes: dict[str, object] = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
+        if mix := self.mix or mix_named(_commonest_type(tensors)):
+            notes[_FILE_TYPE] = mixes.file_type(mix)
         if found := self.importance:
-            notes = {
+            facts = {
                 "file": found.file.label[:_MOST_NOTE_CHARACTERS],
                 "dataset": (found.dataset or "")[:_MOST_NOTE_CHARACTERS],
                 "entries_count": len(found.entries),
                 "chunks_count": found.chunks if 0 < found.chunks < 2**32 else 0,
             }
-            news |= {_IMPORTANCE_KEYS + key: note for key, note in notes.items() if note}
-        kept = {key: value for key, value in given.items() if key not in news}
-        return kept | {key: Property.of(value) for key, value in news.items()}
+            notes |= {_IMPORTANCE_KEYS + key: fact for key, fact in facts.items() if fact}
+        return {key: Property.of(value) for key, value in notes.items()}
 
 
 def _type_of(tensor: Tensor) -> str:
     return str(tensor.listed_shape.element_type)
 
 
-def _has_blocks(model: Translation) -> bool:
-    return any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
-
-
-def _plain_mix(tensors: Mapping[str, Tensor]) -> str | None:
-    """The type that holds the most values, unless that is a block type."""
+def _commonest_type(tensors: Mapping[str, Tensor]) -> str | None:
     counts: Counter[str] = Counter()
     for tensor in tensors.values():
         counts[_type_of(tensor)] += tensor.shape.element_count
-    return next((kind for kind, _ in counts.most_common(1) if kind in PLAIN), None)
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def _without_leading_ones(tensor: Tensor) -> Tensor:

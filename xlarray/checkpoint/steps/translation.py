@@ -6,12 +6,13 @@ from typing import NamedTuple
 from gguf import GGUFType, Keys
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.models.llama_cpp.settings import Settings
+from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
 from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
 from xlarray.checkpoint.models.llama_cpp.weights import Weight, translate
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.schemes import scheme_of
 from xlarray.checkpoint.schemes.mixes import is_quantisable, layer_of
+from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.errors import InvalidValueError
@@ -63,10 +64,11 @@ def _from_transformers(
             and tensor.element_type is not PrimitiveType.F32
         ):
             weights[name] = Weight(Cast(tensor, PrimitiveType.F32, False), sources)
-    folder = origin.location if origin.is_folder else origin.location.parent
+    folder = origin.nearest_folder
     values = {
         Keys.General.ARCHITECTURE: settings.family.architecture,
         Keys.General.TYPE: GGUFType.MODEL,
+        **sampling_properties(read_optional(folder / "generation_config.json")),
         **settings.properties(),
         **tokenizer_properties(folder, settings.config, settings.vocabulary),
     }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, check_fetched
+from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, Location, check_fetched
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -17,6 +17,10 @@ def read_json(file: File) -> dict[str, Any]:
             raise InvalidValueError(f"this is larger than the limit, {MAX_HEADER_BYTES:,} bytes")
         check_fetched(text := file.read_bytes(0, file.size))
         return json_object(text, "this")
+
+
+def read_optional(path: Location) -> dict[str, Any]:
+    return read_json(path.open()) if path.exists() else {}
 
 
 def json_bytes(fields: Mapping[str, Any]) -> bytes:

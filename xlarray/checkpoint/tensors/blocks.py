@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,6 @@ from xlarray.checkpoint.tensors.base import (
     Tensor,
     Window,
     allocate_block,
-    dense_view,
     gather,
 )
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
@@ -95,7 +94,7 @@ class Blocks(Quantized):
         first, limit = box.start[-1] // length, math.ceil(box.limit[-1] / length)
         stored, whole = (_with_columns(box, first * unit, limit * unit) for unit in (size, length))
         values = allocate_block(whole.size * own._format.size)
-        decode(self.kind.name, self.records.read(stored), own._format, saturate, values)
+        decode(self.kind.name, self.records.read(stored), own._format, values, saturate=saturate)
         return gather([Window.dense(whole, own, values).within(box)], box, wanted)
 
 
@@ -114,7 +113,9 @@ class RowEncoder(Encoder):
 
     def __post_init__(self) -> None:
         *rows, columns = self.source.dimensions
-        vars(self)["block"] = *(1,) * len(rows), max(columns, self.kind.length)
+        # With importance, some types look at a whole row.
+        width = max(columns, self.kind.length) if self.importance else self.kind.length
+        vars(self)["block"] = *(1,) * len(rows), width
 
     def encode(self, box: Box) -> list[Window]:
         from xlarray.engine.coding import encode
@@ -122,29 +123,22 @@ class RowEncoder(Encoder):
         own = self.source.element_type
         working = own if working_format(own._format) == own._format else PrimitiveType.F32
         values = Window.dense(box, working, self.source.read(box, working))
-        place = Box(box.start, self.kind.stored_dimensions(box.dimensions))
-        records, view = allocate_block(place.size), dense_view(PrimitiveType.U8, place.dimensions)
-        for part in self._matrices(box) if self.importance else [box]:
-            weights = (
-                self.importance(part.start[-3] if len(part.start) > 2 else 0)
-                if self.importance
-                else None
-            )
-            offset = view.sliced(part.relative_to(box)).offset
-            target = records.part(offset, records.size - offset)
-            if fault := encode(
-                self.kind.name, values.within(part).view, values.buffer, weights, target
-            ):
+        place = Box(*map(self.kind.stored_dimensions, box))
+        records, done = allocate_block(place.size), 0
+        for part, weights in self._parts(box):
+            view, target = values.within(part).view, records.part(done, records.size - done)
+            if fault := encode(self.kind.name, view, values.buffer, weights, target):
                 with naming_tensor(self.key):
-                    raise fault._replace(at=Box.moved_by(part, fault.at).start).error(
-                        self.kind.name
-                    )
-        return [Window(place, view, records)]
+                    raise fault._replace(at=part.moved_by(fault.at).start).error(self.kind.name)
+            done += part.size // self.kind.length * self.kind.size
+        return [Window.dense(place, PrimitiveType.U8, records)]
 
-    @staticmethod
-    def _matrices(box: Box) -> list[Box]:
-        ones = (1,) * (len(box.start) - 2)
-        corners = np.ndindex(box.dimensions[:-2])
-        return [
-            Box(box.start, (*ones, *box.dimensions[-2:])).moved_by((*at, 0, 0)) for at in corners
-        ]
+    def _parts(self, box: Box) -> Iterator[tuple[Box, NDArray[np.float32] | None]]:
+        """The whole box or, with importance, each of its matrices with the weights for that."""
+        if self.importance is None:
+            yield box, None
+            return
+        first = Box(box.start, (1,) * (len(box.start) - 2) + box.dimensions[-2:])
+        for corner in np.ndindex(box.dimensions[:-2]):
+            matrix = first.moved_by((*corner, 0, 0))
+            yield matrix, self.importance(matrix.start[-3] if corner else 0)

@@ -87,9 +87,14 @@ def _recognise(file: File, name: str) -> FileFormat:
     return claimed
 
 
-def lay_out(name: str, shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileLayout:
-    """A file in the format that its name asks for, or else safetensors."""
-    row = format_named(name) or SAFETENSORS
+def lay_out(
+    name: str,
+    shapes: Mapping[str, Shape | BlockShape],
+    metadata: object,
+    given: FileFormat | None = None,
+) -> FileLayout:
+    """A file in the given format, or the one that its name asks for, or else safetensors."""
+    row = given or format_named(name) or SAFETENSORS
     if row.lay_out is None:
         *others, last = (row.suffixes[0] for row in FORMATS if row.lay_out)
         raise InvalidValueError(

@@ -22,16 +22,26 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
     "is_causal": (True,),
-    "auto_map": ({},),
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([],),
+    "beta_fast": (32,),
+    "beta_slow": (1,),
+    "truncate": (True,),
 }
-# What each kind of rotation may set.
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# What each kind of rotation may set, beside these.
+_ANY_ROTATION = "rope_type", "rope_theta", _ORIGINAL_CONTEXT
 _ROTATIONS = {
     "default": (),
     "linear": ("factor",),
-    "yarn": ("factor", "original_max_position_embeddings"),
-    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+}
+_SAMPLING = {
+    "temperature": (Keys.General.SAMPLING_TEMP, float),
+    "top_k": (Keys.General.SAMPLING_TOP_K, int),
+    "top_p": (Keys.General.SAMPLING_TOP_P, float),
+    "min_p": (Keys.General.SAMPLING_MIN_P, float),
 }
 _MOST_LAYERS = _MOST_EXPERTS = 512  # llama.cpp's own limits
 
@@ -109,13 +119,15 @@ class Settings:
             return None
         keys = "rope_theta", "factor", "low_freq_factor", "high_freq_factor"
         theta, factor, low, high = (_number(self._rotation, key) for key in keys)
+        if low > high:
+            raise InvalidValueError(f"low_freq_factor in {CONFIG} is above high_freq_factor")
         wavelengths = 2 * math.pi * theta ** (np.arange(0, self.head_width, 2) / self.head_width)
         kept = np.interp(self._original_context / wavelengths, (low, high), (0, 1))
         return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
 
     @property
     def _original_context(self) -> float:
-        key = "original_max_position_embeddings"
+        key = _ORIGINAL_CONTEXT
         return _number({key: self.config.get(key) or self._rotation.get(key) or self.context}, key)
 
     def _read_rotation(self) -> dict[str, Any]:
@@ -130,7 +142,7 @@ class Settings:
             raise unsupported(
                 f"xlarray does not convert the rope_type {brief(kind)} for this family"
             )
-        for key in rotation.keys() - {"rope_type", "rope_theta", *_ROTATIONS[kind]}:
+        for key in rotation.keys() - {*_ANY_ROTATION, *_ROTATIONS[kind]}:
             if rotation[key] not in _FIXED.get(key, ()):
                 raise unsupported(f"xlarray does not convert the rope's setting {brief(key)}")
         return rotation
@@ -144,25 +156,41 @@ class Settings:
         for key, allowed in _FIXED.items():
             if config.get(key) is not None and config[key] not in allowed:
                 raise refuse(key, f"runs this family with {brief(allowed[0])}")
+        if config.get("auto_map"):
+            raise unsupported("auto_map names the model's own code, which llama.cpp would not run")
         classes = config.get("architectures") or []
-        if not isinstance(classes, list) or not all(
-            str(c).endswith("ForCausalLM") for c in classes
-        ):
+        if not isinstance(classes, list) or any("ForCausalLM" not in str(one) for one in classes):
             raise refuse("architectures", "would run it as a causal language model")
         if self.experts and not config.get("norm_topk_prob"):
-            raise refuse("norm_topk_prob", "always normalises the weights of the chosen experts")
+            raise refuse("norm_topk_prob", "normalises the chosen experts, whoever makes the GGUF")
         if self._has_window() and self.count("sliding_window") < self.context:
-            raise refuse("sliding_window", "lets this family attend to the whole context")
+            raise refuse(
+                "sliding_window",
+                "lets this family attend to the whole context, whoever makes the GGUF; with "
+                "max_position_embeddings lowered to the window, it runs the same model",
+            )
         if self.family.architecture == "qwen2" and self.head_width * self.heads != self.width:
             raise refuse("head_dim", "divides this family's width among its heads")
         if self.head_width % 2:
             raise refuse("head_dim", "rotates pairs")
 
     def _has_window(self) -> bool:
-        is_used = self.config.get("use_sliding_window") or self.family.defaults.get(
-            "use_sliding_window"
-        )
-        return bool(is_used) and self.config.get("sliding_window") is not None
+        key, config = "use_sliding_window", self.config
+        if config.get("sliding_window") is None or not (
+            config.get(key) or self.family.defaults.get(key)
+        ):
+            return False
+        kinds = config.get("layer_types")
+        return not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds)
+
+
+def sampling_properties(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's own defaults, from generation_config.json."""
+    return {
+        key: kind(value)
+        for name, (key, kind) in _SAMPLING.items()
+        if isinstance(value := generation.get(name), int | float) and 0 <= value < 2**31
+    }
 
 
 def _number(fields: Mapping[str, Any], key: str) -> float:

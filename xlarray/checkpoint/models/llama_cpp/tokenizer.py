@@ -12,9 +12,9 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from xlarray.checkpoint.models.llama_cpp import unsupported
-from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, Location, check_size
-from xlarray.checkpoint.storage.json_files import read_json
+from xlarray.checkpoint.storage.json_files import read_json, read_optional
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -52,7 +52,8 @@ def tokenizer_properties(folder: Location, config: Mapping[str, Any], size: int)
     """`size` is the number of rows in the model's embedding."""
     if not (folder / TOKENIZER).exists():
         raise unsupported(f"a GGUF holds the model's tokenizer, and there is no {TOKENIZER}")
-    tokenizer, options = read_json((folder / TOKENIZER).open()), _read_optional(folder / _OPTIONS)
+    tokenizer = read_json((folder / TOKENIZER).open())
+    options = read_optional(folder / "special_tokens_map.json") | read_optional(folder / _OPTIONS)
     with naming(TOKENIZER):
         found: dict[str, Any] = {Keys.Tokenizer.MODEL: "gpt2", Keys.Tokenizer.PRE: _rule(tokenizer)}
         tokens, types = _vocabulary(tokenizer, options, size)
@@ -60,10 +61,6 @@ def tokenizer_properties(folder: Location, config: Mapping[str, Any], size: int)
         found[Keys.Tokenizer.MERGES] = list(map(_merge, _list(tokenizer["model"], "merges")))
         found |= _special_tokens(tokenizer, options, config, tokens)
     return found | _chat_templates(folder, options)
-
-
-def _read_optional(path: Location) -> dict[str, Any]:
-    return read_json(path.open()) if path.exists() else {}
 
 
 def _list(fields: Mapping[str, Any], key: str) -> list[Any]:
@@ -100,6 +97,8 @@ def _rule(tokenizer: Mapping[str, Any]) -> str:
         raise unsupported(
             f"this tokenizer cuts words by none of the rules {', '.join(_RULES.values())}"
         )
+    if name == "tekken":
+        warn("llama.cpp cuts words at combining marks, as in Hindi, where this tokenizer does not")
     return name
 
 
@@ -204,8 +203,20 @@ def _special_tokens(
     if after and numbers[after[0]] != ids["eos"]:
         raise unsupported("this tokenizer ends a text with another token than its eos")
     ids.setdefault("bos", ids["eos"])  # or llama.cpp would take an ordinary token for it
-    flags = {Keys.Tokenizer.ADD_BOS: bool(before), Keys.Tokenizer.ADD_EOS: bool(after)}
+    flags = {
+        Keys.Tokenizer.ADD_BOS: _is_added("bos", bool(before), options),
+        Keys.Tokenizer.ADD_EOS: _is_added("eos", bool(after), options),
+    }
     return {_SPECIAL[role]: number for role, number in ids.items()} | flags
+
+
+def _is_added(role: str, by_tokenizer: bool, options: Mapping[str, Any]) -> bool:
+    """Releases of transformers differ in which file they follow. llama.cpp follows the options."""
+    if not isinstance(given := options.get(f"add_{role}_token"), bool):
+        return by_tokenizer
+    if given != by_tokenizer:
+        warn(f"{TOKENIZER} and {_OPTIONS} disagree on add_{role}_token; it will be {given}")
+    return given
 
 
 def _added_around(tokenizer: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -230,7 +241,7 @@ def _added_around(tokenizer: Mapping[str, Any]) -> tuple[list[str], list[str]]:
 
 def _chat_templates(folder: Location, options: Mapping[str, Any]) -> dict[str, Any]:
     """A file of its own goes before the options, as in transformers."""
-    given = options.get("chat_template") or _read_optional(folder / "chat_template.json").get(
+    given = options.get("chat_template") or read_optional(folder / "chat_template.json").get(
         "chat_template"
     )
     templates: dict[str, str] = {}

@@ -51,14 +51,17 @@ class _Source:
 def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
     """By their names in GGUF."""
     source, table = _Source(tensors), (settings.vocabulary, settings.width)
+    is_tied = settings.config.get("tie_word_embeddings")
+    # Of two tied tensors, a file may have either.
+    embedding = _HEAD if is_tied and _EMBEDDING not in tensors and _HEAD in tensors else _EMBEDDING
     weights = {
-        _name(MODEL_TENSOR.TOKEN_EMBD): source.take(_EMBEDDING, table),
+        _name(MODEL_TENSOR.TOKEN_EMBD): source.take(embedding, table),
         _name(MODEL_TENSOR.OUTPUT_NORM): source.take("model.norm.weight", (settings.width,)),
     }
     # Without a head, llama.cpp uses the embedding.
-    if tensors.get(_HEAD) == tensors[_EMBEDDING]:
-        source.unused.remove(_HEAD)
-    elif _HEAD in tensors or not settings.config.get("tie_word_embeddings"):
+    if tensors.get(_HEAD) == tensors[embedding]:
+        source.unused.discard(_HEAD)
+    elif _HEAD in tensors or not is_tied:
         weights[_name(MODEL_TENSOR.OUTPUT)] = source.take(_HEAD, table)
     for layer in range(settings.layers):
         weights.update(_layer(settings, source, layer))

@@ -22,7 +22,9 @@ _MOST_NAME_BYTES = 63
 def lay_out(shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileLayout:
     properties = metadata if isinstance(metadata, Mapping) else {}
     if not properties or not all(isinstance(value, Property) for value in properties.values()):
-        raise InvalidValueError("a GGUF file describes a whole model, so only `convert` writes one")
+        raise InvalidValueError(
+            "a GGUF file describes a whole model, so only `convert` writes one; it also joins parts"
+        )
     step = alignment(properties)
     parts = [struct.pack("<4sIQQ", MAGIC, GGUF_VERSION, len(shapes), len(properties))]
     for key, value in properties.items():
