@@ -83,6 +83,29 @@ def test_the_bytes_are_ggmls(rng, name):
         )
 
 
+def far_outliers():
+    """A nearly flat group with an outlier, whose code overflows ggml's rounding and wraps."""
+    draw = np.random.RandomState(0).randint
+
+    def powers():
+        return np.ldexp(1.0, draw(-20, 0, COLUMNS // 32, np.int64)).repeat(32)
+
+    rows = noise(0, 300, COLUMNS)
+    return np.float32(
+        [
+            np.where(draw(0, 16, COLUMNS, np.int64), (row * powers() - 1) * powers(), -3)
+            for row in rows
+        ]
+    )
+
+
+@pytest.mark.parametrize("oracle", [False, pytest.param(True, marks=llama_cpp.needed)])
+def test_rounding_wraps_as_in_ggml(oracle):
+    encode = llama_cpp.encode if oracle else xl.encode
+    blocks = encode(far_outliers(), "q4_k", importance=importances(0)[-1])
+    assert llama_cpp.digest(blocks.data) == "e5c83edbdb281395"
+
+
 @pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"])
 def test_direct_types_are_the_gguf_packages(name):
     x = noise(3, 50, 96)

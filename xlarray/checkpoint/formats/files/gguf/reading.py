@@ -3,6 +3,8 @@
 After its magic and version come the numbers of tensors and of properties, each property's key,
 type and value, and each tensor's name, dimensions, type and offset. Dimensions are listed fastest
 first. Offsets count from the end of the header, rounded up to the file's alignment.
+
+The gguf package's own reader takes seconds over a vocabulary, and reads only local files.
 """
 
 import struct
