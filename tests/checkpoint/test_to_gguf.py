@@ -208,7 +208,7 @@ def test_fp8_needs_dequantize_and_is_rounded_once():
         converted("fp8", quantize="q8_0")
     checkpoint.convert("fp8", "exact", dequantize=True, element_type="f32")
     checkpoint.convert("exact", "expected.gguf", quantize="q8_0")
-    converted("fp8", quantize="q8_0", dequantize=True)
+    converted("fp8", quantize="q8_0", dequantize=True, block=(128, 128))
     assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
 

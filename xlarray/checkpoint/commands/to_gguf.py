@@ -57,7 +57,8 @@ def write_gguf(
 
 
 def _mix(options: GgufOptions, conversion: Conversion) -> str | None:
-    if any(conversion.options):
+    block, scale_format = conversion.options
+    if scale_format is not None or (block and not conversion.dequantizes):
         raise InvalidValueError(
             "a block and a scale format are for fp8; GGUF's types have their own"
         )
