@@ -15,7 +15,7 @@ _MANTISSA = (1 << FLOAT32.mantissa_bits) - 1
 
 def _reciprocal(scale: Floats) -> tuple[Floats, Mask]:
     """And where it overflows. There ggml's codes are all zero, and we give 0 instead."""
-    inverse = where(scale.differs(0), 1 / scale, 0)
+    inverse = scale.reciprocal()
     overflows = abs(inverse).equals(math.inf)
     return where(overflows, 0, inverse), overflows
 

@@ -104,6 +104,10 @@ class Floats:
     def sqrt(self) -> Floats:
         return self._intrinsic("sqrt")
 
+    def reciprocal(self) -> Floats:
+        """That of 0 is 0."""
+        return where(self.differs(0), 1 / self, 0)
+
     def __lt__(self, other: Number) -> Mask:
         return self._compare("<", other)
 

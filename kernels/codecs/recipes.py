@@ -81,7 +81,7 @@ class Searched:
 
 
 def _round_to_levels(group: Group, levels: tuple[int, ...], scale: Floats) -> None:
-    inverse = where(scale.differs(0), 1 / scale, 0)
+    inverse = scale.reciprocal()
     for i in group.values.indices():
         group.codes[i] = searches.nearest_level(
             inverse * group.values[i], levels, range(len(levels))
@@ -114,7 +114,7 @@ def by_peak(group: Group, codes: range) -> Floats:
 def by_peak_step(group: Group, codes: range) -> Floats:
     """The same, but it divides the other way round."""
     step = -peak(group.values) / -codes[0]
-    multiplier = where(step.differs(0), 1 / step, 0)
+    multiplier = step.reciprocal()
     for i in group.values.indices():
         group.codes[i] = (multiplier * group.values[i]).any_to_code(codes)
     return step

@@ -110,6 +110,17 @@ class Output(NamedTuple):
     tensor: Tensor
 
 
+def keys_by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """From keys and their names in a result, in which no two may have the same."""
+    keys: dict[str, str] = {}
+    for key, name in pairs:
+        if keys.setdefault(name, key) != key:
+            raise InvalidValueError(
+                f"{brief(keys[name])} and {brief(key)} would both give a tensor {brief(name)}"
+            )
+    return keys
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A tensor's *key* is its name in the source, which is what globs match.

@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 BLOCK_BYTES = 8 << 20
 # A block that is not whole rows grows by this factor.
 _SCATTERED_MAPPED, _SCATTERED_FETCHED = 8, 2
-_IN_PLACE = 4
+_IN_PLACE = 4  # and one that is read where it lies, by this
 _RUN_ELEMENTS = 4096
 # A job of less than this part of a block is mostly Python, and threads would only take turns.
 _SMALL_FRACTION = 64

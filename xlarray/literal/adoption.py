@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.buffers import Buffer, allocate
+from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy
 from xlarray.engine.views import View, memory_order
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -110,7 +110,7 @@ def _copied(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> Stored:
     if view := element_view(array):
         return Move(view, shape).run(memory)
     plain = Shape(actual, shape.dimensions, shape.layout)
-    result = Stored(plain, allocate(plain.byte_size))
+    result = Stored.uninitialised(plain)
     Copy(byte_view(array), byte_view(to_numpy(result, actual.dtype, False))).run(
         memory, result.buffer
     )

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xlarray.engine.buffers import allocate
 from xlarray.engine.copies import Padding, is_large
 from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
@@ -106,7 +105,7 @@ def concatenate(
     if out is not None and not any(out.buffer.overlaps(part.buffer) for part in parts):
         result = out
     elif sizes == shape.dimensions:
-        result = Stored(shape, allocate(shape.byte_size))
+        result = Stored.uninitialised(shape)
     else:
         result = Stored.zeros(shape, sizes)
     join.run([part.buffer for part in parts], [result.buffer])

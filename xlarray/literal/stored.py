@@ -51,7 +51,7 @@ class Stored:
 
     @classmethod
     def uninitialised(cls, shape: Shape) -> Stored:
-        """An array without padding, for a caller that writes all of it."""
+        """An array for a caller that writes all of its bytes."""
         return cls(shape, allocate(shape.byte_size))
 
     @property

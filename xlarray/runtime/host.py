@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.buffers import Buffer, allocate
+from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy, Padding, is_large
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -65,7 +65,7 @@ class _WriteBytes:
 def new_literal(source: Spread) -> Literal:
     if source.sizes != source.shape.dimensions:
         return wrap(Stored.zeros(source.shape, source.sizes))
-    return wrap(Stored(source.shape, allocate(source.shape.byte_size)))
+    return wrap(Stored.uninitialised(source.shape))
 
 
 def with_strides(source: Spread, buffer: Any, byte_strides: Any) -> NDArray[Any]:

@@ -7,7 +7,6 @@ from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.jobs import check_replicas, copy_region
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.engine.buffers import allocate
 from xlarray.errors import MissingKeyError
 from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.stored import Stored
@@ -34,7 +33,7 @@ class Tensors(Mapping[str, Literal]):
                 check_replicas([value])
             return wrap(shared)
         shape = Shape(value.element_type, value.dimensions)
-        copy = Stored(shape, allocate(shape.byte_size))
+        copy = Stored.uninitialised(shape)
         copy_region(value, Box.whole(value.dimensions), copy)
         return wrap(copy.read_only())
 

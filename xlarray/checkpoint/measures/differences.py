@@ -45,9 +45,8 @@ class Comparison:
     def __init__(
         self, name: str, pair: tuple[Tensor, Tensor], tolerance: Tolerance | None, meter: Meter
     ) -> None:
-        self.found = Difference(
-            name, pair[0].listed_shape, pair[1].listed_shape
-        )  # until `job` has run
+        # It is complete once `job` has run.
+        self.found = Difference(name, pair[0].listed_shape, pair[1].listed_shape)
         self._pair, self._tolerance, self._meter = pair, tolerance, meter
         self._types = [tensor.element_type for tensor in pair]
         self._lock = threading.Lock()

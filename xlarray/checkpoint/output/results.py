@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Output
+from xlarray.checkpoint.checkpoint import Checkpoint, Output, keys_by_name
 from xlarray.checkpoint.formats.folders.distributed import OFFSETS
 from xlarray.checkpoint.formats.folders.ranks import RECORD
 from xlarray.checkpoint.naming import in_natural_order, naming, warn
@@ -14,15 +14,8 @@ from xlarray.shape.arguments import brief
 def named_outputs(members: Sequence[Checkpoint]) -> dict[str, list[Output]]:
     """The tensors that each weight is stored as, by its key, in the natural order of new names."""
     weights = {key: member.outputs(key) for member in members for key in member.tensors}
-    keys: dict[str, str] = {}
-    for key, outputs in weights.items():
-        for output in outputs:
-            if keys.setdefault(output.name, key) != key:
-                with naming(members[0].origin.location):
-                    raise InvalidValueError(
-                        f"{brief(keys[output.name])} and {brief(key)} would both give a tensor "
-                        f"{brief(output.name)}"
-                    )
+    with naming(members[0].origin.location):
+        keys_by_name((key, output.name) for key, outputs in weights.items() for output in outputs)
     return dict(sorted(weights.items(), key=lambda item: in_natural_order(item[1][0].name)))
 
 

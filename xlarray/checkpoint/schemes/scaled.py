@@ -16,7 +16,7 @@ from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.engine.blocks import Source
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import convert_bits
-from xlarray.engine.scaling import Dequantizer, Quantizer, covering, working_format
+from xlarray.engine.scaling import Dequantizer, Quantizer, covering
 from xlarray.errors import InvalidValueError
 from xlarray.literal.quantization import block_extents, scale_dimensions
 from xlarray.shape.arguments import brief
@@ -149,15 +149,14 @@ class ScalingEncoder(Encoder):
     scale_type: PrimitiveType
 
     def encode(self, box: Box) -> list[Window]:
-        own = self.source.element_type
-        working = own if working_format(own._format) == own._format else _F32
-        values = Window.dense(box, working, self.source.read(box, working))
+        values = self.values(box)
+        working = values.view.format
         codes = Window.dense(box, self.code_type, allocate_block(box.size))
         place = covering(box, self.block)
         scales = np.zeros(place.dimensions, np.float32)
         rounding = None if self.scale_type is _F32 else "ceil"
-        Quantizer(working._format, self.code_type._format, self.block, rounding).run(
-            Source(values.view, values.buffer, working._format), codes.view, codes.buffer, scales
+        Quantizer(working, self.code_type._format, self.block, rounding).run(
+            Source(values.view, values.buffer, working), codes.view, codes.buffer, scales
         )
         if (spoilt := np.isnan(scales)).any():
             corner = (np.argwhere(spoilt)[0] + place.start) * self.block

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gguf import GGUFType, Keys
 
-from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.checkpoint import Checkpoint, keys_by_name
 from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
 from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
 from xlarray.checkpoint.models.llama_cpp.weights import Weight, translate
@@ -16,7 +16,6 @@ from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 
 
@@ -27,12 +26,7 @@ class Translation(NamedTuple):
 
 
 def to_gguf(checkpoint: Checkpoint) -> Translation:
-    keys: dict[str, str] = {}
-    for key in checkpoint.tensors:
-        if (first := keys.setdefault(name := checkpoint.name_of(key), key)) != key:
-            raise InvalidValueError(
-                f"{brief(first)} and {brief(key)} would both give a tensor {brief(name)}"
-            )
+    keys = keys_by_name((key, checkpoint.name_of(key)) for key in checkpoint.tensors)
     tensors = {name: checkpoint.tensors[key] for name, key in keys.items()}
     if (properties := checkpoint.origin.properties) is None:
         weights, properties = _from_transformers(checkpoint, tensors)

@@ -20,7 +20,6 @@ from xlarray.checkpoint.tensors.base import (
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.scaling import working_format
 from xlarray.errors import InvalidValueError
 from xlarray.shape.block_types import BlockShape, BlockType
 from xlarray.shape.boxes import Box
@@ -120,9 +119,7 @@ class RowEncoder(Encoder):
     def encode(self, box: Box) -> list[Window]:
         from xlarray.engine.coding import encode
 
-        own = self.source.element_type
-        working = own if working_format(own._format) == own._format else PrimitiveType.F32
-        values = Window.dense(box, working, self.source.read(box, working))
+        values = self.values(box)
         place = Box(*map(self.kind.stored_dimensions, box))
         records, done = allocate_block(place.size), 0
         for part, weights in self._parts(box):

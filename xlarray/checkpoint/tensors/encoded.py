@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window, common_granule
+from xlarray.engine.scaling import working_format
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
 
@@ -19,6 +21,12 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, box: Box) -> list[Window]:
         """Each plane's part for a box of whole blocks, dense and row-major."""
+
+    def values(self, box: Box) -> Window:
+        """The source's, dense, in a type that the kernels read."""
+        own = self.source.element_type
+        working = own if working_format(own._format) == own._format else PrimitiveType.F32
+        return Window.dense(box, working, self.source.read(box, working))
 
 
 class Plane(Tensor):
