@@ -267,6 +267,17 @@ def test_the_options_decide_on_bos_and_other_files_fill_in():
     assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (1.0, 20)
 
 
+@pytest.mark.parametrize("name", ["f64", "f8e4m3fn"])
+def test_a_type_that_llama_cpp_cannot_run_needs_another(name):
+    def cast(weights):
+        weights["lm_head.weight"] = weights["lm_head.weight"].astype(dtype_of(name))
+
+    write_folder(change=cast)
+    with pytest.raises(xl.Error, match=f"'lm_head.weight' is {name}, .*--type f32"):
+        converted()
+    assert converted(element_type="f32")[1]["output.weight"].tensor_type.name == "F32"
+
+
 def test_a_tied_model_may_have_only_its_head():
     def drop(weights):
         del weights["model.embed_tokens.weight"]

@@ -50,6 +50,8 @@ def write_gguf(
             mix, options.pure, chosen, importance, conversion.dequantizes, conversion.saturate
         )
         after = mixing.apply(before)
+        if origin.properties is None:
+            _check_runnable(after)
     others = [importance.file] if importance else []
     output.check_spares(others + (list(origin.files.values()) if len(origin.files) > 1 else []))
     size = output.write_gguf(Checkpoint(origin, after.tensors), after.properties, dry_run, progress)
@@ -99,6 +101,16 @@ def _chosen_types(
             )
     chosen = {key: types[glob] for key, glob in matching(keys, types).items()}
     return dict.fromkeys(options.kept, KEPT) | chosen
+
+
+def _check_runnable(model: Translation) -> None:
+    for name, tensor in model.tensors.items():
+        kind = tensor.listed_shape.element_type
+        if isinstance(kind, PrimitiveType) and str(kind) not in PLAIN:
+            raise InvalidValueError(
+                f"tensor {brief(model.keys[name][0])} is {kind}, which llama.cpp cannot run; "
+                f"--type f32, or a mix, converts all that is not kept"
+            )
 
 
 def _plan(checkpoint: Checkpoint, before: Translation, after: Translation, size: int) -> Plan:
