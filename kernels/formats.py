@@ -6,6 +6,7 @@ This module does not load LLVM, so the table of element types can be written in 
 from __future__ import annotations
 
 import math
+import struct
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -108,6 +109,11 @@ def floating(
     if bias is None:
         bias = (1 << exponent_bits - 1) - 1
     return Format(Kind.FLOAT, bits, exponent_bits, mantissa_bits, bias, specials)
+
+
+def float_bits(number: float) -> int:
+    """As an f32."""
+    return int.from_bytes(struct.pack("<f", number), "little")
 
 
 def complex_of(part: Format) -> Format:

@@ -13,11 +13,21 @@ that holds it. Narrow lanes matter, since twice as many fit in a register. From 
 A NaN keeps its sign and loses its payload, so results do not depend on the processor.
 """
 
-from xlarray.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, Specials
+from xlarray.kernels.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Format,
+    Specials,
+    float_bits,
+)
 from xlarray.kernels.machine import HAS_HALF_CONVERSION
 from xlarray.kernels.vectors import Vector
 
 _CARRIERS = BFLOAT16, FLOAT32, FLOAT64
+# Adding this f32 rounds to the nearest even integer, and leaves that in the low bits.
+ROUNDER = float_bits(1.5 * 2**23)
 
 
 def convert_float(bits: Vector, source: Format, target: Format, *, saturate: bool) -> Vector:

@@ -235,19 +235,23 @@ class Vector:
         mask = ir.Constant(ir.VectorType(INT32, len(lanes)), lanes)
         return self._like(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
-    def look_up(self, table: Sequence[int]) -> Vector:
+    def look_up(self, table: Sequence[int] | Vector) -> Vector:
         """Each byte's entry in a table of up to 16 bytes."""
+        if not isinstance(table, Vector):
+            table = self.shuffle(range(16)).constant([*table, *[0] * (16 - len(table))])
         if not (IS_ARM or HAS_AVX2):
             found = self.constant(0)
-            for index, entry in enumerate(table):
-                found = found.where(self.compare("==", index), entry)
+            for index in range(table.lanes):
+                found = found.where(self.compare("==", index), table.shuffle([index] * self.lanes))
             return found
         if IS_ARM:
             name, lanes = "llvm.aarch64.neon.tbl1.v16i8", 16
+        elif self.lanes == 16:
+            name, lanes = "llvm.x86.ssse3.pshuf.b.128", 16
         else:
             name, lanes = "llvm.x86.avx2.pshuf.b", 32
         parts = [self.shuffle(range(at, at + lanes)) for at in range(0, self.lanes, lanes)]
-        entries = parts[0].constant([*table, *[0] * (16 - len(table))] * (lanes // 16)).value
+        entries = table.shuffle(lane % 16 for lane in range(lanes)).value
         calls = (call_intrinsic(self.builder, name, entries.type, entries, p.value) for p in parts)
         return join([self._like(value) for value in calls])
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from xlarray import checkpoint
 from xlarray.checkpoint.commands.save import save
-from xlarray.checkpoint.schemes import SCHEMES
+from xlarray.checkpoint.schemes import PRESETS
 from xlarray.engine import threads
 from xlarray.engine.coding import ENCODED
 from xlarray.errors import FileError
@@ -80,7 +80,7 @@ def _rehearse(folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as name:
             checkpoint.split(source, ranks := Path(name, "ranks"), ways=2, rules={"*": 1})
             checkpoint.merge(ranks, target)
-        for scheme in SCHEMES:
+        for scheme in (name for name, row in PRESETS.items() if not row.is_for_stacked_experts):
             checkpoint.convert(source, coded, quantize=scheme)
             checkpoint.convert(coded, target, dequantize=True, element_type=own)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xlarray.checkpoint.jobs import check_unchanged
 from xlarray.checkpoint.naming import naming
@@ -16,6 +16,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
 from xlarray.shape.block_types import BlockShape
+from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 CONFIG = "config.json"
 STEM = "model"  # what the names of weights and their index usually start with
+
+# By a side file's name or a key of the metadata: what it says of the scheme, or None to remove it.
+Notes: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 
 
 class Index(NamedTuple):
@@ -125,15 +129,20 @@ def keys_by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 class Checkpoint:
     """A tensor's *key* is its name in the source, which is what globs match.
 
-    A quantised weight that has been recognised is one tensor, under the key of its codes.
+    A quantised weight that has been recognised is one tensor, under the name of the plain weight.
     """
 
     origin: Origin
     tensors: Mapping[str, Tensor]
     names: Mapping[str, str] = field(default_factory=dict)  # in the result, if not the key
     actions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # in words, by key
+    # By key, unless it is just that one: the stored tensors that each is made of.
+    sources: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By key: the type in the result of what is computed in f32, and is not rounded until the end.
+    types: Mapping[str, PrimitiveType] = field(default_factory=dict)
     new_config: Mapping[str, Any] | None = None
     quantization: Mapping[str, Any] | None = None  # the config's section about it
+    notes: Notes = field(default_factory=dict)
     quantized_keys: frozenset[str] = frozenset()  # the source's codes and scales
     is_rearranged: bool = False  # then a record of how it was cut is no longer true
     has_all_tensors: bool = True
@@ -146,8 +155,23 @@ class Checkpoint:
     def config(self) -> Mapping[str, Any]:
         return self.origin.config if self.new_config is None else self.new_config
 
+    @property
+    def source_keys(self) -> list[str]:
+        """What globs can match: stored tensors, and the quantised weights that they make up."""
+        return list(dict.fromkeys([*self.origin.tensors, *self.sources]))
+
     def name_of(self, key: str) -> str:
         return self.names.get(key, key)
+
+    def type_of(self, key: str) -> PrimitiveType:
+        return self.types.get(key) or self.tensors[key].element_type
+
+    def sources_of(self, key: str) -> tuple[str, ...]:
+        return self.sources.get(key, (key,))
+
+    def made_of(self, stored: Collection[str]) -> list[str]:
+        """The keys of the tensors that have any of these as a source."""
+        return [key for key in self.tensors if any(s in stored for s in self.sources_of(key))]
 
     def outputs(self, key: str) -> list[Output]:
         """The tensors that a result holds for this one."""
@@ -165,12 +189,18 @@ class Checkpoint:
         return replace(self, tensors={**self.tensors, **tensors}, actions={**self.actions, **noted})
 
     def plan(self) -> list[Step]:
+        """What is done to a tensor is told of its first source."""
         names = {output.key: output.name for output in self.all_outputs()}
+        words = {stored: list(self.actions.get(stored, ())) for stored in self.origin.tensors}
+        for key in reversed(list(self.tensors)):
+            if (first := self.sources_of(key)[0]) != key and key in self.actions:
+                words[first] = list(self.actions[key])
+            if key not in names and key in self.names and (self.actions.get(key) or key == first):
+                words[first].append(f"rename to {self.names[key]}")
         steps = []
         for key, tensor in self.origin.tensors.items():
-            words = list(self.actions.get(key, ()))
             if names.get(key, key) != key:
-                words.append(f"rename to {names[key]}")
+                words[key].append(f"rename to {names[key]}")
             otherwise = "copy" if key in names else "leave out"
-            steps.append(Step(key, tensor.listed_shape, ", ".join(words) or otherwise))
+            steps.append(Step(key, tensor.listed_shape, ", ".join(words[key]) or otherwise))
         return steps

@@ -72,6 +72,12 @@ def run_jobs(jobs: Iterable[Job]) -> None:
         _in_threads(_visits(group), count)
 
 
+def blocks_of(tensor: Tensor) -> list[Box]:
+    """Those in which a job would read it."""
+    grid = _plan(Job([tensor], tensor.read)).grid
+    return [grid.box(index) for index in range(len(grid))]
+
+
 def check_replicas(tensors: Iterable[Tensor]) -> None:
     """Read whatever is stored more than once, which refuses if the copies differ."""
 

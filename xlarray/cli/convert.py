@@ -27,11 +27,15 @@ def _block(context: object, option: object, text: str | None) -> tuple[int, int]
 @click.option(
     "--transpose", metavar="GLOB", multiple=True, help="Transpose the matrices that match."
 )
-@click.option("--quantize", metavar="SCHEME", help="fp8 or, for a GGUF, a mix such as Q4_K_M.")
+@click.option(
+    "--quantize", metavar="SCHEME", help="Such as fp8_dynamic or w4a16, or Q4_K_M for a GGUF."
+)
 @click.option("--dequantize", is_flag=True, help="Turn quantised weights back into floats.")
-@click.option("--block", metavar="RxC", callback=_block, help="The block, if it is not 128x128.")
-@click.option("--scale-format", metavar="float|ue8m0", help="ue8m0 makes scales powers of two.")
-@click.option("--keep", metavar="GLOB", multiple=True, help="Do not quantise those that match.")
+@click.option("--block", metavar="RxC", callback=_block, help="What shares a scale, e.g. 1x64.")
+@click.option("--scale-format", metavar="float|ue8m0", help="fp8: ue8m0 gives powers of two.")
+@click.option(
+    "--keep", metavar="GLOB", multiple=True, help="Do not quantise, or cast, those that match."
+)
 @options.writing
 @options.max_size
 @click.option("--imatrix", metavar="FILE", help="GGUF: weigh errors by llama-imatrix's file.")

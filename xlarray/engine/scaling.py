@@ -1,24 +1,26 @@
 """Quantising and dequantising: arrays of codes in which each block has a scale.
 
 The kernels see one *tile* at a time: a box of the array, dense and row-major, with the scales of
-the blocks that it touches. Scales are f32 here, whatever type they are stored in.
+the blocks that it touches. Scales and zero points are f32 here, whatever type they are stored in.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.blocks import Source, read_box, row_major_order
+from xlarray.engine.blocks import Source, row_major_order
 from xlarray.engine.buffers import Buffer, thread_scratch
+from xlarray.engine.copies import convert_bits
 from xlarray.engine.views import View
-from xlarray.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from xlarray.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, Format, float_bits
 from xlarray.kernels.program import SLOT_BYTES
 from xlarray.kernels.records import Record, Table
+from xlarray.kernels.scaling.codecs import Codes, Parameters, ScaleRule
 from xlarray.shape.boxes import Box
 from xlarray.shape.tiling import row_major_strides
 
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 
 LARGEST_TILE_BYTES = SLOT_BYTES
 _SHORTEST_ROW = 512  # elements
-Scales: TypeAlias = NDArray[np.float32]
 
 
 def working_format(form: Format) -> Format:
@@ -42,71 +43,139 @@ def covering(box: Box, block: tuple[int, ...]) -> Box:
     return Box.between(start, limit)
 
 
+class Factors(NamedTuple):
+    """What turns codes into values. Scales and zero points are dense, with one for each block."""
+
+    scales: Buffer
+    zero_points: Buffer | None = None
+    # Of the whole array, for every scale:
+    multiplier: float = 1
+    divisor: float = 1
+    levels: NDArray[np.float32] | None = None  # what each of 16 codes stands for
+    groups: NDArray[np.int64] | None = None  # each column's, if they are in no order
+
+    def parameters(self) -> Parameters:
+        levels = (
+            b"" if self.levels is None else self.levels.view(np.uint8).reshape(16, 4).T.tobytes()
+        )
+        return Parameters(
+            zero_points=(self.zero_points or self.scales).address - self.scales.address,
+            multiplier=float_bits(self.multiplier),
+            divisor=float_bits(self.divisor),
+            levels=Table(levels) if levels else 0,
+            groups=0 if self.groups is None else Table(self.groups.tobytes()),
+        )
+
+
 class _Pass(NamedTuple):
     """What is done to each tile: the addresses of `kernels.scaling`'s steps, or 0."""
 
+    source_bits: int
+    target_bits: int
     measure: int = 0
+    measure_negative: int = 0
     choose: int = 0
     apply: int = 0
 
 
 class Quantizer(NamedTuple):
-    """`rounding` is "floor" or "ceil" for scales that are powers of two, and otherwise None."""
+    """Codes that share bytes need blocks whose width is even."""
 
-    source: Format
-    code: Format
+    codes: Codes
     block: tuple[int, ...]
-    rounding: str | None
+    rule: ScaleRule
 
-    def run(self, source: Source, codes: View, target: Buffer, scales: Scales) -> None:
-        """Fill `target`, and `scales`, which are dense and start as zeros."""
-        from xlarray.kernels import scaling
+    def run(self, source: Source, target: Buffer, divisor: float = 1) -> NDArray[np.float32]:
+        """Fill `target`, row-major. Returns the scales and, if any, the zero points, stacked."""
+        from xlarray.kernels.scaling import applying, choosing
 
-        choose = scaling.chooser(self.source, self.code, self.rounding)
-        encode = scaling.encoder(self.source, self.code).address
-        buffers = source.buffer, target, Buffer.borrow(scales)
+        form, dimensions = source.format, source.view.dimensions
+        counts = covering(Box.whole(dimensions), self.block).dimensions
+        found = np.zeros((2 if self.codes.has_zero_points else 1, *counts), np.float32)
+        factors = Factors(Buffer.borrow(found[:1]), Buffer.borrow(found[-1:]), divisor=divisor)
+        choose = choosing.chooser(form, self.codes, self.rule)
+        encode = _Pass(form.bits, self.codes.stored_bits)
+        encode = encode._replace(apply=applying.encoder(form, self.codes).address)
+        results = View.dense(self.codes.format, dimensions, row_major_order(len(dimensions)))
 
         def sweep(steps: _Pass) -> None:
-            _sweeping(source.view, self.source, codes, self.block, steps).run(buffers)
+            _sweep(source, results, target, self.block, steps, factors)
 
-        if (
-            math.prod(_least_tile(codes.dimensions, self.block)) * self.source.size
-            <= LARGEST_TILE_BYTES
-        ):
-            sweep(_Pass(scaling.measurer(self.source, False).address, choose.address, encode))
-            return
+        if math.prod(_least_tile(dimensions, self.block)) * form.size <= LARGEST_TILE_BYTES:
+            steps = self._measuring(encode, form, is_shared=False)
+            sweep(steps._replace(choose=choose.address))
+            return found
         # Blocks this large are shared among threads, and read twice.
-        sweep(_Pass(measure=scaling.measurer(self.source, True).address))
-        choose.call(buffers[2].address, scales.size, thread_scratch.address)
-        sweep(_Pass(apply=encode))
+        sweep(self._measuring(encode._replace(apply=0), form, is_shared=True))
+        scales, count = factors.scales.address, math.prod(counts)
+        choose.call(scales, count, thread_scratch.address, factors.parameters())
+        sweep(encode)
+        return found
+
+    def _measuring(self, steps: _Pass, form: Format, is_shared: bool) -> _Pass:
+        from xlarray.kernels.scaling.measuring import measurer
+
+        if not self.codes.has_zero_points:
+            return steps._replace(measure=measurer(form, 0, is_shared).address)
+        positive, negative = (measurer(form, sign, is_shared).address for sign in (1, -1))
+        return steps._replace(measure=positive, measure_negative=negative)
+
+
+def largest_magnitude(source: Source) -> float:
+    """Of a view that is not empty. It is NaN if any element is."""
+    from xlarray.kernels.scaling.measuring import measurer
+
+    form, dimensions, found = source.format, source.view.dimensions, np.zeros(1, np.uint32)
+    steps, factors = _Pass(form.bits, 0, measurer(form, 0, True).address), Buffer.borrow(found)
+    nowhere = View.dense(form, dimensions, row_major_order(len(dimensions)))
+    _sweep(source, nowhere, factors, dimensions, steps, Factors(factors))
+    return float(convert_bits(found.astype(f"u{form.size}"), form, FLOAT32).view(np.float32)[0])
 
 
 class Dequantizer(NamedTuple):
-    """Multiplies codes by the scales of their blocks."""
-
-    code: Format
+    codes: Codes
     block: tuple[int, ...]
     saturate: bool = False
 
-    def tile(self, box: Box, codes: Buffer, scales: Buffer, values: View, target: Buffer) -> None:
-        """Write the values of any box, given the scales of the blocks that it touches."""
-        from xlarray.kernels.scaling import sweeper
+    def tile(self, box: Box, codes: Buffer, factors: Factors, values: View, target: Buffer) -> None:
+        """Write the values of a box of whole bytes, given the factors of the blocks it touches.
+
+        With `groups`, a block is as wide as the array, and a row has the scales of all groups.
+        """
+        from xlarray.kernels.scaling.sweeping import sweeper
 
         phases = Box(tuple(map(int.__mod__, box.start, self.block)), box.dimensions)
         counts = covering(box, self.block).dimensions
-        tile = _tile(phases, self.block, self.code, values, counts, self._pass(values))
+        if is_grouped := factors.groups is not None:
+            phases = phases._replace(start=(*phases.start[:-1], 0))
+            counts = *counts[:-1], factors.scales.size // FLOAT32.size // math.prod(counts[:-1])
+        tile = _tile(phases, self.block, values, counts, self._pass(values), not is_grouped)
         destination = target.address + values.offset * values.format.size
-        sweeper().call(tile, codes.address, destination, scales.address, thread_scratch.address)
+        scales, scratch = factors.scales.address, thread_scratch.address
+        sweeper().call(tile, codes.address, destination, scales, scratch, factors.parameters())
 
-    def run(self, codes: Source, scales: Source, values: View, target: Buffer) -> None:
-        factors = read_box(scales, Box.whole(scales.view.dimensions))
-        schedule = _sweeping(codes.view, self.code, values, self.block, self._pass(values))
-        schedule.run([codes.buffer, target, factors])
+    def run(self, codes: Source, factors: Factors, values: View, target: Buffer) -> None:
+        _sweep(codes, values, target, self.block, self._pass(values), factors)
 
     def _pass(self, values: View) -> _Pass:
-        from xlarray.kernels.scaling import decoder
+        from xlarray.kernels.scaling.applying import decoder
 
-        return _Pass(apply=decoder(self.code, values.format, self.saturate).address)
+        decode = decoder(self.codes, values.format, self.saturate).address
+        return _Pass(self.codes.stored_bits, 8 * values.format.size, apply=decode)
+
+
+def _sweep(
+    source: Source,
+    results: View,
+    target: Buffer,
+    block: tuple[int, ...],
+    steps: _Pass,
+    factors: Factors,
+) -> None:
+    parameters = factors.parameters()
+    record = Buffer((parameters, factors), parameters, 0)
+    schedule = _sweeping(source.view, source.format, results, block, steps)
+    schedule.run([source.buffer, target, factors.scales, record])
 
 
 def _least_tile(dimensions: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
@@ -120,22 +189,23 @@ def _least_tile(dimensions: tuple[int, ...], block: tuple[int, ...]) -> tuple[in
 def _sweeping(
     view: View, form: Format, results: View, block: tuple[int, ...], steps: _Pass
 ) -> Schedule:
-    """A pass over all tiles. Its buffers are those of the view, the results and the scales."""
+    """A pass over all tiles. Its buffers hold the view, the results, scales and parameters."""
     from xlarray.engine.scans import Reading, scan
     from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
-    from xlarray.kernels.scaling import sweeper
+    from xlarray.kernels.scaling.sweeping import sweeper
 
-    writer, order, size = ScheduleWriter(), row_major_order(len(block)), results.format.size
+    writer, order, bits = ScheduleWriter(), row_major_order(len(block)), steps.target_bits
     counts = covering(Box.whole(view.dimensions), block).dimensions
     granule = _least_tile(view.dimensions, block) if steps.choose else None
     for family, (tiles,) in scan(
         writer, [Reading(view, form)], order, granule=granule, walls=block
     ):
-        targets = Place.in_buffer(1, (results.offset + family.offsets(results.strides)) * size)
+        targets = Place.in_buffer(1, (results.offset + family.offsets(results.strides)) * bits // 8)
         scales = Place.in_buffer(2, family.offsets(row_major_strides(counts), block) * FLOAT32.size)
-        tile = _tile(family.first, block, form, results, counts, steps)
-        writer.call(family.numbers, sweeper().address, tile, tiles, targets, scales, SCRATCH)
-    return writer.finish(view.count * (form.size + size))
+        tile = _tile(family.first, block, results, counts, steps, True)
+        places = tiles, targets, scales, SCRATCH, Place.in_buffer(3)
+        writer.call(family.numbers, sweeper().address, tile, *places)
+    return writer.finish(view.count * (steps.source_bits + bits) // 8)
 
 
 class _Axis(NamedTuple):
@@ -150,17 +220,17 @@ class _Axis(NamedTuple):
 def _tile(
     box: Box,
     block: tuple[int, ...],
-    form: Format,
     results: View,
     counts: tuple[int, ...],
     steps: _Pass,
+    may_join_rows: bool,
 ) -> Record:
     """The sweeper's record for a box. The scales are row-major, with the dimensions `counts`."""
-    from xlarray.kernels.scaling import Sweep
+    from xlarray.kernels.scaling.sweeping import Sweep
 
     phases = map(int.__mod__, box.start, block)
     axes = map(_Axis, box.dimensions, block, phases, results.strides, row_major_strides(counts))
-    *outer, last = _folded(list(axes))
+    *outer, last = _folded(list(axes)) if may_join_rows else axes
     targets = scales = np.zeros(1, np.int64)
     for size, extent, phase, target_stride, scale_stride in outer:
         indices = np.arange(size)
@@ -170,14 +240,12 @@ def _tile(
     return Sweep(
         **steps._asdict(),
         rows=len(rows),
-        source_rows=Table((rows * (last.size * form.size)).tobytes()),
-        target_rows=Table((targets[rows] * results.format.size).tobytes()),
+        source_rows=Table((rows * (last.size * steps.source_bits // 8)).tobytes()),
+        target_rows=Table((targets[rows] * steps.target_bits // 8).tobytes()),
         scale_rows=Table((scales[rows] * FLOAT32.size).tobytes()),
         columns=last.size,
         width=last.extent,
         phase=last.phase,
-        source_size=form.size,
-        target_size=results.format.size,
     )
 
 

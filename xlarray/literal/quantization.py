@@ -1,14 +1,19 @@
 """`quantize` and `dequantize`. docs/quantization.md gives the arithmetic."""
 
+import math
+import numbers
 from collections.abc import Iterable
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, overload
+from typing import Literal as Exactly
 
 import numpy as np
 
-from xlarray.engine.blocks import Source
-from xlarray.engine.scaling import Dequantizer, Quantizer, covering, working_format
+from xlarray.engine.blocks import Source, read_box
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.scaling import Dequantizer, Factors, Quantizer, covering, working_format
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT32
+from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.moves import move
 from xlarray.literal.stored import Stored, check_array
@@ -20,9 +25,34 @@ from xlarray.shape.shape import Shape
 BlockLike: TypeAlias = Iterable[SupportsIndex | None] | None
 
 CODE_TYPES = tuple(row for row in ARRAY_TYPES if row.is_signed and 1 < row.bits <= 8)
+_UNSIGNED_CODE_TYPES = tuple(map(primitive_type, ("u2", "u4", "u8")))
+_SCALE_TYPES = tuple(map(primitive_type, ("f32", "bf16", "f16", "f8e4m3fn", "f8e8m0fnu")))
+_ROUNDINGS = "floor", "nearest", "ceil"
 _F32 = PrimitiveType.F32
 
 
+@overload
+def quantize(
+    array: Any,
+    element_type: TypeLike,
+    *,
+    block: BlockLike = ...,
+    scale_type: TypeLike = ...,
+    scale_rounding: str | None = ...,
+    zero_points: Exactly[False] = ...,
+    full_range: bool = ...,
+    global_scale: Any = ...,
+) -> tuple[Literal, Literal]: ...
+@overload
+def quantize(
+    array: Any,
+    element_type: TypeLike,
+    *,
+    block: BlockLike = ...,
+    scale_type: TypeLike = ...,
+    zero_points: Exactly[True],
+    global_scale: Any = ...,
+) -> tuple[Literal, Literal, Literal]: ...
 def quantize(
     array: Any,
     element_type: TypeLike,
@@ -30,73 +60,115 @@ def quantize(
     block: BlockLike = None,
     scale_type: TypeLike = "f32",
     scale_rounding: str | None = None,
-) -> tuple[Literal, Literal]:
+    zero_points: bool = False,
+    full_range: bool = False,
+    global_scale: Any = None,
+) -> tuple[Literal, ...]:
     """Codes of `element_type` and one scale for each block, whose products approximate the array.
 
     `block` gives a block's extents along the last axes, where None is a whole axis: `(128, 128)`,
     `(32,)`, or `(None,)` for rows. Without it there is one scale, a scalar.
 
-    An f32 scale maps the block's largest magnitude to the type's largest value. An f8e8m0fnu scale
-    follows the OCP MX rule, which may clip, unless `scale_rounding` is "ceil". A block that holds
-    a NaN or an infinity gets a NaN scale and codes of zero.
+    A scale maps the block's largest magnitude to the type's largest value or, for integers with
+    `full_range`, to half a step beyond. It is multiplied by `global_scale`, and rounded to
+    `scale_type`. An f8e8m0fnu scale follows the OCP MX rule, which may clip, unless
+    `scale_rounding` is "ceil". With `zero_points`, integer codes span the block's range, and a third
+    result has the code of zero for each block.
+
+    A block that holds a NaN or an infinity gets a NaN scale and codes of zero.
     """
     source = unwrap_floats(array, "the array")
     code, kept = primitive_type(element_type), primitive_type(scale_type)
-    _check_code(code)
-    rounding = _rounding(code, kept, scale_rounding)
-    extents = block_extents(block, source.sizes)
+    _check_code(code, CODE_TYPES)
+    rule = ScaleRule(kept._format, _rounding(code, kept, scale_rounding), bool(full_range))
+    if code.is_floating and (zero_points or full_range):
+        raise InvalidTypeError(f"zero points and the full range need integer codes; got {code}")
+    if rule.rounding and global_scale is not None:
+        raise InvalidValueError("f8e8m0fnu scales have the range of f32, and take no global scale")
+    extents, divisor = block_extents(block, source.sizes), _divisor(global_scale)
     counts = () if block is None else scale_dimensions(source.sizes, extents)
 
-    codes, scales = (
-        Stored.uninitialised(Shape(code, source.sizes)),
-        Stored.zeros(Shape(_F32, counts)),
-    )
-    numbers = np.asarray(scales.buffer).view(np.float32)
+    codes = Stored.uninitialised(Shape(code, source.sizes))
     if source.view.count:
-        form = working_format(source.view.format)
-        Quantizer(form, code._format, extents, rounding).run(
-            Source(source.view, source.buffer, form),
-            codes.view,
-            codes.buffer,
-            numbers.reshape(scale_dimensions(source.sizes, extents)),
-        )
+        values = Source(source.view, source.buffer, working_format(source.view.format))
+        quantizer = Quantizer(Codes(code._format, has_zero_points=bool(zero_points)), extents, rule)
+        found = quantizer.run(values, codes.buffer, divisor)
     else:
-        numbers[:] = 1
-    return wrap(codes), wrap(scales if kept is _F32 else move(scales, element_type=kept))
+        found = np.stack([np.ones(counts, np.float32), np.zeros(counts, np.float32)])
+    types = (kept, code) if zero_points else (kept,)
+    planes = (unwrap(plane.reshape(counts)) for plane in found[:, None])
+    return wrap(codes), *(
+        wrap(move(p, element_type=t)) for p, t in zip(planes, types, strict=False)
+    )
 
 
 def dequantize(
-    values: Any, scales: Any, *, block: BlockLike = None, element_type: TypeLike = "f32"
+    values: Any,
+    scales: Any,
+    *,
+    block: BlockLike = None,
+    element_type: TypeLike = "f32",
+    zero_points: Any = None,
+    global_scale: Any = None,
 ) -> Literal:
-    """Each code times the scale of its block, multiplied in f32 and then converted."""
+    """`(code - zero point) * (scale / global_scale)` by blocks, in f32, and then converted."""
     codes, factors = unwrap(values), unwrap_floats(scales, "the scales")
     check_array(codes.shape)
-    _check_code(codes.shape.element_type)
+    has_zero_points = zero_points is not None
+    known = CODE_TYPES + _UNSIGNED_CODE_TYPES if has_zero_points else CODE_TYPES
+    _check_code(codes.shape.element_type, known)
     if not (wanted := primitive_type(element_type)).is_floating:
         raise InvalidTypeError(f"dequantised values need a floating type; got {wanted}")
-    extents, spread = block_extents(block, codes.sizes), factors.view
-    counts = scale_dimensions(codes.sizes, extents)
-    if block is None:
-        if spread.count != 1:
-            raise InvalidValueError(
-                f"without `block` there is one scale; got dimensions {spread.dimensions}"
-            )
-        spread = spread._replace(dimensions=counts, strides=(0,) * len(counts))
-    elif spread.dimensions != counts:
-        raise InvalidValueError(
-            f"dimensions {codes.sizes} in blocks of {extents} need scales of dimensions {counts}; "
-            f"got {spread.dimensions}"
-        )
+    extents, divisor = block_extents(block, codes.sizes), _divisor(global_scale)
+    planes = [_for_each_block(factors, "scale", codes.sizes, None if block is None else extents)]
+    if has_zero_points:
+        check_array((zeros := unwrap(zero_points)).shape)
+        if not (zeros.shape.element_type.is_integer or zeros.shape.element_type.is_floating):
+            raise InvalidTypeError(f"zero points are numbers; got {zeros.shape.element_type}")
+        planes += [
+            _for_each_block(zeros, "zero point", codes.sizes, None if block is None else extents)
+        ]
 
     result = Stored.uninitialised(Shape(wanted, codes.sizes))
     if result.view.count:
-        Dequantizer(codes.view.format, extents).run(
+        dense: list[Buffer] = [read_box(one, Box.whole(one.view.dimensions)) for one in planes]
+        Dequantizer(Codes(codes.view.format, has_zero_points=has_zero_points), extents).run(
             Source(codes.view, codes.buffer, codes.view.format),
-            Source(spread, factors.buffer, FLOAT32),
+            Factors(dense[0], dense[-1], divisor=divisor),
             result.view,
             result.buffer,
         )
     return wrap(result)
+
+
+def _for_each_block(
+    given: Stored, noun: str, sizes: tuple[int, ...], extents: tuple[int, ...] | None
+) -> Source:
+    view, counts = given.view, scale_dimensions(sizes, block_extents(extents, sizes))
+    if extents is None:
+        if view.count != 1:
+            raise InvalidValueError(
+                f"without `block` there is one {noun}; got dimensions {view.dimensions}"
+            )
+        view = view._replace(dimensions=counts, strides=(0,) * len(counts))
+    elif view.dimensions != counts:
+        raise InvalidValueError(
+            f"dimensions {sizes} in blocks of {extents} need {noun}s of dimensions {counts}; "
+            f"got {view.dimensions}"
+        )
+    return Source(view, given.buffer, FLOAT32)
+
+
+def _divisor(global_scale: Any) -> float:
+    if global_scale is None:
+        return 1
+    given = float(global_scale) if isinstance(global_scale, numbers.Real) else global_scale
+    found = np.asarray(wrap(move(unwrap_floats(given, "the global scale"), element_type=_F32)))
+    if found.size != 1 or not 0 < found.item() < math.inf:
+        raise InvalidValueError(
+            f"the global scale is one positive number that f32 holds; got {brief(global_scale)}"
+        )
+    return float(found.item())
 
 
 def block_extents(block: BlockLike, dimensions: tuple[int, ...]) -> tuple[int, ...]:
@@ -129,21 +201,25 @@ def unwrap_floats(array: Any, name: str) -> Stored:
     return stored
 
 
-def _check_code(code: PrimitiveType) -> None:
-    if code not in CODE_TYPES:
-        names = " ".join(map(str, CODE_TYPES))
+def _check_code(code: PrimitiveType, known: tuple[PrimitiveType, ...]) -> None:
+    if code not in known:
+        names = " ".join(map(str, known))
         raise InvalidTypeError(f"codes cannot be {code}; their types are {names}")
 
 
 def _rounding(code: PrimitiveType, scale_type: PrimitiveType, rounding: object) -> str | None:
-    if scale_type is PrimitiveType.F32:
-        if rounding is not None:
-            raise InvalidValueError("scale_rounding is for f8e8m0fnu scales, and these are f32")
-        return None
+    if scale_type not in _SCALE_TYPES:
+        raise InvalidTypeError(f"scales are {' '.join(map(str, _SCALE_TYPES))}; got {scale_type}")
     if scale_type is not PrimitiveType.F8E8M0FNU:
-        raise InvalidTypeError(f"scales are f32 or f8e8m0fnu; got {scale_type}")
+        if rounding is not None:
+            raise InvalidValueError(
+                f"scale_rounding is for f8e8m0fnu scales, and these are {scale_type}"
+            )
+        return None
     if not code.is_floating:
         raise InvalidTypeError(f"f8e8m0fnu scales need floating codes; got {code}")
-    if not isinstance(rounding, str | None) or rounding not in (None, "floor", "ceil"):
-        raise InvalidValueError(f'scale_rounding is "floor" or "ceil"; got {brief(rounding)}')
+    if not isinstance(rounding, str | None) or rounding not in (None, *_ROUNDINGS):
+        raise InvalidValueError(
+            f'scale_rounding is "floor", "nearest" or "ceil"; got {brief(rounding)}'
+        )
     return rounding or "floor"

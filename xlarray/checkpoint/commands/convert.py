@@ -10,8 +10,9 @@ from xlarray.checkpoint.formats import open_components, open_origin
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
-from xlarray.checkpoint.schemes import SCHEMES, recognise
-from xlarray.checkpoint.schemes.base import Options, Scheme
+from xlarray.checkpoint.schemes import PRESETS
+from xlarray.checkpoint.schemes.presets import Options, Preset
+from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import transposition
 from xlarray.checkpoint.steps.conversion import Conversion
 from xlarray.checkpoint.steps.globs import Globs, matching
@@ -47,8 +48,10 @@ def convert(
     """Copy a checkpoint, and return what happened to each tensor. A file may be its own target.
 
     Floating tensors are cast to `element_type`, and matrices that match a glob of `transpose` are
-    transposed. `quantize="fp8"` makes block fp8 of the linear weights but those in `keep`, and
-    `dequantize` undoes that. Globs match the source's names. `progress(done, total)` is told of
+    transposed. `quantize` names a scheme for the linear weights, such as "fp8_dynamic" or
+    "w4a16", and `dequantize` undoes the source's first. Tensors in `keep` are not quantised or,
+    without a scheme, not cast. Globs match the source's names.
+    `progress(done, total)` is told of
     the bytes written, from any thread but one at a time.
 
     For a target that ends in .gguf, `quantize` names one of llama-quantize's mixes, such as
@@ -75,42 +78,47 @@ def convert(
                 "--imatrix, --tensor-type and --pure need a result that ends in .gguf"
             )
         if quantize is not None:
-            conversion = replace(conversion, scheme=_scheme_named(quantize, dequantize))
-        elif scale_format is not None or keep:
-            raise InvalidValueError("a scale format and tensors to keep are only for quantising")
+            conversion = replace(conversion, preset=_preset_named(quantize))
+        elif scale_format is not None:
+            raise InvalidValueError("a scale format is only for quantising")
+        elif keep and not conversion.element_type:
+            raise InvalidValueError("tensors to keep are only for quantising or casting")
     if quantize or output.is_gguf:
         origin.refuse_pipeline("quantised" if quantize else "made a GGUF")
     components = open_components(origin) if output.is_folder or origin.is_pipeline else []
-    members = [recognise(member, conversion.options) for member in (origin, *components)]
+    members = [recognise(member, conversion.source_block) for member in (origin, *components)]
     # Globs see a model's own weights or, if it has none, those of its components.
     own, others = (members, []) if origin.is_pipeline else (members[:1], members[1:])
     with naming(origin.location):
-        keys = [key for member in own for key in member.origin.tensors]
-        selection = Selection.of(keys, only, exclude, rename)
-        transposed, kept = matching(keys, transpose), matching(keys, keep)
-        own = [transposition.transpose(select(member, selection), transposed) for member in own]
+        keys = [key for member in own for key in member.source_keys]
+        selection, transposed = Selection.of(keys, only, exclude, rename), matching(keys, transpose)
+        matches = matching(keys, keep)
+        kept = {name for member in own for key in matches for name in member.sources_of(key)}
+        own = [select(member, selection) for member in own]
         conversion.check(own + others)
+        # A GGUF's own blocks are decoded only where its mix has another type for them.
+        if not (output.is_gguf and origin.properties is not None):
+            own = [conversion.restore(member) for member in own]
+        own = [transposition.transpose(member, transposed) for member in own]
     if output.is_gguf:
         from xlarray.checkpoint.commands.to_gguf import GgufOptions, write_gguf
 
-        options = GgufOptions(quantize, bool(pure), tensor_types, list(kept), imatrix)
+        options = GgufOptions(quantize, bool(pure), tensor_types, own[0].made_of(kept), imatrix)
         return write_gguf(own[0], conversion, options, output, dry_run, progress)
     with naming(origin.location):
-        results = [conversion.apply(member, kept) for member in own]
-        results += [conversion.for_components.apply(member) for member in others]
+        results = [conversion.finish(member, kept) for member in own]
+        results += [conversion.for_components.finish(conversion.restore(m)) for m in others]
     output.write(results, dry_run, progress)
     return [step for result in results for step in result.plan()]
 
 
-def _scheme_named(name: object, dequantize: bool) -> Scheme:
-    if not isinstance(name, str) or name.lower() not in SCHEMES or dequantize:
-        reason = "give one of the two" if dequantize else f"got {brief(name)}"
-        names = " or ".join(f'"{known}"' for known in SCHEMES)
+def _preset_named(name: object) -> Preset:
+    if not isinstance(name, str) or name.lower() not in PRESETS:
         raise InvalidValueError(
-            f"a checkpoint is quantised to {names} or dequantised; {reason}. "
+            f"a checkpoint is quantised to one of {' '.join(PRESETS)}; got {brief(name)}. "
             f"Types such as q4_k_m need a result that ends in .gguf"
         )
-    return SCHEMES[name.lower()]
+    return PRESETS[name.lower()]
 
 
 def _two_extents(block: Iterable[int]) -> tuple[int, int]:

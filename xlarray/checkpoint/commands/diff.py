@@ -12,9 +12,9 @@ from xlarray.checkpoint.jobs import run_jobs
 from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
-from xlarray.checkpoint.schemes import plane_keys, recognise
-from xlarray.checkpoint.steps.globs import Globs
-from xlarray.checkpoint.steps.quantization import readable_weights
+from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
+from xlarray.checkpoint.steps.dequantization import leftovers, readable_weights
+from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.tensors.base import Tensor
@@ -37,7 +37,7 @@ def diff(
     """How two checkpoints differ, in the order of names. Files, cuts and metadata do not count.
 
     Elements of one type must have the same bits. With a tolerance, or between types, they must
-    have `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN. With `dequantize`, a block-fp8
+    have `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN. With `dequantize`, a quantised
     weight stands for its f32 values; that implies `ignore_types`.
     """
     is_exact = atol is None and rtol is None
@@ -82,7 +82,8 @@ def _tensors(members: Iterable[Origin], dequantize: bool) -> dict[str, Tensor]:
         if dequantize and (checkpoint := recognise(origin)).quantized_keys:
             with naming(origin.location):
                 readable_weights(checkpoint)
-            tensors |= checkpoint.tensors
+            dropped = set(leftovers(checkpoint))
+            tensors |= {key: one for key, one in checkpoint.tensors.items() if key not in dropped}
         else:
             tensors |= origin.tensors
     return tensors
@@ -90,12 +91,16 @@ def _tensors(members: Iterable[Origin], dequantize: bool) -> dict[str, Tensor]:
 
 def _chosen(origins: Iterable[Origin], names: list[str], only: Globs, exclude: Globs) -> list[str]:
     """A weight brings its scales: twice a weight has the same codes."""
-    selection = Selection.of(names, only, exclude)
-    kept = set(selection.kept)
-    for origin in origins:
-        for key, planes in plane_keys(origin).items():
-            kept.update(planes if key in selection.kept else ())
-    return [name for name in names if name in kept and name not in selection.unwanted]
+    only, exclude = listed(only), listed(exclude)
+    if not (only or exclude):
+        return names
+    weights = [pair for origin in origins for pair in plane_keys(origin).items()]
+    selection = Selection.of([*dict.fromkeys([*names, *dict(weights)])], only, exclude)
+    kept, unwanted = set(selection.kept), set(selection.unwanted)
+    for key, planes in weights:
+        kept.update(planes if key in selection.kept else ())
+        unwanted.update(planes if key in selection.unwanted and key not in planes else ())
+    return [name for name in names if name in kept and name not in unwanted]
 
 
 def _tolerance(value: object, name: str) -> float:

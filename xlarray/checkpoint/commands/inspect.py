@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.measures.hashes import hash_tensors
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
-from xlarray.checkpoint.steps.globs import Globs
+from xlarray.checkpoint.schemes.recognition import plane_keys
+from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
 from xlarray.shape.block_types import BlockShape
@@ -39,7 +41,7 @@ def inspect(
     """What a checkpoint holds. Only headers are read, unless `hashes` asks for `Literal.hash()`."""
     origin = as_one(open_members(source))
     with naming(origin.location):
-        kept = Selection.of(origin.tensors, only, exclude).kept
+        kept = _chosen(origin, listed(only), listed(exclude))
     tensors = {name: tensor for name, tensor in origin.tensors.items() if name in kept}
     meter = Meter(
         sum(-(-t.shape.element_count * t.stored_bits // 8) for t in tensors.values()), progress
@@ -48,7 +50,19 @@ def inspect(
     if hashes:
         found = hash_tensors(tensors, meter)
         origin.check_unchanged()
-    listed = [
+    rows = [
         Listed(name, t.listed_shape, t.byte_size, found.get(name)) for name, t in tensors.items()
     ]
-    return Listing(listed, dict(origin.metadata), list(origin.files), origin.ways)
+    return Listing(rows, dict(origin.metadata), list(origin.files), origin.ways)
+
+
+def _chosen(origin: Origin, only: list[str], exclude: list[str]) -> set[str]:
+    """The name of a packed weight, which no tensor has, stands for all of its own."""
+    weights = plane_keys(origin) if only or exclude else {}
+    packed = {key: planes for key, planes in weights.items() if key not in origin.tensors}
+    selection = Selection.of([*origin.tensors, *packed], only, exclude)
+    kept, unwanted = (
+        {name for key in keys for name in packed.get(key, [key])}
+        for keys in (selection.kept, selection.unwanted)
+    )
+    return kept - unwanted

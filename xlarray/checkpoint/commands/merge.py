@@ -8,8 +8,8 @@ from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
-from xlarray.checkpoint.schemes import recognise
-from xlarray.checkpoint.steps.cutting import assign
+from xlarray.checkpoint.schemes.recognition import recognise
+from xlarray.checkpoint.steps.cutting import assign, cuttable, for_weights, recorded_rules
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.joining import Ranks, join_by_rules
 from xlarray.checkpoint.steps.selection import Selection, select
@@ -48,7 +48,7 @@ def merge(
             _check_agreement(origin, given, ways)
     checkpoint = recognise(origin)
     with naming(location):
-        checkpoint = select(checkpoint, Selection.of(origin.tensors, only, exclude, rename))
+        checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
     joined = {o.key: o.tensor for o in checkpoint.all_outputs() if isinstance(o.tensor, Joined)}
     actions = {key: words for key, tensor in joined.items() if (words := _describe(tensor))}
 
@@ -64,12 +64,14 @@ def _check_agreement(origin: Origin, rules: list[Rule], ways: int | None) -> Non
         raise InvalidValueError(f"{ways} ranks were expected, but there are {origin.ways or 1}")
     if rules and not origin.ways:
         raise InvalidValueError("there are rules to join ranks by, but this is not several ranks")
-    if origin.rules is None:
+    if origin.rules is None or not rules:
         return
-    for key, rule in assign(recognise(origin), rules).items():
-        dimensions, text = origin.tensors[key].dimensions, origin.rules.get(key)
+    checkpoint = recognise(origin)
+    recorded, tensors = for_weights(checkpoint, recorded_rules(origin)), cuttable(checkpoint)
+    for key, rule in for_weights(checkpoint, assign(checkpoint, rules)).items():
+        dimensions, own = tensors[key].dimensions, recorded.get(key)
         with naming_tensor(key):
-            if not text or axis_of(Rule.parse(f"={text}"), dimensions) != axis_of(rule, dimensions):
+            if not own or axis_of(own, dimensions) != axis_of(rule, dimensions):
                 raise InvalidValueError(
                     f"the files record that it was not cut by {brief(str(rule))}; "
                     f"they need no rules"

@@ -8,13 +8,14 @@ from xlarray.checkpoint.formats import open_components, open_origin
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
 from xlarray.checkpoint.measures.hashes import fingerprint
 from xlarray.checkpoint.models import attention
-from xlarray.checkpoint.models.rules import Rule, Rules, as_rules
-from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.models.rules import Rules, as_rules
+from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.results import named_outputs
 from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.progress import Progress
-from xlarray.checkpoint.schemes import declare, recognise
+from xlarray.checkpoint.schemes.declarations import declare
+from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import cutting
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
@@ -48,19 +49,23 @@ def split(
     origin.refuse_pipeline("split")
     checkpoint = recognise(origin)
     with naming(origin.location):
-        selection = Selection.of(origin.tensors, only, exclude, rename)
-        fresh = cutting.assign(checkpoint, given)
-        recorded = {key: Rule.parse(f"={text}") for key, text in (origin.rules or {}).items()}
-        checkpoint = select(checkpoint, selection)
+        assigned = cutting.assign(checkpoint, given)
+        checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
+        fresh = cutting.for_weights(checkpoint, assigned)
+        recorded = cutting.for_weights(checkpoint, cutting.recorded_rules(origin))
         cuts = cutting.cut(checkpoint, recorded | fresh, ways)
-    axes = {key: len(origin.tensors[key].dimensions) for key in cuts if ways > 1}
-    attention.warn_if_fused({key: rule for key, rule in fresh.items() if key in axes}, axes)
+    if ways > 1:
+        tensors = cutting.cuttable(checkpoint)
+        axes = {key: len(tensors[key].dimensions) for key in fresh}
+        attention.warn_if_fused(origin.nearest_config, fresh, axes)
+        if not cuts:
+            warn("no tensor has a rule, so every rank gets the whole model; give --auto or --axis")
 
     components = open_components(origin)
     folder = Folder(as_path(target), [origin, *components])
-    config, metadata = declare(checkpoint, in_config=True)
-    drafts = _drafts(checkpoint, metadata, cuts, ways, folder.path)
-    folder.add_files(checkpoint, drafts, config, folder.other_files(origin))
+    declared = declare(checkpoint, in_config=True)
+    drafts = _drafts(checkpoint, declared.metadata, cuts, ways, folder.path)
+    folder.add_files(checkpoint, drafts, declared, folder.other_files(origin))
     for component in components:
         folder.add_model(recognise(component), max_size=None)
     folder.write(dry_run, progress)

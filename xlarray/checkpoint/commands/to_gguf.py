@@ -10,10 +10,10 @@ from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.mixes import MIXES, PLAIN, is_quantisable
+from xlarray.checkpoint.steps.casting import rounded
 from xlarray.checkpoint.steps.conversion import Conversion
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.steps.mixing import KEPT, Mixing, mix_named, type_named
-from xlarray.checkpoint.steps.quantization import dequantize
 from xlarray.checkpoint.steps.translation import Translation, to_gguf
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -41,9 +41,9 @@ def write_gguf(
     importance = None if options.imatrix is None else open_importance(options.imatrix)
     with naming(origin.location):
         if conversion.dequantizes and origin.properties is None:
-            # Exactly, so that the mix's is the only rounding. `Mixing` decodes a GGUF's own blocks.
-            checkpoint = dequantize(checkpoint, PrimitiveType.F32, False)
             mix = mix or str(model_type(checkpoint.config) or PrimitiveType.BF16)
+        # Where the mix has a type, that is the only rounding.
+        checkpoint = rounded(checkpoint, conversion.saturate, options.kept if mix else None)
         before = to_gguf(checkpoint)
         chosen = _chosen_types(options, checkpoint, before)
         mixing = Mixing(
@@ -90,7 +90,7 @@ def _chosen_types(
     if not isinstance(given, Mapping):
         raise InvalidTypeError(f"tensor_types must map globs to types; got {brief(given)}")
     types = {glob: type_named(name) for glob, name in given.items()}
-    keys, usable = checkpoint.origin.tensors, set[str]()
+    keys, usable = [*checkpoint.source_keys, *checkpoint.tensors], set[str]()
     for name, tensor in model.tensors.items():
         if is_quantisable(name, tensor.dimensions):
             usable.update(model.keys[name])

@@ -12,32 +12,23 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from xlarray.checkpoint.models.config import attentions
+from xlarray.checkpoint.models.conventions import Projection, module_of, projection_of
+from xlarray.checkpoint.models.families import at_first_index, family_of, starred
+from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of
 from xlarray.checkpoint.naming import warn
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
-_QUERY, _KV, _FUSED = "query", "KV", "fused"
-# The ends of modules' names, with what lies along which axis. GPT-2 stores matrices transposed.
-_MODULES = [
-    (re.compile(rf"(^|\.)({names})$"), kind, axis)
-    for names, kind, axis in [
-        ("q_proj|wq|query|q_b_proj|wq_b|kv_b_proj|wkv_b", _QUERY, 0),
-        ("k_proj|v_proj|wk|wv|key|value", _KV, 0),
-        (r"o_proj|wo|out_proj|attention\.output\.dense", _QUERY, 1),
-        (r"attn\.c_proj", _QUERY, -2),
-        ("qkv|qkv_proj|Wqkv|wqkv", _FUSED, 0),
-        ("c_attn", _FUSED, -1),
-    ]
-]
-# The axis along which several matrices are fused, one after another.
-_FUSED_AXES = {"qkv": 0, "qkv_proj": 0, "Wqkv": 0, "in_proj": 0, "gate_up_proj": 0, "c_attn": -1}
+_QUERY, _KV, _FUSED = Projection.QUERY, Projection.KV, Projection.QKV
+_FUSED_PARTS = Projection.QKV, Projection.GATE_UP
 
 
 class Heads(NamedTuple):
     """Those that make up one segment."""
 
-    kind: str
+    kind: Projection
     number: int
     width: int
     groups: int  # the layer's number of KV heads
@@ -48,16 +39,24 @@ class Heads(NamedTuple):
         return self.width * (self.number // self.groups if is_grouped else 1)
 
 
-def _module(name: str) -> str:
-    return re.sub(r"[._](weight|bias)$", "", name)
+def output_axis(config: Mapping[str, Any], name: str) -> int:
+    """Of a linear module's weight. Without a family, GPT-2's names suggest its transposed ones."""
+    tail = starred(at_first_index(module_of(name))[2])
+    if not name.endswith("bias"):
+        if family := family_of(config):
+            return int(family.roles.get(tail) == Role.TRANSPOSED)
+        return int(bool(re.search(r"(^|\.)c_(attn|proj)$", module_of(name))))
+    return 0
 
 
-def _kind(name: str, rank: int, axis: int) -> str:
-    """Of the heads that a tensor's name suggests along an axis, or nothing."""
-    for pattern, kind, along in _MODULES:
-        if along in (axis, axis - rank) and pattern.search(_module(name)):
-            return kind
-    return ""
+def _kind(config: Mapping[str, Any], name: str, axis: int) -> Projection | None:
+    """Of the heads that a tensor's name suggests along an axis."""
+    projection, is_output = projection_of(name), axis == output_axis(config, name)
+    if projection is Projection.ATTENTION_OUTPUT and not is_output:
+        return _QUERY
+    if projection is Projection.QKV_BY_HEAD and is_output:
+        return _FUSED
+    return projection if projection in (_QUERY, _KV, _FUSED) and is_output else None
 
 
 def find_heads(
@@ -65,10 +64,12 @@ def find_heads(
 ) -> list[Heads | None]:
     """For each segment."""
     axis = axis_of(rule, dimensions)
-    kind, segments = _kind(name, len(dimensions), axis), rule.segments or (dimensions[axis],)
+    kind, segments = _kind(config, name, axis), rule.segments or (dimensions[axis],)
     is_qkv = kind == _FUSED and len(segments) == 3
+    if kind is None:
+        return [None] * len(segments)
     kinds = [_QUERY, _KV, _KV] if is_qkv else [kind] * len(segments)
-    known = {(h.kind, h.number * h.width): h for h in _declared(config)} if kind else {}
+    known = {(heads.kind, heads.number * heads.width): heads for heads in _declared(config)}
     return [known.get(pair) for pair in zip(kinds, segments, strict=True)]
 
 
@@ -76,7 +77,9 @@ def sharing_rule(
     config: Mapping[str, Any], name: str, shard: tuple[int, ...], axis: int, ways: int
 ) -> Rule | None:
     """The rule, for all layers, by which shards of these dimensions hold copies of KV heads."""
-    kind = _kind(name, len(shard), axis)
+    if projection_of(name) is Projection.QKV_BY_HEAD:
+        return None
+    kind = _kind(config, name, axis)
     layers = re.sub(r"\b[0-9]+\b", "*", glob.escape(name))
     for heads in reversed([heads for heads in _declared(config) if heads.kind == _QUERY]):
         queries, size = heads.number * heads.width, heads.groups * heads.width
@@ -97,34 +100,17 @@ def granules(found: list[Heads | None], ways: int) -> list[int | None]:
 
 def _declared(config: Mapping[str, Any]) -> Iterator[Heads]:
     """The language model's come last, to win over another tower's of the same size."""
-    for tower in config.get("vision_config"), config, config.get("text_config"):
-        if not isinstance(tower, dict) or not (
-            queries := _number(tower, "num_attention_heads", "n_head")
-        ):
-            continue
-        groups = _number(tower, "num_key_value_heads") or queries
-        usual = _number(tower, "head_dim") or _number(tower, "hidden_size", "n_embd") // queries
-        # Latent attention has heads of three widths.
-        plain, rotary, value = (
-            _number(tower, f"{n}_head_dim") for n in ("qk_nope", "qk_rope", "v")
-        )
-        for width in filter(None, [plain + rotary, plain + value, value, usual]):
-            if queries % groups == 0:
-                counts = {_QUERY: queries, _KV: groups, _FUSED: queries + 2 * groups}
-                yield from (Heads(kind, count, width, groups) for kind, count in counts.items())
-
-
-def _number(config: Mapping[str, Any], *keys: str) -> int:
-    """Also 8.0 and "8": to overlook one would turn off the checks without a word."""
-    found = (re.fullmatch(r"([1-9][0-9]{0,18})(\.0)?", str(config.get(key))) for key in keys)
-    return next((int(match[1]) for match in found if match), 0)
+    for queries, groups, widths in attentions(config):
+        counts = {_QUERY: queries, _KV: groups, _FUSED: queries + 2 * groups}
+        for width in widths:
+            yield from (Heads(kind, count, width, groups) for kind, count in counts.items())
 
 
 def check_heads(cuts: Mapping[str, tuple[list[Heads | None], Ranges]]) -> None:
     """`cuts` has each tensor's heads, and the ranges that its ranks hold."""
     layers: dict[str, dict[str, list[tuple[str, list[range]]]]] = {}
     for name, (found, ranks) in cuts.items():
-        layer = layers.setdefault(_module(name).rpartition(".")[0], collections.defaultdict(list))
+        layer = layers.setdefault(module_of(name).rpartition(".")[0], collections.defaultdict(list))
         for heads, held in zip(found, zip(*ranks, strict=True), strict=True):
             if heads:
                 layer[heads.kind].append((name, _groups_held(name, heads, held)))
@@ -151,19 +137,23 @@ def _groups_held(name: str, heads: Heads, held: tuple[range, ...]) -> list[range
     return [range((part.start - start) // step, -((start - part.stop) // step)) for part in held]
 
 
-def _cuts_fused_parts(name: str, rank: int, axis: int) -> bool:
-    module = _module(name).rpartition(".")[2]
-    if module == "gate_up_proj" and rank == 3:
+def _cuts_fused_parts(config: Mapping[str, Any], name: str, rank: int, axis: int) -> bool:
+    projection = projection_of(name)
+    if projection is Projection.GATE_UP and rank == 3:
         return axis != 0  # experts are stacked, and models differ in which other axis is fused
-    return module in _FUSED_AXES and _FUSED_AXES[module] % rank == axis
+    is_fused = projection in _FUSED_PARTS or module_of(name).rpartition(".")[2] == "in_proj"
+    return is_fused and axis == output_axis(config, name)
 
 
-def warn_if_fused(rules: Mapping[str, Rule], ranks: Mapping[str, int]) -> None:
+def warn_if_fused(
+    config: Mapping[str, Any], rules: Mapping[str, Rule], ranks: Mapping[str, int]
+) -> None:
     """`ranks` has each tensor's number of axes. One warning for each rule is enough."""
     suspects = {
         rule: name
         for name, rule in reversed(list(rules.items()))
-        if not rule.segments and _cuts_fused_parts(name, ranks[name], rule.axis % ranks[name])
+        if not rule.segments
+        and _cuts_fused_parts(config, name, ranks[name], rule.axis % ranks[name])
     }
     for rule, name in suspects.items():
         warn(

@@ -1,39 +1,103 @@
-"""The table of model families, by their `model_type` in config.json."""
+"""The table of model families, by their `model_type` in config.json.
 
-from collections.abc import Mapping
+`tools/families.py` generates it from transformers. In its names, a star stands for an index.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
+class Experts(NamedTuple):
+    """A loaded model has `gate_up_proj` or `up_proj`, and `down_proj`, with experts first."""
+
+    # The modules of each in a file, in that order. Without, loaders take them only stacked.
+    parts: Sequence[str] = ()
+    only_for: str | None = None  # the one `quant_method` with which loaders take them separate
+    transposed: bool = False  # whether inputs come before outputs when they are stacked
+    interleaved: bool = False  # whether gate and up take turns, rather than follow each other
+
+
 class Family(NamedTuple):
-    architecture: str  # llama.cpp's name for it
-    defaults: Mapping[str, Any] = {}  # transformers', for what a config may leave out
-    # The modules that have a bias: always, or if this setting of the config is true.
-    biases: Mapping[str, str | None] = {}
-    normalises_heads: bool = False
-    has_experts: bool = False
-    interleaves_rotation: bool = False  # whether llama.cpp rotates neighbours, not halves
+    prefix: str = "model"  # of the names in a model that has a head. A file may lack it.
+    # Without that prefix:
+    layers: Sequence[str] = ("layers",)
+    towers: Sequence[str] = ()  # the modules beside the language model
+    tied: Sequence[str] = ()  # linear modules without a tensor of their own, but for `lm_head`
+    roles: Mapping[str, str] = {}  # by the name within a layer, where it is not the usual one
+    # From the start of a name in a file to the loaded model's. After "*.", within a layer.
+    renames: Mapping[str, str] = {}
+    experts: Experts = Experts()
+
+    def loaded_name(self, name: str) -> str:
+        return _renamed(name, self.renames)
+
+    def stored_name(self, name: str) -> str:
+        return _renamed(name, {new: old for old, new in self.renames.items()})
+
+    def without_prefix(self, name: str) -> str:
+        return name.removeprefix(f"{self.prefix}.")
 
 
-_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
+class Table(NamedTuple):
+    version: str  # of transformers
+    settings: Mapping[str, Sequence[str]]  # the other keys under which configs have each
+    # Modules' own names that stand for a linear layer, or a narrow one, in most families.
+    linear: frozenset[str]
+    gates: frozenset[str]
+    prefixes: Mapping[str, str]
+    rows: Mapping[str, Mapping[str, Any]]
 
-FAMILIES = {
-    "llama": Family(
-        "llama",
-        biases=dict.fromkeys((*_ATTENTION, "o_proj"), "attention_bias")
-        | dict.fromkeys(_MLP, "mlp_bias"),
-        interleaves_rotation=True,
-    ),
-    "mistral": Family(
-        "llama",
-        {"num_key_value_heads": 8, "sliding_window": 4096, "use_sliding_window": True},
-        interleaves_rotation=True,
-    ),
-    "qwen2": Family("qwen2", {"sliding_window": 4096}, biases=dict.fromkeys(_ATTENTION)),
-    "qwen3": Family("qwen3", {"sliding_window": 4096, "head_dim": 128}, normalises_heads=True),
-    "qwen3_moe": Family(
-        "qwen3moe",
-        {"sliding_window": 4096, "num_key_value_heads": 4, "num_experts_per_tok": 8},
-        normalises_heads=True,
-        has_experts=True,
-    ),
-}
+
+@functools.cache
+def table() -> Table:
+    fields = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    rows = {name: row for row in fields["families"] for name in row.pop("types")}
+    names = frozenset(fields["linear"]), frozenset(fields["gates"])
+    return Table(fields["transformers"], fields["settings"], *names, fields["prefixes"], rows)
+
+
+def family_of(config: Mapping[str, Any]) -> Family | None:
+    name = str(config.get("model_type"))
+    if (row := table().rows.get(name)) is None:
+        return None
+    fields = {**row, "experts": Experts(**row.get("experts", {}))}
+    return Family(table().prefixes.get(name, "model"), **fields)
+
+
+def at_first_index(name: str) -> tuple[str, str, str]:
+    """The list of layers, a layer's index and the name within it, or else just the name."""
+    words = name.split(".")
+    at = next((at for at, word in enumerate(words) if word.isdecimal()), len(words))
+    return ".".join(words[:at]), "".join(words[at : at + 1]), ".".join(words[at + 1 :])
+
+
+def starred(name: str) -> str:
+    return ".".join("*" if word.isdecimal() else word for word in name.split("."))
+
+
+def is_within(name: str, parent: str) -> bool:
+    return name == parent or name.startswith(f"{parent}.")
+
+
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    if not renames:
+        return name
+    stem, index, tail = at_first_index(name)
+    tail = _replace_start(f"*.{tail}", renames).removeprefix("*.")
+    return ".".join(filter(None, (_replace_start(stem, renames), index, tail)))
+
+
+def _replace_start(name: str, renames: Mapping[str, str]) -> str:
+    """The longest start decides. A name that has the new start already stays."""
+    pattern, words = starred(name), name.split(".")
+    old = max((old for old in renames if is_within(pattern, old)), key=len, default=None)
+    if old is None or (len(renames[old]) > len(old) and is_within(pattern, renames[old])):
+        return name
+    indices = iter([own for own, word in zip(words, old.split("."), strict=False) if word == "*"])
+    start = (next(indices, "0") if word == "*" else word for word in renames[old].split("."))
+    return ".".join([*start, *words[old.count(".") + 1 :]])

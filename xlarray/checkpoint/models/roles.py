@@ -1,25 +1,126 @@
-"""What a tensor is for. A file does not say what kind of module it belongs to, so its name must."""
+"""What each matrix of a model is for. Its family tells, or else only its name does."""
+
+from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
 
-from xlarray.checkpoint.checkpoint import Checkpoint
-
-_NOT_LINEAR = re.compile(
-    r"""
-    embed | norm | router                                     # anywhere
-    | (^|\.) (wte | wpe | shared | (\w+_)?embs? | relative_attention_bias | ln(_\w+)?) $
-    | (^|\.) ((\w+_)?head | output_layer | output_projection | classifier | score | cls) (\.|$)
-    | ^ (\w+\.)? (output | proj_out) $                        # heads, outside any layer
-    | (^|\.) (gate | gate\.wg | shared_expert_gate) $         # routers, unlike gate_proj
-    """,
-    re.VERBOSE | re.IGNORECASE,
+from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint
+from xlarray.checkpoint.models import conventions
+from xlarray.checkpoint.models.families import (
+    Family,
+    at_first_index,
+    family_of,
+    is_within,
+    starred,
+    table,
 )
+from xlarray.shape.arguments import brief
+
+# With the layer's experts, and which of their matrices it is.
+STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
+SEPARATE = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(\w+)\.weight")
 
 
-def is_linear(checkpoint: Checkpoint, key: str) -> bool:
-    """Whether it is the floating matrix of a linear module inside the model."""
-    tensor, name = checkpoint.tensors[key], checkpoint.name_of(key)
-    element_type = tensor.element_type
-    is_matrix = element_type.is_floating and element_type.bits > 8 and len(tensor.dimensions) == 2
-    is_named_so = not any(_NOT_LINEAR.search(one.removesuffix(".weight")) for one in (key, name))
-    return is_matrix and is_named_so and name.rpartition(".")[2] == "weight"
+class Role(StrEnum):
+    LINEAR = "linear"  # a plain nn.Linear in a layer of the language model
+    EXPERTS = "experts"  # stacked
+    GATE = "gate"  # a router, or another narrow module
+    TOWER = "tower"  # of vision or sound, or its projector
+    TRANSPOSED = "transposed"  # stored with inputs first, as by GPT-2
+    CUSTOM = "custom"  # of a class of the family's own, or rearranged on loading
+    STRANGE = "strange"  # in a layer, but not known to its family
+    OTHER = "other"  # such as an embedding, a head or a norm
+
+
+_OF_LAYERS = Role.LINEAR, Role.EXPERTS, Role.TRANSPOSED, Role.CUSTOM
+
+
+class Model:
+    """A checkpoint's tensors under the names of its result, and its family."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.config: Mapping[str, Any] = checkpoint.config or checkpoint.origin.nearest_config
+        self._checkpoint, known = checkpoint, family_of(self.config)
+        self.family = known or Family()
+        self.doubt: str | None = None  # why names had to tell
+        self.roles = self._find_roles(is_known=True) if known else {}
+        if not any(role in _OF_LAYERS for role in self.roles.values()):
+            self.family, self.doubt = Family(), self._reason_to_guess(known)
+            self.roles = self._find_roles(is_known=False)
+        self._lacks_prefix = not any(
+            is_within(self.family.loaded_name(checkpoint.name_of(key)), self.family.prefix)
+            for key in checkpoint.tensors
+        )
+
+    @property
+    def type(self) -> str:
+        return brief(self.config.get("model_type"))
+
+    def loaded_names(self, module: str) -> set[str]:
+        """Under which loaders know it. vLLM goes by a file's names, transformers by its own."""
+        names = {module, self.family.loaded_name(module)}
+        if self._lacks_prefix and self.family.prefix and not self.doubt:
+            names |= {f"{self.family.prefix}.{name}" for name in names}
+        return names
+
+    def loaded_towers(self) -> list[str]:
+        """Those of the family. Their modules may have other names in a file."""
+        prefixes = {"", f"{self.family.prefix}.".lstrip(".")}
+        towers = self.family.towers if Role.TOWER in self.roles.values() else ()
+        return [prefix + tower for tower in towers for prefix in prefixes]
+
+    def misfits(self) -> list[str]:
+        """The keys of the matrices in layers that the family does not have."""
+        found = []
+        for key, role in self.roles.items():
+            stem, index, _ = at_first_index(self._checkpoint.name_of(key))
+            is_elsewhere = index and self.family.without_prefix(stem) not in self.family.layers
+            if role is Role.STRANGE or (is_elsewhere and role is not Role.TOWER):
+                found.append(key)
+        return found
+
+    def _reason_to_guess(self, family: Family | None) -> str:
+        if family:
+            return f"the tensors' names do not fit the family {self.type}"
+        if "model_type" in self.config:
+            return f"the family {self.type} is not among those of transformers {table().version}"
+        return f"there is no {CONFIG} that names the model's family"
+
+    def _find_roles(self, is_known: bool) -> dict[str, Role]:
+        """For the tensors that have two axes or more."""
+        roles, named_towers = {}, []
+        for key, tensor in self._checkpoint.tensors.items():
+            if (rank := len(tensor.dimensions)) >= 2:
+                name = self._checkpoint.name_of(key)
+                roles[key] = self._role(name, rank, is_known)
+                if not is_known and not conventions.may_be_linear(conventions.module_of(key)):
+                    roles[key] = Role.OTHER
+                if conventions.is_in_tower(name):
+                    named_towers.append(key)
+        # A model that is all of vision has no tower.
+        with_towers = roles | dict.fromkeys(named_towers, Role.TOWER)
+        return with_towers if any(role in _OF_LAYERS for role in with_towers.values()) else roles
+
+    def _role(self, name: str, rank: int, is_known: bool) -> Role:
+        family, (module, _, parameter) = self.family, name.rpartition(".")
+        tail, own = starred(at_first_index(module)[2]), module.rpartition(".")[2]
+        if any(is_within(starred(family.without_prefix(name)), tower) for tower in family.towers):
+            return Role.TOWER
+        if rank == 3 and ".experts." in family.loaded_name(name):
+            return Role.EXPERTS
+        if rank != 2 or parameter != "weight" or (is_known and not tail):
+            return Role.OTHER
+        if conventions.is_gate(module):
+            return Role.GATE
+        if tail in family.roles:
+            return Role(family.roles[tail])
+        if own in table().gates:
+            return Role.GATE
+        if is_known and own in table().linear:
+            return Role.LINEAR
+        if not conventions.may_be_linear(module):
+            return Role.OTHER
+        return Role.STRANGE if is_known else Role.LINEAR

@@ -20,7 +20,7 @@ from xlarray.checkpoint.naming import listing, naming, naming_file, warn
 from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
 from xlarray.checkpoint.output.writer import Draft, most_open_files, writing
 from xlarray.checkpoint.progress import Meter, Progress
-from xlarray.checkpoint.schemes import declare
+from xlarray.checkpoint.schemes.declarations import Declared, declare
 from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.json_files import json_bytes
@@ -49,9 +49,9 @@ class Folder:
     def add_model(self, checkpoint: Checkpoint, max_size: int | None) -> None:
         """As a model folder, or as the subfolder of a component."""
         origin = checkpoint.origin
-        config, metadata = declare(checkpoint, in_config=True)
+        declared = declare(checkpoint, in_config=True)
         others = self.other_files(origin)
-        groups = _divide(origin, named_outputs([checkpoint]), max_size, self.path)
+        groups = _divide(checkpoint, named_outputs([checkpoint]), max_size, self.path)
         is_indexed = bool(max_size or origin.index) or _needs_index(origin, others)
         names = [origin.stem + SUFFIX]
         if max_size or origin.index:
@@ -63,22 +63,22 @@ class Folder:
         for name, outputs in zip(names, groups, strict=True):
             tensors = {_within(output.name, origin): output.tensor for output in outputs}
             path = self.path / origin.prefix / name
-            drafts.append(Draft.plan(path, tensors, result_metadata(checkpoint, metadata)))
+            drafts.append(Draft.plan(path, tensors, result_metadata(checkpoint, declared.metadata)))
         if is_indexed:
             names = [origin.index.name if origin.index else index_name(origin.stem)]
             files = {name: draft.path.name for draft in drafts for name in draft.tensors}
             total = sum(draft.layout.tensor_bytes for draft in drafts)
             has_all = checkpoint.has_all_tensors
             self._texts[origin.prefix + names[0]] = index_bytes(origin.index, files, total, has_all)
-        if WEIGHTS_KEY in config and names:
-            config = {**config, WEIGHTS_KEY: names[0]}
-        self.add_files(checkpoint, drafts, config, others)
+        if WEIGHTS_KEY in declared.config and names:
+            declared = declared._replace(config={**declared.config, WEIGHTS_KEY: names[0]})
+        self.add_files(checkpoint, drafts, declared, others)
 
     def add_files(
         self,
         checkpoint: Checkpoint,
         drafts: Sequence[Draft],
-        config: Mapping[str, Any],
+        declared: Declared,
         others: OtherFiles,
     ) -> None:
         prefix = checkpoint.origin.prefix
@@ -86,10 +86,13 @@ class Folder:
         self._drafts += drafts
         self._copies |= {prefix + name: location for name, location in others.copied.items()}
         self._left_out += [prefix + name for name in others.left_out]
-        if config != checkpoint.origin.config:
-            self._copies.pop(prefix + CONFIG, None)
-            if config:
-                self._texts[prefix + CONFIG] = json_bytes(config)
+        changed = dict(declared.files)
+        if declared.config != checkpoint.origin.config:
+            changed[CONFIG] = json_bytes(declared.config) if declared.config else None
+        for name, text in changed.items():
+            self._copies.pop(prefix + name, None)
+            if text is not None:
+                self._texts[prefix + name] = text
 
     def write(self, dry_run: bool, progress: Progress | None) -> None:
         source = self._members[0].origin.location
@@ -121,10 +124,11 @@ class Folder:
 
 
 def _divide(
-    origin: Origin, weights: Mapping[str, list[Output]], max_size: int | None, folder: Path
+    checkpoint: Checkpoint, weights: Mapping[str, list[Output]], max_size: int | None, folder: Path
 ) -> list[list[Output]]:
     """Into files by size or, if none is given, as the source's are. A weight's planes share one."""
     groups: dict[Any, list[Output]] = {}
+    origin = checkpoint.origin
     if max_size:
         room = -1
         for outputs in weights.values():
@@ -136,7 +140,7 @@ def _divide(
             room -= size
     elif origin.index:
         for key, outputs in weights.items():
-            file = origin.index.files[key.removeprefix(origin.prefix)]
+            file = origin.index.files[checkpoint.sources_of(key)[0].removeprefix(origin.prefix)]
             groups.setdefault(file, []).extend(outputs)
     else:
         return [[output for outputs in weights.values() for output in outputs]]

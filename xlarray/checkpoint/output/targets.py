@@ -19,7 +19,7 @@ from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
 from xlarray.checkpoint.output.writer import Draft, writing
 from xlarray.checkpoint.progress import Meter, Progress
-from xlarray.checkpoint.schemes import declare
+from xlarray.checkpoint.schemes.declarations import declare
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.files import File
 from xlarray.checkpoint.storage.local import MappedFile
@@ -93,7 +93,7 @@ class Target:
                     f"{member.origin.location} is quantised, and a file cannot say so of one "
                     f"component; convert it on its own, or to a folder"
                 )
-            metadata |= result_metadata(member, declare(member, in_config=False)[1])
+            metadata |= result_metadata(member, declare(member, in_config=False).metadata)
         weights = named_outputs(members).values()
         tensors = {output.name: output.tensor for outputs in weights for output in outputs}
         draft = Draft.plan(self.path, tensors, metadata, file_format=GGUF if self.is_gguf else None)

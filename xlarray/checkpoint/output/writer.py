@@ -50,6 +50,8 @@ class Draft(NamedTuple):
     ) -> Draft:
         """Refuses whatever the format cannot hold."""
         cuts = cuts or {}
+        own = {name: cut.shard_of(tensors[name]) for name, cut in cuts.items() if cut.shifts}
+        tensors, cuts = {**tensors, **own}, {n: cut for n, cut in cuts.items() if n not in own}
         shapes = {name: tensor.listed_shape for name, tensor in tensors.items()}
         for name, cut in cuts.items():
             if not isinstance(tensors[name], Blocks):

@@ -1,90 +1,45 @@
-"""The table of quantisation schemes, and the places where a checkpoint declares its own."""
+"""The tables of quantisation schemes: those that are read, and the presets that are written."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Origin
-from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.schemes.base import SECTION, Options, Scheme, Section
-from xlarray.checkpoint.schemes.fp8 import BlockFp8
-from xlarray.checkpoint.storage.json_files import json_object
-from xlarray.checkpoint.tensors.quantized import Quantized
-from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief
-
-# By the name that `--quantize` takes, which is also the section's `quant_method`.
-SCHEMES: dict[str, Scheme] = {"fp8": BlockFp8()}
-
-# It knows scales by their names alone, so it also keeps those of unknown methods with their codes.
-_FALLBACK = SCHEMES["fp8"]
-_TOWER = "text_config"
+from xlarray.checkpoint.schemes.awq import Awq
+from xlarray.checkpoint.schemes.bitsandbytes import Bitsandbytes
+from xlarray.checkpoint.schemes.compressed_tensors import writing
+from xlarray.checkpoint.schemes.compressed_tensors.reading import (
+    ByteCodes,
+    PackedFp4,
+    PackedIntegers,
+)
+from xlarray.checkpoint.schemes.fp8 import BlockFp8, Fp8
+from xlarray.checkpoint.schemes.gpt_oss import GptOss, Mxfp4
+from xlarray.checkpoint.schemes.gptq import Gptq
+from xlarray.checkpoint.schemes.modelopt import ModelOptFp4, ModelOptFp8
+from xlarray.checkpoint.schemes.presets import Preset
+from xlarray.checkpoint.schemes.weights import Weight
 
 
-def scheme_of(section: Section | None) -> Scheme:
-    return SCHEMES.get(str((section or {}).get("quant_method")), _FALLBACK)
+class Scheme(NamedTuple):
+    kinds: tuple[type[Weight], ...]  # of weight. The first that finds one has it.
+    side_file: str | None = None  # that declares it, besides or instead of config.json
 
 
-def recognise(origin: Origin, options: Options = Options()) -> Checkpoint:  # noqa: B008
-    """The checkpoint, in which each quantised weight is one tensor."""
-    section = _declared(origin)
-    with naming(origin.location):
-        weights, section = scheme_of(section).find(origin.tensors, section, options)
-    weights |= {key: one for key, one in origin.tensors.items() if isinstance(one, Quantized)}
-    planes = frozenset(plane for key, weight in weights.items() for plane in weight.planes(key))
-    tensors = {
-        key: weights.get(key, tensor)
-        for key, tensor in origin.tensors.items()
-        if key in weights or key not in planes
-    }
-    return Checkpoint(origin, tensors, quantization=section, quantized_keys=planes)
+# By the `quant_method` of a config.
+SCHEMES = {
+    "fp8": Scheme((Fp8,)),
+    "fbgemm_fp8": Scheme((Fp8,)),
+    "compressed-tensors": Scheme((PackedFp4, PackedIntegers, ByteCodes)),
+    "gptq": Scheme((Gptq,), "quantize_config.json"),
+    "awq": Scheme((Awq,), "quant_config.json"),
+    "bitsandbytes": Scheme((Bitsandbytes,)),
+    "modelopt": Scheme((ModelOptFp4, ModelOptFp8), "hf_quant_config.json"),
+    "mxfp4": Scheme((GptOss,)),
+}
+# Where nothing is declared, names tell enough to keep a weight's parts together.
+UNDECLARED = Scheme((Bitsandbytes, Gptq, PackedFp4, PackedIntegers, GptOss, ModelOptFp4, Fp8))
 
-
-def plane_keys(origin: Origin) -> dict[str, list[str]]:
-    """Those of each quantised weight, by their names alone. No config is read."""
-    weights, _ = _FALLBACK.find(origin.tensors, None, Options())
-    return {key: list(weight.planes(key)) for key, weight in weights.items()}
-
-
-def quantized_weights(checkpoint: Checkpoint) -> dict[str, Quantized]:
-    return {key: one for key, one in checkpoint.tensors.items() if isinstance(one, Quantized)}
-
-
-def declare(checkpoint: Checkpoint, in_config: bool) -> tuple[Mapping[str, Any], dict[str, str]]:
-    """The result's config and metadata. One of them has the section."""
-    with naming(checkpoint.origin.location):
-        section = scheme_of(checkpoint.quantization).final_section(checkpoint)
-    config = checkpoint.config
-    metadata = {key: text for key, text in checkpoint.origin.metadata.items() if key != SECTION}
-    if in_config and section != _section_in(config):
-        config = _with_section(config, section)
-    if not in_config and section is not None:
-        metadata[SECTION] = json.dumps(section, sort_keys=True)
-    return config, metadata
-
-
-def _declared(origin: Origin) -> Section | None:
-    section = _section_in(origin.config)
-    if section is None and SECTION in origin.metadata:
-        with naming(origin.location):
-            section = json_object(origin.metadata[SECTION], SECTION)
-    elif section is None and any(row.may_be_in(origin.tensors) for row in SCHEMES.values()):
-        section = _section_in(origin.nearest_config)
-    if section is not None and not isinstance(section, dict):
-        with naming(origin.location):
-            raise InvalidValueError(f"{SECTION} must be a JSON object; got {brief(section)}")
-    return section
-
-
-def _section_in(config: Mapping[str, Any]) -> Any:
-    """A model with several towers may keep it in that of its language model."""
-    if config.get(SECTION) is None and isinstance(tower := config.get(_TOWER), dict):
-        return tower.get(SECTION)
-    return config.get(SECTION)
-
-
-def _with_section(config: Mapping[str, Any], section: Section | None) -> dict[str, Any]:
-    config = {key: value for key, value in config.items() if key != SECTION}
-    if isinstance(tower := config.get(_TOWER), dict):
-        config[_TOWER] = _with_section(tower, None)
-    return config if section is None else config | {SECTION: section}
+# By the name that `--quantize` takes.
+PRESETS: dict[str, Preset] = {
+    "fp8": BlockFp8(),
+    **{preset.name: preset for preset in writing.PRESETS},
+    "mxfp4": Mxfp4(),
+}

@@ -6,9 +6,6 @@ from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import with_model_type
-from xlarray.checkpoint.schemes import scheme_of
-from xlarray.checkpoint.schemes.base import SECTION
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
@@ -19,26 +16,29 @@ from xlarray.shape.element_types import PrimitiveType
 def cast(
     checkpoint: Checkpoint, wanted: PrimitiveType, saturate: bool, spared: Collection[str] = ()
 ) -> Checkpoint:
-    cast_once = functools.cache(Cast)  # so that tied weights stay tied
-    tensors = {}
+    """It only notes the type. `rounded` applies it, to what is not quantised by then."""
+    types = {}
     for key, tensor in checkpoint.tensors.items():
-        if key not in spared:
-            _check_plain(checkpoint, key, tensor)
-            if tensor.element_type.is_floating and (tensor.element_type is not wanted or saturate):
-                tensors[key] = cast_once(tensor, wanted, saturate)
-    changed = checkpoint.changed(tensors, dict.fromkeys(tensors, f"cast to {wanted}"))
-    return replace(changed, new_config=with_model_type(checkpoint.config, wanted))
+        if key in spared:
+            continue
+        if isinstance(tensor, Quantized):
+            raise InvalidValueError(
+                f"tensor {brief(key)} is quantised ({tensor.describe(key)}), and a plain cast "
+                f"would ignore its scale; add --dequantize"
+            )
+        is_changed = key in checkpoint.types or tensor.element_type is not wanted or saturate
+        if tensor.element_type.is_floating and is_changed:
+            types[key] = wanted
+    config = with_model_type(checkpoint.config, wanted)
+    return replace(checkpoint, types={**checkpoint.types, **types}, new_config=config)
 
 
-def _check_plain(checkpoint: Checkpoint, key: str, tensor: Tensor) -> None:
-    section = checkpoint.quantization
-    if isinstance(tensor, Quantized):
-        proof = tensor.describe(key)
-    elif section is not None and scheme_of(section).is_codes(tensor):
-        proof = f"{SECTION} says so"
-    else:
-        return
-    raise InvalidValueError(
-        f"tensor {brief(key)} is quantised ({proof}), and a plain cast would "
-        f"ignore its scale; add --dequantize"
-    )
+def rounded(
+    checkpoint: Checkpoint, saturate: bool, keys: Collection[str] | None = None
+) -> Checkpoint:
+    """With these tensors, or all, in the types that the steps have left for them."""
+    cast_once = functools.cache(Cast)  # so that tied weights stay tied
+    due = {key: kind for key, kind in checkpoint.types.items() if keys is None or key in keys}
+    tensors = {key: cast_once(checkpoint.tensors[key], kind, saturate) for key, kind in due.items()}
+    changed = checkpoint.changed(tensors, {key: f"cast to {kind}" for key, kind in due.items()})
+    return replace(changed, types={k: kind for k, kind in checkpoint.types.items() if k not in due})

@@ -1,4 +1,8 @@
-"""The steps that change values, in their order: dequantise, then cast, then quantise."""
+"""The steps that change values, in their order.
+
+Dequantising comes first, and casting or quantising last. In between, values are exact in f32, so no
+weight is rounded twice.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.schemes import quantized_weights, scheme_of
-from xlarray.checkpoint.schemes.base import Options, Scheme
-from xlarray.checkpoint.steps.casting import cast
-from xlarray.checkpoint.steps.quantization import dequantize, quantizable, quantize
+from xlarray.checkpoint.schemes.fp8 import Fp8
+from xlarray.checkpoint.schemes.presets import Options, Preset
+from xlarray.checkpoint.steps.casting import cast, rounded
+from xlarray.checkpoint.steps.dequantization import dequantize, readable_weights
+from xlarray.checkpoint.steps.quantization import quantize
 from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 
 
@@ -18,37 +24,55 @@ from xlarray.shape.element_types import PrimitiveType
 class Conversion:
     element_type: PrimitiveType | None
     saturate: bool
-    scheme: Scheme | None  # to quantise to
+    preset: Preset | None  # to quantise to
     dequantizes: bool
     options: Options
 
     @property
     def for_components(self) -> Conversion:
         """They follow the model's type, but their loaders take no scheme of the model's."""
-        return replace(self, scheme=None)
+        return replace(self, preset=None)
+
+    @property
+    def source_block(self) -> tuple[int, int] | None:
+        """A block is that of the result, or else it describes the source."""
+        return None if self.preset else self.options.block
 
     def check(self, members: Sequence[Checkpoint]) -> None:
-        """Refuse what would do nothing to a model or any of its components."""
+        """Refuse what would do nothing to a model or any of its components, or contradicts them."""
+        if self.dequantizes and self.element_type and not self.element_type.is_floating:
+            raise InvalidValueError(
+                f"dequantised values need a floating type; got {self.element_type}"
+            )
         if any(member.quantized_keys for member in members):
-            return
-        if self.options.block and not self.scheme:
+            for member in members if self.source_block else ():
+                self._check_block(member)
+        elif self.source_block:
             raise InvalidValueError("a block is given, but no weight is quantised")
-        if self.dequantizes:
+        elif self.dequantizes:
             for member in members:  # which may have a better reason
-                scheme_of(member.quantization).check_readable(member)
+                readable_weights(member)
             raise InvalidValueError("there is nothing to dequantise: no weight has scales")
 
-    def apply(self, checkpoint: Checkpoint, kept: Collection[str] = ()) -> Checkpoint:
-        """The weights in `kept` are not quantised. No weight is rounded twice."""
-        if not self.scheme:
-            scheme_of(checkpoint.quantization).check_options(checkpoint, self.options)
-        restored = quantized_weights(checkpoint) if self.dequantizes else {}
-        if self.dequantizes:
-            checkpoint = dequantize(checkpoint, self.element_type, self.saturate)
-        linear = quantizable(checkpoint, kept) if self.scheme else {}
+    def restore(self, checkpoint: Checkpoint) -> Checkpoint:
+        return dequantize(checkpoint) if self.dequantizes else checkpoint
+
+    def finish(self, checkpoint: Checkpoint, kept: Collection[str] = ()) -> Checkpoint:
+        """What is made of the stored tensors in `kept` is not quantised, or else not cast."""
         if self.element_type:
-            spared = restored.keys() | linear.keys()
+            spared = () if self.preset else set(checkpoint.made_of(kept))
             checkpoint = cast(checkpoint, self.element_type, self.saturate, spared)
-        if self.scheme:
-            checkpoint = quantize(checkpoint, self.scheme, linear, self.options)
-        return checkpoint
+        if self.preset:
+            checkpoint = quantize(checkpoint, self.preset, kept, self.options)
+        return rounded(checkpoint, self.saturate)
+
+    def _check_block(self, checkpoint: Checkpoint) -> None:
+        """It replaces the one on record, without which the scales cannot be read."""
+        for key, weight in checkpoint.tensors.items():
+            if isinstance(weight, Fp8) and weight.block is None:
+                raise InvalidValueError(
+                    f"tensor {brief(key)} is {weight.codes.shape} with scales "
+                    f"{weight.scales().shape}, so its blocks are not "
+                    f"{'x'.join(map(str, self.source_block or ()))}; to change them, give "
+                    f"--dequantize --quantize fp8"
+                )

@@ -1,6 +1,7 @@
 """Applying rules to the weights of a checkpoint: what each rank holds of each tensor."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, Origin
@@ -8,10 +9,10 @@ from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming_tensor, warn
-from xlarray.checkpoint.schemes import quantized_weights
+from xlarray.checkpoint.schemes.fp8 import Fp8
+from xlarray.checkpoint.schemes.weights import Axes, Axis, Weight
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
@@ -19,44 +20,147 @@ from xlarray.shape.overlaps import Piece
 
 
 def assign(checkpoint: Checkpoint, rules: Sequence[Rule]) -> dict[str, Rule]:
-    """The first rule that matches each key. Scales in known blocks follow their weight's."""
-    by_glob, keys = {rule.glob: rule for rule in reversed(rules)}, checkpoint.origin.tensors
+    """The first rule that matches each key, or each stored tensor."""
+    by_glob, keys = {rule.glob: rule for rule in reversed(rules)}, checkpoint.source_keys
     matches = matching(keys, [rule.glob for rule in rules])
-    for key, weight in quantized_weights(checkpoint).items():
-        for plane in weight.planes(key).keys() - {key}:
-            if plane in matches and key not in matches:
-                raise InvalidValueError(f"{brief(plane)} is cut only with its weight, {brief(key)}")
-            if weight.has_known_blocks:
-                matches.pop(plane, None)
     return {key: by_glob[matches[key]] for key in keys if key in matches}
+
+
+def recorded_rules(origin: Origin) -> dict[str, Rule]:
+    """Those by which a split folder was cut."""
+    return {key: Rule.parse(f"={text}") for key, text in (origin.rules or {}).items()}
+
+
+def cuttable(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The checkpoint's tensors. Fp8 in blocks that we cannot tell is its planes."""
+    tensors: dict[str, Tensor] = {}
+    for key, tensor in checkpoint.tensors.items():
+        tensors |= tensor.planes(key) if _has_unknown_blocks(tensor) else {key: tensor}
+    return tensors
+
+
+def _has_unknown_blocks(tensor: Tensor) -> bool:
+    return isinstance(tensor, Fp8) and (
+        tensor.block is None or not tensor.codes.element_type.is_floating
+    )
+
+
+def for_weights(checkpoint: Checkpoint, rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """By the keys of `cuttable`. A rule for a weight's codes is put in the weight's terms."""
+    found: dict[str, Rule] = {}
+    for key, tensor in checkpoint.tensors.items():
+        codes, *others = planes = list(tensor.planes(key))
+        ruled = [plane for plane in others if plane in rules]
+        if ruled and key not in rules and codes not in rules:
+            raise InvalidValueError(f"{brief(ruled[0])} is cut only with its weight, {brief(key)}")
+        with naming_tensor(key):
+            if _has_unknown_blocks(tensor) and all(plane in rules for plane in planes[:2]):
+                found |= {plane: rules[plane] for plane in planes[:2]}
+            elif key in rules:
+                found[key] = rules[key]
+                _ = tensor.dimensions  # which refuses a weight that makes no sense
+            elif codes in rules and isinstance(tensor, Weight):
+                found[key] = _rule_of_weight(tensor, rules[codes])
+    return found
+
+
+def _rule_of_weight(weight: Weight, rule: Rule) -> Rule:
+    stored = axis_of(rule, next(iter(weight.parts.values())).dimensions)
+    for axis in range(len(weight.dimensions)):
+        number, extent = _axis_of_codes(weight, axis)
+        if number == stored:
+            sizes = (
+                [size * extent for size in rule.segments],
+                [size * extent for size in rule.granule],
+            )
+            return Rule(
+                rule.glob, axis, segments=sizes[0], granule=sizes[1], replicate=rule.replicate
+            )
+    raise InvalidValueError(f"axis {stored} of its codes lies within a group, and cannot be cut")
+
+
+def _rule_of_codes(weight: Weight, axis: int, rule: Rule) -> Rule:
+    number, extent = _axis_of_codes(weight, axis)
+    if (number, extent) == (axis, 1):
+        return rule
+    segments = [-(-size // extent) for size in rule.segments]
+    granule = [math.lcm(size, extent) // extent for size in rule.granule]
+    return Rule(rule.glob, number, segments=segments, granule=granule, replicate=rule.replicate)
+
+
+def _axis_of_codes(weight: Weight, axis: int) -> Axis:
+    axes = weight.structure.axes.get(next(iter(weight.parts)))
+    if not (axes and (found := axes[axis])):
+        raise InvalidValueError(
+            "its scheme stores it flattened, so it cannot be cut; dequantise it first"
+        )
+    return found
+
+
+def least_granule(tensor: Tensor, axis: int) -> int:
+    """Of a cut that keeps quantisation blocks whole."""
+    along = (axes[axis] for axes in _axes_of_parts(tensor).values())
+    return math.lcm(*(own.extent for own in along if own))
+
+
+def _axes_of_parts(tensor: Tensor) -> dict[str, Axes]:
+    if not isinstance(tensor, Weight):
+        return {}
+    return {part: axes for part, axes in tensor.structure.axes.items() if part in tensor.parts}
 
 
 def cut(checkpoint: Checkpoint, rules: Mapping[str, Rule], ways: int) -> dict[str, list[Cut]]:
     """Each rank's cut of every stored tensor that is not replicated, by its key."""
-    stored = {output.key: output.tensor for output in checkpoint.all_outputs()}
-    rules, cuts = {key: rules[key] for key in stored if key in rules}, {}
-    for key, ranks in _ranges(checkpoint.origin, stored, rules, ways).items():
-        dimensions, rule = stored[key].dimensions, rules[key]
-        axis, text = axis_of(rule, dimensions), str(rule).removeprefix(f"{rule.glob}=")
-        cuts[key] = [cut_along(axis, dimensions, own)._replace(rule=text) for own in ranks]
+    tensors, cuts = cuttable(checkpoint), dict[str, list[Cut]]()
+    for key, ranks in _ranges(checkpoint.origin, tensors, rules, ways).items():
+        tensor, rule = tensors[key], rules[key]
+        axis = axis_of(rule, tensor.dimensions)
         with naming_tensor(key):
-            cuts |= plane_cuts(checkpoint, key, rules, axis, dimensions[axis], ranks)
+            own = cuts_of(key, tensor, axis, tensor.dimensions[axis], ranks)
+        # The record has the rule with the first stored tensor, in the terms of that.
+        rule = _rule_of_codes(tensor, axis, rule) if isinstance(tensor, Weight) else rule
+        first, text = next(iter(own)), str(rule).removeprefix(f"{rule.glob}=")
+        cuts |= own | {first: [one._replace(rule=text) for one in own[first]]}
     return cuts
 
 
-def plane_cuts(
-    checkpoint: Checkpoint, key: str, rules: Mapping[str, Rule], axis: int, size: int, ranks: Ranges
-) -> dict[str, list[Cut]]:
-    """Those that follow from cutting a weight whose whole axis has this size."""
-    weight, cuts = checkpoint.tensors.get(key), {}
-    if not isinstance(weight, Quantized) or all(plane in rules for plane in weight.planes(key)):
-        return {}
-    for plane, extent in weight.block_extents(key, axis).items():
-        counts = weight.planes(key)[plane].dimensions
-        whole = *counts[:axis], -(-size // extent), *counts[axis + 1 :]
-        held = _block_ranges(ranks, size, extent, plane)
-        cuts[plane] = [cut_along(axis, whole, ranges) for ranges in held]
+def cuts_of(key: str, tensor: Tensor, axis: int, size: int, ranks: Ranges) -> dict[str, list[Cut]]:
+    """Those of its stored tensors. It is the whole or a shard, and the whole axis has this size."""
+    if not isinstance(tensor, Weight):
+        whole = _with(tensor.dimensions, axis, size)
+        return {key: [cut_along(axis, whole, ranges) for ranges in ranks]}
+    _axis_of_codes(tensor, axis)
+    cuts, names = {}, dict(zip(tensor.parts, tensor.planes(key), strict=True))
+    _check_edges(ranks, size, least_granule(tensor, axis))
+    for part, axes in _axes_of_parts(tensor).items():
+        if along := axes[axis]:
+            whole = _with(tensor.parts[part].dimensions, along.number, -(-size // along.extent))
+            held = (_in_units(ranges, along.extent) for ranges in ranks)
+            cuts[names[part]] = [cut_along(along.number, whole, ranges) for ranges in held]
+
+    _, _, sizes, numbering = tensor.structure
+    if sizes:
+        shares = (sum(map(len, ranges)) for ranges in ranks)
+        cuts[names[sizes]] = [_cut_of_sizes(len(tensor.dimensions), axis, size - n) for n in shares]
+    if numbering and (name := names[numbering[0]]) in cuts:
+        cuts[name] = [_renumbered(one, numbering[1]) for one in cuts[name]]
     return cuts
+
+
+def _cut_of_sizes(rank: int, axis: int, missing: int) -> Cut:
+    """A rank lists the dimensions of its own share."""
+    pieces = tuple(Piece(Box((at,), (1,)), (at,)) for at in range(rank))
+    return Cut((rank,), pieces, shifts=_with((0,) * rank, axis, missing))
+
+
+def _renumbered(columns: Cut, width: int) -> Cut:
+    """A rank counts its own groups."""
+    shifts = tuple((piece.box.start[0] - piece.offset[0]) // width for piece in columns.pieces)
+    return columns._replace(shifts=shifts)
+
+
+def _with(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
+    return *numbers[:axis], number, *numbers[axis + 1 :]
 
 
 def _ranges(
@@ -86,26 +190,24 @@ def _ranges(
 
 def cut_along(axis: int, dimensions: tuple[int, ...], ranges: Sequence[range]) -> Cut:
     """The ranges end to end."""
-
-    def placed(number: int, others: tuple[int, ...]) -> tuple[int, ...]:
-        return *others[:axis], number, *others[axis + 1 :]
-
     zeros, offsets = (0,) * len(dimensions), itertools.accumulate(map(len, ranges), initial=0)
-    pieces = (
-        Piece(Box(placed(held.start, zeros), placed(len(held), dimensions)), placed(offset, zeros))
-        for held, offset in zip(ranges, offsets, strict=False)
-    )
+    pieces = []
+    for held, offset in zip(ranges, offsets, strict=False):
+        box = Box(_with(zeros, axis, held.start), _with(dimensions, axis, len(held)))
+        pieces.append(Piece(box, _with(zeros, axis, offset)))
     return Cut(dimensions, tuple(pieces))
 
 
-def _block_ranges(ranks: Ranges, size: int, extent: int, scales: str) -> Ranges:
-    """The scales that belong to each rank's part of a weight, whose blocks must stay whole."""
+def _check_edges(ranks: Ranges, size: int, extent: int) -> None:
     for held in itertools.chain(*ranks):
         for edge in held.start, held.stop:
             if edge % extent and edge != size:
                 raise InvalidValueError(
                     f"a cut at {edge} falls inside a quantisation block of {extent}, which shares "
-                    f"one of the scales in {brief(scales)}; segments and the granule must "
-                    f"be multiples of it, as in granule={extent}"
+                    f"a scale or a word; segments and the granule must be multiples of it, as in "
+                    f"granule={extent}"
                 )
-    return [[range(r.start // extent, -(-r.stop // extent)) for r in held] for held in ranks]
+
+
+def _in_units(ranges: Sequence[range], extent: int) -> list[range]:
+    return [range(held.start // extent, -(-held.stop // extent)) for held in ranges]

@@ -13,8 +13,9 @@ from xlarray.checkpoint.jobs import check_replicas
 from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming, naming_tensor, warn
-from xlarray.checkpoint.schemes import recognise
-from xlarray.checkpoint.steps.cutting import assign, cut_along, plane_cuts
+from xlarray.checkpoint.schemes.recognition import recognise
+from xlarray.checkpoint.schemes.weights import Weight
+from xlarray.checkpoint.steps.cutting import assign, cut_along, cuts_of, cuttable, for_weights
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage.files import Location
@@ -41,19 +42,19 @@ def join_by_rules(ranks: Ranks, rules: list[Rule], only: Globs, exclude: Globs) 
     first = recognise(origin)
     with naming(folder):
         _check_numbering(list(by_file), expected)
-        shards = {}
-        for output in select(first, Selection.of(tensors, only, exclude)).all_outputs():
+        shards, wanted = {}, select(first, Selection.of(first.source_keys, only, exclude))
+        for output in wanted.all_outputs():
             with naming_tensor(output.key):
                 shards[output.key] = shards_of(output.key, by_file)
 
         cuts: dict[str, list[Cut]] = {}
-        chosen = {key: rule for key, rule in assign(first, rules).items() if key in shards}
-        _check_shared_heads(origin, chosen, shards)
+        chosen, samples = for_weights(wanted, assign(first, rules)), cuttable(wanted)
+        shares = {key: _shares(key, samples[key], shards) for key in chosen}
+        _check_shared_heads(origin, chosen, shares)
         for key, rule in chosen.items():
             with naming_tensor(key):
-                axis, size, held = _ranges(origin, key, rule, list(shards[key].values()))
-                cuts[key] = _cuts(tensors[key].dimensions, axis, size, held)
-                cuts |= plane_cuts(first, key, chosen, axis, size, held)
+                axis, size, held = _ranges(origin, key, rule, list(shares[key].values()))
+                cuts |= cuts_of(key, samples[key], axis, size, held)
 
         for key, own in shards.items():
             with naming_tensor(key):
@@ -62,8 +63,25 @@ def join_by_rules(ranks: Ranks, rules: list[Rule], only: Globs, exclude: Globs) 
                 else:
                     replicas = [Cut.whole(shard.dimensions) for shard in own.values()]
                     tensors[key] = Joiner(folder, _NEEDS_RULE).join_cuts(key, own, replicas)
-    attention.warn_if_fused(chosen, {key: len(tensors[key].dimensions) for key in chosen})
-    return replace(origin, tensors=tensors)
+        joined = replace(origin, tensors=tensors)
+        # Ranks that count their groups from the whole's first, not their own, do not add up.
+        for_weights(recognise(joined), chosen)
+    ranks_of = {key: len(samples[key].dimensions) for key in chosen}
+    attention.warn_if_fused(origin.config, chosen, ranks_of)
+    return joined
+
+
+def _shares(
+    key: str, sample: Tensor, shards: Mapping[str, Mapping[str, Tensor]]
+) -> Mapping[str, Tensor]:
+    """What each file holds of a tensor, or of a quantised weight."""
+    if not isinstance(sample, Weight):
+        return shards[key]
+    names = dict(zip(sample.parts, sample.planes(key), strict=True))
+    return {
+        file: replace(sample, parts={part: shards[name][file] for part, name in names.items()})
+        for file in shards[next(iter(names.values()))]
+    }
 
 
 def _cuts(shard: tuple[int, ...], axis: int, size: int, held: Ranges) -> list[Cut]:

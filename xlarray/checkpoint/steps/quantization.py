@@ -1,57 +1,142 @@
-"""Quantising a checkpoint's linear weights, and undoing that."""
+"""Choosing the weights that a preset quantises, and telling loaders of the others."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.models.config import model_type
-from xlarray.checkpoint.models.roles import is_linear
-from xlarray.checkpoint.naming import naming_tensor
-from xlarray.checkpoint.schemes import quantized_weights, scheme_of
-from xlarray.checkpoint.schemes.base import Options, Scheme
-from xlarray.checkpoint.tensors.cast import Cast
-from xlarray.checkpoint.tensors.quantized import Quantized
+from xlarray.checkpoint.models.conventions import fused_name, module_of
+from xlarray.checkpoint.models.roles import SEPARATE, STACKED, Model, Role
+from xlarray.checkpoint.naming import listing, warn
+from xlarray.checkpoint.schemes.declarations import NO_NOTES
+from xlarray.checkpoint.schemes.presets import Options, Preset, Request
+from xlarray.checkpoint.schemes.recognition import quantized_weights
+from xlarray.checkpoint.steps import experts
 from xlarray.errors import InvalidValueError
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.arguments import brief
 
-
-def quantizable(checkpoint: Checkpoint, kept: Collection[str]) -> dict[str, None]:
-    """The keys, in order, of the linear weights that are not to be kept as they are."""
-    if checkpoint.quantized_keys or checkpoint.quantization is not None:
-        raise InvalidValueError("this checkpoint is quantised already; dequantise it first")
-    keys = [key for key in checkpoint.tensors if key not in kept and is_linear(checkpoint, key)]
-    if not keys:
-        raise InvalidValueError(
-            "there is nothing to quantise: no floating matrix named *.weight that is not "
-            "an embedding, a router or the output head"
-        )
-    return dict.fromkeys(keys)
+# Why loaders would not take a weight quantised, or might not.
+_REASONS = {
+    Role.TRANSPOSED: "are not nn.Linear modules, and loaders would take their codes for weights",
+    Role.CUSTOM: "are not plain nn.Linear modules, and loaders may take their codes for weights",
+    Role.EXPERTS: "are stacked experts, which this family's loaders do not take in this scheme",
+    Role.STRANGE: "are not modules that this family is known to have",
+}
 
 
 def quantize(
-    checkpoint: Checkpoint, scheme: Scheme, keys: Collection[str], options: Options
+    checkpoint: Checkpoint, preset: Preset, kept: Collection[str], options: Options
 ) -> Checkpoint:
-    return replace(scheme.quantize(checkpoint, keys, options), is_rearranged=True)
+    """`kept` has names of stored tensors. What is made of any of them stays as it is."""
+    if quantized_weights(checkpoint) or checkpoint.quantization is not None:
+        raise InvalidValueError("this checkpoint is quantised already; add --dequantize")
+    model = Model(checkpoint)
+    if not preset.is_for_stacked_experts and model.family.experts.only_for in (None, preset.method):
+        needs_all = model.family.experts.only_for is not None  # then it takes none stacked
+        spared = set() if needs_all else set(checkpoint.made_of(kept))
+        stacked = [k for k, role in model.roles.items() if role is Role.EXPERTS and k not in spared]
+        if stacked and model.family.experts.parts:
+            checkpoint = experts.separate(checkpoint, model, stacked)
+            model = Model(checkpoint)
 
-
-def readable_weights(checkpoint: Checkpoint) -> dict[str, Quantized]:
-    """All quantised weights, or a refusal if the values of any cannot be had."""
-    scheme_of(checkpoint.quantization).check_readable(checkpoint)
-    weights = quantized_weights(checkpoint)
+    keys = _chosen(checkpoint, model, preset, set(checkpoint.made_of(kept)))
+    modules, subtrees = _spared(checkpoint, model, keys)
+    tensors = {key: checkpoint.tensors[key] for key in keys}
+    types = {key: checkpoint.type_of(key) for key in keys}
+    weights, section = preset.quantize(
+        Request(tensors, types, _fused(checkpoint, model, keys), modules, subtrees, options)
+    )
+    actions = {}
     for key, weight in weights.items():
-        with naming_tensor(key):
-            weight.check_readable(key)
-    return weights
+        codes, scales, *_ = weight.parts.values()
+        actions[key] = f"quantise to {codes.shape} with scales {scales.shape}"
+    return replace(
+        checkpoint.changed(weights, actions),
+        types={key: kind for key, kind in checkpoint.types.items() if key not in weights},
+        quantization=section,
+        notes=NO_NOTES,
+        is_rearranged=True,
+    )
 
 
-def dequantize(checkpoint: Checkpoint, wanted: PrimitiveType | None, saturate: bool) -> Checkpoint:
-    """Without a type, the result has the config's, or else bf16."""
-    weights = readable_weights(checkpoint)
-    wanted = wanted or model_type(checkpoint.config) or PrimitiveType.BF16
-    if not wanted.is_floating:
-        raise InvalidValueError(f"dequantised values need a floating type; got {wanted}")
-    tensors = {key: Cast(weight, wanted, saturate) for key, weight in weights.items()}
-    changed = checkpoint.changed(tensors, dict.fromkeys(weights, f"dequantise to {wanted}"))
-    scales = [plane for key, one in weights.items() for plane in one.planes(key) if plane != key]
-    actions = {**changed.actions, **dict.fromkeys(scales, ("multiply into its weight",))}
-    return replace(changed, actions=actions, quantization=None, is_rearranged=True)
+def _chosen(
+    checkpoint: Checkpoint, model: Model, preset: Preset, kept: set[str]
+) -> dict[str, None]:
+    by_role: dict[Role, list[str]] = defaultdict(list)
+    for key, role in model.roles.items():
+        tensor = checkpoint.tensors[key]
+        is_wide = tensor.element_type.is_floating and tensor.element_type.bits > 8
+        if key not in kept and is_wide and all(tensor.dimensions):
+            by_role[role].append(key)
+
+    if preset.is_for_stacked_experts:
+        keys = [key for key in by_role[Role.EXPERTS] if STACKED.fullmatch(checkpoint.name_of(key))]
+        if not (keys and model.family.experts.interleaved):
+            raise InvalidValueError(
+                f"{preset.method} is for the stacked experts of gpt-oss; other models take mxfp4a16"
+            )
+        return dict.fromkeys(keys)
+
+    left = [
+        f"{len(keys):,} weights, such as {brief(keys[0])}, {reason}"
+        for role, reason in _REASONS.items()
+        if (keys := by_role[role])
+    ]
+    if not by_role[Role.LINEAR]:
+        usual = "no floating matrix named *.weight is a linear module of a layer"
+        raise InvalidValueError(f"there is nothing to quantise: {'; '.join(left) or usual}")
+    if model.doubt:
+        warn(
+            f"{model.doubt}, so the weights to quantise are chosen by their names alone; "
+            f"--dry-run lists them"
+        )
+    for words in left:
+        advice = "; --quantize mxfp4 is for them" if model.family.experts.interleaved else ""
+        warn(f"not quantised: {words}{advice}")
+    return dict.fromkeys(by_role[Role.LINEAR])
+
+
+def _fused(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> list[list[str]]:
+    """Each of the keys, with those that a server joins it to. Such weights need one scheme."""
+    fused: dict[str, list[str]] = defaultdict(list)
+    joined: dict[str, list[str]] = defaultdict(list)
+    for key in (key for key, role in model.roles.items() if role is Role.LINEAR or key in keys):
+        fused[fused_name(module_of(name := checkpoint.name_of(key)))].append(key)
+        if match := SEPARATE.fullmatch(name):
+            joined[match[1]].append(key)
+
+    def parted(groups: dict[str, list[str]]) -> list[str]:
+        return next((own for own in groups.values() if len({k in keys for k in own}) > 1), [])
+
+    if group := parted(joined):
+        raise InvalidValueError(
+            f"loaders join the experts of a layer, so --keep must spare all of them or none; it "
+            f"spares only {listing(key for key in group if key not in keys)}"
+        )
+    if group := parted(fused):
+        warn(f"vLLM and SGLang fuse {listing(group)}, and refuse them unless all or none are kept")
+    return [own for group in fused.values() if (own := [key for key in group if key in keys])]
+
+
+def _spared(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> tuple[list[str], ...]:
+    """The modules with a matrix that stays as it is, and those with many."""
+    modules, subtrees, quantized = (
+        {"lm_head", *model.family.tied},
+        set(model.loaded_towers()),
+        set(),
+    )
+    for key, role in model.roles.items():
+        name = checkpoint.name_of(key)
+        module, separate = name.rpartition(".")[0], SEPARATE.fullmatch(name)
+        if key in keys:
+            quantized |= model.loaded_names(module)
+        elif role is Role.EXPERTS or (separate and role is Role.LINEAR):
+            subtrees |= model.loaded_names(separate[1] if separate else module)
+        if key not in keys:
+            modules |= {module} if role is Role.TOWER else model.loaded_names(module)
+
+    # Loaders take an entry for the start or the end of a name too.
+    words = [module.split(".") for module in quantized]
+    edges = {".".join(own[:at]) for own in words for at in range(len(own) + 1)}
+    edges |= {".".join(own[at:]) for own in words for at in range(len(own))}
+    return sorted(modules - subtrees - edges), sorted(subtrees - edges)

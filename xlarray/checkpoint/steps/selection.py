@@ -7,8 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.schemes import scheme_of
+from xlarray.checkpoint.naming import warn
+from xlarray.checkpoint.schemes.declarations import NO_NOTES, with_new_names
+from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.globs import Globs, matching, renamed
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -36,32 +40,70 @@ class Selection(NamedTuple):
 
 
 def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
-    kept, unwanted, given_names = selection
-    tensors, names = {}, dict[str, str]()
+    tensors: dict[str, Tensor] = {}
+    sources = dict(checkpoint.sources)
     for key, tensor in checkpoint.tensors.items():
         planes = tensor.planes(key)
-        if key in kept:
-            if parted := next((plane for plane in planes if plane in unwanted), None):
-                raise InvalidValueError(
-                    f"{brief(unwanted[parted])} leaves out {brief(parted)}, "
-                    f"without which {brief(key)} means nothing"
-                )
-            tensors[key] = tensor
-        elif key in unwanted:
+        if key in selection.unwanted or all(plane in selection.unwanted for plane in planes):
             continue
+        if key in selection.kept or selection.kept.issuperset(planes):
+            tensors[key] = _without_unwanted(key, tensor, selection.unwanted)
+            if tensors[key] is not tensor:
+                sources[key] = tuple(tensors[key].planes(key))
         else:  # scales that were asked for on their own are plain tensors
-            planes = {plane: stored for plane, stored in planes.items() if plane in kept}
-            tensors |= planes
-        names |= {plane: given_names[plane] for plane in planes if plane in given_names}
+            tensors |= {
+                plane: stored for plane, stored in planes.items() if plane in selection.kept
+            }
 
-    section = checkpoint.quantization
-    if section is not None:
-        section = scheme_of(section).renamed(section, {key: names.get(key, key) for key in tensors})
-    return replace(
-        checkpoint,
-        tensors=tensors,
-        names=names,
-        quantization=section,
-        is_rearranged=checkpoint.is_rearranged or bool(given_names),
-        has_all_tensors=checkpoint.has_all_tensors and tensors.keys() == checkpoint.tensors.keys(),
-    )
+    has_all = checkpoint.has_all_tensors and tensors.keys() == checkpoint.tensors.keys()
+    chosen = replace(checkpoint, tensors=tensors, sources=sources, has_all_tensors=has_all)
+    stored = {name for key, tensor in tensors.items() for name in (key, *tensor.planes(key))}
+    if checkpoint.quantized_keys and checkpoint.quantized_keys.isdisjoint(stored):
+        chosen = replace(chosen, quantization=None, notes=NO_NOTES, is_rearranged=True)
+    names = {key: name for key, name in selection.names.items() if key in stored}
+    renamed = renamed_to(chosen, names, checkpoint.tensors.keys() - tensors.keys())
+    _warn_if_parted(renamed)
+    return renamed
+
+
+def renamed_to(
+    checkpoint: Checkpoint, names: Mapping[str, str], gone: Collection[str] = ()
+) -> Checkpoint:
+    """With new names for some keys, in whatever declares the scheme too."""
+    if not (names or gone):
+        return checkpoint
+    changed = replace(checkpoint, names={**checkpoint.names, **names})
+    pairs = {checkpoint.name_of(key): changed.name_of(key) for key in checkpoint.tensors}
+    plain = {
+        changed.name_of(key)
+        for key, tensor in checkpoint.tensors.items()
+        if not isinstance(tensor, Quantized) and len(tensor.dimensions) > 1
+    }
+    changed = with_new_names(changed, pairs, plain, gone)
+    return replace(changed, is_rearranged=checkpoint.is_rearranged or bool(names))
+
+
+def _without_unwanted(key: str, tensor: Tensor, unwanted: Mapping[str, str]) -> Tensor:
+    if not isinstance(tensor, Weight) or unwanted.keys().isdisjoint(tensor.planes(key)):
+        return tensor
+    parts = {}
+    for part, (plane, stored) in zip(tensor.parts, tensor.planes(key).items(), strict=True):
+        if plane not in unwanted:
+            parts[part] = stored
+        elif not tensor.can_spare(part):
+            raise InvalidValueError(
+                f"{brief(unwanted[plane])} leaves out {brief(plane)}, "
+                f"without which {brief(key)} means nothing"
+            )
+    return replace(tensor, parts=parts)
+
+
+def _warn_if_parted(checkpoint: Checkpoint) -> None:
+    for key in checkpoint.sources.keys() & checkpoint.tensors.keys() if checkpoint.names else ():
+        module = checkpoint.name_of(key).rpartition(".")[0]
+        for output in checkpoint.outputs(key):
+            if module and not output.name.startswith(f"{module}."):
+                return warn(
+                    f"{brief(output.key)} is renamed {brief(output.name)}, away from the rest of "
+                    f"its weight; a glob for {brief(key)} renames all of it"
+                )

@@ -10,8 +10,9 @@ from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_prop
 from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
 from xlarray.checkpoint.models.llama_cpp.weights import Weight, translate
 from xlarray.checkpoint.properties import Property
-from xlarray.checkpoint.schemes import scheme_of
 from xlarray.checkpoint.schemes.mixes import is_quantisable, layer_of
+from xlarray.checkpoint.schemes.recognition import quantized_weights
+from xlarray.checkpoint.steps.dequantization import readable_weights
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.cast import Cast
@@ -44,8 +45,8 @@ def _from_transformers(
     checkpoint: Checkpoint, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Weight], dict[str, Property]]:
     origin = checkpoint.origin
-    if checkpoint.quantization is not None or any(len(t.planes("")) > 1 for t in tensors.values()):
-        scheme_of(checkpoint.quantization).check_readable(checkpoint)
+    if checkpoint.quantization is not None or quantized_weights(checkpoint):
+        readable_weights(checkpoint)
         raise InvalidValueError(
             "this checkpoint is quantised in a way that GGUF lacks; add --dequantize"
         )

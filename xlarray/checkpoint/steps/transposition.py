@@ -24,15 +24,19 @@ def transpose(checkpoint: Checkpoint, matches: Mapping[str, str]) -> Checkpoint:
             if parted := next((plane for plane in planes if plane in matches), None):
                 raise InvalidValueError(f"{brief(parted)} is transposed only with its weight")
             continue
-        if len(tensor.dimensions) != 2:
+        with naming_tensor(key):
+            rank = len(tensor.dimensions)
+        if rank != 2:
             raise InvalidValueError(
-                f"{brief(matches[key])} matches {brief(key)}, which is {planes[key].shape}; "
+                f"{brief(matches[key])} matches {brief(key)}, which is {tensor.listed_shape}; "
                 f"only matrices can be transposed"
             )
         with naming_tensor(key):
-            tensors[key] = (
-                tensor.transposed(key) if isinstance(tensor, Quantized) else Transposed(tensor)
-            )
-        actions |= dict.fromkeys(planes, "transpose")
+            tensors[key] = transposed(key, tensor)
+        actions |= dict.fromkeys([key, *planes], "transpose")
     is_rearranged = checkpoint.is_rearranged or bool(tensors)
     return replace(checkpoint.changed(tensors, actions), is_rearranged=is_rearranged)
+
+
+def transposed(key: str, tensor: Tensor) -> Tensor:
+    return tensor.transposed(key) if isinstance(tensor, Quantized) else Transposed(tensor)

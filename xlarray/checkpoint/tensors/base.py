@@ -12,9 +12,10 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xlarray.checkpoint.storage.files import File
 from xlarray.engine.blocks import Source, is_ready, row_major_order
@@ -24,7 +25,7 @@ from xlarray.engine.views import View, memory_order
 from xlarray.literal.stored import Stored
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, primitive_type
 from xlarray.shape.shape import Shape
 
 
@@ -162,6 +163,11 @@ class InMemory(Tensor):
     def of(cls, array: Stored) -> InMemory:
         return cls(array.shape.element_type, array.view, array.buffer)
 
+    @classmethod
+    def of_numbers(cls, numbers: NDArray[Any]) -> InMemory:
+        kind = primitive_type(numbers.dtype)
+        return cls(kind, dense_view(kind, numbers.shape), Buffer.borrow(numbers.copy()))
+
     @property
     def access(self) -> Access:
         return Access.of_view(self._view)
@@ -199,6 +205,15 @@ def gather(
 def _copy(windows: Iterable[Window], target: Window, saturate: bool, streams: bool) -> None:
     for box, view, buffer in windows:
         prepared_copy(view, target.within(box).view, saturate, streams).run(buffer, target.buffer)
+
+
+def read_numbers(
+    tensor: Tensor, element_type: PrimitiveType | None = None, box: Box | None = None
+) -> NDArray[Any]:
+    """A small tensor, or a box of one."""
+    kind, box = element_type or tensor.element_type, box or Box.whole(tensor.dimensions)
+    found = np.asarray(tensor.read(box, kind)) if box.size else np.empty(0, np.uint8)
+    return found.view(kind.dtype).reshape(box.dimensions)
 
 
 def first_elements(tensor: Tensor, count: int, element_type: PrimitiveType | None = None) -> bytes:

@@ -20,7 +20,6 @@ from xlarray.checkpoint.tensors.base import (
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.engine.buffers import Buffer
-from xlarray.errors import InvalidValueError
 from xlarray.shape.block_types import BlockShape, BlockType
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -62,10 +61,6 @@ class Blocks(Quantized):
     def byte_size(self) -> int:
         return self.records.byte_size
 
-    @property
-    def has_known_blocks(self) -> bool:
-        return True
-
     def planes(self, name: str) -> dict[str, Tensor]:
         return {name: self}
 
@@ -74,14 +69,6 @@ class Blocks(Quantized):
 
     def check_readable(self, key: str) -> None:
         """All are."""
-
-    def transposed(self, key: str) -> Quantized:
-        raise InvalidValueError(
-            f"{self.kind} cannot be transposed; dequantise it in a command of its own first"
-        )
-
-    def block_extents(self, key: str, axis: int) -> dict[str, int]:
-        return {}
 
     def read(
         self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window
-from xlarray.engine.blocks import row_major_order
 from xlarray.engine.buffers import Buffer
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
 
 
 @dataclass(frozen=True)
@@ -32,26 +33,37 @@ class Derived(Tensor):
 
 @dataclass(frozen=True)
 class Transposed(Derived):
-    """With the axes reversed."""
+    """With the last two axes exchanged."""
 
     def __post_init__(self) -> None:
-        vars(self)["dimensions"] = self.source.dimensions[::-1]
+        vars(self)["dimensions"] = _exchanged(self.source.dimensions)
         super().__post_init__()
 
     @property
     def access(self) -> Access:
-        access, last = self.source.access, len(self.dimensions) - 1
-        order = tuple(last - axis for axis in access.minor_to_major)
-        return access._replace(minor_to_major=order, granule=access.granule[::-1])
+        access, axes = self.source.access, _exchanged(tuple(range(len(self.dimensions))))
+        order = tuple(axes[axis] for axis in access.minor_to_major)
+        return access._replace(minor_to_major=order, granule=_exchanged(access.granule))
 
     def windows(self, box: Box) -> Iterator[Window]:
-        axes = row_major_order(len(self.dimensions))
-        for part, view, buffer in self.source.windows(_reversed(box)):
-            yield Window(_reversed(part), view.transposed(axes), buffer)
+        axes = _exchanged(tuple(range(len(self.dimensions))))
+        for part, view, buffer in self.source.windows(Box(*map(_exchanged, box))):
+            yield Window(Box(*map(_exchanged, part)), view.transposed(axes), buffer)
 
 
-def _reversed(box: Box) -> Box:
-    return Box(box.start[::-1], box.dimensions[::-1])
+def _exchanged(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    return numbers[:-2] + numbers[-2:][::-1]
+
+
+@dataclass(frozen=True)
+class Reinterpreted(Derived):
+    """The same bits, as another type of the same size."""
+
+    element_type: PrimitiveType
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        for part, view, buffer in self.source.windows(box):
+            yield Window(part, view._replace(format=self.element_type._format), buffer)
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,14 @@ class Elementwise(Derived):
     def windows(self, box: Box) -> Iterator[Window]:
         stored = np.asarray(self.source.read(box)).view(self.element_type.dtype)
         yield Window.dense(box, self.element_type, Buffer.borrow(self.function(stored)))
+
+
+def shifted(tensor: Tensor, amount: int) -> Tensor:
+    """Integers plus a number. They wrap."""
+    if not amount:
+        return tensor
+    number = np.array(amount).astype(tensor.element_type.dtype)
+    return Elementwise(tensor, functools.partial(np.add, number))
 
 
 def byte_swapped(tensor: Tensor) -> Tensor:

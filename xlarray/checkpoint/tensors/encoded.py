@@ -23,16 +23,21 @@ class Encoder(ABC):
         """Each plane's part for a box of whole blocks, dense and row-major."""
 
     def values(self, box: Box) -> Window:
-        """The source's, dense, in a type that the kernels read."""
-        own = self.source.element_type
-        working = own if working_format(own._format) == own._format else PrimitiveType.F32
-        return Window.dense(box, working, self.source.read(box, working))
+        return working_values(self.source, box)
+
+
+def working_values(tensor: Tensor, box: Box) -> Window:
+    """Dense, in a type that the kernels read."""
+    own = tensor.element_type
+    working = own if working_format(own._format) == own._format else PrimitiveType.F32
+    return Window.dense(box, working, tensor.read(box, working))
 
 
 class Plane(Tensor):
     """One result of an encoder, which gives it `extents` elements for each block.
 
-    Reading it encodes the blocks that are touched. A writer asks the encoder for all at once.
+    Any axes that it has beyond those belong whole to each block. Reading it encodes the blocks that
+    are touched. A writer asks the encoder for all planes at once.
     """
 
     def __init__(
@@ -49,7 +54,12 @@ class Plane(Tensor):
     def access(self) -> Access:
         access, block = self.encoder.source.access, self.encoder.block
         triples = zip(common_granule(access.granule, block), block, self._extents, strict=True)
-        return access._replace(granule=tuple(size // extent * own for size, extent, own in triples))
+        granule = tuple(size // extent * own for size, extent, own in triples)
+        further = tuple(reversed(range(len(block), len(self.dimensions))))
+        return access._replace(
+            minor_to_major=further + access.minor_to_major,
+            granule=granule + self.dimensions[len(block) :],
+        )
 
     def windows(self, box: Box) -> Iterator[Window]:
         start, limit = [], []

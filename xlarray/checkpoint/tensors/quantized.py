@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from xlarray.checkpoint.tensors.base import Tensor, Window
+from xlarray.checkpoint.tensors.base import Access, Tensor, Window
+from xlarray.checkpoint.tensors.derived import Derived
+from xlarray.engine.buffers import Buffer
+from xlarray.errors import InvalidValueError
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
@@ -29,21 +33,29 @@ class Quantized(Tensor):
     def check_readable(self, key: str) -> None:
         """Refuse if its values cannot be had. It can be copied and renamed all the same."""
 
-    @abstractmethod
-    def transposed(self, key: str) -> Quantized: ...
-
-    @property
-    @abstractmethod
-    def has_known_blocks(self) -> bool:
-        """If not, its planes can be cut only by rules of their own."""
-
-    @abstractmethod
-    def block_extents(self, key: str, axis: int) -> dict[str, int]:
-        """The planes besides the codes that a cut of this axis divides.
-
-        With each comes the number of the weight's indices that one of its own stands for.
-        """
+    def transposed(self, key: str) -> Quantized:
+        raise InvalidValueError(
+            f"it is quantised ({self.describe(key)}) in a way that has no transposed form; "
+            f"add --dequantize"
+        )
 
     def windows(self, box: Box) -> Iterator[Window]:
         """A scheme implements `read`, since it decodes straight to the type that is wanted."""
         yield Window.dense(box, self.element_type, self.read(box))
+
+
+@dataclass(frozen=True)
+class Dequantized(Derived):
+    """The values of a quantised weight, as a plain tensor of f32."""
+
+    @property
+    def access(self) -> Access:
+        return self.source.access
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        return self.source.windows(box)
+
+    def read(
+        self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
+    ) -> Buffer:
+        return self.source.read(box, element_type, saturate)

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from xlarray.checkpoint.tensors.base import Access, Tensor, Window, allocate_block, common_granule
+from xlarray.checkpoint.tensors import joined
+from xlarray.checkpoint.tensors.base import (
+    Access,
+    Tensor,
+    Window,
+    allocate_block,
+    common_granule,
+    gather,
+)
 from xlarray.checkpoint.tensors.derived import Derived
 from xlarray.engine.blocks import row_major_order
+from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.overlaps import Piece
+from xlarray.shape.tiling import row_major_strides
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,54 @@ class Part(Derived):
 
 
 @dataclass(frozen=True)
+class Reshaped(Derived):
+    """The same elements, row-major. Reads are whole beyond the first axis that differs."""
+
+    dimensions: tuple[int, ...]
+
+    @property
+    def access(self) -> Access:
+        access, rank, first = self.source.access, len(self.dimensions), self._first_changed
+        whole = tuple(max(size, 1) for size in self.dimensions[first + 1 :])
+        granule = (*access.granule[:first], 1, *whole)[:rank]
+        return access._replace(minor_to_major=row_major_order(rank), granule=granule)
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        yield self._window(box, self.element_type, saturate=False)
+
+    def read(
+        self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
+    ) -> Buffer:
+        wanted = element_type or self.element_type
+        return gather([self._window(box, wanted, saturate)], box, wanted)
+
+    @property
+    def _first_changed(self) -> int:
+        pairs = zip(self.dimensions, self.source.dimensions, strict=False)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+    def _window(self, box: Box, element_type: PrimitiveType, saturate: bool) -> Window:
+        first, rank = self._first_changed, len(self.source.dimensions)
+        # A last axis of size 1 on both sides gives each a first changed one.
+        ours, theirs = (*self.dimensions[first:], 1), (*self.source.dimensions[first:], 1)
+        start, limit = (*box.start, 0)[first], (*box.limit, 1)[first]
+        step, their_step = math.prod(ours[1:]), math.prod(theirs[1:])
+        low, high = start * step // their_step, -(-limit * step // their_step)
+        corner = (*box.start[:first], low, *[0] * rank)[:rank]
+        sizes = (*box.dimensions[:first], high - low, *theirs[1:])
+        buffer = self.source.read(Box(corner, sizes[:rank]), element_type, saturate)
+
+        strides = row_major_strides(sizes)[:first] + row_major_strides(ours)[:-1]
+        inside = sum(map(operator.mul, box.start[first:], strides[first:]))
+        view = View(element_type._format, box.dimensions, strides, inside - low * their_step)
+        return Window(box, view, buffer)
+
+
+def reshaped(tensor: Tensor, dimensions: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.dimensions == dimensions else Reshaped(tensor, dimensions)
+
+
+@dataclass(frozen=True)
 class Stacked(Tensor):
     """Tensors of one shape, along a new first axis."""
 
@@ -69,6 +132,19 @@ class Stacked(Tensor):
             for (start, dimensions), view, buffer in self.parts[index].windows(inner):
                 view = view._replace(dimensions=(1, *dimensions), strides=(0, *view.strides))
                 yield Window(Box((index, *start), view.dimensions), view, buffer)
+
+
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape, along their first axis."""
+    first, (rows, *rest) = tensors[0], tensors[0].dimensions
+    if len(tensors) == 1:
+        return first
+    corner = (0,) * len(first.dimensions)
+    boxes = (Box((at * rows, *corner[1:]), first.dimensions) for at in range(len(tensors)))
+    parts = (
+        joined.Part(Piece(box, corner), one, "") for box, one in zip(boxes, tensors, strict=True)
+    )
+    return joined.Joined(first.element_type, (len(tensors) * rows, *rest), tuple(parts))
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,17 @@ from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location, is_plain_name
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.derived import shifted
 from xlarray.checkpoint.tensors.joined import Joined, Part
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief, printable
+from xlarray.shape.arguments import MAX_SIZE, brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.overlaps import Piece
 from xlarray.shape.shape import Shape
 
 RECORD = "xlarray.split"  # the key in a file's metadata
 MAX_WAYS = 4096
-_VERSION = 1
+_VERSION, _VERSION_WITH_SHIFTS = 1, 2
 
 
 class Cut(NamedTuple):
@@ -35,6 +36,8 @@ class Cut(NamedTuple):
     dimensions: tuple[int, ...]  # of the whole
     pieces: tuple[Piece, ...]
     rule: str | None = None
+    # For integers that describe a rank's own share: what to add to each piece to get the whole's.
+    shifts: tuple[int, ...] = ()
 
     @classmethod
     def whole(cls, dimensions: tuple[int, ...]) -> Cut:
@@ -45,6 +48,22 @@ class Cut(NamedTuple):
     def shard_dimensions(self) -> tuple[int, ...]:
         limits = [piece.locate(piece.box).limit for piece in self.pieces]
         return tuple(map(max, zip(*limits, strict=True)))
+
+    def parts(self, shard: Tensor, file: str) -> list[Part]:
+        """Those of the whole that a shard holds."""
+        if self.shifts and not shard.element_type.is_integer:
+            raise InvalidValueError(
+                f"its shard in {file} should hold integers, but is {shard.shape}"
+            )
+        pairs = zip(self.pieces, self.shifts or [0] * len(self.pieces), strict=True)
+        return [Part(piece, shifted(shard, shift), file) for piece, shift in pairs]
+
+    def shard_of(self, whole: Tensor) -> Tensor:
+        parts = tuple(
+            Part(Piece(piece.locate(piece.box), piece.box.start), shifted(whole, -shift), "")
+            for piece, shift in zip(self.pieces, self.shifts, strict=True)
+        )
+        return Joined(whole.element_type, self.shard_dimensions, parts)
 
 
 class Record(NamedTuple):
@@ -62,10 +81,12 @@ class Record(NamedTuple):
                 "dimensions": cut.dimensions,
                 "pieces": [[*piece.box, piece.offset] for piece in cut.pieces],
                 "rule": cut.rule,
+                **({"shifts": cut.shifts} if cut.shifts else {}),
             }
             for name, cut in sorted(self.cuts.items())
         }
-        fields = {"version": _VERSION, "rank": self.rank, "ways": self.ways, "source": self.source}
+        version = _VERSION_WITH_SHIFTS if any(c.shifts for c in self.cuts.values()) else _VERSION
+        fields = {"version": version, "rank": self.rank, "ways": self.ways, "source": self.source}
         if self.stem != STEM and _is_stem(self.stem):
             fields["stem"] = self.stem
         return json.dumps(fields | {"tensors": tensors}, separators=(",", ":"))
@@ -73,10 +94,10 @@ class Record(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Record:
         fields = json_object(text, "the record of the split")
-        if (version := fields.get("version")) != _VERSION:
+        if (version := fields.get("version")) not in (_VERSION, _VERSION_WITH_SHIFTS):
             raise InvalidValueError(
                 f"the record of the split has version {brief(version)}, "
-                f"and this release reads version {_VERSION}"
+                f"and this release reads versions {_VERSION} and {_VERSION_WITH_SHIFTS}"
             )
         if not _is_stem(stem := fields.get("stem", STEM)):
             raise InvalidValueError(
@@ -111,7 +132,13 @@ def _cut(fields: Any) -> Cut:
             isinstance(piece, list) and len(piece) == 3 for piece in pieces
         ):
             read = (Piece(Box(numbers(a), numbers(b)), numbers(c)) for a, b, c in pieces)
-            return Cut(numbers(dimensions), tuple(read), fields["rule"])
+            shifts = fields.get("shifts", [])
+            if (
+                isinstance(shifts, list)
+                and len(shifts) in (0, len(pieces))
+                and all(type(shift) is int and abs(shift) <= MAX_SIZE for shift in shifts)
+            ):
+                return Cut(numbers(dimensions), tuple(read), fields["rule"], tuple(shifts))
     raise _damaged(fields)
 
 
@@ -225,7 +252,7 @@ class Joiner(NamedTuple):
                 raise InvalidValueError(
                     f"its shard in {file} should be {expected}, but is {shard.shape}"
                 )
-            parts += [Part(piece, shard, file) for piece in cut.pieces]
+            parts += cut.parts(shard, file)
         return self.join(name, shape, parts)
 
     def common_shape(self, shapes: Mapping[str, Shape]) -> Shape:

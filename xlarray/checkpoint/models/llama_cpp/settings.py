@@ -11,8 +11,8 @@ from gguf import Keys
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.checkpoint import CONFIG
-from xlarray.checkpoint.models.families import FAMILIES
 from xlarray.checkpoint.models.llama_cpp import unsupported
+from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 

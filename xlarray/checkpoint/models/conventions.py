@@ -1,0 +1,91 @@
+"""What modules' names mean, where a family's row does not tell or there is no family."""
+
+import re
+from enum import StrEnum
+
+# Servers build these unquantised, or need them so. Some have no module in transformers.
+_TOWER = re.compile(r"vision|visual|audio|image|speech|projector|(^|\.)(vit|vpm|mlp1)(\.|$)")
+_GATE = re.compile(r"router|(^|\.)(gate|shared_expert_gate|eh_proj|mtp\.fc)(\.|$)", re.IGNORECASE)
+_NOT_LINEAR = re.compile(
+    r"""
+    embed | norm                                              # anywhere
+    | (^|\.) (wte | wpe | shared | (\w+_)?embs? | relative_attention_bias | ln(_\w+)?) $
+    | (^|\.) ((\w+_)?head | output_layer | output_projection | classifier | score | cls) (\.|$)
+    | ^ (\w+\.)? (output | proj_out) $                        # heads, outside any layer
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+# Neighbours that vLLM and SGLang join into one matrix.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv_a_with_mqa", "wkv"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+_FIRST_OF_FUSED = {name: names[0] for names in _FUSED for name in names}
+
+
+class Projection(StrEnum):
+    """What a linear module of a transformer computes."""
+
+    QUERY = "query"
+    KV = "KV"
+    QKV = "fused"  # all queries, then all keys, then all values
+    QKV_BY_HEAD = "fused by head"
+    ATTENTION_OUTPUT = "attention's output"
+    UP = "up"
+    GATE_UP = "gate and up"
+    DOWN = "down"
+
+
+_PROJECTIONS = [
+    (re.compile(rf"(^|\.)({names})$"), projection)
+    for projection, names in {
+        Projection.QUERY: "q_proj|wq|query|q_lin|q_b_proj|wq_b|kv_b_proj|wkv_b|[Aa]ttention\\.q",
+        Projection.KV: "[kv]_proj|w[kv]|key|value|[kv]_lin|[Aa]ttention\\.[kv]",
+        Projection.QKV: "qkv|qkv_proj|[Ww]qkv|c_attn",
+        Projection.QKV_BY_HEAD: "query_key_value",
+        Projection.DOWN: (
+            "down_proj|w2|fc2|dense_4h_to_h|fc_out|mlp\\.(c_proj|output_linear|Wo)|Dense\\.wo"
+        ),
+        Projection.ATTENTION_OUTPUT: (
+            "o_proj|[Ww]o|out_proj|out_lin|attn\\.c_proj|[Aa]ttention\\.o"
+            "|(attention|attn)\\.(output\\.)?dense"
+        ),
+        Projection.UP: "gate_proj|up_proj|w[13]|fc1|dense_h_to_4h|fc_in|c_fc|wi(_[01])?",
+        Projection.GATE_UP: "gate_up_proj|mlp\\.(input_linear|Wi)",
+    }.items()
+]
+
+
+def module_of(name: str) -> str:
+    return re.sub(r"[._](weight|bias)$", "", name)
+
+
+def projection_of(name: str) -> Projection | None:
+    module = module_of(name)
+    return next((kind for pattern, kind in _PROJECTIONS if pattern.search(module)), None)
+
+
+def is_in_tower(module: str) -> bool:
+    return bool(_TOWER.search(module))
+
+
+def is_gate(module: str) -> bool:
+    return bool(_GATE.search(module))
+
+
+def may_be_linear(module: str) -> bool:
+    """Whether it is not named like an embedding, a norm or a head."""
+    return not _NOT_LINEAR.search(module)
+
+
+def fused_name(module: str) -> str:
+    """The same for all modules that a server joins."""
+    parent, dot, own = module.rpartition(".")
+    return parent + dot + _FIRST_OF_FUSED.get(own, own)

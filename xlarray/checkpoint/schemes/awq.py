@@ -1,0 +1,46 @@
+"""AWQ. Its tensors have inputs first. Codes and zero points are packed along the outputs."""
+
+from xlarray.checkpoint.schemes.packed import WORD, Grouping, integer_codes
+from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure, Weight
+from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
+from xlarray.checkpoint.tensors.derived import Transposed
+from xlarray.errors import InvalidValueError
+from xlarray.kernels.scaling.codecs import EVENS_FIRST
+from xlarray.shape.arguments import brief
+
+_CODES = integer_codes(4)._replace(nibbles=EVENS_FIRST)
+_PACKING = len(EVENS_FIRST)
+
+
+class Awq(Weight):
+    REQUIRED = "qweight", "scales", "qzeros"
+
+    def interpret(self) -> Structure:
+        section = self.section or {}
+        for key in "version", "format":
+            if str(version := section.get(key) or "gemm").lower() != "gemm":
+                raise InvalidValueError(
+                    f"of AWQ's formats, only gemm is read; got {brief(version)}"
+                )
+        words, scales, zeros = (self.parts[part] for part in self.REQUIRED)
+        self.require(
+            words.element_type is zeros.element_type is WORD
+            and scales.element_type.is_floating
+            and all(
+                len(one.dimensions) == 2 and all(one.dimensions) for one in (words, scales, zeros)
+            )
+            and words.dimensions[1] * _PACKING == scales.dimensions[1]
+            and zeros.dimensions == (scales.dimensions[0], words.dimensions[1]),
+            "AWQ of 4 bits",
+        )
+        (count, rows), columns = scales.dimensions, words.dimensions[0]
+        declared = [section.get("group_size"), section.get("q_group_size")]
+        width = Grouping.of(columns, count, declared, None).width
+        values = Decoded(words, _CODES, (width, 1), scales, Unpacked(zeros, _CODES, rows))
+        groups = Axis(0, width) if width else None
+        axes: dict[str, Axes] = {
+            "qweight": (Axis(1, _PACKING), Axis(0, 1)),
+            "scales": (Axis(1, 1), groups),
+            "qzeros": (Axis(1, _PACKING), groups),
+        }
+        return Structure(Transposed(values), axes)

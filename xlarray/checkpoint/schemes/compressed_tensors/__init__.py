@@ -1,0 +1,3 @@
+"""compressed-tensors, the format of llm-compressor, which vLLM, SGLang and transformers load."""
+
+METHOD = "compressed-tensors"

@@ -1,0 +1,186 @@
+"""llm-compressor's presets that need no calibration data, with its names, types and shapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xlarray.checkpoint.naming import warn
+from xlarray.checkpoint.schemes.compressed_tensors import METHOD
+from xlarray.checkpoint.schemes.compressed_tensors.reading import (
+    GLOBAL_SCALE,
+    SIZES,
+    ZERO_POINTS,
+    ByteCodes,
+    PackedFp4,
+    PackedIntegers,
+)
+from xlarray.checkpoint.schemes.encoding import Encoding, GlobalScale, ScalingEncoder
+from xlarray.checkpoint.schemes.packed import WORD, integer_codes
+from xlarray.checkpoint.schemes.presets import (
+    Preset,
+    Request,
+    check_groups,
+    check_square_blocks,
+    refuse_scale_format,
+)
+from xlarray.checkpoint.schemes.scaled import FP4
+from xlarray.checkpoint.schemes.weights import Section, Weight
+from xlarray.checkpoint.tensors.base import InMemory
+from xlarray.errors import InvalidValueError
+from xlarray.kernels.formats import Kind
+from xlarray.kernels.scaling.codecs import Codes, ScaleRule
+from xlarray.shape.element_types import PrimitiveType
+
+_FP8, _S8, _U8 = PrimitiveType.F8E4M3FN, PrimitiveType.S8, PrimitiveType.U8
+_MODEL_TYPES = PrimitiveType.BF16, PrimitiveType.F16
+_SERVED_GROUPS = 128, 64, 32  # what vLLM's fast kernels take
+_GROUP_STEP, _WIDEST_GROUP = 8, 1 << 16
+
+
+class Storage(NamedTuple):
+    kind: type[Weight]
+    code_type: PrimitiveType  # of the tensor
+
+
+class Scales(NamedTuple):
+    """For scales that do not have the model's type."""
+
+    rule: ScaleRule
+    element_type: PrimitiveType
+    torch_name: str
+
+
+def _exponents(rounding: str) -> Scales:
+    return Scales(ScaleRule(PrimitiveType.F8E8M0FNU._format, rounding), _U8, "torch.uint8")
+
+
+@dataclass(frozen=True)
+class CompressedTensors(Preset):
+    name: str
+    format: str
+    codes: Codes
+    storage: Storage
+    strategy: str  # what shares a scale: a "channel", a "group", a "tensor_group" or a "block"
+    block: tuple[int, int] | None = None
+    activations: str | None = None  # the strategy by which a server quantises them, if it does
+    scales: Scales | None = None
+
+    method = METHOD
+
+    def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
+        block = self._block(request)
+        section, shared = self._section(request, block), self._global_scales(request)
+        weights = {}
+        for key, tensor in request.tensors.items():
+            encoding = self._encoding(request.types[key])
+            encoder = ScalingEncoder(key, tensor, encoding, block or (None,), shared.get(key))
+            names = *self.storage.kind.REQUIRED[:2], ZERO_POINTS
+            parts = dict(zip(names, encoder.planes(), strict=False))
+            if SIZES in self.storage.kind.REQUIRED:
+                parts[SIZES] = InMemory.of_numbers(np.array(tensor.dimensions, np.int64))
+            if key in shared:
+                parts[GLOBAL_SCALE] = shared[key]
+            weights[key] = self.storage.kind(parts, section)
+        return weights, section
+
+    def _block(self, request: Request) -> tuple[int, int] | None:
+        refuse_scale_format(request.options)
+        block = request.options.block or self.block
+        if self.strategy == "block" and block:
+            check_square_blocks(request.tensors, block)
+            return block
+        if (self.scales or not self.block) and block != self.block:
+            own = f"groups of {self.block[1]}" if self.block else "a scale for each row"
+            raise InvalidValueError(f"{self.name} always has {own}, so it takes no --block")
+        if block:
+            height, width = block
+            if height != 1 or width % _GROUP_STEP or width > _WIDEST_GROUP:
+                raise InvalidValueError(
+                    f"{self.name} has groups within a row, of a multiple of {_GROUP_STEP} up to "
+                    f"{_WIDEST_GROUP:,}, as in --block 1x64; got {height}x{width}"
+                )
+            check_groups(request.tensors, width, () if self.scales else (*_SERVED_GROUPS, 16, 8))
+            if not self.scales and width not in _SERVED_GROUPS:
+                warn(f"vLLM's fast kernels take groups of 32, 64 or 128, and these are of {width}")
+        return block
+
+    def _encoding(self, model_type: PrimitiveType) -> Encoding:
+        if self.scales:
+            rule, scale_type, _ = self.scales
+        else:
+            scale_type = model_type if model_type in _MODEL_TYPES else PrimitiveType.F32
+            rule = ScaleRule(scale_type._format, is_full_range=self._is_integer)
+        return Encoding(self.codes, rule, self.storage.code_type, scale_type)
+
+    def _global_scales(self, request: Request) -> Mapping[str, GlobalScale]:
+        """A server has one for each matrix that it has fused."""
+        if self.strategy != "tensor_group" or not self.scales:
+            return {}
+        reach = self.codes.format.largest_value * self.scales.rule.format.largest_value
+        found: dict[str, GlobalScale] = {}
+        for keys in request.fused:
+            found |= dict.fromkeys(keys, GlobalScale({k: request.tensors[k] for k in keys}, reach))
+        return found
+
+    @property
+    def _is_integer(self) -> bool:
+        return self.codes.format.kind is Kind.SIGNED
+
+    def _section(self, request: Request, block: tuple[int, int] | None) -> Section:
+        common: dict[str, Any] = {
+            "num_bits": self.codes.format.bits,
+            "type": "int" if self._is_integer else "float",
+            "symmetric": not self.codes.has_zero_points,
+            **({"scale_dtype": self.scales.torch_name} if self.scales else {}),
+        }
+        width = block[1] if block else None
+        weights = common | {"strategy": self.strategy, "dynamic": False, "group_size": width}
+        if self.strategy == "block" and block:
+            weights |= {"group_size": None, "block_structure": list(block)}
+        inputs = common | {"strategy": self.activations, "dynamic": True, "group_size": width}
+        group = {
+            "targets": ["Linear"],
+            "format": self.format,
+            "weights": weights,
+            "input_activations": inputs if self.activations else None,
+            "output_activations": None,
+        }
+        subtrees = [rf"re:{re.escape(name)}(\.|$)" for name in request.spared_subtrees]
+        return {
+            "quant_method": METHOD,
+            "format": self.format,
+            "quantization_status": "compressed",
+            "config_groups": {self.name.upper(): group},
+            "ignore": [*request.spared_modules, *subtrees],
+            "kv_cache_scheme": None,
+        }
+
+
+_FLOATS = "float-quantized", Codes(_FP8._format), Storage(ByteCodes, _FP8)
+_WORDS, _NIBBLES = Storage(PackedIntegers, WORD), Storage(PackedFp4, _U8)
+_INT4, _INT8 = integer_codes(4, is_offset=True), integer_codes(8, is_offset=True)
+_ASYMMETRIC = _INT4._replace(has_zero_points=True)
+_FP8_SCALES = Scales(ScaleRule(_FP8._format), _FP8, "torch.float8_e4m3fn")
+
+# fmt: off
+PRESETS = (
+    CompressedTensors("fp8_dynamic", *_FLOATS, "channel", activations="token"),
+    CompressedTensors("fp8_block", *_FLOATS, "block", (128, 128), activations="group"),
+    CompressedTensors("w8a8", "int-quantized", Codes(_S8._format), Storage(ByteCodes, _S8),
+                      "channel", activations="token"),
+    CompressedTensors("w8a16", "pack-quantized", _INT8, _WORDS, "group", (1, 128)),
+    CompressedTensors("w4a16", "pack-quantized", _INT4, _WORDS, "group", (1, 128)),
+    CompressedTensors("w4a16_asym", "pack-quantized", _ASYMMETRIC, _WORDS, "group", (1, 128)),
+    CompressedTensors("nvfp4a16", "nvfp4-pack-quantized", FP4, _NIBBLES, "tensor_group", (1, 16),
+                      scales=_FP8_SCALES),
+    CompressedTensors("mxfp4a16", "mxfp4-pack-quantized", FP4, _NIBBLES, "group", (1, 32),
+                      scales=_exponents("nearest")),
+    CompressedTensors("mxfp8", "mxfp8-quantized", *_FLOATS[1:], "group", (1, 32),
+                      activations="group", scales=_exponents("ceil")),
+)
+# fmt: on

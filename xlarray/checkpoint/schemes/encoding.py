@@ -1,0 +1,157 @@
+"""Making the parts of a quantised weight, with the arithmetic of `xl.quantize`."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.checkpoint.jobs import blocks_of
+from xlarray.checkpoint.naming import naming_tensor
+from xlarray.checkpoint.tensors.base import Tensor, Window, allocate_block
+from xlarray.checkpoint.tensors.encoded import Encoder, Plane, working_values
+from xlarray.engine.blocks import Source
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.copies import convert_bits
+from xlarray.engine.scaling import Quantizer, covering, largest_magnitude
+from xlarray.errors import InvalidValueError
+from xlarray.kernels.formats import BFLOAT16, FLOAT32
+from xlarray.kernels.scaling.codecs import Codes, ScaleRule
+from xlarray.literal.quantization import block_extents
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
+
+_KEEP = "--keep leaves a tensor unquantised"
+
+
+class Encoding(NamedTuple):
+    codes: Codes
+    rule: ScaleRule
+    # The types in a file. Codes and zero points are packed into elements of the first.
+    code_type: PrimitiveType
+    scale_type: PrimitiveType
+    has_group_axis: bool = False  # whether each group's codes lie along an axis of their own
+
+    @property
+    def packing(self) -> int:
+        return self.code_type.bits // self.codes.stored_bits
+
+
+@dataclass(frozen=True, eq=False)
+class ScalingEncoder(Encoder):
+    """Its planes are the codes, the scales and any zero points, which are packed down columns."""
+
+    key: str
+    source: Tensor
+    encoding: Encoding
+    extents: tuple[int | None, ...]  # of what shares a scale, along the last axes
+    global_scale: GlobalScale | None = None
+    # For each plane, the box of the source that one element stands for.
+    _units: list[tuple[int, ...]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        *rows, width = group = block_extents(self.extents, self.source.dimensions)
+        ones, packing = (1,) * len(rows), self.encoding.packing
+        units = [group if self.encoding.has_group_axis else (*ones, packing), group]
+        if self.encoding.codes.has_zero_points:
+            units.append((*rows[:-1], packing, width))
+        vars(self).update(_units=units, block=units[-1])
+
+    def planes(self) -> list[Tensor]:
+        whole, planes = Box.whole(self.source.dimensions), list[Tensor]()
+        for index, (place, element_type) in enumerate(self._places(whole)):
+            extents = covering(Box.whole(self.block), self._units[index]).dimensions
+            planes.append(Plane(self, index, Shape(element_type, place.dimensions, None), extents))
+        return planes
+
+    def encode(self, box: Box) -> list[Window]:
+        codes, rule, *_ = encoding = self.encoding
+        values, target = self.values(box), allocate_block(box.size * codes.stored_bits // 8)
+        source = Source(values.view, values.buffer, values.view.format)
+        divisor = self.global_scale.value() if self.global_scale else 1
+        scales, *zero_points = Quantizer(codes, self._units[1], rule).run(source, target, divisor)
+        if np.isnan(scales.max()):
+            corner = np.argwhere(np.isnan(scales))[0] * self._units[1] + box.start
+            with naming_tensor(self.key):
+                raise InvalidValueError(
+                    f"the block at {corner.tolist()} holds NaN or infinity, or is too large for "
+                    f"its scale's type, which would spoil all of it; {_KEEP}"
+                )
+        stored = [convert_bits(scales.ravel(), FLOAT32, rule.format)]
+        stored += [_packed_down_columns(numbers, encoding) for numbers in zero_points]
+        buffers = [target, *map(Buffer.borrow, stored)]
+        places = self._places(box)
+        return [Window.dense(*place, own) for place, own in zip(places, buffers, strict=True)]
+
+    def _places(self, box: Box) -> Iterator[tuple[Box, PrimitiveType]]:
+        """Where in each plane a box of the source goes."""
+        encoding, (codes, scales, *zero_points) = self.encoding, self._units
+        start, dimensions = covering(box, codes)
+        if encoding.has_group_axis:
+            start, dimensions = (*start, 0), (*dimensions, codes[-1] // encoding.packing)
+        yield Box(start, dimensions), encoding.code_type
+        yield covering(box, scales), encoding.scale_type
+        yield from ((covering(box, unit), encoding.code_type) for unit in zero_points)
+
+
+def _packed_down_columns(
+    zero_points: NDArray[np.float32], encoding: Encoding
+) -> NDArray[np.uint32]:
+    bits, packing = encoding.codes.stored_bits, encoding.packing
+    rows, columns = zero_points.shape
+    stored = np.zeros((-(-rows // packing) * packing, columns), np.uint32)
+    stored[:rows] = zero_points + (1 << (bits - 1))
+    shifts = np.arange(0, packing * bits, bits, dtype=np.uint32)[:, None]
+    words: NDArray[np.uint32] = np.bitwise_or.reduce(
+        stored.reshape(-1, packing, columns) << shifts, 1
+    )
+    return words
+
+
+class GlobalScale(Tensor):
+    """What makes the largest magnitude of some weights need the largest scale that there is.
+
+    Encoding cannot start until they have been read once. Threads come to them at about the same
+    time, so each measures the blocks that no other has taken, and then waits for those.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], reach: float) -> None:
+        self.element_type, self.dimensions = PrimitiveType.F32, (1,)
+        self._tensors, self._reach, self._value = tensors, reach, 0.0
+        self._blocks = [(key, box) for key, one in tensors.items() for box in blocks_of(one)]
+        self._locks = [threading.Lock() for _ in self._blocks]
+        self._peaks: dict[int, float] = {}
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        yield Window.dense(
+            box, self.element_type, Buffer.borrow(np.array([self.value()], np.float32))
+        )
+
+    def value(self) -> float:
+        if not self._value:
+            for waits in False, True:
+                for index, lock in enumerate(self._locks):
+                    if index not in self._peaks and (waits or not lock.locked()):
+                        with lock:
+                            if index not in self._peaks:
+                                self._peaks[index] = self._measure(*self._blocks[index])
+            peak = max(self._peaks.values(), default=0)
+            exact = min(self._reach / peak, BFLOAT16.largest_value) if peak else 1
+            # With no more digits than bf16 has, as llm-compressor's for such a model.
+            self._value = float(np.array(exact, np.float32).astype(PrimitiveType.BF16.dtype))
+        return self._value
+
+    def _measure(self, key: str, box: Box) -> float:
+        _, view, buffer = working_values(self._tensors[key], box)
+        if not math.isfinite(peak := largest_magnitude(Source(view, buffer, view.format))):
+            with naming_tensor(key):
+                raise InvalidValueError(
+                    f"it holds NaN or infinity in {box}, which would spoil all of it; {_KEEP}"
+                )
+        return peak

@@ -1,0 +1,62 @@
+"""gpt-oss's MXFP4, which is for stacked experts only.
+
+Plain, they are [experts, inputs, outputs]. Their codes are [experts, outputs, groups, 16], and
+their scales are the bytes of powers of two.
+"""
+
+from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
+from xlarray.checkpoint.schemes.presets import (
+    Preset,
+    Request,
+    check_groups,
+    module_list,
+    refuse_scale_format,
+)
+from xlarray.checkpoint.schemes.scaled import FP4, as_exponents
+from xlarray.checkpoint.schemes.weights import Axis, Section, Structure, Weight
+from xlarray.checkpoint.tensors.decoded import Decoded
+from xlarray.checkpoint.tensors.derived import Transposed
+from xlarray.checkpoint.tensors.rearranged import Reshaped
+from xlarray.errors import InvalidValueError
+from xlarray.kernels.scaling.codecs import ScaleRule
+from xlarray.shape.element_types import PrimitiveType
+
+_GROUP, _U8 = 32, PrimitiveType.U8
+_RULE = ScaleRule(PrimitiveType.F8E8M0FNU._format, "nearest")
+_ENCODING = Encoding(FP4, _RULE, _U8, _U8, has_group_axis=True)
+
+
+class GptOss(Weight):
+    REQUIRED = "weight_blocks", "weight_scales"
+
+    def interpret(self) -> Structure:
+        codes, scales = (self.parts[part] for part in self.REQUIRED)
+        self.require(
+            codes.element_type is scales.element_type is _U8
+            and len(scales.dimensions) == 3
+            and codes.dimensions == (*scales.dimensions, _GROUP // 2),
+            "MXFP4",
+        )
+        experts, outputs, groups = scales.dimensions
+        rows = Reshaped(codes, (experts, outputs, groups * _GROUP // 2))
+        values = Transposed(Decoded(rows, FP4, (1, 1, _GROUP), as_exponents(scales)))
+        axes = Axis(0, 1), Axis(2, _GROUP), Axis(1, 1)
+        return Structure(values, dict.fromkeys(self.REQUIRED, axes))
+
+
+class Mxfp4(Preset):
+    method = "mxfp4"
+    is_for_stacked_experts = True
+
+    def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
+        refuse_scale_format(request.options)
+        if request.options.block not in (None, (1, _GROUP)):
+            raise InvalidValueError(f"mxfp4 always has groups of {_GROUP}")
+        tensors = {key: Transposed(tensor) for key, tensor in request.tensors.items()}
+        check_groups(tensors, _GROUP)
+        section = {"quant_method": self.method, "modules_to_not_convert": module_list(request)}
+        weights: dict[str, Weight] = {}
+        for key, tensor in tensors.items():
+            planes = ScalingEncoder(key, tensor, _ENCODING, (_GROUP,)).planes()
+            weights[key] = GptOss(dict(zip(GptOss.REQUIRED, planes, strict=True)), section)
+        return weights, section

@@ -1,0 +1,75 @@
+"""GPTQ. Its tensors have inputs first. Codes are packed along those, and zero points across."""
+
+from xlarray.checkpoint.schemes.packed import WORD, WORD_BITS, Grouping, integer_codes
+from xlarray.checkpoint.schemes.weights import SECTION, Axes, Axis, Structure, Weight
+from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
+from xlarray.checkpoint.tensors.derived import Transposed, shifted
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+# Whether each format stores a zero point less one.
+_FORMATS = {"gptq": True, "gptq_v2": False}
+
+
+class Gptq(Weight):
+    REQUIRED = "qweight", "scales", "qzeros"
+    OPTIONAL = ("g_idx",)
+
+    def interpret(self) -> Structure:
+        if (section := self.section) is None:
+            raise InvalidValueError(
+                f"it is GPTQ or AWQ, which cannot be read without their {SECTION}; "
+                f"give the whole folder"
+            )
+        form = section.get("checkpoint_format") or section.get("format") or "gptq"
+        if str(form) not in _FORMATS:
+            raise InvalidValueError(
+                f"GPTQ's formats {' and '.join(_FORMATS)} are read; got {brief(form)}"
+            )
+        words, scales, zeros = (self.parts[part] for part in self.REQUIRED)
+        self.require(
+            words.element_type is zeros.element_type is WORD
+            and scales.element_type.is_floating
+            and all(
+                len(one.dimensions) == 2 and all(one.dimensions) for one in (words, scales, zeros)
+            )
+            and words.dimensions[1] == scales.dimensions[1]
+            and zeros.dimensions[0] == scales.dimensions[0],
+            "GPTQ",
+        )
+        # A config may give some modules other bits, so the shapes decide.
+        count, rows = scales.dimensions
+        codes = integer_codes(WORD_BITS * zeros.dimensions[1] // rows)
+        packing = WORD_BITS // codes.stored_bits
+        self.require(zeros.dimensions[1] * packing == rows, "GPTQ")
+        columns, index = words.dimensions[0] * packing, self.parts.get("g_idx")
+        if index is None and section.get("desc_act") and count > 1:
+            raise InvalidValueError(
+                "desc_act says that its columns are reordered, but g_idx is missing"
+            )
+        width, reordered = Grouping.of(columns, count, [section.get("group_size")], index)
+
+        # Whole words are added to, since a zero point of 0 has borrowed from its neighbour.
+        ones = sum(1 << shift for shift in range(0, WORD_BITS, codes.stored_bits))
+        zero_points = Unpacked(shifted(zeros, ones if _FORMATS[form] else 0), codes, rows)
+        values = Decoded(
+            Transposed(words),
+            codes,
+            (1, width),
+            Transposed(scales),
+            Transposed(zero_points),
+            groups=reordered,
+        )
+        groups = Axis(0, width) if width else None
+        axes: dict[str, Axes] = {
+            "qweight": (Axis(1, 1), Axis(0, packing)),
+            "scales": (Axis(1, 1), groups),
+            "qzeros": (Axis(1, packing), groups),
+            "g_idx": (None, Axis(0, 1)),
+        }
+        return Structure(values, axes, numbering=("g_idx", width) if index and width else None)
+
+    def can_spare(self, part: str) -> bool:
+        if part == "g_idx":
+            return not (self.section or {}).get("desc_act")
+        return super().can_spare(part)

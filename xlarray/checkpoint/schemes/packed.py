@@ -1,0 +1,57 @@
+"""What the schemes share that pack integers of 4 or 8 bits into words, in groups along rows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from xlarray.checkpoint.tensors.base import Tensor, read_numbers
+from xlarray.errors import InvalidValueError
+from xlarray.kernels.formats import Format, Kind
+from xlarray.kernels.scaling.codecs import LOW_FIRST, Codes
+from xlarray.shape.arguments import MAX_SIZE, brief
+from xlarray.shape.element_types import PrimitiveType
+
+WORD_BITS = 32
+WORD = PrimitiveType.S32
+
+
+def integer_codes(bits: object, *, is_offset: bool = False) -> Codes:
+    """Unsigned, or else signed and stored with an offset. The first is in a word's lowest bits."""
+    if bits not in (4, 8):
+        raise InvalidValueError(f"its codes have {brief(bits)} bits, and only 4 or 8 are read")
+    form = Format(Kind.SIGNED if is_offset else Kind.UNSIGNED, 4 if bits == 4 else 8)
+    return Codes(form, LOW_FIRST if bits == 4 else (), is_offset)
+
+
+class Grouping(NamedTuple):
+    """Which columns share a scale."""
+
+    width: int | None  # None for all of them, or if they are reordered
+    reordered: Tensor | None = None  # then the number of each column's group
+
+    @classmethod
+    def of(cls, columns: int, count: int, declared: list[object], index: Tensor | None) -> Grouping:
+        """`count` is the number of groups, and `declared` has the widths that the config names."""
+        widths = [*declared, columns // count if count > 1 and columns % count == 0 else None]
+        known = (n for n in widths if isinstance(n, int) and 0 < n <= MAX_SIZE)
+        width = next((n for n in known if -(-columns // n) == count), None)
+        if index is not None:
+            if index.dimensions != (columns,) or not index.element_type.is_integer:
+                raise InvalidValueError(
+                    f"it has {columns} columns, but their groups are {index.shape}"
+                )
+            numbers = read_numbers(index, PrimitiveType.S64)
+            in_order = np.arange(columns) // (width or columns)
+            # All -1 is what compressed-tensors stores before it has chosen an order.
+            if not (np.array_equal(numbers, in_order) or (numbers == -1).all()):
+                if numbers.min() < 0 or numbers.max() >= count:
+                    raise InvalidValueError(
+                        f"its columns are in groups {numbers.min()} to {numbers.max()}, "
+                        f"but it has scales for {count}"
+                    )
+                return cls(None, index)
+        if (width is None and count != 1) or (width and width % 2 and count > 1):
+            raise InvalidValueError(f"its {columns} columns do not make {count} even groups")
+        return cls(width)

@@ -1,0 +1,127 @@
+"""Finding the quantised weights among a checkpoint's tensors."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.schemes import SCHEMES, UNDECLARED, Scheme, fp8
+from xlarray.checkpoint.schemes.declarations import read_declarations, whole_section
+from xlarray.checkpoint.schemes.weights import SECTION, WEIGHT, Opaque, Section, part_name
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.quantized import Quantized
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+# Integer matrices that plain models have: masks and tables of positions.
+_BUFFERS = re.compile(r"(bias|mask|_ids|_index|_indices)$")
+_SCALE_LIKE = re.compile(r"scale|absmax|SCB")
+
+
+def recognise(origin: Origin, block: tuple[int, int] | None = None) -> Checkpoint:
+    """The checkpoint, in which each quantised weight is one tensor. `block` is that of its fp8."""
+    with naming(origin.location):
+        weights = _find(origin.tensors, None)
+        has_codes = bool(weights) or any(map(is_fp8_matrix, origin.tensors.values()))
+        section, notes = read_declarations(origin, has_codes)
+        if block and (section is not None or notes or weights):
+            if (whole_section(section, notes) or {}).get("quant_method", fp8.METHOD) != fp8.METHOD:
+                raise InvalidValueError("without --quantize, --block is only for a source in fp8")
+            section = fp8.with_block(section, block)
+        if (declared := whole_section(section, notes)) is not None:
+            weights = _find(origin.tensors, declared)
+
+    sources = {key: tuple(weight.planes(key)) for key, weight in weights.items()}
+    firsts = {names[0]: key for key, names in sources.items()}
+    planes = frozenset(name for names in sources.values() for name in names)
+    tensors = {
+        firsts.get(name, name): weights[firsts[name]] if name in firsts else tensor
+        for name, tensor in origin.tensors.items()
+        if name in firsts or name not in planes
+    }
+    checkpoint = Checkpoint(origin, tensors, sources=sources, quantized_keys=planes)
+    return replace(checkpoint, quantization=section, notes=notes)
+
+
+def plane_keys(origin: Origin) -> dict[str, list[str]]:
+    """Those of each quantised weight, by their names alone. No config is read."""
+    return {key: list(weight.planes(key)) for key, weight in _find(origin.tensors, None).items()}
+
+
+def quantized_weights(checkpoint: Checkpoint) -> dict[str, Quantized]:
+    return {key: one for key, one in checkpoint.tensors.items() if isinstance(one, Quantized)}
+
+
+def is_fp8_matrix(tensor: Tensor) -> bool:
+    kind = tensor.element_type
+    return kind.is_floating and kind.is_signed and kind.bits <= 8 and len(tensor.dimensions) > 1
+
+
+def missing_scales(key: str, tensor: Tensor) -> str:
+    return (
+        f"it is {tensor.element_type}, but its scales {brief(part_name(key, 'weight_scale_inv'))} "
+        f"are missing; if they are in another file, give the whole folder"
+    )
+
+
+def _find(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Quantized]:
+    found = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, Quantized)}
+    rest = {key: tensor for key, tensor in tensors.items() if key not in found}
+    # Every scheme has some tensor of integers or of narrow floats.
+    if not any(one.element_type.is_integer or one.element_type.bits <= 8 for one in rest.values()):
+        return found
+    method = (section or {}).get("quant_method")
+    scheme = UNDECLARED if method is None else SCHEMES.get(str(method), Scheme(()))
+    for kind in scheme.kinds:
+        for key, weight in kind.find(rest, section).items():
+            planes = weight.planes(key)
+            if key not in found and all(name in rest for name in planes):
+                found[key] = weight
+                for name in planes:
+                    del rest[name]
+    unknown = _unknown(rest, section)
+    return found | {key: weight for key, weight in unknown.items() if key not in found}
+
+
+def _unknown(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Quantized]:
+    """Each module that still has codes is one weight, but for its bias."""
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        start, word, end = name.rpartition(f".{WEIGHT}.")
+        module, _, part = (start, "", word[1:] + end) if word else name.rpartition(".")
+        if part != "bias":
+            modules[f"{module}.{WEIGHT}".lstrip(".")][part] = tensor
+
+    found: dict[str, Quantized] = {}
+    for key, parts in modules.items():
+        codes = next((p for p, one in parts.items() if _are_codes(p, one, section)), None)
+        is_scaled = section is not None or any(map(_SCALE_LIKE.search, parts))
+        is_named_so = all(part_name(key, part) in tensors for part in parts)
+        if codes and is_scaled and is_named_so:
+            reason = _reason(part_name(key, codes), parts[codes], section)
+            found[key] = Opaque({codes: parts[codes], **parts}, section, reason)
+    return found
+
+
+def _are_codes(part: str, tensor: Tensor, section: Section | None) -> bool:
+    kind = tensor.element_type
+    if kind.is_integer and kind.bits < 64 and len(tensor.dimensions) > 1:
+        return not _BUFFERS.search(part) if section is not None else WEIGHT in part.lower()
+    return section is not None and is_fp8_matrix(tensor)
+
+
+def _reason(name: str, codes: Tensor, section: Section | None) -> str:
+    method = (section or {}).get("quant_method")
+    if method is not None and str(method) not in SCHEMES:
+        return f"{SECTION} says {brief(method)}, and only these are read: {' '.join(SCHEMES)}"
+    if method in (None, fp8.METHOD) and is_fp8_matrix(codes):
+        return missing_scales(name, codes)
+    scheme = "any scheme" if method is None else f"any form of {method}"
+    return (
+        f"{brief(name)} is {codes.shape}, and the tensors beside it do not make {scheme} that is "
+        f"read; if some are in another file, give the whole folder"
+    )
