@@ -203,11 +203,23 @@ def survey(model: Any) -> Survey:
             matrices.append(Matrix(re.sub(r"(\.experts)\..*", r"\1", old), new, "experts"))
         elif parameter == "weight" and loader.parameters[loaded].ndim == 2:
             matrices.append(Matrix(old, new, role_of(model, module, is_rearranged)))
-    tied = (name.rpartition(".")[0] for name in model.all_tied_weights_keys)
-    tied = (name for name in tied if isinstance(model.get_submodule(name), torch.nn.Linear))
-    row["tied"] = {name for name in tied if name == starred(name) and name != "lm_head"}
+    row["unstored"] = unstored_modules(
+        model, {m.loaded for m in matrices if m.role != "custom"}, towers
+    )
     names = model.config.get_text_config().attribute_map
     return Survey(matrices, row, {names[key]: key for key in _SETTINGS if key in names})
+
+
+def unstored_modules(model: Any, stored: set[str], towers: list[str]) -> set[str]:
+    """The linear modules that are tied to another, or cut out of a file's tensor on loading."""
+    found = set()
+    for name, module in model.named_modules():
+        if type(module) is torch.nn.Linear and not any(is_within(name, one) for one in towers):
+            if tail := divided(starred(name))[1]:
+                found |= set() if starred(name) in stored or "*" in tail else {f"*.{tail}"}
+            elif f"{name}.weight" in model.all_tied_weights_keys or starred(name) not in stored:
+                found.add(name)
+    return found - {"lm_head"}
 
 
 def stored_tower(stored: str, loaded: str, tower: str) -> str:
@@ -238,7 +250,9 @@ def family_row(surveys: list[Survey], prefix: str, usual: dict[str, str]) -> dic
     roles = {}
     for stored, loaded, role in sorted(matrices):
         for tail in filter(None, (divided(stored)[1], divided(loaded)[1])):
-            if role not in ("experts", usual.get(leaf(tail), "other")):
+            # What is narrow in most families, servers build unquantised in the others too.
+            expected = usual.get(leaf(tail), "other")
+            if role not in ("experts", expected) and expected != "gate":
                 roles[tail] = role
     # Loaded names matter for linear modules, and for all that stands beside experts.
     blocks = [m.loaded.removesuffix(".experts") for m in matrices if m.role == "experts"]
@@ -256,7 +270,7 @@ def family_row(surveys: list[Survey], prefix: str, usual: dict[str, str]) -> dic
     row = {
         "layers": [] if stems == {"layers"} else sorted(stems),
         "towers": sorted(n for n in towers if not any(is_within(n, t) for t in towers - {n})),
-        "tied": sorted(set().union(*(one.row["tied"] for one in surveys))),
+        "unstored": sorted(set().union(*(one.row["unstored"] for one in surveys))),
         "roles": roles,
         "renames": renames | {f"*.{old}": f"*.{new}" for old, new in tails.items()},
         "experts": next((one.row["experts"] for one in surveys if "experts" in one.row), None),

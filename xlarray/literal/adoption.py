@@ -11,8 +11,8 @@ from xlarray.engine.copies import Copy
 from xlarray.engine.views import View, memory_order
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import BYTE
-from xlarray.literal.dlpack import from_dlpack
-from xlarray.literal.interop import to_numpy
+from xlarray.literal.dlpack import PAIRED, from_dlpack
+from xlarray.literal.interop import packed_in_pairs, to_numpy
 from xlarray.literal.moves import Move, check_convertible, move
 from xlarray.literal.numbers import array_from_numbers
 from xlarray.literal.stored import Stored
@@ -29,6 +29,10 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
             raise InvalidValueError(f"a {type(x).__name__} has no memory to share, but copy=False")
         return adopt(array_from_numbers(x, wanted), wanted, copy=True)
 
+    if not isinstance(x, Stored):
+        x, is_shared = _taken(x)
+        if copy is False and isinstance(x, Stored) and not is_shared:
+            raise _needs_copy("its pairs of fp4 are not in row-major order")
     if isinstance(x, Stored):
         if wanted in (None, x.shape.element_type):
             return clone(x) if copy else x
@@ -36,7 +40,7 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
             raise _needs_copy(f"its type is {x.shape.element_type}, not {wanted}")
         result = move(x, element_type=wanted)
     else:
-        array, is_shared = as_numpy(x)
+        array = x
         actual = primitive_type(array.dtype)
         check_convertible(actual, wanted or actual)
         shape = Shape(
@@ -57,6 +61,14 @@ def _needs_copy(reason: str | None) -> InvalidValueError:
 
 def as_numpy(x: Any) -> tuple[NDArray[Any], bool]:
     """The array, and whether it is a view of the memory of `x`."""
+    taken, is_shared = _taken(x)
+    if isinstance(taken, Stored):
+        return to_numpy(taken, PAIRED.dtype, None), False
+    return taken, is_shared
+
+
+def _taken(x: Any) -> tuple[NDArray[Any] | Stored, bool]:
+    """Likewise, but packed elements stay so, which NumPy cannot describe."""
     masked, torch = sys.modules.get("numpy.ma"), sys.modules.get("torch")
     if masked and masked.is_masked(x):
         raise InvalidValueError("a masked array would lose its mask; pass x.filled(value)")
@@ -65,9 +77,10 @@ def as_numpy(x: Any) -> tuple[NDArray[Any], bool]:
     if torch and isinstance(x, torch.Tensor):
         # torch marks conjugation and negation with a flag, which DLPack cannot carry.
         is_lazy = x.is_conj() or x.is_neg()
-        return from_dlpack(x.detach().resolve_conj().resolve_neg()), not is_lazy
+        taken, is_shared = _from_dlpack(x.detach().resolve_conj().resolve_neg())
+        return taken, is_shared and not is_lazy
     if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
-        return from_dlpack(x), True
+        return _from_dlpack(x)
     try:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -75,6 +88,16 @@ def as_numpy(x: Any) -> tuple[NDArray[Any], bool]:
     if array.dtype.kind in "OSU":
         raise InvalidTypeError(f"expected an array or numbers; got a {type(x).__name__}")
     return array, True
+
+
+def _from_dlpack(producer: Any) -> tuple[NDArray[Any] | Stored, bool]:
+    array, is_paired = from_dlpack(producer)
+    if not is_paired:
+        return array, True
+    dense = np.ascontiguousarray(array)
+    shape = packed_in_pairs((*dense.shape[:-1], 2 * dense.shape[-1]))
+    stored = Stored(shape, Buffer.borrow(dense))
+    return (stored, True) if array.flags.c_contiguous else (stored.read_only(), False)
 
 
 def _obstacle(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> str | None:

@@ -1,7 +1,8 @@
 """DLPack for every element type.
 
 NumPy speaks DLPack but not its narrow float types. So a capsule is relabelled as unsigned integers
-on its way through NumPy, which goes on managing the memory.
+on its way through NumPy, which goes on managing the memory. f4e2m1fn travels as torch has it: each
+element of the tensor is a byte that holds two neighbours of a row.
 """
 
 import ctypes
@@ -14,6 +15,9 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
 
 _BY_CODE = {(row._dlpack_code, 8 * row._format.size): row for row in ARRAY_TYPES}
+PAIRED = PrimitiveType.F4E2M1FN
+_PAIR = 17, 4, 2  # its code, bits and lanes
+_IS_COPIED = 2  # a flag
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -49,17 +53,28 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
-def _tensor_in(capsule: Any) -> Any:
+def _versioned(capsule: Any) -> Any:
     name = _capsule_name(capsule)
-    address = _capsule_pointer(capsule, name)
-    if name == b"dltensor_versioned":
-        return _VersionedTensor.from_address(address).tensor
-    return _Tensor.from_address(address)
+    is_versioned = name == b"dltensor_versioned"
+    return _VersionedTensor.from_address(_capsule_pointer(capsule, name)) if is_versioned else None
+
+
+def _tensor_in(capsule: Any) -> Any:
+    if versioned := _versioned(capsule):
+        return versioned.tensor
+    return _Tensor.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
 def relabel(capsule: Any, row: PrimitiveType) -> None:
     """Give the tensor this type's code. Its width stays."""
-    _tensor_in(capsule).code = row._dlpack_code
+    tensor = _tensor_in(capsule)
+    bits = tensor.bits * tensor.lanes
+    tensor.code, tensor.bits, tensor.lanes = _PAIR if row is PAIRED else (row._dlpack_code, bits, 1)
+
+
+def mark_as_copy(capsule: Any) -> None:
+    if versioned := _versioned(capsule):
+        versioned.flags |= _IS_COPIED
 
 
 class _Relabelled:
@@ -73,8 +88,9 @@ class _Relabelled:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
         tensor = _tensor_in(capsule)
-        row = _BY_CODE.get((tensor.code, tensor.bits))
-        if row is None or tensor.lanes != 1:
+        row = _BY_CODE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+        row = PAIRED if (tensor.code, tensor.bits, tensor.lanes) == _PAIR else row
+        if row is None:
             raise InvalidTypeError(
                 f"XLA has no element type for DLPack's type {tensor.code} "
                 f"with {tensor.bits} bits and {tensor.lanes} lanes"
@@ -85,8 +101,8 @@ class _Relabelled:
         return capsule
 
 
-def from_dlpack(producer: Any) -> NDArray[Any]:
-    """A NumPy view of the producer's memory."""
+def from_dlpack(producer: Any) -> tuple[NDArray[Any], bool]:
+    """A NumPy view of the producer's memory, and whether that is the bytes of pairs of fp4."""
     relabelled = _Relabelled(producer)
     try:
         array = np.from_dlpack(relabelled)
@@ -95,4 +111,5 @@ def from_dlpack(producer: Any) -> NDArray[Any]:
             f"cannot read this {type(producer).__name__}; it must be dense and in host memory "
             f"({error})"
         ) from error
-    return array.view(relabelled.element_type.dtype)
+    is_paired = relabelled.element_type is PAIRED
+    return array if is_paired else array.view(relabelled.element_type.dtype), is_paired

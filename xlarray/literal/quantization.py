@@ -72,8 +72,8 @@ def quantize(
     A scale maps the block's largest magnitude to the type's largest value or, for integers with
     `full_range`, to half a step beyond. It is multiplied by `global_scale`, and rounded to
     `scale_type`. An f8e8m0fnu scale follows the OCP MX rule, which may clip, unless
-    `scale_rounding` is "ceil". With `zero_points`, integer codes span the block's range, and a third
-    result has the code of zero for each block.
+    `scale_rounding` is "ceil". With `zero_points`, integer codes span the block's range, and a
+    third result has the code of zero for each block.
 
     A block that holds a NaN or an infinity gets a NaN scale and codes of zero.
     """

@@ -12,7 +12,7 @@ _TUPLE = r"\([(), ]{0,200}+"
 _SHAPE = rf"(?=(?:{_TUPLE})?(?:{'|'.join(BY_XLA_NAME)})\[)"
 # From the surest sign to the weakest: a report's entry, an instruction's result, any shape.
 _SIGNS = [
-    re.compile(rf"\bShape:[ \t]*+{_SHAPE}"),
+    re.compile(rf"(?:\bS|\bSubs)hape:[ \t]*+{_SHAPE}"),
     re.compile(rf" = {_SHAPE}"),
     re.compile(rf"\A\s*+(?={_TUPLE}\w++\[)|(?<!\w){_SHAPE}"),
 ]

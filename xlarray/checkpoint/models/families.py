@@ -27,7 +27,8 @@ class Family(NamedTuple):
     # Without that prefix:
     layers: Sequence[str] = ("layers",)
     towers: Sequence[str] = ()  # the modules beside the language model
-    tied: Sequence[str] = ()  # linear modules without a tensor of their own, but for `lm_head`
+    # Linear modules without a tensor of their own, but for `lm_head`. After "*.", in each layer.
+    unstored: Sequence[str] = ()
     roles: Mapping[str, str] = {}  # by the name within a layer, where it is not the usual one
     # From the start of a name in a file to the loaded model's. After "*.", within a layer.
     renames: Mapping[str, str] = {}

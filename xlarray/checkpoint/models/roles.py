@@ -72,6 +72,16 @@ class Model:
         towers = self.family.towers if Role.TOWER in self.roles.values() else ()
         return [prefix + tower for tower in towers for prefix in prefixes]
 
+    def unstored_modules(self) -> set[str]:
+        """The linear modules of the loaded model that are tied, or cut out of another's tensor."""
+        found = {"lm_head", *(name for name in self.family.unstored if not name.startswith("*."))}
+        tails = [name.removeprefix("*.") for name in self.family.unstored if name not in found]
+        for key in self.roles if tails else ():
+            for name in self.loaded_names(self._checkpoint.name_of(key)):
+                stem, index, _ = at_first_index(name)
+                found |= {f"{stem}.{index}.{tail}" for tail in tails if index}
+        return found
+
     def misfits(self) -> list[str]:
         """The keys of the matrices in layers that the family does not have."""
         found = []
@@ -86,7 +96,7 @@ class Model:
         if family:
             return f"the tensors' names do not fit the family {self.type}"
         if "model_type" in self.config:
-            return f"the family {self.type} is not among those of transformers {table().version}"
+            return f"the family {self.type} is not known (as of transformers {table().version})"
         return f"there is no {CONFIG} that names the model's family"
 
     def _find_roles(self, is_known: bool) -> dict[str, Role]:

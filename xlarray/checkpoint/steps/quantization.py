@@ -78,7 +78,7 @@ def _chosen(
         return dict.fromkeys(keys)
 
     left = [
-        f"{len(keys):,} weights, such as {brief(keys[0])}, {reason}"
+        f"{brief(keys[0])} and {len(keys) - 1:,} more {reason}"
         for role, reason in _REASONS.items()
         if (keys := by_role[role])
     ]
@@ -120,11 +120,8 @@ def _fused(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> list[
 
 def _spared(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> tuple[list[str], ...]:
     """The modules with a matrix that stays as it is, and those with many."""
-    modules, subtrees, quantized = (
-        {"lm_head", *model.family.tied},
-        set(model.loaded_towers()),
-        set(),
-    )
+    modules, subtrees = model.unstored_modules(), set(model.loaded_towers())
+    quantized: set[str] = set()
     for key, role in model.roles.items():
         name = checkpoint.name_of(key)
         module, separate = name.rpartition(".")[0], SEPARATE.fullmatch(name)

@@ -20,6 +20,7 @@ from xlarray.checkpoint.tensors.base import (
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.engine.buffers import Buffer
+from xlarray.errors import InvalidValueError
 from xlarray.shape.block_types import BlockShape, BlockType
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -69,6 +70,11 @@ class Blocks(Quantized):
 
     def check_readable(self, key: str) -> None:
         """All are."""
+
+    def transposed(self, key: str) -> Quantized:
+        raise InvalidValueError(
+            f"{self.kind} cannot be transposed; dequantise it in a command of its own first"
+        )
 
     def read(
         self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
