@@ -8,6 +8,7 @@ as a vector has lanes are reduced together: each round halves both the vectors a
 belong to a block.
 """
 
+import functools
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
@@ -57,10 +58,11 @@ def _largest_of_each(vectors: list[Vector]) -> Vector:
 
 
 @kernel
-def measurer(source: Format, sign: int, is_shared: bool) -> Callable[..., int]:
+def measurer(source: Format, sign: int, is_shared: bool, narrow: int) -> Callable[..., int]:
     """Raises each block's entry, a 32-bit integer, to the bits of its largest magnitude.
 
-    With `is_shared`, other threads may be measuring the same block.
+    With `is_shared`, other threads may be measuring the same block. Blocks whose width is `narrow`
+    take no loop of their own.
     """
     size, bits, lanes = source.size, source.bits, LINE // source.size
     side = min(VECTOR_BYTES // size, _NARROWEST)  # blocks that are reduced together
@@ -113,7 +115,20 @@ def measurer(source: Format, sign: int, is_shared: bool) -> Callable[..., int]:
         Vector(builder, builder.load(found)).store(place)
 
     @primitive
-    def reduce_together(builder: Builder, blocks: Value, maxima: Value) -> None:
+    def reduce_narrow(builder: Builder, origin: Value, maxima: Value) -> None:
+        for offset in range(0, side * narrow * size, LINE):
+            emit_prefetch(builder, origin, _AHEAD + offset)
+        count = max(narrow // side, 1)  # of vectors in a block
+        offsets = range(0, side * count * side * size, side * size)
+        found = [
+            _magnitudes(Vector.load(builder, origin, bits, side, n), source, sign) for n in offsets
+        ]
+        blocks = (found[at : at + count] for at in range(0, len(found), count))
+        vectors = [functools.reduce(Vector.at_least, block) for block in blocks]
+        _largest_of_each(vectors).resize(32).store(maxima)
+
+    @primitive
+    def reduce_condensed(builder: Builder, blocks: Value, maxima: Value) -> None:
         vectors = [Vector.load(builder, blocks, bits, side, at * side * size) for at in range(side)]
         _largest_of_each(vectors).resize(32).store(maxima)
 
@@ -124,9 +139,12 @@ def measurer(source: Format, sign: int, is_shared: bool) -> Callable[..., int]:
             origin, block = group.source + read(group.source_rows, 0), quotient(start, width)
             while start + side * width <= limit:
                 blocks = origin + start * size
-                for at in range(side):
-                    condense(blocks + at * width * size, vectors, scratch + at * side * size)
-                reduce_together(scratch, maxima + block * SCALE)
+                if width == narrow:
+                    reduce_narrow(blocks, maxima + block * SCALE)
+                else:
+                    for at in range(side):
+                        condense(blocks + at * width * size, vectors, scratch + at * side * size)
+                    reduce_condensed(scratch, maxima + block * SCALE)
                 start, block = start + side * width, block + side
         while start < limit:
             count = smaller(limit - start, STRIP)

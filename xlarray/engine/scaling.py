@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,9 +27,12 @@ from xlarray.shape.tiling import row_major_strides
 
 if TYPE_CHECKING:
     from xlarray.engine.schedules import Schedule
+    from xlarray.kernels.compiler.loader import Kernel
 
 LARGEST_TILE_BYTES = SLOT_BYTES
 _SHORTEST_ROW = 512  # elements
+_GRAINS = 32, 16, 1  # where so many columns always share a scale, the kernels load it once
+_NARROW = 16, 32  # the widths of block that are measured by kernels of their own
 
 
 def working_format(form: Format) -> Format:
@@ -75,7 +79,8 @@ class _Pass(NamedTuple):
     measure: int = 0
     measure_negative: int = 0
     choose: int = 0
-    apply: int = 0
+    # This step's kernel depends on the tile too. So it is what makes one, and the first arguments.
+    apply: tuple[Callable[..., Kernel], tuple[Hashable, ...]] | None = None
 
 
 class Quantizer(NamedTuple):
@@ -94,8 +99,9 @@ class Quantizer(NamedTuple):
         found = np.zeros((2 if self.codes.has_zero_points else 1, *counts), np.float32)
         factors = Factors(Buffer.borrow(found[:1]), Buffer.borrow(found[-1:]), divisor=divisor)
         choose = choosing.chooser(form, self.codes, self.rule)
-        encode = _Pass(form.bits, self.codes.stored_bits)
-        encode = encode._replace(apply=applying.encoder(form, self.codes).address)
+        encode = _Pass(
+            form.bits, self.codes.stored_bits, apply=(applying.encoder, (form, self.codes))
+        )
         results = View.dense(self.codes.format, dimensions, row_major_order(len(dimensions)))
 
         def sweep(steps: _Pass) -> None:
@@ -106,7 +112,7 @@ class Quantizer(NamedTuple):
             sweep(steps._replace(choose=choose.address))
             return found
         # Blocks this large are shared among threads, and read twice.
-        sweep(self._measuring(encode._replace(apply=0), form, is_shared=True))
+        sweep(self._measuring(encode._replace(apply=None), form, is_shared=True))
         scales, count = factors.scales.address, math.prod(counts)
         choose.call(scales, count, thread_scratch.address, factors.parameters())
         sweep(encode)
@@ -115,9 +121,10 @@ class Quantizer(NamedTuple):
     def _measuring(self, steps: _Pass, form: Format, is_shared: bool) -> _Pass:
         from xlarray.kernels.scaling.measuring import measurer
 
+        narrow = self.block[-1] if self.block and self.block[-1] in _NARROW else 0
         if not self.codes.has_zero_points:
-            return steps._replace(measure=measurer(form, 0, is_shared).address)
-        positive, negative = (measurer(form, sign, is_shared).address for sign in (1, -1))
+            return steps._replace(measure=measurer(form, 0, is_shared, narrow).address)
+        positive, negative = (measurer(form, sign, is_shared, narrow).address for sign in (1, -1))
         return steps._replace(measure=positive, measure_negative=negative)
 
 
@@ -126,7 +133,7 @@ def largest_magnitude(source: Source) -> float:
     from xlarray.kernels.scaling.measuring import measurer
 
     form, dimensions, found = source.format, source.view.dimensions, np.zeros(1, np.uint32)
-    steps, factors = _Pass(form.bits, 0, measurer(form, 0, True).address), Buffer.borrow(found)
+    steps, factors = _Pass(form.bits, 0, measurer(form, 0, True, 0).address), Buffer.borrow(found)
     nowhere = View.dense(form, dimensions, row_major_order(len(dimensions)))
     _sweep(source, nowhere, factors, dimensions, steps, Factors(factors))
     return float(convert_bits(found.astype(f"u{form.size}"), form, FLOAT32).view(np.float32)[0])
@@ -160,7 +167,7 @@ class Dequantizer(NamedTuple):
     def _pass(self, values: View) -> _Pass:
         from xlarray.kernels.scaling.applying import decoder
 
-        decode = decoder(self.codes, values.format, self.saturate).address
+        decode = decoder, (self.codes, values.format, self.saturate)
         return _Pass(self.codes.stored_bits, 8 * values.format.size, apply=decode)
 
 
@@ -223,22 +230,29 @@ def _tile(
     results: View,
     counts: tuple[int, ...],
     steps: _Pass,
-    may_join_rows: bool,
+    is_in_order: bool,
 ) -> Record:
     """The sweeper's record for a box. The scales are row-major, with the dimensions `counts`."""
     from xlarray.kernels.scaling.sweeping import Sweep
 
     phases = map(int.__mod__, box.start, block)
     axes = map(_Axis, box.dimensions, block, phases, results.strides, row_major_strides(counts))
-    *outer, last = _folded(list(axes)) if may_join_rows else axes
+    *outer, last = _folded(list(axes)) if is_in_order else axes
     targets = scales = np.zeros(1, np.int64)
     for size, extent, phase, target_stride, scale_stride in outer:
         indices = np.arange(size)
         targets = np.add.outer(targets, indices * target_stride).ravel()
         scales = np.add.outer(scales, (indices + phase) // extent * scale_stride).ravel()
     rows = np.argsort(scales, kind="stable")  # so that each band's rows follow one another
+    is_one_block = last.phase + last.size <= last.extent
+    common = _GRAINS[0] if is_one_block else math.gcd(last.size, last.extent, last.phase)
+    grain = next(grain for grain in _GRAINS if common % grain == 0) if is_in_order else 1
+    apply = 0
+    if steps.apply:
+        make, arguments = steps.apply
+        apply = make(*arguments, grain).address
     return Sweep(
-        **steps._asdict(),
+        **steps._asdict() | {"apply": apply},
         rows=len(rows),
         source_rows=Table((rows * (last.size * steps.source_bits // 8)).tobytes()),
         target_rows=Table((targets[rows] * steps.target_bits // 8).tobytes()),

@@ -144,7 +144,8 @@ class GlobalScale(Tensor):
             peak = max(self._peaks.values(), default=0)
             exact = min(self._reach / peak, BFLOAT16.largest_value) if peak else 1
             # With no more digits than bf16 has, as llm-compressor's for such a model.
-            self._value = float(np.array(exact, np.float32).astype(PrimitiveType.BF16.dtype))
+            narrow = convert_bits(np.array([exact], np.float32), FLOAT32, BFLOAT16)
+            self._value = convert_bits(narrow, BFLOAT16, FLOAT32).view(np.float32).item()
         return self._value
 
     def _measure(self, key: str, box: Box) -> float:
