@@ -57,6 +57,7 @@ class Origin:
     literal: Stored | None = None  # that value, if it is more than its arrays
     warnings: tuple[str, ...] = ()
     properties: Mapping[str, Property] | None = None  # of a GGUF, which `metadata` has as text
+    config_folder: Location | None = None  # from which the user supplies a config and a tokenizer
 
     @property
     def is_pipeline(self) -> bool:
@@ -65,8 +66,13 @@ class Origin:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        """A folder's config.json, or nothing."""
-        return self.nearest_config if self.is_folder else {}
+        """A folder's config.json or the one that is supplied, or nothing."""
+        return self.nearest_config if self.has_folder else {}
+
+    @property
+    def has_folder(self) -> bool:
+        """Whether the files in `nearest_folder` are surely its own."""
+        return self.is_folder or self.config_folder is not None
 
     @functools.cached_property
     def nearest_config(self) -> Mapping[str, Any]:
@@ -75,6 +81,10 @@ class Origin:
 
     @property
     def nearest_folder(self) -> Location:
+        return self.config_folder or self.own_folder
+
+    @property
+    def own_folder(self) -> Location:
         return self.location if self.is_folder else self.location.parent
 
     def refuse_pipeline(self, participle: str) -> None:
@@ -104,6 +114,14 @@ class Plan(list[Step]):
     def __init__(self, steps: Iterable[Step], byte_size: int) -> None:
         super().__init__(steps)
         self.byte_size = byte_size
+
+
+class RuledPlan(list[Step]):
+    """The steps of a split or a merge, with the rules that the model's family gave."""
+
+    def __init__(self, steps: Iterable[Step], rules: Iterable[object]) -> None:
+        super().__init__(steps)
+        self.rules = list(rules)
 
 
 class Output(NamedTuple):
@@ -144,6 +162,8 @@ class Checkpoint:
     quantization: Mapping[str, Any] | None = None  # the config's section about it
     notes: Notes = field(default_factory=dict)
     quantized_keys: frozenset[str] = frozenset()  # the source's codes and scales
+    adapters: tuple[Origin, ...] = ()  # those that were merged
+    adapted: frozenset[str] = frozenset()  # the keys that they changed
     is_rearranged: bool = False  # then a record of how it was cut is no longer true
     has_all_tensors: bool = True
 
@@ -193,7 +213,9 @@ class Checkpoint:
         names = {output.key: output.name for output in self.all_outputs()}
         words = {stored: list(self.actions.get(stored, ())) for stored in self.origin.tensors}
         for key in reversed(list(self.tensors)):
-            if (first := self.sources_of(key)[0]) != key and key in self.actions:
+            if (first := self.sources_of(key)[0]) != key and first in self.tensors:
+                words[first].append(f"copy to {self.name_of(key)}")
+            elif first != key and key in self.actions:
                 words[first] = list(self.actions[key])
             if key not in names and key in self.names and (self.actions.get(key) or key == first):
                 words[first].append(f"rename to {self.names[key]}")

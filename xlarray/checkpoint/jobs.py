@@ -10,8 +10,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from xlarray.checkpoint.storage.files import File
 from xlarray.checkpoint.tensors.base import Access, Tensor, common_granule
@@ -72,10 +73,35 @@ def run_jobs(jobs: Iterable[Job]) -> None:
         _in_threads(_visits(group), count)
 
 
-def blocks_of(tensor: Tensor) -> list[Box]:
-    """Those in which a job would read it."""
-    grid = _plan(Job([tensor], tensor.read)).grid
-    return [grid.box(index) for index in range(len(grid))]
+class Survey(Generic[Result]):
+    """A pass over all blocks of some tensors, which a job needs before it can go on.
+
+    The job's threads come to it at about the same time. So each takes the blocks that no other
+    has, and then waits for those.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        measure: Callable[[int, Box], Result],
+        granule: tuple[int, ...] | None = None,
+    ) -> None:
+        """`measure` takes the position of a tensor, and a box of it."""
+        grids = [_plan(Job([tensor], tensor.read, granule)).grid for tensor in tensors]
+        self._blocks = [
+            (at, grid.box(n)) for at, grid in enumerate(grids) for n in range(len(grid))
+        ]
+        self._locks = [threading.Lock() for _ in self._blocks]
+        self._measure, self._found = measure, dict[int, Result]()
+
+    def results(self) -> list[Result]:
+        for waits in False, True:
+            for index, lock in enumerate(self._locks):
+                if index not in self._found and (waits or not lock.locked()):
+                    with lock:
+                        if index not in self._found:
+                            self._found[index] = self._measure(*self._blocks[index])
+        return [self._found[index] for index in range(len(self._blocks))]
 
 
 def check_replicas(tensors: Iterable[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """`xlarray convert`."""
 
+import os
 import re
 from typing import Any
 
@@ -17,6 +18,16 @@ def _block(context: object, option: object, text: str | None) -> tuple[int, int]
     if not (match := re.fullmatch(r"([0-9]{1,19})[x,]([0-9]{1,19})", text)):
         raise InvalidValueError(f"--block takes ROWSxCOLUMNS, as in 128x128; got {brief(text)}")
     return int(match[1]), int(match[2])
+
+
+def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[tuple[str, float]]:
+    """Trainers put settings in the names of folders, so one that exists has no strength."""
+    pairs = []
+    for text in texts:
+        match = re.fullmatch(r"([^?]+)=([-+]?[0-9]*\.?[0-9]+)", text)
+        is_paired = match and not os.path.exists(text)
+        pairs.append((match[1], float(match[2])) if match and is_paired else (text, 1.0))
+    return pairs
 
 
 @click.command()
@@ -48,8 +59,17 @@ def _block(context: object, option: object, text: str | None) -> tuple[int, int]
     help="GGUF: give those that match this type, whatever the mix says.",
 )
 @click.option("--pure", is_flag=True, help="GGUF: give all matrices the mix's base type.")
+@click.option(
+    "--lora",
+    metavar="FOLDER[=STRENGTH]",
+    multiple=True,
+    callback=_adapters,
+    help="Merge a PEFT adapter. May be repeated.",
+)
+@click.option("--experts", metavar="stacked|separate", help="The form of a mixture of experts.")
+@options.config
 def convert(**given: Any) -> None:
-    """Cast, transpose, quantise or dequantise a checkpoint.
+    """Cast, transpose, quantise or dequantise a checkpoint, or merge an adapter into it.
 
     SRC is a safetensors, GGUF, torch or NumPy file; a model folder, a split folder, a torch
     distributed checkpoint or an Orbax folder; or any of them at an hf://, https:// or s3:// URL.

@@ -2,14 +2,16 @@
 
 import contextlib
 import operator
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from xlarray.checkpoint.checkpoint import Plan, Step
+from xlarray.checkpoint.checkpoint import Plan, RuledPlan, Step
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.progress import Progress
 from xlarray.errors import InvalidValueError
@@ -17,7 +19,7 @@ from xlarray.shape.arguments import brief, printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_QUIET_SECONDS = 0.1
+_QUIET_SECONDS, _MOMENT_SECONDS = 0.1, 0.3
 
 
 def pairs(usage: str) -> Callable[[object, object, tuple[str, ...]], dict[str, str]]:
@@ -62,6 +64,9 @@ def writing(command: Command) -> Command:
 max_size = click.option(
     "--max-size", metavar="SIZE", help="Make DST a folder of files of at most SIZE, e.g. 5GB."
 )
+config = click.option(
+    "--config", metavar="FOLDER", help="Take the config and the tokenizer from this model."
+)
 
 
 @contextlib.contextmanager
@@ -77,7 +82,7 @@ def progress_bar() -> Iterator[Progress]:
         elif time.monotonic() - start >= _QUIET_SECONDS and sys.stderr.isatty():
             from tqdm import tqdm
 
-            bar = tqdm(total=total, initial=done, unit="B", unit_scale=True)
+            bar = tqdm(total=total, initial=done, unit="B", unit_scale=True, leave=False)
 
     try:
         yield progress
@@ -87,14 +92,28 @@ def progress_bar() -> Iterator[Progress]:
 
 
 def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
+    start = time.monotonic()
     with progress_bar() as progress:
         steps = function(**options, progress=progress)
-    if options["dry_run"]:
+    if not options["dry_run"]:
+        _tell_of_result(Path(options["target"]), time.monotonic() - start)
+    else:
         print_rows(steps)
+        if isinstance(steps, RuledPlan) and steps.rules:
+            click.echo("\nThe rules:")
+            for rule in steps.rules:
+                click.echo(printable(f"  --axis {shlex.quote(str(rule))}"))
         if isinstance(steps, Plan):
             click.echo(
                 f"\nThe file would take {short_size(steps.byte_size)} ({steps.byte_size:,} bytes)."
             )
+
+
+def _tell_of_result(target: Path, seconds: float) -> None:
+    if seconds >= _MOMENT_SECONDS and sys.stderr.isatty():
+        files = [target] if target.is_file() else filter(Path.is_file, target.rglob("*"))
+        size = short_size(sum(file.stat().st_size for file in files))
+        click.echo(printable(f"Wrote {target} ({size}) in {seconds:.1f} s."), err=True)
 
 
 def short_size(count: int) -> str:

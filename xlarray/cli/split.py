@@ -20,6 +20,9 @@ _axis = click.option(
     multiple=True,
     help="How the tensors that match are cut. May be repeated; the first match counts.",
 )
+_auto = click.option(
+    "--auto", is_flag=True, help="Take the rules from the model's family. --axis goes first."
+)
 
 
 @click.command(epilog=_RULES)
@@ -28,6 +31,8 @@ _axis = click.option(
 @click.option("--ways", type=int, required=True, metavar="N", help="The number of ranks.")
 @_axis
 @options.writing
+@_auto
+@options.config
 def split(**given: Any) -> None:
     """Cut a checkpoint into a file for each tensor-parallel rank.
 
@@ -44,6 +49,8 @@ def split(**given: Any) -> None:
 @click.option("--ways", type=int, metavar="N", help="The number of ranks that DIR should have.")
 @options.writing
 @options.max_size
+@_auto
+@options.config
 def merge(**given: Any) -> None:
     """Join tensor-parallel ranks, and check that their replicas agree.
 

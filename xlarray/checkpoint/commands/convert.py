@@ -1,12 +1,18 @@
-"""`convert`: each chosen tensor is transposed, then cast, quantised or dequantised."""
+"""`convert`: select, dequantise, merge adapters, regroup experts, transpose, cast or quantise."""
 
 from __future__ import annotations
 
+import math
+import numbers
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 from xlarray.checkpoint.checkpoint import Step
-from xlarray.checkpoint.formats import open_components, open_origin
+from xlarray.checkpoint.formats import open_components, open_origin, with_config
+from xlarray.checkpoint.formats.adapters import open_adapter
+from xlarray.checkpoint.models.roles import Model
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
@@ -14,13 +20,19 @@ from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.presets import Options, Preset
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import transposition
+from xlarray.checkpoint.steps.adapting import merge_adapter
 from xlarray.checkpoint.steps.conversion import Conversion
+from xlarray.checkpoint.steps.experts import FORMS, to_form
 from xlarray.checkpoint.steps.globs import Globs, matching
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer, integers
 from xlarray.shape.element_types import TypeLike, primitive_type
+
+Adapters: TypeAlias = (
+    PathLike | Iterable[PathLike | tuple[PathLike, float]] | Mapping[PathLike, float]
+)
 
 
 def convert(
@@ -44,6 +56,9 @@ def convert(
     imatrix: PathLike | None = None,
     tensor_types: Mapping[str, str] | None = None,
     pure: bool = False,
+    lora: Adapters = (),
+    experts: str | None = None,
+    config: PathLike | None = None,
 ) -> list[Step]:
     """Copy a checkpoint, and return what happened to each tensor. A file may be its own target.
 
@@ -53,6 +68,10 @@ def convert(
     without a scheme, not cast. Globs match the source's names.
     `progress(done, total)` is told of
     the bytes written, from any thread but one at a time.
+
+    `lora` is the folder of a PEFT adapter to merge, several, or a mapping of them to strengths.
+    `experts` is "stacked" or "separate". `config` is a model's folder, which supplies the config
+    and the tokenizer.
 
     For a target that ends in .gguf, `quantize` names one of llama-quantize's mixes, such as
     "q4_k_m". `imatrix` is the file of an importance matrix, `tensor_types` maps globs to types
@@ -70,7 +89,12 @@ def convert(
     )
     if saturate and not (conversion.element_type or dequantize):
         raise InvalidValueError("saturating needs a type to convert to")
-    origin = open_origin(source)
+    if experts not in (None, *FORMS):
+        raise InvalidValueError(f"experts are {' or '.join(FORMS)}; got {brief(experts)}")
+    origin = with_config(open_origin(source), config)
+    adapters = [open_adapter(*pair) for pair in _with_strengths(lora)]
+    if adapters or experts:
+        origin.refuse_pipeline("given an adapter" if adapters else "given other experts")
     output = Target(target, origin, max_size)
     if not output.is_gguf:
         if imatrix is not None or tensor_types or pure:
@@ -99,6 +123,12 @@ def convert(
         # A GGUF's own blocks are decoded only where its mix has another type for them.
         if not (output.is_gguf and origin.properties is not None):
             own = [conversion.restore(member) for member in own]
+        if config is not None:
+            Model(own[0]).warn_of_misfits()
+        for adapter in adapters:
+            own = [merge_adapter(own[0], adapter, conversion.dequantizes)]
+        if experts and not output.is_gguf:  # a GGUF has one form
+            own = [to_form(own[0], experts, for_quantizing=bool(quantize))]
         own = [transposition.transpose(member, transposed) for member in own]
     if output.is_gguf:
         from xlarray.checkpoint.commands.to_gguf import GgufOptions, write_gguf
@@ -110,6 +140,17 @@ def convert(
         results += [conversion.for_components.finish(conversion.restore(m)) for m in others]
     output.write(results, dry_run, progress)
     return [step for result in results for step in result.plan()]
+
+
+def _with_strengths(lora: Adapters | None) -> list[tuple[PathLike, float]]:
+    given: Iterable[Any] = lora.items() if isinstance(lora, Mapping) else lora or ()  # type: ignore[assignment]
+    if isinstance(lora, str | bytes | os.PathLike) or not isinstance(given, Iterable):
+        given = [lora]
+    pairs = [one if isinstance(one, tuple) and len(one) == 2 else (one, 1) for one in given]
+    for _, strength in pairs:
+        if not isinstance(strength, numbers.Real) or not math.isfinite(strength):
+            raise InvalidValueError(f"a strength is a finite number; got {brief(strength)}")
+    return [(path, float(strength)) for path, strength in pairs]
 
 
 def _preset_named(name: object) -> Preset:

@@ -10,6 +10,7 @@ from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import members_of, open_origin
 from xlarray.checkpoint.jobs import run_jobs
 from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
+from xlarray.checkpoint.measures.summaries import Differences, Size, Summary
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
@@ -33,13 +34,18 @@ def diff(
     only: Globs = (),
     exclude: Globs = (),
     progress: Progress | None = None,
+    summary: bool = False,
 ) -> list[Difference]:
     """How two checkpoints differ, in the order of names. Files, cuts and metadata do not count.
 
     Elements of one type must have the same bits. With a tolerance, or between types, they must
     have `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN. With `dequantize`, a quantised
     weight stands for its f32 values; that implies `ignore_types`.
+
+    `summary` implies `dequantize`, and gives the result a `summary`: the sizes of both, and the
+    relative errors of the whole and of each tensor.
     """
+    dequantize = dequantize or summary
     is_exact = atol is None and rtol is None
     tolerance = Tolerance(_tolerance(atol, "atol"), _tolerance(rtol, "rtol"))
     origins = open_origin(first), open_origin(second)
@@ -56,7 +62,7 @@ def diff(
     meter = Meter(sum(a.shape.byte_size for a, _ in pairs.values()), progress)
     comparisons = {
         name: Comparison(
-            name, (a, b), None if is_exact and a.shape == b.shape else tolerance, meter
+            name, (a, b), None if is_exact and a.shape == b.shape else tolerance, meter, summary
         )
         for name, (a, b) in pairs.items()
     }
@@ -73,7 +79,17 @@ def diff(
         found = comparisons[name].found
         if found.changed or not (found.first == found.second or ignore_types or dequantize):
             differences.append(found)
-    return differences
+    if not summary:
+        return differences
+    sizes = (
+        Size.of({name: side[name] for name in names if name in side}) for side in (ours, theirs)
+    )
+    floating = (
+        name for name, pair in pairs.items() if all(t.element_type.is_floating for t in pair)
+    )
+    return Differences(
+        differences, Summary.of(sizes, {n: comparisons[n].squares for n in floating})
+    )
 
 
 def _tensors(members: Iterable[Origin], dequantize: bool) -> dict[str, Tensor]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from xlarray.checkpoint.checkpoint import Origin, Step
-from xlarray.checkpoint.formats import open_components, open_or_list
+from xlarray.checkpoint.checkpoint import Origin, RuledPlan, Step
+from xlarray.checkpoint.formats import open_components, open_or_list, with_config
 from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.targets import Target
@@ -11,7 +11,7 @@ from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps.cutting import assign, cuttable, for_weights, recorded_rules
 from xlarray.checkpoint.steps.globs import Globs, listed
-from xlarray.checkpoint.steps.joining import Ranks, join_by_rules
+from xlarray.checkpoint.steps.joining import Choice, Ranks, join_by_rules
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.checkpoint.tensors.joined import Joined
@@ -31,18 +31,23 @@ def merge(
     max_size: int | str | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
+    auto: bool = False,
+    config: PathLike | None = None,
 ) -> list[Step]:
     """Join the ranks in a folder, and return what happened to each tensor.
 
     What `split` wrote needs no rules. For another tool's files, the rules say how they were cut,
-    the numbers in their names give their order, and `ways` is how many there should be.
+    the numbers in their names give their order, and `ways` is how many there should be. With
+    `auto`, the model's family gives further rules. `config` is as for `convert`.
     """
     location, given, only, exclude = locate(source), as_rules(rules), listed(only), listed(exclude)
     ways = None if ways is None else integer(ways, "the number of ways", 1)
-    origin = open_or_list(location)
+    origin, used = open_or_list(location), list[Rule]()
     if isinstance(origin, list):
-        origin = join_by_rules(Ranks(location, origin, ways), given, only, exclude)
+        ranks = Ranks(location, origin, ways, config)
+        origin, used = join_by_rules(ranks, given, auto, Choice(only, exclude, rename))
     else:
+        origin = with_config(origin, config)
         origin.refuse_pipeline("merged")
         with naming(location):
             _check_agreement(origin, given, ways)
@@ -55,7 +60,8 @@ def merge(
     output = Target(target, origin, max_size)
     components = open_components(origin) if output.is_folder else []
     output.write([checkpoint, *map(recognise, components)], dry_run, progress)
-    return checkpoint.changed({}, actions).plan()
+    steps = checkpoint.changed({}, actions).plan()
+    return RuledPlan(steps, used) if auto else steps
 
 
 def _check_agreement(origin: Origin, rules: list[Rule], ways: int | None) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Step
-from xlarray.checkpoint.formats import open_components, open_origin
+from xlarray.checkpoint.checkpoint import Checkpoint, RuledPlan, Step
+from xlarray.checkpoint.formats import open_components, open_origin, with_config
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
 from xlarray.checkpoint.measures.hashes import fingerprint
 from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.parallelism import summarised
+from xlarray.checkpoint.models.roles import Model
 from xlarray.checkpoint.models.rules import Rules, as_rules
 from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.folder import Folder
@@ -37,29 +39,38 @@ def split(
     rename: Mapping[str, str] | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
+    auto: bool = False,
+    config: PathLike | None = None,
 ) -> list[Step]:
     """Make a folder with a file for each of `ways` ranks, and return what happened to each tensor.
 
-    The first rule that matches a tensor cuts it. Without one, it is cut as it was if the source
-    is a split folder, and otherwise every rank gets all of it.
+    The first rule that matches a tensor cuts it. Without one, it is cut as its model's family
+    needs with `auto`, or as it was if the source is a split folder. Otherwise every rank gets all
+    of it. With `auto`, the result has the family's rules as `rules`. `config` is as for `convert`.
     """
     if (ways := integer(ways, "the number of ways", 1)) > MAX_WAYS:
         raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {ways:,}")
-    given, origin = as_rules(rules), open_origin(source)
+    given, origin = as_rules(rules), with_config(open_origin(source), config)
     origin.refuse_pipeline("split")
     checkpoint = recognise(origin)
     with naming(origin.location):
         assigned = cutting.assign(checkpoint, given)
         checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
         fresh = cutting.for_weights(checkpoint, assigned)
-        recorded = cutting.for_weights(checkpoint, cutting.recorded_rules(origin))
-        cuts = cutting.cut(checkpoint, recorded | fresh, ways)
+        if config is not None:
+            Model(checkpoint).warn_of_misfits()
+        if auto:
+            others = cutting.automatic_rules(checkpoint, ways, fresh)
+        else:
+            others = cutting.for_weights(checkpoint, cutting.recorded_rules(origin))
+        cuts = cutting.cut(checkpoint, others | fresh, ways)
     if ways > 1:
         tensors = cutting.cuttable(checkpoint)
         axes = {key: len(tensors[key].dimensions) for key in fresh}
         attention.warn_if_fused(origin.nearest_config, fresh, axes)
         if not cuts:
-            warn("no tensor has a rule, so every rank gets the whole model; give --auto or --axis")
+            advice = "--axis" if auto else "--auto or --axis"
+            warn(f"no tensor has a rule, so every rank gets the whole model; give {advice}")
 
     components = open_components(origin)
     folder = Folder(as_path(target), [origin, *components])
@@ -70,7 +81,8 @@ def split(
         folder.add_model(recognise(component), max_size=None)
     folder.write(dry_run, progress)
     actions = {output.key: _describe(cuts.get(output.key)) for output in checkpoint.all_outputs()}
-    return checkpoint.changed({}, actions).plan()
+    steps = checkpoint.changed({}, actions).plan()
+    return RuledPlan(steps, summarised(others | fresh, checkpoint.tensors)) if auto else steps
 
 
 def _drafts(

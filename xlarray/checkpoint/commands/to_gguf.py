@@ -54,7 +54,8 @@ def write_gguf(
             _check_runnable(after)
     others = [importance.file] if importance else []
     output.check_spares(others + (list(origin.files.values()) if len(origin.files) > 1 else []))
-    size = output.write_gguf(Checkpoint(origin, after.tensors), after.properties, dry_run, progress)
+    model = Checkpoint(origin, after.tensors, adapters=checkpoint.adapters)
+    size = output.write_gguf(model, after.properties, dry_run, progress)
     return _plan(checkpoint, before, after, size)
 
 

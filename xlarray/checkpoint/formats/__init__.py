@@ -1,16 +1,18 @@
 """Opening any checkpoint, by the table of folder formats here and that of files in `files`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.checkpoint import CONFIG, Origin
 from xlarray.checkpoint.formats.files import check_whole, open_file
 from xlarray.checkpoint.formats.folders import dcp, model, orbax
 from xlarray.checkpoint.formats.folders.filenames import further_weights, visible_files
 from xlarray.checkpoint.formats.folders.index import common_metadata
-from xlarray.checkpoint.naming import skipping, warn
+from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.checkpoint.storage.files import Kind, Location
+from xlarray.errors import InvalidValueError
 
 
 class FolderFormat(NamedTuple):
@@ -46,6 +48,24 @@ def open_origin(source: PathLike) -> Origin:
     """Only headers are read. Its components are not opened yet."""
     location = locate(source)
     return model.whole(open_or_list(location), location)
+
+
+def with_config(origin: Origin, folder: PathLike | None) -> Origin:
+    """With the config and the tokenizer of another model's folder."""
+    if folder is None:
+        return origin
+    location = locate(folder)
+    origin.refuse_pipeline("given a config")
+    if origin.properties is not None:
+        with naming(origin.location):
+            raise InvalidValueError(
+                "a GGUF holds its own settings and tokenizer, and takes no config"
+            )
+    location = location.parent if location.name == CONFIG else location
+    if not (location.is_folder() and (location / CONFIG).exists()):
+        with naming(location):
+            raise InvalidValueError(f"--config takes a folder that has a {CONFIG}")
+    return replace(origin, config_folder=location)
 
 
 def open_components(origin: Origin) -> list[Origin]:

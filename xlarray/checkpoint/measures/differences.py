@@ -1,22 +1,34 @@
-"""How two tensors differ. Blocks are compared by their bits, and those that differ are measured."""
+"""How two tensors differ.
+
+Blocks are compared by their bits, and those that differ are measured stretch by stretch. For floats
+that f32 holds a kernel does that, and NumPy only finds where the largest error is, or deals with a
+stretch that is not finite.
+"""
 
 from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xlarray.checkpoint.jobs import Job
 from xlarray.checkpoint.measures import distances
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.engine.blocks import Source, read_box
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.comparing import same_bytes
+from xlarray.engine.scaling import working_format
+from xlarray.engine.views import View
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
+
+if TYPE_CHECKING:
+    from xlarray.engine.distances import Stretches
 
 _MEASURED_ELEMENTS = 1 << 15  # NumPy's temporaries for this many stay in cache
 
@@ -43,13 +55,26 @@ class Comparison:
     """Of tensors with the same dimensions. Without a tolerance, bits decide."""
 
     def __init__(
-        self, name: str, pair: tuple[Tensor, Tensor], tolerance: Tolerance | None, meter: Meter
+        self,
+        name: str,
+        pair: tuple[Tensor, Tensor],
+        tolerance: Tolerance | None,
+        meter: Meter,
+        needs_squares: bool = False,
     ) -> None:
         # It is complete once `job` has run.
         self.found = Difference(name, pair[0].listed_shape, pair[1].listed_shape)
         self._pair, self._tolerance, self._meter = pair, tolerance, meter
         self._types = [tensor.element_type for tensor in pair]
+        self._needs_squares = needs_squares and all(kind.is_floating for kind in self._types)
+        self._squares: list[tuple[float, float]] = []
         self._lock = threading.Lock()
+
+    @property
+    def squares(self) -> tuple[float, float]:
+        """For floats, if they were asked for: the sums of the first's, and of the errors'."""
+        values, errors = zip((0, 0), *self._squares, strict=True)
+        return sum(sorted(values)), sum(sorted(errors))
 
     @property
     def job(self) -> Job:
@@ -58,27 +83,62 @@ class Comparison:
     def _visit(self, box: Box) -> None:
         blocks = [tensor.read(box) for tensor in self._pair]
         self._meter.advance(8 * blocks[0].size)
-        if self._types[0] is self._types[1] and same_bytes(*blocks):
+        if not self._needs_squares and self._types[0] is self._types[1] and same_bytes(*blocks):
             return
-        sizes = [block.size // box.size for block in blocks]
-        for start in range(0, box.size, _MEASURED_ELEMENTS):
-            count = min(_MEASURED_ELEMENTS, box.size - start)
-            parts = [b.part(start * n, count * n) for b, n in zip(blocks, sizes, strict=True)]
-            self._measure(parts, box, range(start, start + count))
+        stretches = range(0, box.size, _MEASURED_ELEMENTS)
+        if not all(kind.is_floating and kind.bits <= 32 for kind in self._types):
+            for start in stretches:
+                self._measure(blocks, box, start)
+            return
 
-    def _measure(self, parts: list[Buffer], box: Box, elements: range) -> None:
-        wide = distances.common_type(*self._types)
+        found = self._measure_by_kernel(blocks, box.size)
+        is_finite = np.isfinite(found.squares + found.error_squares)
+        for index in np.flatnonzero(~is_finite):
+            self._measure(blocks, box, stretches[index])
+        counts = np.where(is_finite, found.changed, 0)
+        worst = int(np.where(counts, found.largest_errors, -1).argmax())
+        if counts[worst]:
+            self._measure(blocks, box, stretches[worst])
+            is_finite[worst] = False
+        with self._lock:
+            changed = self.found.changed + int(counts[is_finite].sum())
+            self.found = replace(self.found, changed=changed)
+            self._note_squares(found.squares[is_finite], found.error_squares[is_finite])
+
+    def _measure_by_kernel(self, blocks: list[Buffer], count: int) -> Stretches:
+        from xlarray.engine.distances import measure_stretches
+
+        sources = []
+        for block, kind in zip(blocks, self._types, strict=True):
+            form = working_format(kind._format)
+            dense = read_box(
+                Source(View(kind._format, (count,), (1,)), block, form), Box.whole((count,))
+            )
+            sources.append(Source(View(form, (count,), (1,)), dense, form))
+        return measure_stretches(sources[0], sources[1], _MEASURED_ELEMENTS, self._tolerance)
+
+    def _note_squares(self, values: NDArray[Any], errors: NDArray[Any]) -> None:
+        if self._needs_squares:
+            self._squares.append((float(values.sum()), float(errors.sum())))
+
+    def _measure(self, blocks: list[Buffer], box: Box, start: int) -> None:
+        count, wide = min(_MEASURED_ELEMENTS, box.size - start), distances.common_type(*self._types)
+        sizes = [block.size // box.size for block in blocks]
+        parts = [block.part(start * n, count * n) for block, n in zip(blocks, sizes, strict=True)]
         a, b = map(distances.widened, parts, self._types, (wide, wide))
         errors = distances.absolute_errors(a, b)
+        if self._needs_squares:
+            with np.errstate(over="ignore"):
+                self._note_squares(np.square(a[np.isfinite(a)]), np.square(errors))
         if self._tolerance:
             differs = distances.beyond(errors, b, *self._tolerance)
         else:
-            differs = distances.unequal(parts[0], parts[1], len(elements))
+            differs = distances.unequal(parts[0], parts[1], count)
         if not (changed := int(np.count_nonzero(differs))):
             return
         at = int(np.where(differs, errors, 0).argmax())
         at = at if differs[at] else int(differs.argmax())
-        place = np.unravel_index(elements[at], box.dimensions)
+        place = np.unravel_index(start + at, box.dimensions)
         index = tuple(int(low + within) for low, within in zip(box.start, place, strict=True))
         error = errors[at].item()
         with self._lock:

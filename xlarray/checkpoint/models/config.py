@@ -66,7 +66,8 @@ def attentions(config: Mapping[str, Any]) -> Iterator[Attention]:
             plain, rotary, value = (
                 setting(tower, f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v")
             )
-            widths = tuple(filter(None, [plain + rotary, plain + value, value, usual]))
+            others = plain + rotary, plain + value, value, setting(tower, "global_head_dim")
+            widths = tuple(filter(None, [*others, usual]))
             if heads % kv_heads == 0:
                 yield Attention(heads, kv_heads, widths)
 

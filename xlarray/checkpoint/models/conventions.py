@@ -1,7 +1,9 @@
 """What modules' names mean, where a family's row does not tell or there is no family."""
 
 import re
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import Any
 
 # Servers build these unquantised, or need them so. Some have no module in transformers.
 _TOWER = re.compile(r"vision|visual|audio|image|speech|projector|(^|\.)(vit|vpm|mlp1)(\.|$)")
@@ -14,6 +16,13 @@ _NOT_LINEAR = re.compile(
     | ^ (\w+\.)? (output | proj_out) $                        # heads, outside any layer
     """,
     re.VERBOSE | re.IGNORECASE,
+)
+
+_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|wte|(word|tok)_embeddings|embed_in|shared|embed|embeddings?)\.weight$"
+)
+_HEAD = re.compile(
+    r"(^|\.)(lm_head|embed_out|output|head|proj_out|output_projection)\.(weight|bias)$"
 )
 
 # Neighbours that vLLM and SGLang join into one matrix.
@@ -51,14 +60,14 @@ _PROJECTIONS = [
         Projection.QKV: "qkv|qkv_proj|[Ww]qkv|c_attn",
         Projection.QKV_BY_HEAD: "query_key_value",
         Projection.DOWN: (
-            "down_proj|w2|fc2|dense_4h_to_h|fc_out|mlp\\.(c_proj|output_linear|Wo)|Dense\\.wo"
+            "down_proj|w2|fc2|dense_4h_to_h|fc_out|output_linear|mlp\\.(c_proj|Wo)|Dense\\.wo"
         ),
         Projection.ATTENTION_OUTPUT: (
             "o_proj|[Ww]o|out_proj|out_lin|attn\\.c_proj|[Aa]ttention\\.o"
             "|(attention|attn)\\.(output\\.)?dense"
         ),
         Projection.UP: "gate_proj|up_proj|w[13]|fc1|dense_h_to_4h|fc_in|c_fc|wi(_[01])?",
-        Projection.GATE_UP: "gate_up_proj|mlp\\.(input_linear|Wi)",
+        Projection.GATE_UP: "gate_up_proj|input_linear|mlp\\.Wi",
     }.items()
 ]
 
@@ -83,6 +92,23 @@ def is_gate(module: str) -> bool:
 def may_be_linear(module: str) -> bool:
     """Whether it is not named like an embedding, a norm or a head."""
     return not _NOT_LINEAR.search(module)
+
+
+def is_embedding(name: str) -> bool:
+    """Of tokens, given that it lies outside any layer or tower. Likewise `is_head`."""
+    return bool(_EMBEDDING.search(name))
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.search(name))
+
+
+def has_qkv_in_turn(config: Mapping[str, Any]) -> bool:
+    """Two families have the usual name for another order of their heads."""
+    family = config.get("model_type")
+    return family != "codegen" and (
+        family != "gpt_bigcode" or bool(config.get("multi_query", True))
+    )
 
 
 def fused_name(module: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -17,6 +17,7 @@ from xlarray.checkpoint.models.families import (
     starred,
     table,
 )
+from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.shape.arguments import brief
 
 # With the layer's experts, and which of their matrices it is.
@@ -82,7 +83,25 @@ class Model:
                 found |= {f"{stem}.{index}.{tail}" for tail in tails if index}
         return found
 
-    def misfits(self) -> list[str]:
+    def of_vocabulary(self, is_named_so: Callable[[str], bool]) -> list[str]:
+        """The keys of the embedding, or of the head and its bias."""
+        names = {key: self._checkpoint.name_of(key) for key in self._checkpoint.tensors}
+        outside = (key for key, name in names.items() if not at_first_index(name)[1])
+        return [k for k in outside if is_named_so(names[k]) and self.roles.get(k) is not Role.TOWER]
+
+    def warn_of_misfits(self) -> None:
+        """For a config that was not saved with these tensors."""
+        if self.doubt and family_of(self.config):
+            warn(f"{self.doubt}; --rename can change them")
+        elif not self.doubt and (keys := self._misfits()):
+            family, example = self.family, self._checkpoint.name_of(keys[0])
+            start = f"{family.prefix}.{family.layers[0]}.0".lstrip(".")
+            warn(
+                f"{len(keys):,} names do not fit the family {self.type}, such as {brief(example)}, "
+                f"where its first layer is {brief(start)}; --only and --rename can mend that"
+            )
+
+    def _misfits(self) -> list[str]:
         """The keys of the matrices in layers that the family does not have."""
         found = []
         for key, role in self.roles.items():
@@ -103,7 +122,9 @@ class Model:
         """For the tensors that have two axes or more."""
         roles, named_towers = {}, []
         for key, tensor in self._checkpoint.tensors.items():
-            if (rank := len(tensor.dimensions)) >= 2:
+            with naming_tensor(key):
+                rank = len(tensor.dimensions)  # which refuses a weight that makes no sense
+            if rank >= 2:
                 name = self._checkpoint.name_of(key)
                 roles[key] = self._role(name, rank, is_known)
                 if not is_known and not conventions.may_be_linear(conventions.module_of(key)):

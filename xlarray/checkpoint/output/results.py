@@ -32,7 +32,8 @@ def result_metadata(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> dict
 def check_written(members: Sequence[Checkpoint], only_copy: Path | None = None) -> None:
     """Before a result appears. A loss is an error if the result would replace the only copy."""
     for member in members:
-        member.origin.check_unchanged()
+        for origin in member.origin, *member.adapters:
+            origin.check_unchanged()
         losses = {key: loss for key, tensor in member.tensors.items() if (loss := tensor.loss())}
         for key in sorted(losses, key=in_natural_order):
             message = f"tensor {brief(key)}: {losses[key]}"

@@ -40,7 +40,7 @@ class Target:
             self.is_folder = (
                 self.path.is_dir()
                 or os.fsdecode(path).endswith(("/", os.sep))
-                or (not is_file and bool(source.is_folder or max_size))
+                or (not is_file and bool(source.has_folder or max_size))
             )
             usual = None if source.properties is None else GGUF  # a GGUF stays one
             self.is_gguf = not self.is_folder and (format_named(self.path.name) or usual) is GGUF
@@ -103,6 +103,7 @@ class Target:
         self, draft: Draft, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
     ) -> None:
         _warn_of_other_weights(members)
+        self.check_spares(f for m in members for one in m.adapters for f in one.files.values())
         if dry_run:
             return check_replicas(draft.tensors.values())
         files = (file for member in members for file in member.origin.files.values())

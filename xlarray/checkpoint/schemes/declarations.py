@@ -50,14 +50,16 @@ class Declared(NamedTuple):
 
 def read_declarations(origin: Origin, has_codes: bool) -> tuple[Section | None, Notes]:
     """Only for a checkpoint with codes do files beside it count. Otherwise those are stale."""
-    section = _section_in(origin.config)
+    # A supplied config describes other weights, so the source's own goes first.
+    own = origin if origin.config_folder is None else replace(origin, config_folder=None)
+    section = _section_in(own.config)
     if section is None and SECTION in origin.metadata:
         section = json_object(origin.metadata[SECTION], SECTION)
-    elif section is None and has_codes:
-        section = _section_in(origin.nearest_config)
+    for place in (own, origin) if has_codes else ():
+        section = _section_in(place.nearest_config) if section is None else section
     if section is not None and not isinstance(section, dict):
         raise InvalidValueError(f"{SECTION} must be a JSON object; got {brief(section)}")
-    notes = {name: read_optional(origin.nearest_folder / name) for name in _SIDE_FILES if has_codes}
+    notes = {name: read_optional(origin.own_folder / name) for name in _SIDE_FILES if has_codes}
     if has_codes and _LAYERS in origin.metadata:
         notes[_LAYERS] = json_object(origin.metadata[_LAYERS], _LAYERS)
     return section, {name: note for name, note in notes.items() if note}

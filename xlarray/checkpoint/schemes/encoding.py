@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.jobs import blocks_of
+from xlarray.checkpoint.jobs import Survey
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.tensors.base import Tensor, Window, allocate_block
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane, working_values
@@ -115,18 +114,12 @@ def _packed_down_columns(
 
 
 class GlobalScale(Tensor):
-    """What makes the largest magnitude of some weights need the largest scale that there is.
-
-    Encoding cannot start until they have been read once. Threads come to them at about the same
-    time, so each measures the blocks that no other has taken, and then waits for those.
-    """
+    """What makes the largest magnitude of some weights need the largest scale that there is."""
 
     def __init__(self, tensors: Mapping[str, Tensor], reach: float) -> None:
         self.element_type, self.dimensions = PrimitiveType.F32, (1,)
-        self._tensors, self._reach, self._value = tensors, reach, 0.0
-        self._blocks = [(key, box) for key, one in tensors.items() for box in blocks_of(one)]
-        self._locks = [threading.Lock() for _ in self._blocks]
-        self._peaks: dict[int, float] = {}
+        self._tensors, self._reach, self._value = list(tensors.items()), reach, 0.0
+        self._peaks = Survey(list(tensors.values()), self._measure)
 
     def windows(self, box: Box) -> Iterator[Window]:
         yield Window.dense(
@@ -135,21 +128,16 @@ class GlobalScale(Tensor):
 
     def value(self) -> float:
         if not self._value:
-            for waits in False, True:
-                for index, lock in enumerate(self._locks):
-                    if index not in self._peaks and (waits or not lock.locked()):
-                        with lock:
-                            if index not in self._peaks:
-                                self._peaks[index] = self._measure(*self._blocks[index])
-            peak = max(self._peaks.values(), default=0)
+            peak = max(self._peaks.results(), default=0)
             exact = min(self._reach / peak, BFLOAT16.largest_value) if peak else 1
             # With no more digits than bf16 has, as llm-compressor's for such a model.
             narrow = convert_bits(np.array([exact], np.float32), FLOAT32, BFLOAT16)
             self._value = convert_bits(narrow, BFLOAT16, FLOAT32).view(np.float32).item()
         return self._value
 
-    def _measure(self, key: str, box: Box) -> float:
-        _, view, buffer = working_values(self._tensors[key], box)
+    def _measure(self, index: int, box: Box) -> float:
+        key, tensor = self._tensors[index]
+        _, view, buffer = working_values(tensor, box)
         if not math.isfinite(peak := largest_magnitude(Source(view, buffer, view.format))):
             with naming_tensor(key):
                 raise InvalidValueError(

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, Origin
 from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.parallelism import Parallelism, Sizes
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.checkpoint.schemes.fp8 import Fp8
@@ -29,6 +30,17 @@ def assign(checkpoint: Checkpoint, rules: Sequence[Rule]) -> dict[str, Rule]:
 def recorded_rules(origin: Origin) -> dict[str, Rule]:
     """Those by which a split folder was cut."""
     return {key: Rule.parse(f"={text}") for key, text in (origin.rules or {}).items()}
+
+
+def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -> dict[str, Rule]:
+    """Those of the model's family. The keys in `ruled` have the user's."""
+    tensors = checkpoint.tensors
+    sizes = Sizes(
+        lambda key, axis: tensors[key].dimensions[axis],
+        lambda key, axis: least_granule(tensors[key], axis),
+    )
+    blocks = Parallelism(checkpoint, ways, sizes).blocks(ruled)
+    return {key: rule for block in blocks for key, rule in block.items()}
 
 
 def cuttable(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -173,12 +185,12 @@ def _ranges(
         with naming_tensor(key):
             size = dimensions[axis_of(rule, dimensions)]
             heads = attention.find_heads(origin.nearest_config, key, dimensions, rule)
-            granules = attention.granules(heads, ways) if origin.is_folder else [None] * len(heads)
+            granules = attention.granules(heads, ways) if origin.has_folder else [None] * len(heads)
             cuts[key] = heads, ranges_of(rule, size, ways, granules)
     try:
         attention.check_heads(cuts)
     except InvalidValueError as error:
-        if origin.is_folder:
+        if origin.has_folder:
             raise
         # The config beside a lone file need not be its own, so it decides nothing.
         warn(

@@ -35,10 +35,7 @@ class _New(NamedTuple):
     sources: Sequence[str]  # the keys that it is made of
 
 
-def to_form(checkpoint: Checkpoint, form: str) -> Checkpoint:
-    for key, tensor in checkpoint.tensors.items():
-        with naming_tensor(key):
-            _ = tensor.dimensions  # which refuses a weight in an unknown scheme
+def to_form(checkpoint: Checkpoint, form: str, for_quantizing: bool) -> Checkpoint:
     model = Model(checkpoint)
     stacked = [key for key, role in model.roles.items() if role is Role.EXPERTS]
     keys = [key for key in model.roles if SEPARATE.fullmatch(checkpoint.name_of(key))]
@@ -46,10 +43,14 @@ def to_form(checkpoint: Checkpoint, form: str) -> Checkpoint:
         raise InvalidValueError("this checkpoint has no experts")
     if model.doubt:
         raise InvalidValueError(f"{model.doubt}, and the forms of experts depend on it")
+    if form == "stacked" and for_quantizing and model.family.experts.parts:
+        raise InvalidValueError(
+            "loaders take quantised experts only separate; leave out --experts stacked"
+        )
     if (form == "stacked" and not keys) or (form == "separate" and not stacked):
         return checkpoint
     experts = model.family.experts
-    is_for_loaders = experts.only_for in (None, (checkpoint.quantization or {}).get("quant_method"))
+    is_for_loaders = experts.only_for is None or for_quantizing or checkpoint.quantization
     if not experts.parts or (form == "separate" and not is_for_loaders):
         raise InvalidValueError(f"transformers has only one form of the experts of {model.type}")
     return (

@@ -1,54 +1,79 @@
 """Joining another tool's ranks, by the rules that the user says they were cut by."""
 
+import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from xlarray.checkpoint.checkpoint import CONFIG, Origin
+from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, Origin
+from xlarray.checkpoint.formats import with_config
 from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin, shards_of
 from xlarray.checkpoint.jobs import check_replicas
 from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.parallelism import Parallelism, Sizes, summarised
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming, naming_tensor, warn
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.schemes.weights import Weight
-from xlarray.checkpoint.steps.cutting import assign, cut_along, cuts_of, cuttable, for_weights
+from xlarray.checkpoint.steps.cutting import (
+    assign,
+    cut_along,
+    cuts_of,
+    cuttable,
+    for_weights,
+    least_granule,
+)
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.storage.files import Location
-from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.base import Tensor, first_elements
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
 _NEEDS_RULE = "; if it was cut, it needs a rule (--axis) that says how"
+_SAMPLED_ELEMENTS = 4096
 
 
 class Ranks(NamedTuple):
     folder: Location
     files: list[Origin]  # in order
     expected: int | None  # how many the user says there are
+    config: PathLike | None
 
 
-def join_by_rules(ranks: Ranks, rules: list[Rule], only: Globs, exclude: Globs) -> Origin:
-    folder, files, expected = ranks
+class Choice(NamedTuple):
+    only: Globs
+    exclude: Globs
+    rename: Mapping[str, str] | None
+
+
+def join_by_rules(
+    ranks: Ranks, rules: list[Rule], is_automatic: bool, choice: Choice
+) -> tuple[Origin, list[Rule]]:
+    """Also the rules that were used, with those of the family if it `is_automatic`."""
+    folder, files, expected, config = ranks
     by_file = {file.location.name: file.tensors for file in files}
     # A tensor that is left out need not fit together, so its first shard stands for it.
     pairs = [pair for file in reversed(files) for pair in file.tensors.items()]
     tensors = dict(sorted(dict(pairs).items()))
-    origin = joined_origin(folder, files, tensors.copy())
+    origin = with_config(joined_origin(folder, files, tensors.copy()), config)
     first = recognise(origin)
     with naming(folder):
         _check_numbering(list(by_file), expected)
-        shards, wanted = {}, select(first, Selection.of(first.source_keys, only, exclude))
+        shards, wanted = {}, select(first, Selection.of(first.source_keys, *choice))
         for output in wanted.all_outputs():
             with naming_tensor(output.key):
                 shards[output.key] = shards_of(output.key, by_file)
 
         cuts: dict[str, list[Cut]] = {}
         chosen, samples = for_weights(wanted, assign(first, rules)), cuttable(wanted)
+        fused = dict(chosen)
+        if is_automatic:
+            chosen = _automatic_rules(wanted, shards, len(files), chosen) | chosen
         shares = {key: _shares(key, samples[key], shards) for key in chosen}
         _check_shared_heads(origin, chosen, shares)
         for key, rule in chosen.items():
@@ -66,9 +91,37 @@ def join_by_rules(ranks: Ranks, rules: list[Rule], only: Globs, exclude: Globs) 
         joined = replace(origin, tensors=tensors)
         # Ranks that count their groups from the whole's first, not their own, do not add up.
         for_weights(recognise(joined), chosen)
-    ranks_of = {key: len(samples[key].dimensions) for key in chosen}
-    attention.warn_if_fused(origin.config, chosen, ranks_of)
-    return joined
+    attention.warn_if_fused(origin.config, fused, {k: len(samples[k].dimensions) for k in fused})
+    return joined, summarised(chosen, samples) if is_automatic else rules
+
+
+def _automatic_rules(
+    sample: Checkpoint,
+    shards: Mapping[str, Mapping[str, Tensor]],
+    ways: int,
+    ruled: Collection[str],
+) -> dict[str, Rule]:
+    """`sample` has the first rank's tensors. The other tool may have left some blocks whole."""
+
+    @functools.cache
+    def shares(key: str) -> list[Tensor]:
+        return list(_shares(key, sample.tensors[key], shards).values())
+
+    def whole(key: str, axis: int) -> int:
+        return sum(sum(share.dimensions[axis : axis + 1]) for share in shares(key))
+
+    def is_replicated(key: str) -> bool:
+        starts = {
+            first_elements(share, _SAMPLED_ELEMENTS) for share in (shares(key)[:: ways - 1 or 1])
+        }
+        return len(starts) == 1
+
+    sizes = Sizes(whole, lambda key, axis: least_granule(sample.tensors[key], axis), are_cut=True)
+    found: dict[str, Rule] = {}
+    for block in Parallelism(sample, ways, sizes).blocks(ruled):
+        if not all(map(is_replicated, block)):
+            found |= block
+    return found
 
 
 def _shares(

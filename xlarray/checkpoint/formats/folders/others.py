@@ -8,6 +8,7 @@ tell them apart: a result's are the model's, rounded to its type.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -17,13 +18,17 @@ from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files import format_named, open_file
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders.components import PIPELINE
-from xlarray.checkpoint.formats.folders.filenames import is_stale, weight_files
+from xlarray.checkpoint.formats.folders.filenames import is_stale, visible_files, weight_files
 from xlarray.checkpoint.storage.files import Kind, Location
 from xlarray.checkpoint.tensors.base import Tensor, first_elements
 from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import MAX_NESTING, printable
 
+_OF_WEIGHTS = re.compile(
+    r"\.index\.|quant(ize)?_config\.json$|^recipe\.yaml$|^adapter_config\.json$"
+)
+_TEMPLATES = "additional_chat_templates"
 _SAMPLED_TENSORS = 5
 _SAMPLED_ELEMENTS = 64
 _MOST_TRIED = 32
@@ -41,6 +46,17 @@ class OtherFiles:
         self._tensors = {key: t for member in model for key, t in member.tensors.items()}
         if origin.is_folder:
             self._walk(origin.location, origin.location.list(), "")
+        if origin.config_folder:
+            self._supply(origin.config_folder)
+
+    def _supply(self, folder: Location) -> None:
+        """All but its weights, and what describes those."""
+        entries = folder.list()
+        names = [name for name in visible_files(entries) if not _OF_WEIGHTS.search(name)]
+        self.copied |= {name: folder / name for name in set(names) - set(weight_files(names))}
+        if entries.get(_TEMPLATES) is Kind.FOLDER:
+            templates = visible_files((folder / _TEMPLATES).list())
+            self.copied |= {f"{_TEMPLATES}/{n}": folder / _TEMPLATES / n for n in templates}
 
     def _walk(self, folder: Location, entries: Mapping[str, Kind], prefix: str) -> None:
         if prefix.count("/") > MAX_NESTING:

@@ -1,0 +1,52 @@
+"""How good a conversion is, in a few figures."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from xlarray.checkpoint.measures.differences import Difference
+from xlarray.checkpoint.tensors.base import Tensor
+
+
+class Size(NamedTuple):
+    byte_size: int  # as stored, with scales
+    weights: int  # the number of values
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Size":
+        planes = (plane for key, one in tensors.items() for plane in one.planes(key).values())
+        weights = sum(math.prod(tensor.dimensions) for tensor in tensors.values())
+        return cls(sum(plane.byte_size for plane in planes), weights)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.byte_size / self.weights if self.weights else 0
+
+
+class Summary(NamedTuple):
+    """A relative error is the norm of the differences over that of the first's values."""
+
+    first: Size
+    second: Size
+    relative_error: float | None  # of all floating tensors that both have, if there are any
+    errors: dict[str, float]  # of each of those, the worst first
+
+    @classmethod
+    def of(cls, sizes: Iterable[Size], squares: Mapping[str, tuple[float, float]]) -> "Summary":
+        first, second = sizes
+        errors = {name: _relative(*pair) for name, pair in squares.items()}
+        totals = [sum(column) for column in zip(*squares.values(), strict=True)]
+        worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
+        return cls(first, second, _relative(*totals) if totals else None, worst_first)
+
+
+class Differences(list[Difference]):
+    def __init__(self, differences: Iterable[Difference], summary: Summary) -> None:
+        super().__init__(differences)
+        self.summary = summary
+
+
+def _relative(values: float, errors: float) -> float:
+    if errors in (0, math.inf):
+        return errors
+    return math.sqrt(errors / values) if values else math.inf

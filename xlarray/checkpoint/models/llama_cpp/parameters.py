@@ -1,0 +1,55 @@
+"""Finding the tensor of a GGUF for a parameter of transformers' model."""
+
+import re
+
+import gguf
+
+from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
+from xlarray.checkpoint.models.parameters import Parameters
+from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.rearranged import Interleaved
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+
+_MOST_LAYERS = 4096
+_HEADS = {"q": gguf.Keys.Attention.HEAD_COUNT, "k": gguf.Keys.Attention.HEAD_COUNT_KV}
+
+
+class GgufParameters(Parameters):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._properties = checkpoint.origin.properties or {}
+        self._architecture = str(self._properties.get(gguf.Keys.General.ARCHITECTURE))
+        rows = {row.architecture: row for row in FAMILIES.values()}
+        if self._architecture not in rows:
+            raise InvalidValueError(
+                f"an adapter is merged into a GGUF of {', '.join(rows)}; "
+                f"got {brief(self._architecture)}"
+            )
+        self._is_interleaved = rows[self._architecture].interleaves_rotation
+        known = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
+        layers = min(self._number(gguf.Keys.LLM.BLOCK_COUNT), _MOST_LAYERS)
+        self._names = gguf.get_tensor_name_map(known, layers)
+        self._keys = {checkpoint.name_of(key): key for key in checkpoint.tensors}
+        self.embeddings = [key for name, key in self._keys.items() if name == "token_embd.weight"]
+        self.head = self._keys.get("output.weight", "output.weight")
+        self.is_tied = self.head not in checkpoint.tensors
+
+    def key_of(self, name: str) -> str | None:
+        found = self._names.get_name(name, try_suffixes=(".weight", ".bias"))
+        return self.head if found == "output.weight" else self._keys.get(str(found))
+
+    def has_inputs_first(self, key: str) -> bool:
+        return False
+
+    def with_stored_rows(self, key: str, tensor: Tensor) -> Tensor:
+        if not (self._is_interleaved and (match := re.search(r"\.attn_([qk])\.\w+$", key))):
+            return tensor
+        heads = self._number(_HEADS[match[1]]) or self._number(_HEADS["q"])
+        if heads < 1 or tensor.dimensions[0] % (2 * heads):
+            raise InvalidValueError(f"{tensor.dimensions[0]} rows are not {heads} heads")
+        return Interleaved(tensor, tensor.dimensions[0] // heads)
+
+    def _number(self, key: str) -> int:
+        found = self._properties.get(key.format(arch=self._architecture))
+        return (found and found.integer) or 0
