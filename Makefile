@@ -11,7 +11,7 @@ BASE ?=
 HEAD ?= HEAD
 BENCH ?= .
 
-.PHONY: demo test lint benchmark gate dashboard compare environment
+.PHONY: demo test lint benchmark gate dashboard compare families environment
 
 demo: .venv-demo/installed
 	.venv-demo/bin/xlarray demo
@@ -42,6 +42,11 @@ dashboard: environment
 compare: environment
 	$(ASV) machine --yes
 	$(ASV) continuous --factor 1.2 --bench '$(BENCH)' --show-stderr $(or $(BASE),HEAD~1) $(HEAD)
+
+# After a new release of transformers, raise its version in pyproject.toml first.
+families: override EXTRAS := $(EXTRAS),peers
+families: environment
+	$(BIN)/python tools/families.py
 
 environment: $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'

@@ -25,6 +25,7 @@ GIGABYTES = 2
 WIDTH, HIDDEN, VOCABULARY = 2048, 5632, 32000
 LAYER = {
     "input_layernorm": (WIDTH,),
+    "post_attention_layernorm": (WIDTH,),
     "self_attn.q_proj": (WIDTH, WIDTH),
     "self_attn.k_proj": (WIDTH // 8, WIDTH),
     "self_attn.v_proj": (WIDTH // 8, WIDTH),
@@ -88,6 +89,7 @@ def make_checkpoint(path, element_type, gigabytes):
         quantized = xl.quantize(layer[name], element_type, block=(128, 128))
         layer[name], layer[f"{name}_scale_inv"] = quantized
     tensors = {"model.embed_tokens.weight": weights((VOCABULARY, WIDTH))}
+    tensors["model.norm.weight"] = weights((WIDTH,))
     count = math.ceil(gigabytes * 1e9 / sum(tensor.shape.byte_size for tensor in layer.values()))
     for index in range(count):
         tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}

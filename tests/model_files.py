@@ -9,7 +9,14 @@ import safetensors.numpy
 
 from support import assert_same, dtype_of
 
-_TYPES = {"BF16": "bf16", "F8_E4M3": "f8e4m3fn", "F8_E8M0": "f8e8m0fnu", "I64": "s64", "I8": "s8"}
+_TYPES = {
+    "BF16": "bf16",
+    "F8_E4M3": "f8e4m3fn",
+    "F8_E8M0": "f8e8m0fnu",
+    "I64": "s64",
+    "I8": "s8",
+    "I32": "s32",
+}
 
 
 def write(path, tensors, metadata=None):

@@ -62,6 +62,7 @@ class Matrix(NamedTuple):
 
 class Survey(NamedTuple):
     matrices: list[Matrix]
+    vectors: list[Matrix]  # the other tensors, by their module or their own name
     row: dict[str, Any]
     aliases: dict[str, str]
 
@@ -148,7 +149,7 @@ class Loader:
     """Which parameter a file's tensor becomes."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.parameters = model, dict(model.named_parameters(remove_duplicate=False))
+        self.model, self.parameters = model, model.state_dict()
         mapping = get_model_conversion_mapping(model)
         self._renamings = [one for one in mapping if isinstance(one, loading.WeightRenaming)]
         self._converters = [one for one in mapping if isinstance(one, loading.WeightConverter)]
@@ -188,11 +189,11 @@ def describe_experts(loader: Loader, stored: str, loaded: str) -> dict[str, Any]
 
 
 def survey(model: Any) -> Survey:
-    loader, towers, matrices = Loader(model), find_towers(model), []
+    loader, towers, matrices, vectors = Loader(model), find_towers(model), [], []
     row: dict[str, Any] = {"towers": set(map(starred, towers))}
     for stored in loader.stored_names():
         loaded, is_rearranged = loader.target(stored)
-        if loaded is None or loader.parameters[loaded].ndim < 2:
+        if loaded is None:
             continue
         module, parameter = loaded.rpartition(".")[::2]
         old, new = starred(stored.rpartition(".")[0]), starred(module)
@@ -203,11 +204,15 @@ def survey(model: Any) -> Survey:
             matrices.append(Matrix(re.sub(r"(\.experts)\..*", r"\1", old), new, "experts"))
         elif parameter == "weight" and loader.parameters[loaded].ndim == 2:
             matrices.append(Matrix(old, new, role_of(model, module, is_rearranged)))
+        elif parameter in ("weight", "bias"):
+            vectors.append(Matrix(old, new, "other"))
+        else:
+            vectors.append(Matrix(starred(stored), starred(loaded), "other"))
     row["unstored"] = unstored_modules(
         model, {m.loaded for m in matrices if m.role != "custom"}, towers
     )
     names = model.config.get_text_config().attribute_map
-    return Survey(matrices, row, {names[key]: key for key in _SETTINGS if key in names})
+    return Survey(matrices, vectors, row, {names[key]: key for key in _SETTINGS if key in names})
 
 
 def unstored_modules(model: Any, stored: set[str], towers: list[str]) -> set[str]:
@@ -231,13 +236,15 @@ def stored_tower(stored: str, loaded: str, tower: str) -> str:
     return divided(".".join(words[: max(depth, 1 + (words[0] == "model"))]))[0]
 
 
-def shortest_renames(pairs: set[tuple[str, str]]) -> dict[str, str]:
+def shortest_renames(pairs: set[tuple[str, str]], is_reversible: bool = False) -> dict[str, str]:
     """Starts of names and what replaces them, such that the longest start decides rightly."""
     renames: dict[str, str] = {}
     for old, new in sorted(pair for pair in pairs if pair[0] != pair[1]):
         while "." in old and "." in new and leaf(old) == leaf(new):
             start, other = old.rpartition(".")[0], new.rpartition(".")[0]
-            if any(is_within(a, start) and b != other + a[len(start) :] for a, b in pairs):
+            forwards = (b == other + a[len(start) :] for a, b in pairs if is_within(a, start))
+            backwards = (a == start + b[len(other) :] for a, b in pairs if is_within(b, other))
+            if not all(forwards) or (is_reversible and not all(backwards)):
                 break
             old, new = start, other
         renames[old] = new
@@ -256,12 +263,15 @@ def family_row(surveys: list[Survey], prefix: str, usual: dict[str, str]) -> dic
                 roles[tail] = role
     # Loaded names matter for linear modules, and for all that stands beside experts.
     blocks = [m.loaded.removesuffix(".experts") for m in matrices if m.role == "experts"]
+    everything = matrices.union(*(one.vectors for one in surveys))
     wanted = (
-        m for m in matrices if m.role != "other" or any(is_within(m.loaded, b) for b in blocks)
+        m for m in everything if m.role != "other" or any(is_within(m.loaded, b) for b in blocks)
     )
     named = [(divided(matrix.stored), divided(matrix.loaded)) for matrix in wanted]
     renames = shortest_renames({(old[0], new[0]) for old, new in named})
-    tails = shortest_renames({(old[1], new[1]) for old, new in named if old[1] and new[1]})
+    tails = shortest_renames(
+        {(old[1], new[1]) for old, new in named if old[1] and new[1]}, bool(blocks)
+    )
     towers = {name for one in surveys for name in one.row["towers"]}
     towers = {name for name in towers if not any(is_within(m.stored, name) for m in matrices)}
     towers = {name.removeprefix(f"{prefix}.") for name in towers}

@@ -9,7 +9,7 @@ from xlarray.checkpoint import jobs
 from xlarray.checkpoint.measures import differences
 
 from model_files import numbered, write
-from support import random_array
+from support import dtype_of, random_array
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -94,3 +94,25 @@ def test_inspect_gives_the_hashes_of_literals_however_they_are_cut(rng):
         assert (listing.metadata, listing.ways, len(listing.files)) == ({"k": "v"}, ways, ways or 1)
     (listed,) = checkpoint.inspect("ranks", only="large").tensors
     assert (str(listed.shape), listed.hash) == ("bf16[700,2001]", None)
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("types", [("bf16", "bf16"), ("f32", "f16"), ("f64", "f8e4m3fn")])
+def test_a_summary_has_the_figures_that_numpy_gives(rng, types):
+    sizes = {"long": 100_003, "short": 5, "same": 9}
+    first = {name: rng.standard_normal(n).astype(dtype_of(types[0])) for name, n in sizes.items()}
+    second = {name: (x * np.float32(1.03)).astype(dtype_of(types[1])) for name, x in first.items()}
+    first["same"] = second["same"]
+    first["long"][70_000] = second["long"][70_000] = np.nan
+    xl.save("a", first | {"step": np.int64(1)}), xl.save("b", second | {"step": np.int64(2)})
+    found = checkpoint.diff("a", "b", summary=True, atol=0.01)
+
+    pairs = {n: [np.nan_to_num(side[n].astype(float)) for side in (first, second)] for n in sizes}
+    errors = {name: np.linalg.norm(a - b) / np.linalg.norm(a) for name, (a, b) in pairs.items()}
+    a, b = np.concatenate(list(pairs.values()), 1)
+    assert found.summary.errors == pytest.approx(errors, rel=1e-12)
+    assert list(found.summary.errors) == sorted(errors, key=errors.get, reverse=True)
+    assert found.summary.relative_error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(a))
+    assert found.summary.second == (sum(x.nbytes for x in second.values()) + 8, a.size + 1)
+    gaps = np.abs(np.subtract(*pairs["long"]))
+    assert (found[0].changed, found[0].index) == ((gaps > 0.01).sum(), (gaps.argmax(),))

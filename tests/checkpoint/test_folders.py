@@ -14,7 +14,7 @@ from xlarray import checkpoint
 from model_files import assert_holds, contents, numbered, read, read_config, write, write_model
 from support import assert_same
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = pytest.mark.usefixtures("in_empty_folder", "without_advice")
 
 INDEX, OUT = "model.safetensors.index.json", "out.safetensors"
 TENSORS = {f"model.layers.{layer}.w": numbered(10) + layer for layer in (1, 2, 10)}

@@ -23,7 +23,7 @@ from model_files import (
 )
 from support import assert_same, dtype_of
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = pytest.mark.usefixtures("in_empty_folder", "without_advice")
 
 BF16, FP8, E8M0 = map(dtype_of, ["bf16", "f8e4m3fn", "f8e8m0fnu"])
 NAME, SCALES, OUT = "up.weight", "up.weight_scale_inv", "out.safetensors"
@@ -82,7 +82,7 @@ def test_there_and_back_with_partial_blocks(rng, monkeypatch, scale_format):
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-        "modules_to_not_convert": ["embed_tokens", "lm_head", "norm"],
+        "modules_to_not_convert": ["embed_tokens", "lm_head"],
     } | ({"scale_fmt": "ue8m0"} if scale_format == "ue8m0" else {})
 
     checkpoint.convert("fp8", "back", dequantize=True)
@@ -231,14 +231,13 @@ def test_no_cut_falls_inside_a_block(x, fp8):
     [
         ({"element_type": "bf16"}, {}, "a plain cast would ignore its scale; add --dequantize"),
         ({"quantize": "fp8"}, {}, "quantised already"),
-        ({"quantize": "fp8", "dequantize": True}, {}, "one of the two"),
         ({"quantize": "int4"}, {}, "got 'int4'"),
         ({"keep": "*"}, {}, "only for quantising"),
         ({"block": (2, 2)}, {}, r"with scales f32\[6,5\], so its blocks are not 2x2"),
         ({"exclude": SCALES}, {}, "means nothing"),
         ({"transpose": SCALES}, {}, "only with its weight"),
         ({"dequantize": True, "element_type": "s8"}, {}, "need a floating type"),
-        ({"dequantize": True}, {"quant_method": "awq"}, "says 'awq'"),
+        ({"dequantize": True}, {"quant_method": "hqq"}, "says 'hqq'"),
         ({"dequantize": True}, {"scale_fmt": "e4m3"}, "got 'e4m3'"),
         ({"dequantize": True}, {"weight_block_size": [8, 4]}, "does not fit"),
         ({"dequantize": True}, {"weight_block_size": [0, 4]}, "two positive integers"),

@@ -14,7 +14,7 @@ from model_files import assert_holds, contents, numbered, read_config, write, wr
 from support import assert_same
 from torch_files import save_torch
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = pytest.mark.usefixtures("in_empty_folder", "without_advice")
 
 W, HALF = numbered(4), numbered(4).astype(np.float16)
 INDEX = "model.safetensors.index.json"

@@ -147,7 +147,7 @@ def test_version_1_of_the_record_is_read():
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("has version 2, and this release reads version 1", {"version": 2}),
+        ("has version 3, and this release reads versions 1 and 2", {"version": 3}),
         ("damaged", {"rank": 4}),
         ("damaged", {"cut": {"pieces": [[[2], [2], [0]]]}}),
         ("damaged", {"cut": {"pieces": [[[2, -2], [2, 2], [0, 0]]]}}),

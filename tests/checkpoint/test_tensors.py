@@ -9,11 +9,14 @@ import pytest
 import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
-from xlarray.checkpoint.schemes.scaled import Scaled, ScalingEncoder
+from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
 from xlarray.checkpoint.tensors.base import InMemory
 from xlarray.checkpoint.tensors.cast import Cast
+from xlarray.checkpoint.tensors.decoded import Decoded
 from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.tensors.rearranged import reshaped
+from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.shape.boxes import Box
 from xlarray.shape.overlaps import Piece
 
@@ -35,7 +38,16 @@ def cast(rng, tensor, x):
 def requantized(rng, tensor, x):
     block = tuple(int(rng.integers(1, size + 1)) for size in x.shape)
     values = xl.dequantize(*xl.quantize(x, FP8, block=block), block=block)
-    return Scaled.encoding(ScalingEncoder("w", tensor, block, FP8, F32), block), np.asarray(values)
+    encoding = Encoding(Codes(FP8._format), ScaleRule(), FP8, F32)
+    codes, scales = ScalingEncoder("w", tensor, encoding, block).planes()
+    return Decoded(codes, encoding.codes, block, scales), np.asarray(values)
+
+
+def refolded(rng, tensor, x):
+    """Through another rank, to other dimensions."""
+    rows = rng.choice([n for n in range(2, x.size // 2 + 1) if x.size % n == 0]).item()
+    between = [(x.size,), (len(x), 1, x.shape[1]), (*x.shape, 1), (1, x.size)][rng.integers(4)]
+    return reshaped(reshaped(tensor, between), (rows, x.size // rows)), x.reshape(rows, -1)
 
 
 def rolled(rng, tensor, x):
@@ -53,7 +65,7 @@ def test_any_chain_gives_any_box(rng, monkeypatch):
     for _ in range(40):
         x = rng.standard_normal(rng.integers(2, 20, 2), np.float32)
         tensor = InMemory.of(xl.asliteral(x)._stored)
-        for step in rng.choice([transposed, cast, requantized, rolled], 4):
+        for step in rng.choice([transposed, cast, requantized, rolled, refolded], 4):
             tensor, x = step(rng, tensor, x)
         start = tuple(rng.integers(x.shape).tolist())
         box = Box.between(start, tuple((rng.integers(start, x.shape) + 1).tolist()))

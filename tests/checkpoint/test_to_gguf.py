@@ -14,7 +14,7 @@ import llama_cpp
 from llama_cpp import noise, read
 from support import assert_same, dtype_of
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = pytest.mark.usefixtures("in_empty_folder", "without_advice")
 
 WIDTH, HEAD, INNER, EXPERTS, TOKENS = 64, 32, 96, 4, 264
 CONFIG = {
@@ -210,6 +210,29 @@ def test_fp8_needs_dequantize_and_is_rounded_once():
     checkpoint.convert("exact", "expected.gguf", quantize="q8_0")
     converted("fp8", quantize="q8_0", dequantize=True, block=(128, 128))
     assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
+
+
+def test_an_adapter_is_merged_before_the_gguf_or_into_it(rng):
+    write_folder()
+    weights, factors = xl.load("model"), {}
+    for module in "self_attn.k_proj", "mlp.up_proj":
+        rows, columns = weights[f"model.layers.0.{module}.weight"].dimensions
+        for part, shape in ("A", (2, columns)), ("B", (rows, 2)):
+            name = f"base_model.model.model.layers.0.{module}.lora_{part}.weight"
+            factors[name] = rng.standard_normal(shape, np.float32)
+    Path("adapter").mkdir()
+    xl.save("adapter/adapter_model.safetensors", factors)
+    Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    checkpoint.convert("model", "merged", lora="adapter", element_type="f32")
+    checkpoint.convert("model", "base.gguf", element_type="f32")
+    checkpoint.convert("merged", "steps.gguf", quantize="q8_0")
+    for source in "model", "base.gguf":
+        checkpoint.convert(source, "one.gguf", lora="adapter", quantize="q8_0")
+        assert checkpoint.diff("one.gguf", "steps.gguf") == []
+    with pytest.raises(xl.Error, match="add --dequantize"):
+        checkpoint.convert("steps.gguf", "twice.gguf", lora="adapter")
+    checkpoint.convert("steps.gguf", "twice.gguf", lora={"adapter": -1}, dequantize=True)
+    assert checkpoint.diff("base.gguf", "twice.gguf", atol=0.2, dequantize=True) == []
 
 
 def test_a_tied_head_is_left_out_and_globs_match_the_sources_names():

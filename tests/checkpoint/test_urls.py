@@ -19,7 +19,7 @@ from servers import BUCKET, REPOSITORY, serving
 from support import assert_same, run_python
 from torch_files import dense, save_torch, torch_bytes
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = pytest.mark.usefixtures("in_empty_folder", "without_advice")
 
 OUT, HEADER_BYTES = "out.safetensors", 16 << 10
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def run(arguments, status=0):
     return done.stdout
 
 
+@pytest.mark.filterwarnings("ignore:.*names alone")
 def test_split_merge_quantise_and_compare():
     run("split model three --ways 3 --axis h.2.*=0,segments=6+3+3 --axis h.*=0")
     run("split three two --ways 2")
@@ -53,6 +55,45 @@ def test_a_dry_run_prints_the_plan():
         "ids          s64[300]   copy",
     ]
     assert os.listdir() == ["model"]
+
+
+def test_a_dry_run_prints_the_familys_rules_and_an_adapters_changes():
+    shapes = {"mlp.up_proj": (8, 4), "mlp.down_proj": (4, 8)}
+    tensors = {f"model.layers.0.{name}.weight": np.ones(shape) for name, shape in shapes.items()}
+    write_model("llama", tensors, model_type="llama")
+    assert run("split llama out --ways 2 --auto --dry-run").splitlines()[-3:] == [
+        "The rules:",
+        "  --axis 'model.layers.*.mlp.down_proj.weight=1'",
+        "  --axis 'model.layers.*.mlp.up_proj.weight=0'",
+    ]
+    factors = {"A": np.ones((1, 4)), "B": np.ones((8, 1))}
+    names = {f"model.layers.0.mlp.up_proj.lora_{k}.weight": x for k, x in factors.items()}
+    write("lr=2/adapter_model.safetensors", names)
+    Path("lr=2/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    assert "add an update of rank 1, cast to f64" in run("convert llama out --lora lr=2 --dry-run")
+    run("convert llama out --lora lr=2 --lora lr=2=0.5")
+    assert np.asarray(xl.load("out")["model.layers.0.mlp.up_proj.weight"])[0, 0] == 2.5
+
+
+def test_a_summary_and_its_json():
+    write("other", {"h.10.weight": W * np.float32(1.5), "h.2.weight": W.astype(np.float16)})
+    assert run("diff model other --summary", 1).splitlines() == [
+        "ids: missing from other",
+        "model  2.78kB  56.24 bits a weight",
+        "other    288B  24.00 bits a weight",
+        "Relative error: 0.354. 1 of 2 tensors changed.",
+        "  0.5       h.10.weight",
+    ]
+    found = json.loads(run("diff model other --summary --json", 1))
+    assert found["summary"]["second"] == {"bytes": 288, "weights": 96, "bits_per_weight": 24}
+    assert found["summary"]["errors"] == {"h.10.weight": 0.5, "h.2.weight": 0}
+    assert found["differences"]["ids"]["second"] is None
+    write("other", {"h.2.weight": W + np.float32("nan")})
+    shape = {"type": "f32", "dimensions": [12, 4]}
+    changes = {"changed": 48, "largest_error": "inf", "index": [0, 0], "values": [0, "nan"]}
+    assert json.loads(run("diff model other --only h.2.* --json", 1)) == {
+        "differences": {"h.2.weight": {"first": shape, "second": shape, **changes}}
+    }
 
 
 def test_inspect_counts_one_in_the_singular():

@@ -58,7 +58,8 @@ def test_convert_shows_progress_on_a_terminal():
     with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as screen:
         while chunk := screen.read(4096):
             shown += chunk
-    assert b"100%" in shown
+    assert b"%|" in shown
+    assert re.search(rb"\rWrote out \(1.20MB\) in \d+.0 s.\r\n$", shown)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_more_ranks_than_the_usual_limit_of_open_files():
     assert len(os.listdir("ranks")) == 50
 
 
-@pytest.mark.parametrize("arguments", ["convert in out", "split in new --ways 2"])
+@pytest.mark.parametrize("arguments", ["convert in out", "split in new --ways 2 --axis *=0"])
 def test_a_full_disk_loses_nothing(arguments):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))

@@ -68,6 +68,11 @@ def test_each_entry_of_a_report_is_explained():
     assert run(REPORT + "Shape: u8[4]{0}\n") == run(SHAPE) + "\n" + run("u8[4]")
 
 
+def test_a_gpu_report_names_its_parameters_differently():
+    report = "Buffer 1:\n  Entry Parameter Subshape: u8[4]\nBuffer 2:\n  Shape: u8[5]\n"
+    assert run(report) == run("u8[4]") + "\n" + run("u8[5]")
+
+
 def test_a_tuple_has_a_total_and_a_section_for_each_array():
     output = run(f"%t = ((), (token[], {SHAPE}), s8[0]) tuple(%a, %b)")
     total, first, second = output.split("\n\n")

@@ -1,4 +1,5 @@
 import base64
+import ctypes
 import gc
 import pickle
 
@@ -50,6 +51,43 @@ def test_read_only_memory_is_copied_unless_the_consumer_insists():
     shared = np.from_dlpack(a, copy=False)
     assert np.shares_memory(shared, np.asarray(a))
     assert not shared.flags.writeable
+
+
+def test_torch_is_not_given_memory_that_a_write_would_crash_on(tmp_path):
+    torch = pytest.importorskip("torch")
+    xl.save(tmp_path / "a.safetensors", {"w": X})
+    mapped = xl.load(tmp_path / "a.safetensors")["w"]
+    for a in mapped, xl.asliteral(np.asarray(mapped)), xl.Literal.from_buffer(b"12", "u8[2]"):
+        with pytest.raises(BufferError, match="leave out copy=False"):
+            torch.from_dlpack(a, copy=False)
+    assert torch.from_dlpack(mapped).mul_(2).tolist() == (2 * X).tolist()
+    assert torch.from_dlpack(xl.asliteral(X[:, ::2]), copy=False).tolist() == X[:, ::2].tolist()
+
+
+def test_a_copy_is_flagged():
+    def flags(a, copy):
+        capsule = a.__dlpack__(max_version=(1, 0), copy=copy)
+        find = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = find(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        return ctypes.c_uint64.from_address(address + 24).value
+
+    dense, tiled = xl.asliteral(X), xl.asliteral(X).relayout("{1,0:T(2,2)}")
+    assert [flags(dense, None), flags(dense, True), flags(tiled, None)] == [0, 2, 2]
+
+
+def test_torchs_pairs_of_fp4():
+    torch = pytest.importorskip("torch")
+    stored = torch.tensor([[0x21, 0xF7], [0x9C, 0x05]], dtype=torch.uint8)
+    pairs, values = stored.view(torch.float4_e2m1fn_x2), [[0.5, 1, 6, -6], [-2, -0.5, 3, 0]]
+    a = xl.asliteral(pairs, copy=False)
+    assert np.asarray(a.convert("f32")).tolist() == values
+    assert np.asarray(xl.asliteral(pairs[:, 1:], element_type="f32")).tolist() == [[6, -6], [3, 0]]
+    assert torch.from_dlpack(a).data_ptr() == stored.data_ptr()
+    unpacked = xl.asliteral(np.asfortranarray(values)).convert("f4e2m1fn")
+    assert torch.from_dlpack(unpacked).dtype == torch.float4_e2m1fn_x2
+    assert torch.equal(torch.from_dlpack(unpacked).view(torch.uint8), stored)
+    with pytest.raises(BufferError, match="rows must be even"):
+        torch.from_dlpack(xl.Literal("f4e2m1fn[2,3]"))
 
 
 def test_what_dlpack_cannot_describe():

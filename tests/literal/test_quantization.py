@@ -39,6 +39,8 @@ def power_of_two(peak, top, rounding):
     if peak == 0:
         return 2.0**-127
     exponent = math.frexp(peak)[1] - math.frexp(top)[1]
+    if rounding == "nearest":  # top is 1.5 or 1.75 times a power of two, with 1 or 2 bits
+        exponent += math.frexp(peak)[0] >= {6: 0.875, 28: 0.9375}[top]
     if rounding == "ceil":
         exponent += Fraction(float(peak)) > Fraction(float(top)) * Fraction(2) ** exponent
     return 2.0 ** max(exponent, -127)
@@ -138,6 +140,70 @@ def test_the_default_power_of_two_clips_and_ceil_does_not():
         assert np.asarray(xl.dequantize(*quantized)).tolist() == expected
 
 
+@pytest.mark.parametrize("code", ["f4e2m1fn", "f6e3m2fn"])
+def test_the_nearest_power_of_two_rounds_the_peak_as_a_code(rng, code):
+    check(weights(rng, (40, 1024), "bf16"), code, (1, 32), "nearest")
+
+
+@pytest.mark.parametrize("source", ["bf16", "f16", "f32"])
+@pytest.mark.parametrize("width", [16, 32, 48, 128])
+def test_narrow_groups_in_long_rows(rng, source, width):
+    check(weights(rng, (3, 5000 // width * width), source), "s4", (1, width))
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize(("code", "scale_type"), [("s4", "bf16"), ("s8", "f16"), ("s2", "f32")])
+@pytest.mark.parametrize("block", [(1, 32), (1, 128), (3, 5), (700, 900)])
+def test_zero_points_span_each_blocks_range(rng, code, scale_type, block):
+    x = weights(rng, (700, 900), "bf16")
+    x[:9], x[9:18], x[18:27] = np.abs(x[:9]), -np.abs(x[9:18]), 0
+    (least, top), wide = limits(code), x.astype(np.float32)
+    high, low = np.maximum(wide, 0), np.maximum(-wide, 0)
+    for axis, extent in enumerate(block):
+        starts = np.arange(0, x.shape[axis], extent)
+        high, low = (np.maximum.reduceat(side, starts, axis) for side in (high, low))
+    scales = np.where(high + low, (high + low) / (top - least), 1).astype(dtype_of(scale_type))
+    zeros = np.minimum(np.rint(low / scales.astype(np.float32)) + least, top)
+    steps, offsets = spread(scales, block, x.shape), spread(zeros, block, x.shape)
+    codes = np.clip(np.rint(wide / steps) + offsets, least, top)
+
+    found = xl.quantize(x, code, block=block, scale_type=scale_type, zero_points=True)
+    assert_same(found[1], scales)
+    assert_same(found[2], zeros.astype(dtype_of(code)))
+    assert_same(found[0], codes.astype(dtype_of(code)))
+    values = xl.dequantize(found[0], found[1], block=block, zero_points=found[2])
+    np.testing.assert_array_equal(values, (codes - offsets) * steps)
+
+
+def test_unsigned_codes_with_a_zero_point():
+    values = xl.dequantize(np.uint8([0, 130, 255]), 0.5, zero_points=np.uint8(128))
+    assert np.asarray(values).tolist() == [-64, 1, 63.5]
+
+
+def test_the_full_range_reaches_the_least_integer():
+    codes, scale = xl.quantize(np.float32([-15, 15, 4]), "s4", full_range=True)
+    assert (np.asarray(codes).astype(int).tolist(), scale.as_float()) == ([-8, 7, 2], 2)
+
+
+def test_narrow_scales_under_a_global_one(rng):
+    x, fp8, factor = weights(rng, (9, 320)), dtype_of("f8e4m3fn"), np.float32(7.3)
+    x[0, :16] *= 1e-9  # whose scale would be zero
+    exact = np.abs(x).reshape(9, -1, 16).max(2) / np.float32(6) * factor
+    scales = np.maximum(exact, 2**-9).astype(fp8)
+    steps = spread(scales, (1, 16), x.shape) / factor
+    options = {"block": (16,), "global_scale": factor}
+    found = xl.quantize(x, "f4e2m1fn", scale_type="f8e4m3fn", **options)
+    assert_same(found[1], scales)
+    assert_same(found[0], (x / steps).clip(-6, 6).astype(dtype_of("f4e2m1fn")))
+    assert_same(xl.dequantize(*found, **options), np.asarray(found[0]).astype(np.float32) * steps)
+
+
+@pytest.mark.parametrize("scale_type", ["f16", "f8e4m3fn"])
+def test_a_scale_that_overflows_spoils_its_block(scale_type):
+    pair = xl.quantize(np.float32([1e8, 1, 127, 1]), "s8", block=(2,), scale_type=scale_type)
+    assert_same(xl.dequantize(*pair, block=(2,)), np.float32([np.nan, np.nan, 127, 1]))
+
+
 def test_ways_to_give_a_block(rng):
     x = weights(rng, (3, 5, 7))
     for given, meant in [((4,), (1, 1, 4)), ((None,), (1, 1, 7)), ([None, 1], (1, 5, 1))]:
@@ -219,10 +285,16 @@ REFUSED = {
     "3 extents, but the rank is 2": lambda: xl.quantize(X, "s8", block=(1, 1, 1)),
     "are positive": lambda: xl.quantize(X, "s8", block=(0, 1)),
     "sequence of integers": lambda: xl.quantize(X, "s8", block=32),
-    "f32 or f8e8m0fnu": lambda: xl.quantize(X, "s8", scale_type="f16"),
+    "f8e8m0fnu; got f64": lambda: xl.quantize(X, "s8", scale_type="f64"),
+    "need integer codes": lambda: xl.quantize(X, "f8e5m2", zero_points=True),
+    "one positive number": lambda: xl.quantize(X, "s8", global_scale=0),
+    "take no global scale": lambda: xl.quantize(
+        X, "f8e5m2", scale_type="f8e8m0fnu", global_scale=2
+    ),
+    "there is one zero point": lambda: xl.dequantize(CODE, 1.0, zero_points=CODE),
     "need floating codes": lambda: xl.quantize(X, "s8", scale_type="f8e8m0fnu"),
     "is for f8e8m0fnu": lambda: xl.quantize(X, "s8", scale_rounding="ceil"),
-    '"floor" or "ceil"': lambda: xl.quantize(
+    '"nearest" or "ceil"': lambda: xl.quantize(
         X, "f8e5m2", scale_type="f8e8m0fnu", scale_rounding="up"
     ),
     r"dimensions \(2, 2\); got \(4, 6\)": lambda: xl.dequantize(CODE, X, block=(2, 3)),

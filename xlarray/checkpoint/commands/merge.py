@@ -73,7 +73,7 @@ def _check_agreement(origin: Origin, rules: list[Rule], ways: int | None) -> Non
     if origin.rules is None or not rules:
         return
     checkpoint = recognise(origin)
-    recorded, tensors = for_weights(checkpoint, recorded_rules(origin)), cuttable(checkpoint)
+    recorded, tensors = recorded_rules(checkpoint), cuttable(checkpoint)
     for key, rule in for_weights(checkpoint, assign(checkpoint, rules)).items():
         dimensions, own = tensors[key].dimensions, recorded.get(key)
         with naming_tensor(key):

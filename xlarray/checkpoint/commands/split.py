@@ -62,7 +62,7 @@ def split(
         if auto:
             others = cutting.automatic_rules(checkpoint, ways, fresh)
         else:
-            others = cutting.for_weights(checkpoint, cutting.recorded_rules(origin))
+            others = cutting.recorded_rules(checkpoint)
         cuts = cutting.cut(checkpoint, others | fresh, ways)
     if ways > 1:
         tensors = cutting.cuttable(checkpoint)

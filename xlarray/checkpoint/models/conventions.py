@@ -18,6 +18,7 @@ _NOT_LINEAR = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
+_ATTENTION = re.compile(r"(.*\.\w*(?:[Aa]ttention|attn)(?!\w*norm)\w*)\.")
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|(word|tok)_embeddings|embed_in|shared|embed|embeddings?)\.weight$"
 )
@@ -55,19 +56,22 @@ class Projection(StrEnum):
 _PROJECTIONS = [
     (re.compile(rf"(^|\.)({names})$"), projection)
     for projection, names in {
-        Projection.QUERY: "q_proj|wq|query|q_lin|q_b_proj|wq_b|kv_b_proj|wkv_b|[Aa]ttention\\.q",
-        Projection.KV: "[kv]_proj|w[kv]|key|value|[kv]_lin|[Aa]ttention\\.[kv]",
-        Projection.QKV: "qkv|qkv_proj|[Ww]qkv|c_attn",
-        Projection.QKV_BY_HEAD: "query_key_value",
+        Projection.QUERY: r"q_proj|wq|query|q_lin|q_b_proj|wq_b|kv_b_proj|wkv_b|\w*Attention\.q",
+        Projection.KV: r"[kv]_proj|w[kv]|key|value|[kv]_lin|\w*Attention\.[kv]",
+        Projection.QKV: r"qkv|qkv_proj|[Ww]qkv|c_attn",
+        Projection.QKV_BY_HEAD: r"query_key_value",
         Projection.DOWN: (
-            "down_proj|w2|fc2|dense_4h_to_h|fc_out|output_linear|mlp\\.(c_proj|Wo)|Dense\\.wo"
+            r"down_proj|w2|fc2|dense_4h_to_h|fc_out|output_linear|mlp\.(c_proj|Wo)"
+            r"|\w*Dense\.wo|\d+\.output\.dense"
         ),
         Projection.ATTENTION_OUTPUT: (
-            "o_proj|[Ww]o|out_proj|out_lin|attn\\.c_proj|[Aa]ttention\\.o"
-            "|(attention|attn)\\.(output\\.)?dense"
+            r"o_proj|[Ww]o|out_proj|out_lin|attn\.c_proj|\w*Attention\.o"
+            r"|\w*(attention|attn)\.(output\.)?dense"
         ),
-        Projection.UP: "gate_proj|up_proj|w[13]|fc1|dense_h_to_4h|fc_in|c_fc|wi(_[01])?",
-        Projection.GATE_UP: "gate_up_proj|input_linear|mlp\\.Wi",
+        Projection.UP: (
+            r"gate_proj|up_proj|w[13]|fc1|dense_h_to_4h|fc_in|(c_fc|wi)(_[01])?|intermediate\.dense"
+        ),
+        Projection.GATE_UP: r"gate_up_proj|input_linear|mlp\.Wi",
     }.items()
 ]
 
@@ -79,6 +83,18 @@ def module_of(name: str) -> str:
 def projection_of(name: str) -> Projection | None:
     module = module_of(name)
     return next((kind for pattern, kind in _PROJECTIONS if pattern.search(module)), None)
+
+
+def block_of(name: str) -> str:
+    """The attention or the MLP that a tensor would be part of."""
+    parent = module_of(name).rpartition(".")[0]
+    if attention := _ATTENTION.match(f"{parent}."):
+        return attention[1]
+    return re.sub(r"\.(intermediate|output)$", "", parent)  # BERT's two halves
+
+
+def is_attention(block: str) -> bool:
+    return bool(_ATTENTION.fullmatch(f"{block}."))
 
 
 def is_in_tower(module: str) -> bool:

@@ -27,7 +27,6 @@ from xlarray.errors import InvalidValueError
 
 _OF_MLP = Projection.UP, Projection.GATE_UP, Projection.DOWN
 _LAST = Projection.ATTENTION_OUTPUT, Projection.DOWN
-_ATTENTION = re.compile(r"(.*\.\w*(?:[Aa]ttention|attn)(?!\w*norm)\w*)\.")
 # Within an attention: what comes before there are heads, or after, and what has a row for each.
 _BEFORE_HEADS = re.compile(
     r"(^|\.)(w?q_a|w?kv_a|indexer|rotary_emb|output\.LayerNorm)|^(masked_)?bias$"
@@ -107,11 +106,12 @@ class Parallelism:
             name, role = checkpoint.name_of(key), roles.get(key)
             if not at_first_index(name)[1] or role is Role.TOWER:
                 continue
-            module, attention = module_of(name), _ATTENTION.match(name)
-            block = attention[1] if attention else module.rpartition(".")[0]
+            module, block = module_of(name), conventions.block_of(name)
             projection = None if module in spared else projection_of(name)
-            if attention and projection is Projection.UP:
-                projection = None  # a gate of the heads' outputs
+            if conventions.is_attention(block) and (
+                projection is Projection.UP or _BEFORE_HEADS.search(name)
+            ):
+                projection = None  # such as a gate of the heads' outputs
             is_input = (projection in _LAST) != (role is Role.TRANSPOSED)
             axis = len(tensor.dimensions) - 1 if is_input or name.endswith("bias") else 0
             member = _Member(
@@ -138,7 +138,7 @@ class Parallelism:
             return None
         # Such as a norm between the matrices, which needs all that they compute.
         sizes = {size for member in members if not member.projection for size in member.dimensions}
-        if inner in sizes or last[0].dimensions[last[0].axis] in sizes:
+        if inner in sizes:
             return None
 
         step = math.lcm(*(self._sizes.granule(member.key, member.axis) for member in own))

@@ -133,7 +133,8 @@ class Model:
                     named_towers.append(key)
         # A model that is all of vision has no tower.
         with_towers = roles | dict.fromkeys(named_towers, Role.TOWER)
-        return with_towers if any(role in _OF_LAYERS for role in with_towers.values()) else roles
+        has_more = any(role in (*_OF_LAYERS, Role.STRANGE) for role in with_towers.values())
+        return with_towers if has_more else roles
 
     def _role(self, name: str, rank: int, is_known: bool) -> Role:
         family, (module, _, parameter) = self.family, name.rpartition(".")

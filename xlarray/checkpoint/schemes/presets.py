@@ -37,6 +37,7 @@ class Request(NamedTuple):
 class Preset(ABC):
     method: ClassVar[str]  # the section's `quant_method`
     is_for_stacked_experts: ClassVar[bool] = False  # rather than for linear modules
+    has_experts_in_transformers: bool = True  # whether that joins them rightly on loading
 
     @abstractmethod
     def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:

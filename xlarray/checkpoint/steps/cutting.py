@@ -27,9 +27,10 @@ def assign(checkpoint: Checkpoint, rules: Sequence[Rule]) -> dict[str, Rule]:
     return {key: by_glob[matches[key]] for key in keys if key in matches}
 
 
-def recorded_rules(origin: Origin) -> dict[str, Rule]:
+def recorded_rules(checkpoint: Checkpoint) -> dict[str, Rule]:
     """Those by which a split folder was cut."""
-    return {key: Rule.parse(f"={text}") for key, text in (origin.rules or {}).items()}
+    rules = {key: Rule.parse(f"={text}") for key, text in (checkpoint.origin.rules or {}).items()}
+    return for_weights(checkpoint, rules, are_of_codes=True)
 
 
 def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -> dict[str, Rule]:
@@ -57,8 +58,13 @@ def _has_unknown_blocks(tensor: Tensor) -> bool:
     )
 
 
-def for_weights(checkpoint: Checkpoint, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """By the keys of `cuttable`. A rule for a weight's codes is put in the weight's terms."""
+def for_weights(
+    checkpoint: Checkpoint, rules: Mapping[str, Rule], are_of_codes: bool = False
+) -> dict[str, Rule]:
+    """By the keys of `cuttable`. A rule for a weight's codes is put in the weight's terms.
+
+    Where the codes have the weight's name, the rule is the weight's unless they `are_of_codes`.
+    """
     found: dict[str, Rule] = {}
     for key, tensor in checkpoint.tensors.items():
         codes, *others = planes = list(tensor.planes(key))
@@ -68,7 +74,7 @@ def for_weights(checkpoint: Checkpoint, rules: Mapping[str, Rule]) -> dict[str, 
         with naming_tensor(key):
             if _has_unknown_blocks(tensor) and all(plane in rules for plane in planes[:2]):
                 found |= {plane: rules[plane] for plane in planes[:2]}
-            elif key in rules:
+            elif key in rules and not (are_of_codes and isinstance(tensor, Weight)):
                 found[key] = rules[key]
                 _ = tensor.dimensions  # which refuses a weight that makes no sense
             elif codes in rules and isinstance(tensor, Weight):

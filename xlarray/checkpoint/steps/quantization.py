@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.conventions import fused_name, module_of
+from xlarray.checkpoint.models.families import table
 from xlarray.checkpoint.models.roles import SEPARATE, STACKED, Model, Role
 from xlarray.checkpoint.naming import listing, warn
+from xlarray.checkpoint.schemes import fp8
 from xlarray.checkpoint.schemes.declarations import NO_NOTES
 from xlarray.checkpoint.schemes.presets import Options, Preset, Request
 from xlarray.checkpoint.schemes.recognition import quantized_weights
@@ -17,10 +19,10 @@ from xlarray.shape.arguments import brief
 
 # Why loaders would not take a weight quantised, or might not.
 _REASONS = {
-    Role.TRANSPOSED: "are not nn.Linear modules, and loaders would take their codes for weights",
-    Role.CUSTOM: "are not plain nn.Linear modules, and loaders may take their codes for weights",
-    Role.EXPERTS: "are stacked experts, which this family's loaders do not take in this scheme",
-    Role.STRANGE: "are not modules that this family is known to have",
+    Role.TRANSPOSED: "modules that are not nn.Linear, whose codes loaders would take for weights",
+    Role.CUSTOM: "modules that are not plain nn.Linear, whose codes loaders may take for weights",
+    Role.EXPERTS: "stacked experts, which this family's loaders do not take in this scheme",
+    Role.STRANGE: "modules that this family is not known to have",
 }
 
 
@@ -46,6 +48,7 @@ def quantize(
     weights, section = preset.quantize(
         Request(tensors, types, _fused(checkpoint, model, keys), modules, subtrees, options)
     )
+    _warn_of_experts(checkpoint, model, preset, set(keys))
     actions = {}
     for key, weight in weights.items():
         codes, scales, *_ = weight.parts.values()
@@ -78,13 +81,14 @@ def _chosen(
         return dict.fromkeys(keys)
 
     left = [
-        f"{brief(keys[0])} and {len(keys) - 1:,} more {reason}"
+        f"{reason}, such as {brief(keys[0])} ({len(keys):,} in all)"
         for role, reason in _REASONS.items()
         if (keys := by_role[role])
     ]
     if not by_role[Role.LINEAR]:
-        usual = "no floating matrix named *.weight is a linear module of a layer"
-        raise InvalidValueError(f"there is nothing to quantise: {'; '.join(left) or usual}")
+        found = "no floating matrix named *.weight is a linear module of a layer"
+        found = f"it has only {'; and '.join(left)}" if left else found
+        raise InvalidValueError(f"there is nothing to quantise: {found}")
     if model.doubt:
         warn(
             f"{model.doubt}, so the weights to quantise are chosen by their names alone; "
@@ -96,13 +100,28 @@ def _chosen(
     return dict.fromkeys(by_role[Role.LINEAR])
 
 
+def _warn_of_experts(checkpoint: Checkpoint, model: Model, preset: Preset, keys: set[str]) -> None:
+    """transformers joins separate experts on loading, and dequantises them by code of its own."""
+    experts = {key for key in model.roles if SEPARATE.fullmatch(checkpoint.name_of(key))}
+    if not (experts and model.family.experts.parts) or model.family.experts.only_for:
+        return
+    loader = f"transformers {table().version}"
+    if experts & keys and not preset.has_experts_in_transformers:
+        warn(
+            f"{loader} misreads or refuses experts in this scheme, which is for vLLM and SGLang; "
+            f"it loads fp8_dynamic, w8a16, w4a16 and mxfp4a16"
+        )
+    elif experts - keys and preset.method != fp8.METHOD:
+        warn(f"{loader} may refuse a model in this scheme whose experts are kept")
+
+
 def _fused(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> list[list[str]]:
     """Each of the keys, with those that a server joins it to. Such weights need one scheme."""
     fused: dict[str, list[str]] = defaultdict(list)
     joined: dict[str, list[str]] = defaultdict(list)
     for key in (key for key, role in model.roles.items() if role is Role.LINEAR or key in keys):
         fused[fused_name(module_of(name := checkpoint.name_of(key)))].append(key)
-        if match := SEPARATE.fullmatch(name):
+        if model.family.experts.parts and (match := SEPARATE.fullmatch(name)):
             joined[match[1]].append(key)
 
     def parted(groups: dict[str, list[str]]) -> list[str]:

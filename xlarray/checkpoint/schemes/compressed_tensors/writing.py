@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class CompressedTensors(Preset):
     block: tuple[int, int] | None = None
     activations: str | None = None  # the strategy by which a server quantises them, if it does
     scales: Scales | None = None
+    has_experts_in_transformers: bool = False
 
     method = METHOD
 
@@ -161,26 +163,49 @@ class CompressedTensors(Preset):
         }
 
 
-_FLOATS = "float-quantized", Codes(_FP8._format), Storage(ByteCodes, _FP8)
+_FLOATS, _BYTES = Storage(ByteCodes, _FP8), Storage(ByteCodes, _S8)
 _WORDS, _NIBBLES = Storage(PackedIntegers, WORD), Storage(PackedFp4, _U8)
 _INT4, _INT8 = integer_codes(4, is_offset=True), integer_codes(8, is_offset=True)
-_ASYMMETRIC = _INT4._replace(has_zero_points=True)
-_FP8_SCALES = Scales(ScaleRule(_FP8._format), _FP8, "torch.float8_e4m3fn")
-
-# fmt: off
-PRESETS = (
-    CompressedTensors("fp8_dynamic", *_FLOATS, "channel", activations="token"),
-    CompressedTensors("fp8_block", *_FLOATS, "block", (128, 128), activations="group"),
-    CompressedTensors("w8a8", "int-quantized", Codes(_S8._format), Storage(ByteCodes, _S8),
-                      "channel", activations="token"),
-    CompressedTensors("w8a16", "pack-quantized", _INT8, _WORDS, "group", (1, 128)),
-    CompressedTensors("w4a16", "pack-quantized", _INT4, _WORDS, "group", (1, 128)),
-    CompressedTensors("w4a16_asym", "pack-quantized", _ASYMMETRIC, _WORDS, "group", (1, 128)),
-    CompressedTensors("nvfp4a16", "nvfp4-pack-quantized", FP4, _NIBBLES, "tensor_group", (1, 16),
-                      scales=_FP8_SCALES),
-    CompressedTensors("mxfp4a16", "mxfp4-pack-quantized", FP4, _NIBBLES, "group", (1, 32),
-                      scales=_exponents("nearest")),
-    CompressedTensors("mxfp8", "mxfp8-quantized", *_FLOATS[1:], "group", (1, 32),
-                      activations="group", scales=_exponents("ceil")),
+_PACKED_INTEGERS = functools.partial(
+    CompressedTensors, format="pack-quantized", storage=_WORDS, strategy="group", block=(1, 128)
 )
-# fmt: on
+_FP8_CODES = functools.partial(
+    CompressedTensors, format="float-quantized", codes=Codes(_FP8._format), storage=_FLOATS
+)
+_FP4_CODES = functools.partial(CompressedTensors, codes=FP4, storage=_NIBBLES)
+
+PRESETS = (
+    _FP8_CODES(
+        "fp8_dynamic", strategy="channel", activations="token", has_experts_in_transformers=True
+    ),
+    _FP8_CODES("fp8_block", strategy="block", block=(128, 128), activations="group"),
+    CompressedTensors(
+        "w8a8", "int-quantized", Codes(_S8._format), _BYTES, "channel", activations="token"
+    ),
+    _PACKED_INTEGERS("w8a16", codes=_INT8, has_experts_in_transformers=True),
+    _PACKED_INTEGERS("w4a16", codes=_INT4, has_experts_in_transformers=True),
+    _PACKED_INTEGERS("w4a16_asym", codes=_INT4._replace(has_zero_points=True)),
+    _FP4_CODES(
+        "nvfp4a16",
+        format="nvfp4-pack-quantized",
+        strategy="tensor_group",
+        block=(1, 16),
+        scales=Scales(ScaleRule(_FP8._format), _FP8, "torch.float8_e4m3fn"),
+    ),
+    _FP4_CODES(
+        "mxfp4a16",
+        format="mxfp4-pack-quantized",
+        strategy="group",
+        block=(1, 32),
+        scales=_exponents("nearest"),
+        has_experts_in_transformers=True,
+    ),
+    _FP8_CODES(
+        "mxfp8",
+        format="mxfp8-quantized",
+        strategy="group",
+        block=(1, 32),
+        activations="group",
+        scales=_exponents("ceil"),
+    ),
+)
