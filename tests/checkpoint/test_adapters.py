@@ -101,6 +101,7 @@ def test_one_pass_equals_separate_steps_through_f32(rng):
         ({}, {"use_dora": True}, "a magnitude"),
         ({}, {"r": 4}, "has rank 2, but"),
         ({}, {"lora_alpha": "16"}, "must be numbers"),
+        ({}, {"alpha_pattern": 5}, "must be a JSON object"),
         ({}, {"peft_type": "IA3"}, "only LoRA"),
         ({}, {"init_lora_weights": "pissa"}, "changed base"),
         ({}, {"layer_replication": [[0, 1]]}, "'layer_replication' is not implemented"),
@@ -123,3 +124,13 @@ def test_an_adapter_is_not_replaced_by_the_result(rng):
     write_adapter("adapter", a, b)
     with pytest.raises(xl.Error, match="one of several files that are read"):
         checkpoint.convert("model", "adapter/adapter_model.safetensors", lora="adapter")
+
+
+def test_a_head_with_other_values_is_kept_whatever_the_adapter_says(rng):
+    weight, a, b = drawn(rng, 6, 8, 2)
+    saved = {"model.embed_tokens.weight": weight + 1, "lm_head.weight": weight + 2}
+    write_model("model", {NAME: weight, "model.embed_tokens.weight": weight}, model_type="llama")
+    write_adapter("adapter", a, b, saved, ensure_weight_tying=True)
+    with pytest.warns(RuntimeWarning, match="was tied"):
+        checkpoint.convert("model", OUT, lora="adapter")
+    assert_same(read(OUT)["lm_head.weight"], weight + 2)

@@ -44,6 +44,7 @@ def test_refusals():
     for source, options, message in [
         ("model", {"exclude": "*.2.up_proj.*"}, "without .*experts.2.up_proj"),
         ("model", {"quantize": "w4a16"}, "only separate"),
+        ("model", {"transpose": "*.down_proj.weight"}, "cannot be transposed as well"),
         ("model", {"experts": "both"}, "stacked or separate"),
         ("nvfp4", {}, "weight_global_scale has no rows"),
         ("dense", {}, "has no experts"),
@@ -51,3 +52,12 @@ def test_refusals():
     ]:
         with pytest.raises(xl.Error, match=message):
             checkpoint.convert(source, "out", **{"experts": "stacked"} | options)
+
+
+def test_a_summary_compares_experts_that_quantising_has_separated():
+    saved("separate", "mixtral").save_pretrained("stacked", save_original_format=False)
+    checkpoint.convert("stacked", "small", quantize="fp8_dynamic")
+    expected = checkpoint.diff("separate", "small", summary=True).summary
+    found = checkpoint.diff("stacked", "small", summary=True).summary
+    assert found.errors == pytest.approx(expected.errors)
+    assert found.first == expected.first

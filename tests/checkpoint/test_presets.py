@@ -106,3 +106,10 @@ def test_refusals(rng, options, message):
     with pytest.raises(xl.Error, match=message):
         checkpoint.convert("model", "out", **options)
     assert os.listdir() == ["model"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_weight_with_one_group_is_read_back(rng, preset):
+    write_llama(rng, (128 if preset == "fp8_block" else 1, 128))
+    checkpoint.convert("model", "small", quantize=preset)
+    assert 0 < checkpoint.diff("model", "small", summary=True).summary.relative_error < 0.2

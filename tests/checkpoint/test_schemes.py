@@ -278,3 +278,41 @@ def test_bitsandbytes_reads_its_own_files_alike(kind, is_nested):
     xl.save("in.safetensors", {NAME: codes, **parts})
     expected = library.dequantize_4bit(codes, state).numpy()
     np.testing.assert_allclose(values_of("in.safetensors")[NAME], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq"])
+def test_without_a_config_shapes_tell_the_cuts_but_not_the_values(rng, name):
+    write("lone.safetensors", saved(SAMPLES[name](rng)))
+    for source, folder in ("model", "declared"), ("lone.safetensors", "bare"):
+        checkpoint.split(source, folder, ways=2, rules={f"*.{p}": 1 for p in ("q*", "scales")})
+    for ours, expected in zip(read_ranks("bare"), read_ranks("declared"), strict=True):
+        for key, x in expected.items():
+            assert_same(ours[key], x)
+    with pytest.raises(xl.Error, match="cannot be read without"):
+        values_of("lone.safetensors")
+
+
+def test_a_glob_for_the_codes_takes_the_weight_and_parting_it_is_announced(rng):
+    sample = published.gptq(rng)
+    saved(sample)
+    checkpoint.convert("model", OUT, only="*.qweight")
+    assert_holds(OUT, sample.tensors(MODULE))
+    with pytest.warns(RuntimeWarning, match="away from the rest"):
+        checkpoint.convert("model", OUT, rename={"*.scales": "*.s"})
+
+
+@pytest.mark.parametrize("section", [None, {}])
+def test_integers_beside_plain_weights_are_not_codes(section):
+    integers, x = np.ones((4, 4), np.int32), np.ones((4, 4), np.float32)
+    plain = {"a.weight": x, "a.scale": x[0], "logit_scale": x[0, 0]}
+    others = dict.fromkeys(["a.weight_order", "a.table", "weight_idx"], integers)
+    write_model("model", plain | others, quantization_config=section)
+    checkpoint.convert("model", OUT, element_type="f16")
+    assert_holds(OUT, {key: x.astype(np.float16) for key, x in plain.items()} | others)
+
+
+def test_a_stale_side_file_of_another_scheme_is_not_read(rng):
+    saved(SAMPLES["packed"](rng))
+    expected = values_of("model")[NAME].copy()
+    Path("model/quant_config.json").write_text("[1]")
+    assert_same(values_of("model")[NAME], expected)

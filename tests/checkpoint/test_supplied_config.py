@@ -41,3 +41,13 @@ def test_names_that_do_not_fit_get_a_warning():
 def test_the_folder_must_have_a_config():
     with pytest.raises(xl.Error, match=r"a folder that has a config.json"):
         checkpoint.convert("step.safetensors", "out", config=".")
+
+
+@pytest.mark.filterwarnings("ignore:the config ties")
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_it_does_not_tie_a_head_that_has_values_of_its_own(is_tied):
+    write_model("tied", {NAME: X}, model_type="llama", tie_word_embeddings=True)
+    head = X if is_tied else 2 * X
+    write("own.safetensors", {NAME: X, "model.embed_tokens.weight": X, "lm_head.weight": head})
+    checkpoint.convert("own.safetensors", "out/", config="tied")
+    assert read_config("out")["tie_word_embeddings"] is is_tied

@@ -24,7 +24,7 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
     """Trainers put settings in the names of folders, so one that exists has no strength."""
     pairs = []
     for text in texts:
-        match = re.fullmatch(r"([^?]+)=([-+]?[0-9]*\.?[0-9]+)", text)
+        match = re.fullmatch(r"([^?]+)=([-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?)", text)
         is_paired = match and not os.path.exists(text)
         pairs.append((match[1], float(match[2])) if match and is_paired else (text, 1.0))
     return pairs

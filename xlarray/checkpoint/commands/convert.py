@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 from xlarray.checkpoint.checkpoint import Step
 from xlarray.checkpoint.formats import open_components, open_origin, with_config
 from xlarray.checkpoint.formats.adapters import open_adapter
-from xlarray.checkpoint.models.roles import Model
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
@@ -21,6 +20,7 @@ from xlarray.checkpoint.schemes.presets import Options, Preset
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import transposition
 from xlarray.checkpoint.steps.adapting import merge_adapter
+from xlarray.checkpoint.steps.configuring import fit_config
 from xlarray.checkpoint.steps.conversion import Conversion
 from xlarray.checkpoint.steps.experts import FORMS, to_form
 from xlarray.checkpoint.steps.globs import Globs, matching
@@ -65,8 +65,7 @@ def convert(
     Floating tensors are cast to `element_type`, and matrices that match a glob of `transpose` are
     transposed. `quantize` names a scheme for the linear weights, such as "fp8_dynamic" or
     "w4a16", and `dequantize` undoes the source's first. Tensors in `keep` are not quantised or,
-    without a scheme, not cast. Globs match the source's names.
-    `progress(done, total)` is told of
+    without a scheme, not cast. Globs match the source's names. `progress(done, total)` is told of
     the bytes written, from any thread but one at a time.
 
     `lora` is the folder of a PEFT adapter to merge, several, or a mapping of them to strengths.
@@ -124,11 +123,16 @@ def convert(
         if not (output.is_gguf and origin.properties is not None):
             own = [conversion.restore(member) for member in own]
         if config is not None:
-            Model(own[0]).warn_of_misfits()
+            own[0] = fit_config(own[0])
         for adapter in adapters:
             own = [merge_adapter(own[0], adapter, conversion.dequantizes)]
         if experts and not output.is_gguf:  # a GGUF has one form
-            own = [to_form(own[0], experts, for_quantizing=bool(quantize))]
+            regrouped = to_form(own[0], experts, for_quantizing=bool(quantize))
+            if lost := (own[0].tensors.keys() - regrouped.tensors.keys()) & transposed.keys():
+                raise InvalidValueError(
+                    f"--experts regroups {brief(min(lost))}, so it cannot be transposed as well"
+                )
+            own = [regrouped]
         own = [transposition.transpose(member, transposed) for member in own]
     if output.is_gguf:
         from xlarray.checkpoint.commands.to_gguf import GgufOptions, write_gguf

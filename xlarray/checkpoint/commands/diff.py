@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable
+from dataclasses import replace
 
-from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats import members_of, open_origin
 from xlarray.checkpoint.jobs import run_jobs
 from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
@@ -15,6 +16,7 @@ from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
 from xlarray.checkpoint.steps.dequantization import leftovers, readable_weights
+from xlarray.checkpoint.steps.experts import separated_like
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
@@ -51,7 +53,10 @@ def diff(
     origins = open_origin(first), open_origin(second)
     both_have_components = all(origin.components for origin in origins)
     sides = [members_of(origin, both_have_components) for origin in origins]
-    ours, theirs = (_tensors(members, dequantize) for members in sides)
+    own, other = ([_opened(member, dequantize) for member in members] for members in sides)
+    if summary:
+        own[0], other[0] = separated_like(own[0], other[0]), separated_like(other[0], own[0])
+    ours, theirs = _by_name(own), _by_name(other)
     own_name, their_name = (members[0].value_name for members in sides)
     if own_name is not None and their_name is not None:
         theirs = {own_name + name.removeprefix(their_name): t for name, t in theirs.items()}
@@ -92,17 +97,18 @@ def diff(
     )
 
 
-def _tensors(members: Iterable[Origin], dequantize: bool) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for origin in members:
-        if dequantize and (checkpoint := recognise(origin)).quantized_keys:
-            with naming(origin.location):
-                readable_weights(checkpoint)
-            dropped = set(leftovers(checkpoint))
-            tensors |= {key: one for key, one in checkpoint.tensors.items() if key not in dropped}
-        else:
-            tensors |= origin.tensors
-    return tensors
+def _opened(origin: Origin, dequantize: bool) -> Checkpoint:
+    if not (dequantize and (checkpoint := recognise(origin)).quantized_keys):
+        return Checkpoint.of(origin)
+    with naming(origin.location):
+        readable_weights(checkpoint)
+    dropped = set(leftovers(checkpoint))
+    tensors = {key: one for key, one in checkpoint.tensors.items() if key not in dropped}
+    return replace(checkpoint, tensors=tensors)
+
+
+def _by_name(members: Iterable[Checkpoint]) -> dict[str, Tensor]:
+    return {one.name_of(key): tensor for one in members for key, tensor in one.tensors.items()}
 
 
 def _chosen(origins: Iterable[Origin], names: list[str], only: Globs, exclude: Globs) -> list[str]:

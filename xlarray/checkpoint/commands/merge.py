@@ -9,6 +9,7 @@ from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.recognition import recognise
+from xlarray.checkpoint.steps.configuring import fit_config
 from xlarray.checkpoint.steps.cutting import assign, cuttable, for_weights, recorded_rules
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.joining import Choice, Ranks, join_by_rules
@@ -54,6 +55,8 @@ def merge(
     checkpoint = recognise(origin)
     with naming(location):
         checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
+        if config is not None:
+            checkpoint = fit_config(checkpoint)
     joined = {o.key: o.tensor for o in checkpoint.all_outputs() if isinstance(o.tensor, Joined)}
     actions = {key: words for key, tensor in joined.items() if (words := _describe(tensor))}
 

@@ -9,7 +9,6 @@ from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Reco
 from xlarray.checkpoint.measures.hashes import fingerprint
 from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.parallelism import summarised
-from xlarray.checkpoint.models.roles import Model
 from xlarray.checkpoint.models.rules import Rules, as_rules
 from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.folder import Folder
@@ -19,6 +18,7 @@ from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.declarations import declare
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import cutting
+from xlarray.checkpoint.steps.configuring import fit_config
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike, as_path
@@ -58,7 +58,7 @@ def split(
         checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
         fresh = cutting.for_weights(checkpoint, assigned)
         if config is not None:
-            Model(checkpoint).warn_of_misfits()
+            checkpoint = fit_config(checkpoint)
         if auto:
             others = cutting.automatic_rules(checkpoint, ways, fresh)
         else:

@@ -146,7 +146,9 @@ class _ByPattern:
 
     def __init__(self, config: Mapping[str, Any], setting: str, usual: Any) -> None:
         given = config.get(setting) or {}
-        values = [*given.values(), usual] if isinstance(given, dict) else [given]
+        if not isinstance(given, dict):
+            raise InvalidValueError(f"{setting} must be a JSON object; got {brief(given)}")
+        values = [*given.values(), usual]
         if not all(type(value) in (int, float) and abs(value) < 1e30 for value in values):
             raise InvalidValueError(f"ranks and alphas must be numbers; got {brief(values)}")
         self._values: list[float] = values

@@ -10,7 +10,7 @@ _TOWER = re.compile(r"vision|visual|audio|image|speech|projector|(^|\.)(vit|vpm|
 _GATE = re.compile(r"router|(^|\.)(gate|shared_expert_gate|eh_proj|mtp\.fc)(\.|$)", re.IGNORECASE)
 _NOT_LINEAR = re.compile(
     r"""
-    embed | norm                                              # anywhere
+    embe?d | norm                                             # anywhere
     | (^|\.) (wte | wpe | shared | (\w+_)?embs? | relative_attention_bias | ln(_\w+)?) $
     | (^|\.) ((\w+_)?head | output_layer | output_projection | classifier | score | cls) (\.|$)
     | ^ (\w+\.)? (output | proj_out) $                        # heads, outside any layer

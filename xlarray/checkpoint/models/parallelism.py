@@ -59,9 +59,10 @@ class Parallelism:
         self._checkpoint, self._ways, self._sizes = checkpoint, ways, sizes
         self._model = model = Model(checkpoint)
         if model.doubt:
+            takes_config = not model.config and checkpoint.origin.properties is None
             raise InvalidValueError(
                 f"{model.doubt}, so --auto cannot tell how to cut it; give rules with --axis"
-                f"{'' if model.config else ', or the config with --config'}"
+                f"{', or the config with --config' if takes_config else ''}"
             )
         self._heads = [None, *attentions(model.config)][-1]
 

@@ -6,13 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models import conventions
 from xlarray.checkpoint.models.config import towers
 from xlarray.checkpoint.models.roles import Model, Role
-from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.tensors.base import Tensor, first_elements
+from xlarray.shape.element_types import PrimitiveType
 
 _TIE = "tie_word_embeddings"
+_SAMPLED_ELEMENTS = 1 << 16
 _HAS_HEAD = re.compile(r"LM|Generation")
 
 
@@ -54,3 +58,14 @@ def untied(config: Mapping[str, Any]) -> Mapping[str, Any]:
         return config
     nested = {k: v | {_TIE: False} for k, v in config.items() if isinstance(v, dict) and _TIE in v}
     return {**config, **nested, _TIE: False}
+
+
+def look_alike(embedding: Tensor, head: Tensor) -> bool:
+    """Whether they start with the same values, but for rounding."""
+    if embedding.dimensions != head.dimensions:
+        return False
+    first, second = (
+        np.frombuffer(first_elements(tensor, _SAMPLED_ELEMENTS, PrimitiveType.F32), np.float32)
+        for tensor in (embedding, head)
+    )
+    return np.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)

@@ -35,7 +35,7 @@ SCHEMES = {
     "mxfp4": Scheme((GptOss,)),
 }
 # Where nothing is declared, names tell enough to keep a weight's parts together.
-UNDECLARED = Scheme((Bitsandbytes, Gptq, PackedFp4, PackedIntegers, GptOss, ModelOptFp4, Fp8))
+UNDECLARED = Scheme((Bitsandbytes, Awq, Gptq, PackedFp4, PackedIntegers, GptOss, ModelOptFp4, Fp8))
 
 # By the name that `--quantize` takes.
 PRESETS: dict[str, Preset] = {

@@ -1,7 +1,10 @@
 """AWQ. Its tensors have inputs first. Codes and zero points are packed along the outputs."""
 
-from xlarray.checkpoint.schemes.packed import WORD, Grouping, integer_codes
-from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure, Weight
+from collections.abc import Mapping
+
+from xlarray.checkpoint.schemes.packed import WORD, Grouping, InputsFirst, integer_codes
+from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure
+from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
 from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import InvalidValueError
@@ -12,8 +15,11 @@ _CODES = integer_codes(4)._replace(nibbles=EVENS_FIRST)
 _PACKING = len(EVENS_FIRST)
 
 
-class Awq(Weight):
-    REQUIRED = "qweight", "scales", "qzeros"
+class Awq(InputsFirst):
+    @classmethod
+    def is_one(cls, parts: Mapping[str, Tensor]) -> bool:
+        """GPTQ has the same names, but as many columns of codes as of scales."""
+        return parts["qweight"].dimensions[1:] != parts["scales"].dimensions[1:]
 
     def interpret(self) -> Structure:
         section = self.section or {}

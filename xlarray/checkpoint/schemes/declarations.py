@@ -59,7 +59,9 @@ def read_declarations(origin: Origin, has_codes: bool) -> tuple[Section | None, 
         section = _section_in(place.nearest_config) if section is None else section
     if section is not None and not isinstance(section, dict):
         raise InvalidValueError(f"{SECTION} must be a JSON object; got {brief(section)}")
-    notes = {name: read_optional(origin.own_folder / name) for name in _SIDE_FILES if has_codes}
+    method = (section or {}).get("quant_method")
+    names = [name for name, own in _SIDE_FILES.items() if has_codes and method in (None, own)]
+    notes = {name: read_optional(origin.own_folder / name) for name in names}
     if has_codes and _LAYERS in origin.metadata:
         notes[_LAYERS] = json_object(origin.metadata[_LAYERS], _LAYERS)
     return section, {name: note for name, note in notes.items() if note}

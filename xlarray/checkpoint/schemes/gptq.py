@@ -1,7 +1,7 @@
 """GPTQ. Its tensors have inputs first. Codes are packed along those, and zero points across."""
 
-from xlarray.checkpoint.schemes.packed import WORD, WORD_BITS, Grouping, integer_codes
-from xlarray.checkpoint.schemes.weights import SECTION, Axes, Axis, Structure, Weight
+from xlarray.checkpoint.schemes.packed import WORD, WORD_BITS, Grouping, InputsFirst, integer_codes
+from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure
 from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
 from xlarray.checkpoint.tensors.derived import Transposed, shifted
 from xlarray.errors import InvalidValueError
@@ -11,16 +11,11 @@ from xlarray.shape.arguments import brief
 _FORMATS = {"gptq": True, "gptq_v2": False}
 
 
-class Gptq(Weight):
-    REQUIRED = "qweight", "scales", "qzeros"
+class Gptq(InputsFirst):
     OPTIONAL = ("g_idx",)
 
     def interpret(self) -> Structure:
-        if (section := self.section) is None:
-            raise InvalidValueError(
-                f"it is GPTQ or AWQ, which cannot be read without their {SECTION}; "
-                f"give the whole folder"
-            )
+        section = self.section or {}
         form = section.get("checkpoint_format") or section.get("format") or "gptq"
         if str(form) not in _FORMATS:
             raise InvalidValueError(

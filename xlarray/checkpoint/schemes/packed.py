@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xlarray.checkpoint.schemes.weights import SECTION, Weight
 from xlarray.checkpoint.tensors.base import Tensor, read_numbers
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Format, Kind
@@ -23,6 +24,20 @@ def integer_codes(bits: object, *, is_offset: bool = False) -> Codes:
         raise InvalidValueError(f"its codes have {brief(bits)} bits, and only 4 or 8 are read")
     form = Format(Kind.SIGNED if is_offset else Kind.UNSIGNED, 4 if bits == 4 else 8)
     return Codes(form, LOW_FIRST if bits == 4 else (), is_offset)
+
+
+class InputsFirst(Weight):
+    """GPTQ and AWQ. Their shapes tell how to cut them, but only a config what the bits mean."""
+
+    REQUIRED = "qweight", "scales", "qzeros"
+
+    def check_readable(self, key: str) -> None:
+        if self.section is None:
+            raise InvalidValueError(
+                f"it is GPTQ or AWQ, which cannot be read without their {SECTION}; "
+                f"give the whole folder"
+            )
+        super().check_readable(key)
 
 
 class Grouping(NamedTuple):

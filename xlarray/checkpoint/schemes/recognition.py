@@ -18,7 +18,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
 # Integer matrices that plain models have: masks and tables of positions.
-_BUFFERS = re.compile(r"(bias|mask|_ids|_index|_indices)$")
+_BUFFERS = re.compile(r"(bias|mask|_ids|_idx|_index|_indices)$")
 _SCALE_LIKE = re.compile(r"scale|absmax|SCB")
 
 
@@ -99,7 +99,8 @@ def _unknown(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str
     found: dict[str, Quantized] = {}
     for key, parts in modules.items():
         codes = next((p for p, one in parts.items() if _are_codes(p, one, section)), None)
-        is_scaled = section is not None or any(map(_SCALE_LIKE.search, parts))
+        is_plain = WEIGHT in parts and _is_wide_float(parts[WEIGHT])
+        is_scaled = bool(section) or (any(map(_SCALE_LIKE.search, parts)) and not is_plain)
         is_named_so = all(part_name(key, part) in tensors for part in parts)
         if codes and is_scaled and is_named_so:
             reason = _reason(part_name(key, codes), parts[codes], section)
@@ -110,8 +111,12 @@ def _unknown(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str
 def _are_codes(part: str, tensor: Tensor, section: Section | None) -> bool:
     kind = tensor.element_type
     if kind.is_integer and kind.bits < 64 and len(tensor.dimensions) > 1:
-        return not _BUFFERS.search(part) if section is not None else WEIGHT in part.lower()
-    return section is not None and is_fp8_matrix(tensor)
+        return not _BUFFERS.search(part) and (bool(section) or WEIGHT in part.lower())
+    return bool(section) and is_fp8_matrix(tensor)
+
+
+def _is_wide_float(tensor: Tensor) -> bool:
+    return tensor.element_type.is_floating and tensor.element_type.bits > 8
 
 
 def _reason(name: str, codes: Tensor, section: Section | None) -> str:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats.adapters import Adapter, Update
 from xlarray.checkpoint.jobs import Survey
-from xlarray.checkpoint.models.parameters import Parameters, untied
+from xlarray.checkpoint.models.parameters import Parameters, look_alike, untied
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.tensors.base import InMemory, Tensor, plain_shape, read_numbers
@@ -72,7 +72,8 @@ class _Merging:
         keys = self._tied if is_under_both and key in self._tied else [key]
         if any(own in self._checkpoint.adapted for own in keys):
             raise InvalidValueError(
-                f"its {brief(name)} would undo what an earlier adapter did to that; give this first"
+                f"its {brief(name)} would undo what an earlier adapter did to that; an adapter "
+                f"that replaces a tensor must be the first to change it"
             )
         self._tensors |= dict.fromkeys(keys, self._parameters.with_stored_rows(key, tensor))
         self._actions[key] = "replace by the adapter's"
@@ -146,15 +147,16 @@ class _Merging:
     def _stays_tied(self) -> bool:
         embedding, head = (self._tensors[key] for key in self._tied)
         touched = [key in self._actions for key in self._tied]
-        has_dora = any(update.magnitude for update in self._adapter.updates.values())
-        are_same = self._adapter.keeps_tying and all(touched) and not has_dora
-        return embedding is head or are_same or not any(touched)
+        if embedding is head or not any(touched):
+            return True
+        return self._adapter.keeps_tying and all(touched) and look_alike(embedding, head)
 
     def _untied(self, embedding: str, head: str) -> Checkpoint:
         checkpoint = self._checkpoint
+        advice = "" if checkpoint.config else "; any config for it needs tie_word_embeddings=false"
         warn(
             f"the adapter gives {brief(embedding)} and the head that was tied to it values of "
-            f"their own, so the result has both, and its config must say tie_word_embeddings=false"
+            f"their own, so the result has both{advice}"
         )
         sources = {head: checkpoint.sources_of(embedding)} if head not in checkpoint.tensors else {}
         return replace(

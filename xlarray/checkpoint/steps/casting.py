@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import with_model_type
+from xlarray.checkpoint.schemes.weights import Opaque
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
@@ -22,9 +23,10 @@ def cast(
         if key in spared:
             continue
         if isinstance(tensor, Quantized):
+            advice = "--keep spares it" if isinstance(tensor, Opaque) else "add --dequantize"
             raise InvalidValueError(
                 f"tensor {brief(key)} is quantised ({tensor.describe(key)}), and a plain cast "
-                f"would ignore its scale; add --dequantize"
+                f"would ignore its scale; {advice}"
             )
         is_changed = key in checkpoint.types or tensor.element_type is not wanted or saturate
         if tensor.element_type.is_floating and is_changed:

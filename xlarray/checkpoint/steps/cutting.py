@@ -41,7 +41,18 @@ def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -
         lambda key, axis: least_granule(tensors[key], axis),
     )
     blocks = Parallelism(checkpoint, ways, sizes).blocks(ruled)
-    return {key: rule for block in blocks for key, rule in block.items()}
+    rules = {key: rule for block in blocks for key, rule in block.items() if key not in ruled}
+    for key, rule in rules.items():
+        try:
+            size = tensors[key].dimensions[rule.axis]
+            ranges_of(rule, size, ways, [None] * (len(rule.segments) or 1))
+        except InvalidValueError as error:  # whose advice is for a rule of the user's
+            has_groups = least_granule(tensors[key], rule.axis) > 1
+            raise InvalidValueError(
+                f"tensor {brief(key)}: {str(error).partition('; ')[0]}; give other --ways"
+                f"{', or split before quantising' if has_groups else ''}"
+            ) from None
+    return rules
 
 
 def cuttable(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -60,6 +60,16 @@ def to_form(checkpoint: Checkpoint, form: str, for_quantizing: bool) -> Checkpoi
     )
 
 
+def separated_like(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """Quantising may have separated the experts of the other."""
+    if not any(map(SEPARATE.fullmatch, other.tensors)):
+        return checkpoint
+    model = Model(checkpoint)
+    stacked = [k for k, role in model.roles.items() if role is Role.EXPERTS]
+    keys = [key for key in stacked if key not in other.tensors]
+    return separate(checkpoint, model, keys) if keys and model.family.experts.parts else checkpoint
+
+
 def _modules(model: Model) -> dict[str, Sequence[str]]:
     """For each stacked tensor, the modules of an expert that it joins."""
     *first, down = model.family.experts.parts

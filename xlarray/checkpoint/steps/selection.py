@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.checkpoint import Checkpoint, Output
 from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.schemes.declarations import NO_NOTES, with_new_names
-from xlarray.checkpoint.schemes.weights import Weight
+from xlarray.checkpoint.schemes.weights import Opaque, Weight
 from xlarray.checkpoint.steps.globs import Globs, matching, renamed
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.quantized import Quantized
@@ -46,7 +46,7 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
         planes = tensor.planes(key)
         if key in selection.unwanted or all(plane in selection.unwanted for plane in planes):
             continue
-        if key in selection.kept or selection.kept.issuperset(planes):
+        if key in selection.kept or next(iter(planes)) in selection.kept:  # or its codes are
             tensors[key] = _without_unwanted(key, tensor, selection.unwanted)
             if tensors[key] is not tensor:
                 sources[key] = tuple(tensors[key].planes(key))
@@ -99,11 +99,20 @@ def _without_unwanted(key: str, tensor: Tensor, unwanted: Mapping[str, str]) -> 
 
 
 def _warn_if_parted(checkpoint: Checkpoint) -> None:
-    for key in checkpoint.sources.keys() & checkpoint.tensors.keys() if checkpoint.names else ():
-        module = checkpoint.name_of(key).rpartition(".")[0]
-        for output in checkpoint.outputs(key):
-            if module and not output.name.startswith(f"{module}."):
-                return warn(
-                    f"{brief(output.key)} is renamed {brief(output.name)}, away from the rest of "
-                    f"its weight; a glob for {brief(key)} renames all of it"
-                )
+    for key, weight in checkpoint.tensors.items():
+        if not (checkpoint.names and isinstance(weight, Weight)):
+            continue
+        outputs, usual = checkpoint.outputs(key), weight.planes(checkpoint.name_of(key))
+        moved = [output for output in outputs if output.name not in usual]
+        if moved and not _is_found_whole(weight, outputs):
+            return warn(
+                f"{brief(moved[0].key)} is renamed {brief(moved[0].name)}, away from the rest of "
+                f"its weight; a glob for {brief(key)} renames all of it"
+            )
+
+
+def _is_found_whole(weight: Weight, outputs: Collection[Output]) -> bool:
+    if isinstance(weight, Opaque):
+        return False
+    found = weight.find({output.name: output.tensor for output in outputs}, weight.section)
+    return any(len(one.parts) == len(outputs) for one in found.values())

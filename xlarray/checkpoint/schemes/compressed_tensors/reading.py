@@ -102,7 +102,7 @@ class PackedIntegers(_Untransformed):
             raise InvalidValueError(f"its config is asymmetric, but {ZERO_POINTS} is missing")
 
         height: tuple[int | None, ...] = ones
-        if scales.shape.element_count == 1:
+        if scales.shape.element_count == 1 and list(scales.dimensions[:-1]) != rows:
             scales, height = reshaped(scales, (*ones, 1)), (None,) * len(rows)
         else:
             self.require(list(scales.dimensions[:-1]) == rows, "a scale for each group of a row")
