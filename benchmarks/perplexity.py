@@ -28,7 +28,7 @@ def log_probabilities(folder, passages):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         model(passages[:1, :1])  # compressed-tensors decodes on first use, some schemes to bf16
-        model.float()
+        torch.nn.Module.float(model)  # its own method refuses a quantised model
         return [model(one[None]).logits[0, :-1].log_softmax(-1) for one in passages]
 
 
