@@ -1,7 +1,7 @@
 """What each scheme costs a real model: `python -m benchmarks.perplexity FOLDER`.
 
-transformers loads each result and runs it in f32, with the activations quantised where the scheme
-says so. The text is the start of Python's language reference, which comes with the interpreter.
+transformers decodes each result to bf16 and runs it in f32, with the activations quantised where
+the scheme says so. The text is the start of the language reference that comes with Python.
 """
 
 import sys
@@ -25,9 +25,9 @@ def log_probabilities(folder, passages):
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     with torch.no_grad():
-        model(passages[:1, :1])  # compressed-tensors decodes on first use, some schemes to bf16
+        model(passages[:1, :1])  # compressed-tensors decodes on first use
         torch.nn.Module.float(model)  # its own method refuses a quantised model
         return [model(one[None]).logits[0, :-1].log_softmax(-1) for one in passages]
 

@@ -7,6 +7,7 @@ import pytest
 
 import xlarray as xl
 from xlarray.engine import executor, threads
+from xlarray.engine.caches import SizedCache
 
 pytest.register_assert_rewrite("support")
 
@@ -23,7 +24,7 @@ def forget_plans():
     for name, module in list(sys.modules.items()):
         if name.startswith(("xlarray.engine.", "xlarray.literal.", "xlarray.runtime.")):
             for value in list(vars(module).values()):
-                if isinstance(value, type(executor.executable)):
+                if isinstance(value, type(executor.executable) | SizedCache):
                     value.cache_clear()
 
 

@@ -9,13 +9,13 @@ _MODULES = {
     "Client": "runtime.client",
     "ConcreteSharding": "runtime.concrete",
     "CopySemantics": "runtime.array",
-    "Device": "runtime.devices",
+    "Device": "runtime.client",
     "Error": "errors",
     "GspmdSharding": "runtime.shardings",
     "HloSharding": "shape.hlo_sharding",
     "Layout": "shape.layout",
     "Literal": "literal.literal",
-    "Memory": "runtime.devices",
+    "Memory": "runtime.client",
     "Mesh": "runtime.mesh",
     "NamedSharding": "runtime.shardings",
     "PrimitiveType": "shape.element_types",
@@ -56,9 +56,9 @@ if TYPE_CHECKING:
     from xlarray.runtime.array import CopySemantics as CopySemantics
     from xlarray.runtime.array import device_put as device_put
     from xlarray.runtime.client import Client as Client
+    from xlarray.runtime.client import Device as Device
+    from xlarray.runtime.client import Memory as Memory
     from xlarray.runtime.concrete import ConcreteSharding as ConcreteSharding
-    from xlarray.runtime.devices import Device as Device
-    from xlarray.runtime.devices import Memory as Memory
     from xlarray.runtime.mesh import Mesh as Mesh
     from xlarray.runtime.plans import ReshardPlan as ReshardPlan
     from xlarray.runtime.plans import plan_reshard as plan_reshard

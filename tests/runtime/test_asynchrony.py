@@ -6,7 +6,7 @@ import pytest
 
 import xlarray as xl
 from xlarray.engine import buffers
-from xlarray.runtime import scheduler
+from xlarray.runtime import backend
 
 from support import run_python
 
@@ -62,7 +62,7 @@ def test_the_callback_of_one_shard_may_wait_for_a_later_shard(client, on, busy):
 
 def test_shards_that_cannot_all_be_allocated_all_fail(client, on, monkeypatch):
     source = xl.device_put(np.arange(8), on("x"))
-    monkeypatch.setattr(scheduler, "allocate", lambda size: buffers.allocate(1 << 60))
+    monkeypatch.setattr(backend, "allocate", lambda size: buffers.allocate(1 << 60))
     failed = source.reshard(on(("y", "x")))
     assert all(isinstance(shard.ready.exception(60), MemoryError) for shard in failed.disassemble())
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece, cover, overlaps
+from xlarray.shape.overlaps import Boxes, Piece, cover, overlaps
 
 
 def random_box(rng, rank):
@@ -20,7 +20,7 @@ def mask(box):
 def test_overlaps_are_the_common_elements_of_each_pair(rng, rank):
     for _ in range(40):
         first, second = ([random_box(rng, rank) for _ in range(rng.integers(9))] for _ in "12")
-        found = list(overlaps(first, second))
+        found = list(overlaps(Boxes.of(first, rank), Boxes.of(second, rank)).listed())
         common = {(i, j): box for i, j, box in found}
         assert len(common) == len(found)
         for i, j in np.ndindex(len(first), len(second)):

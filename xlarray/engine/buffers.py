@@ -1,7 +1,7 @@
 """Buffers: aligned memory, and a bounded pool of it.
 
 The first write to fresh memory faults on every page, which costs about as much as the copy. So a
-large buffer goes back to the pool when the last view of it dies, and serves the next result.
+large buffer serves the next result once the last view of it has died.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ import contextlib
 import functools
 import mmap
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from ctypes import addressof, c_char
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -60,51 +61,55 @@ class Buffer:
 
 
 class _PooledBuffer(Buffer):
-    __slots__ = ("_pool",)
-    owner: Buffer
+    __slots__ = ("__weakref__",)
 
-    def __init__(self, pool: _Pool, block: Buffer, size: int) -> None:
-        self._pool = pool
-        super().__init__(block, block.address, size)
 
-    def __del__(self) -> None:
-        self._pool.give(self.owner)
+class _Loan(NamedTuple):
+    block: Buffer
+    borrower: weakref.ref[_PooledBuffer]  # the block is idle once this is gone
 
 
 class _Pool:
-    """Idle blocks, oldest first.
+    """The blocks that were lent last, oldest first.
 
-    Finalizers give blocks back at any moment, even from within these methods, and a fork may
-    happen at any moment too. So there is no lock: each change is one atomic operation on the list.
+    No code runs when a borrower dies, since Python would swallow an interrupt there. So the limit
+    is kept on lending. A fork may happen at any moment, so there is no lock either: each change is
+    one atomic operation on the list.
     """
 
     def __init__(self) -> None:
         self.limit = _DEFAULT_LIMIT
-        self._idle: list[Buffer] = []
+        self._loans: list[_Loan] = []
 
     @property
     def idle_bytes(self) -> int:
-        return sum([block.size for block in self._idle.copy()])
+        return sum([block.size for block, borrower in self._loans.copy() if borrower() is None])
 
-    def take(self, size: int) -> Buffer | None:
+    def lend(self, size: int) -> Buffer:
+        idle = self._take(size)
+        block = idle or allocate_zeros(size)
+        buffer = _PooledBuffer(block, block.address, size)
+        if block.size <= self.limit:
+            self._loans.append(_Loan(block, weakref.ref(buffer)))
+            if idle is None:
+                self.trim(self.limit)
+        return buffer
+
+    def trim(self, limit: int) -> None:
+        loans = self._loans
+        while len(loans) > _POOLED_BLOCKS or sum([block.size for block, _ in loans.copy()]) > limit:
+            del loans[:1]
+
+    def _take(self, size: int) -> Buffer | None:
         """The newest block that wastes no more than a quarter: it is the likeliest to be cached."""
-        for block in self._idle[::-1]:
-            if size <= block.size <= size + size // 4:
+        for loan in self._loans[::-1]:
+            if loan.borrower() is None and size <= loan.block.size <= size + size // 4:
                 try:
-                    self._idle.remove(block)
+                    self._loans.remove(loan)
                 except ValueError:  # another thread was faster
                     continue
-                return block
+                return loan.block
         return None
-
-    def give(self, block: Buffer) -> None:
-        if block.size <= self.limit:
-            self._idle.append(block)
-            self.trim(self.limit)
-
-    def trim(self, limit: int, most_blocks: int = _POOLED_BLOCKS) -> None:
-        while len(self._idle) > most_blocks or self.idle_bytes > limit:
-            del self._idle[:1]
 
 
 _pool = _Pool()
@@ -131,7 +136,7 @@ def allocate(size: int) -> Buffer:
     """Aligned memory with undefined contents."""
     if size < _POOLED_BYTES:
         return _small_allocator(size)()
-    return _PooledBuffer(_pool, _pool.take(size) or allocate_zeros(size), size)
+    return _pool.lend(size)
 
 
 def allocate_zeros(size: int) -> Buffer:

@@ -25,7 +25,7 @@ from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, Program
 from xlarray.kernels.records import Table
 
-Offset = TypeVar("Offset", int, NDArray[np.int64])
+Offset = TypeVar("Offset", int, NDArray[np.int64], int | NDArray[np.int64])
 
 PROCESSOR = Processor(VECTOR_BYTES)
 
@@ -69,7 +69,7 @@ class Executable:
         """An offset in elements as the kernels take it, and whether that is in bits."""
         return offset * self._source_step, self._source_scale > 1
 
-    def target_at(self, offset: int) -> tuple[int, bool]:
+    def target_at(self, offset: Offset) -> tuple[Offset, bool]:
         return offset * self._target_step, self._target_scale > 1
 
     def run(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int) -> None:

@@ -10,10 +10,14 @@ interpreter exit safe.
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import functools
 import os
 import queue
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -105,8 +109,9 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
 @contextlib.contextmanager
 def helped_by(pool: Pool) -> Iterator[None]:
     """This thread takes its helpers from the given pool, so that closing it leaves none behind."""
-    before, _state.lender = _state.lender, pool
+    before = _state.lender
     try:
+        _state.lender = pool
         yield
     finally:
         _state.lender = before
@@ -116,7 +121,7 @@ def helped_by(pool: Pool) -> Iterator[None]:
 def blocking() -> Iterator[None]:
     """Around a wait. A pool's thread gets a stand-in, since what it waits for may be queued."""
     pool = _state.home
-    is_replaced = pool is not None and pool.start_thread()
+    is_replaced = pool is not None and pool.start_stand_in()
     try:
         yield
     finally:
@@ -162,14 +167,19 @@ class _Job:
 
 
 class Pool:
-    """Threads that start when they are first needed and take tasks in order. No task may raise."""
+    """Threads that start when they are first needed and take tasks in order. No task may raise.
 
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    With an owner, they end when that is collected.
+    """
+
+    def __init__(self, owner: object = None) -> None:
+        # Besides tasks it carries None, which ends one thread, and the notice, which ends all.
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._notice = weakref.ref(owner or self, self._tasks.put)
         self._threads: list[threading.Thread] = []
-        self._lock = threading.RLock()
-        self._size = 0
+        self._lock = threading.Lock()
         self._is_closed = False
+        self.size = 0
         self.per_thread = threading.local()  # what each caller keeps for work with this pool
 
     @property
@@ -178,44 +188,65 @@ class Pool:
 
     def grow(self, size: int) -> int:
         """Have this many threads if possible, and return how many there are."""
-        if self._size < size:
-            with self._lock:
-                while self._size < size and self.start_thread():
-                    self._size += 1
-        return self._size
+        if self.size < size and not (self._is_closed or sys.is_finalizing()):
+            _uninterrupted(functools.partial(self._grow, size))
+        return 0 if self._is_closed else self.size
 
-    def start_thread(self) -> bool:
+    def start_stand_in(self) -> bool:
         with self._lock:
-            if self._is_closed:
-                return False
-            thread = threading.Thread(target=self._serve, name="xlarray", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # the interpreter is exiting, or may have no more threads
-                return False
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            return True
+            return self._start_thread()
 
     def put(self, task: Callable[[], None] | None) -> None:
-        """Queue a task. `None` ends the thread that takes it."""
         self._tasks.put(task)
 
-    def dismiss(self) -> None:
-        """The threads end once they have done what is queued."""
+    def close(self) -> None:
+        """Wait for the threads, which end once they have done what is queued."""
         with self._lock:
-            self._is_closed, self._size = True, 0
-            for _ in self._threads:
-                self.put(None)
-
-    def join(self) -> None:
+            self._is_closed = True
+        self._tasks.put(self._notice)
         for thread in self._threads:
             thread.join()
+
+    def _grow(self, size: int) -> None:
+        with self._lock:
+            while self.size < size and self._start_thread():
+                self.size += 1
+
+    def _start_thread(self) -> bool:
+        if self._is_closed:
+            return False
+        thread = threading.Thread(target=self._serve, name="xlarray", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting, or may have no more threads
+            return False
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return True
 
     def _serve(self) -> None:
         _state.home = self
         while task := self._tasks.get():
+            if task is self._notice:
+                return self._tasks.put(task)  # for the next thread
             task()
             del task  # or it would keep its buffers until the next one comes
+
+
+def _uninterrupted(work: Callable[[], None]) -> None:
+    """Do it on a bare thread, where no Ctrl-C can come. `Thread.start` would not survive one."""
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            finished.put(None)
+
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # then the work could start no thread either
+        return
+    finished.get()
 
 
 def _replace_pool() -> None:

@@ -7,7 +7,7 @@ import enum
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,21 +16,20 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.stored import check_array
 from xlarray.runtime import host, jax_arrays, making
-from xlarray.runtime.devices import Device
+from xlarray.runtime.client import Client, Device
+from xlarray.runtime.drawing import Drawing
 from xlarray.runtime.futures import when_all
 from xlarray.runtime.hashing import hash_spread
 from xlarray.runtime.plans import array_shape
+from xlarray.runtime.scheduler import Work
 from xlarray.runtime.shardings import Integers, Sharding, as_sharding, known_boxes
-from xlarray.runtime.spread import Spread, scheduler_of
+from xlarray.runtime.shards import Claim
+from xlarray.runtime.spread import Order, Owned, Spread, scheduler_of
 from xlarray.shape.arguments import brief, check_callable, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import TypeLike, primitive_type
 from xlarray.shape.layout import Layout, LayoutLike
 from xlarray.shape.shape import Shape, ShapeLike, as_shape, layout_of
-
-if TYPE_CHECKING:
-    from xlarray.runtime.client import Client
-    from xlarray.runtime.drawing import Drawing
 
 
 class CopySemantics(enum.Enum):
@@ -47,9 +46,10 @@ class CopySemantics(enum.Enum):
 class Array:
     """An immutable array, or a token, spread over devices. Its values may still be on the way."""
 
-    __slots__ = ("__weakref__", "_ending", "_spread")
+    __slots__ = ("__weakref__", "_claim", "_ending", "_spread")
     _spread: Spread
-    _ending: str | None
+    _claim: Claim
+    _ending: str  # once the claim has ended
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise InvalidTypeError("make an Array with xl.device_put, or one of Array.from_...")
@@ -58,7 +58,7 @@ class Array:
     def from_callback(
         cls, shape: ShapeLike, sharding: Sharding | Device, fill: Callable[[tuple[slice, ...]], Any]
     ) -> Array:
-        """Each device calls `fill(slices)` for its own box, later and on a thread of its own."""
+        """Each device calls `fill(slices)` for its own box, later and on the client's threads."""
         check_callable(fill, "fill")
         return adopt(making.from_callback(array_shape(shape), as_sharding(sharding), fill))
 
@@ -202,9 +202,10 @@ class Array:
             target = out if byte_strides is None else host.with_strides(spread, out, byte_strides)
             if out is None:
                 target = out = host.new_literal(spread)
-            written = spread.scheduler.start(host.writing_steps(spread, target), spread.ready)
+            work = Work.of(host.writing_steps(spread, target))
+            written = spread.scheduler.start(work, spread.ready)
         self._consume(semantics, "copy_to_host")
-        return when_all([spread.ready, *written], out)
+        return when_all([written], out)
 
     def to_literal(self) -> Literal:
         """A copy of the whole array, in its layout."""
@@ -226,7 +227,7 @@ class Array:
             out = host.new_literal(spread._replace(shape=shape))
             steps = host.writing_steps(spread, out)
             spread.ready.result()
-            spread.scheduler.run(steps)
+            spread.scheduler.run(Work.of(steps))
         return out
 
     def hash(self) -> int:
@@ -237,7 +238,7 @@ class Array:
 
     def to_jax(self, devices: Iterable[Any] | None = None) -> Any:
         """A `jax.Array`, sharded alike. Our device i becomes `devices[i]`, or JAX's own i-th."""
-        return jax_arrays.to_jax(self, devices)
+        return jax_arrays.to_jax(self._spread, self.disassemble(), devices)
 
     def to_dask(self) -> Any:
         """A `dask.array.Array` with a chunk for each box. On workers, the chunks stay there."""
@@ -258,44 +259,38 @@ class Array:
 
     @property
     def is_deleted(self) -> bool:
-        return self._ending is not None
-
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit there are no accounts to keep, and modules may have lost their names already.
-        if hasattr(self, "_ending") and not is_exiting():
-            self._end("dropped")
+        return not self._claim.is_open
 
     def _consume(self, semantics: CopySemantics, name: str) -> None:
         if semantics is CopySemantics.DONATE_INPUT:
             self._end(f"donated to {name}() at {_call_site()}")
 
     def _end(self, ending: str) -> None:
-        ledger = self._spread.scheduler.ledger
-        with ledger.lock:
-            if self._ending is None:
+        with self._claim.ledger.lock:
+            if not self.is_deleted:
                 self._ending = ending
-                ledger.disown(self._spread.shards)
+                self._claim.end()
 
     def _check_alive(self) -> None:
-        if self._ending is not None:
+        if self.is_deleted:
             raise InvalidValueError(f"this {self.shape.without_layout()} array was {self._ending}")
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[Spread]:
         """The shards, which stay whole even if another thread deletes the array meanwhile."""
-        spread, ledger = self._spread, self._spread.scheduler.ledger
-        with ledger.lock:
-            self._check_alive()
-            ledger.own(spread.shards)
+        claim = self._spread.claim()
         try:
-            yield spread
+            yield self._share(claim).spread
         finally:
-            ledger.disown(spread.shards)
+            claim.end()
+
+    def _share(self, claim: Claim) -> Owned:
+        with claim.ledger.lock:
+            self._check_alive()
+            return Owned(self._spread, claim.open())
 
     def __copy__(self) -> Array:
-        with self._held() as spread:
-            spread.scheduler.ledger.own(spread.shards)
-            return adopt(spread)
+        return adopt(self._share(self._spread.claim()))
 
     def __deepcopy__(self, memo: object) -> Array:
         return self.__copy__()
@@ -303,8 +298,9 @@ class Array:
     def __repr__(self) -> str:
         ready = self._spread.ready
         state = "pending" if not ready.done() else "failed" if ready.exception() else "ready"
+        state = self._ending if self.is_deleted else state
         live = f" of live sizes {self.dimensions}" * (self.dimensions != self.shape.dimensions)
-        return f"<Array {self.shape}{live}, {self._ending or state}, {self.sharding}>"
+        return f"<Array {self.shape}{live}, {state}, {self.sharding}>"
 
 
 def device_put(
@@ -339,14 +335,14 @@ def device_put(
             stored.sizes,
         )
     shape = making.changed_shape(whole, element_type, layout)
-    return adopt(
-        making.from_host(sources, boxes, shape, sizes, sharding, bool(saturate), bool(borrow))
-    )
+    order = Order(shape, sizes, sharding, bool(borrow), bool(saturate), waits=not borrow)
+    return adopt(making.from_host(sources, boxes, order))
 
 
-def adopt(spread: Spread) -> Array:
+def adopt(owned: Owned) -> Array:
+    """Only the array keeps the claim, so that dropping it frees its memory."""
     array = object.__new__(Array)
-    array._spread, array._ending = spread, None
+    array._spread, array._claim, array._ending = *owned, ""
     return array
 
 

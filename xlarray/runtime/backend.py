@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.views import View
 from xlarray.literal.stored import Stored, live_view
-from xlarray.runtime.devices import Device
 from xlarray.runtime.shards import Shard
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -44,10 +43,10 @@ class Backend(Protocol):
     shares_memory: bool
     """Whether a buffer of the caller's can serve as a shard's data."""
 
-    def run(self, device: Device | None, task: Task, parts: Sequence[Part], keeps: bool) -> Any:
+    def run(self, device: int | None, task: Task, parts: Sequence[Part], keeps: bool) -> Any:
         """Run a task on a device or, with None, in the caller's process. Never wait for others.
 
-        Gives the result or, if that is still to come, a future of a function that gives it. With
+        Gives the result or, if that is still to come, a promise of a function that gives it. With
         `keeps`, the result stays on the device and we get a handle; dropping that frees it.
         """
 
@@ -59,7 +58,7 @@ class ThreadBackend:
 
     shares_memory = True
 
-    def run(self, device: Device | None, task: Task, parts: Sequence[Part], keeps: bool) -> Any:
+    def run(self, device: int | None, task: Task, parts: Sequence[Part], keeps: bool) -> Any:
         return task([in_place(part) for part in parts], allocate)
 
     def close(self) -> None:

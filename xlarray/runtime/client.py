@@ -1,15 +1,19 @@
-"""Client: a set of devices, and the threads that work for them."""
+"""A client, its devices and their memories."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from xlarray.errors import InvalidValueError
+from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.runtime.backend import Backend, ThreadBackend
-from xlarray.runtime.devices import MAX_DEVICES, Device, checked_capacities
 from xlarray.runtime.scheduler import Scheduler
-from xlarray.shape.arguments import integer
+from xlarray.runtime.shards import Account
+from xlarray.shape.arguments import brief, integer
+
+MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
+MAX_DEVICES = 2**16
 
 
 class Client:
@@ -64,3 +68,93 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client(num_devices={len(self._devices)})"
+
+
+class Device:
+    """One of a client's devices. It keeps its client alive."""
+
+    __slots__ = ("_client", "_id", "_memories")
+
+    def __init__(self, client: Client, id: int, capacities: Mapping[str, int]) -> None:
+        self._client, self._id = client, id
+        self._memories = {kind: Memory(self, kind, capacities.get(kind)) for kind in MEMORY_KINDS}
+
+    @property
+    def client(self) -> Client:
+        return self._client
+
+    @property
+    def id(self) -> int:
+        """Its position in `client.devices`."""
+        return self._id
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        """One of each kind, the default first."""
+        return tuple(self._memories.values())
+
+    def memory(self, kind: str | None = None) -> Memory:
+        return self._memories[canonical_kind(kind)]
+
+    def __repr__(self) -> str:
+        return f"Device({self._id})"
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("devices, and the shardings and arrays on them, cannot be pickled")
+
+
+class Memory:
+    """One kind of a device's memory, and how much of it arrays take."""
+
+    __slots__ = ("_account", "_device")
+
+    def __init__(self, device: Device, kind: str, capacity: int | None) -> None:
+        self._device, self._account = device, Account(device.id, kind, capacity)
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def kind(self) -> str:
+        return self._account.kind
+
+    @property
+    def capacity(self) -> int | None:
+        return self._account.capacity
+
+    @property
+    def bytes_in_use(self) -> int:
+        """Stored bytes of shards, from when they are asked for until their last copy is done."""
+        return self._settled().in_use
+
+    @property
+    def peak_bytes_in_use(self) -> int:
+        return self._settled().peak
+
+    def _settled(self) -> Account:
+        ledger = self._device.client._scheduler.ledger
+        with ledger.lock:
+            ledger.settle()
+            return copy.copy(self._account)
+
+    def __repr__(self) -> str:
+        limit = "" if self.capacity is None else f" of {self.capacity:,}"
+        return f"<{self.kind} memory of {self._device}: {self.bytes_in_use:,}{limit} bytes in use>"
+
+
+def canonical_kind(kind: object) -> str:
+    if kind is None:
+        return MEMORY_KINDS[0]
+    if not isinstance(kind, str) or kind not in MEMORY_KINDS:
+        raise InvalidValueError(
+            f"no memory is of kind {brief(kind)}; the kinds are {', '.join(MEMORY_KINDS)}"
+        )
+    return str(kind)
+
+
+def checked_capacities(capacity: int | Mapping[str, int] | None) -> dict[str, int]:
+    if capacity is None:
+        return {}
+    by_kind = capacity if isinstance(capacity, Mapping) else {MEMORY_KINDS[0]: capacity}
+    return {canonical_kind(kind): integer(size, "a capacity", 0) for kind, size in by_kind.items()}

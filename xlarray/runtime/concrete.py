@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
-from xlarray.runtime.devices import Device
+from xlarray.runtime.client import Device
 from xlarray.runtime.shardings import Integers, Sharding, checked_dimensions
 from xlarray.shape.arguments import brief, integers
 from xlarray.shape.boxes import Box

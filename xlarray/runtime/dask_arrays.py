@@ -16,15 +16,24 @@ from xlarray.literal.literal import asliteral
 from xlarray.literal.stored import check_array
 from xlarray.runtime import making
 from xlarray.runtime.backend import Part
-from xlarray.runtime.client import Client
+from xlarray.runtime.client import Client, Device
 from xlarray.runtime.concrete import ConcreteSharding
 from xlarray.runtime.dask_backend import DaskBackend
-from xlarray.runtime.devices import Device
+from xlarray.runtime.futures import READY
 from xlarray.runtime.routing import as_grid
-from xlarray.runtime.scheduler import Step
+from xlarray.runtime.scheduler import Step, Work
 from xlarray.runtime.shardings import Sharding, as_sharding, known_boxes
 from xlarray.runtime.shards import Shard
-from xlarray.runtime.spread import Recipe, Spread, as_it_is, make, scheduler_of, shard_shape
+from xlarray.runtime.spread import (
+    Order,
+    Owned,
+    Recipe,
+    Spread,
+    as_it_is,
+    make,
+    scheduler_of,
+    shard_shape,
+)
 from xlarray.runtime.tasks import Expose
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -41,17 +50,18 @@ def to_dask(source: Spread) -> Any:
     lengths, cells = as_grid(source.placement.boxes, source.sizes)
     shards = [source.shards[positions[0]] for positions in cells.values()]
     steps = [
-        Step(shard.memory.device, Expose(row), [Part(shard, Box.whole(shard.sizes))], keeps=True)
+        Step(shard.account.device, Expose(row), [Part(shard, Box.whole(shard.sizes))], keeps=True)
         for shard in shards
     ]
     source.ready.result()
     name = f"xlarray-{uuid.uuid4().hex}"
-    graph = dict(zip([(name, *cell) for cell in cells], source.scheduler.run(steps), strict=True))
+    results = source.scheduler.run(Work.of(steps))
+    graph = dict(zip([(name, *cell) for cell in cells], results, strict=True))
     chunks, meta = tuple(map(tuple, lengths)), np.empty((0,) * len(lengths), row.dtype)
     return dask.array.Array(graph, name, chunks, meta=meta)
 
 
-def from_dask(x: Any, target: Sharding | Device | Client) -> Spread:
+def from_dask(x: Any, target: Sharding | Device | Client) -> Owned:
     arrays = sys.modules.get("dask.array")
     if arrays is None or not isinstance(x, arrays.Array):
         raise InvalidTypeError(f"expected a dask.array.Array; got a {type(x).__name__}")
@@ -80,11 +90,11 @@ def from_dask(x: Any, target: Sharding | Device | Client) -> Spread:
     recipes = []
     for device, box in zip(sharding.devices, boxes, strict=True):
         # Dask brings the box to the device, where it is like a shard that no array owns.
-        memory = device.memory(sharding.memory_kind)
-        arrival = Shard(memory, shard_shape(shape, box.dimensions), box.dimensions)
-        arrival.data, arrival.size = futures.get(box), 0
+        account = device.memory(sharding.memory_kind)._account
+        arrival = Shard(account, shard_shape(shape, box.dimensions), box.dimensions, READY)
+        arrival.data, arrival.charge.size = futures.get(box), 0
         recipes.append(as_it_is(arrival) if box.size else Recipe(box.dimensions, box.dimensions))
-    return make(shape, shape.dimensions, sharding, recipes, shares=False)
+    return make(Order(shape, shape.dimensions, sharding), recipes)
 
 
 def _by_chunks(x: Any, client: Client) -> Sharding:

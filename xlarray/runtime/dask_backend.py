@@ -21,7 +21,6 @@ import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import Format
 from xlarray.runtime.backend import Part, Task, view_of_box
 from xlarray.runtime.dask_watch import Watch
-from xlarray.runtime.devices import Device
+from xlarray.runtime.futures import Promise
 from xlarray.runtime.shards import Shard
 from xlarray.shape.arguments import brief
 
@@ -72,7 +71,7 @@ class _Call:
 class _Elsewhere(NamedTuple):
     """A piece that has yet to be cut."""
 
-    device: Device
+    device: int
     cut: _Cut
     data: Any
 
@@ -98,17 +97,17 @@ class DaskBackend:
         self._kept: weakref.WeakSet[Any] | None = weakref.WeakSet()
 
     def run(
-        self, device: Device | None, task: Task, parts: Sequence[Part], keeps: bool
-    ) -> Future[Callable[[], Any]]:
+        self, device: int | None, task: Task, parts: Sequence[Part], keeps: bool
+    ) -> Promise[Callable[[], Any]]:
         if self._kept is None:
             raise InvalidValueError("the client is closed, and its workers hold nothing of it")
         prepared = [self._prepare(device, task, part) for part in parts]
         call, data = _Call(task, [view for view, _ in prepared]), [one for _, one in prepared]
-        holders = {part.source.memory.device.id for part in parts if isinstance(part.source, Shard)}
+        holders = {part.source.account.device for part in parts if isinstance(part.source, Shard)}
         if device is None:
             return self._watch.start(functools.partial(self._fetch, call, data), holders)
         compute = functools.partial(self._compute, device, call, data, keeps)
-        return self._watch.start(compute, holders | {device.id})
+        return self._watch.start(compute, holders | {device})
 
     def close(self) -> None:
         kept, self._kept = self._kept, None
@@ -116,23 +115,23 @@ class DaskBackend:
             future.release()
         self._watch.close()
 
-    def _prepare(self, device: Device | None, task: Task, part: Part) -> tuple[View, Any]:
+    def _prepare(self, device: int | None, task: Task, part: Part) -> tuple[View, Any]:
         """A view, and the bytes that it is of: on the device, elsewhere, or in this process."""
         source, box = part
         view = view_of_box(source.shape, source.sizes, box)
-        if isinstance(source, Shard) and source.memory.device is device:
+        if isinstance(source, Shard) and source.account.device == device:
             return view, source.data
         cut = _Cut(view, view.format, False)
         if task.conversion and task.conversion[0]._format.size < view.format.size:
             cut = _Cut(view, task.conversion[0]._format, task.conversion[1])
         if isinstance(source, Shard):
-            return cut.piece, _Elsewhere(source.memory.device, cut, source.data)
+            return cut.piece, _Elsewhere(source.account.device, cut, source.data)
         return cut.piece, cut(np.asarray(source.buffer))
 
     # The rest runs on the Dask client's event loop, and gives what to do next on our own threads.
 
     async def _compute(
-        self, device: Device, call: _Call, data: list[Any], keeps: bool
+        self, device: int, call: _Call, data: list[Any], keeps: bool
     ) -> Callable[[], Any]:
         if keeps:
             data.append(np.empty(0, np.uint8))  # the fuse
@@ -149,21 +148,21 @@ class DaskBackend:
         pieces = [await self._watch.outcome(future, fetches=True) for future in futures]
         return functools.partial(call, *pieces)
 
-    async def _sent(self, device: Device | None, data: list[Any]) -> list[Any]:
+    async def _sent(self, device: int | None, data: list[Any]) -> list[Any]:
         """A future for each input. The list is emptied, so that it keeps nothing alive."""
         futures = []
         for one in data:
             if isinstance(one, _Elsewhere):
                 one = self._submit(one.device, "Cut", one.cut, [one.data])
-            elif device and isinstance(one, np.ndarray):
-                options = {"workers": [self.addresses[device.id]], "timeout": self._timeout}
+            elif device is not None and isinstance(one, np.ndarray):
+                options = {"workers": [self.addresses[device]], "timeout": self._timeout}
                 one = await self.dask.scatter(one, hash=False, asynchronous=True, **options)
             futures.append(one)
         data.clear()
         return futures
 
-    def _submit(self, device: Device, name: str, call: Callable[..., Any], data: list[Any]) -> Any:
-        key, worker = f"xlarray_{name.lower()}-{uuid.uuid4().hex}", self.addresses[device.id]
+    def _submit(self, device: int, name: str, call: Callable[..., Any], data: list[Any]) -> Any:
+        key, worker = f"xlarray_{name.lower()}-{uuid.uuid4().hex}", self.addresses[device]
         return self.dask.submit(_sealed(call), *data, key=key, workers=[worker])
 
 

@@ -17,7 +17,8 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from xlarray.errors import DeviceError, Error
-from xlarray.runtime.devices import numbers
+from xlarray.runtime.futures import Promise
+from xlarray.shape.arguments import numbers
 
 _POLL_SECONDS = 0.25
 
@@ -35,14 +36,14 @@ class Watch:
     def __init__(self, dask_client: Any, addresses: list[str], timeout: float) -> None:
         self._dask, self._addresses, self._timeout = dask_client, addresses, timeout
         self._lock = threading.Lock()
-        self._open: dict[Future[Any], _Open] = {}
+        self._open: dict[Promise[Any], _Open] = {}
         self._thread: threading.Thread | None = None
         self._is_watching = False
         self._closing = threading.Event()
 
-    def start(self, work: Callable[[], Awaitable[Any]], devices: Set[int]) -> Future[Any]:
+    def start(self, work: Callable[[], Awaitable[Any]], devices: Set[int]) -> Promise[Any]:
         """Run a coroutine that needs these devices on the Dask client's loop."""
-        result: Future[Any] = Future()
+        result: Promise[Any] = Promise()
         if self._dask.status != "running":
             raise self._no_scheduler(devices)
         with self._lock:
@@ -72,7 +73,7 @@ class Watch:
         return asyncio.run_coroutine_threadsafe(coroutine, self._dask.loop.asyncio_loop)
 
     async def _guarded(
-        self, work: Callable[[], Awaitable[Any]], devices: Set[int], result: Future[Any]
+        self, work: Callable[[], Awaitable[Any]], devices: Set[int], result: Promise[Any]
     ) -> None:
         try:
             self._settle(result, await work())
@@ -88,14 +89,11 @@ class Watch:
             await asyncio.sleep(4 * _POLL_SECONDS)
             self._settle(result, error=failure)
 
-    def _settle(self, result: Future[Any], value: Any = None, error: Any = None) -> None:
+    def _settle(self, result: Promise[Any], value: Any = None, error: Any = None) -> None:
         with self._lock:
             if self._open.pop(result, None) is None:
                 return
-        if error is None:
-            result.set_result(value)
-        else:
-            result.set_exception(error)
+        result.settle(value, error)
 
     def _watch(self) -> None:
         heard: dict[int, tuple[float, float]] = {}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise, product
+from typing import SupportsIndex
 
 from xlarray.errors import InvalidValueError
-from xlarray.runtime.devices import numbers
-from xlarray.runtime.shardings import Integers, Sharding, known_boxes
-from xlarray.shape.arguments import brief, integers
+from xlarray.shape.arguments import brief, integers, numbers
+from xlarray.shape.boxes import Box
 
 _MOST_CELLS = 16  # along one axis
 _GOLDEN_ANGLE = 137.5  # keeps neighbouring hues apart
@@ -41,8 +42,11 @@ class Drawing:
         return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
-def draw(sharding: Sharding, dimensions: tuple[int, ...], axes: Integers | None) -> Drawing:
-    boxes = known_boxes(sharding, dimensions)
+def draw(
+    held: Mapping[int, Box], dimensions: tuple[int, ...], axes: Iterable[SupportsIndex] | None
+) -> Drawing:
+    """`held` has each device's box, by its number."""
+    boxes = held.values()
     edges = [
         sorted({0, size, *(end for box in boxes for end in (box.start[axis], box.limit[axis]))})
         for axis, size in enumerate(dimensions)
@@ -57,7 +61,7 @@ def draw(sharding: Sharding, dimensions: tuple[int, ...], axes: Integers | None)
             )
     labels = [[f"{a}:{b}" for a, b in pairwise(edges[axis])] for axis in shown]
     holders: dict[tuple[int, ...], list[int]] = {}
-    for device, box in zip(sharding.devices, boxes, strict=True):
+    for device, box in held.items():
         spans = [
             range(_MOST_CELLS)[
                 bisect_left(edges[axis], box.start[axis]) : bisect_left(
@@ -67,7 +71,7 @@ def draw(sharding: Sharding, dimensions: tuple[int, ...], axes: Integers | None)
             for axis in shown
         ]
         for cell in product(*spans) if box.size else ():
-            holders.setdefault((0,) * (2 - len(cell)) + cell, []).append(device.id)
+            holders.setdefault((0,) * (2 - len(cell)) + cell, []).append(device)
 
     rows, columns = [[""], [""], *labels][-2:]
     title = " x ".join(f"axis {axis}" for axis in shown)

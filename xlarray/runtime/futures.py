@@ -1,22 +1,46 @@
-"""Futures for work that has been promised, and so cannot be cancelled."""
+"""Futures for work that has been promised, and so cannot be cancelled.
+
+A promise has two kinds of listener. *Followers* are the runtime's own, never wait, and run as it is
+settled. Users' callbacks may wait for anything, so they run afterwards.
+"""
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from xlarray.engine import threads
 
 T = TypeVar("T")
+Callback: TypeAlias = Callable[[], None]
+# It gives the users' callbacks of whatever it has settled in turn.
+Follower: TypeAlias = Callable[[], Iterable[Callback]]
+
+
+class _Guard(_thread.RLock):  # type: ignore[misc]
+    """In place of a future's Condition, whose lock stays taken if an interrupt comes as it enters.
+
+    Nobody waits on this one. See `Promise.exception`.
+    """
+
+    def wait(self, timeout: float | None) -> None:
+        pass
+
+    def notify_all(self) -> None:
+        pass
 
 
 class Promise(Future[T]):
-    """Users' callbacks run on a pool's threads, and may wait for one of these there."""
-
     def __init__(self) -> None:
         super().__init__()
+        self._condition = _Guard()  # type: ignore[assignment]
+        self._followers: list[Follower] = []
+        self._callbacks: list[Callback] = []
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> T:
@@ -24,40 +48,73 @@ class Promise(Future[T]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self.done():
-            return super().exception()
-        with threads.blocking():
-            return super().exception(timeout)
+        if not self.done():
+            signal: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+            def follower() -> list[Callback]:
+                signal.put(None)
+                return []
+
+            self.follow(follower)
+            with threads.blocking(), contextlib.suppress(queue.Empty):
+                signal.get(timeout=None if timeout is None else max(timeout, 0))
+            with self._condition:
+                if not self.done():
+                    self._followers.remove(follower)
+        return super().exception()
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        call_now = super().add_done_callback
+        with self._condition:
+            if not self.done():
+                return self._callbacks.append(lambda: call_now(fn))
+        call_now(fn)
+
+    def follow(self, follower: Follower) -> None:
+        with self._condition:
+            if not self.done():
+                return self._followers.append(follower)
+        follower()
+
+    def settle(self, value: Any, error: BaseException | None) -> list[Callback]:
+        """Only the first time counts. Gives the users' callbacks that are now due."""
+        with self._condition:
+            if self.done():
+                return []
+            if error is None:
+                self.set_result(value)
+            else:
+                self.set_exception(error)
+        followers, callbacks = self._followers, self._callbacks
+        self._followers, self._callbacks = [], []
+        for follower in followers:
+            callbacks += follower()
+        return callbacks
 
 
 READY: Promise[None] = Promise()
-READY.set_result(None)
+READY.settle(None, None)
 
 
-def when_all(futures: Iterable[Future[Any]], value: Any = None) -> Promise[Any]:
+def when_all(promises: Iterable[Promise[Any]], value: Any = None) -> Promise[Any]:
     """Done when all are, with `value` or else with the first one's error.
 
     It never fails early, so whoever sees it fail knows that nothing is still being written.
     """
     joined: Promise[Any] = Promise()
-    awaited, lock = list(futures), threading.Lock()
-    remaining, to_settle = len(awaited) + 1, [(joined, awaited, value)]
+    awaited, lock = list(dict.fromkeys(promises)), threading.Lock()
+    remaining = len(awaited) + 1
 
-    def count(_: object = None) -> None:
+    def count() -> list[Callback]:
         nonlocal remaining
         with lock:
             remaining -= 1
             if remaining:
-                return
-        # Futures keep their callbacks for good, so this one must keep nothing.
-        promise, done, result = to_settle.pop()
-        errors = [error for future in done if (error := future.exception()) is not None]
-        if errors:
-            promise.set_exception(errors[0])
-        else:
-            promise.set_result(result)
+                return []
+        errors = (error for promise in awaited if (error := promise.exception()) is not None)
+        return joined.settle(value, next(errors, None))
 
-    for future in awaited:
-        future.add_done_callback(count)
+    for promise in awaited:
+        promise.follow(count)
     count()
     return joined

@@ -13,7 +13,7 @@ from xlarray.engine.grids import block_grid
 from xlarray.engine.views import View
 from xlarray.literal.stored import Stored
 from xlarray.literal.trees import hash_values
-from xlarray.runtime.routing import HOST, Placement, routes
+from xlarray.runtime.routing import HOST, Placement, local_routes
 from xlarray.runtime.scheduler import Step
 from xlarray.runtime.spread import Spread, gathered
 from xlarray.runtime.tasks import Hash
@@ -26,12 +26,16 @@ def hash_spread(source: Spread) -> int:
     if not source.shape.is_array:
         return hash_values(Stored(source.shape))
     row, held = source.shape.element_type, source.placement
-    (disjoint,) = routes(held, Placement((HOST,), (Box.whole(source.sizes),)))
-    bands = [(held.devices[index], band) for index, box in disjoint for band in _bands(box, source)]
+    whole = Placement((HOST,), (Box.whole(source.sizes),))
+    ((origins, places),) = local_routes(held, whole)
+    bands = [
+        (held.devices[index], band)
+        for (index, _), place in zip(origins, places, strict=True)
+        for band in _bands(place, source)
+    ]
     wanted = Placement(tuple(device for device, _ in bands), tuple(band for _, band in bands))
-    devices = source.sharding.devices[0].client.devices
     steps = [
-        Step(devices[device], Hash(row, band, places, source.sizes), parts)
+        Step(device, Hash(row, band, places, source.sizes), parts)
         for (device, band), (parts, places) in zip(
             bands, gathered(source.shards, held, wanted), strict=True
         )

@@ -21,7 +21,7 @@ from xlarray.runtime.backend import Allocator, Input, Part
 from xlarray.runtime.routing import HOST, Placement
 from xlarray.runtime.scheduler import Step
 from xlarray.runtime.spread import Spread, gathered
-from xlarray.runtime.tasks import Filling, fill
+from xlarray.runtime.tasks import fill
 from xlarray.shape.arguments import brief, integers
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import primitive_type
@@ -37,8 +37,7 @@ class _Write:
     conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
-        filling = Filling(self.target, self.buffer, self.places, inputs)
-        fill([filling], streams=is_large(self.buffer.size))
+        fill((self.target, self.buffer), self.places, inputs, streams=is_large(self.buffer.size))
         if self.padding:
             self.padding.clear(self.buffer)
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from xlarray.errors import Error, ExchangeError, InvalidTypeError, InvalidValueError
 from xlarray.literal.literal import unwrap
 from xlarray.literal.stored import Stored, check_array
+from xlarray.runtime.client import MEMORY_KINDS, Device
 from xlarray.runtime.concrete import ConcreteSharding
-from xlarray.runtime.devices import MEMORY_KINDS, Device, checked_devices
+from xlarray.runtime.devices import checked_devices
 from xlarray.runtime.mesh import Mesh
 from xlarray.runtime.routing import as_grid
 from xlarray.runtime.shardings import NamedSharding, Sharding, SingleDeviceSharding
+from xlarray.runtime.spread import Spread
 from xlarray.shape.boxes import Box
-
-if TYPE_CHECKING:
-    from xlarray.runtime.array import Array
 
 
 def is_jax(x: Any) -> bool:
@@ -50,7 +49,8 @@ def sharding_like(x: Any, devices: Iterable[Device]) -> Sharding:
     return ConcreteSharding(mapped, x.shape, [shard.index for shard in shards], kind)
 
 
-def to_jax(array: Array, devices: Iterable[Any] | None) -> Any:
+def to_jax(array: Spread, pieces: Iterable[Any], devices: Iterable[Any] | None) -> Any:
+    """`pieces` has an array for each of its devices."""
     import jax
 
     check_array(array.shape)
@@ -65,24 +65,22 @@ def to_jax(array: Array, devices: Iterable[Any] | None) -> Any:
                 np.asarray(shard),
                 jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
             )
-            for shard, device in zip(array.disassemble(), theirs, strict=True)
+            for shard, device in zip(pieces, theirs, strict=True)
         ]
-        return jax.make_array_from_single_device_arrays(array.dimensions, sharding, shards)
+        return jax.make_array_from_single_device_arrays(array.sizes, sharding, shards)
     except Error:
         raise
     except (TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
         raise ExchangeError(f"JAX cannot take {array.shape.without_layout()}: {error}") from error
 
 
-def _jax_sharding(jax: Any, array: Array, devices: list[Any]) -> Any:
+def _jax_sharding(jax: Any, array: Spread, devices: list[Any]) -> Any:
     ours, kind = array.sharding, array.sharding.memory_kind
-    boxes = array._spread.placement.boxes
-    cuts, cells = as_grid(boxes, array.dimensions)
+    boxes = array.placement.boxes
+    cuts, cells = as_grid(boxes, array.sizes)
     counts = {len(positions) for positions in cells.values()}
     if len(counts) > 1 or len({box.dimensions for box in boxes}) > 1:
-        raise ExchangeError(
-            f"JAX needs equal shards, but {ours} cuts {list(array.dimensions)} unevenly"
-        )
+        raise ExchangeError(f"JAX needs equal shards, but {ours} cuts {list(array.sizes)} unevenly")
     if len(devices) == 1:
         return jax.sharding.SingleDeviceSharding(devices[0], memory_kind=kind)
     if isinstance(ours, NamedSharding):

@@ -15,7 +15,7 @@ from xlarray.runtime.futures import when_all
 from xlarray.runtime.plans import array_shape
 from xlarray.runtime.routing import HOST, Placement, live_part
 from xlarray.runtime.shardings import Sharding, SingleDeviceSharding, known_boxes
-from xlarray.runtime.spread import Recipe, Spread, as_it_is, make, recut, shard_shape
+from xlarray.runtime.spread import Order, Owned, Recipe, Spread, as_it_is, make, recut, shard_shape
 from xlarray.runtime.tasks import Fill
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import TypeLike, primitive_type
@@ -32,60 +32,50 @@ def changed_shape(shape: Shape, element_type: TypeLike | None, layout: LayoutLik
     return result_shape(shape, selection, row, "K" if layout is None else layout, None)
 
 
-def from_host(
-    sources: Sequence[Stored],
-    boxes: Sequence[Box],
-    shape: Shape,
-    sizes: tuple[int, ...],
-    sharding: Sharding,
-    saturate: bool,
-    borrow: bool,
-) -> Spread:
-    recipes = recut(sources, Placement((HOST,) * len(boxes), (*boxes,)), shape, sizes, sharding)
-    return make(shape, sizes, sharding, recipes, shares=borrow, saturate=saturate, waits=not borrow)
+def from_host(sources: Sequence[Stored], boxes: Sequence[Box], order: Order) -> Owned:
+    return recut(order, sources, Placement((HOST,) * len(boxes), (*boxes,)))
 
 
-def from_callback(shape: Shape, sharding: Sharding, function: Callable[..., Any]) -> Spread:
+def from_callback(shape: Shape, sharding: Sharding, function: Callable[..., Any]) -> Owned:
     recipes = [
         Recipe(sizes, sizes, task=Fill(shard_shape(shape, sizes), Box(start, sizes), function))
         for start, sizes in known_boxes(sharding, shape.dimensions)
     ]
-    return make(shape, shape.dimensions, sharding, recipes, shares=False)
+    return make(Order(shape, shape.dimensions, sharding), recipes)
 
 
 def resharded(
     source: Spread, shape: Shape, sharding: Sharding, saturate: bool, shares: bool
-) -> Spread:
+) -> Owned:
     advice = "; xl.device_put moves an array between clients"
     check_client(source.sharding.devices[0].client, sharding.devices[0], advice)
+    order = Order(shape, source.sizes, sharding, shares, saturate, source.ready)
     if source.sharding._boxes(shape.dimensions) is not None:
-        recipes = recut(source.shards, source.placement, shape, source.sizes, sharding)
-    else:
-        recipes = list(map(as_it_is, source.shards))
-        if (
-            sharding._boxes(shape.dimensions) is not None
-            or len(sharding.devices) != len(recipes)
-            or sharding._shard_dimensions(shape.dimensions)
-            not in (None, tuple(r.bounds for r in recipes))
-        ):
-            raise InvalidValueError(
-                f"{source.sharding} does not say where its shards lie, "
-                f"so they can move to a sharding like it, but cannot be recut for {sharding}"
-            )
-    options: dict[str, Any] = {"shares": shares, "saturate": saturate, "after": source.ready}
-    return make(shape, source.sizes, sharding, recipes, **options)
+        return recut(order, source.shards, source.placement)
+    recipes = list(map(as_it_is, source.shards))
+    if (
+        sharding._boxes(shape.dimensions) is not None
+        or len(sharding.devices) != len(recipes)
+        or sharding._shard_dimensions(shape.dimensions)
+        not in (None, tuple(r.bounds for r in recipes))
+    ):
+        raise InvalidValueError(
+            f"{source.sharding} does not say where its shards lie, "
+            f"so they can move to a sharding like it, but cannot be recut for {sharding}"
+        )
+    return make(order, recipes)
 
 
-def single_shard(source: Spread, position: int, shares: bool) -> Spread:
+def single_shard(source: Spread, position: int, shares: bool) -> Owned:
     shard = source.shards[position]
-    sharding = SingleDeviceSharding(shard.memory.device, shard.memory.kind)
-    recipes = [as_it_is(shard)]
-    return make(shard.shape, shard.sizes, sharding, recipes, shares=shares, after=shard.ready)
+    sharding = SingleDeviceSharding(source.sharding.devices[position], source.sharding.memory_kind)
+    order = Order(shard.shape, shard.sizes, sharding, shares, after=shard.ready)
+    return make(order, [as_it_is(shard)])
 
 
 def assembled(
     shape: Shape, sharding: Sharding | None, pieces: Sequence[Spread], shares: bool
-) -> Spread:
+) -> Owned:
     if not pieces:
         raise InvalidValueError("an array is assembled from one array or more; got none")
     for index, piece in enumerate(pieces):
@@ -102,9 +92,8 @@ def assembled(
     if shape.layout is None and shape.is_array:
         shape = shape.replace(layout=shards[0].shape.layout)
     after = when_all(piece.ready for piece in pieces)
-    return make(
-        array_shape(shape), sizes, sharding, list(map(as_it_is, shards)), shares=shares, after=after
-    )
+    order = Order(array_shape(shape), sizes, sharding, shares, after=after)
+    return make(order, list(map(as_it_is, shards)))
 
 
 def _check_shards(shape: Shape, sharding: Sharding, pieces: Sequence[Spread]) -> None:
@@ -114,7 +103,8 @@ def _check_shards(shape: Shape, sharding: Sharding, pieces: Sequence[Spread]) ->
         )
     wanted = sharding._shard_dimensions(shape.dimensions)
     for index, (piece, device) in enumerate(zip(pieces, sharding.devices, strict=True)):
-        memory, actual = piece.shards[0].memory, piece.shards[0].shape
+        memory = piece.sharding.devices[0].memory(piece.sharding.memory_kind)
+        actual = piece.shards[0].shape
         check_client(device.client, memory.device)
         if memory is not device.memory(sharding.memory_kind):
             raise InvalidValueError(

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.runtime.devices import Device, checked_devices, numbers
-from xlarray.shape.arguments import MAX_RANK, brief, integer
+from xlarray.runtime.client import Device
+from xlarray.runtime.devices import checked_devices
+from xlarray.shape.arguments import MAX_RANK, brief, integer, numbers
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from xlarray.engine.caches import sized_cache
 from xlarray.errors import InvalidTypeError
 from xlarray.literal.moves import check_convertible
 from xlarray.literal.stored import storable
-from xlarray.runtime.devices import Device, check_client
-from xlarray.runtime.routing import Placement, live_part, routes
+from xlarray.runtime.client import Device
+from xlarray.runtime.devices import check_client
+from xlarray.runtime.routing import (
+    BOX_BYTES,
+    CACHE_BYTES,
+    Placement,
+    check_covered,
+    live_part,
+    local_elements,
+    routes,
+)
 from xlarray.runtime.shardings import Sharding, as_sharding, known_boxes
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import TypeLike, primitive_type
+from xlarray.shape.overlaps import Boxes, Overlaps
 from xlarray.shape.shape import Shape, ShapeLike, as_shape
 
 _PRINTED_TRANSFERS = 32
@@ -39,33 +51,32 @@ class ReshardPlan:
         """Each copy: the ids of its two devices, its slices of the array, and its bytes."""
         return tuple(
             Transfer(source, target, box.slices, box.size * self._element_size)
-            for source, target, box in self._copies
+            for source, target, box in self._copies(routes(self._source, self._target))
         )
 
-    @functools.cached_property
+    @property
     def bytes_crossing(self) -> int:
         """Bytes that go from one device to another."""
-        return self._element_size * sum(box.size for a, b, box in self._copies if a != b)
-
-    @property
-    def bytes_local(self) -> int:
-        """Bytes that a device finds in its own shard."""
-        total = self._element_size * sum(box.size for box in self._target.boxes)
-        return total - self.bytes_crossing
+        return self._element_size * sum(box.size for box in self._target.boxes) - self.bytes_local
 
     @functools.cached_property
-    def _copies(self) -> list[tuple[int, int, Box]]:
-        pairs = zip(self._target.devices, routes(self._source, self._target), strict=True)
-        senders = self._source.devices
-        return [(senders[i], device, box) for device, parts in pairs for i, box in parts]
+    def bytes_local(self) -> int:
+        """Bytes that a device finds in its own shard."""
+        return self._element_size * local_elements(self._source, self._target)
+
+    def _copies(self, found: Overlaps) -> Iterator[tuple[int, int, Box]]:
+        for source, target, box in found.listed():
+            yield self._source.devices[source], self._target.devices[target], box
 
     def __repr__(self) -> str:
-        count = len(self._copies)
+        sources, targets, common = routes(self._source, self._target)
+        count, head = len(sources), slice(_PRINTED_TRANSFERS)
+        shown = Overlaps(sources[head], targets[head], Boxes(*(rows[head] for rows in common)))
         lines = [
             f"{count:,} {'copy' if count == 1 else 'copies'}: "
             f"{self.bytes_crossing:,} bytes cross devices, {self.bytes_local:,} stay"
         ]
-        for source, target, box in self._copies[:_PRINTED_TRANSFERS]:
+        for source, target, box in self._copies(shown):
             lines.append(f"  {source} -> {target}  {box}  {box.size * self._element_size:,} bytes")
         return "\n".join(lines + ["  ..."] * (count > _PRINTED_TRANSFERS))
 
@@ -85,12 +96,15 @@ def plan_reshard(
         row = shape.element_type if element_type is None else primitive_type(element_type)
         check_convertible(shape.element_type, row)
         size = min(shape.element_type._format.size, row._format.size)
-    return _plan(*(placement(side, shape, shape.dimensions) for side in (source, target)), size)
+    held, wanted = (placement(side, shape, shape.dimensions) for side in (source, target))
+    return _plan(held, wanted, shape.dimensions, size)
 
 
-@functools.lru_cache(maxsize=128)
-def _plan(source: Placement, target: Placement, element_size: int) -> ReshardPlan:
-    routes(source, target)  # a gap is an error now, not when the plan is printed
+@sized_cache(lambda plan: BOX_BYTES * len(plan._source.boxes + plan._target.boxes), CACHE_BYTES)
+def _plan(
+    source: Placement, target: Placement, sizes: tuple[int, ...], element_size: int
+) -> ReshardPlan:
+    check_covered(source, target, sizes)  # a gap is an error now, not when the plan is printed
     return ReshardPlan(source, target, element_size)
 
 

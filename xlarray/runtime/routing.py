@@ -8,17 +8,21 @@ are disjoint, again with the receiver's own first.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from xlarray.engine.caches import sized_cache
 from xlarray.errors import ExchangeError, InvalidValueError
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import cover, overlaps
+from xlarray.shape.overlaps import Boxes, Indices, Overlaps, cover, overlaps
 
 HOST = -1
+BOX_BYTES = 300  # as Python objects
+CACHE_BYTES = 8 << 20  # for each kind of plan
 
 
 class Placement(NamedTuple):
@@ -28,44 +32,90 @@ class Placement(NamedTuple):
     boxes: tuple[Box, ...]
 
 
-class Route(NamedTuple):
-    source: int  # a position in the source's placement
-    box: Box  # in the whole array
+class _Holders(NamedTuple):
+    """The distinct boxes of a placement."""
+
+    boxes: Boxes
+    of_position: Indices  # which of them each shard holds
+    are_disjoint: bool
 
 
-@functools.lru_cache(maxsize=128)
-def routes(source: Placement, target: Placement) -> tuple[tuple[Route, ...], ...]:
-    """For each target box, the disjoint parts that make it up."""
-    replicas: dict[Box, dict[int, int]] = {}
-    for position, (device, box) in enumerate(zip(*source, strict=True)):
-        replicas.setdefault(box, {}).setdefault(device, position)
-    held, holders = list(replicas), list(replicas.values())
-    turns = [itertools.cycle(positions.values()) for positions in holders]
-    is_disjoint = all(i == j for i, j, _ in overlaps(held, held))
+@sized_cache(lambda holders: BOX_BYTES * len(holders.of_position), CACHE_BYTES)
+def _holders(source: Placement) -> _Holders:
+    numbers = {box: number for number, box in enumerate(dict.fromkeys(source.boxes))}
+    boxes = Boxes.of(list(numbers), len(source.boxes[0].start))
+    first, second, _ = overlaps(boxes, boxes)
+    of_position = np.array([numbers[box] for box in source.boxes], np.int64)
+    return _Holders(boxes, of_position, bool((first == second).all()))
 
-    found: dict[Box, list[tuple[int, Box]]] = {box: [] for box in target.boxes}
-    lists = list(found.values())
-    for holder, wanted, common in overlaps(held, list(found)):
-        lists[wanted].append((holder, common))
 
-    result = []
-    for device, box in zip(*target, strict=True):
-        parts = found[box]
-        if not is_disjoint or sum(part.size for _, part in parts) != box.size:
-            ordered = sorted(
-                parts, key=lambda part: (device not in holders[part[0]], -part[1].size)
-            )
-            chosen, missing = cover(box, (part for _, part in ordered))
-            if missing:
-                raise InvalidValueError(f"no device holds the elements {missing[0]}")
-            parts = [(ordered[index][0], part) for index, part in chosen]
-        result.append(
-            tuple(
-                Route(holders[i][device] if device in holders[i] else next(turns[i]), part)
-                for i, part in parts
-            )
-        )
-    return tuple(result)
+def check_covered(source: Placement, target: Placement, sizes: tuple[int, ...]) -> None:
+    """Refuse a target with elements that the source lacks. The array has these sizes."""
+    boxes, _, are_disjoint = _holders(source)
+    if not (are_disjoint and boxes.sizes.sum() == math.prod(sizes)):
+        routes(source, target)
+
+
+def local_elements(source: Placement, target: Placement) -> int:
+    """How many the devices find in their own shards."""
+    held = dict(zip(*source, strict=True))
+    pairs = ((held[device], box) for device, box in zip(*target, strict=True) if device in held)
+    return sum(common.size for own, box in pairs if (common := own.intersection(box)))
+
+
+def routes(source: Placement, target: Placement) -> Overlaps:
+    """The disjoint parts that make up each target box, with the two positions of each."""
+    holders, positions = _holders(source), {device: at for at, device in enumerate(source.devices)}
+    own_position = np.array([positions.get(device, -1) for device in target.devices], np.int64)
+    own_holder = np.where(own_position < 0, -1, holders.of_position[own_position])
+
+    wanted = Boxes.of(target.boxes, holders.boxes.start.shape[1])
+    found, covered = overlaps(holders.boxes, wanted), np.zeros(len(target.boxes), np.int64)
+    np.add.at(covered, found.second, found.common.sizes)
+    if not holders.are_disjoint or (covered != wanted.sizes).any():
+        found = _made_disjoint(found, target.boxes, own_holder.tolist())
+
+    senders, is_foreign = own_position[found.second], own_holder[found.second] != found.first
+    senders[is_foreign] = _in_turn(found.first[is_foreign], holders.of_position)
+    return found._replace(first=senders)
+
+
+@sized_cache(lambda found: 2 * BOX_BYTES * sum(1 + len(own) for own, _ in found), CACHE_BYTES)
+def local_routes(
+    held: Placement, wanted: Placement
+) -> list[tuple[list[tuple[int, Box]], tuple[Box, ...]]]:
+    """For each wanted box: its sources' positions with boxes of those, and their places in it."""
+    origins: list[list[tuple[int, Box]]] = [[] for _ in wanted.boxes]
+    places: list[list[Box]] = [[] for _ in wanted.boxes]
+    for source, target, part in routes(held, wanted).listed():
+        origins[target].append((source, part.relative_to(held.boxes[source])))
+        places[target].append(part.relative_to(wanted.boxes[target]))
+    return list(zip(origins, map(tuple, places), strict=True))
+
+
+def _in_turn(asked: Indices, of_position: Indices) -> Indices:
+    """For each holder that is asked, the position of the replica whose turn it is."""
+    counts, replicas = np.bincount(of_position), np.argsort(of_position, kind="stable")
+    order, turns = np.argsort(asked, kind="stable"), np.empty_like(asked)
+    turns[order] = np.arange(len(asked)) - np.searchsorted(asked[order], asked[order])
+    return np.asarray(replicas[(np.cumsum(counts) - counts)[asked] + turns % counts[asked]])
+
+
+def _made_disjoint(found: Overlaps, wanted: Sequence[Box], own_holder: list[int]) -> Overlaps:
+    offers: list[list[tuple[int, Box]]] = [[] for _ in wanted]
+    for holder, position, common in found.listed():
+        offers[position].append((holder, common))
+    holders, positions, parts = [], [], []
+    for position, (box, own) in enumerate(zip(wanted, own_holder, strict=True)):
+        ordered = sorted(offers[position], key=lambda offer: (offer[0] != own, -offer[1].size))
+        chosen, missing = cover(box, (part for _, part in ordered))
+        if missing:
+            raise InvalidValueError(f"no device holds the elements {missing[0]}")
+        holders += [ordered[index][0] for index, _ in chosen]
+        positions += [position] * len(chosen)
+        parts += [part for _, part in chosen]
+    boxes = Boxes.of(parts, found.common.start.shape[1])
+    return Overlaps(np.array(holders, np.int64), np.array(positions, np.int64), boxes)
 
 
 def live_part(box: Box, sizes: tuple[int, ...]) -> Box:

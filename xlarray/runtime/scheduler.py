@@ -1,10 +1,12 @@
 """When a client's work runs.
 
-A *step* is a task for one device, with the shards that it reads and the one that it makes. It is
-queued by a callback once its inputs are ready, so no thread ever waits for another step. A failure
-travels through the queue too, one step at a time, so a long chain never deepens the stack.
+A *job* is some *steps*, each a task for one device, with the parts that it reads and the shards
+that it makes. A job is queued once its inputs are ready, so no thread ever waits for another job.
+Only then are its steps planned. A failure travels through the queue too, one job at a time, so a
+long chain never deepens the stack.
 
-Where devices share memory, the steps that copy an array's shards are *joined* into one job.
+Only the caller's thread can be interrupted, so it does little. It either hands a job over, or runs
+steps whose results nobody else can see yet, and has nothing to undo.
 """
 
 from __future__ import annotations
@@ -15,95 +17,97 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from xlarray.engine import threads
-from xlarray.engine.buffers import Buffer, allocate
 from xlarray.errors import DeviceError, InvalidValueError
-from xlarray.runtime.backend import Backend, Part, Task, in_place
-from xlarray.runtime.devices import Device
-from xlarray.runtime.futures import READY, Promise
-from xlarray.runtime.shards import Ledger, Shard
-from xlarray.runtime.tasks import Assemble, assemble_together
+from xlarray.runtime.backend import Backend, Part, Task
+from xlarray.runtime.futures import READY, Callback, Promise
+from xlarray.runtime.shards import Claim, Ledger, Shard
 
 _ROUND = 4
 
 
 class Step(NamedTuple):
-    device: Device | None
+    device: int | None
     task: Task
     parts: Sequence[Part] = ()
-    makes: Shard | None = None
+    makes: Sequence[Shard] = ()  # for more than one, the task gives a list
     keeps: bool = False  # the result on the device, though it is no shard
 
-    @property
-    def shards(self) -> list[Shard]:
-        holders = [*(part.source for part in self.parts), self.makes]
-        return [holder for holder in holders if isinstance(holder, Shard)]
+
+class Work(NamedTuple):
+    plan: Callable[[], Sequence[Step]]
+    reads: Sequence[Shard] = ()
+    makes: Sequence[Shard] = ()
+
+    @classmethod
+    def of(cls, steps: Sequence[Step]) -> Work:
+        sources = (part.source for step in steps for part in step.parts)
+        reads = {source for source in sources if isinstance(source, Shard)}
+        return cls(lambda: steps, list(reads), [shard for step in steps for shard in step.makes])
 
 
 class Scheduler:
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.ledger = Ledger()
-        self._pool = threads.Pool()
-        self._pending: dict[Promise[Any], Step] = {}
+        self.backend, self.ledger = backend, Ledger()
+        self._pool = threads.Pool(self)
+        self._lock = threading.Lock()
+        self._jobs: dict[_Job, int] = {}  # with the number of threads that each could use
         self._is_closed = False
-        _schedulers.add(self)
+        _schedulers.add(weakref.ref(self, _schedulers.discard))
 
-    def start(self, steps: Sequence[Step], after: Future[None] = READY) -> list[Promise[Any]]:
-        """Return at once, with a future for each step. The steps fail if `after` does."""
-        with self.ledger.lock:
-            self.check_open()
-            outcomes = self._register(steps)
+    def start(self, work: Work, after: Promise[None] = READY) -> Promise[list[Any]]:
+        """Return at once, with a promise of the steps' results. The steps fail if `after` does."""
+        job = _Job(self, work)
+        try:
+            with self._lock:
+                self.check_open()
+                self._jobs[job] = 1
+            job.claim.open()
+            after.follow(partial(self.queue, lambda: job.begin(after.exception())))
+        except BaseException as error:
+            job.begin(error)  # which does nothing if the pool has begun it
+            raise
+        return job.done
 
-        def queue(_: object) -> None:
-            error = after.exception()
-            if error is None and self._are_joined(self._pending[outcome] for outcome in outcomes):
-                self.submit(partial(self._join, outcomes.copy()))
-            else:
-                for outcome in outcomes:
-                    self.submit(partial(self._begin, outcome, error))
-            outcomes.clear()  # `after` keeps this function
-
-        started = outcomes.copy()
-        after.add_done_callback(queue)
-        return started
-
-    def run(self, steps: Sequence[Step]) -> list[Any]:
-        """Do steps whose inputs are ready, from this thread, however busy the pool is."""
-        outcomes = self._register(steps)
-        error: BaseException | None = None
+    def run(self, work: Work) -> list[Any]:
+        """Do work whose inputs are ready and held. In shared memory it needs no idle thread."""
+        if not self.backend.shares_memory:
+            return self.start(work).result()
         with threads.helped_by(self._pool):
-            if self._are_joined(steps):
-                self._join(outcomes)
-            else:
-                for outcome in outcomes:
-                    self._begin(outcome, error)
-                    error = error or (outcome.exception() if outcome.done() else None)
-        for outcome in outcomes:
-            outcome.exception()
-        return [outcome.result() for outcome in outcomes]
+            results = [_deliver(step, self.perform(step)) for step in work.plan()]
+        _settle(work.makes, None)
+        return results
 
     def run_in_rounds(self, steps: Sequence[Step]) -> list[Any]:
         """Like `run`, with results in any order, but few steps of a device have inputs at once."""
-        queues: dict[Device | None, list[Step]] = {}
+        queues: dict[int | None, list[Step]] = {}
         for step in steps:
             queues.setdefault(step.device, []).append(step)
         results: list[Any] = []
         for first in range(0, max(map(len, queues.values()), default=0), _ROUND):
-            results += self.run(
-                [s for queue in queues.values() for s in queue[first : first + _ROUND]]
-            )
+            taken = [step for queue in queues.values() for step in queue[first : first + _ROUND]]
+            results += self.run(Work.of(taken))
         return results
 
-    def submit(self, work: Callable[[], None]) -> None:
-        if self._pool.grow(max(1, min(len(self._pending), threads.allowed()))):
-            self._pool.put(work)
+    def perform(self, step: Step) -> Any:
+        return self.backend.run(step.device, step.task, step.parts, step.keeps or bool(step.makes))
+
+    def submit(self, task: Callable[[], None]) -> None:
+        wanted = allowed = threads.allowed()
+        if self._pool.size < allowed:
+            wanted = max(1, min(sum(self._jobs.copy().values()), allowed))
+        if self._pool.grow(wanted):
+            self._pool.put(task)
         else:
-            work()
+            task()
+
+    def queue(self, task: Callable[[], None]) -> Iterable[Callback]:
+        """`submit`, as a promise's follower."""
+        self.submit(task)
+        return ()
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -112,100 +116,147 @@ class Scheduler:
     def close(self) -> None:
         if self._pool.is_current:
             raise InvalidValueError("a client cannot be closed from one of its own callbacks")
-        with self.ledger.lock:
+        with self._lock:
             self._is_closed = True
-            outcomes = list(self._pending)
-        for outcome in outcomes:
-            outcome.exception()
+        for job in self._jobs.copy():
+            job.done.exception()
         self.backend.close()
-        self._pool.dismiss()
-        self._pool.join()
-
-    def __del__(self) -> None:
-        self._pool.dismiss()
-
-    def _register(self, steps: Sequence[Step]) -> list[Promise[Any]]:
-        outcomes = [step.makes.ready if step.makes else Promise() for step in steps]
-        with self.ledger.lock:
-            self._pending.update(zip(outcomes, steps, strict=True))
-            self.ledger.use(shard for step in steps for shard in step.shards)
-        return outcomes
-
-    def _are_joined(self, steps: Iterable[Step]) -> bool:
-        kinds = {type(step.task) if step.makes else None for step in steps}
-        return self.backend.shares_memory and kinds == {Assemble}
-
-    def _join(self, outcomes: list[Promise[Any]]) -> None:
-        steps = [self._pending[outcome] for outcome in outcomes]
-        # Only the queue holds the results, so their memory is free as soon as its owners let go.
-        results: collections.deque[Any]
-        try:
-            results = collections.deque(zip(outcomes, _assemble(steps), strict=True))
-        except BaseException as error:
-            return self._finish_all(collections.deque((each, None) for each in outcomes), error)
-        self._finish_all(results, None)
-
-    def _finish_all(self, results: collections.deque[Any], error: BaseException | None) -> None:
-        """Another thread stands by, since a callback of one step may wait for a later step."""
-        if len(results) > 1 and self._pool.is_current:
-            self._pool.put(partial(self._finish_all, results, error))
-        while True:
-            try:
-                outcome, result = results.popleft()
-            except IndexError:
-                return
-            self._finish(outcome, result, error)
-            del result
-
-    def _begin(self, outcome: Promise[Any], error: BaseException | None) -> None:
-        if error is not None:
-            return self._finish(outcome, None, error)
-        device, task, parts, makes, keeps = self._pending[outcome]
-        self._attempt(outcome, lambda: self.backend.run(device, task, parts, keeps or bool(makes)))
-
-    def _attempt(self, outcome: Promise[Any], work: Callable[[], Any]) -> None:
-        try:
-            result = work()
-        except BaseException as error:
-            return self._finish(outcome, None, error)
-        if not isinstance(result, Future):
-            return self._finish(outcome, result, None)
-        result.add_done_callback(
-            lambda rest: self.submit(partial(self._attempt, outcome, lambda: rest.result()()))
-        )
-
-    def _finish(self, outcome: Promise[Any], result: Any, error: BaseException | None) -> None:
-        step = self._pending[outcome]
-        if step.makes and error is None:
-            step.makes.data, result = result, None
-        self.ledger.release(step.shards)
-        # A future lets its callbacks' SystemExit through, and a pool's task may not raise.
-        with contextlib.suppress(SystemExit):
-            if error is None:
-                outcome.set_result(result)
-            else:
-                outcome.set_exception(error)
-        del self._pending[outcome]
+        self._pool.close()
 
     def _restart(self) -> None:
         """In a forked child, the threads that would have finished the pending work are gone."""
-        self.ledger.lock = threading.Condition(threading.RLock())
-        self._pool = threads.Pool()
-        error = DeviceError("the process was forked while this array was being made")
-        for outcome in [outcome for outcome in self._pending if not outcome.done()]:
-            self.submit(partial(self._finish, outcome, None, error))
+        self.ledger.lock, self._lock = threading.RLock(), threading.Lock()
+        self._pool = threads.Pool(self)
+        jobs = list(self._jobs)
+        for job in jobs:
+            job.forget_threads()
+        for job in jobs:
+            job.end(DeviceError("the process was forked while this array was being made"))
 
 
-def _assemble(steps: Sequence[Step]) -> list[Buffer]:
-    work = [(cast(Assemble, step.task), list(map(in_place, step.parts))) for step in steps]
-    return assemble_together(work, allocate)
+class _Job:
+    def __init__(self, scheduler: Scheduler, work: Work) -> None:
+        self.claim = Claim(scheduler.ledger, [*work.reads, *work.makes], owns=False)
+        self.done: Promise[list[Any]] = Promise()
+        self._scheduler, self._work = scheduler, work
+        self._ticket = [None]  # whoever takes it begins the job
+        self._lock = threading.Lock()
+        self._remaining = 0
+        self._results: list[Any] = []
+        self._errors: dict[int, BaseException] = {}
+        self._callbacks = _Lanes(scheduler.submit, 1)
+
+    def begin(self, error: BaseException | None) -> None:
+        try:
+            self._ticket.pop()
+        except IndexError:
+            return
+        try:
+            steps = self._work.plan() if error is None else ()
+        except BaseException as failure:
+            steps, error = (), failure
+        if not steps:
+            return self.end(error)
+        self._remaining, self._results = len(steps), [None] * len(steps)
+        self._scheduler._jobs[self] = len(steps)
+        perform = self._scheduler.perform
+        attempts = [
+            partial(self._attempt, at, s, partial(perform, s)) for at, s in enumerate(steps)
+        ]
+        _Lanes(self._scheduler.submit, threads.allowed()).add(attempts, takes_part=True)
+
+    def end(self, error: BaseException | None, last: Sequence[Shard] | None = None) -> None:
+        """`last` has the shards that are not settled yet, if that is not all of them."""
+        self.claim.end()
+        callbacks = _settle(self._work.makes if last is None else last, error)
+        results, self._results = self._results, []
+        callbacks += self.done.settle(
+            results, self._errors[min(self._errors)] if self._errors else error
+        )
+        self._callbacks.add(callbacks)
+        self._scheduler._jobs.pop(self, None)
+
+    def forget_threads(self) -> None:
+        self._ticket.clear()
+        self._callbacks = _Lanes(self._scheduler.submit, 1)
+
+    def _attempt(self, position: int, step: Step, work: Callable[[], Any]) -> None:
+        error = None
+        try:
+            result = work()
+            if isinstance(result, Promise):
+                rest = partial(self._attempt, position, step, partial(_resume, result))
+                return result.follow(partial(self._scheduler.queue, rest))
+            # Only the shards hold the data, so it is free as soon as their owners let go.
+            self._results[position] = result = _deliver(step, result)
+        except BaseException as failure:
+            self._errors[position] = error = failure
+        with self._lock:
+            self._remaining -= 1
+            callbacks = _settle(step.makes, error) if self._remaining else None
+        if callbacks is None:
+            self.end(error, step.makes)
+        else:
+            self._callbacks.add(callbacks)
+
+
+class _Lanes:
+    """Calls that begin in order, on at most `width` threads however long any of them waits."""
+
+    def __init__(self, submit: Callable[[Callable[[], None]], None], width: int) -> None:
+        self._submit, self._free = submit, width
+        self._calls: collections.deque[Callable[[], None]] = collections.deque()
+        self._lock = threading.Lock()
+
+    def add(self, calls: Sequence[Callable[[], None]], takes_part: bool = False) -> None:
+        with self._lock:
+            self._calls += calls
+            count = min(self._free, len(calls))
+            self._free -= count
+        for _ in range(count - 1 if takes_part else count):
+            self._submit(self._drain)
+        if takes_part:
+            self._drain()
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._calls:
+                    self._free += 1
+                    return
+                call = self._calls.popleft()
+            # A future lets these through from its callbacks, and a pool's task may not raise.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                call()
+
+
+def _resume(rest: Promise[Callable[[], Any]]) -> Any:
+    return rest.result()()
+
+
+def _deliver(step: Step, result: Any) -> Any:
+    """Give the step's shards their data. What is left is its result."""
+    if not step.makes:
+        return result
+    for shard, data in zip(
+        step.makes, result if isinstance(result, list) else [result], strict=True
+    ):
+        shard.data = data
+    return None
+
+
+def _settle(shards: Sequence[Shard], error: BaseException | None) -> list[Callback]:
+    promises = dict.fromkeys(shard.ready for shard in shards)
+    return [callback for promise in promises for callback in promise.settle(None, error)]
 
 
 def _restart_all() -> None:
-    for scheduler in list(_schedulers):
-        scheduler._restart()
+    for reference in _schedulers.copy():
+        if scheduler := reference():
+            scheduler._restart()
 
 
-_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+# Not a WeakSet, which would run Python code when a member dies, and swallow an interrupt there.
+_schedulers: set[weakref.ref[Scheduler]] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
+from xlarray.engine.caches import sized_cache
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.runtime.devices import Device, canonical_kind, checked_devices, numbers
+from xlarray.runtime.client import Device, canonical_kind
+from xlarray.runtime.devices import checked_devices
+from xlarray.runtime.drawing import Drawing, draw
 from xlarray.runtime.mesh import Mesh
-from xlarray.shape.arguments import MAX_RANK, brief, integer, integers
+from xlarray.runtime.routing import BOX_BYTES, CACHE_BYTES
+from xlarray.shape.arguments import MAX_RANK, brief, integer, integers, numbers
 from xlarray.shape.boxes import Box
 from xlarray.shape.hlo_sharding import (
     HloSharding,
@@ -18,9 +22,6 @@ from xlarray.shape.hlo_sharding import (
     maximal_device,
     mesh_sharding,
 )
-
-if TYPE_CHECKING:
-    from xlarray.runtime.drawing import Drawing
 
 Integers: TypeAlias = Iterable[SupportsIndex]
 SpecEntry: TypeAlias = str | Sequence[str] | None
@@ -50,9 +51,9 @@ class Sharding:
 
     def draw(self, dimensions: Integers, axes: Integers | None = None) -> Drawing:
         """A grid of devices, for a terminal or a notebook. It shows two axes at most."""
-        from xlarray.runtime.drawing import draw
-
-        return draw(self, checked_dimensions(dimensions), axes)
+        sizes = checked_dimensions(dimensions)
+        held = zip((device.id for device in self._devices), known_boxes(self, sizes), strict=True)
+        return draw(dict(held), sizes, axes)
 
     def _boxes(self, dimensions: tuple[int, ...]) -> tuple[Box, ...] | None:
         """Each device's box; None if the sharding does not say where its shards lie."""
@@ -227,7 +228,7 @@ def _mesh_axes(mesh: Mesh, spec: Iterable[SpecEntry]) -> tuple[tuple[int, ...], 
 _lowered = functools.lru_cache(maxsize=256)(mesh_sharding)
 
 
-@functools.lru_cache(maxsize=256)
+@sized_cache(lambda boxes: BOX_BYTES * len(boxes or ()), CACHE_BYTES)
 def _tiles(
     sharding: HloSharding, device_count: int, dimensions: tuple[int, ...]
 ) -> tuple[Box, ...] | None:

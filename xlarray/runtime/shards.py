@@ -1,87 +1,189 @@
-"""Shards, and who keeps them.
+"""Shards, and the accounts of the memory that they take.
 
-Arrays *own* a shard, and work in flight *uses* it. Its memory is freed when the last of either lets
-go. The counts are explicit, not Python's, so that a traceback cannot keep a deleted array's memory
-and the figures are settled by the time a future is done.
+An array has a *claim* that owns its shards, and work in flight has one that only uses them. A
+shard's memory is freed with its last claim. Claims are explicit, so that a traceback cannot keep a
+deleted array's memory, and the figures are settled by the time a future is done.
+
+An interrupt may come between any two steps, so the truth is only the set of open claims, which
+changes in one step. The counts follow from it, and are made anew if a change was cut short. A claim
+that is dropped ends too. No Python code runs then, since that would swallow an interrupt: the
+claim's entry goes to a queue, which the ledger empties before it does anything else.
 """
 
 from __future__ import annotations
 
+import collections
 import threading
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import time
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from xlarray.engine import threads
 from xlarray.errors import OutOfMemoryError
-from xlarray.runtime.devices import Memory
 from xlarray.runtime.futures import Promise
 from xlarray.shape.shape import Shape
+
+_FIRST_NAP, _LONGEST_NAP = 50e-6, 5e-3  # seconds
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """The bytes in one kind of a device's memory."""
+
+    device: int
+    kind: str
+    capacity: int | None
+    in_use: int = 0
+    owned: int = 0  # the part in use that will still be when all work is done
+    peak: int = 0
 
 
 class Shard:
     """What one device holds of an array. It never changes once it is ready."""
 
-    __slots__ = ("data", "memory", "owners", "ready", "shape", "size", "sizes", "users")
+    __slots__ = ("__weakref__", "account", "charge", "data", "ready", "shape", "sizes")
 
-    def __init__(self, memory: Memory, shape: Shape, sizes: tuple[int, ...]) -> None:
-        self.memory, self.shape, self.sizes, self.size = memory, shape, sizes, shape.byte_size
-        self.ready: Promise[None] = Promise()
+    def __init__(
+        self, account: Account, shape: Shape, sizes: tuple[int, ...], ready: Promise[None]
+    ) -> None:
+        self.account, self.shape, self.sizes, self.ready = account, shape, sizes, ready
+        self.charge = _Charge(account, shape.byte_size, weakref.ref(self))
         self.data: Any = None  # only the backend knows what this is
-        self.owners = self.users = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Charge:
+    """What the ledger knows of a shard. It does not keep the data, so dropping that frees it."""
+
+    account: Account
+    size: int
+    shard: weakref.ref[Shard]
+    claims: int = 0
+    owners: int = 0  # of those claims
+
+
+class _Entry(weakref.ref["Claim"]):
+    __slots__ = ("charges", "owns")
+    __hash__ = object.__hash__  # which outlives the claim
+    charges: list[_Charge]
+    owns: bool
+
+
+class Claim:
+    """It counts from when a ledger opens it until it is ended or dropped."""
+
+    __slots__ = ("__weakref__", "entry", "ledger")
+
+    def __init__(self, ledger: Ledger, shards: Iterable[Shard], owns: bool = True) -> None:
+        self.ledger, self.entry = ledger, _Entry(self, ledger.ended.append)
+        self.entry.charges, self.entry.owns = [shard.charge for shard in shards], owns
+
+    @property
+    def is_open(self) -> bool:
+        return self.ledger.has(self.entry)
+
+    def open(self) -> Claim:
+        """For all the shards or, if some memory is too small, for none.
+
+        Memory that is about to be freed is waited for, so timing never decides what fits.
+        """
+        if not self.ledger.try_to_open(self.entry):
+            with threads.blocking():
+                nap = _FIRST_NAP
+                while not self.ledger.try_to_open(self.entry):
+                    time.sleep(nap)
+                    nap = min(2 * nap, _LONGEST_NAP)
+        return self
+
+    def end(self) -> None:
+        """It may be repeated, and the claim need not have been opened."""
+        self.ledger.ended.append(self.entry)
+        self.ledger.settle()
 
 
 class Ledger:
-    """The counts of one client's shards and memories."""
+    """The claims on one client's shards."""
 
     def __init__(self) -> None:
-        # Reentrant, since the collector may delete an array at any moment.
-        self.lock = threading.Condition(threading.RLock())
+        self.lock = threading.RLock()
+        self.ended: collections.deque[Any] = collections.deque()
+        self._open: set[_Entry] = set()
+        self._is_torn = False  # whether the counts are in the middle of a change
 
-    def own(self, shards: Sequence[Shard]) -> None:
-        """Become an owner of all the shards or, if some memory is too small, of none."""
+    def has(self, entry: _Entry) -> bool:
+        self.settle()
+        return entry in self._open
+
+    def try_to_open(self, entry: _Entry) -> bool:
         with self.lock:
-            while not self._fits(shards):
-                with threads.blocking():
-                    self.lock.wait()
-            self._count(shards, 1, 0)
+            self.settle()
+            if fits := _fits(entry.charges):
+                self._is_torn = True
+                self._open.add(entry)
+                _count(entry, 1)
+                self._is_torn = False
+            return fits
 
-    def disown(self, shards: Iterable[Shard]) -> None:
-        self._count(shards, -1, 0)
-
-    def use(self, shards: Iterable[Shard]) -> None:
-        self._count(shards, 0, 1)
-
-    def release(self, shards: Iterable[Shard]) -> None:
-        self._count(shards, 0, -1)
-
-    def _fits(self, shards: Sequence[Shard]) -> bool:
-        """Memory that is about to be freed is waited for, so timing never decides what fits."""
-        needed: Counter[Memory] = Counter()
-        for shard in shards:
-            if shard.memory.capacity is not None and not (shard.owners or shard.users):
-                needed[shard.memory] += shard.size
-        for memory, size in needed.items():
-            if memory._owned + size > (memory.capacity or 0):
-                raise OutOfMemoryError(
-                    f"the {memory.kind} memory of {memory.device} cannot take {size:,} more bytes: "
-                    f"arrays have {memory._owned:,} of its {memory.capacity:,}"
-                )
-        return all(m._in_use + size <= (m.capacity or 0) for m, size in needed.items())
-
-    def _count(self, shards: Iterable[Shard], owners: int, users: int) -> None:
+    def settle(self) -> None:
+        """Bring the accounts up to date."""
         with self.lock:
-            for shard in shards:
-                memory, was_owned, was_used = shard.memory, shard.owners > 0, shard.users > 0
-                shard.owners += owners
-                shard.users += users
-                is_owned, is_used = shard.owners > 0, shard.users > 0
-                if was_owned and is_owned:
-                    continue
-                memory._owned += (is_owned - was_owned) * shard.size
-                memory._in_use += ((is_owned or is_used) - (was_owned or was_used)) * shard.size
-                memory._peak = max(memory._peak, memory._in_use)
-                if not (is_owned or is_used):
-                    shard.data = None
-            if owners + users < 0:
-                self.lock.notify_all()
+            if self._is_torn:
+                self._recount()
+            self._is_torn = True
+            while self.ended:
+                if (entry := self.ended[0]) in self._open:
+                    self._open.remove(entry)
+                    _count(entry, -1)
+                self.ended.popleft()
+            self._is_torn = False
+
+    def _recount(self) -> None:
+        charges = [charge for entry in [*self._open, *self.ended] for charge in entry.charges]
+        for charge in charges:
+            charge.claims = charge.owners = charge.account.in_use = charge.account.owned = 0
+        for entry in self._open:
+            _count(entry, 1)
+        for charge in charges:
+            if not charge.claims:
+                _free(charge)
+
+
+def _fits(charges: Iterable[_Charge]) -> bool:
+    needed: dict[Account, int] = {}
+    for charge in charges:
+        if charge.account.capacity is not None and not charge.claims:
+            needed[charge.account] = needed.get(charge.account, 0) + charge.size
+    fits = True
+    for account, size in needed.items():
+        capacity = account.capacity or 0
+        if account.owned + size > capacity:
+            raise OutOfMemoryError(
+                f"the {account.kind} memory of Device({account.device}) cannot take {size:,} more "
+                f"bytes: arrays have {account.owned:,} of its {capacity:,}"
+            )
+        fits = fits and account.in_use + size <= capacity
+    return fits
+
+
+def _count(entry: _Entry, change: int) -> None:
+    """Add a claim, or with -1 take it away."""
+    edge = 1 if change > 0 else 0  # the count that the first claim leaves, or the last
+    for charge in entry.charges:
+        account = charge.account
+        if entry.owns:
+            charge.owners += change
+            if charge.owners == edge:
+                account.owned += change * charge.size
+        charge.claims += change
+        if charge.claims == edge:
+            account.in_use += change * charge.size
+            account.peak = max(account.peak, account.in_use)
+            if not charge.claims:
+                _free(charge)
+
+
+def _free(charge: _Charge) -> None:
+    if shard := charge.shard():
+        shard.data = None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
 from xlarray.engine import hashing
 from xlarray.engine.buffers import Buffer, allocate_zeros
+from xlarray.engine.caches import sized_cache
 from xlarray.engine.copies import Padding
 from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
@@ -20,6 +21,7 @@ from xlarray.literal.literal import unwrap
 from xlarray.literal.moves import check_convertible
 from xlarray.literal.stored import live_view
 from xlarray.runtime.backend import Allocator, Input
+from xlarray.runtime.routing import CACHE_BYTES
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
@@ -27,31 +29,35 @@ from xlarray.shape.shape import Shape
 _padding = functools.lru_cache(maxsize=256)(Padding)
 
 
-class Filling(NamedTuple):
-    """An array in memory, and the inputs that go to each place in it."""
-
-    view: View
-    buffer: Buffer
-    places: Sequence[Box]
-    inputs: Sequence[Input]
-
-
-def fill(fillings: Sequence[Filling], saturate: bool = False, streams: bool = False) -> None:
-    sources: dict[Buffer, int] = {}
-    links = [
-        (sources.setdefault(source, len(sources)), view, index, filling.view, place)
-        for index, filling in enumerate(fillings)
-        for place, (view, source) in zip(filling.places, filling.inputs, strict=True)
-    ]
-    _join((*links,), saturate, streams).run([*sources], [filling.buffer for filling in fillings])
+def fill(
+    target: Input,
+    places: Sequence[Box],
+    inputs: Sequence[Input],
+    saturate: bool = False,
+    streams: bool = False,
+) -> None:
+    """Copy each input to its place in the target."""
+    views, (view, buffer) = tuple([view for view, _ in inputs]), target
+    _join(views, view, (*places,), saturate, streams).run([own for _, own in inputs], [buffer])
 
 
-@functools.lru_cache(maxsize=128)
+@sized_cache(lambda join: 4 * join.byte_size, CACHE_BYTES)  # with the views and boxes of its key
 def _join(
-    links: tuple[tuple[int, View, int, View, Box], ...], saturate: bool, streams: bool
+    sources: tuple[View, ...], target: View, places: tuple[Box, ...], saturate: bool, streams: bool
 ) -> Join:
-    placed = (Link(*link[:3], link[3].sliced(link[4])) for link in links)
-    return Join(placed, saturate, streams)
+    pairs = enumerate(zip(sources, places, strict=True))
+    links = (Link(index, source, 0, target.sliced(place)) for index, (source, place) in pairs)
+    return Join(links, saturate, streams)
+
+
+def allocate_shard(shape: Shape, sizes: tuple[int, ...], allocate: Allocator) -> Buffer:
+    """With zeros wherever no live element will be written."""
+    if sizes != shape.dimensions:
+        return allocate_zeros(shape.byte_size)
+    buffer = allocate(shape.byte_size)
+    if shape.is_array:
+        _padding(shape).clear(buffer)
+    return buffer
 
 
 @dataclass(frozen=True)
@@ -69,27 +75,11 @@ class Assemble:
         return self.shape.element_type, self.saturate
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
-        return assemble_together([(self, inputs)], allocate)[0]
-
-
-def assemble_together(
-    work: Sequence[tuple[Assemble, Sequence[Input]]], allocate: Allocator
-) -> list[Buffer]:
-    """The shards of one array in a single job, so that each source is read once."""
-    first = work[0][0]
-    buffers = [
-        (allocate if task.sizes == task.shape.dimensions else allocate_zeros)(task.shape.byte_size)
-        for task, _ in work
-    ]
-    if first.shape.is_array:
-        fillings = [
-            Filling(live_view(task.shape, task.sizes), buffer, task.places, inputs)
-            for (task, inputs), buffer in zip(work, buffers, strict=True)
-        ]
-        fill(fillings, first.saturate, first.streams)
-        for (task, _), buffer in zip(work, buffers, strict=True):
-            _padding(task.shape).clear(buffer)
-    return buffers
+        buffer = allocate_shard(self.shape, self.sizes, allocate)
+        if inputs:
+            target = live_view(self.shape, self.sizes), buffer
+            fill(target, self.places, inputs, self.saturate, self.streams)
+        return buffer
 
 
 @dataclass(frozen=True)

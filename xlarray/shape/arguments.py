@@ -74,3 +74,15 @@ def check_permutation(axes: tuple[int, ...], rank: int, name: str) -> None:
 def check_callable(value: object, name: str) -> None:
     if not callable(value):
         raise InvalidTypeError(f"{name} must be callable; got {brief(value)}")
+
+
+def numbers(ids: Iterable[int]) -> str:
+    """Device numbers in their order, with runs shortened: `0-3,7`."""
+    runs: list[list[int]] = []
+    for number in ids:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    texts = [f"{a}{',' if b == a + 1 else '-'}{b}" if a < b else str(a) for a, b in runs]
+    return ",".join(texts if len(texts) <= 12 else [*texts[:10], "..."])

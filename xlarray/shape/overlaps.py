@@ -1,21 +1,23 @@
 """Where two divisions of an array meet: the arithmetic of reshard, split and merge.
 
-Comparing every box with every other would take devices squared. So each side becomes a tree with
-one level per axis, whose branches are the distinct intervals on that axis. A sweep pairs the
-branches that meet, and only those pairs descend. For grids, the work follows the overlaps.
+Comparing every box with every other would take devices squared. So one side becomes a tree with one
+level per axis, whose branches are the distinct intervals on that axis. All boxes of the other side
+descend it together, into the branches that a binary search finds. For grids, the work follows the
+overlaps, which may be millions and so are rows of arrays.
 """
 
 from __future__ import annotations
 
-import heapq
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from xlarray.shape.boxes import Box
 
-# Start, limit and what lies below: more branches or, after the last axis, the boxes' numbers.
-_Branch: TypeAlias = tuple[int, int, list[Any]]
+Indices: TypeAlias = NDArray[np.int64]
 
 
 class Piece(NamedTuple):
@@ -30,25 +32,82 @@ class Piece(NamedTuple):
         return Box(tuple(map(operator.add, within, self.offset)), part.dimensions)
 
 
-def overlaps(first: Sequence[Box], second: Sequence[Box]) -> Iterator[tuple[int, int, Box]]:
-    """Each (i, j, box) where `first[i]` and `second[j]` have that box of elements in common."""
-    trees = [
-        _tree(boxes, [index for index, box in enumerate(boxes) if all(box.dimensions)], 0)
-        for boxes in (first, second)
-    ]
-    if not all(trees):
-        return
-    rank = len(first[0].start)
-    pending: list[tuple[list[Any], list[Any], Box]] = [(trees[0], trees[1], Box((), ()))]
-    while pending:
-        ours, theirs, box = pending.pop()
-        if len(box.start) == rank:
-            yield from ((i, j, box) for i in ours for j in theirs)
-            continue
-        for one, other in reversed(list(_meeting(ours, theirs))):
-            start, limit = max(one[0], other[0]), min(one[1], other[1])
-            narrowed = Box((*box.start, start), (*box.dimensions, limit - start))
-            pending.append((one[2], other[2], narrowed))
+class Boxes(NamedTuple):
+    """Many boxes, with a row for each."""
+
+    start: Indices
+    dimensions: Indices
+
+    @classmethod
+    def of(cls, boxes: Sequence[Box], rank: int) -> Boxes:
+        numbers = np.array(boxes, np.int64).reshape(len(boxes), 2, rank)
+        return cls(numbers[:, 0], numbers[:, 1])
+
+    @property
+    def sizes(self) -> Indices:
+        return np.asarray(self.dimensions.prod(axis=1))
+
+    def listed(self) -> list[Box]:
+        return list(map(Box, *(map(tuple, rows.tolist()) for rows in self)))
+
+
+class Overlaps(NamedTuple):
+    """Row k says that `first[k]` of one side and `second[k]` of the other share `common`'s box."""
+
+    first: Indices
+    second: Indices  # ascending
+    common: Boxes
+
+    def listed(self) -> Iterator[tuple[int, int, Box]]:
+        return zip(self.first.tolist(), self.second.tolist(), self.common.listed(), strict=True)
+
+
+def overlaps(first: Boxes, second: Boxes) -> Overlaps:
+    leaves, seekers = (np.flatnonzero(side.dimensions.all(axis=1)) for side in (first, second))
+    starts, limits = first.start, first.start + first.dimensions
+    low, high = second.start, second.start + second.dimensions
+    rank = starts.shape[1]
+    if keys := [ends[leaves, axis] for axis in range(rank) for ends in (starts, limits)]:
+        leaves = leaves[np.lexsort(keys[::-1])]
+
+    # The node that each leaf is under, and that each seeker has reached. Seekers multiply.
+    nodes, reached = np.zeros_like(leaves), np.zeros_like(seekers)
+    for axis in range(rank):
+        level = np.stack([nodes, starts[leaves, axis], limits[leaves, axis]])
+        is_new = np.diff(level, prepend=-1).any(axis=0)
+        nodes = np.cumsum(is_new) - 1
+        which, reached = _descend(
+            level[:, is_new], reached, low[seekers, axis], high[seekers, axis]
+        )
+        seekers = seekers[which]
+    which, found = expand(*(np.searchsorted(nodes, reached, side) for side in ("left", "right")))
+    ours, theirs = leaves[found], seekers[which]
+    start = np.maximum(starts[ours], low[theirs])
+    return Overlaps(ours, theirs, Boxes(start, np.minimum(limits[ours], high[theirs]) - start))
+
+
+def expand(begins: Indices, ends: Indices) -> tuple[Indices, Indices]:
+    """Every number of each range, and the range that it is from."""
+    lengths = np.maximum(ends - begins, 0)
+    which = np.repeat(np.arange(len(lengths)), lengths)
+    return which, np.arange(len(which)) + (begins + lengths - np.cumsum(lengths))[which]
+
+
+def _descend(
+    branches: Indices, nodes: Indices, low: Indices, high: Indices
+) -> tuple[Indices, Indices]:
+    """Each of the intervals with each branch of its node that it meets. Branches are sorted."""
+    parents, starts, limits = branches
+    # A node and the rank of a coordinate make one number, so one search serves all nodes.
+    edges = np.sort(np.concatenate([starts, limits]))
+    width = len(edges) + 1
+    start_keys = parents * width + np.searchsorted(edges, starts)
+    reach_keys = np.maximum.accumulate(parents * width + np.searchsorted(edges, limits))
+    begins = np.searchsorted(reach_keys, nodes * width + np.searchsorted(edges, low, "right"))
+    ends = np.searchsorted(start_keys, nodes * width + np.searchsorted(edges, high))
+    which, found = expand(begins, ends)
+    meets = limits[found] > low[which]  # a short branch may lie within a long one
+    return which[meets], found[meets]
 
 
 def cover(box: Box, candidates: Iterable[Box]) -> tuple[list[tuple[int, Box]], list[Box]]:
@@ -69,24 +128,3 @@ def cover(box: Box, candidates: Iterable[Box]) -> tuple[list[tuple[int, Box]], l
         if not (missing := remaining):
             break
     return parts, missing
-
-
-def _tree(boxes: Sequence[Box], indices: list[int], axis: int) -> list[Any]:
-    if not indices or axis == len(boxes[0].start):
-        return indices
-    groups: dict[tuple[int, int], list[int]] = {}
-    for index in indices:
-        start, dimensions = boxes[index]
-        groups.setdefault((start[axis], start[axis] + dimensions[axis]), []).append(index)
-    return [(*interval, _tree(boxes, groups[interval], axis + 1)) for interval in sorted(groups)]
-
-
-def _meeting(first: list[_Branch], second: list[_Branch]) -> Iterator[tuple[_Branch, _Branch]]:
-    """The pairs of intervals that meet. Both lists are sorted by their starts."""
-    begun: list[list[_Branch]] = [[], []]
-    arrivals = ((branch, 0) for branch in first), ((branch, 1) for branch in second)
-    for branch, side in heapq.merge(*arrivals, key=lambda arrival: arrival[0][0]):
-        begun[1 - side] = [other for other in begun[1 - side] if other[1] > branch[0]]
-        for other in begun[1 - side]:
-            yield (other, branch) if side else (branch, other)
-        begun[side].append(branch)

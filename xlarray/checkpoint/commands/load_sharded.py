@@ -17,10 +17,10 @@ from xlarray.errors import FileError, InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.runtime.array import Array, adopt
 from xlarray.runtime.backend import Allocator, Input
-from xlarray.runtime.devices import Device
+from xlarray.runtime.client import Device
 from xlarray.runtime.futures import when_all
 from xlarray.runtime.shardings import Sharding, as_sharding, known_boxes
-from xlarray.runtime.spread import Recipe, make
+from xlarray.runtime.spread import Order, Recipe, make
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
@@ -66,7 +66,7 @@ def load_sharded(
             with naming_tensor(name):
                 arrays[name] = _start(origin.tensors[name], sharding)
             on_failure.callback(arrays[name].delete)
-        when_all(array.ready for array in arrays.values()).result()
+        when_all(array._spread.ready for array in arrays.values()).result()
         on_failure.pop_all()
     return arrays
 
@@ -90,4 +90,4 @@ def _start(tensor: Tensor, sharding: Sharding) -> Array:
         task = Load(tensor.only_near(box, with_replicas=box not in seen), box, device.id)
         recipes.append(Recipe(box.dimensions, box.dimensions, task=task))
         seen.add(box)
-    return adopt(make(shape, shape.dimensions, sharding, recipes, shares=False))
+    return adopt(make(Order(shape, shape.dimensions, sharding), recipes))

@@ -32,7 +32,7 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.stored import check_array
 from xlarray.runtime.array import Array
 from xlarray.runtime.backend import Allocator, Input
-from xlarray.runtime.devices import Device, check_client
+from xlarray.runtime.devices import check_client
 from xlarray.runtime.hashing import hash_spread
 from xlarray.runtime.routing import HOST, Placement
 from xlarray.runtime.scheduler import Step
@@ -118,22 +118,22 @@ def _save_file(path: Path, spreads: dict[str, Spread], metadata: dict[str, str])
                 steps += _steps(
                     Path(file.name), layout.entries[name], spread.shards, spread.placement
                 )
-        _run(steps)
+        _run(spreads, steps)
 
 
 def _save_folder(path: Path, spreads: dict[str, Spread], metadata: dict[str, str]) -> None:
-    held: dict[Device, dict[str, tuple[Shard, Box]]] = {}
+    held: dict[int, dict[str, tuple[Shard, Box]]] = {}
     for name, spread in spreads.items():
         with naming_tensor(name):
             for shard, box in zip(spread.shards, spread.placement.boxes, strict=True):
-                held.setdefault(shard.memory.device, {})[name] = shard, box
+                held.setdefault(shard.account.device, {})[name] = shard, box
     with naming(path):
         check_vacant(path)
         if (ways := len(held)) > MAX_WAYS:
             raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {ways:,} devices")
     mark, steps = _fingerprint(spreads), list[Step]()
     with naming_file(path), creating_folder(path) as draft:
-        for rank, device in enumerate(sorted(held, key=lambda device: device.id)):
+        for rank, device in enumerate(sorted(held)):
             cuts, shapes = {}, {}
             for name, spread in spreads.items():
                 boxes = [held[device][name][1]] if name in held[device] else []
@@ -148,9 +148,9 @@ def _save_folder(path: Path, spreads: dict[str, Spread], metadata: dict[str, str
             with file_path.open("xb") as file:
                 start_file(file, layout)
             for name, (shard, _) in held[device].items():
-                own = Placement((device.id,), (Box.whole(shard.sizes),))
+                own = Placement((device,), (Box.whole(shard.sizes),))
                 steps += _steps(file_path, layout.entries[name], [shard], own)
-        _run(steps)
+        _run(spreads, steps)
         for file_path in draft.iterdir():
             with file_path.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -169,18 +169,16 @@ def _steps(path: Path, entry: Entry, shards: Sequence[Shard], held: Placement) -
     bands = list(_bands(entry.shape))
     boxes = tuple(box for band in bands for box in band)
     found = iter(gathered(shards, held, Placement((HOST,) * len(boxes), boxes)))
-    written: Counter[Device] = Counter()
+    written: Counter[int] = Counter()
     for band in bands:
         lists, places = zip(*itertools.islice(found, len(band)), strict=True)
         parts = [part for some in lists for part in some]
-        shares: Counter[Device] = Counter()
+        shares: Counter[int] = Counter()
         for source, box in parts:
-            shares[source.memory.device] += box.size
+            shares[source.account.device] += box.size
         device = max(shares, key=lambda device: (shares[device], -written[device]))
         written[device] += 1
-        yield Step(
-            device, Save(path, entry, tuple(zip(band, places, strict=True)), device.id), parts
-        )
+        yield Step(device, Save(path, entry, tuple(zip(band, places, strict=True)), device), parts)
 
 
 def _bands(shape: Shape) -> Iterator[list[Box]]:
@@ -205,6 +203,5 @@ def _bands(shape: Shape) -> Iterator[list[Box]]:
         yield band
 
 
-def _run(steps: Sequence[Step]) -> None:
-    if steps and steps[0].device:
-        steps[0].device.client._scheduler.run_in_rounds(steps)
+def _run(spreads: Mapping[str, Spread], steps: Sequence[Step]) -> None:
+    next(iter(spreads.values())).scheduler.run_in_rounds(steps)

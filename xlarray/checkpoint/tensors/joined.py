@@ -16,7 +16,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.overlaps import Piece, cover, overlaps
+from xlarray.shape.overlaps import Boxes, Piece, cover, overlaps
 from xlarray.shape.shape import Shape
 
 
@@ -80,7 +80,8 @@ class Joined(Tensor):
         chosen, _ = cover(box, boxes)
         holders: list[list[tuple[Part, Box]]] = [[] for _ in chosen]
         if sum(common.size for common in map(box.intersection, boxes) if common) > box.size:
-            for at, index, common in overlaps([own for _, own in chosen], boxes):
+            sides = (Boxes.of(side, len(box.start)) for side in ([own for _, own in chosen], boxes))
+            for at, index, common in overlaps(*sides).listed():
                 if index != chosen[at][0]:
                     holders[at].append((parts[index], common))
         for (index, own), replicas in zip(chosen, holders, strict=True):
