@@ -57,7 +57,6 @@ def rows(source, place):
 
 
 if __name__ == "__main__":
-    sys.path.remove(str(Path.cwd()))  # where our `kernels` would hide Hugging Face's
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as place:
         headings = "scheme", "--block", "size", "perplexity", "KL divergence"

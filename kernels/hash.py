@@ -16,6 +16,7 @@ from xlarray.kernels.loops import offsets
 from xlarray.kernels.memory import emit_prefetch, move, quotient, smaller, write
 from xlarray.kernels.program import AHEAD_BYTES, Program
 from xlarray.kernels.vectors import (
+    INT32,
     INT64,
     Builder,
     Value,
@@ -36,6 +37,7 @@ _PRIME64 = (
     0x85EBCA77C2B2AE63,
     0x27D4EB2F165667C5,
 )
+_INT128 = ir.IntType(128)
 _AVALANCHE = 0x165667919E3779F9
 _START = _PRIME32[2], *_PRIME64[:4], _PRIME32[1], _PRIME64[4], _PRIME32[0]
 _SECRET = bytes.fromhex(
@@ -87,8 +89,11 @@ def _fold(builder: Builder, accumulators: Vector, size: Value) -> Vector:
     keyed = accumulators ^ accumulators.constant(_secret_words(_FOLD_SECRET))
     result = _single(builder, size) * _PRIME64[0]
     for lane in range(0, 8, 2):
-        wide = keyed.shuffle([lane]).resize(128) * keyed.shuffle([lane + 1]).resize(128)
-        result += wide.resize(64) ^ (wide >> 64).resize(64)
+        # In scalars, since LLVM 20 aborts on a vector of 128-bit integers.
+        words = (builder.extract_element(keyed.value, INT32(at)) for at in (lane, lane + 1))
+        product = builder.mul(*(builder.zext(word, _INT128) for word in words))
+        folded = builder.xor(product, builder.lshr(product, _INT128(64)))
+        result += _single(builder, builder.trunc(folded, size.type))
     result = (result ^ result >> 37) * _AVALANCHE
     return result ^ result >> 32
 

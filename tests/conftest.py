@@ -33,6 +33,7 @@ def as_if_large(monkeypatch):
     """Small arrays take the paths of large ones: streaming stores and several threads."""
     monkeypatch.setattr(executor, "PROCESSOR", executor.PROCESSOR._replace(streaming_bytes=0))
     monkeypatch.setattr(threads, "_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "cpu_count", lambda: 8)
     xl.set_num_threads(3)
     forget_plans()
     yield

@@ -1,8 +1,13 @@
 """XLA's data model in Python, on kernels that move tensors at the speed of memory."""
 
+import os
 from typing import TYPE_CHECKING
 
 from xlarray.lazy import lazy_names
+
+# In a clone, `kernels` lies beside this package. Its link in here may have become a plain file.
+if not os.path.isdir(os.path.join(__path__[0], "kernels")):
+    __path__ = [*__path__, os.path.dirname(__path__[0])]
 
 _MODULES = {
     "Array": "runtime.array",

@@ -55,7 +55,7 @@ def make_weights(width: int = 1024, layers: int = 3, vocabulary: int = 8000) -> 
 
 def convert_through_files(weights: Weights) -> None:
     """Save, convert to bf16 with the MLP transposed, load, and check every bit against NumPy."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.safetensors")
         save(path, weights)
         convert(path, path, element_type="bf16", transpose="*.mlp.*")

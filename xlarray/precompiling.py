@@ -77,7 +77,7 @@ def _rehearse(folder: Path) -> None:
             target.unlink()  # replacing it would wait for the disk
         checkpoint.inspect(source, hashes=True)
         checkpoint.diff(source, source)
-        with tempfile.TemporaryDirectory(dir=folder) as name:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
             checkpoint.split(source, ranks := Path(name, "ranks"), ways=2, rules={"*": 1})
             checkpoint.merge(ranks, target)
         for scheme in (name for name, row in PRESETS.items() if not row.is_for_stacked_experts):
@@ -87,5 +87,5 @@ def _rehearse(folder: Path) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # they would be about values that no kernel has written
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         _rehearse(Path(temporary))

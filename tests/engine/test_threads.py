@@ -17,6 +17,9 @@ PRELUDE = """
     x = np.arange(1 << 22, dtype=np.float32).reshape(2048, 2048)
     def works():
         return np.array_equal(np.asarray(xl.asliteral(x).transpose((1, 0))), x.T)
+    def pretend(cpus):
+        import loky
+        loky.cpu_count = lambda: cpus
     def helpers():
         return sum(thread.name == "xlarray" for thread in threading.enumerate())
 """
@@ -24,18 +27,37 @@ PRELUDE = """
 
 def test_the_user_sets_the_number_of_threads():
     code = """
-    for count in 1, 4:
+    pretend(cpus=5)
+    os.environ["XLARRAY_NUM_THREADS"] = "2"
+    for count in 1, None, 4, 64:  # never more than the CPUs
         xl.set_num_threads(count)
         print(works(), helpers())
     """
-    assert run_python(PRELUDE + code) == "True 0\nTrue 3"
+    assert run_python(PRELUDE + code) == "True 0\nTrue 1\nTrue 3\nTrue 4"
+
+
+def test_the_default_follows_a_quota():
+    code = """
+    pretend(cpus=3)
+    os.sched_getaffinity = lambda _: range(64)
+    print(works(), helpers())
+    """
+    assert run_python(PRELUDE + code) == "True 2"
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "1.5", "many"])
+def test_a_bad_setting_is_refused(monkeypatch, text):
+    monkeypatch.setenv("XLARRAY_NUM_THREADS", text)
+    with pytest.raises(xl.Error, match="XLARRAY_NUM_THREADS must be"):
+        xl.asliteral(np.ones((2048, 2048))).transpose((1, 0))
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_the_default_follows_cpu_affinity():
     code = """
     allowed = sorted(os.sched_getaffinity(0))
-    for cpus in allowed[:1], allowed[:2]:
+    import loky
+    for cpus in allowed[:1], allowed[: min(2, loky.cpu_count())]:
         os.sched_setaffinity(0, cpus)
         print(works() and helpers() == len(cpus) - 1)
     """
@@ -50,7 +72,7 @@ def test_a_bad_count_is_refused(count):
 
 def test_a_forked_child_gets_helpers_of_its_own_even_during_a_compilation():
     code = """
-    xl.set_num_threads(2)
+    pretend(cpus=2)
     assert works()
     from xlarray.kernels import compiler
     def compile_slowly():

@@ -1,3 +1,4 @@
+import concurrent.futures
 import queue
 import threading
 
@@ -115,3 +116,30 @@ def test_a_forked_child_fails_pending_arrays_and_goes_on():
         print(np.asarray(pending))
     """
     assert run_python(code) == "the process was forked while this array was being made [5]\nTrue"
+
+
+def test_waiting_callbacks_do_not_take_a_thread_each(one_thread):
+    with xl.Client(64) as client:
+        rows, counts = xl.GspmdSharding(client.devices, "{devices=[64]<=[64]}"), []
+        source, before = xl.device_put(np.arange(64), client.devices[0]), threading.active_count()
+
+        def fill(slices):
+            values = np.asarray(source.reshard(client.devices[1]))[slices]
+            counts.append(sum(thread.is_alive() for thread in threading.enumerate()))
+            return values
+
+        shards = xl.Array.from_callback("s64[64]", rows, fill).disassemble()
+        for shard in shards:
+            shard.ready.add_done_callback(lambda _: (shards[-1].block_until_ready(), fill(...)))
+        assert [np.asarray(shard).item() for shard in shards] == list(range(64))
+    assert max(counts) < before + 16
+
+
+def test_futures_work_with_the_standard_library(client, on, busy):
+    source = xl.device_put(np.arange(8), on("x"))
+    with busy(client):
+        futures = [source.reshard(on("y")).ready, source.copy_to_host()]
+        assert not concurrent.futures.wait(futures, timeout=0.01).done
+        with pytest.raises(TimeoutError):
+            futures[0].result(0.01)
+    assert set(concurrent.futures.as_completed(futures, 60)) == set(futures)

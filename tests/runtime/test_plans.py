@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 import xlarray as xl
+from xlarray.runtime import plans
 
 from placements import random_sharding
+from support import assert_same, random_array
 
 CLIENT = xl.Client(8)
 
@@ -56,3 +58,22 @@ def test_thousands_of_devices_need_no_more_copies_than_overlaps():
     source = xl.GspmdSharding(devices, "{devices=[64,64]<=[4096]}")
     target = xl.GspmdSharding(devices, "{devices=[32,128]<=[4096]}")
     assert len(xl.plan_reshard("f32[65536,65536]", source, target).transfers) == 8192
+
+
+def test_totals_need_no_list_of_the_copies(monkeypatch):
+    monkeypatch.setattr(plans, "routes", None)
+    mesh = xl.Mesh(xl.Client(4096).devices, {"x": 4096})
+    rows, columns = (xl.NamedSharding(mesh, spec) for spec in (["x"], [None, "x"]))
+    plan = xl.plan_reshard("f32[4096,8192]", rows, columns)
+    assert (plan.bytes_local, plan.bytes_crossing) == (8 * 4096, 8 * 4096 * 4095)
+
+
+@pytest.mark.parametrize("layout", ["C", "F", "{1,0:T(2,4)}", "{0,1:E(4)}"])
+def test_many_devices_exchange_ragged_boxes(rng, layout):
+    x = random_array(rng, "s4", (131, 173))
+    with xl.Client(24) as client:
+        mesh = xl.Mesh(client.devices, {"x": 24})
+        rows, columns = (xl.NamedSharding(mesh, spec) for spec in (["x"], [None, "x"]))
+        moved = xl.device_put(x, rows, layout=layout).reshard(columns)
+        for shard, box in zip(moved.disassemble(), columns.index_domains(x.shape), strict=True):
+            assert_same(shard, x[box])

@@ -68,6 +68,7 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
 )
 @click.option("--experts", metavar="stacked|separate", help="The form of a mixture of experts.")
 @options.config
+@options.threads
 def convert(**given: Any) -> None:
     """Cast, transpose, quantise or dequantise a checkpoint, or merge an adapter into it.
 

@@ -29,6 +29,7 @@ _WORST = 5
     "--summary", is_flag=True, help="Give sizes and relative errors. Implies --dequantize."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.threads
 def diff(as_json: bool, **given: Any) -> None:
     """Name the tensors in which two checkpoints differ.
 

@@ -19,6 +19,7 @@ _SHOWN_CHARACTERS = 200
 @click.option("--hash", "hashes", is_flag=True, help="Read each tensor and show its hash.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.choosing
+@options.threads
 def inspect(as_json: bool, **given: Any) -> None:
     """List the tensors of a checkpoint: a file, a folder or a URL."""
     with options.progress_bar() as progress:

@@ -14,6 +14,7 @@ import click
 from xlarray.checkpoint.checkpoint import Plan, RuledPlan, Step
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.progress import Progress
+from xlarray.engine.threads import set_num_threads
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, printable
 
@@ -35,6 +36,21 @@ def pairs(usage: str) -> Callable[[object, object, tuple[str, ...]], dict[str, s
         return found
 
     return parse
+
+
+def _set_threads(context: object, option: object, count: int | None) -> None:
+    if count is not None:
+        set_num_threads(count)
+
+
+threads = click.option(
+    "--threads",
+    type=int,
+    metavar="N",
+    expose_value=False,
+    callback=_set_threads,
+    help="Use at most N threads.",
+)
 
 
 def choosing(command: Command) -> Command:

@@ -24,7 +24,7 @@ def drive(program: Program, source: int, target: int, most: int, owners: object)
 
     `owners` keep the memory that it uses alive.
     """
-    if most <= 1 or (count := threads.available(most)) == 1:
+    if most <= 1 or (count := threads.for_kernels(most)) == 1:
         return driver.driver().call(program, source, target, thread_scratch.address, 0, 1)
 
     pool, helpers = threads.find_helpers(count)

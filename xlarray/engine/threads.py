@@ -15,19 +15,22 @@ import contextlib
 import functools
 import os
 import queue
+import re
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from xlarray.shape.arguments import integer
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief, integer
 
 Item = TypeVar("Item")
 
 # Waking a helper takes about as long as moving this many bytes.
 _BYTES_PER_THREAD = 1 << 20
 _MOST_THREADS = 1024
+_SETTING = "XLARRAY_NUM_THREADS"
 
 _requested: int | None = None
 
@@ -35,7 +38,8 @@ _requested: int | None = None
 def set_num_threads(count: int | None) -> None:
     """Use at most `count` threads for one operation, the caller's included.
 
-    `None` restores the default: one for each CPU that the calling thread may run on.
+    `None` restores the default: `XLARRAY_NUM_THREADS`, or else one for each CPU that the calling
+    thread may use, within a container's quota. Kernels never take more threads than those CPUs.
     """
     global _requested
     _requested = None if count is None else integer(count, "the number of threads", 1)
@@ -53,9 +57,30 @@ def available(wanted: int) -> int:
 def allowed() -> int:
     if _requested:
         return _requested
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    if not (text := os.environ.get(_SETTING, "").strip()):
+        return cpu_count()
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+        raise InvalidValueError(f"{_SETTING} must be a positive integer; got {brief(text)}")
+    return int(text)
+
+
+def cpu_count() -> int:
+    return _within_quota(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0)
+
+
+@functools.cache
+def _within_quota(affinity: int) -> int:
+    """loky reads files, so it is asked again only for another affinity."""
+    try:
+        import loky
+    except RuntimeError:  # the interpreter is exiting
+        return 1
+    return int(loky.cpu_count())
+
+
+def for_kernels(wanted: int) -> int:
+    """They spin as they wait for each other, so more threads than CPUs would only burn time."""
+    return min(available(wanted), cpu_count())
 
 
 def find_helpers(count: int) -> tuple[Pool, int]:
@@ -90,7 +115,7 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
         work()
         return stopped
     before = _state.share
-    share = max((before or allowed()) // count, 1)
+    share = max((before or min(allowed(), cpu_count())) // count, 1)
     job = _Job(work, share)
     try:
         _state.share = share

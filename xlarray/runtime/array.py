@@ -40,7 +40,7 @@ class CopySemantics(enum.Enum):
     REUSE_INPUT = 1
     """The result shares the shards that are already as it wants them."""
     DONATE_INPUT = 2
-    """The same, and the input is deleted: its memory is freed as the copies finish."""
+    """The same, and the input is deleted: its memory is freed when the copies finish."""
 
 
 class Array:

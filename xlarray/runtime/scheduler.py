@@ -55,12 +55,14 @@ class Scheduler:
         self._pool = threads.Pool(self)
         self._lock = threading.Lock()
         self._jobs: dict[_Job, int] = {}  # with the number of threads that each could use
+        self._most_threads = 1
         self._is_closed = False
         _schedulers.add(weakref.ref(self, _schedulers.discard))
 
     def start(self, work: Work, after: Promise[None] = READY) -> Promise[list[Any]]:
         """Return at once, with a promise of the steps' results. The steps fail if `after` does."""
         job = _Job(self, work)
+        self._most_threads = threads.allowed()  # here, where a bad setting can be refused
         try:
             with self._lock:
                 self.check_open()
@@ -96,9 +98,9 @@ class Scheduler:
         return self.backend.run(step.device, step.task, step.parts, step.keeps or bool(step.makes))
 
     def submit(self, task: Callable[[], None]) -> None:
-        wanted = allowed = threads.allowed()
-        if self._pool.size < allowed:
-            wanted = max(1, min(sum(self._jobs.copy().values()), allowed))
+        wanted = self._most_threads
+        if self._pool.size < wanted:
+            wanted = max(1, min(sum(self._jobs.copy().values()), wanted))
         if self._pool.grow(wanted):
             self._pool.put(task)
         else:
@@ -163,7 +165,7 @@ class _Job:
         attempts = [
             partial(self._attempt, at, s, partial(perform, s)) for at, s in enumerate(steps)
         ]
-        _Lanes(self._scheduler.submit, threads.allowed()).add(attempts, takes_part=True)
+        _Lanes(self._scheduler.submit, self._scheduler._most_threads).add(attempts, takes_part=True)
 
     def end(self, error: BaseException | None, last: Sequence[Shard] | None = None) -> None:
         """`last` has the shards that are not settled yet, if that is not all of them."""

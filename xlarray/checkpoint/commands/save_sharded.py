@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import itertools
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.output.writer import Sink, write_tensors
 from xlarray.checkpoint.storage import PathLike, as_path
-from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing
+from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing, sync
 from xlarray.checkpoint.tensors.base import InMemory, Tensor
 from xlarray.checkpoint.tensors.joined import Joined, Part
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -153,7 +152,7 @@ def _save_folder(path: Path, spreads: dict[str, Spread], metadata: dict[str, str
         _run(spreads, steps)
         for file_path in draft.iterdir():
             with file_path.open("r+b") as file:
-                os.fsync(file.fileno())
+                sync(file)
 
 
 def _fingerprint(spreads: Mapping[str, Spread]) -> str:

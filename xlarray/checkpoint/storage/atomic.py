@@ -29,6 +29,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         check_regular(status)
         if not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "this file is read-only")
+        if sys.platform == "win32":
+            _check_not_in_use(path)
         mode = stat.S_IMODE(status.st_mode)
 
     draft = _draft_beside(path)
@@ -41,12 +43,35 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             # Otherwise a power cut could keep the rename and lose the contents.
             if mode is not None or not _write_out(file):
-                os.fsync(file.fileno())
+                sync(file)
         draft.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def sync(file: BinaryIO) -> None:
+    """Wait until the disk has it. On macOS, `fsync` leaves it in the disk's own cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # network file systems have only `fsync`
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(file.fileno())
+
+
+def _check_not_in_use(path: Path) -> None:
+    """Windows neither replaces nor renames a file that is mapped, which is best known at once."""
+    try:
+        path.replace(path)
+    except PermissionError:
+        raise OSError(
+            errno.EBUSY,
+            "this file is in use, as a source or by tensors that were loaded from it, and Windows "
+            "cannot replace it then; give the result another name",
+        ) from None
 
 
 def _write_out(file: BinaryIO) -> bool:

@@ -1,1 +1,0 @@
-"""Compiled code. It knows bits, addresses and strides, and trusts its caller completely."""
