@@ -1,5 +1,6 @@
 """What is particular to Dask: where the bytes go, and what happens when a worker does."""
 
+import gc
 import os
 import signal
 import sys
@@ -102,6 +103,7 @@ def test_whatever_a_callback_raises_reaches_the_caller_and_the_worker_lives_on(d
 
 
 def test_dask_remembers_no_arrays_that_are_gone(dask):
+    gc.collect()  # the tracebacks of other tests' failures hold their tasks
     with xl.Client.from_dask(dask) as client:
         rows, columns = rows_and_columns(client)
         array = xl.Array.from_callback("f32[4,4]", rows, lambda _: np.ones((1, 4), "f4"))

@@ -129,31 +129,26 @@ def recut(order: Order, sources: Sequence[Shard] | Sequence[Stored], held: Place
 
     positions = [at for at in range(len(shards)) if at not in shared]
     makes = [shards[at] for at in positions]
-    rest = Placement(*(tuple([side[at] for at in positions]) for side in wanted))  # type: ignore[arg-type]
-    plan = functools.partial(_joined if is_joined else _by_shard, order, sources, held, makes, rest)
+    rest = Placement(
+        tuple(wanted.devices[at] for at in positions), tuple(wanted.boxes[at] for at in positions)
+    )
+    plan = functools.partial(_recutting, order, sources, held, makes, rest)
     shards = [shared.get(at, shard) for at, shard in enumerate(shards)]
     return _begin(order, shards, Work(plan, reads, makes))
 
 
-def _joined(
+def _recutting(
     order: Order,
     sources: Sequence[Shard] | Sequence[Stored],
     held: Placement,
     shards: Sequence[Shard],
     wanted: Placement,
 ) -> list[Step]:
-    shapes, streams = [shard.shape for shard in shards], is_large(order.shape.byte_size)
-    parts = [Part(source, Box.whole(source.sizes)) for source in sources]
-    return [Step(None, Exchange(held, wanted, shapes, order.saturate, streams), parts, shards)]
-
-
-def _by_shard(
-    order: Order,
-    sources: Sequence[Shard] | Sequence[Stored],
-    held: Placement,
-    shards: Sequence[Shard],
-    wanted: Placement,
-) -> list[Step]:
+    """One step for all shards where devices share memory, and otherwise one for each."""
+    if scheduler_of(order.sharding).backend.shares_memory:
+        shapes, streams = [shard.shape for shard in shards], is_large(order.shape.byte_size)
+        wholes = [Part(source, Box.whole(source.sizes)) for source in sources]
+        return [Step(None, Exchange(held, wanted, shapes, order.saturate, streams), wholes, shards)]
     return [
         Step(shard.account.device, _assembling(order, shard, places), parts, [shard])
         for shard, (parts, places) in zip(shards, gathered(sources, held, wanted), strict=True)

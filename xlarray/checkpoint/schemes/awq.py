@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from xlarray.checkpoint.schemes.packed import WORD, Grouping, InputsFirst, integer_codes
+from xlarray.checkpoint.schemes.packed import Grouping, InputsFirst, integer_codes
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
@@ -30,11 +30,7 @@ class Awq(InputsFirst):
                 )
         words, scales, zeros = (self.parts[part] for part in self.REQUIRED)
         self.require(
-            words.element_type is zeros.element_type is WORD
-            and scales.element_type.is_floating
-            and all(
-                len(one.dimensions) == 2 and all(one.dimensions) for one in (words, scales, zeros)
-            )
+            self.are_matrices()
             and words.dimensions[1] * _PACKING == scales.dimensions[1]
             and zeros.dimensions == (scales.dimensions[0], words.dimensions[1]),
             "AWQ of 4 bits",

@@ -1,6 +1,6 @@
 """GPTQ. Its tensors have inputs first. Codes are packed along those, and zero points across."""
 
-from xlarray.checkpoint.schemes.packed import WORD, WORD_BITS, Grouping, InputsFirst, integer_codes
+from xlarray.checkpoint.schemes.packed import WORD_BITS, Grouping, InputsFirst, integer_codes
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure
 from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
 from xlarray.checkpoint.tensors.derived import Transposed, shifted
@@ -23,11 +23,7 @@ class Gptq(InputsFirst):
             )
         words, scales, zeros = (self.parts[part] for part in self.REQUIRED)
         self.require(
-            words.element_type is zeros.element_type is WORD
-            and scales.element_type.is_floating
-            and all(
-                len(one.dimensions) == 2 and all(one.dimensions) for one in (words, scales, zeros)
-            )
+            self.are_matrices()
             and words.dimensions[1] == scales.dimensions[1]
             and zeros.dimensions[0] == scales.dimensions[0],
             "GPTQ",

@@ -31,6 +31,15 @@ class InputsFirst(Weight):
 
     REQUIRED = "qweight", "scales", "qzeros"
 
+    def are_matrices(self) -> bool:
+        """Of the right types, and not empty."""
+        words, scales, zeros = matrices = [self.parts[part] for part in self.REQUIRED]
+        return (
+            words.element_type is zeros.element_type is WORD
+            and scales.element_type.is_floating
+            and all(len(one.dimensions) == 2 and all(one.dimensions) for one in matrices)
+        )
+
     def check_readable(self, key: str) -> None:
         if self.section is None:
             raise InvalidValueError(
