@@ -47,6 +47,26 @@ class Planning:
     track_grid_to_grid.unit = "seconds"
 
 
+class ManyDevices:
+    def track_overlap(self):
+        """Rows to columns on 256 devices, where each overlap is one element."""
+        with xl.Client(256) as client:
+            rows, columns = rows_and_columns(client)
+            xl.device_put(np.ones((256, 256), "f4"), columns).reshard(rows).block_until_ready()
+            array = xl.device_put(np.ones((256, 256), "f4"), rows)
+            start = time.process_time()
+            array.reshard(columns).block_until_ready()
+            return (time.process_time() - start) / 256**2
+
+    def track_totals(self):
+        shardings = rows_and_columns(xl.Client(4096))
+        start = time.process_time()
+        assert xl.plan_reshard("f32[4096,4096]", *shardings).bytes_crossing
+        return time.process_time() - start
+
+    track_overlap.unit = track_totals.unit = "seconds"
+
+
 class Memory:
     def setup(self):
         if sys.platform != "linux":
@@ -137,6 +157,8 @@ class Dask:
 
 if __name__ == "__main__":
     print(f"planning for 4,096 devices: {Planning().track_grid_to_grid(4096):.2f} s")
+    print(f"totals of rows to columns on 4,096 devices: {ManyDevices().track_totals():.2f} s")
+    print(f"an overlap on 256 devices: {ManyDevices().track_overlap() * 1e6:.1f} us")
     print(f"growth over the result's size: {Memory().track_growth_over_result():.3f}")
     for label, figure in on_workers().items():
         print(f"on Dask, {label}: {figure:,.3f}")

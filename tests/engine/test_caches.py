@@ -4,7 +4,7 @@ from xlarray.engine.caches import sized_cache
 def test_the_newest_results_are_kept_up_to_a_size():
     made = []
 
-    @sized_cache(len, 10)
+    @sized_cache(lambda _, size: size, 10)
     def zeros(size):
         made.append(size)
         return bytes(size)

@@ -1,3 +1,4 @@
+import asyncio
 import concurrent.futures
 import queue
 import threading
@@ -143,3 +144,21 @@ def test_futures_work_with_the_standard_library(client, on, busy):
         with pytest.raises(TimeoutError):
             futures[0].result(0.01)
     assert set(concurrent.futures.as_completed(futures, 60)) == set(futures)
+
+
+def test_a_callback_that_waits_or_raises_stalls_nothing(client):
+    def raise_cancelled(_):
+        raise asyncio.CancelledError
+
+    xl.set_num_threads(2)
+    start, leave = threading.Event(), threading.Event()
+    array = xl.Array.from_callback("pred[]", client.devices[0], lambda _: start.wait(60))
+    for callback in raise_cancelled, lambda _: leave.wait(60):
+        array.ready.add_done_callback(callback)
+    start.set()
+    try:
+        for device in client.devices:
+            array.block_until_ready().reshard(device).ready.result(30)
+    finally:
+        leave.set()
+        xl.set_num_threads(None)

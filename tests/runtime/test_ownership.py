@@ -1,5 +1,6 @@
 import copy
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -143,3 +144,14 @@ def test_threads_that_put_reshard_donate_delete_and_read_agree_with_a_model(rng,
         array.delete()
     client.close()
     assert in_use(client) == in_use(client, "pinned_host") == [0] * 4
+
+
+def test_dropping_frees_at_once_though_a_deleted_array_had_the_same_shards():
+    with xl.Client() as client:
+        x = np.ones(8)
+        memory, donated = weakref.ref(x), xl.device_put(x, client.devices[0], borrow=True)
+        heir = donated.reshard(client.devices[0], semantics=DONATE_INPUT)
+        del x
+        assert memory() is not None
+        del heir
+        assert memory() is None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -18,7 +18,7 @@ class SizedCache(Generic[Arguments, Value]):
     """
 
     def __init__(
-        self, function: Callable[Arguments, Value], weigh: Callable[[Value], int], limit: int
+        self, function: Callable[Arguments, Value], weigh: Callable[..., int], limit: int
     ) -> None:
         self._function, self._weigh, self._limit = function, weigh, limit
         self._entries: dict[Hashable, tuple[Value, int]] = {}
@@ -28,7 +28,7 @@ class SizedCache(Generic[Arguments, Value]):
         if entry := self._entries.get(key):
             return entry[0]
         value = self._function(*key, **options)
-        if (size := self._weigh(value)) <= self._limit:
+        if (size := self._weigh(value, *key)) <= self._limit:
             kept = list(self._entries.copy().items())
             total = size + sum(own for _, (_, own) in kept)
             while total > self._limit or len(kept) >= _MOST_ENTRIES:
@@ -40,7 +40,7 @@ class SizedCache(Generic[Arguments, Value]):
 
 
 def sized_cache(
-    weigh: Callable[[Any], int], limit: int
+    weigh: Callable[..., int], limit: int
 ) -> Callable[[Callable[Arguments, Value]], SizedCache[Arguments, Value]]:
-    """`weigh` estimates the bytes of a result, with its arguments."""
+    """`weigh` takes a result and its arguments, and estimates the bytes of them all."""
     return lambda function: SizedCache(function, weigh, limit)

@@ -269,7 +269,7 @@ class Array:
         with self._claim.ledger.lock:
             if not self.is_deleted:
                 self._ending = ending
-                self._claim.end()
+            self._claim.end()
 
     def _check_alive(self) -> None:
         if self.is_deleted:

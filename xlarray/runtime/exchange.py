@@ -75,7 +75,12 @@ class _Located(NamedTuple):
     shifts: Indices
 
 
-@sized_cache(lambda join: join.byte_size, 2 * CACHE_BYTES)
+def _weigh(join: Join, sources: _Side, targets: _Side, *_: bool) -> int:
+    """A view takes about as much as its box."""
+    return join.byte_size + 2 * (sources.placement.byte_size + targets.placement.byte_size)
+
+
+@sized_cache(_weigh, 2 * CACHE_BYTES)
 def _join(sources: _Side, targets: _Side, saturate: bool, streams: bool) -> Join:
     return Join(_links(sources, targets), saturate, streams)
 

@@ -85,11 +85,18 @@ class Promise(Future[T]):
                 self.set_result(value)
             else:
                 self.set_exception(error)
-        followers, callbacks = self._followers, self._callbacks
-        self._followers, self._callbacks = [], []
+        followers, self._followers = self._followers, []
+        due: list[Callback] = [self._call_back] if self._callbacks else []
         for follower in followers:
-            callbacks += follower()
-        return callbacks
+            due += follower()
+        return due
+
+    def _call_back(self) -> None:
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            # A future lets the likes of SystemExit through, and a pool's task may not raise.
+            with contextlib.suppress(BaseException):
+                callback()
 
 
 READY: Promise[None] = Promise()

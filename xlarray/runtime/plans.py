@@ -14,7 +14,6 @@ from xlarray.literal.stored import storable
 from xlarray.runtime.client import Device
 from xlarray.runtime.devices import check_client
 from xlarray.runtime.routing import (
-    BOX_BYTES,
     CACHE_BYTES,
     Placement,
     check_covered,
@@ -100,7 +99,7 @@ def plan_reshard(
     return _plan(held, wanted, shape.dimensions, size)
 
 
-@sized_cache(lambda plan: BOX_BYTES * len(plan._source.boxes + plan._target.boxes), CACHE_BYTES)
+@sized_cache(lambda _, source, target, *__: source.byte_size + target.byte_size, CACHE_BYTES)
 def _plan(
     source: Placement, target: Placement, sizes: tuple[int, ...], element_size: int
 ) -> ReshardPlan:

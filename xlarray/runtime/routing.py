@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,10 @@ class Placement(NamedTuple):
     devices: tuple[int, ...]
     boxes: tuple[Box, ...]
 
+    @property
+    def byte_size(self) -> int:
+        return BOX_BYTES * len(self.boxes)
+
 
 class _Holders(NamedTuple):
     """The distinct boxes of a placement."""
@@ -40,7 +44,7 @@ class _Holders(NamedTuple):
     are_disjoint: bool
 
 
-@sized_cache(lambda holders: BOX_BYTES * len(holders.of_position), CACHE_BYTES)
+@sized_cache(lambda _, source: source.byte_size, CACHE_BYTES)
 def _holders(source: Placement) -> _Holders:
     numbers = {box: number for number, box in enumerate(dict.fromkeys(source.boxes))}
     boxes = Boxes.of(list(numbers), len(source.boxes[0].start))
@@ -52,7 +56,11 @@ def _holders(source: Placement) -> _Holders:
 def check_covered(source: Placement, target: Placement, sizes: tuple[int, ...]) -> None:
     """Refuse a target with elements that the source lacks. The array has these sizes."""
     boxes, _, are_disjoint = _holders(source)
-    if not (are_disjoint and boxes.sizes.sum() == math.prod(sizes)):
+    if are_disjoint:
+        has_gaps = boxes.sizes.sum() < math.prod(sizes)
+    else:
+        has_gaps = bool(cover(Box.whole(sizes), sorted(set(source.boxes)))[1])
+    if has_gaps:
         routes(source, target)
 
 
@@ -80,7 +88,12 @@ def routes(source: Placement, target: Placement) -> Overlaps:
     return found._replace(first=senders)
 
 
-@sized_cache(lambda found: 2 * BOX_BYTES * sum(1 + len(own) for own, _ in found), CACHE_BYTES)
+def _weigh_routes(found: list[tuple[Sized, Sized]], held: Placement, wanted: Placement) -> int:
+    count = sum(len(origins) + len(places) for origins, places in found)
+    return BOX_BYTES * count + held.byte_size + wanted.byte_size
+
+
+@sized_cache(_weigh_routes, CACHE_BYTES)
 def local_routes(
     held: Placement, wanted: Placement
 ) -> list[tuple[list[tuple[int, Box]], tuple[Box, ...]]]:

@@ -12,7 +12,6 @@ steps whose results nobody else can see yet, and has nothing to undo.
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import threading
 import weakref
@@ -54,19 +53,20 @@ class Scheduler:
         self.backend, self.ledger = backend, Ledger()
         self._pool = threads.Pool(self)
         self._lock = threading.Lock()
-        self._jobs: dict[_Job, int] = {}  # with the number of threads that each could use
-        self._most_threads = 1
+        self.jobs: set[_Job] = set()
+        self.most_threads = 1
+        self._tasks: set[object] = set()  # those that are queued or running
         self._is_closed = False
         _schedulers.add(weakref.ref(self, _schedulers.discard))
 
     def start(self, work: Work, after: Promise[None] = READY) -> Promise[list[Any]]:
         """Return at once, with a promise of the steps' results. The steps fail if `after` does."""
+        self.most_threads = threads.allowed()  # here, where a bad setting can be refused
         job = _Job(self, work)
-        self._most_threads = threads.allowed()  # here, where a bad setting can be refused
         try:
             with self._lock:
                 self.check_open()
-                self._jobs[job] = 1
+                self.jobs.add(job)
             job.claim.open()
             after.follow(partial(self.queue, lambda: job.begin(after.exception())))
         except BaseException as error:
@@ -98,13 +98,15 @@ class Scheduler:
         return self.backend.run(step.device, step.task, step.parts, step.keeps or bool(step.makes))
 
     def submit(self, task: Callable[[], None]) -> None:
-        wanted = self._most_threads
-        if self._pool.size < wanted:
-            wanted = max(1, min(sum(self._jobs.copy().values()), wanted))
-        if self._pool.grow(wanted):
-            self._pool.put(task)
-        else:
+        def run() -> None:
             task()
+            self._tasks.remove(token)
+
+        self._tasks.add(token := object())
+        if self._pool.grow(min(len(self._tasks), self.most_threads)):
+            self._pool.put(run)
+        else:
+            run()
 
     def queue(self, task: Callable[[], None]) -> Iterable[Callback]:
         """`submit`, as a promise's follower."""
@@ -120,7 +122,7 @@ class Scheduler:
             raise InvalidValueError("a client cannot be closed from one of its own callbacks")
         with self._lock:
             self._is_closed = True
-        for job in self._jobs.copy():
+        for job in self.jobs.copy():
             job.done.exception()
         self.backend.close()
         self._pool.close()
@@ -129,7 +131,7 @@ class Scheduler:
         """In a forked child, the threads that would have finished the pending work are gone."""
         self.ledger.lock, self._lock = threading.RLock(), threading.Lock()
         self._pool = threads.Pool(self)
-        jobs = list(self._jobs)
+        jobs = list(self.jobs)
         for job in jobs:
             job.forget_threads()
         for job in jobs:
@@ -146,7 +148,7 @@ class _Job:
         self._remaining = 0
         self._results: list[Any] = []
         self._errors: dict[int, BaseException] = {}
-        self._callbacks = _Lanes(scheduler.submit, 1)
+        self._callbacks = _Lanes(scheduler)
 
     def begin(self, error: BaseException | None) -> None:
         try:
@@ -160,27 +162,25 @@ class _Job:
         if not steps:
             return self.end(error)
         self._remaining, self._results = len(steps), [None] * len(steps)
-        self._scheduler._jobs[self] = len(steps)
         perform = self._scheduler.perform
         attempts = [
             partial(self._attempt, at, s, partial(perform, s)) for at, s in enumerate(steps)
         ]
-        _Lanes(self._scheduler.submit, self._scheduler._most_threads).add(attempts, takes_part=True)
+        _Lanes(self._scheduler).add(attempts, takes_part=True)
 
     def end(self, error: BaseException | None, last: Sequence[Shard] | None = None) -> None:
         """`last` has the shards that are not settled yet, if that is not all of them."""
         self.claim.end()
         callbacks = _settle(self._work.makes if last is None else last, error)
         results, self._results = self._results, []
-        callbacks += self.done.settle(
-            results, self._errors[min(self._errors)] if self._errors else error
-        )
+        first_error = self._errors[min(self._errors)] if self._errors else error
+        callbacks += self.done.settle(results, first_error)
         self._callbacks.add(callbacks)
-        self._scheduler._jobs.pop(self, None)
+        self._scheduler.jobs.discard(self)
 
     def forget_threads(self) -> None:
         self._ticket.clear()
-        self._callbacks = _Lanes(self._scheduler.submit, 1)
+        self._callbacks = _Lanes(self._scheduler)
 
     def _attempt(self, position: int, step: Step, work: Callable[[], Any]) -> None:
         error = None
@@ -203,10 +203,10 @@ class _Job:
 
 
 class _Lanes:
-    """Calls that begin in order, on at most `width` threads however long any of them waits."""
+    """Calls that begin in order, on few threads however long any of them waits."""
 
-    def __init__(self, submit: Callable[[Callable[[], None]], None], width: int) -> None:
-        self._submit, self._free = submit, width
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._submit, self._free = scheduler.submit, scheduler.most_threads
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._lock = threading.Lock()
 
@@ -227,9 +227,7 @@ class _Lanes:
                     self._free += 1
                     return
                 call = self._calls.popleft()
-            # A future lets these through from its callbacks, and a pool's task may not raise.
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                call()
+            call()
 
 
 def _resume(rest: Promise[Callable[[], Any]]) -> Any:

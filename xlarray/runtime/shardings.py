@@ -228,7 +228,7 @@ def _mesh_axes(mesh: Mesh, spec: Iterable[SpecEntry]) -> tuple[tuple[int, ...], 
 _lowered = functools.lru_cache(maxsize=256)(mesh_sharding)
 
 
-@sized_cache(lambda boxes: BOX_BYTES * len(boxes or ()), CACHE_BYTES)
+@sized_cache(lambda boxes, *_: BOX_BYTES * len(boxes or ()), CACHE_BYTES)
 def _tiles(
     sharding: HloSharding, device_count: int, dimensions: tuple[int, ...]
 ) -> tuple[Box, ...] | None:

@@ -1,8 +1,8 @@
 """Shards, and the accounts of the memory that they take.
 
-An array has a *claim* that owns its shards, and work in flight has one that only uses them. A
-shard's memory is freed with its last claim. Claims are explicit, so that a traceback cannot keep a
-deleted array's memory, and the figures are settled by the time a future is done.
+An array has a *claim* that owns its shards, and work in flight has one that only uses them. Only
+claims keep a shard's data, so a traceback that has the shard does not. They are ended explicitly,
+so that the figures are settled by the time a future is done.
 
 An interrupt may come between any two steps, so the truth is only the set of open claims, which
 changes in one step. The counts follow from it, and are made anew if a change was cut short. A claim
@@ -16,7 +16,7 @@ import collections
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,28 +40,46 @@ class Account:
     peak: int = 0
 
 
+@dataclass(eq=False, slots=True)
+class _Charge:
+    """What the ledger knows of a shard."""
+
+    account: Account
+    size: int
+    claims: int = 0
+    owners: int = 0  # of those claims
+
+
+class _Cell:
+    __slots__ = ("__weakref__", "data")
+
+
 class Shard:
     """What one device holds of an array. It never changes once it is ready."""
 
-    __slots__ = ("__weakref__", "account", "charge", "data", "ready", "shape", "sizes")
+    __slots__ = ("_cell", "_unclaimed", "account", "charge", "ready", "shape", "sizes")
 
     def __init__(
         self, account: Account, shape: Shape, sizes: tuple[int, ...], ready: Promise[None]
     ) -> None:
         self.account, self.shape, self.sizes, self.ready = account, shape, sizes, ready
-        self.charge = _Charge(account, shape.byte_size, weakref.ref(self))
-        self.data: Any = None  # only the backend knows what this is
+        self.charge = _Charge(account, shape.byte_size)
+        self._unclaimed: _Cell | None = _Cell()
+        self._cell: Callable[[], Any] = weakref.ref(self._unclaimed)
 
+    @property
+    def data(self) -> Any:
+        """Only the backend knows what this is."""
+        return self._cell().data
 
-@dataclass(eq=False, slots=True)
-class _Charge:
-    """What the ledger knows of a shard. It does not keep the data, so dropping that frees it."""
+    @data.setter
+    def data(self, data: Any) -> None:
+        self._cell().data = data
 
-    account: Account
-    size: int
-    shard: weakref.ref[Shard]
-    claims: int = 0
-    owners: int = 0  # of those claims
+    def hand_over(self) -> object:
+        """What keeps the data. From now on the shard itself does not."""
+        cell, self._unclaimed = self._cell(), None
+        return cell
 
 
 class _Entry(weakref.ref["Claim"]):
@@ -74,11 +92,12 @@ class _Entry(weakref.ref["Claim"]):
 class Claim:
     """It counts from when a ledger opens it until it is ended or dropped."""
 
-    __slots__ = ("__weakref__", "entry", "ledger")
+    __slots__ = ("__weakref__", "_cells", "entry", "ledger")
 
-    def __init__(self, ledger: Ledger, shards: Iterable[Shard], owns: bool = True) -> None:
+    def __init__(self, ledger: Ledger, shards: Sequence[Shard], owns: bool = True) -> None:
         self.ledger, self.entry = ledger, _Entry(self, ledger.ended.append)
         self.entry.charges, self.entry.owns = [shard.charge for shard in shards], owns
+        self._cells = [shard.hand_over() for shard in shards]
 
     @property
     def is_open(self) -> bool:
@@ -100,6 +119,7 @@ class Claim:
     def end(self) -> None:
         """It may be repeated, and the claim need not have been opened."""
         self.ledger.ended.append(self.entry)
+        self._cells = []
         self.ledger.settle()
 
 
@@ -145,9 +165,6 @@ class Ledger:
             charge.claims = charge.owners = charge.account.in_use = charge.account.owned = 0
         for entry in self._open:
             _count(entry, 1)
-        for charge in charges:
-            if not charge.claims:
-                _free(charge)
 
 
 def _fits(charges: Iterable[_Charge]) -> bool:
@@ -180,10 +197,3 @@ def _count(entry: _Entry, change: int) -> None:
         if charge.claims == edge:
             account.in_use += change * charge.size
             account.peak = max(account.peak, account.in_use)
-            if not charge.claims:
-                _free(charge)
-
-
-def _free(charge: _Charge) -> None:
-    if shard := charge.shard():
-        shard.data = None

@@ -21,7 +21,7 @@ from xlarray.literal.literal import unwrap
 from xlarray.literal.moves import check_convertible
 from xlarray.literal.stored import live_view
 from xlarray.runtime.backend import Allocator, Input
-from xlarray.runtime.routing import CACHE_BYTES
+from xlarray.runtime.routing import BOX_BYTES, CACHE_BYTES
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
@@ -41,7 +41,7 @@ def fill(
     _join(views, view, (*places,), saturate, streams).run([own for _, own in inputs], [buffer])
 
 
-@sized_cache(lambda join: 4 * join.byte_size, CACHE_BYTES)  # with the views and boxes of its key
+@sized_cache(lambda join, sources, *_: join.byte_size + 2 * BOX_BYTES * len(sources), CACHE_BYTES)
 def _join(
     sources: tuple[View, ...], target: View, places: tuple[Box, ...], saturate: bool, streams: bool
 ) -> Join:
