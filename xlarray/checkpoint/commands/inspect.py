@@ -8,9 +8,7 @@ from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.measures.hashes import hash_tensors
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
-from xlarray.checkpoint.schemes.recognition import plane_keys
 from xlarray.checkpoint.steps.globs import Globs, listed
-from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
@@ -58,7 +56,13 @@ def inspect(
 
 def _chosen(origin: Origin, only: list[str], exclude: list[str]) -> set[str]:
     """The name of a packed weight, which no tensor has, stands for all of its own."""
-    weights = plane_keys(origin) if only or exclude else {}
+    if not (only or exclude):
+        return set(origin.tensors)
+    # The schemes take a tenth of the command's time to import.
+    from xlarray.checkpoint.schemes.recognition import plane_keys
+    from xlarray.checkpoint.steps.selection import Selection
+
+    weights = plane_keys(origin)
     packed = {key: planes for key, planes in weights.items() if key not in origin.tensors}
     selection = Selection.of([*origin.tensors, *packed], only, exclude)
     kept, unwanted = (
