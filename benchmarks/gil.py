@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -74,4 +75,5 @@ def main():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "there is no config.json")
     main()
