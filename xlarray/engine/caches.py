@@ -12,7 +12,7 @@ _MOST_ENTRIES = 128
 
 
 class SizedCache(Generic[Arguments, Value]):
-    """A function's newest results, up to so many bytes. Only positional arguments count.
+    """A function's newest results, up to so many bytes. It takes only positional arguments.
 
     It keeps no running total and takes no lock, so that no interrupt or fork can leave it wrong.
     """
@@ -25,6 +25,7 @@ class SizedCache(Generic[Arguments, Value]):
         self.cache_clear = self._entries.clear
 
     def __call__(self, *key: Arguments.args, **options: Arguments.kwargs) -> Value:
+        assert not options, "they would not be part of the key"
         if entry := self._entries.get(key):
             return entry[0]
         value = self._function(*key, **options)

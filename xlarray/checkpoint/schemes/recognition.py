@@ -99,7 +99,7 @@ def _unknown(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str
     found: dict[str, Quantized] = {}
     for key, parts in modules.items():
         codes = next((p for p, one in parts.items() if _are_codes(p, one, section)), None)
-        is_plain = WEIGHT in parts and _is_wide_float(parts[WEIGHT])
+        is_plain = WEIGHT in parts and is_wide_float(parts[WEIGHT])
         is_scaled = bool(section) or (any(map(_SCALE_LIKE.search, parts)) and not is_plain)
         is_named_so = all(part_name(key, part) in tensors for part in parts)
         if codes and is_scaled and is_named_so:
@@ -115,7 +115,7 @@ def _are_codes(part: str, tensor: Tensor, section: Section | None) -> bool:
     return bool(section) and is_fp8_matrix(tensor)
 
 
-def _is_wide_float(tensor: Tensor) -> bool:
+def is_wide_float(tensor: Tensor) -> bool:
     return tensor.element_type.is_floating and tensor.element_type.bits > 8
 
 

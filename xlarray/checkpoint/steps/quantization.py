@@ -12,7 +12,7 @@ from xlarray.checkpoint.naming import listing, warn
 from xlarray.checkpoint.schemes import fp8
 from xlarray.checkpoint.schemes.declarations import NO_NOTES
 from xlarray.checkpoint.schemes.presets import Options, Preset, Request
-from xlarray.checkpoint.schemes.recognition import quantized_weights
+from xlarray.checkpoint.schemes.recognition import is_wide_float, quantized_weights
 from xlarray.checkpoint.steps import experts
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -68,8 +68,7 @@ def _chosen(
     by_role: dict[Role, list[str]] = defaultdict(list)
     for key, role in model.roles.items():
         tensor = checkpoint.tensors[key]
-        is_wide = tensor.element_type.is_floating and tensor.element_type.bits > 8
-        if key not in kept and is_wide and all(tensor.dimensions):
+        if key not in kept and is_wide_float(tensor) and all(tensor.dimensions):
             by_role[role].append(key)
 
     if preset.is_for_stacked_experts:
