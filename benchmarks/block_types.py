@@ -19,6 +19,7 @@ from tabulate import tabulate
 import xlarray as xl
 
 from . import measure
+from .labels import label, over_peer
 from .processes import COMMAND, run_measured
 
 PREFIX = os.environ.get("LLAMA_CPP")
@@ -127,7 +128,8 @@ class Encode:
     def track_over_ggml(self, *_):
         return 1 / self.speed_up
 
-    track_nanoseconds_a_weight.unit, track_over_ggml.unit = "nanoseconds", "ratio"
+    label(track_nanoseconds_a_weight, "Encode GGUF blocks", "nanoseconds a weight")
+    label(track_over_ggml, "Encode GGUF blocks, beside ggml", over_peer("ggml"))
 
 
 class Decode:
@@ -136,7 +138,7 @@ class Decode:
     def track_over_memcpy(self, name):
         return 1 / race_decoding(name)
 
-    track_over_memcpy.unit = "ratio"
+    label(track_over_memcpy, "Decode GGUF blocks, beside memcpy", "times memcpy's time")
 
 
 def main():

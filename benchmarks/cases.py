@@ -93,7 +93,7 @@ def hashed(source, dimensions=MATRIX, layout=""):
 def pack(source):
     def peers(x):
         codes = x.view(np.uint8)
-        return {"NumPy": lambda: codes[:, ::2] & 15 | codes[:, 1::2] << 4}
+        return {"NumPy": lambda: (codes[:, ::2] & 15) | (codes[:, 1::2] << 4)}
 
     return Case(text(source, LARGE), lambda a, **k: a.relayout("{1,0:E(4)}", **k), peers=peers)
 
@@ -101,7 +101,7 @@ def pack(source):
 def unpack(source):
     def peers(x):
         codes = x.view(np.uint8)
-        pairs = codes[:, ::2] & 15 | codes[:, 1::2] << 4
+        pairs = (codes[:, ::2] & 15) | (codes[:, 1::2] << 4)
         return {"NumPy": lambda: np.stack([pairs & 15, pairs >> 4], axis=-1)}
 
     return Case(text(source, LARGE, "{1,0:E(4)}"), lambda a, **k: a.relayout("C", **k), peers=peers)

@@ -96,7 +96,8 @@ def main():
             print(
                 f"{name:30} over {reference:8}{found:6.2f} of {limit:5.2f}  {verdict}", flush=True
             )
-            pending += [(name, reference, limit)] * (found > limit)
+            if found > limit:
+                pending.append((name, reference, limit))
     return int(bool(pending))
 
 

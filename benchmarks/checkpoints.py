@@ -19,6 +19,7 @@ from tabulate import tabulate
 import xlarray as xl
 from xlarray import checkpoint
 
+from .labels import label, over_peer
 from .processes import COMMAND, run_measured
 
 GIGABYTES = 2
@@ -150,7 +151,7 @@ class BesideTorch:
         ours, theirs = self.trial.race()
         return ours.seconds / theirs.seconds
 
-    track_over_torch.unit = "ratio"
+    label(track_over_torch, "Convert a checkpoint, beside torch", over_peer("a torch script"))
 
 
 class PeakMemory:
@@ -169,7 +170,7 @@ class PeakMemory:
     def track_peak_memory(self, job, gigabytes):
         return self.trial.ours().peak_bytes
 
-    track_peak_memory.unit = "bytes"
+    label(track_peak_memory, "Convert a checkpoint: peak memory", "bytes")
 
 
 HEADINGS = (

@@ -9,6 +9,7 @@ from tabulate import tabulate
 from xlarray import hlo
 
 from . import measure
+from .labels import label, over_peer
 
 TOKENS, WIDTH, HEADS = 512, 768, 12
 STAGES = "before optimization", "optimized"
@@ -83,7 +84,8 @@ class TransformerBlock:
         seconds = measure.best_seconds(self.calls)
         return seconds["ours"] / seconds["XLA"]
 
-    track_over_xla.unit = "ratio"
+    label(time_evaluate, "Evaluate a transformer block")
+    label(track_over_xla, "Evaluate a transformer block, beside XLA", over_peer("XLA:CPU"))
 
 
 def row(stage):

@@ -8,6 +8,8 @@ import time
 
 from xlarray import hlo
 
+from .labels import label, over_peer
+
 CONSTRAINTS = [hlo.RowMajor()]
 _METADATA = 'metadata={op_name="jit(step)/layer" source_file="model.py" source_line=12}'
 
@@ -115,8 +117,18 @@ class Layouts:
         )
         return ours / theirs
 
-    track_parse_and_assign.unit = track_explain.unit = "seconds"
-    track_ten_times_the_size.unit = track_bytes_over_propagate.unit = "ratio"
+    label(track_parse_and_assign, "Parse HLO and assign layouts")
+    label(track_explain, "Explain layouts")
+    label(
+        track_ten_times_the_size,
+        "Assign layouts: growth with size",
+        "time for 100,000 instructions / for 10,000",
+    )
+    label(
+        track_bytes_over_propagate,
+        "Assign layouts: bytes left to copy",
+        "bytes with minimize / with propagate",
+    )
 
 
 class Parsing:
@@ -130,4 +142,4 @@ class Parsing:
     def track_over_xla(self):
         return _seconds(lambda: hlo.parse(self.text)) / _seconds(lambda: self.xla(self.text))
 
-    track_over_xla.unit = "ratio"
+    label(track_over_xla, "Parse HLO, beside XLA", over_peer("XLA's parser"))

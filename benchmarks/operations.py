@@ -9,6 +9,7 @@ from pathlib import Path
 
 from . import measure
 from .cases import BOARD, CASES, OPERATIONS, SIZES, TYPES
+from .labels import label, over_peer
 
 
 def _tracker(contender, reference=None):
@@ -16,12 +17,30 @@ def _tracker(contender, reference=None):
         divisor = self.seconds.get(reference, math.nan) if reference else 1
         return self.seconds.get(contender, math.nan) / divisor
 
-    track.unit = "ratio" if reference else "seconds"
     return track
+
+
+# Each benchmark of a race: the end of its title, its unit, and whose time is divided by whose.
+_FIGURES = {
+    "track_pooled_memory": ("on pooled memory", "seconds", "ours", None),
+    "track_fresh_memory": ("on fresh memory", "seconds", "fresh", None),
+    "track_existing_memory": ("into existing memory", "seconds", "into", None),
+    "track_over_memcpy": ("beside memcpy", "times memcpy's time", "ours", "memcpy"),
+    "track_over_numpy": ("beside NumPy", over_peer("NumPy"), "ours", "NumPy"),
+    "track_over_torch": ("beside torch", over_peer("torch"), "ours", "torch"),
+    "track_over_jax": ("beside JAX", over_peer("JAX"), "ours", "JAX"),
+}
 
 
 class _Races:
     timeout = 300
+
+    def __init_subclass__(cls, title):
+        """asv reads a title from the function, so each subclass needs functions of its own."""
+        for name, (ending, unit, contender, reference) in _FIGURES.items():
+            track = _tracker(contender, reference)
+            label(track, f"{title}, {ending}", unit)
+            setattr(cls, name, track)
 
     def setup_cache(self):
         """With this, asv gives the processes of one run a working folder in common."""
@@ -32,23 +51,15 @@ class _Races:
             path.write_text(json.dumps(measure.race(CASES[name], rounds=3)))
         self.seconds = json.loads(path.read_text())
 
-    track_pooled_memory = _tracker("ours")
-    track_fresh_memory = _tracker("fresh")
-    track_existing_memory = _tracker("into")
-    track_over_memcpy = _tracker("ours", "memcpy")
-    track_over_numpy = _tracker("ours", "NumPy")
-    track_over_torch = _tracker("ours", "torch")
-    track_over_jax = _tracker("ours", "JAX")
 
-
-class Board(_Races):
+class Board(_Races, title="Large arrays"):
     """Large arrays, in the shapes that users have."""
 
     params = (list(BOARD),)
     param_names = ("case",)
 
 
-class Sweep(_Races):
+class Sweep(_Races, title="Each type and size"):
     params = list(OPERATIONS), list(TYPES), list(SIZES)
     param_names = "operation", "type", "size"
 
@@ -68,4 +79,4 @@ class Threads:
     def track_seconds(self, name, threads):
         return measure.best_seconds({"ours": self.call})["ours"]
 
-    track_seconds.unit = "seconds"
+    label(track_seconds, "Large arrays, by number of threads")

@@ -12,6 +12,8 @@ import numpy as np
 
 import xlarray as xl
 
+from .labels import label
+
 FIRST_CALL = "import numpy, xlarray; xlarray.asliteral(numpy.ones((4096, 2048), 'f'))."
 CALLS = {"convert": "convert('bf16')", "transpose": "transpose((1, 0), element_type='bf16')"}
 COMMAND = sys.executable, "-c", "from xlarray.cli import main; main()"
@@ -49,7 +51,7 @@ class FirstCall:
                 seconds = time.perf_counter() - start
         return seconds
 
-    track_import_and_first_call.unit = "seconds"
+    label(track_import_and_first_call, "Import and first call")
 
 
 class ConvertFile:
@@ -75,4 +77,4 @@ class ConvertFile:
             command, os.environ | {"XLARRAY_CACHE_DIR": self.folder.name}
         ).peak_bytes
 
-    track_peak_memory.unit = "bytes"
+    label(track_peak_memory, "Cast and transpose a file: peak memory", "bytes")

@@ -16,6 +16,7 @@ import xlarray as xl
 from xlarray.engine.buffers import without_pool
 
 from . import measure
+from .labels import label, over_peer
 
 WORKERS = 4
 SIDE = 16384  # of an f32 matrix of 1 GiB
@@ -44,7 +45,7 @@ class Planning:
         assert xl.plan_reshard("bf16[100000,70000]", *shardings).bytes_crossing
         return time.perf_counter() - start
 
-    track_grid_to_grid.unit = "seconds"
+    label(track_grid_to_grid, "Plan a reshard between two meshes")
 
 
 class ManyDevices:
@@ -64,7 +65,8 @@ class ManyDevices:
         assert xl.plan_reshard("f32[4096,4096]", *shardings).bytes_crossing
         return time.process_time() - start
 
-    track_overlap.unit = track_totals.unit = "seconds"
+    label(track_overlap, "Reshard on 256 devices: CPU time per overlap")
+    label(track_totals, "Plan a reshard on 4,096 devices: CPU time")
 
 
 class Memory:
@@ -81,7 +83,7 @@ class Memory:
             growth = measure.peak_growth(lambda: array.reshard(columns).block_until_ready())
         return growth / array.shape.byte_size
 
-    track_growth_over_result.unit = "ratio"
+    label(track_growth_over_result, "Reshard: peak memory", "bytes of growth / bytes of the result")
 
 
 def on_workers():
@@ -151,8 +153,9 @@ class Dask:
     def track_sent_over_planned(self, figures):
         return figures["sent over planned"]
 
-    track_over_rechunk.unit = track_sent_over_planned.unit = "ratio"
-    track_caller_growth.unit = "bytes"
+    label(track_over_rechunk, "Reshard on Dask, beside rechunk", over_peer("Dask's rechunk"))
+    label(track_caller_growth, "Reshard on Dask: the caller's memory", "bytes")
+    label(track_sent_over_planned, "Reshard on Dask: traffic", "bytes sent / bytes planned")
 
 
 if __name__ == "__main__":
@@ -160,5 +163,5 @@ if __name__ == "__main__":
     print(f"totals of rows to columns on 4,096 devices: {ManyDevices().track_totals():.2f} s")
     print(f"an overlap on 256 devices: {ManyDevices().track_overlap() * 1e6:.1f} us")
     print(f"growth over the result's size: {Memory().track_growth_over_result():.3f}")
-    for label, figure in on_workers().items():
-        print(f"on Dask, {label}: {figure:,.3f}")
+    for name, figure in on_workers().items():
+        print(f"on Dask, {name}: {figure:,.3f}")

@@ -19,6 +19,7 @@ import xlarray as xl
 from xlarray.checkpoint.schemes import PRESETS
 
 from .checkpoints import HIDDEN, VOCABULARY, WIDTH, make_checkpoint
+from .labels import label
 from .processes import COMMAND, run_measured
 
 GIGABYTES, RANK = 2, 16
@@ -102,7 +103,7 @@ class BesideCopying:
     def track_over_cp(self, scheme):
         return self.models.convert("--quantize", scheme).seconds / self.models.copy().seconds
 
-    track_over_cp.unit = "ratio"
+    label(track_over_cp, "Quantise a model folder, beside cp", "times cp's time")
 
 
 def megabytes(run):

@@ -18,6 +18,7 @@ from tabulate import tabulate
 from xlarray import checkpoint
 
 from .checkpoints import GIGABYTES, has_peer, make_checkpoint
+from .labels import label, over_peer
 from .processes import COMMAND, run_measured
 
 LOAD = """
@@ -141,13 +142,21 @@ class FromEachFormat:
         ours, plain, _ = self.trial.race()
         return ours.seconds / plain.seconds
 
-    track_over_safetensors.unit = "ratio"
+    label(
+        track_over_safetensors,
+        "Convert from each format, beside safetensors",
+        "times our time from safetensors",
+    )
 
     def track_over_peer(self, source):
         ours, _, peer = self.trial.race()
         return ours.seconds / peer.seconds
 
-    track_over_peer.unit = "ratio"
+    label(
+        track_over_peer,
+        "Convert from each format, beside its library",
+        over_peer("the format's library"),
+    )
 
 
 HEADINGS = "source", "xlarray", "of safetensors' time", "peer", "speed-up", "memory", "the peer's"

@@ -16,12 +16,19 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
 from xlarray.kernels.machine import IS_ARM, IS_X86
-from xlarray.kernels.memory import call, exchange, fetch_and_add, observe, quotient, smaller
+from xlarray.kernels.primitives.environment import IEEE_MODE, swap_float_mode
+from xlarray.kernels.primitives.memory import (
+    call,
+    exchange,
+    fetch_and_add,
+    observe,
+    quotient,
+    smaller,
+)
+from xlarray.kernels.primitives.records import Record
+from xlarray.kernels.primitives.vectors import INT32, Builder, call_intrinsic
 from xlarray.kernels.program import Program
-from xlarray.kernels.records import Record
-from xlarray.kernels.vectors import INT32, Builder, call_intrinsic
 
 _PATIENCE = 2048  # pauses, which is 30 to 150 microseconds
 # The counters that threads change atomically. Tickets are on a line of their own.

@@ -65,7 +65,7 @@ class Format(NamedTuple):
 
     @property
     def magnitude_mask(self) -> int:
-        return (1 << self.exponent_bits + self.mantissa_bits) - 1
+        return (1 << (self.exponent_bits + self.mantissa_bits)) - 1
 
     @property
     def sign_bit(self) -> int:
@@ -81,7 +81,7 @@ class Format(NamedTuple):
     def largest_value(self) -> float:
         """The largest finite value of a float or a signed integer."""
         if self.kind is Kind.SIGNED:
-            return float((1 << self.bits - 1) - 1)
+            return float((1 << (self.bits - 1)) - 1)
         field, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
         return math.ldexp(1 + mantissa / (1 << self.mantissa_bits), field - self.bias)
 
@@ -89,13 +89,13 @@ class Format(NamedTuple):
     def nan_code(self) -> int:
         """The bits that a positive NaN becomes: -0 in a format that has no NaN."""
         if self.specials is Specials.IEEE:
-            return self.largest_code + 1 | 1 << self.mantissa_bits - 1
+            return (self.largest_code + 1) | (1 << (self.mantissa_bits - 1))
         return self.largest_code + 1
 
     def power_of_two(self, exponent: int) -> int:
         """The bits of 2**exponent."""
         field = exponent + self.bias
-        return field << self.mantissa_bits if field > 0 else 1 << self.mantissa_bits + field - 1
+        return field << self.mantissa_bits if field > 0 else 1 << (self.mantissa_bits + field - 1)
 
 
 def floating(
@@ -105,9 +105,10 @@ def floating(
     bias: int | None = None,
 ) -> Format:
     """A float format, with IEEE 754's bias unless another is given."""
-    bits = exponent_bits + mantissa_bits + (specials is not Specials.FNU)
+    sign_bits = 0 if specials is Specials.FNU else 1
+    bits = sign_bits + exponent_bits + mantissa_bits
     if bias is None:
-        bias = (1 << exponent_bits - 1) - 1
+        bias = (1 << (exponent_bits - 1)) - 1
     return Format(Kind.FLOAT, bits, exponent_bits, mantissa_bits, bias, specials)
 
 

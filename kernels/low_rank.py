@@ -9,13 +9,13 @@ one by one, in order, so every processor gives the same bits.
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.convert import convert_lanes
+from xlarray.kernels.copying.convert import convert_lanes
 from xlarray.kernels.formats import FLOAT32, Format, Rounding
 from xlarray.kernels.machine import VECTOR_BYTES
-from xlarray.kernels.memory import emit_prefetch, quotient, smaller
+from xlarray.kernels.primitives.memory import emit_prefetch, quotient, smaller
+from xlarray.kernels.primitives.rounding import widen
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, counting, variable
 from xlarray.kernels.program import LINE, Program
-from xlarray.kernels.rounding import widen
-from xlarray.kernels.vectors import INT64, Builder, Value, Vector, counting, variable
 
 LANES = VECTOR_BYTES // 2
 ROWS = 4
@@ -23,7 +23,7 @@ _SIZE = FLOAT32.size
 _PANEL_BYTES = 128 << 10
 
 
-class Update(Program):
+class LowRankProgram(Program):
     """`ROWS` rows are a block. Each row is `weight * keep + (left @ right) * strength`."""
 
     rows: int
@@ -70,7 +70,9 @@ def updater(source: Format, target: Format, saturate: bool) -> Callable[..., int
             result = convert_lanes(updated, FLOAT32, target, rounding)
             result.store(at(destination, start, target_size))
 
-    def work(job: Update, weight: int, result: int, scratch: int, first: int, last: int) -> int:
+    def work(
+        job: LowRankProgram, weight: int, result: int, scratch: int, first: int, last: int
+    ) -> int:
         columns, rank = job.columns, job.rank
         panel = (quotient(_PANEL_BYTES, (rank + 1) * _SIZE * LANES) + 1) * LANES
         start = 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llvmlite import binding
 
 
-class Target(NamedTuple):
+class TargetMachine(NamedTuple):
     triple: str
     processor: str
     features: str
@@ -35,18 +35,18 @@ _X86_LEVELS = (
 LEVELS = (*(_X86_LEVELS if IS_X86 else ()), Level("generic", "", ""))
 
 
-def _target() -> Target:
+def _target() -> TargetMachine:
     if name := os.environ.get("NUMBA_CPU_NAME"):
         features = os.environ.get("NUMBA_CPU_FEATURES")
         if features is None:
             features = "" if name == "generic" else binding.get_host_cpu_features().flatten()
-        return Target(_TRIPLE, name, features)
+        return TargetMachine(_TRIPLE, name, features)
     *higher, chosen = LEVELS
     for level in reversed(higher):
         if not all(map(binding.get_host_cpu_features().get, level.needs.split())):
             break
         chosen = level
-    return Target(_TRIPLE, chosen.processor, chosen.features)
+    return TargetMachine(_TRIPLE, chosen.processor, chosen.features)
 
 
 def _vector_bytes() -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xlarray.kernels.records import Record
+from xlarray.kernels.primitives.records import Record
 
 
 class Program(Record):

@@ -9,9 +9,9 @@ numbers, and the scratch memory of whichever thread takes the step.
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, subroutine
-from xlarray.kernels.memory import call, exchange, observe, read
+from xlarray.kernels.primitives.memory import call, exchange, observe, read
+from xlarray.kernels.primitives.records import WORD
 from xlarray.kernels.program import Program
-from xlarray.kernels.records import WORD
 
 ARGUMENTS = 6
 KERNEL, OFFSETS, BASES = 0, 1, 1 + ARGUMENTS  # the words of a step

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import executor, threads
+from xlarray.engine import budgets, executor, threads
 from xlarray.engine.caches import SizedCache
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 pytest.register_assert_rewrite("support")
 
 
@@ -32,7 +33,7 @@ def forget_plans():
 def as_if_large(monkeypatch):
     """Small arrays take the paths of large ones: streaming stores and several threads."""
     monkeypatch.setattr(executor, "PROCESSOR", executor.PROCESSOR._replace(streaming_bytes=0))
-    monkeypatch.setattr(threads, "_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(budgets, "BYTES_PER_THREAD", 1)
     monkeypatch.setattr(threads, "cpu_count", lambda: 8)
     xl.set_num_threads(3)
     forget_plans()

@@ -233,7 +233,7 @@ def stored_tower(stored: str, loaded: str, tower: str) -> str:
     if own in words:
         return ".".join(words[: words.index(own) + 1])
     depth = len(words) - (loaded.count(".") - tower.count("."))
-    return divided(".".join(words[: max(depth, 1 + (words[0] == "model"))]))[0]
+    return divided(".".join(words[: max(depth, 2 if words[0] == "model" else 1)]))[0]
 
 
 def shortest_renames(pairs: set[tuple[str, str]], is_reversible: bool = False) -> dict[str, str]:

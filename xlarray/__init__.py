@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from xlarray.lazy import lazy_names
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 # In a clone, `kernels` lies beside this package. Its link in here may have become a plain file.
 if not os.path.isdir(os.path.join(__path__[0], "kernels")):
     __path__ = [*__path__, os.path.dirname(__path__[0])]
@@ -12,23 +14,23 @@ if not os.path.isdir(os.path.join(__path__[0], "kernels")):
 _MODULES = {
     "Array": "runtime.array",
     "Client": "runtime.client",
-    "ConcreteSharding": "runtime.concrete",
+    "ConcreteSharding": "runtime.sharding.concrete",
     "CopySemantics": "runtime.array",
     "Device": "runtime.client",
     "Error": "errors",
-    "GspmdSharding": "runtime.shardings",
+    "GspmdSharding": "runtime.sharding.shardings",
     "HloSharding": "shape.hlo_sharding",
     "Layout": "shape.layout",
     "Literal": "literal.literal",
     "Memory": "runtime.client",
-    "Mesh": "runtime.mesh",
-    "NamedSharding": "runtime.shardings",
+    "Mesh": "runtime.sharding.mesh",
+    "NamedSharding": "runtime.sharding.shardings",
     "PrimitiveType": "shape.element_types",
     "ProgramShape": "shape.program_shape",
     "ReshardPlan": "runtime.plans",
     "Shape": "shape.shape",
-    "Sharding": "runtime.shardings",
-    "SingleDeviceSharding": "runtime.shardings",
+    "Sharding": "runtime.sharding.shardings",
+    "SingleDeviceSharding": "runtime.sharding.shardings",
     "asliteral": "literal.literal",
     "concatenate": "literal.literal",
     "decode": "literal.coding",
@@ -63,14 +65,14 @@ if TYPE_CHECKING:
     from xlarray.runtime.client import Client as Client
     from xlarray.runtime.client import Device as Device
     from xlarray.runtime.client import Memory as Memory
-    from xlarray.runtime.concrete import ConcreteSharding as ConcreteSharding
-    from xlarray.runtime.mesh import Mesh as Mesh
     from xlarray.runtime.plans import ReshardPlan as ReshardPlan
     from xlarray.runtime.plans import plan_reshard as plan_reshard
-    from xlarray.runtime.shardings import GspmdSharding as GspmdSharding
-    from xlarray.runtime.shardings import NamedSharding as NamedSharding
-    from xlarray.runtime.shardings import Sharding as Sharding
-    from xlarray.runtime.shardings import SingleDeviceSharding as SingleDeviceSharding
+    from xlarray.runtime.sharding.concrete import ConcreteSharding as ConcreteSharding
+    from xlarray.runtime.sharding.mesh import Mesh as Mesh
+    from xlarray.runtime.sharding.shardings import GspmdSharding as GspmdSharding
+    from xlarray.runtime.sharding.shardings import NamedSharding as NamedSharding
+    from xlarray.runtime.sharding.shardings import Sharding as Sharding
+    from xlarray.runtime.sharding.shardings import SingleDeviceSharding as SingleDeviceSharding
     from xlarray.shape.element_types import PrimitiveType as PrimitiveType
     from xlarray.shape.hlo_sharding import HloSharding as HloSharding
     from xlarray.shape.layout import Layout as Layout

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import SupportsIndex
 
 from xlarray.engine import threads
-from xlarray.shape.arguments import check_callable
-from xlarray.shape.axes import (
+from xlarray.shape.algebra.axes import (
     append_axis,
     delete_axes,
     filter_axes,
@@ -17,18 +16,19 @@ from xlarray.shape.axes import (
     permute_axes,
     physical_shape,
 )
-from xlarray.shape.bitcasts import (
+from xlarray.shape.algebra.bitcasts import (
     align_layouts,
     find_transpose_021,
     reshape_is_bitcast,
     transpose_is_bitcast,
 )
-from xlarray.shape.comparisons import compatible, equal, fits_within
-from xlarray.shape.offsets import byte_strides, data_byte_size, index_at, indices, offset_of
-from xlarray.shape.precision import can_upcast, higher_precision_type
-from xlarray.shape.reshapes import degenerate_axes_changed, unmodified_axes
+from xlarray.shape.algebra.comparisons import compatible, equal, fits_within
+from xlarray.shape.algebra.precision import can_upcast, higher_precision_type
+from xlarray.shape.algebra.reshapes import degenerate_axes_changed, unmodified_axes
+from xlarray.shape.algebra.trees import map_subshapes, replace_subshape, subshape, subshapes
+from xlarray.shape.arguments import check_callable
 from xlarray.shape.shape import ShapeLike
-from xlarray.shape.trees import map_subshapes, replace_subshape, subshape, subshapes
+from xlarray.shape.storage.offsets import byte_strides, data_byte_size, index_at, indices, offset_of
 
 __all__ = [
     "align_layouts",
@@ -74,6 +74,9 @@ def visit_in_parallel(
 
     A visit stops the walk by raising, or by returning a false value other than None; visits that
     have begun still finish. The result is whether nothing stopped it.
+
+    >>> xl.algebra.visit_in_parallel("f32[2,3]", lambda index: sum(index) < 3)
+    False
     """
     check_callable(visit, "visit")
     remaining = indices(shape, start, limit, strides)

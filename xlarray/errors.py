@@ -2,7 +2,16 @@
 
 
 class Error(Exception):
-    """The base of every exception that xlarray raises on purpose."""
+    """The base of every exception that xlarray raises on purpose.
+
+    Each is also the fitting built-in, such as a ValueError.
+
+    >>> try:
+    ...     xl.Shape.parse("f32[")
+    ... except xl.Error as error:
+    ...     print(isinstance(error, ValueError))
+    True
+    """
 
 
 class InvalidValueError(Error, ValueError):
@@ -41,6 +50,10 @@ class MissingFileError(FileError, FileNotFoundError):
 
 
 class MissingKeyError(Error, KeyError):
+    pass
+
+
+class MissingAttributeError(Error, AttributeError):
     pass
 
 

@@ -15,7 +15,7 @@ def lazy_names(
 
     def attribute(name: str) -> Any:
         if name in modules:
-            namespace[name] = getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+            namespace[name] = getattr(importlib.import_module(f".{modules[name]}", package), name)
             return namespace[name]
         if name.isidentifier() and not name.startswith("_") and find_spec(f"{package}.{name}"):
             return importlib.import_module(f"{package}.{name}")

@@ -21,12 +21,13 @@ from xlarray.checkpoint.schemes import PRESETS
 from xlarray.engine import threads
 from xlarray.engine.coding import ENCODED
 from xlarray.errors import FileError
-from xlarray.kernels import compiler, driver, files
+from xlarray.kernels import compiler, driver
 from xlarray.kernels.codecs import decoding, encoding
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import cache
 from xlarray.kernels.machine import LEVELS, Level
-from xlarray.shape.element_types import primitive_type
+from xlarray.kernels.serializing import files
+from xlarray.shape.element_types import format_of, primitive_type
 
 _TYPES = "f32", "bf16", "f16"
 # Kernels differ with an array's size, and with whether its rows are a power of two apart.
@@ -53,7 +54,7 @@ def _start_rehearsal(level: Level) -> None:
 
 def _compile_codecs() -> None:
     encoding.band_encoder()
-    for form in (primitive_type(name)._format for name in _TYPES):
+    for form in (format_of(primitive_type(name)) for name in _TYPES):
         encoding.loader(form)
         for name in ENCODED:
             decoding.decoder(name, form, False, False)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from xlarray.kernels.codecs.fields import Field, Section, size_of
-from xlarray.kernels.codecs.lanes import LANE_BYTES, Array, Floats, Variable, where
+from xlarray.kernels.codecs.lanes import LANE_BYTES, Floats, LaneArray, Variable, where
 from xlarray.kernels.formats import FLOAT16, FLOAT32, Format
-from xlarray.kernels.rounding import convert_float, widen
-from xlarray.kernels.vectors import INT64, Builder, Value, Vector
+from xlarray.kernels.primitives.rounding import convert_float, widen
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector
 
 WORD_BYTES = 4  # elements of a field that a lane holds at once
 LONGEST_RECORD = 256
@@ -71,8 +71,8 @@ class Block:
 
     def __init__(self, builder: Builder, codec: Codec, scratch: Value, importance: Value) -> None:
         self.builder, self.codec, self._scratch, self._used = builder, codec, scratch, _ARRAYS
-        self.values = Array(builder, scratch, codec.length)
-        self.importance = Array(builder, importance, codec.length, is_shared=True)
+        self.values = LaneArray(builder, scratch, codec.length)
+        self.importance = LaneArray(builder, importance, codec.length, is_shared=True)
         self.overflows = Variable(builder, 0)
         # The fields end to end, each padded to whole words.
         self.starts: dict[Field, int] = {}
@@ -83,22 +83,22 @@ class Block:
 
     @property
     def row_variance(self) -> Floats:
-        return Array(self.builder, self.builder.add(self._scratch, INT64(VARIANCE)), 1)[0]
+        return LaneArray(self.builder, self.builder.add(self._scratch, INT64(VARIANCE)), 1)[0]
 
-    def new_array(self, length: int) -> Array:
+    def new_array(self, length: int) -> LaneArray:
         start, self._used = self._used, self._used + length * LANE_BYTES
-        return Array(self.builder, self.builder.add(self._scratch, INT64(start)), length)
+        return LaneArray(self.builder, self.builder.add(self._scratch, INT64(start)), length)
 
-    def computed(self, element: Callable[[Value], Floats], length: int) -> Array:
+    def computed(self, element: Callable[[Value], Floats], length: int) -> LaneArray:
         array = self.new_array(length)
         for index in array.indices():
             array[index] = element(index)
         return array
 
-    def put(self, field: Field, source: Array, element: Callable[[Floats], Vector]) -> None:
+    def put(self, field: Field, source: LaneArray, element: Callable[[Floats], Vector]) -> None:
         """`element` gives a byte for each of the source's numbers."""
         address = self.words.part(self.starts[field], 1).address
-        words = Array(self.builder, address, source.length // WORD_BYTES)
+        words = LaneArray(self.builder, address, source.length // WORD_BYTES)
         for index in words.indices():
             numbers = source.part(index, WORD_BYTES)
             word = element(numbers[0])

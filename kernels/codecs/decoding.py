@@ -7,12 +7,12 @@ from xlarray.kernels.codecs.direct import power_of_two
 from xlarray.kernels.codecs.fields import Field, unpack
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.convert import convert_lanes
+from xlarray.kernels.copying.convert import convert_lanes
 from xlarray.kernels.formats import BFLOAT16, FLOAT32, Format, Rounding
-from xlarray.kernels.memory import emit_prefetch
+from xlarray.kernels.primitives.memory import emit_prefetch
+from xlarray.kernels.primitives.rounding import pair_as_bfloat16, widen
+from xlarray.kernels.primitives.vectors import Builder, Value, Vector
 from xlarray.kernels.program import LINE, Program
-from xlarray.kernels.rounding import pair_as_bfloat16, widen
-from xlarray.kernels.vectors import Builder, Value, Vector
 
 _STEP = 32  # values at a time
 _AHEAD_BYTES = 2048

@@ -7,7 +7,7 @@ from xlarray.kernels.codecs.codec import Block
 from xlarray.kernels.codecs.lanes import Floats, Mask, where
 from xlarray.kernels.codecs.searches import extremes, peak
 from xlarray.kernels.formats import FLOAT32
-from xlarray.kernels.vectors import Vector
+from xlarray.kernels.primitives.vectors import Vector
 
 _ALMOST_HALF = FLOAT32.power_of_two(-1) - 1  # its bits
 _MANTISSA = (1 << FLOAT32.mantissa_bits) - 1
@@ -91,5 +91,5 @@ def _floor_of_log2(x: Floats) -> Floats:
     bits = where(is_small, x * 2.0**64, x).bits
     above = Floats.of_integers((bits >> FLOAT32.mantissa_bits) - (FLOAT32.bias - 1))
     above -= where(is_small, 64, 0)
-    shortfall = Floats.of_bits(bits & _MANTISSA | FLOAT32.power_of_two(-1)) - 1
+    shortfall = Floats.of_bits((bits & _MANTISSA) | FLOAT32.power_of_two(-1)) - 1
     return where((above + shortfall * math.log2(math.e)).equals(above), above, above - 1)

@@ -10,20 +10,20 @@ from collections.abc import Callable
 
 from xlarray.kernels.codecs.codec import VARIANCE, WORD_BYTES, Block
 from xlarray.kernels.codecs.fields import Field, pack
-from xlarray.kernels.codecs.lanes import LANE_BYTES, LANES, REGISTER_LANES, Array, Floats
+from xlarray.kernels.codecs.lanes import LANE_BYTES, LANES, REGISTER_LANES, Floats, LaneArray
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import kernel, primitive
+from xlarray.kernels.copying.transpose import transpose_tile
 from xlarray.kernels.formats import FLOAT32, Format
-from xlarray.kernels.memory import call, emit_prefetch, smaller
+from xlarray.kernels.primitives.memory import call, emit_prefetch, smaller
+from xlarray.kernels.primitives.rounding import widen
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, counting, variable
 from xlarray.kernels.program import LINE, Program, Tile
-from xlarray.kernels.rounding import widen
-from xlarray.kernels.transpose import transpose_tile
-from xlarray.kernels.vectors import INT64, Builder, Value, Vector, counting, variable
 
 _LOADED = 32  # values of a row at a time; every record has a multiple of it
 
 
-class Encoding(Program):
+class EncodingProgram(Program):
     """Each band is a block. The worker returns 0 unless a value or a scale is not finite."""
 
     rows: int
@@ -135,8 +135,8 @@ def _by_lane(block: Block) -> Value:
 @primitive
 def _add_squares(builder: Builder, scratch: Value, length: Value, is_first: Value) -> None:
     values, sums = (
-        Array(builder, scratch, 0),
-        Array(builder, builder.add(scratch, INT64(VARIANCE)), 1),
+        LaneArray(builder, scratch, 0),
+        LaneArray(builder, builder.add(scratch, INT64(VARIANCE)), 1),
     )
     so_far = sums[0].bits
     kept = so_far.where(Vector.repeat(builder, is_first, 32, LANES).compare("!=", 0), 0)
@@ -148,13 +148,15 @@ def _add_squares(builder: Builder, scratch: Value, length: Value, is_first: Valu
 
 @primitive
 def _take_mean(builder: Builder, scratch: Value, count: Value) -> None:
-    sums = Array(builder, builder.add(scratch, INT64(VARIANCE)), 1)
+    sums = LaneArray(builder, builder.add(scratch, INT64(VARIANCE)), 1)
     sums[0] = sums[0] / Floats.of_integers(Vector.repeat(builder, count, 32, LANES))
 
 
 @kernel
 def band_encoder() -> Callable[..., int]:
-    def work(job: Encoding, source: int, target: int, scratch: int, first: int, last: int) -> int:
+    def work(
+        job: EncodingProgram, source: int, target: int, scratch: int, first: int, last: int
+    ) -> int:
         records, length, source_size = job.records, job.length, job.source_size
         pitch, target_pitch = records * source_size, records * job.target_size
         # Single records follow one another, so the next band is fetched. Else the rows' next ones.

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from xlarray.kernels.vectors import Builder, Value, Vector
+from xlarray.kernels.primitives.vectors import Builder, Value, Vector
 
 # "scales" has the groups' scales and then, if there are any, their minima.
 Field: TypeAlias = Literal["codes", "scales", "d", "min", "sums"]

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from xlarray.kernels.formats import FLOAT32
 from xlarray.kernels.machine import HAS_ROUNDING, VECTOR_BYTES
-from xlarray.kernels.vectors import (
+from xlarray.kernels.primitives.vectors import (
     INT32,
     INT64,
     Builder,
@@ -187,7 +187,7 @@ Index: TypeAlias = int | Value
 
 
 @dataclass(frozen=True)
-class Array:
+class LaneArray:
     """Each lane's own array in scratch memory or, if `is_shared`, one of plain f32 for all."""
 
     builder: Builder
@@ -207,7 +207,7 @@ class Array:
     def indices(self) -> Iterator[Value]:
         return each_index(self.builder, self.length)
 
-    def part(self, index: Index, length: int) -> Array:
+    def part(self, index: Index, length: int) -> LaneArray:
         """One of the parts of this length that it is cut into."""
         return replace(self, address=self._at(index, length), length=length)
 
@@ -233,7 +233,7 @@ def each_index(builder: Builder, count: int) -> Iterator[Value]:
 
 
 def each_of(builder: Builder, numbers: Sequence[float]) -> Iterator[Floats]:
-    table = Array(builder, constant_table(builder, ir.FloatType(), numbers), len(numbers), True)
+    table = LaneArray(builder, constant_table(builder, ir.FloatType(), numbers), len(numbers), True)
     for index in table.indices():
         yield table[index]
 

@@ -10,23 +10,23 @@ from typing import TypeAlias
 
 from xlarray.kernels.codecs import searches
 from xlarray.kernels.codecs.codec import Block
-from xlarray.kernels.codecs.lanes import Array, Floats, each_index, where
-from xlarray.kernels.codecs.searches import NEGLIGIBLE, Group, Search, largest, peak
+from xlarray.kernels.codecs.lanes import Floats, LaneArray, each_index, where
+from xlarray.kernels.codecs.searches import NEGLIGIBLE, Search, SearchGroup, largest, peak
 
 # How much the error of each value counts.
 
-Weights: TypeAlias = Callable[[Block], Array]
+Weights: TypeAlias = Callable[[Block], LaneArray]
 
 
-def magnitudes(block: Block) -> Array:
+def magnitudes(block: Block) -> LaneArray:
     return block.computed(lambda i: abs(block.values[i]), block.codec.length)
 
 
-def squares(block: Block) -> Array:
+def squares(block: Block) -> LaneArray:
     return block.computed(lambda i: block.values[i] * block.values[i], block.codec.length)
 
 
-def magnitudes_and_spread(block: Block) -> Array:
+def magnitudes_and_spread(block: Block) -> LaneArray:
     """Each magnitude, plus the root mean square of its group."""
     weights, length = block.new_array(block.codec.length), block.codec.length // block.codec.groups
     for group in each_index(block.builder, block.codec.groups):
@@ -37,7 +37,7 @@ def magnitudes_and_spread(block: Block) -> Array:
     return weights
 
 
-def importance(block: Block) -> Array:
+def importance(block: Block) -> LaneArray:
     return block.importance
 
 
@@ -47,7 +47,7 @@ class ScaledImportance:
 
     multiple: int
 
-    def __call__(self, block: Block) -> Array:
+    def __call__(self, block: Block) -> LaneArray:
         values = block.values
         mean = block.row_variance if block.codec.weighs_by_row else _mean_square(values)
         floor = mean * self.multiple
@@ -56,7 +56,7 @@ class ScaledImportance:
         )
 
 
-def _mean_square(values: Array) -> Floats:
+def _mean_square(values: LaneArray) -> Floats:
     return values.sum(lambda i: values[i] * values[i]) / values.length
 
 
@@ -70,7 +70,7 @@ class Searched:
 
     def __call__(self, block: Block) -> None:
         codec = block.codec
-        whole = Group(block.values, self.weights(block), block.new_array(codec.length))
+        whole = SearchGroup(block.values, self.weights(block), block.new_array(codec.length))
         scale, minimum = self.search(whole, codec.codes)
         block.put_half("d", scale)
         if minimum is not None:
@@ -80,7 +80,7 @@ class Searched:
         block.put("codes", whole.codes, lambda code: (code + codec.zero).integers)
 
 
-def _round_to_levels(group: Group, levels: tuple[int, ...], scale: Floats) -> None:
+def _round_to_levels(group: SearchGroup, levels: tuple[int, ...], scale: Floats) -> None:
     inverse = scale.reciprocal()
     for i in group.values.indices():
         group.codes[i] = searches.nearest_level(
@@ -91,10 +91,10 @@ def _round_to_levels(group: Group, levels: tuple[int, ...], scale: Floats) -> No
 # Records with groups. A *rescaling* turns the groups' scales, or their minima, into codes and gives
 # what one step of those is worth.
 
-Rescaling: TypeAlias = Callable[[Group, range], Floats]
+Rescaling: TypeAlias = Callable[[SearchGroup, range], Floats]
 
 
-def by_largest(group: Group, codes: range) -> Floats:
+def by_largest(group: SearchGroup, codes: range) -> Floats:
     top = largest(group.values)
     multiplier = where(top > 0, codes[-1] / top, 0)
     for i in group.values.indices():
@@ -102,7 +102,7 @@ def by_largest(group: Group, codes: range) -> Floats:
     return top / codes[-1]
 
 
-def by_peak(group: Group, codes: range) -> Floats:
+def by_peak(group: SearchGroup, codes: range) -> Floats:
     top = peak(group.values)
     multiplier, is_zero = codes[0] / top, top.equals(0)
     for i in group.values.indices():
@@ -111,7 +111,7 @@ def by_peak(group: Group, codes: range) -> Floats:
     return where(is_zero, 0, 1 / multiplier)
 
 
-def by_peak_step(group: Group, codes: range) -> Floats:
+def by_peak_step(group: SearchGroup, codes: range) -> Floats:
     """The same, but it divides the other way round."""
     step = -peak(group.values) / -codes[0]
     multiplier = step.reciprocal()
@@ -120,7 +120,7 @@ def by_peak_step(group: Group, codes: range) -> Floats:
     return step
 
 
-def by_search(group: Group, codes: range) -> Floats:
+def by_search(group: SearchGroup, codes: range) -> Floats:
     search = searches.symmetric if codes[0] < 0 else searches.positive
     return search(group, codes).scale
 
@@ -128,10 +128,10 @@ def by_search(group: Group, codes: range) -> Floats:
 # A scale that is negative by accident has wrapped around to a byte that is too large for its
 # bits. ggml then either clamps it, or lets its high bits fall into another field.
 
-Overflow: TypeAlias = Callable[[Array, range], None]
+Overflow: TypeAlias = Callable[[LaneArray, range], None]
 
 
-def clamping(codes: Array, allowed: range) -> None:
+def clamping(codes: LaneArray, allowed: range) -> None:
     for i in codes.indices():
         codes[i] = codes[i].at_most(allowed[-1])
 
@@ -144,7 +144,7 @@ class Spilling:
     distance: int
     shift: int
 
-    def __call__(self, codes: Array, allowed: range) -> None:
+    def __call__(self, codes: LaneArray, allowed: range) -> None:
         for source in self.sources:
             high = (codes[source].integers >> allowed[-1].bit_length()) << self.shift
             target = source + self.distance
@@ -163,12 +163,12 @@ class Grouped:
 
     def __call__(self, block: Block) -> None:
         codec, count = block.codec, block.codec.groups
-        whole = Group(block.values, self.weights(block), block.new_array(codec.length))
+        whole = SearchGroup(block.values, self.weights(block), block.new_array(codec.length))
         # The field "scales": those of the groups and then, if there are any, their negated minima.
         fitted, stored = (block.new_array(codec.count("scales")) for _ in range(2))
         totals = block.new_array(count)
-        scales = Group(fitted.part(0, count), totals, stored.part(0, count))
-        minima = Group(fitted.part(1, count), totals, stored.part(1, count))
+        scales = SearchGroup(fitted.part(0, count), totals, stored.part(0, count))
+        minima = SearchGroup(fitted.part(1, count), totals, stored.part(1, count))
         self._fit_groups(whole, codec.codes, scales, minima)
 
         is_cleared = abs(peak(scales.values)) < NEGLIGIBLE
@@ -193,7 +193,9 @@ class Grouped:
         block.put("scales", stored, lambda code: kept(code + codec.scale_zero).integers & 0xFF)
         block.put("codes", whole.codes, lambda code: kept(code + codec.zero).integers)
 
-    def _fit_groups(self, whole: Group, codes: range, scales: Group, minima: Group) -> None:
+    def _fit_groups(
+        self, whole: SearchGroup, codes: range, scales: SearchGroup, minima: SearchGroup
+    ) -> None:
         """A group's scale then counts as much as all of its values."""
         for index in scales.values.indices():
             group = whole.part(index, whole.values.length // scales.values.length)
@@ -204,7 +206,7 @@ class Grouped:
                 scales.weights[index] = group.weights.sum(group.weights.__getitem__)
 
 
-def _round_again(group: Group, codes: range, scale: Floats, offset: Floats | None) -> None:
+def _round_again(group: SearchGroup, codes: range, scale: Floats, offset: Floats | None) -> None:
     """Where the scale has become zero, the search's codes stay."""
     for i in group.values.indices():
         x = group.values[i] if offset is None else group.values[i] + offset

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from xlarray.kernels.codecs.lanes import (
     SAFE,
-    Array,
     Floats,
     Index,
+    LaneArray,
     each_of,
     roundings,
     until_settled,
@@ -26,13 +26,13 @@ NEGLIGIBLE = 1e-15
 _REFINING_ROUNDS = 5
 
 
-class Group(NamedTuple):
-    values: Array
-    weights: Array
-    codes: Array
+class SearchGroup(NamedTuple):
+    values: LaneArray
+    weights: LaneArray
+    codes: LaneArray
 
-    def part(self, index: Index, length: int) -> "Group":
-        return Group(*(array.part(index, length) for array in self))
+    def part(self, index: Index, length: int) -> "SearchGroup":
+        return SearchGroup(*(array.part(index, length) for array in self))
 
 
 class Fit(NamedTuple):
@@ -42,10 +42,10 @@ class Fit(NamedTuple):
     minimum: Floats | None = None
 
 
-Search = Callable[[Group, range], Fit]  # the range is that of the codes
+Search = Callable[[SearchGroup, range], Fit]  # the range is that of the codes
 
 
-def peak(values: Array) -> Floats:
+def peak(values: LaneArray) -> Floats:
     """The first value of the largest magnitude."""
     found, magnitude = values.variable(0), values.variable(0)
     for i in values.indices():
@@ -54,7 +54,7 @@ def peak(values: Array) -> Floats:
     return found.value
 
 
-def extremes(values: Array) -> tuple[Floats, Floats]:
+def extremes(values: LaneArray) -> tuple[Floats, Floats]:
     least, most = values.variable(math.inf), values.variable(-math.inf)
     for i in values.indices():
         least.value = values[i].at_most(least.value)
@@ -62,7 +62,7 @@ def extremes(values: Array) -> tuple[Floats, Floats]:
     return least.value, most.value
 
 
-def largest(values: Array) -> Floats:
+def largest(values: LaneArray) -> Floats:
     """Or 0, if none is above that."""
     most = values.variable(0)
     for i in values.indices():
@@ -78,7 +78,7 @@ class _Moments(NamedTuple):
 
     @classmethod
     def of(
-        cls, group: Group, code: Callable[[Floats], Floats], by_code: bool = False
+        cls, group: SearchGroup, code: Callable[[Floats], Floats], by_code: bool = False
     ) -> "_Moments":
         """`by_code` multiplies the weight by the code first, which rounds differently."""
         values, weights, _ = group
@@ -97,7 +97,9 @@ class _Moments(NamedTuple):
 class _Best:
     """The scale that explains the most so far, and the multiplier that gave its codes."""
 
-    def __init__(self, values: Array, multiplier: Floats, scale: Floats, first: _Moments) -> None:
+    def __init__(
+        self, values: LaneArray, multiplier: Floats, scale: Floats, first: _Moments
+    ) -> None:
         self.multiplier, self.scale = values.variable(multiplier), values.variable(scale)
         self._explained = values.variable(scale * first.cross)
 
@@ -110,7 +112,7 @@ class _Best:
         self._explained.set_where(is_better, sums.scale * sums.cross)
 
 
-def symmetric(group: Group, codes: range) -> Fit:
+def symmetric(group: SearchGroup, codes: range) -> Fit:
     """The peak goes near the lowest code, give or take 0.9."""
     values, top = group.values, peak(group.values)
 
@@ -130,7 +132,7 @@ def symmetric(group: Group, codes: range) -> Fit:
     return Fit(where(is_zero, 0, best.scale.value))
 
 
-def symmetric_refined(group: Group, codes: range) -> Fit:
+def symmetric_refined(group: SearchGroup, codes: range) -> Fit:
     """The peak goes to the lowest code, and then single codes are improved."""
     values, top = group.values, peak(group.values)
     is_zero = abs(top) < NEGLIGIBLE
@@ -141,7 +143,7 @@ def symmetric_refined(group: Group, codes: range) -> Fit:
     return Fit(where(is_zero, 0, scale))
 
 
-def positive(group: Group, codes: range) -> Fit:
+def positive(group: SearchGroup, codes: range) -> Fit:
     """For the groups' own scales and minima. A rare negative one wraps around, as in ggml."""
     values, weights, most, top = group.values, group.weights, codes[-1], largest(group.values)
 
@@ -167,7 +169,7 @@ def positive(group: Group, codes: range) -> Fit:
     return Fit(where(is_zero, 0, scale))
 
 
-def _refined(group: Group, codes: range, first_code: Callable[[Floats], Floats]) -> Floats:
+def _refined(group: SearchGroup, codes: range, first_code: Callable[[Floats], Floats]) -> Floats:
     """Give each value in turn the code that suits the scale of the others, if that helps."""
     values, weights, current = group
     is_signed = codes[0] < 0
@@ -230,7 +232,7 @@ class Affine:
     tries: int
     is_absolute: bool = False  # or else the error is squared
 
-    def __call__(self, group: Group, codes: range) -> Fit:
+    def __call__(self, group: SearchGroup, codes: range) -> Fit:
         values, weights, _ = group
         least, most = extremes(values)
         least = where(least > 0, 0, least)
@@ -272,7 +274,7 @@ class Affine:
         round_all(where(is_flat, 0, multiplier.value), where(is_flat, 0, origin.value))
         return Fit(where(is_flat, 0, scale.value), where(is_flat, least, minimum.value))
 
-    def _error(self, group: Group, scale: Floats, minimum: Floats) -> Floats:
+    def _error(self, group: SearchGroup, scale: Floats, minimum: Floats) -> Floats:
         def term(i: Index) -> Floats:
             difference = scale * group.codes[i] + minimum - group.values[i]
             size = abs(difference) if self.is_absolute else difference * difference
@@ -296,7 +298,7 @@ class Uneven:
 
     levels: tuple[int, ...]
 
-    def __call__(self, group: Group, codes: range) -> Fit:
+    def __call__(self, group: SearchGroup, codes: range) -> Fit:
         values, levels, top = group.values, self.levels, peak(group.values)
 
         def moments(multiplier: Floats) -> _Moments:

@@ -20,9 +20,9 @@ from numba.core.typing import templates
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
 from xlarray.kernels.compiler.functions import Primitive, Subroutine
+from xlarray.kernels.primitives.records import Record
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, pointer
 from xlarray.kernels.program import LINE
-from xlarray.kernels.records import Record
-from xlarray.kernels.vectors import INT64, Builder, Value, pointer
 
 
 class _Lowered(NamedTuple):

@@ -8,7 +8,7 @@ from llvmlite import binding, ir
 
 from xlarray.kernels.compiler.loader import entry_name, target_machine
 from xlarray.kernels.machine import TARGET
-from xlarray.kernels.vectors import INT32, INT64, call_intrinsic
+from xlarray.kernels.primitives.vectors import INT32, INT64, call_intrinsic
 
 _OBJECT = ir.IntType(8).as_pointer()
 _machine = functools.cache(target_machine)

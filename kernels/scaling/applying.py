@@ -13,15 +13,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xlarray.kernels.compiler import kernel, primitive, subroutine
-from xlarray.kernels.convert import convert_lanes
+from xlarray.kernels.copying.convert import convert_lanes
 from xlarray.kernels.formats import BFLOAT16, FLOAT32, Format, Kind, Rounding, Specials, float_bits
 from xlarray.kernels.machine import VECTOR_BYTES
-from xlarray.kernels.memory import emit_prefetch, move, quotient, read, smaller
+from xlarray.kernels.primitives.memory import emit_prefetch, move, quotient, read, smaller
+from xlarray.kernels.primitives.rounding import ROUNDER, pair_as_bfloat16, widen
+from xlarray.kernels.primitives.vectors import Builder, Value, Vector, join
 from xlarray.kernels.program import LINE
-from xlarray.kernels.rounding import ROUNDER, pair_as_bfloat16, widen
 from xlarray.kernels.scaling.codecs import LOW_FIRST, Codes
 from xlarray.kernels.scaling.sweeping import AREA, SCALE, STRIP, Group
-from xlarray.kernels.vectors import Builder, Value, Vector, join
 
 _SCALE_LANES = VECTOR_BYTES // SCALE
 _LANES = max(VECTOR_BYTES, 16)
@@ -123,18 +123,18 @@ def _applier(
                 zero_points = group.scales + parameters.zero_points
                 _spread(group, zero_points, start, count, grain, scratch + _ZERO_POINTS)
             for row in range(group.height):
-                origin = group.source + read(group.source_rows, row) + (start * source_bits >> 3)
-                place = group.target + read(group.target_rows, row) + (start * target_bits >> 3)
+                origin = group.source + read(group.source_rows, row) + ((start * source_bits) >> 3)
+                place = group.target + read(group.target_rows, row) + ((start * target_bits) >> 3)
                 destination, last = place, count - _LANES
                 if last < 0:
-                    move(origin, scratch + _SHORT_SOURCE, count * source_bits >> 3)
+                    move(origin, scratch + _SHORT_SOURCE, (count * source_bits) >> 3)
                     origin, destination, last = scratch + _SHORT_SOURCE, scratch + _SHORT_TARGET, 0
                 at = 0
                 while True:
                     apply_vector(
-                        destination + (at * target_bits >> 3),
+                        destination + ((at * target_bits) >> 3),
                         ahead,
-                        origin + (at * source_bits >> 3),
+                        origin + ((at * source_bits) >> 3),
                         scratch + quotient(at, grain) * SCALE,
                         levels,
                     )
@@ -142,7 +142,7 @@ def _applier(
                         break
                     at = smaller(at + _LANES, last)
                 if destination != place:
-                    move(destination, place, count * target_bits >> 3)
+                    move(destination, place, (count * target_bits) >> 3)
             start += count
         return 0
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
 from xlarray.kernels.formats import FLOAT32, Format, float_bits
 from xlarray.kernels.machine import VECTOR_BYTES
-from xlarray.kernels.memory import move
-from xlarray.kernels.rounding import ROUNDER, convert_float, widen
-from xlarray.kernels.scaling.codecs import Codes, Parameters, ScaleRule
+from xlarray.kernels.primitives.environment import IEEE_MODE, swap_float_mode
+from xlarray.kernels.primitives.memory import move
+from xlarray.kernels.primitives.rounding import ROUNDER, convert_float, widen
+from xlarray.kernels.primitives.vectors import Builder, Value, Vector
+from xlarray.kernels.scaling.codecs import Codes, ScaleRule, ScalingParameters
 from xlarray.kernels.scaling.sweeping import SCALE
-from xlarray.kernels.vectors import Builder, Value, Vector
 
 _LANES = VECTOR_BYTES // 2
 _STEP = SCALE * _LANES
@@ -68,7 +68,7 @@ def chooser(source: Format, codes: Codes, rule: ScaleRule) -> Callable[..., int]
             zero = (depth - (ROUNDER + int(top) + 1)).integer_to_float(32, signed=True)
             zero.where(is_spoilt, 0).store(zero_points)
 
-    def choose(address: int, count: int, scratch: int, parameters: Parameters) -> int:
+    def choose(address: int, count: int, scratch: int, parameters: ScalingParameters) -> int:
         mode, end = swap_float_mode(IEEE_MODE), address + count * SCALE
         distance, divisor = parameters.zero_points, parameters.divisor
         while address + _STEP <= end:

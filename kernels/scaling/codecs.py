@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from xlarray.kernels.formats import FLOAT32, Format
-from xlarray.kernels.records import Record
+from xlarray.kernels.primitives.records import Record
 
 # For each code of a unit, the nibble that holds it, counted from the low one of the first byte.
 LOW_FIRST, HIGH_FIRST, EVENS_FIRST = (0, 1), (1, 0), (0, 4, 1, 5, 2, 6, 3, 7)
@@ -31,7 +31,7 @@ class ScaleRule(NamedTuple):
     is_full_range: bool = False  # whether the peak maps to half a step beyond the largest integer
 
 
-class Parameters(Record):
+class ScalingParameters(Record):
     """What differs between arrays of one shape."""
 
     zero_points: int  # how far each lies from its scale, in bytes

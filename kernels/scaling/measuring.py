@@ -14,10 +14,8 @@ from collections.abc import Callable
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.formats import Format
 from xlarray.kernels.machine import VECTOR_BYTES
-from xlarray.kernels.memory import emit_prefetch, move, quotient, read, smaller
-from xlarray.kernels.program import LINE
-from xlarray.kernels.scaling.sweeping import AREA, SCALE, STRIP, Group
-from xlarray.kernels.vectors import (
+from xlarray.kernels.primitives.memory import emit_prefetch, move, quotient, read, smaller
+from xlarray.kernels.primitives.vectors import (
     INT32,
     INT64,
     Builder,
@@ -27,6 +25,8 @@ from xlarray.kernels.vectors import (
     pointer,
     variable,
 )
+from xlarray.kernels.program import LINE
+from xlarray.kernels.scaling.sweeping import AREA, SCALE, STRIP, Group
 
 _AHEAD = 16 * LINE
 _NARROWEST = 16  # the least width that is reduced many blocks at a time

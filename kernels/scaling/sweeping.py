@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel
-from xlarray.kernels.environment import IEEE_MODE, swap_float_mode
-from xlarray.kernels.memory import call, quotient, read, smaller
+from xlarray.kernels.primitives.environment import IEEE_MODE, swap_float_mode
+from xlarray.kernels.primitives.memory import call, quotient, read, smaller
+from xlarray.kernels.primitives.records import WORD, Record
 from xlarray.kernels.program import LINE
-from xlarray.kernels.records import WORD, Record
-from xlarray.kernels.scaling.codecs import Parameters
+from xlarray.kernels.scaling.codecs import ScalingParameters
 
 SCALE = 4  # bytes
 STRIP = 4096  # the most columns at a time: their scales stay in the first-level cache
@@ -48,18 +48,23 @@ class Group(Record):
     width: int
     scales: int
     ahead: int  # how far to prefetch
-    parameters: Parameters
+    parameters: ScalingParameters
 
 
 @kernel
 def sweeper() -> Callable[..., int]:
     def sweep(
-        tile: Sweep, source: int, target: int, scales: int, scratch: int, parameters: Parameters
+        tile: Sweep,
+        source: int,
+        target: int,
+        scales: int,
+        scratch: int,
+        parameters: ScalingParameters,
     ) -> int:
         mode, group = swap_float_mode(IEEE_MODE), Group(scratch + _GROUP)
         width, phase, bits = tile.width, tile.phase, tile.source_bits
-        group.source = source - (phase * bits >> 3)
-        group.target = target - (phase * tile.target_bits >> 3)
+        group.source = source - ((phase * bits) >> 3)
+        group.target = target - ((phase * tile.target_bits) >> 3)
         group.width, group.parameters, end = width, parameters, phase + tile.columns
         step = width if width > STRIP else quotient(STRIP, width) * width
         row = 0
@@ -73,9 +78,9 @@ def sweeper() -> Callable[..., int]:
             start, limit = phase, step
             while start < end:
                 group.start, group.limit = start, smaller(limit, end)
-                ahead = (limit - start) * bits >> 3
+                ahead = ((limit - start) * bits) >> 3
                 if limit >= end:
-                    ahead = (height * tile.columns - (start - phase)) * bits >> 3
+                    ahead = ((height * tile.columns - (start - phase)) * bits) >> 3
                 group.ahead = ahead if tile.measure and ahead > _LEAST_AHEAD else _LEAST_AHEAD
                 if tile.measure:
                     call(tile.measure, group, group.scales, scratch)

@@ -19,6 +19,7 @@ from support import assert_same, dtype_of, survives_mutations
 
 pytest.importorskip("torch")
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("in_empty_folder"),
     pytest.mark.filterwarnings("ignore:.*do not record how many ranks"),
 ]

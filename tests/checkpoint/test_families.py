@@ -46,6 +46,7 @@ def test_the_table_is_what_the_script_makes():
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "mxfp4"])
+@pytest.mark.slow
 def test_transformers_decodes_a_preset_as_we_do(preset):
     original = saved("model", "qwen2", num_key_value_heads=4, tie_word_embeddings=True)
     checkpoint.convert("model", "small", quantize=preset)
@@ -61,6 +62,7 @@ def test_transformers_decodes_a_preset_as_we_do(preset):
     [("gpt_neox", 8), ("biogpt", 12), ("mixtral", 32), ("deepseek_v3", 28), ("llama4_text", 38)],
 )
 @pytest.mark.parametrize("is_stacked", [False, True])
+@pytest.mark.slow
 def test_a_family_loads_whole(family, count, is_stacked):
     original = saved("model", family, **{"intermediate_size_mlp": 256} if "4" in family else {})
     original.save_pretrained("model", save_original_format=not is_stacked)

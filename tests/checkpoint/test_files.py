@@ -18,9 +18,9 @@ import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
 from xlarray.checkpoint.formats.files import lay_out
-from xlarray.checkpoint.output.files import OutputFile, _write_natively
-from xlarray.checkpoint.storage import atomic
+from xlarray.checkpoint.output.files import OutputFile
 from xlarray.engine.buffers import Buffer
+from xlarray.engine.files import write_runs
 from xlarray.shape.boxes import Box
 
 from support import (
@@ -102,7 +102,7 @@ def test_packed_floats_whose_rows_start_anywhere_in_a_byte(rng, path, monkeypatc
 
 def test_the_kernel_writes_every_run(tmp_path):
     with open(tmp_path / "file", "wb") as file:
-        assert _write_natively(file.fileno(), np.array([4, 0]), np.uint8([[1, 2], [3, 4]])) == 2
+        assert write_runs(file.fileno(), np.array([4, 0]), np.uint8([[1, 2], [3, 4]])) == 2
     assert (tmp_path / "file").read_bytes() == bytes([3, 4, 0, 0, 1, 2])
 
 
@@ -268,8 +268,10 @@ def test_an_interrupted_conversion_in_place_loses_nothing(path):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [before]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always sync")
 def test_only_a_file_that_replaces_another_is_synced(tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "_write_out", lambda file: True)
+    library = SimpleNamespace(sync_file_range=lambda *_: 0)
+    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: library)
     monkeypatch.setattr(os, "fsync", (synced := []).append)
     for count in 0, 1:
         xl.save(tmp_path / "a", {"w": 1})

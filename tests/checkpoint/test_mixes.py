@@ -92,6 +92,7 @@ def in_all_mixes(model, quantize):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_the_files_are_those_that_llama_quantize_confirmed(model):
     assert in_all_mixes(model, ours) == DIGESTS[model]
 

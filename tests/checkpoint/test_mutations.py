@@ -11,7 +11,7 @@ from model_files import numbered, write
 from support import survives_mutations
 from torch_files import call, dense, tensor, torch_bytes
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder")]
 
 X = numbered(2, 3)
 STATE = {"a": [dense("0", X), tensor("0", 6, (3,), (2,))], 5: call("m.Thing", 1, state={"x": 2.5})}

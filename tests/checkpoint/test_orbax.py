@@ -18,7 +18,7 @@ from clusters import local_cluster
 from servers import BUCKET, REPOSITORY, serving
 from support import assert_same, dtype_of, run_python, survives_mutations
 
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder")]
 
 SCRIPT = Path(__file__).with_name("save_with_orbax.py")
 X = np.arange(-24, 24, dtype=np.float32).reshape(8, 6)

@@ -42,6 +42,7 @@ def held_by_last_rank(ways):
         "granitemoe",
     ],
 )
+@pytest.mark.slow
 def test_a_rank_needs_nothing_of_the_others(rng, family, ways):
     saved("model", family, torch.float32)
     checkpoint.split("model", "ranks", ways=ways, auto=True)

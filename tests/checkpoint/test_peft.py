@@ -9,7 +9,7 @@ from xlarray import checkpoint
 from model_files import read_config
 from tiny_models import QUIET, loaded, logits, saved, torch
 
-pytestmark = [pytest.mark.usefixtures("in_empty_folder"), *QUIET]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder"), *QUIET]
 peft = pytest.importorskip("peft")
 
 TIED, BOTH = {"tie_word_embeddings": True}, ["embed_tokens", "lm_head"]

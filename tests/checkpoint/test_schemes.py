@@ -45,6 +45,7 @@ def values_of(source):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_values_are_exact_and_rounded_once(rng, monkeypatch, name):
     saved(sample := SAMPLES[name](rng))
     checkpoint.convert("model", "plain", dequantize=True)
@@ -178,6 +179,7 @@ def test_a_weight_that_cannot_be_read_is_still_copied(rng, name, section, change
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_any_shape_of_any_part_gives_values_or_a_refusal(rng, name):
     sample, refusals = SAMPLES[name](rng), 0
     for part, x in sample.parts.items():

@@ -14,11 +14,12 @@ from xlarray.checkpoint.tensors.base import InMemory
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.checkpoint.tensors.decoded import Decoded
 from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.checkpoint.tensors.rearranged import reshaped
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
+from xlarray.shape.element_types import format_of
+from xlarray.shape.sharding.overlaps import Piece
 
 from model_files import numbered, write
 from support import assert_same, run_python
@@ -38,7 +39,7 @@ def cast(rng, tensor, x):
 def requantized(rng, tensor, x):
     block = tuple(int(rng.integers(1, size + 1)) for size in x.shape)
     values = xl.dequantize(*xl.quantize(x, FP8, block=block), block=block)
-    encoding = Encoding(Codes(FP8._format), ScaleRule(), FP8, F32)
+    encoding = Encoding(Codes(format_of(FP8)), ScaleRule(), FP8, F32)
     codes, scales = ScalingEncoder("w", tensor, encoding, block).planes()
     return Decoded(codes, encoding.codes, block, scales), np.asarray(values)
 
@@ -55,7 +56,7 @@ def rolled(rng, tensor, x):
     (rows, columns), cut = x.shape, int(rng.integers(1, len(x)))
     boxes = [(0, rows - cut, cut), (rows - cut, cut, 0), (0, 1, cut)]
     pieces = (Piece(Box((start, 0), (size, columns)), (own, 0)) for start, size, own in boxes)
-    parts = tuple(Part(piece, tensor, "") for piece in pieces)
+    parts = tuple(RankPart(piece, tensor, "") for piece in pieces)
     return Joined(tensor.element_type, x.shape, parts), np.roll(x, -cut, 0)
 
 

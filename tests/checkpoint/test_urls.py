@@ -201,6 +201,7 @@ def test_a_missing_extra_is_named(monkeypatch, url, module, extra):
 
 
 @pytest.mark.parametrize("url", [f"s3://{BUCKET}", f"hf://{REPOSITORY}", f"hf://{REPOSITORY}@v2"])
+@pytest.mark.slow
 def test_a_bucket_and_the_hub(server, tensors, url):
     checkpoint.convert("far", "far/cut", max_size=500_000)
     Path("far/cut/more").mkdir()

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray import demo
 
 from support import assert_same, start_python
 
@@ -121,12 +120,3 @@ def test_a_signal_in_the_middle_of_a_write_loses_nothing(number):
     process = start_python(code)
     assert (process.communicate(timeout=120), process.returncode) == (("", ""), 128 + number)
     assert_nothing_changed()
-
-
-def test_the_demo_checks_and_times_its_jobs(monkeypatch):
-    weights = demo.make_weights(width=32, layers=1, vocabulary=50)
-    demo.convert_through_files(weights)
-    assert [min(timing[1:]) > 0 for timing in demo.time_jobs(weights)] == [True] * 4
-    monkeypatch.setattr(demo, "convert", lambda *_, **__: None)
-    with pytest.raises(xl.Error, match="differs from NumPy"):
-        demo.convert_through_files(weights)

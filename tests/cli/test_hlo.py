@@ -82,7 +82,7 @@ def test_the_forms_of_an_explanation():
     ("words", "given", "message"),
     [
         ("explain gone.txt", None, "^gone.txt: No such file"),
-        ("explain .", None, r"^\.: Is a directory"),
+        ("explain .", None, r"^\.: this folder has no"),
         ("explain -", "module @jit_f {", "^standard input: line 1.*StableHLO"),
         ("layout -", TEXT.replace("{1,0}\n", "{1,1}\n"), "^standard input: %t"),
         ("layout m.txt --free 1", None, "^m.txt: free takes"),

@@ -11,7 +11,7 @@ import pytest
 
 import xlarray as xl
 from xlarray.cli import main
-from xlarray.shape.descriptors import MESSAGES
+from xlarray.shape.proto.descriptors import MESSAGES
 
 from support import assert_same
 
@@ -226,3 +226,57 @@ def test_a_snapshot_of_another_module_is_refused(run, dump):
     code, _, errors = run(f"m.hlo --snapshot {dump[0]}")
     assert code == 2
     assert "the module gives (f32[2], f32[2]), but this run gave (f32[2], s32[2])" in errors
+
+
+SHARDED = """HloModule m, num_partitions=2
+add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+ENTRY e_spmd {
+  x = f32[1,2] parameter(0), sharding={devices=[2,1]1,0}
+  logs = f32[1,2] log(x)
+  sum = f32[1,2] all-reduce(x), to_apply=add, channel_id=1
+  ROOT y = f32[1,2] subtract(sum, logs), sharding={devices=[1,2]<=[2]}
+}"""
+
+
+def test_a_partitioned_module_takes_and_gives_whole_arrays(run):
+    Path("m.hlo").write_text(SHARDED)
+    assert run("m.hlo w.npy -o y.npy") == (0, "", "")
+    np.testing.assert_allclose(np.load("y.npy"), (W.sum(0) - np.log(W[::-1])).reshape(1, 4), 1e-6)
+    assert run("m.hlo w.npy --show x --show sum")[1].splitlines()[::3] == [
+        "%x on device 0 = f32[1,2]{1,0} {",
+        "%x on device 1 = f32[1,2]{1,0} {",
+        "%sum = f32[1,2]{1,0} {",
+    ]
+    np.save("bad.npy", W * np.float32([[1, -1], [1, 1]]))
+    code, output, _ = run("m.hlo bad.npy --find-nan")
+    assert (code, output.splitlines()[0]) == (
+        1,
+        "%logs = f32[1,2] log makes nan at [0, 1], on device 1",
+    )
+
+
+def test_shardings_that_the_text_has_lost(run):
+    Path("dump").mkdir()
+    bare = SHARDED.replace(", sharding={devices=[2,1]1,0}", "").replace(
+        ", sharding={devices=[1,2]<=[2]}", ""
+    )
+    Path("dump/module_0001.m.cpu_after_optimizations.txt").write_text(bare)
+    code, _, errors = run("dump w.npy")
+    assert (code, "must be f32[2,1,2]" in errors, "--xla_dump_hlo_as_proto" in errors) == (
+        2,
+        True,
+        True,
+    )
+    before = "ENTRY e { x = f32[2,2] parameter(0), sharding={devices=[2,1]1,0} }"
+    Path("dump/module_0001.m.before_optimizations.txt").write_text(before)
+    assert run("dump w.npy -o y.npy")[0] == 0
+    np.testing.assert_allclose(np.load("y.npy"), (W.sum(0) - np.log(W[::-1]))[:, None], 1e-6)
+
+
+def test_one_devices_arguments_do_for_a_module_without_collectives(run):
+    Path("m.hlo").write_text(
+        SHARDED.replace("all-reduce(x), to_apply=add, channel_id=1", "negate(x)")
+    )
+    np.save("row.npy", W[:1])
+    assert run("m.hlo row.npy -o y.npy")[0] == 0
+    np.testing.assert_allclose(np.load("y.npy"), -W[:1] - np.log(W[:1]), 1e-6)

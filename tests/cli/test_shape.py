@@ -116,3 +116,11 @@ def test_refusals_are_one_message_and_status_2(words, message):
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("xlarray: ")
     assert message in result.stderr
+
+
+def test_every_shape_of_an_out_of_memory_report():
+    report = """Shape: u8[1]
+        #allocation7 [shape = 'u8[2]{0}', space=vmem, size = 0x400]
+        allocation 0: size 3, parameter 0, shape |u8[3]| at ShapeIndex {}
+           4.00GiB( 50%);    4.00GiB;     0;     3; u8[4], 2\u00d7u8[5]"""
+    assert run(report) == "\n".join(run(f"u8[{size}]") for size in range(1, 6))

@@ -1,4 +1,4 @@
-"""The hash against the reference in docs/hash.md, which uses the xxhash package."""
+"""The hash against the reference in docs/specifications/hash.md, which uses the xxhash package."""
 
 import re
 from pathlib import Path
@@ -13,12 +13,13 @@ from xlarray.shape.boxes import Grid
 
 from support import TYPES, permutation, random_array, random_dimensions
 
-PAGE = (Path(__file__).parents[2] / "docs" / "hash.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "specifications" / "hash.md").read_text()
 exec(re.search(r"```python\n(from math.*?)```", PAGE, re.DOTALL)[1], definitions := {})
 reference_hash, term = definitions["reference_hash"], definitions["term"]
 
 
 @pytest.mark.parametrize("row", TYPES, ids=str)
+@pytest.mark.slow
 def test_every_type_in_any_layout(rng, row):
     for _ in range(10):
         x = random_array(rng, row, random_dimensions(rng))

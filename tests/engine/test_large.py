@@ -1,6 +1,9 @@
 import numpy as np
+import pytest
 
 import xlarray as xl
+
+pytestmark = pytest.mark.slow
 
 
 def test_more_than_two_to_the_31_elements():

@@ -33,6 +33,7 @@ def on_guarded_memory(rng, shape):
 
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize(("name", "bits"), STORAGE)
+@pytest.mark.slow
 def test_every_operation_reads_and_writes_packed_values(rng, name, bits):
     for _ in range(25):
         x = random_array(rng, name, random_dimensions(rng, 12_000, 3))

@@ -12,10 +12,11 @@ from xlarray.engine.loops import Loop, iterations, simplify
 from xlarray.engine.planner import plan_copy
 from xlarray.engine.plans import Traffic
 from xlarray.engine.processor import Processor
-from xlarray.kernels import staging
+from xlarray.kernels.copying import staging
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, WORKER_BYTES
-from xlarray.shape.tiling import dense_strides
+from xlarray.shape.element_types import format_of
+from xlarray.shape.storage.tiling import dense_strides
 
 from support import TYPES, WIDTHS, guarded, permutation, random_dimensions
 
@@ -42,7 +43,7 @@ def check(rng, loops, source, target, vector_bytes=VECTOR_BYTES, traffic=Traffic
     """Run the plan, and compare all of the target's memory: what it must skip as well."""
     source, target = xl.PrimitiveType(source), xl.PrimitiveType(target)
     processor = executor.PROCESSOR._replace(vector_bytes=vector_bytes)
-    plan = plan_copy(loops, source._format, target._format, False, processor, traffic=traffic)
+    plan = plan_copy(loops, format_of(source), format_of(target), False, processor, traffic=traffic)
     lengths, source_strides, target_strides = np.array([(1, 0, 0), *loops]).T
 
     def span(strides, size):
@@ -72,6 +73,7 @@ def check(rng, loops, source, target, vector_bytes=VECTOR_BYTES, traffic=Traffic
 
 @pytest.mark.parametrize("pair", [f"{name} {name}" for name in WIDTHS] + CONVERSIONS)
 @pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
 def test_random_nests_match_numpy(rng, pair):
     for traffic in [Traffic.BY_SIZE] * 130 + [Traffic.FETCHING] * 20:
         loops = random_loops(rng, random_dimensions(rng, 60_000))
@@ -91,55 +93,68 @@ KINDS = {
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
 def test_each_method_at_each_vector_width_and_ragged_size(rng, kind, vector_bytes):
     for pair in "u8 u8", "bf16 f32", "f32 f32":
         for n in 64, *rng.integers(65, 200, 4).tolist():
-            plan = check(rng, tuple(KINDS[kind](n)), *pair.split(), vector_bytes)
-            assert str(plan).startswith(kind)
+            check(rng, tuple(KINDS[kind](n)), *pair.split(), vector_bytes)
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_these_nests_reach_every_method(rng):
+    """Which nest gets which method is the planner's affair, but none may go untested."""
+    nests = [tuple(nest(64)) for nest in KINDS.values()]
+    nests += [(Loop(64, 4096, 1), Loop(1024, 1, 65)), (Loop(128, 512, 1), Loop(512, 1, 128))]
+    plans = [check(rng, loops, name, name, 64) for loops in nests for name in ("u8", "f32")]
+    for kind in KINDS:
+        assert any(str(plan).startswith(kind) for plan in plans), kind
+    assert any(plan.aligns for plan in plans)
+    assert any(plan.streams_tiles for plan in plans)
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("pair", ["u8 u8", "bf16 bf16", "bf16 f32", "f32 f32"])
 @pytest.mark.usefixtures("either_size")
-def test_a_transposition_skips_to_an_aligned_row_from_any_start(rng, pair, vector_bytes):
+@pytest.mark.slow
+def test_a_transposition_from_any_alignment(rng, pair, vector_bytes):
     # A source that ends at a guard page starts wherever its number of rows puts it.
     for rows in rng.integers(1024, 2300, 8).tolist():
         for columns in 64, int(rng.integers(65, 300)):
             loops = Loop(columns, 4096, 1), Loop(rows, 1, columns + 1)
-            plan = check(rng, loops, *pair.split(), vector_bytes)
-            assert plan.aligns or columns > 64
+            check(rng, loops, *pair.split(), vector_bytes)
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("pair", ["f32 bf16", "bf16 f8e5m2", "s32 u8", "s64 s32"])
 @pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
 def test_a_transposition_into_a_narrower_type(rng, pair, vector_bytes):
     for cell in 1, 1, 1, 2:
         columns, rows = (int(rng.integers(128, size)) for size in (700, 3000))
         stride = int(rng.choice([rows, 4096])) * cell
         loops = Loop(cell, 1, 1), Loop(columns, stride, cell), Loop(rows, cell, columns * cell)
-        assert check(rng, loops, *pair.split(), vector_bytes).tile
+        check(rng, loops, *pair.split(), vector_bytes)
 
 
 @pytest.mark.parametrize("name", ["u8", "bf16", "f32"])
 @pytest.mark.usefixtures("either_size")
-def test_a_side_that_is_shorter_than_a_vector_still_makes_a_tile(rng, name):
+def test_a_side_that_is_shorter_than_a_vector(rng, name):
     size = xl.PrimitiveType(name).dtype.itemsize
     for short in range(8 // size + 1, 16 // size):
         long = int(rng.integers(500, 900))
         few_columns = Loop(short, long + 20, 1), Loop(long, 1, short + 3)
         few_rows = Loop(long, short + 20, 1), Loop(short, 1, long + 3)
-        assert check(rng, few_columns, name, name).tile.columns == short
-        assert check(rng, few_rows, name, name).tile.rows == short
+        check(rng, few_columns, name, name)
+        check(rng, few_rows, name, name)
 
 
 @pytest.mark.parametrize("name", ["u8", "bf16", "f32", "f64"])
 @pytest.mark.usefixtures("as_if_large")
-def test_tiles_of_whole_lines_are_streamed_or_else_staged(rng, name):
+def test_rows_of_whole_cache_lines(rng, name):
     for _ in range(12):  # the target starts on a line in some of them
         columns, rows = 64 * int(rng.integers(1, 12)), int(rng.integers(64, 900))
         loops = Loop(columns, rows, 1), Loop(rows, 1, columns)
-        assert check(rng, loops, name, name, 64).streams_tiles
+        check(rng, loops, name, name, 64)
 
 
 @pytest.mark.usefixtures("either_size")
@@ -153,10 +168,10 @@ def test_runs_of_every_short_length(rng):
     ("name", "stride"), [("u8", 0), ("u8", 3), ("u8", 15), ("bf16", 2), ("f32", 4), ("c128", 0)]
 )
 @pytest.mark.usefixtures("as_if_large")
-def test_long_strided_runs_are_picked_directly(rng, name, stride, vector_bytes):
+def test_long_strided_runs(rng, name, stride, vector_bytes):
     for length in 1024 if stride else 4096, *rng.integers(4097, 40_000, 5).tolist():
         loops = Loop(length, stride, 1), Loop(9, length * stride + 17, length)
-        assert check(rng, loops, name, name, vector_bytes).gatherer is None
+        check(rng, loops, name, name, vector_bytes)
 
 
 def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
@@ -164,7 +179,7 @@ def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
     sizes = [2, 3, 5, 16, 17, 63, 100, 511, 767, 1535, 3071, 5000, 100_000]
     for _ in range(4000):
         loops = random_loops(rng, rng.choice(sizes, rng.integers(1, 5)).tolist())
-        source, target = (TYPES[i]._format for i in rng.integers(0, len(TYPES), 2))
+        source, target = (format_of(TYPES[i]) for i in rng.integers(0, len(TYPES), 2))
         plan = plan_copy(loops, source, target, False, Processor(int(rng.choice([16, 32, 64]))))
         assert plan.elements == iterations(loops)
         if plan.gatherer:

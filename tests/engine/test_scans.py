@@ -11,14 +11,15 @@ from xlarray.engine.grids import block_grid
 from xlarray.engine.scans import Reading, copy_between, scan
 from xlarray.engine.schedules import Place, ScheduleWriter
 from xlarray.engine.views import View
-from xlarray.kernels.compare import comparer
+from xlarray.kernels.scanning.compare import comparer
+from xlarray.shape.element_types import format_of
 
 from support import dtype_of, permutation, random_array, random_dimensions, random_layout
 
 
 def scanned(literal, wanted, order, **options):
     """Each block's slices and values, as a consumer that copies it out finds them."""
-    form, writer, boxes = xl.PrimitiveType(wanted)._format, ScheduleWriter(), []
+    form, writer, boxes = format_of(xl.PrimitiveType(wanted)), ScheduleWriter(), []
     kept, done = np.zeros(literal.shape.element_count, dtype_of(wanted)), 0
     for family, (block,) in scan(writer, [Reading(View.of(literal.shape), form)], order, **options):
         size, count = family.first.size, len(family.numbers)
@@ -37,6 +38,7 @@ def scanned(literal, wanted, order, **options):
     ("name", "wanted"), [("u16", "s32"), ("u16", "u16"), ("u4", "u4"), ("u2", "f32")]
 )
 @pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
 def test_blocks_cover_any_layout_once_within_the_budget(rng, name, wanted):
     for _ in range(80):
         x = random_array(rng, name, random_dimensions(rng, 20_000))

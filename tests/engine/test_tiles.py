@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import copies
+from xlarray.engine import budgets
 from xlarray.engine.pieces import pieces
 from xlarray.engine.views import View
 
@@ -21,7 +21,7 @@ from support import (
 
 @pytest.mark.parametrize("name", ["u8", "f32"])
 def test_any_tiling_to_any_other(rng, name, monkeypatch):
-    monkeypatch.setattr(copies, "_SCRATCH_BYTES", 2000)
+    monkeypatch.setattr(budgets, "RETILING_BYTES", 2000)
     for _ in range(120):
         x = random_array(rng, name, random_dimensions(rng, 1500, 4))
         first, second = random_layout(rng, x.ndim), random_layout(rng, x.ndim)

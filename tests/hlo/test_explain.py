@@ -75,7 +75,7 @@ def test_an_array_that_meets_its_own_transpose():
         t = f32[4,4]{0,1} transpose(x), dimensions={1,0}
         sum = f32[4,4] add(x, t)"""
     (movement,) = hlo.explain(entry(body)).movements
-    assert movement.demands[1].text.startswith("sum needs {1,0} to match")
+    assert movement.demands[1].text.startswith("sum needs {0,1}, which is {1,0} on its own axes,")
     assert movement.remedies == ()
 
 
@@ -85,7 +85,10 @@ def test_two_demands_of_one_instruction_are_told_apart():
         t = f32[4,4] transpose(x), dimensions={1,0}
         d = f32[4,4] dot(x, t), lhs_contracting_dims={1}, rhs_contracting_dims={0}"""
     assert reasons(hlo.explain(entry(body))) == [
-        ["d needs {1,0} for operand 0", "d needs {1,0} for operand 1"]
+        [
+            "d needs {1,0} for operand 0",
+            "d needs {0,1}, which is {1,0} on its own axes, for operand 1",
+        ]
     ]
 
 
@@ -221,7 +224,13 @@ def test_a_remedy_may_be_other_tiles():
 def test_plain_data():
     fields = json.loads(json.dumps(hlo.explain(entry(BEFORE, HEADER)).to_dict()))
     (movement,) = fields.pop("movements")
-    assert fields == {"module": "m", "is_reassigned": True, "moved_bytes": 96, "paddings": []}
+    assert fields == {
+        "module": "m",
+        "is_reassigned": True,
+        "moved_bytes": 96,
+        "total_bytes": 96,
+        "paddings": [],
+    }
     assert movement["demands"][0]["origin"] == "x"
     assert movement["remedies"] == [[{"parameter": 0, "path": [], "layout": "{1,0}"}]]
     assert (movement["before"], movement["source"]) == ("f32[4,6]{0,1}", "model.py:7")

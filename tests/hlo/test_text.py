@@ -214,7 +214,7 @@ def test_bad_text(text, message):
 def test_bad_files_are_named(tmp_path):
     (tmp_path / "module.pb").write_bytes(b"\x0a\x05\xff\xfe")
     (tmp_path / "cut.txt").write_text(DUMP[:-20])
-    for name, message in {"module.pb": "not UTF-8", "cut.txt": "line", "gone": "No such"}.items():
+    for name, message in {"module.pb": "not a whole", "cut.txt": "line", "gone": "No such"}.items():
         with pytest.raises(xl.Error, match=f"{name}: .*{message}"):
             hlo.load(tmp_path / name)
 

@@ -12,6 +12,8 @@ from xlarray.kernels.machine import LEVELS
 
 from support import output_of, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 
 def conversions(*targets):
     """A program that checks conversions, and prints whether it had to compile."""

@@ -132,6 +132,7 @@ def test_a_large_view_is_encoded_in_parts():
 
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize("name", [name for name in DECODED if name not in ("q1_0", "q8_1", "q8_k")])
+@pytest.mark.slow
 def test_any_bytes_decode_as_in_the_gguf_package(rng, name):
     blocks = rng.integers(0, 256, (37, 3 * block_type(name).size), np.uint8)
     with np.errstate(all="ignore"):

@@ -85,6 +85,7 @@ def expected_floats(numbers, target, saturate):
 
 
 @pytest.mark.parametrize("source", REAL, ids=str)
+@pytest.mark.slow
 def test_every_pair_rounds_once(rng, source):
     values = every_value(source) if source.bits <= 16 else hard_values(rng, source)
     numbers, literal = exact_numbers(values, source), xl.asliteral(values)

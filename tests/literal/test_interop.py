@@ -28,6 +28,7 @@ def test_dlpack_out_and_in_shares_memory(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_jax_and_torch_take_our_memory(name):
     a, expected = xl.asliteral(X).convert(name), X.astype(dtype_of(name))
     address = np.asarray(a).ctypes.data

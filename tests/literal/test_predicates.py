@@ -9,6 +9,7 @@ from support import TYPES
 
 
 @pytest.mark.parametrize("row", TYPES, ids=str)
+@pytest.mark.slow
 def test_one_other_element_is_found_wherever_it_is(rng, row):
     for size in 2, 63, 64, 200:
         a = xl.asliteral(np.ones(size, np.uint8), element_type=row)

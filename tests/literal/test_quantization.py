@@ -107,6 +107,7 @@ def test_every_size_of_scale_down_to_subnormal_and_zero(rng, code):
 
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize("tile_bytes", [scans.CACHED_BYTES, 300])
+@pytest.mark.slow
 def test_any_block_of_any_array_in_any_layout(rng, monkeypatch, tile_bytes):
     monkeypatch.setattr(scans, "CACHED_BYTES", tile_bytes)
     monkeypatch.setattr(scaling, "LARGEST_TILE_BYTES", 4 * tile_bytes)
@@ -147,6 +148,7 @@ def test_the_nearest_power_of_two_rounds_the_peak_as_a_code(rng, code):
 
 @pytest.mark.parametrize("source", ["bf16", "f16", "f32"])
 @pytest.mark.parametrize("width", [16, 32, 48, 128])
+@pytest.mark.slow
 def test_narrow_groups_in_long_rows(rng, source, width):
     check(weights(rng, (3, 5000 // width * width), source), "s4", (1, width))
 
@@ -154,6 +156,7 @@ def test_narrow_groups_in_long_rows(rng, source, width):
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize(("code", "scale_type"), [("s4", "bf16"), ("s8", "f16"), ("s2", "f32")])
 @pytest.mark.parametrize("block", [(1, 32), (1, 128), (3, 5), (700, 900)])
+@pytest.mark.slow
 def test_zero_points_span_each_blocks_range(rng, code, scale_type, block):
     x = weights(rng, (700, 900), "bf16")
     x[:9], x[9:18], x[18:27] = np.abs(x[:9]), -np.abs(x[9:18]), 0

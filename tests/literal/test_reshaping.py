@@ -39,6 +39,7 @@ def test_bitcast_to_the_same_width_keeps_order_and_payloads(rng):
 
 @pytest.mark.parametrize(("name", "bits"), [("f32", 0), ("u4", 4)])
 @pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
 def test_concatenate_between_any_layouts(rng, name, bits):
     for _ in range(40):
         sizes, axis = rng.integers(1, 12, 3), int(rng.integers(3))
@@ -63,7 +64,7 @@ def test_concatenate_converts_and_may_overlap_out():
     ("call", "message"),
     [
         (lambda a: a.reshape((4, 2)), "6 elements"),
-        (lambda a: a.reshape((-1,)), "negative"),
+        (lambda a: a.reshape((-2,)), "negative"),
         (lambda a: a.bitcast_convert("u32"), "last dimension of 4"),
         (lambda a: a.bitcast_convert("f6e2m3fn"), "neither width divides"),
         (lambda a: a.bitcast_convert("pred"), "pred has no defined bits"),

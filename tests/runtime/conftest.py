@@ -15,7 +15,7 @@ def dask():
         yield dask
 
 
-@pytest.fixture(params=["threads", "dask"])
+@pytest.fixture(params=["threads", pytest.param("dask", marks=pytest.mark.slow)])
 def open_client(request):
     """Makes clients of four devices, and checks at the end that no memory is left in use."""
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.runtime import hashing
+from xlarray.engine import budgets
 
 from placements import random_sharding
 from support import assert_same, dtype_of, random_array, random_layout, stored_bytes
@@ -24,6 +24,7 @@ def assert_holds(array, x):
 
 
 @pytest.mark.parametrize("name", ["s4", "f8e5m2", "bf16", "c64"])
+@pytest.mark.slow
 def test_any_sharding_and_layout_to_any_other(rng, client, name):
     for _ in range(40 if client._scheduler.backend.shares_memory else 3):
         x = random_array(rng, name, rng.integers(0, 30, rng.integers(0, 4)).tolist())
@@ -56,7 +57,7 @@ def test_conversion_rounds_once_wherever_it_happens(on, spec):
 
 @pytest.mark.parametrize("dimensions", [(5000,), (300, 20), (9, 1100), (7, 40, 30)])
 def test_the_hash_is_taken_in_bands_that_cross_shards(rng, client, dimensions, monkeypatch):
-    monkeypatch.setattr(hashing, "_BAND_BYTES", 4096)
+    monkeypatch.setattr(budgets, "HASHED_BAND_BYTES", 4096)
     x = random_array(rng, "f32", dimensions)
     for _ in range(15 if client._scheduler.backend.shares_memory else 2):
         array = xl.device_put(x, random_sharding(rng, client, dimensions))

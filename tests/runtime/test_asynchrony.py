@@ -8,7 +8,7 @@ import pytest
 
 import xlarray as xl
 from xlarray.engine import buffers
-from xlarray.runtime import backend
+from xlarray.runtime.execution import backend
 
 from support import run_python
 

@@ -9,8 +9,9 @@ import safetensors.numpy
 import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
-from xlarray.checkpoint.commands import load_sharded, save_sharded
-from xlarray.runtime.dask_backend import DaskBackend
+from xlarray.checkpoint.commands import load_sharded
+from xlarray.engine import budgets
+from xlarray.runtime.execution.dask_backend import DaskBackend
 
 from servers import serving
 from support import random_array
@@ -21,7 +22,7 @@ SPECS = [("x", "y"), (None, ("y", "x")), (("x", "y"),), ("y",), ()]
 
 @pytest.fixture
 def small_bands(monkeypatch):
-    monkeypatch.setattr(save_sharded, "_BAND_BYTES", 64)
+    monkeypatch.setattr(budgets, "SAVED_BAND_BYTES", 64)
     monkeypatch.setattr(jobs, "BLOCK_BYTES", 64)
 
 
@@ -170,6 +171,7 @@ def test_formats_that_devices_cannot_read_or_write(client, tmp_path):
         checkpoint.save_sharded(path, {"a": xl.device_put(np.ones(4), client.devices[0])})
 
 
+@pytest.mark.slow
 def test_no_element_passes_through_the_caller(dask, tmp_path, monkeypatch):
     x = np.arange(64.0).reshape(8, 8)
     xl.save(path := tmp_path / "a.safetensors", {"x": x})

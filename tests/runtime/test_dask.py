@@ -16,6 +16,8 @@ import xlarray as xl
 
 from clusters import local_cluster
 
+pytestmark = pytest.mark.slow
+
 
 def rows_and_columns(client):
     mesh = xl.Mesh(client.devices, {"x": len(client.devices)})

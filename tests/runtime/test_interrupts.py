@@ -14,6 +14,8 @@ import pytest
 
 import xlarray as xl
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(128 * 128, dtype=np.float32).reshape(128, 128)  # its shards are pooled
 SHARD = X.nbytes // 2
 DONATE = {"semantics": xl.CopySemantics.DONATE_INPUT}

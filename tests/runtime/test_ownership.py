@@ -110,6 +110,7 @@ def test_borrowing_shares_the_shards_that_are_dense():
     assert not np.asarray(columns).any()
 
 
+@pytest.mark.slow
 def test_threads_that_put_reshard_donate_delete_and_read_agree_with_a_model(rng, client):
     dimensions, lock, known = (13, 9), threading.Lock(), []
 

@@ -77,3 +77,23 @@ def test_many_devices_exchange_ragged_boxes(rng, layout):
         moved = xl.device_put(x, rows, layout=layout).reshard(columns)
         for shard, box in zip(moved.disassemble(), columns.index_domains(x.shape), strict=True):
             assert_same(shard, x[box])
+
+
+def test_a_plan_from_sharding_text():
+    rows, columns = "{devices=[4,1]<=[4]}", "{mesh['x'=4], [{}, {'x'}]}"
+    with xl.Client(num_devices=4) as client:
+        placed = [xl.GspmdSharding(client.devices, text) for text in (rows, columns)]
+        expected = xl.plan_reshard("f32[8,8]", *placed).transfers
+        assert xl.plan_reshard("f32[8,8]", rows, columns).transfers == expected
+        assert (
+            xl.plan_reshard("f32[8,8]", placed[0], xl.HloSharding.parse(columns)).transfers
+            == expected
+        )
+        assert xl.plan_reshard("f32[8,8]", client.devices[1], rows).bytes_crossing == 192
+    assert xl.plan_reshard("f32[8,8]", rows, "{maximal device=2}").bytes_local == 64
+    for target, message in (
+        ("{devices=[1,2]<=[2]}", "for 2 devices; got 4"),
+        ("{manual}", "not say"),
+    ):
+        with pytest.raises(xl.Error, match=message):
+            xl.plan_reshard("f32[8,8]", rows, target)

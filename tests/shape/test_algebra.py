@@ -190,7 +190,7 @@ def test_the_algebra_loads_nothing_heavy():
     code = """
         import sys
         from xlarray import algebra
-        from xlarray.shape import report
+        from xlarray.shape.text import report
         algebra.align_layouts("bf16[4,6]{0,1:T(2,2)}", "bf16[2,2,6]")
         algebra.can_upcast("f8e5m2", "bf16", lossless=True)
         algebra.visit_in_parallel("bf16[3]", len)

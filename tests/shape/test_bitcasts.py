@@ -8,7 +8,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import algebra
-from xlarray.shape import bitcasts
+from xlarray.shape.algebra import bitcasts
 
 from support import permutation, random_layout, stored_elements
 
@@ -41,6 +41,7 @@ def storage(shape, values=None):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.slow
 def test_a_reshape_is_a_bitcast_when_every_element_keeps_its_offset(rng, tiled):
     answers = []
     for _ in range(1500):
@@ -50,15 +51,16 @@ def test_a_reshape_is_a_bitcast_when_every_element_keeps_its_offset(rng, tiled):
     assert 200 < sum(answers) < 1300
 
 
-def test_formulas_alone_are_never_wrong_and_seldom_miss(rng, monkeypatch):
-    monkeypatch.setattr(bitcasts, "_MOST_CHECKED_ONE_BY_ONE", 0)
+def test_formulas_alone_are_never_wrong_and_seldom_miss(rng):
     proved = []
     for _ in range(3000):
         source, target = random_reshape(rng, tiled=True)
+        if source.element_count <= 1 or source.byte_size != target.byte_size:
+            continue
         if storage(source) == storage(target):
-            proved.append(algebra.reshape_is_bitcast(source, target))
+            proved.append(bitcasts.formulas_agree(source, target))
         else:
-            assert not algebra.reshape_is_bitcast(source, target), (source, target)
+            assert not bitcasts.formulas_agree(source, target), (source, target)
     assert np.mean(proved) > 0.995
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
+from xlarray.shape.element_types import format_of
 
 from support import FLOATS, REAL, TYPES
 
@@ -18,12 +19,12 @@ def test_every_spelling_names_the_same_row(row):
     for spelling in row, str(row), row.value, row.dtype, row.dtype.name, row.dtype.type:
         assert xl.PrimitiveType(spelling) is row
     assert pickle.loads(pickle.dumps(row)) is row
-    assert row._format.size == row.dtype.itemsize
+    assert format_of(row).size == row.dtype.itemsize
 
 
 @pytest.mark.parametrize("row", FLOATS, ids=str)
 def test_float_rows_agree_with_ml_dtypes(row):
-    form, limits = row._format, ml_dtypes.finfo(row.dtype)
+    form, limits = format_of(row), ml_dtypes.finfo(row.dtype)
     assert (row.bits, form.exponent_bits, form.mantissa_bits) == (
         limits.bits,
         limits.nexp,

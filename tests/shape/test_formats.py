@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import xlarray as xl
-from xlarray.shape.descriptors import MESSAGES
+from xlarray.shape.proto.descriptors import MESSAGES
 
 from support import TYPES, random_dimensions, random_layout
 

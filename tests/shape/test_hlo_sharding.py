@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.shape import protos
 from xlarray.shape.hlo_sharding import (
     HloSharding,
     device_tiles,
@@ -16,7 +15,8 @@ from xlarray.shape.hlo_sharding import (
     mesh_sharding,
     read_sharding,
 )
-from xlarray.shape.scanner import Scanner
+from xlarray.shape.proto import messages
+from xlarray.shape.text.scanner import Scanner
 
 from support import mutations
 
@@ -111,10 +111,10 @@ def test_text_is_read_as_xla_reads_it(rng, hlo):
 
 def test_protos_are_read_as_xla_reads_them(rng, hlo):
     lone = {"tile_assignment_dimensions": [1], "tile_assignment_devices": [5]}
-    messages = [random_fields(rng) for _ in range(1000)]
-    messages += [{"type": 1} | lone, {"type": 3} | lone, {"tile_assignment_dimensions": [0]}]
-    for fields in messages:
-        data, message = protos.serialize("OpSharding", fields), hlo.OpSharding()
+    cases = [random_fields(rng) for _ in range(1000)]
+    cases += [{"type": 1} | lone, {"type": 3} | lone, {"tile_assignment_dimensions": [0]}]
+    for fields in cases:
+        data, message = messages.serialize("OpSharding", fields), hlo.OpSharding()
         message.ParseFromString(data)
         assert_as_in_xla(hlo, HloSharding.from_proto(data), hlo.HloSharding.from_proto(message))
 
@@ -269,7 +269,11 @@ BAD_TEXTS = {
     "{maximal device=-1}": "from 0 to",
     "{manual last_tile_dim_replicate}": "needs 'devices='",
     "{{{manual}}}": "column 2: a tuple of shardings is flat",
-    "{mesh['a'=2], [{'a'}]}": "named mesh",
+    "{mesh['a'=2], [{'b'}]}": "no axis 'b'",
+    "{mesh['a'=2], [{'a'}, {'a'}]}": "used twice",
+    "{mesh['a'=6], [{'a':(1)2}, {'a':(3)2}]}": "do not divide",
+    "{mesh['a'=4], [{'a':(2)3}]}": "no part",
+    "{mesh['a'=2], device_ids=(0,0), [{'a'}]}": "only once",
     '{manual metadata={op_name="a}}': "rest of the metadata",
     "{devices=[2,2]0,1,2}": "needs 4 devices; got 3",
     "{devices=[3]1,0,1}": "device 1 2 times",
@@ -305,7 +309,7 @@ IOTA = {"type": 3, "tile_assignment_dimensions": [2], "iota_reshape_dims": [2]}
         ({"type": 2, "tuple_shardings": [{"type": 2}]}, "flat"),
         ({"type": 2, "is_shard_group": True}, "cannot have is_shard_group"),
         ({"type": 3}, "axes; got 0"),
-        ({"named_sharding": b"\x12\x00"}, "named mesh"),
+        ({"named_sharding": {"manual_axes": [{"axis": 1}]}}, "no axis 1"),
         ({"is_shard_group": True, "shard_group_type": 2}, "shard group has the number 2"),
         ({"is_shard_group": True, "shard_group_id": -1}, "negative"),
         (PAIR | {"type": 0}, "replicated cannot have tile_assignment_devices"),
@@ -321,7 +325,7 @@ IOTA = {"type": 3, "tile_assignment_dimensions": [2], "iota_reshape_dims": [2]}
 )
 def test_bad_protos_are_refused(fields, message):
     with pytest.raises(xl.Error, match=message):
-        HloSharding.from_proto(protos.serialize("OpSharding", fields))
+        HloSharding.from_proto(messages.serialize("OpSharding", fields))
 
 
 def test_arguments_of_the_wrong_type_are_refused():
@@ -351,7 +355,7 @@ def test_a_short_tuple_cannot_turn_into_endless_lists():
     }
     with pytest.raises(xl.Error, match="member 2 goes over"):
         parse(f"{{{joined([text_of(member)] * 9)}}}")
-    data = protos.serialize("OpSharding", {"type": 2, "tuple_shardings": [member] * 9})
+    data = messages.serialize("OpSharding", {"type": 2, "tuple_shardings": [member] * 9})
     with pytest.raises(xl.Error, match="member 2 goes over"):
         HloSharding.from_proto(data)
 
@@ -371,3 +375,39 @@ def test_damaged_input_is_refused_or_valid(rng, reader):
         accepted += 1
         assert_round_trips(sharding)
     assert 0 < accepted < 1000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{mesh['x'=4,'y'=2], [{'y'}, {'x', ?}]}",
+        "{mesh['x'=8], [{'x':(4)2}, {'x':(1)2}]}",
+        "{mesh['x'=2,'y'=4], device_ids=([4,2]T(1,0)), [{'y'}, {}], replicated={'x'}}",
+        "{mesh['x'=2,'y'=4], device_ids=(3,1,0,2,7,5,4,6), [{}, {'y', 'x'}]}",
+    ],
+)
+def test_a_named_mesh_gives_each_device_the_tile_that_xla_does(text):
+    from jaxlib import _hlo
+
+    theirs = _hlo.HloSharding.from_string(text)
+    ours = xl.HloSharding.parse(text)
+    assert xl.HloSharding.from_proto(theirs.to_proto().SerializeToString()) == ours
+    tiled = _hlo.HloSharding.v3_to_v2_sharding(theirs)
+    assert device_tiles(ours, 8, 2) == device_tiles(xl.HloSharding.parse(repr(tiled)), 8, 2)
+
+
+@pytest.mark.parametrize(
+    ("named", "plain"),
+    [
+        ("{mesh[], [{}, {}]}", "{replicated}"),
+        ("{mesh['x'=2], manual}", "{manual}"),
+        ("{maximal_mesh[device_id=3]}", "{maximal device=3}"),
+        ("{{single_device[device_id=3]}}", "{{maximal device=3}}"),
+        (
+            "{mesh['x'=2,'y'=2], [{'y'}], manual={'x'}}",
+            "{devices=[2,2]<=[2,2]T(1,0) last_tile_dims={manual}}",
+        ),
+    ],
+)
+def test_other_forms_over_a_mesh(named, plain):
+    assert str(xl.HloSharding.parse(named)) == plain

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Boxes, Piece, cover, overlaps
+from xlarray.shape.sharding.overlaps import Boxes, Piece, cover, overlaps
 
 
 def random_box(rng, rank):

@@ -3,7 +3,7 @@ import math
 from dataclasses import replace
 
 import xlarray as xl
-from xlarray.shape.padding import padded_extents, tightest_order
+from xlarray.shape.storage.padding import padded_extents, tightest_order
 
 from support import random_dimensions, random_layout
 

@@ -1,14 +1,13 @@
 """The `xlarray` command: arguments and printing, and no logic."""
 
-import collections
-import importlib
 import signal
 import sys
 import warnings
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
+from xlarray.cli.lazy import LazyCommands
 from xlarray.errors import Error
 from xlarray.shape.arguments import printable
 
@@ -16,15 +15,8 @@ _FAILURE = 2
 _NAMES = "convert", "demo", "diff", "hlo", "inspect", "precompile", "shape", "split"
 
 
-class _Commands(collections.UserDict[str, Any]):
-    """Holds the names of modules, so that a command does not wait for the others' imports."""
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(importlib.import_module(f"{__name__}.{self.data[name]}"), name)
-
-
 @click.group(
-    commands=_Commands({name: name for name in _NAMES}, merge="split"),
+    commands=LazyCommands(__name__, {name: name for name in _NAMES} | {"merge": "split"}),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="xlarray")

@@ -9,7 +9,7 @@ import click
 from xlarray import checkpoint
 from xlarray.checkpoint.commands.inspect import Listing
 from xlarray.cli import options
-from xlarray.shape.arguments import printable
+from xlarray.shape.arguments import counted, printable
 
 _SHOWN_CHARACTERS = 200
 
@@ -40,14 +40,14 @@ def inspect(as_json: bool, **given: Any) -> None:
         by_type[tensor.shape.element_type] += tensor.byte_size
     types = ", ".join(f"{row} {options.short_size(size)}" for row, size in by_type.most_common())
     count, elements = len(listing.tensors), sum(t.shape.element_count for t in listing.tensors)
-    click.echo(
-        f"\n{count:,} tensor{'s' * (count != 1)}, {elements:,} element{'s' * (elements != 1)}, "
-        + options.short_size(by_type.total())
-        + f" ({types})" * (len(by_type) > 1)
-        + f", split {listing.ways} ways" * bool(listing.ways)
-    )
+    size = options.short_size(by_type.total())
+    parts = [counted(count, "tensor"), counted(elements, "element")]
+    parts.append(f"{size} ({types})" if len(by_type) > 1 else size)
+    if listing.ways:
+        parts.append(f"split {listing.ways} ways")
+    click.echo("\n" + ", ".join(parts))
     for key, value in listing.metadata.items():
-        rest = "..." * (len(value) > _SHOWN_CHARACTERS)
+        rest = "..." if len(value) > _SHOWN_CHARACTERS else ""
         click.echo(printable(f"{key}: {value[:_SHOWN_CHARACTERS]}{rest}"))
 
 

@@ -2,8 +2,8 @@
 
 import click
 
-from xlarray.shape.pasted import find_shapes, join_words
-from xlarray.shape.report import explain
+from xlarray.shape.text.pasted import find_shapes, join_words
+from xlarray.shape.text.report import explain
 
 
 @click.command()

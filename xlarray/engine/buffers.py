@@ -116,7 +116,11 @@ _pool = _Pool()
 
 
 def set_pool_limit(nbytes: int) -> None:
-    """Keep at most this many freed bytes for reuse (1 GiB at first). 0 empties the pool."""
+    """Keep at most this many freed bytes for reuse (1 GiB at first). 0 empties the pool.
+
+    >>> xl.set_pool_limit(0)
+    >>> xl.set_pool_limit(2**30)
+    """
     _pool.limit = integer(nbytes, "the pool's limit", 0)
     _pool.trim(_pool.limit)
 
@@ -162,7 +166,7 @@ def _small_allocator(size: int) -> Callable[[], Buffer]:
 
     def allocate_small() -> Buffer:
         owner = array_type()
-        return Buffer(owner, addressof(owner) + ALIGNMENT - 1 & -ALIGNMENT, size)
+        return Buffer(owner, (addressof(owner) + ALIGNMENT - 1) & -ALIGNMENT, size)
 
     return allocate_small
 
@@ -175,7 +179,8 @@ def _array_type(lines: int) -> Any:
 def _map(size: int) -> Buffer:
     """Pages straight from the system, so that freeing them really gives them back."""
     huge_bytes = size & -_HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else 0
-    pages = mmap.mmap(-1, size + _HUGE_PAGE * bool(huge_bytes), access=mmap.ACCESS_COPY)
+    room_to_align = _HUGE_PAGE if huge_bytes else 0
+    pages = mmap.mmap(-1, size + room_to_align, access=mmap.ACCESS_COPY)
     start = addressof(c_char.from_buffer(pages))
     skipped = -start % _HUGE_PAGE if huge_bytes else 0
     if huge_bytes:

@@ -86,7 +86,7 @@ def encode(
     grid = block_grid(dense, order, budget, (*(1,) * (len(order) - 1), columns))
     for box in map(grid.box, range(len(grid))):
         values, rows = read_box(source, box), box.size // columns
-        program = encoding.Encoding(
+        program = encoding.EncodingProgram(
             worker=encoding.band_encoder().address,
             blocks=math.ceil(rows / LANES),
             rows=rows,

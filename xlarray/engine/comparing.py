@@ -22,14 +22,14 @@ _PROGRESSION_ELEMENTS = 32 << 10  # at a time
 
 def same_bytes(first: Buffer, second: Buffer) -> bool:
     """The buffers have one size."""
-    from xlarray.kernels.compare import comparer
+    from xlarray.kernels.scanning.compare import comparer
 
     return not comparer().call(first.address, second.address, first.size)
 
 
 def count_between(block: Buffer, size: int, mask: int, low: int, high: int) -> int:
     """How many elements of `size` bytes have bits under the mask from `low` to `high`."""
-    from xlarray.kernels.compare import counter
+    from xlarray.kernels.scanning.compare import counter
 
     elements = block.size // size
     return counter(size).call(block.address, elements, mask, low, high, thread_scratch.address)
@@ -56,7 +56,7 @@ def equal(first: View, first_buffer: Buffer, second: View, second_buffer: Buffer
 def _differing(first: View, second: View) -> Schedule:
     from xlarray.engine.scans import Reading, scan
     from xlarray.engine.schedules import ScheduleWriter
-    from xlarray.kernels.compare import comparer
+    from xlarray.kernels.scanning.compare import comparer
 
     writer, form = ScheduleWriter(), first.format
     readings = Reading(first, form), Reading(second, form)
@@ -76,7 +76,7 @@ def all_match(view: View, buffer: Buffer, element: bytes, mask: bytes | None = N
 def _mismatching(view: View) -> Schedule:
     from xlarray.engine.scans import Reading, scan
     from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
-    from xlarray.kernels.compare import matcher
+    from xlarray.kernels.scanning.compare import matcher
 
     writer, size = ScheduleWriter(), view.format.size
     patterns = Place.in_buffer(1), Place.in_buffer(1, LINE)
@@ -95,7 +95,7 @@ def is_progression(view: View, buffer: Buffer, step: int) -> bool:
 def _straying(view: View, step: int) -> Schedule:
     from xlarray.engine.scans import Reading, copy_between, scan
     from xlarray.engine.schedules import Place, ScheduleWriter
-    from xlarray.kernels.compare import comparer, progression
+    from xlarray.kernels.scanning.compare import comparer, progression
 
     writer, form, numbers, expected = ScheduleWriter(), view.format, Place.slot(1), Place.slot(2)
     most_bytes = _PROGRESSION_ELEMENTS * form.size

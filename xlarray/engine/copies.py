@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xlarray.engine import budgets
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.grids import block_grid
 from xlarray.engine.pieces import padding, pieces
@@ -20,7 +21,6 @@ from xlarray.shape.shape import Shape
 # Each piece is a pass over the whole array. With more than this, two passes are cheaper.
 _MOST_PIECES = 12
 _FEWEST_TO_UNPACK = 4096
-_SCRATCH_BYTES = 6 << 20
 
 _ZERO = allocate_zeros(16).read_only()
 _BIT = Format(Kind.UNSIGNED, 1)
@@ -67,8 +67,10 @@ class Copy:
 
     def _run_through_scratch(self, source: Buffer, target: Buffer) -> None:
         form, order = self._source.format, unpacking_order(self._source)
-        grid = block_grid(self._source, self._target.minor_to_major, _SCRATCH_BYTES // form.size)
-        scratch = allocate(min(_SCRATCH_BYTES, self._source.count * form.size))
+        grid = block_grid(
+            self._source, self._target.minor_to_major, budgets.RETILING_BYTES // form.size
+        )
+        scratch = allocate(min(budgets.RETILING_BYTES, self._source.count * form.size))
         for box in map(grid.box, range(len(grid))):
             plain = View.dense(form, box.dimensions, order)
             Copy(self._source.sliced(box), plain).run(source, scratch)
@@ -118,7 +120,7 @@ def convert_bits(values: NDArray[Any], source: Format, target: Format) -> NDArra
     return result
 
 
-class Padding:
+class PaddingFill:
     """Writes zeros wherever a shape stores no value."""
 
     def __init__(self, shape: Shape) -> None:

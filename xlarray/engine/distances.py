@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from xlarray.engine.blocks import Source
 from xlarray.engine.driving import drive, most_threads
-from xlarray.kernels.distances import LANES, RESULTS, Distances, distance_measurer
+from xlarray.kernels.scanning.distances import LANES, RESULTS, Distances, distance_measurer
 
 
 class Stretches(NamedTuple):

@@ -7,8 +7,8 @@ import time
 from xlarray.engine import threads
 from xlarray.engine.buffers import thread_scratch
 from xlarray.kernels import driver
+from xlarray.kernels.primitives.records import WordTable
 from xlarray.kernels.program import Program
-from xlarray.kernels.records import Table
 
 _NAP_SECONDS = 50e-6
 # One helper is often awake already, so it pays for a smaller job than the others do.
@@ -50,7 +50,7 @@ class _Team:
     """One thread's board, and the helpers of one pool that it has invited there."""
 
     def __init__(self) -> None:
-        counters = Table([0] * driver.COUNTER_WORDS)
+        counters = WordTable([0] * driver.COUNTER_WORDS)
         self.board = driver.Board(counters=counters, driver=driver.driver().address)
         self.lead, self._attend = driver.leader().call, driver.helper().call
         self.wanted = 0

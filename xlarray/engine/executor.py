@@ -16,21 +16,22 @@ from xlarray.engine.loops import Loop
 from xlarray.engine.planner import plan_copy
 from xlarray.engine.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
 from xlarray.engine.processor import Processor
-from xlarray.engine.routes import Conversion
-from xlarray.kernels import direct, driver, gather, packing, staging, store, transpose
+from xlarray.engine.routes import ConversionStep
+from xlarray.kernels import driver
 from xlarray.kernels.compiler.loader import Kernel
-from xlarray.kernels.convert import converter
+from xlarray.kernels.copying import direct, gather, packing, staging, store, transpose
+from xlarray.kernels.copying.convert import converter
 from xlarray.kernels.formats import BYTE, Format
 from xlarray.kernels.machine import VECTOR_BYTES
+from xlarray.kernels.primitives.records import WordTable
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, Program
-from xlarray.kernels.records import Table
 
 Offset = TypeVar("Offset", int, NDArray[np.int64], int | NDArray[np.int64])
 
 PROCESSOR = Processor(VECTOR_BYTES)
 
 _NO_LOOP = Loop(1, 0, 0)
-_PLAIN_COPY = Conversion(BYTE, BYTE)  # whatever the format
+_PLAIN_COPY = ConversionStep(BYTE, BYTE)  # whatever the format
 _GATHERERS: dict[str, Callable[..., Kernel]] = {
     "runs": gather.runs,
     "strided": gather.strided,
@@ -187,8 +188,8 @@ class Executable:
             target_stride=target_stride * self._target_step,
         )
 
-    def _loops(self, loops: tuple[Loop, ...]) -> Table:
+    def _loops(self, loops: tuple[Loop, ...]) -> WordTable:
         words = []
         for length, source, target in (*loops, _NO_LOOP, _NO_LOOP):
             words += [length, source * self._source_step, target * self._target_step]
-        return Table(words)
+        return WordTable(words)

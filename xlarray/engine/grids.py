@@ -32,7 +32,7 @@ def block_grid(
             run //= dimensions[axis]
 
     own_order = tuple(axis for axis in view.minor_to_major if view.strides[axis])
-    grow(own_order, 1 << math.isqrt(budget).bit_length() - 2 if budget > 3 else 1)
+    grow(own_order, 1 << (math.isqrt(budget).bit_length() - 2) if budget > 3 else 1)
     grow(minor_to_major, budget)
     grow(own_order, budget)
     return Grid(view.dimensions, tuple(extents), minor_to_major)

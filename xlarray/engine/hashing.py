@@ -1,4 +1,4 @@
-"""The hash of a view's values. docs/hash.md defines it, and it can never change."""
+"""The hash of a view's values. docs/specifications/hash.md defines it, for good."""
 
 import functools
 import itertools
@@ -11,9 +11,9 @@ from xlarray.engine.blocks import is_ready, row_major_order
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.kernels.formats import BYTE
+from xlarray.kernels.primitives.records import WordTable
 from xlarray.kernels.program import Program
-from xlarray.kernels.records import Table
-from xlarray.shape.tiling import row_major_strides
+from xlarray.shape.storage.tiling import row_major_strides
 
 _LEAF_BYTES = 1024
 _MASK = 2**64 - 1
@@ -36,7 +36,7 @@ def _byte_strides(dimensions: tuple[int, ...], size: int) -> list[int]:
 
 def _leaves(box: tuple[int, ...], dimensions: tuple[int, ...], size: int) -> Program:
     """The program for a dense box of an array, wherever in the array it starts."""
-    from xlarray.kernels.hash import Leaves, leaf_hasher
+    from xlarray.kernels.scanning.hash import Leaves, leaf_hasher
 
     axis, leaf = leaf_extents(dimensions, size)
     own_strides = _byte_strides(box, size)
@@ -45,7 +45,7 @@ def _leaves(box: tuple[int, ...], dimensions: tuple[int, ...], size: int) -> Pro
     return Leaves(
         worker=leaf_hasher().address,
         blocks=math.prod(box[:axis]) * in_a_row,
-        rows=Table(itertools.chain(*reversed(loops))),
+        rows=WordTable(itertools.chain(*reversed(loops))),
         row_bytes=box[axis] * own_strides[axis],
         leaf_bytes=leaf[axis] * own_strides[axis],
         leaves_in_row=in_a_row,

@@ -16,7 +16,7 @@ import numpy as np
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy
 from xlarray.engine.views import View
-from xlarray.shape.overlaps import Indices, expand
+from xlarray.shape.sharding.overlaps import Indices, expand
 
 _BAND_BYTES = 256 << 10  # read and written
 # A copy that takes no turns is cut only to share it out, since each cut interrupts its prefetching.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.driving import drive, most_threads
 from xlarray.kernels.formats import Format
-from xlarray.kernels.low_rank import LANES, ROWS, Update, updater
+from xlarray.kernels.low_rank import LANES, ROWS, LowRankProgram, updater
 from xlarray.kernels.program import LINE
 
 
@@ -31,7 +31,7 @@ class LowRank(NamedTuple):
         # Rows that are a power of two apart would compete for the same places in the cache.
         right = np.empty((rank, columns + LINE // left.itemsize), np.float32)
         right[:, :columns] = self.right
-        program = Update(
+        program = LowRankProgram(
             worker=updater(source, target, saturate).address,
             blocks=-(-rows // ROWS),
             rows=rows,

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from xlarray.engine.loops import Loop
 from xlarray.engine.views import View
-from xlarray.shape.tiling import TileStep, row_major_strides
+from xlarray.shape.storage.tiling import TileStep, row_major_strides
 
 
-class Piece(NamedTuple):
+class CopyPiece(NamedTuple):
     source_offset: int
     target_offset: int
     loops: tuple[Loop, ...]
@@ -58,7 +58,7 @@ class _Nest(NamedTuple):
         return nest
 
 
-def pieces(source: View, target: View) -> Iterator[Piece]:
+def pieces(source: View, target: View) -> Iterator[CopyPiece]:
     """Loop nests over stored elements that together copy one view to the other."""
     if 0 in source.dimensions:
         return
@@ -67,7 +67,7 @@ def pieces(source: View, target: View) -> Iterator[Piece]:
         for nest in _tile(_Nest(read.counts, read.coordinates[::-1]), target.tiling):
             counts, (origin, destination) = nest.ascending()
             loops = tuple(map(Loop, counts, origin[1:], destination[1:]))
-            yield Piece(origin[0], destination[0], loops)
+            yield CopyPiece(origin[0], destination[0], loops)
 
 
 def padding(view: View) -> Iterator[View]:

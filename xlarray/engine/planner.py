@@ -10,7 +10,7 @@ from __future__ import annotations
 from xlarray.engine.loops import Loop, iterations, simplify
 from xlarray.engine.plans import UNPACKED, CopyPlan, Extent, Gatherer, Packing, Traffic, aliases
 from xlarray.engine.processor import Goal, Processor
-from xlarray.engine.routes import Conversion, route
+from xlarray.engine.routes import ConversionStep, route
 from xlarray.kernels.formats import Format, Kind
 from xlarray.kernels.program import LINE, TABLE_ENTRIES, Tile
 
@@ -50,7 +50,7 @@ class _Planner:
         source: Format,
         target: Format,
         packing: Packing,
-        conversions: tuple[Conversion, ...],
+        conversions: tuple[ConversionStep, ...],
         processor: Processor,
         traffic: Traffic,
     ) -> None:
@@ -94,7 +94,7 @@ class _Planner:
 
     def _piece(self, size: int) -> int:
         """The widest vector that fits in `size` bytes."""
-        return min(1 << size.bit_length() - 1, self.processor.vector_bytes)
+        return min(1 << (size.bit_length() - 1), self.processor.vector_bytes)
 
     def _runs(self) -> CopyPlan | None:
         inner, *outer = self.nest
@@ -204,7 +204,7 @@ class _Planner:
         # of an image, become the rows of its blocks.
         rows = [loop for loop in free if 0 < abs(loop.source) < abs(unit.source)][:1]
         row_share = min(iterations(rows), _SMALLEST_VECTOR)
-        share = max(self.processor.units.block // 2 // step_bytes // row_share & -LINE, LINE)
+        share = max((self.processor.units.block // 2 // step_bytes // row_share) & -LINE, LINE)
         outer = [loop for loop in free if loop not in rows]
         extents = Extent((unit,), share, LINE), Extent(), Extent((*rows,), row_share)
         return self._finish(gatherer, elements, *extents, outer)
@@ -273,7 +273,7 @@ class _Planner:
 
         def extent(loops: list[Loop], wanted: int, least: int) -> Extent:
             # A power of two keeps the next block's rows aligned, if this block's are.
-            share = max(1 << max(min(wanted, TABLE_ENTRIES // 2), 1).bit_length() - 1, least)
+            share = max(1 << (max(min(wanted, TABLE_ENTRIES // 2), 1).bit_length() - 1), least)
             total = iterations(loops)
             return Extent((*loops,), total if total < share * 3 // 2 else share, least)
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from xlarray.engine.loops import Loop, iterations
 from xlarray.engine.processor import Processor
-from xlarray.engine.routes import Conversion
+from xlarray.engine.routes import ConversionStep
 from xlarray.kernels.formats import Format
 from xlarray.kernels.program import GRANULE, LINE, Tile
 
@@ -80,7 +80,7 @@ class CopyPlan(NamedTuple):
     source: Format
     target: Format
     packing: Packing
-    conversions: tuple[Conversion, ...]
+    conversions: tuple[ConversionStep, ...]
     processor: Processor
     traffic: Traffic
     gatherer: Gatherer | None  # none for a direct copy
@@ -247,7 +247,8 @@ class CopyPlan(NamedTuple):
         steps.append("pack" if self.packing.target else "stream" if self.streaming else "store")
         parts = {"unit": self.unit, "columns": self.columns, "rows": self.rows}
         lines = [f"{name:8} {extent}" for name, extent in parts.items() if extent.loops]
-        lines += [f"{'outer':8} {' < '.join(map(str, self.outer))}"] * bool(self.outer)
+        if self.outer:
+            lines.append(f"{'outer':8} {' < '.join(map(str, self.outer))}")
         return "\n  ".join([", ".join(steps), *lines])
 
 

@@ -9,24 +9,24 @@ from typing import NamedTuple
 from xlarray.kernels.formats import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, Format, Kind, Rounding
 
 
-class Conversion(NamedTuple):
+class ConversionStep(NamedTuple):
     source: Format
     target: Format
     rounding: Rounding = Rounding.NEAREST
 
 
-def route(source: Format, target: Format, saturate: bool) -> tuple[Conversion, ...]:
+def route(source: Format, target: Format, saturate: bool) -> tuple[ConversionStep, ...]:
     """No conversion, one or two. Even a plain copy needs one if there are spare bits to clear."""
     saturate = saturate and target.part.kind is Kind.FLOAT
     rounding = Rounding.SATURATE if saturate else Rounding.NEAREST
     if source == target and not saturate:
-        return (Conversion(source, target),) * source.has_spare_bits
+        return (ConversionStep(source, target),) if source.has_spare_bits else ()
     middle = _middle(source, target)
     if middle in (source, target):
-        return (Conversion(source, target, rounding),)
+        return (ConversionStep(source, target, rounding),)
     # No format holds every 64-bit integer. Rounding to odd keeps what the real rounding needs.
     first = Rounding.ODD if source.bits == 64 and middle == FLOAT64 else Rounding.NEAREST
-    return Conversion(source, middle, first), Conversion(middle, target, rounding)
+    return ConversionStep(source, middle, first), ConversionStep(middle, target, rounding)
 
 
 def _middle(source: Format, target: Format) -> Format:

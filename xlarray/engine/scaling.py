@@ -19,11 +19,11 @@ from xlarray.engine.buffers import Buffer, thread_scratch
 from xlarray.engine.copies import convert_bits
 from xlarray.engine.views import View
 from xlarray.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, Format, float_bits
+from xlarray.kernels.primitives.records import Record, WordTable
 from xlarray.kernels.program import SLOT_BYTES
-from xlarray.kernels.records import Record, Table
-from xlarray.kernels.scaling.codecs import Codes, Parameters, ScaleRule
+from xlarray.kernels.scaling.codecs import Codes, ScaleRule, ScalingParameters
 from xlarray.shape.boxes import Box
-from xlarray.shape.tiling import row_major_strides
+from xlarray.shape.storage.tiling import row_major_strides
 
 if TYPE_CHECKING:
     from xlarray.engine.schedules import Schedule
@@ -58,16 +58,16 @@ class Factors(NamedTuple):
     levels: NDArray[np.float32] | None = None  # what each of 16 codes stands for
     groups: NDArray[np.int64] | None = None  # each column's, if they are in no order
 
-    def parameters(self) -> Parameters:
+    def parameters(self) -> ScalingParameters:
         levels = (
             b"" if self.levels is None else self.levels.view(np.uint8).reshape(16, 4).T.tobytes()
         )
-        return Parameters(
+        return ScalingParameters(
             zero_points=(self.zero_points or self.scales).address - self.scales.address,
             multiplier=float_bits(self.multiplier),
             divisor=float_bits(self.divisor),
-            levels=Table(levels) if levels else 0,
-            groups=0 if self.groups is None else Table(self.groups.tobytes()),
+            levels=WordTable(levels) if levels else 0,
+            groups=0 if self.groups is None else WordTable(self.groups.tobytes()),
         )
 
 
@@ -254,9 +254,9 @@ def _tile(
     return Sweep(
         **steps._asdict() | {"apply": apply},
         rows=len(rows),
-        source_rows=Table((rows * (last.size * steps.source_bits // 8)).tobytes()),
-        target_rows=Table((targets[rows] * steps.target_bits // 8).tobytes()),
-        scale_rows=Table((scales[rows] * FLOAT32.size).tobytes()),
+        source_rows=WordTable((rows * (last.size * steps.source_bits // 8)).tobytes()),
+        target_rows=WordTable((targets[rows] * steps.target_bits // 8).tobytes()),
+        scale_rows=WordTable((scales[rows] * FLOAT32.size).tobytes()),
         columns=last.size,
         width=last.extent,
         phase=last.phase,

@@ -33,7 +33,7 @@ from xlarray.engine.views import View
 from xlarray.kernels.formats import Format
 from xlarray.kernels.program import SLOT_BYTES, SLOTS
 from xlarray.shape.boxes import Box
-from xlarray.shape.tiling import row_major_strides
+from xlarray.shape.storage.tiling import row_major_strides
 
 CACHED_BYTES = 512 << 10  # of a block that is copied
 # Blocks that are read in place only share out the work, and fewer make a shorter schedule.
@@ -57,7 +57,7 @@ class _Repeat(NamedTuple):
     step: int
 
 
-class Family(NamedTuple):
+class BlockFamily(NamedTuple):
     """Blocks of one shape."""
 
     first: Box
@@ -85,7 +85,7 @@ def scan(
     granule: tuple[int, ...] | None = None,
     walls: tuple[int, ...] | None = None,
     block_bytes: int | None = None,
-) -> Iterator[tuple[Family, list[Place]]]:
+) -> Iterator[tuple[BlockFamily, list[Place]]]:
     """Each family, and where its blocks are once the steps so far have run. Add the consumer's.
 
     A block is dense in the given order, with spare bits cleared. It is made of whole granules, and
@@ -131,14 +131,14 @@ def _families(
     extents: tuple[int, ...],
     walls: tuple[int, ...] | None,
     minor_to_major: tuple[int, ...],
-) -> Iterator[Family]:
+) -> Iterator[BlockFamily]:
     cuts = map(_cut, range(len(dimensions)), dimensions, extents, walls or dimensions)
     count = 0
     for parts in itertools.product(*cuts):
         first = Box(tuple(part.start for part in parts), tuple(part.size for part in parts))
         repeats = tuple(one for axis in reversed(minor_to_major) for one in parts[axis].repeats)
         members = math.prod(one.length for one in repeats)
-        yield Family(first, repeats, np.arange(count, count + members))
+        yield BlockFamily(first, repeats, np.arange(count, count + members))
         count += members
 
 
@@ -170,7 +170,7 @@ def _cut(axis: int, size: int, extent: int, wall: int) -> list[_Part]:
 
 def _fill(
     writer: ScheduleWriter,
-    family: Family,
+    family: BlockFamily,
     index: int,
     reading: Reading,
     minor_to_major: tuple[int, ...],
@@ -188,7 +188,12 @@ def _fill(
 
 
 def copy_between(
-    writer: ScheduleWriter, family: Family, source: View, origin: Place, target: View, slot: Place
+    writer: ScheduleWriter,
+    family: BlockFamily,
+    source: View,
+    origin: Place,
+    target: View,
+    slot: Place,
 ) -> None:
     """From one dense slot to another."""
     (piece,) = pieces(source, target)
@@ -197,7 +202,7 @@ def copy_between(
 
 
 def _copy_family(
-    writer: ScheduleWriter, family: Family, index: int, first: View, block: View, slot: Place
+    writer: ScheduleWriter, family: BlockFamily, index: int, first: View, block: View, slot: Place
 ) -> None:
     lengths = tuple(one.length for one in family.repeats)
     steps = tuple(one.step * first.strides[one.axis] for one in family.repeats)

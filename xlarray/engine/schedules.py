@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.driving import drive, most_threads
 from xlarray.kernels import schedule
+from xlarray.kernels.primitives.records import Record, WordTable
 from xlarray.kernels.program import SLOT_BYTES, SLOTS, WORKER_BYTES, Program
-from xlarray.kernels.records import Record, Table
 
 # One number for all of the steps that are added at once, or one for each.
 Numbers: TypeAlias = int | NDArray[np.int64]
@@ -58,7 +58,9 @@ class ScheduleWriter:
             steps[:, schedule.OFFSETS + position] = offset
         self._blocks.append(blocks)
         self._steps.append(steps)
-        self._owners += [argument for argument in arguments if isinstance(argument, Record | Table)]
+        self._owners += [
+            argument for argument in arguments if isinstance(argument, Record | WordTable)
+        ]
 
     def run_whole(
         self, blocks: NDArray[np.int64], program: Program, source: Place, target: Place | Numbers
@@ -74,8 +76,8 @@ class ScheduleWriter:
         program = schedule.Steps(
             worker=schedule.scheduled().address,
             blocks=len(starts) - 1,
-            steps=Table(steps[order].tobytes()),
-            starts=Table(starts.tobytes()),
+            steps=WordTable(steps[order].tobytes()),
+            starts=WordTable(starts.tobytes()),
             stops_early=stops_early,
         )
         return Schedule(program, most_threads(program.blocks, moved_bytes), self._owners)
@@ -91,4 +93,4 @@ class Schedule(NamedTuple):
         bases = [0] * schedule.FIRST_GIVEN
         for buffer in buffers:
             bases += buffer.address, 8 * buffer.address
-        return drive(self.program, Table(bases), 0, self.most_threads, (self, buffers))
+        return drive(self.program, WordTable(bases), 0, self.most_threads, (self, buffers))

@@ -22,13 +22,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from xlarray.engine import budgets
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer
 
 Item = TypeVar("Item")
 
-# Waking a helper takes about as long as moving this many bytes.
-_BYTES_PER_THREAD = 1 << 20
 _MOST_THREADS = 1024
 _SETTING = "XLARRAY_NUM_THREADS"
 
@@ -40,13 +39,16 @@ def set_num_threads(count: int | None) -> None:
 
     `None` restores the default: `XLARRAY_NUM_THREADS`, or else one for each CPU that the calling
     thread may use, within a container's quota. Kernels never take more threads than those CPUs.
+
+    >>> xl.set_num_threads(2)
+    >>> xl.set_num_threads(None)
     """
     global _requested
     _requested = None if count is None else integer(count, "the number of threads", 1)
 
 
 def worthwhile(moved_bytes: int) -> int:
-    return max(1, min(moved_bytes // _BYTES_PER_THREAD, _MOST_THREADS))
+    return max(1, min(moved_bytes // budgets.BYTES_PER_THREAD, _MOST_THREADS))
 
 
 def available(wanted: int) -> int:
@@ -86,7 +88,8 @@ def for_kernels(wanted: int) -> int:
 def find_helpers(count: int) -> tuple[Pool, int]:
     """This thread's pool, and how many of its threads can join work that is for `count`."""
     pool = _state.lender or _state.home or _pool
-    return pool, min(pool.grow(count - (pool is not _state.home)), count - 1)
+    wanted = count if pool is _state.home else count - 1  # this thread may be one of the pool's
+    return pool, min(pool.grow(wanted), count - 1)
 
 
 def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int) -> bool:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from xlarray.kernels.formats import Format
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import format_of
 from xlarray.shape.shape import Shape
-from xlarray.shape.tiling import TileStep, dense_strides, tile_steps
+from xlarray.shape.storage.tiling import TileStep, dense_strides, tile_steps
 
 
 class View(NamedTuple):
@@ -28,7 +29,9 @@ class View(NamedTuple):
     @classmethod
     def of(cls, shape: Shape) -> View:
         assert shape.layout is not None
-        view = cls.dense(shape.element_type._format, shape.dimensions, shape.layout.minor_to_major)
+        view = cls.dense(
+            format_of(shape.element_type), shape.dimensions, shape.layout.minor_to_major
+        )
         tiling, bits = tile_steps(shape.dimensions, shape.layout), shape.layout.element_size_in_bits
         if (slots := bits // (8 * view.format.size)) > 1:
             # An element in a wider slot is an element alone in a tile.
@@ -82,7 +85,7 @@ class View(NamedTuple):
         """Axis i becomes `axes[i]`. New axes, and those of size 1, repeat."""
         strides = [0] * len(dimensions)
         for axis, size, stride in zip(axes, self.dimensions, self.strides, strict=True):
-            strides[axis] = stride * (size != 1)
+            strides[axis] = 0 if size == 1 else stride
         return self._replace(dimensions=dimensions, strides=tuple(strides))
 
 

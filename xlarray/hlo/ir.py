@@ -3,30 +3,33 @@
 Everything is listed after what it refers to: operands before their users, and computations before
 their callers. So one loop visits a module in order, and no pass has to recurse.
 
-Attributes are kept as the text that was read, which is how unknown ones survive. The methods of
-`Instruction` give the known ones as values.
+Attributes from text are kept as they were written, which is how unknown ones survive, and are read
+when they are asked for. Those from a proto are kept as values, and are written when asked for.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TypeAlias, TypeVar, cast
 
 from xlarray.errors import Error, InvalidValueError, MissingKeyError
-from xlarray.hlo import attributes as readers
-from xlarray.hlo.shape_text import read_entry_layout
+from xlarray.hlo import attributes as declared
+from xlarray.hlo.attributes import readers
+from xlarray.hlo.attributes.attribute import Attribute, Values
+from xlarray.hlo.shape_text import read_entry_layout, shape_text
 from xlarray.literal.literal import Literal
 from xlarray.shape.arguments import brief
 from xlarray.shape.program_shape import ProgramShape
-from xlarray.shape.scanner import Scanner
-from xlarray.shape.shape import Shape
+from xlarray.shape.shape import Shape, joined
+from xlarray.shape.text.scanner import Scanner
 
 Value = TypeVar("Value")
 Path: TypeAlias = tuple[int, ...]
 """The way to a member of nested tuples."""
 
+ASSIGNED_MARK = "// These layouts have been assigned."
 LISTED_CALLEES = frozenset({"branch_computations", "called_computations"})
 SINGLE_CALLEES = frozenset(
     {"body", "calls", "condition", "scatter", "select", "to_apply"}
@@ -41,19 +44,31 @@ def _parse(text: str, reader: Callable[[Scanner], object]) -> object:
     return value
 
 
-# A module has the same few lists of axes many times over.
-_RECURRING: frozenset[object] = frozenset({readers.integer, readers.integers})
+# A module has the same few lists of axes and of devices many times over.
+_RECURRING: frozenset[object] = frozenset(
+    {readers.integer, readers.integers, readers.flag}
+    | {each.syntax.read for each in (declared.PAIRS, declared.REPLICA_GROUPS, declared.SHARDING)}
+)
 _parse_again = lru_cache(maxsize=4096)(_parse)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Instruction:
-    """`%name = shape opcode(operands), attributes`."""
+    """One operation of a computation: `%name = shape opcode(operands), attributes`.
+
+    >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+    >>> print(module.entry.root)
+    %y = f32[2]{0} negate(%x)
+    """
 
     name: str
+    """Its name, without the `%`."""
     shape: Shape
+    """The shape of its result."""
     opcode: str
+    """XLA's name of the operation, such as "get-tuple-element"."""
     operands: tuple[Instruction, ...] = ()
+    """The instructions whose results it takes, in order."""
     attributes: Mapping[str, str] = field(default_factory=dict)
     """Each attribute's text, as it was written."""
     callees: Mapping[str, tuple[Computation, ...]] = field(default_factory=dict)
@@ -71,30 +86,66 @@ class Instruction:
             if default is None:
                 raise self._error(f"the attribute {key} is missing")
             return default
+        if isinstance(self.attributes, Values):
+            syntax, value = self.attributes.entries[key]
+            if syntax.read is reader:
+                return cast(Value, value)
         try:
             read = _parse_again if reader in _RECURRING else _parse
             return cast(Value, read(self.attributes[key], reader))
         except Error as error:
             raise self._error(f"in {key}, {error}") from None
 
+    def _get(self, attribute: Attribute[Value], default: Value | None = None) -> Value:
+        default = attribute.default if default is None else default
+        return self._read(attribute.key, attribute.syntax.read, default)
+
     def integer(self, key: str, default: int | None = None) -> int:
-        """`index=1`."""
+        """Read the attribute `key` as an integer. Without a default, it must be there.
+
+        >>> module = hlo.parse("ENTRY main { x = s32[4] iota(), iota_dimension=0 }")
+        >>> module.entry.root.integer("iota_dimension")
+        0
+        """
         return self._read(key, readers.integer, default)
 
     def integers(self, key: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
-        """`dimensions={1,0}`."""
+        """Read the attribute `key` as integers. Without a default, it must be there.
+
+        >>> module = hlo.parse('''ENTRY main { x = f32[2,3] parameter(0)
+        ... y = f32[3,2] transpose(x), dimensions={1,0} }''')
+        >>> module.entry.root.integers("dimensions")
+        (1, 0)
+        """
         return self._read(key, readers.integers, default)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        """`is_stable=true`."""
+        """Read the attribute `key` as true or false, or give `default` if it is not there.
+
+        >>> module = hlo.parse('''ENTRY main { x = f32[2,2] parameter(0)
+        ... y = f32[2,2] cholesky(x), lower=true }''')
+        >>> module.entry.root.flag("lower")
+        True
+        """
         return self._read(key, readers.flag, default)
 
     def string(self, key: str, default: str | None = None) -> str:
-        """`direction=LT`, or `custom_call_target="TopK"` without its quotes and escapes."""
+        """Read the attribute `key` as text, unquoted. Without a default, it must be there.
+
+        >>> module = hlo.parse('ENTRY main { x = f32[] custom-call(), custom_call_target="f" }')
+        >>> module.entry.root.string("custom_call_target")
+        'f'
+        """
         return self._read(key, readers.string, default)
 
     def callee(self, key: str) -> Computation:
-        """`to_apply=%add`."""
+        """The one computation that the attribute `key` names.
+
+        >>> module = hlo.parse('''one { x = f32[] constant(1) }
+        ... ENTRY main { y = f32[] call(), to_apply=one }''')
+        >>> module.entry.root.callee("to_apply").name
+        'one'
+        """
         if len(self.callees.get(key, ())) != 1:
             raise self._error(f"the attribute {key} must name one computation")
         return self.callees[key][0]
@@ -102,7 +153,7 @@ class Instruction:
     @property
     def called(self) -> tuple[Computation, ...]:
         """Every computation that an attribute names."""
-        return tuple(callee for group in self.callees.values() for callee in group)
+        return sum(self.callees.values(), ())
 
     @property
     def branches(self) -> tuple[Computation, ...]:
@@ -113,12 +164,13 @@ class Instruction:
 
     @property
     def window(self) -> tuple[readers.WindowAxis, ...]:
-        return self._read("window", readers.window, ())
+        """The `window` of a convolution or its like, with an entry for each of its axes."""
+        return self._get(declared.WINDOW)
 
     @property
     def aliases(self) -> tuple[readers.Alias, ...]:
         """The parts of the result that are stored over operands."""
-        return self._read("output_to_operand_aliasing", readers.aliases, ())
+        return self._get(declared.OPERAND_ALIASES)
 
     @property
     def control_predecessors(self) -> tuple[str, ...]:
@@ -128,10 +180,11 @@ class Instruction:
     @cached_property
     def metadata(self) -> Mapping[str, str]:
         """`op_name`, `source_line` and so on."""
-        return self._read("metadata", readers.fields, {})
+        return dict(self._get(declared.METADATA))
 
     @property
     def parameter_number(self) -> int:
+        """A parameter's position among those of its computation."""
         if self.opcode != "parameter":
             raise self._error("only a parameter has a number")
         return int(self.payload)
@@ -155,24 +208,36 @@ class Instruction:
         except InvalidValueError as error:
             raise self._error(f"in its values, {error}") from None
 
-    def _calling(self, callees: Mapping[str, tuple[Computation, ...]]) -> Instruction:
-        """This instruction with other computations in those attributes."""
-        texts = {key: callee_text(key, group) for key, group in callees.items()}
-        return replace(
-            self, attributes={**self.attributes, **texts}, callees={**self.callees, **callees}
-        )
+    def _with(
+        self,
+        shape: Shape,
+        operands: tuple[Instruction, ...],
+        callees: Mapping[str, tuple[Computation, ...]],
+    ) -> Instruction:
+        """As `dataclasses.replace`, which is too slow to use on all of a large module."""
+        new = object.__new__(type(self))
+        vars(new).update(vars(self), shape=shape, operands=operands, callees=callees)
+        return new
 
     def _error(self, message: str) -> InvalidValueError:
         """A refusal that names this instruction."""
         return InvalidValueError(f"%{self.name} ({self.opcode}): {message}")
 
     def __str__(self) -> str:
-        from xlarray.hlo.printer import instruction_text
-
-        return instruction_text(self)
+        inside = self.payload or joined(f"%{operand.name}" for operand in self.operands)
+        shape = shape_text(self.shape, self.buffers)
+        return f"%{self.name} = {shape} {self.opcode}({inside}){_attributes_text(self.attributes)}"
 
     def __repr__(self) -> str:
         return f"<Instruction %{self.name} = {self.shape} {self.opcode}>"
+
+
+def _attributes_text(attributes: Mapping[str, str]) -> str:
+    return "".join(f", {key}={value}" for key, value in attributes.items())
+
+
+def _place(file: str, line: str | None) -> str:
+    return f"{file}:{line}" if line else file
 
 
 def callee_text(key: str, group: tuple[Computation, ...]) -> str:
@@ -182,12 +247,21 @@ def callee_text(key: str, group: tuple[Computation, ...]) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Computation:
-    """A function: its instructions, each after its operands, and the one that it returns."""
+    """A function: its instructions, each after its operands, and the one that it returns.
+
+    >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+    >>> module.entry
+    <Computation %main of 2 instructions>
+    """
 
     name: str
+    """Its name, without the `%`."""
     instructions: tuple[Instruction, ...]
+    """All of its instructions, each after its operands."""
     root: Instruction
+    """The instruction whose result it returns."""
     attributes: Mapping[str, str] = field(default_factory=dict)
+    """The text of each attribute that follows its closing brace."""
 
     @cached_property
     def parameters(self) -> tuple[Instruction, ...]:
@@ -206,22 +280,38 @@ class Computation:
 
     @property
     def program_shape(self) -> ProgramShape:
+        """The names and shapes of its parameters, and the shape of its result."""
         names = [op.name for op in self.parameters]
         return ProgramShape([op.shape for op in self.parameters], self.root.shape, names)
+
+    @cached_property
+    def _callers(self) -> tuple[Instruction, ...]:
+        """Those of its instructions that name computations."""
+        return tuple([op for op in self.instructions if op.callees])
 
     @cached_property
     def _by_name(self) -> Mapping[str, Instruction]:
         return {op.name: op for op in self.instructions}
 
     def instruction(self, name: str) -> Instruction:
+        """Find its instruction of this name, with or without the `%`, or raise a KeyError.
+
+        >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+        >>> module.entry.instruction("y").opcode
+        'negate'
+        """
         if found := self._by_name.get(str(name).removeprefix("%")):
             return found
         raise MissingKeyError(f"%{self.name} has no instruction named {brief(name)}")
 
     def __str__(self) -> str:
-        from xlarray.hlo.printer import computation_text
+        def bare_shape(op: Instruction) -> str:
+            return shape_text(op.shape, op.buffers, layout=False)
 
-        return computation_text(self)
+        parameters = ", ".join(f"{op.name}: {bare_shape(op)}" for op in self.parameters)
+        lines = [f"%{self.name} ({parameters}) -> {bare_shape(self.root)} {{"]
+        lines += [f"  ROOT {op}" if op is self.root else f"  {op}" for op in self.instructions]
+        return "\n".join([*lines, f"}}{_attributes_text(self.attributes)}"])
 
     def __repr__(self) -> str:
         return f"<Computation %{self.name} of {len(self.instructions)} instructions>"
@@ -229,16 +319,27 @@ class Computation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
-    """A program: its computations, each before its callers. `str()` is text that XLA reads."""
+    """A program: its computations, each before its callers. `str()` is text that XLA reads.
+
+    Make one with `parse` or `load`.
+
+    >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+    >>> module.entry_layout.to_string(names=False)
+    '(f32[2]{0})->f32[2]{0}'
+    """
 
     name: str
+    """The name after `HloModule`."""
     computations: tuple[Computation, ...]
+    """All of its computations, each before its callers."""
     entry: Computation
+    """The computation that runs when the module is called."""
     attributes: Mapping[str, str] = field(default_factory=dict)
+    """The text of each attribute in its header, such as `entry_computation_layout`."""
     tables: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     """The rows of FileNames, FunctionNames, FileLocations and StackFrames, as text."""
     is_assigned: bool = False
-    """Whether its layouts come from `assign_layouts`. Text cannot say so."""
+    """Whether its layouts come from `assign_layouts`. In text, a comment says so."""
 
     @cached_property
     def entry_layout(self) -> ProgramShape:
@@ -248,6 +349,16 @@ class Module:
         return ProgramShape([op.shape for op in self.entry.parameters], self.entry.root.shape)
 
     @property
+    def _is_scheduled(self) -> bool:
+        """Whether the instructions are listed in the order in which they run."""
+        return self.attributes.get("is_scheduled") == "true"
+
+    @property
+    def _donors(self) -> tuple[tuple[int, Path], ...]:
+        """The donated parts of parameters that XLA has yet to find a result for."""
+        return readers.donors(Scanner(self.attributes.get("buffer_donor", "{}")))
+
+    @cached_property
     def aliases(self) -> tuple[readers.Alias, ...]:
         """The parts of the result that are stored over donated parameters."""
         try:
@@ -256,32 +367,61 @@ class Module:
             raise InvalidValueError(f"in input_output_alias, {error}") from None
 
     def instructions(self) -> Iterator[Instruction]:
-        """Those of every computation."""
+        """Iterate over the instructions of every computation, in order.
+
+        >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+        >>> [op.name for op in module.instructions()]
+        ['x', 'y']
+        """
         return (op for computation in self.computations for op in computation.instructions)
 
     def computation(self, name: str) -> Computation:
+        """Find the computation of this name, with or without the `%`, or raise a KeyError.
+
+        >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+        >>> module.computation("main") is module.entry
+        True
+        """
         for computation in self.computations:
             if computation.name == str(name).removeprefix("%"):
                 return computation
         raise MissingKeyError(f"the module has no computation named {brief(name)}")
 
     def instruction(self, name: str) -> Instruction:
-        """The one of that name in the entry computation, or else the first in any other."""
+        """Find an instruction by name: in the entry computation, or else the first in any other.
+
+        >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
+        >>> module.instruction("x")
+        <Instruction %x = f32[2]{0} parameter>
+        """
         for computation in self.entry, *self.computations:
             if found := computation._by_name.get(str(name).removeprefix("%")):
                 return found
         raise MissingKeyError(f"the module has no instruction named {brief(name)}")
 
     def source_of(self, instruction: Instruction) -> str | None:
-        """`model.py:12`, from the instruction's metadata or the stack frame that it names."""
+        """The file and line of an instruction, from its metadata or stack frame; or None.
+
+        >>> module = hlo.parse('''ENTRY main { x = f32[] parameter(0),
+        ... metadata={source_file="model.py" source_line=12} }''')
+        >>> module.source_of(module.entry.root)
+        'model.py:12'
+        """
         metadata = instruction.metadata
-        file, line = metadata.get("source_file"), metadata.get("source_line")
-        if not file:
-            frame = self._row("StackFrames", metadata.get("stack_frame_id"))
-            location = self._row("FileLocations", frame.get("file_location_id"))
+        if file := metadata.get("source_file"):
+            return _place(file, metadata.get("source_line"))
+        frame = metadata.get("stack_frame_id")
+        if frame not in self._sources:
+            location = self._row(
+                "FileLocations", self._row("StackFrames", frame).get("file_location_id")
+            )
             file = self._row("FileNames", location.get("file_name_id")).get("name")
-            line = location.get("line")
-        return f"{file}:{line}" if file and line else file or None
+            self._sources[frame] = _place(file, location.get("line")) if file else None
+        return self._sources[frame]
+
+    @cached_property
+    def _sources(self) -> dict[str | None, str | None]:
+        return {}
 
     def _row(self, table: str, number: str | None) -> Mapping[str, str]:
         is_number = number and number.isdecimal() and len(number) < 20
@@ -292,9 +432,15 @@ class Module:
         return readers.fields(scanner) if scanner.sees("{") else {"name": readers.string(scanner)}
 
     def __str__(self) -> str:
-        from xlarray.hlo.printer import module_text
-
-        return module_text(self)
+        parts = [f"HloModule {self.name}{_attributes_text(self.attributes)}"]
+        if self.is_assigned:
+            parts[0] += f"\n{ASSIGNED_MARK}"
+        for title, rows in self.tables.items():
+            parts.append("\n".join([title, *(f"{number} {row}" for number, row in rows.items())]))
+        parts += [
+            f"ENTRY {each}" if each is self.entry else str(each) for each in self.computations
+        ]
+        return "\n\n".join(parts) + "\n"
 
     def __repr__(self) -> str:
         size = sum(len(computation.instructions) for computation in self.computations)

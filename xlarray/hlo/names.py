@@ -14,6 +14,13 @@ class Names:
         self._taken = set(taken)
         self._counts: Counter[str] = Counter()
 
+    def unused(self, name: str) -> str:
+        """That very name, if it is free."""
+        if name in self._taken:
+            return self.fresh(name)
+        self._taken.add(name)
+        return name
+
     def fresh(self, like: str) -> str:
         stem = _SUFFIX.sub("", like)
         while True:

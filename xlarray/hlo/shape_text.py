@@ -7,15 +7,15 @@ from collections.abc import Set
 from xlarray.errors import Error
 from xlarray.shape.arguments import MAX_NESTING
 from xlarray.shape.program_shape import ProgramShape
-from xlarray.shape.scanner import Scanner
 from xlarray.shape.shape import Shape, joined, read_shape
+from xlarray.shape.text.scanner import Scanner
 
 STARTS_SHAPE = re.compile(r"\(|b\(|[a-z][a-z0-9]*+\s*+\[")
 
 # A computation's body may follow its result's shape, but never begins with a digit or a colon.
 _LAYOUT = re.compile(r"\{\s*+[0-9:]")
 _PLAIN_ARRAY = re.compile(r"\w++\[[^\]]{0,200}+\](?:\{[0-9:][^{}]{0,200}+\}|(?!\s*+[{/]))")
-_parse_array = functools.lru_cache(maxsize=4096)(Shape.parse)
+parse_array = functools.lru_cache(maxsize=4096)(Shape.parse)
 
 
 def read_hlo_shape(
@@ -24,7 +24,7 @@ def read_hlo_shape(
     """A shape. `b(f32[2])` reads as its array, whose path is added to `buffers`."""
     if found := _PLAIN_ARRAY.match(scanner.text, scanner.position):
         try:
-            shape = _parse_array(found.group())
+            shape = parse_array(found.group())
         except Error:
             return read_shape(scanner)  # which fails again, and points into the whole text
         scanner.advance(found.end())
@@ -65,7 +65,7 @@ def shape_text(
     def text(node: Shape, path: tuple[int, ...]) -> str:
         if node.is_tuple:
             members = (text(member, (*path, at)) for at, member in enumerate(node.elements))
-            return f"({joined(members)})"  # type: ignore[arg-type]
+            return f"({joined(members)})"
         array = _array_text(node, layout)
         return f"b({array})" if path in buffers else array
 

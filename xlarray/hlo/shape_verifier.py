@@ -1,12 +1,23 @@
 """Checking a module's shapes against the table of opcodes."""
 
+from weakref import WeakSet
+
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.hlo.alias_rules import check_donations, check_operand_aliases
-from xlarray.hlo.ir import Instruction, Module
-from xlarray.hlo.opcodes import is_known, opcode_row, unknown_opcode
-from xlarray.hlo.shape_check import Check
+from xlarray.hlo.asynchronous import stage_of, synchronous
+from xlarray.hlo.devices import DeviceCounts, device_counts
+from xlarray.hlo.ir import Module
+from xlarray.hlo.opcodes import OPCODES, is_known, opcode_row, unknown_opcode
+from xlarray.hlo.shape_rules.aliases import check_donations, check_operand_aliases
+from xlarray.hlo.shape_rules.check import Check
+from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.arguments import brief
-from xlarray.shape.comparisons import compatible
+
+_ONLY_SHAPES = {"copy", "parameter", "reshape"} | {
+    name for name, row in OPCODES.items() if row.is_elementwise and not row.attributes
+}
+"""The opcodes whose rules look at nothing else."""
+_CHECKED: WeakSet[Module] = WeakSet()
+"""Modules are immutable, and a report takes one through several passes."""
 
 
 def check_shapes(module: Module, *, lenient: bool = False) -> None:
@@ -15,10 +26,22 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
         raise InvalidTypeError(
             f"expected a Module, from hlo.parse or hlo.load; got {brief(module)}"
         )
+    if lenient and module in _CHECKED:
+        return
+    devices = DeviceCounts() if lenient else device_counts(module)
+    passed: set[tuple[object, ...]] = set()
     for op in module.instructions():
+        # Most instructions are like an earlier one, down to the objects that are their shapes.
+        if op.opcode in _ONLY_SHAPES:
+            key = op.opcode, id(op.shape), *[id(operand.shape) for operand in op.operands]
+            if key in passed:
+                continue
+            passed.add(key)
         if not (lenient or is_known(op.opcode)):
             raise op._error(unknown_opcode(op.opcode))
-        _check_instruction(op, lenient)
+        _check_instruction(Check(op, is_lenient=lenient, devices=devices))
+        if stage_of(op.opcode) == "start":
+            _check_instruction(Check(synchronous(op), is_lenient=lenient, devices=devices))
 
     entry, layout = module.entry, module.entry_layout
     if len(layout.parameters) != len(entry.parameters):
@@ -31,14 +54,20 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
         if not compatible(op.shape, shape):
             raise op._error(f"entry_computation_layout has {shape} for this {op.shape}")
     check_donations(module)
+    _CHECKED.add(module)
 
 
-def _check_instruction(op: Instruction, mixed_precision: bool) -> None:
-    row = opcode_row(op.opcode)
+def trust_shapes(module: Module) -> None:
+    """For a module that a pass has made from a checked one."""
+    _CHECKED.add(module)
+
+
+def _check_instruction(check: Check) -> None:
+    op, row = check.op, opcode_row(check.op.opcode)
     if len(op.operands) not in row.operands:
         counts = row.operands
         wanted = f"at least {counts[0]}" if len(counts) > 2 else " or ".join(map(str, counts))
         raise op._error(f"the number of operands must be {wanted}; got {len(op.operands)}")
-    row.shape_rule(Check(op, mixed_precision))
-    if op.aliases and op.opcode in ("custom-call", "fusion"):
+    row.shape_rule(check)
+    if op.opcode in ("custom-call", "fusion") and op.aliases:
         check_operand_aliases(op)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.hlo.opcodes import opcode_row
 from xlarray.hlo.shape_verifier import check_shapes
-from xlarray.shape.bitcasts import reshape_is_bitcast, transpose_is_bitcast
+from xlarray.shape.algebra.bitcasts import reshape_is_bitcast, transpose_is_bitcast
 from xlarray.shape.shape import Shape, layout_of
 
 
@@ -20,6 +20,11 @@ def simplify(module: Module) -> Module:
     """The module without needless tuples, copies and dead code, and with bitcasts where it can.
 
     It trusts the layouts, so it belongs after `assign_layouts`. Fusions only lose dead code.
+
+    >>> module = hlo.parse('''ENTRY main { x = f32[2] parameter(0)
+    ... unused = f32[2] abs(x)  ROOT y = f32[2] negate(x) }''')
+    >>> [op.name for op in hlo.simplify(module).instructions()]
+    ['x', 'y']
     """
     check_shapes(module, lenient=True)
     sealed = {callee for op in module.instructions() for callee in op.callees.get("calls", ())}

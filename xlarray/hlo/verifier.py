@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from xlarray.hlo.alias_rules import check_donations
 from xlarray.hlo.ir import Module
 from xlarray.hlo.layouts.checking import check_layouts
 from xlarray.hlo.layouts.demands import Constraint, checked_constraints
 from xlarray.hlo.layouts.rules import build_graph
+from xlarray.hlo.shape_rules.aliases import check_donations
 from xlarray.hlo.shape_verifier import check_shapes
 
 
@@ -15,8 +15,14 @@ def verify(
 ) -> None:
     """Raise an error that names the first instruction whose shape is wrong.
 
-    With `layouts`, or with any constraints, the layouts must also be ones that `assign_layouts`
-    could have given. Those of a dump from before layout assignment seldom are.
+    Args:
+        module: the one to check.
+        constraints: as for `assign_layouts`. Giving any implies `layouts`.
+        layouts: whether the layouts must also be ones that `assign_layouts` could have given.
+
+    Those of a dump from before layout assignment seldom are.
+
+    >>> hlo.verify(hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }"))
     """
     check_shapes(module)
     constraints = checked_constraints(constraints)

@@ -17,7 +17,7 @@ from xlarray.literal.moves import Move, check_convertible, move
 from xlarray.literal.numbers import array_from_numbers
 from xlarray.literal.stored import Stored
 from xlarray.literal.trees import clone
-from xlarray.shape.element_types import PrimitiveType, primitive_type
+from xlarray.shape.element_types import PrimitiveType, format_of, primitive_type
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
 
@@ -113,7 +113,7 @@ def _obstacle(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> str |
 
 def element_view(array: NDArray[Any]) -> View | None:
     """None for a foreign byte order, or strides that split elements."""
-    form = primitive_type(array.dtype)._format
+    form = format_of(primitive_type(array.dtype))
     if array.dtype.isnative and all(stride % form.size == 0 for stride in array.strides):
         return View(form, array.shape, tuple(stride // form.size for stride in array.strides))
     return None
@@ -121,7 +121,7 @@ def element_view(array: NDArray[Any]) -> View | None:
 
 def byte_view(array: NDArray[Any]) -> View:
     """Any array as bytes in native order, along two more axes: a complex part, and its byte."""
-    width = primitive_type(array.dtype)._format.part.size
+    width = format_of(primitive_type(array.dtype)).part.size
     dimensions = *array.shape, array.itemsize // width, width
     if array.dtype.isnative:
         return View(BYTE, dimensions, (*array.strides, width, 1))

@@ -24,7 +24,7 @@ def borrow(buffer: Any, shape: Shape) -> Stored:
 
 
 def _count_arrays(shape: Shape) -> int:
-    return shape.is_array + sum(map(_count_arrays, shape.elements))
+    return 1 if shape.is_array else sum(map(_count_arrays, shape.elements))
 
 
 def _borrow(buffers: Iterator[Any], shape: Shape) -> Stored:

@@ -17,15 +17,22 @@ from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
 from xlarray.shape.block_types import BlockType
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
+from xlarray.shape.element_types import PrimitiveType, TypeLike, format_of, primitive_type
 from xlarray.shape.shape import Shape
 
 
 def encode(array: Any, block_type: str, *, importance: Any = None) -> Literal:
-    """The bytes that ggml makes of each row, as `u8[..., bytes a row]`.
+    """Encode each row in one of ggml's block types, as `u8[..., bytes a row]`.
 
-    `block_type` is one of ggml's names, such as "q4_k". `importance` has a weight for each column,
-    by which its errors count. A NaN, an infinity or a value too large for the type is an error.
+    Args:
+        array: floats, in rows that are a whole number of blocks.
+        block_type: one of ggml's names, such as "q4_k".
+        importance: a weight for each column, by which its errors count.
+
+    A NaN, an infinity or a value too large for the type is an error.
+
+    >>> xl.encode(np.ones((2, 32), np.float32), "q8_0").dimensions
+    (2, 34)
     """
     source, kind = unwrap_floats(array, "the array"), _named(block_type, coding.ENCODED, "encodes")
     result = Stored.uninitialised(Shape(PrimitiveType.U8, kind.stored_dimensions(source.sizes)))
@@ -38,7 +45,16 @@ def encode(array: Any, block_type: str, *, importance: Any = None) -> Literal:
 
 
 def decode(blocks: Any, block_type: str, *, element_type: TypeLike = "f32") -> Literal:
-    """The values of rows of bytes: those that ggml gives in f32, converted to `element_type`."""
+    """Decode rows of ggml's blocks to the values that ggml gives.
+
+    Args:
+        blocks: `u8[..., bytes a row]`, as from `encode`.
+        block_type: one of ggml's names, such as "q4_k".
+        element_type: the floating type to which the f32 values are converted.
+
+    >>> xl.decode(np.zeros((2, 34), np.uint8), "q8_0").dimensions
+    (2, 32)
+    """
     source, kind = unwrap(blocks), _named(block_type, coding.DECODED, "decodes")
     if source.shape.element_type is not PrimitiveType.U8:
         raise InvalidTypeError(f"blocks are u8; got {source.shape.element_type}")
@@ -56,7 +72,7 @@ def decode(blocks: Any, block_type: str, *, element_type: TypeLike = "f32") -> L
             Source(source.view, source.buffer, source.view.format), Box.whole(source.sizes)
         )
         streams = is_large(result.buffer.size)
-        coding.decode(kind.name, records, wanted._format, result.buffer, streams=streams)
+        coding.decode(kind.name, records, format_of(wanted), result.buffer, streams=streams)
     return wrap(result)
 
 

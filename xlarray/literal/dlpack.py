@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
+from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 
-_BY_CODE = {(row._dlpack_code, 8 * row._format.size): row for row in ARRAY_TYPES}
+_BY_CODE = {
+    (element_type._dlpack_code, 8 * format_of(element_type).size): element_type
+    for element_type in ARRAY_TYPES
+}
 PAIRED = PrimitiveType.F4E2M1FN
 _PAIR = 17, 4, 2  # its code, bits and lanes
 _IS_COPIED = 2  # a flag
@@ -65,11 +68,13 @@ def _tensor_in(capsule: Any) -> Any:
     return _Tensor.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
-def relabel(capsule: Any, row: PrimitiveType) -> None:
+def relabel(capsule: Any, element_type: PrimitiveType) -> None:
     """Give the tensor this type's code. Its width stays."""
     tensor = _tensor_in(capsule)
     bits = tensor.bits * tensor.lanes
-    tensor.code, tensor.bits, tensor.lanes = _PAIR if row is PAIRED else (row._dlpack_code, bits, 1)
+    tensor.code, tensor.bits, tensor.lanes = (
+        _PAIR if element_type is PAIRED else (element_type._dlpack_code, bits, 1)
+    )
 
 
 def mark_as_copy(capsule: Any) -> None:
@@ -88,15 +93,15 @@ class _Relabelled:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
         tensor = _tensor_in(capsule)
-        row = _BY_CODE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
-        row = PAIRED if (tensor.code, tensor.bits, tensor.lanes) == _PAIR else row
-        if row is None:
+        element_type = _BY_CODE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+        element_type = PAIRED if (tensor.code, tensor.bits, tensor.lanes) == _PAIR else element_type
+        if element_type is None:
             raise InvalidTypeError(
                 f"XLA has no element type for DLPack's type {tensor.code} "
                 f"with {tensor.bits} bits and {tensor.lanes} lanes"
             )
-        self.element_type = row
-        if row.is_floating:
+        self.element_type = element_type
+        if element_type.is_floating:
             relabel(capsule, PrimitiveType.U8)
         return capsule
 

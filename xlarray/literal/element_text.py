@@ -13,7 +13,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import FLOAT64, INT64, Format, Kind, Specials
 from xlarray.literal.numbers import integer_range, overflow_threshold
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 _END = r"(?![\w.])"
 _FLOAT = re.compile(
@@ -56,9 +56,11 @@ def _write_floats(codes: NDArray[Any], form: Format) -> list[str]:
             texts[index] = f"{numbers[index]:.{enough}g}"
     for index in np.flatnonzero(np.isnan(values)).tolist():
         code = int(codes[index])
-        has_payload = form.specials is Specials.IEEE and code & form.magnitude_mask != form.nan_code
-        payload = f"({code & (1 << form.mantissa_bits) - 1:#x})" * has_payload
-        texts[index] = f"{'-' * bool(code & form.sign_bit)}nan{payload}"
+        has_payload = (
+            form.specials is Specials.IEEE and (code & form.magnitude_mask) != form.nan_code
+        )
+        payload = f"({code & ((1 << form.mantissa_bits) - 1):#x})" if has_payload else ""
+        texts[index] = f"-nan{payload}" if code & form.sign_bit else f"nan{payload}"
     return texts
 
 
@@ -78,16 +80,16 @@ def _round(tokens: list[str], form: Format) -> tuple[NDArray[Any], NDArray[Any]]
     return values, convert_bits(values, FLOAT64, form)
 
 
-def read_elements(tokens: list[str], row: PrimitiveType) -> NDArray[Any]:
+def read_elements(tokens: list[str], element_type: PrimitiveType) -> NDArray[Any]:
     """The bits of tokens that match the type's pattern. A value that it cannot hold is refused."""
-    form = row._format.part
+    form = format_of(element_type).part
     if form.kind is Kind.BOOLEAN:
         return np.array([token in ("true", "1") for token in tokens], np.uint8)
     if form.kind is not Kind.FLOAT:
         numbers, allowed = list(map(int, tokens)), integer_range(form)
         for number in min(numbers, default=0), max(numbers, default=0):
             if number not in allowed:
-                raise _cannot_hold(row, str(number))
+                raise _cannot_hold(element_type, str(number))
         return np.array([number % (1 << form.bits) for number in numbers], f"u{form.size}")
 
     values, codes = _round(tokens, form)
@@ -96,21 +98,21 @@ def read_elements(tokens: list[str], row: PrimitiveType) -> NDArray[Any]:
     for index in np.flatnonzero(~(is_number & np.isfinite(held))).tolist():
         token = tokens[index]
         if "nan" in token and math.isnan(held[index]):
-            codes[index] = _with_payload(int(codes[index]), token, row)
+            codes[index] = _with_payload(int(codes[index]), token, element_type)
         elif not ("inf" in token and math.isinf(held[index])):
-            raise _cannot_hold(row, token)
+            raise _cannot_hold(element_type, token)
     return codes
 
 
-def _with_payload(code: int, token: str, row: PrimitiveType) -> int:
-    form, digits = row._format.part, token.partition("(")[2].rstrip(")")
+def _with_payload(code: int, token: str, element_type: PrimitiveType) -> int:
+    form, digits = format_of(element_type).part, token.partition("(")[2].rstrip(")")
     if not digits:
         return code
     payload, mask = int(digits, 16), (1 << form.mantissa_bits) - 1
     if form.specials is not Specials.IEEE or not 0 < payload <= mask:
-        raise _cannot_hold(row, token)
-    return code & ~mask | payload
+        raise _cannot_hold(element_type, token)
+    return (code & ~mask) | payload
 
 
-def _cannot_hold(row: PrimitiveType, token: str) -> InvalidValueError:
-    return InvalidValueError(f"{row} cannot hold {brief(token)}")
+def _cannot_hold(element_type: PrimitiveType, token: str) -> InvalidValueError:
+    return InvalidValueError(f"{element_type} cannot hold {brief(token)}")

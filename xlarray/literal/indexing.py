@@ -10,7 +10,7 @@ import numpy as np
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from xlarray.literal.adoption import adopt
 from xlarray.literal.moves import check_convertible, move
-from xlarray.literal.selections import Selection, check_box, check_rank, indexed
+from xlarray.literal.selections import IndexSelection, check_box, check_rank, indexed
 from xlarray.literal.stored import Stored, assign, read_dense
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
@@ -80,7 +80,7 @@ def element_bytes(source: Stored, index: Any) -> bytes:
 
 def put(target: Stored, key: Any, value: Stored) -> None:
     """Convert the value and broadcast it as NumPy does."""
-    selection = Selection.of(target.shape, target.sizes)
+    selection = IndexSelection.of(target.shape, target.sizes)
     place = indexed(selection, resolve(key, selection.view.dimensions)[0]).view
     target.check_writable()
     view = value.view
@@ -114,12 +114,14 @@ def copy_slice(
 
 
 def populate(target: Stored, function: Callable[[tuple[int, ...]], Any]) -> None:
-    view, row = target.view, target.shape.element_type
+    view, element_type = target.view, target.shape.element_type
     target.check_writable()
     if not callable(function):
         raise InvalidTypeError(f"expected a function of an index; got {brief(function)}")
     if view.count:
-        values = adopt(list(map(function, itertools.product(*map(range, view.dimensions)))), row)
+        values = adopt(
+            list(map(function, itertools.product(*map(range, view.dimensions)))), element_type
+        )
         if values.sizes != (view.count,):
             raise InvalidValueError(f"the function must return scalars; got {values.sizes[1:]}")
         order = tuple(reversed(range(len(view.dimensions))))

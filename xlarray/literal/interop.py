@@ -42,12 +42,14 @@ def packed_in_pairs(dimensions: tuple[int, ...]) -> Shape:
 
 
 def to_dlpack(source: Stored, copy: bool | None, **options: Any) -> Any:
-    row, is_copy = source.shape.element_type, False
-    if row is PAIRED:
+    element_type, is_copy = source.shape.element_type, False
+    if element_type is PAIRED:
         bytes_, is_copy = _pairs_as_bytes(source, copy)
         source, copy = bytes_, False if is_copy else copy
-    elif row._dlpack_code is None:
-        raise ExchangeError(f"DLPack consumers have no unpacked {row}; convert or bitcast it first")
+    elif element_type._dlpack_code is None:
+        raise ExchangeError(
+            f"DLPack consumers have no unpacked {element_type}; convert or bitcast it first"
+        )
     view = source.view
     is_safe = source.buffer.writable and source.buffer.address % view.format.part.size == 0
     if copy is None:
@@ -59,12 +61,12 @@ def to_dlpack(source: Stored, copy: bool | None, **options: Any) -> Any:
             f"this {source.shape} lies in read-only memory, such as a file's. torch ignores that, "
             f"and a write would end the process; leave out copy=False"
         )
-    carrier = np.dtype(f"u{view.format.size}") if row.is_floating else row.dtype
+    carrier = np.dtype(f"u{view.format.size}") if element_type.is_floating else element_type.dtype
     try:
         capsule = to_numpy(source, carrier, copy).__dlpack__(**options)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ExchangeError(f"cannot export {source.shape}: {error}") from None
-    relabel(capsule, row)
+    relabel(capsule, element_type)
     if copy or is_copy:
         mark_as_copy(capsule)
     return capsule

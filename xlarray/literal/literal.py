@@ -23,6 +23,7 @@ from xlarray.literal import (
 )
 from xlarray.literal.adoption import adopt
 from xlarray.literal.borrowing import borrow
+from xlarray.literal.habits import NumpyHabits
 from xlarray.literal.moves import move, prepare
 from xlarray.literal.stored import Stored, check_array, check_sizes, read_dense
 from xlarray.shape.arguments import brief, integer, integers
@@ -34,11 +35,18 @@ Integers: TypeAlias = Iterable[SupportsIndex]
 Index: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
 
 
-class Literal:
+class Literal(NumpyHabits):
     """An array in host memory, stored as its shape's layout says; or a tuple of them, or a token.
+
+    Args:
+        shape: a Shape or its text. The new literal's bits are all zero. To wrap values that you
+            have, use `asliteral`.
 
     Every operation returns independent memory, or fills and returns `out`. Those that take
     `element_type`, `saturate` and `layout` do all of it in one pass.
+
+    >>> xl.Literal("f32[3]")
+    f32[3]{0} {0, 0, 0}
     """
 
     __slots__ = ("__weakref__", "_stored")
@@ -50,34 +58,71 @@ class Literal:
 
     @classmethod
     def from_buffer(cls, buffer: Any, shape: ShapeLike) -> Literal:
-        """Borrow exactly `shape.byte_size` stored bytes; for a tuple, a buffer for each array."""
+        """Make a literal that shares the memory of a buffer.
+
+        Args:
+            buffer: exactly `shape.byte_size` stored bytes; for a tuple, a buffer for each array.
+            shape: a Shape or its text, whose layout says how the bytes are stored.
+
+        >>> xl.Literal.from_buffer(bytes([1, 2]), "u8[2]")
+        u8[2]{0} {1, 2}
+        """
         return wrap(borrow(buffer, as_shape(shape)))
 
     @classmethod
     def from_elements(cls, elements: Iterable[Any]) -> Literal:
-        """The tuple of these literals, or of anything that `asliteral` takes. It shares them."""
+        """Make a tuple that shares the memory of its members.
+
+        Args:
+            elements: literals, or anything that `asliteral` takes.
+
+        >>> print(xl.Literal.from_elements([np.float32([1, 2]), np.int32(3)]).shape)
+        (f32[2]{0}, s32[])
+        """
         return wrap(Stored.of_members(map(unwrap, _iterate(elements, "members"))))
 
     @classmethod
     def parse(cls, text: str, shape: ShapeLike | None = None) -> Literal:
-        """Read XLA's text. Give `shape` for text that has only the values."""
+        """Read a literal from XLA's text.
+
+        Args:
+            text: a shape and values, or only the values.
+            shape: the shape, for text that has only the values.
+
+        >>> xl.Literal.parse("s32[2] {1, 2}")
+        s32[2]{0} {1, 2}
+        """
         return wrap(parsing.parse(text, None if shape is None else as_shape(shape)))
 
     @classmethod
     def from_proto(cls, data: bytes, *, allow_empty: bool = False) -> Literal:
-        """Read a serialized LiteralProto. With `allow_empty`, an array without values is zeros."""
+        """Read a serialized LiteralProto.
+
+        Args:
+            data: the message's bytes.
+            allow_empty: whether an array without values is read as zeros.
+
+        >>> xl.Literal.from_proto(xl.asliteral([1, 2]).to_proto())
+        s64[2]{0} {1, 2}
+        """
         from xlarray.literal import proto
 
         return wrap(proto.from_proto(data, allow_empty))
 
     @property
     def shape(self) -> Shape:
+        """The element type, dimensions and layout. For a tuple of sizes, use `dimensions`."""
         return self._stored.shape
 
     @property
     def dimensions(self) -> tuple[int, ...]:
         """The live sizes, which on dynamic axes may be less than the shape's."""
         return self._stored.sizes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of an array's elements. XLA's type is `shape.element_type`."""
+        return self.shape.element_type.dtype
 
     @property
     def data(self) -> memoryview:
@@ -95,11 +140,30 @@ class Literal:
         saturate: bool = False,
         out: Literal | None = None,
     ) -> Literal:
-        """Round each value once. With `saturate`, overflow gives the largest finite value."""
+        """Convert the values to another element type, rounding each once.
+
+        Args:
+            element_type: XLA's name such as "bf16", a NumPy dtype or a PrimitiveType.
+            layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
+            saturate: whether overflow gives the largest finite value of that type.
+            out: a writable Literal of the result's type and dimensions, to fill and return.
+
+        >>> xl.asliteral([0.1, 1e6]).convert("f16", saturate=True)
+        f16[2]{0} {0.099976, 65504}
+        """
         return self._move(selections.whole, (), primitive_type(element_type), saturate, layout, out)
 
     def relayout(self, layout: LayoutLike, *, out: Literal | None = None) -> Literal:
-        """The same values, stored another way."""
+        """Copy the values into another layout.
+
+        Args:
+            layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
+            out: a writable Literal of the result's type and dimensions, to fill and return.
+
+        >>> a = xl.asliteral(np.int32([[1, 2], [3, 4]]))
+        >>> np.frombuffer(a.relayout("{0,1}").data, np.int32)
+        array([1, 3, 2, 4], dtype=int32)
+        """
         if layout is None:
             as_layout(layout, self.shape.rank)
         return self._move(selections.whole, (), None, False, layout, out)
@@ -113,7 +177,19 @@ class Literal:
         layout: LayoutLike | None = None,
         out: Literal | None = None,
     ) -> Literal:
-        """The result's axis i is the source's `axes[i]`. It is row-major unless told otherwise."""
+        """Permute the axes. The result is row-major unless `layout` or `out` says otherwise.
+
+        Args:
+            axes: the result's axis i is the source's `axes[i]`.
+            element_type: the type to convert to on the way.
+            saturate: whether overflow gives the largest finite value of that type.
+            layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
+            out: a writable Literal of the result's type and dimensions, to fill and return.
+
+        >>> a = xl.asliteral(np.int32([[1, 2], [3, 4]]))
+        >>> np.asarray(a.transpose((1, 0))).tolist()
+        [[1, 3], [2, 4]]
+        """
         arguments = (integers(axes, "axes"),)
         return self._move(selections.transposed, arguments, element_type, saturate, layout, out)
 
@@ -128,7 +204,20 @@ class Literal:
         layout: LayoutLike | None = None,
         out: Literal | None = None,
     ) -> Literal:
-        """The elements from `start` up to but excluding `limit`, in the source's order of axes."""
+        """Copy a box of the array. By default the axes keep their order in memory.
+
+        Args:
+            start: the first index along each axis.
+            limit: the end along each axis, which is excluded.
+            strides: a positive step for each axis; 1 by default.
+            element_type: the type to convert to on the way.
+            saturate: whether overflow gives the largest finite value of that type.
+            layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
+            out: a writable Literal of the result's type and dimensions, to fill and return.
+
+        >>> xl.asliteral([0, 1, 2, 3, 4]).slice([1], [5], [2])
+        s64[2]{0} {1, 3}
+        """
         steps = None if strides is None else integers(strides, "strides")
         arguments = integers(start, "start"), integers(limit, "limit"), steps
         return self._move(selections.sliced, arguments, element_type, saturate, layout, out)
@@ -143,44 +232,86 @@ class Literal:
         layout: LayoutLike | None = None,
         out: Literal | None = None,
     ) -> Literal:
-        """The source's axis i becomes the result's `axes[i]`; values repeat along the others."""
+        """Repeat the values along new axes, or along axes of size 1.
+
+        Args:
+            dimensions: the result's sizes.
+            axes: the source's axis i becomes the result's `axes[i]`.
+            element_type: the type to convert to on the way.
+            saturate: whether overflow gives the largest finite value of that type.
+            layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
+            out: a writable Literal of the result's type and dimensions, to fill and return.
+
+        >>> np.asarray(xl.asliteral([1, 2]).broadcast((2, 3), axes=[0])).tolist()
+        [[1, 1, 1], [2, 2, 2]]
+        """
         arguments = integers(dimensions, "dimensions"), integers(axes, "axes")
         return self._move(selections.broadcast, arguments, element_type, saturate, layout, out)
 
     def _move(
         self,
-        select: Callable[..., selections.Selection],
+        select: Callable[..., selections.IndexSelection],
         arguments: tuple[Any, ...],
         element_type: TypeLike | None,
         saturate: bool,
         layout: LayoutLike | None,
         out: Literal | None,
     ) -> Literal:
-        row, stored = element_type, self._stored
-        if row is not None and type(row) is not PrimitiveType:
-            row = primitive_type(row)
+        chosen_type, stored = element_type, self._stored
+        if chosen_type is not None and type(chosen_type) is not PrimitiveType:
+            chosen_type = primitive_type(chosen_type)
         if out is None and (layout is None or type(layout) is str):
             # `move` and `wrap`, spelled out: each call is a tenth of a tiny array's time.
             recipe = prepare(
-                stored.shape, stored.sizes, select, arguments, row, bool(saturate), layout, None
+                stored.shape,
+                stored.sizes,
+                select,
+                arguments,
+                chosen_type,
+                bool(saturate),
+                layout,
+                None,
             )
             literal = object.__new__(Literal)
             literal._stored = recipe.run(stored.buffer)
             return literal
         target = _checked_options(layout, out)
-        result = move(stored, select, arguments, row, bool(saturate), layout, target)
+        result = move(stored, select, arguments, chosen_type, bool(saturate), layout, target)
         return wrap(result) if out is None else out
 
     def reshape(self, dimensions: Integers) -> Literal:
-        """The live values in row-major order, with other dimensions."""
+        """Copy the live values, in row-major order, into other dimensions.
+
+        Args:
+            dimensions: the new sizes. One may be -1, which stands for the size that is left.
+
+        >>> xl.Literal("f32[2,3]").reshape((-1, 2)).dimensions
+        (3, 2)
+        """
         return wrap(reshaping.reshape(self._stored, integers(dimensions, "dimensions")))
 
     def bitcast_convert(self, element_type: TypeLike) -> Literal:
-        """The same bits. A narrower type appends a dimension, low bits first; a wider takes it."""
+        """Copy the bits, and read them as another element type.
+
+        Args:
+            element_type: a narrower type appends a dimension, low bits first; a wider one consumes
+                the last dimension.
+
+        >>> xl.asliteral(np.uint16(0x0102)).bitcast_convert("u8")
+        u8[2]{0} {2, 1}
+        """
         return wrap(reshaping.bitcast(self._stored, primitive_type(element_type)))
 
     def convert_to_shape(self, shape: ShapeLike, *, saturate: bool = False) -> Literal:
-        """The values in a shape of the same structure, with its types, layouts and bounds."""
+        """Convert every array to the type, layout and bounds that a shape gives it.
+
+        Args:
+            shape: one with the same nesting of tuples, and dimensions that hold the values.
+            saturate: whether overflow gives the largest finite value.
+
+        >>> xl.asliteral([1, 2]).convert_to_shape("f32[2]")
+        f32[2]{0} {1, 2}
+        """
         return wrap(
             trees.conform(self._stored, as_shape(shape), converts=True, saturate=bool(saturate))
         )
@@ -193,17 +324,39 @@ class Literal:
         return tuple(map(wrap, self._stored.members))
 
     def leaves(self) -> tuple[Literal, ...]:
-        """All arrays, depth first."""
+        """List all arrays, depth first. They share this literal's memory.
+
+        >>> [leaf.dimensions for leaf in xl.Literal("(f32[2], (s32[3], token[]))").leaves()]
+        [(2,), (3,)]
+        """
         return tuple(map(wrap, self._stored.leaves()))
 
     def with_element(self, index: Index, element: Any) -> Literal:
-        """A tuple with another member at a position or path. Nothing is copied."""
+        """Make a tuple in which one member is replaced. The others are shared, not copied.
+
+        Args:
+            index: the member's position, or its path through nested tuples.
+            element: a literal, or anything that `asliteral` takes.
+
+        >>> print(xl.Literal("(f32[], f32[])").with_element(1, np.int8(7)).shape)
+        (f32[], s8[])
+        """
         return wrap(trees.with_subtree(self._stored, _path(index), unwrap(element)))
 
     # Dynamic sizes.
 
     def set_dynamic_size(self, axis: int, size: int) -> None:
-        """Change how much of a dynamic axis is live. No stored value changes."""
+        """Change how much of a dynamic axis is live. No stored value changes.
+
+        Args:
+            axis: one of `shape.dynamic_axes`.
+            size: from 0 to the axis's bound.
+
+        >>> a = xl.Literal("f32[<=4]")
+        >>> a.set_dynamic_size(0, 2)
+        >>> a.dimensions
+        (2,)
+        """
         axis, sizes = integer(axis, "the axis", 0), list(self.dimensions)
         if axis not in self.shape.dynamic_axes:
             raise InvalidValueError(f"{self.shape} has no dynamic axis {axis}")
@@ -211,11 +364,20 @@ class Literal:
         self.__setstate__(tuple(sizes))
 
     def to_static(self) -> Literal:
-        """The live values, in static shapes."""
+        """Copy the live values into shapes without dynamic axes.
+
+        >>> xl.asliteral([1, 2]).to_bounded_dynamic("s64[<=4]").to_static()
+        s64[2]{0} {1, 2}
+        """
         return wrap(trees.to_static(self._stored))
 
     def to_bounded_dynamic(self, shape: ShapeLike) -> Literal:
-        """The values as the live part of a bounded shape with the same types."""
+        """Copy the values into the live part of a bounded shape with the same types.
+
+        >>> a = xl.asliteral([1, 2]).to_bounded_dynamic("s64[<=4]")
+        >>> a.dimensions, a.shape.dimensions
+        ((2,), (4,))
+        """
         return wrap(trees.conform(self._stored, as_shape(shape), converts=False))
 
     # Parts.
@@ -243,34 +405,81 @@ class Literal:
         return map(self.__getitem__, range(self.dimensions[0]))
 
     def copy_from(self, source: Any) -> None:
-        """Take the values and live sizes of a literal with the same types, in any layouts."""
+        """Overwrite the values and live sizes with those of another literal.
+
+        Args:
+            source: a literal, or anything that `asliteral` takes, with the same types in any
+                layouts.
+
+        >>> a = xl.Literal("s32[2]")
+        >>> a.copy_from(np.int32([1, 2]))
+        >>> a
+        s32[2]{0} {1, 2}
+        """
         trees.copy_into(self._stored, unwrap(source))
 
     def copy_slice_from(
         self, source: Any, source_start: Integers, start: Integers, dimensions: Integers
     ) -> None:
-        """Copy a box of the given dimensions from `source_start` there to `start` here."""
+        """Overwrite a box of this array with a box of another.
+
+        Args:
+            source: an array of the same element type.
+            source_start: the box's first index in `source`.
+            start: its first index here.
+            dimensions: its sizes.
+
+        >>> a = xl.Literal("s32[4]")
+        >>> a.copy_slice_from(np.int32([7, 8, 9]), [1], [0], [2])
+        >>> a
+        s32[4]{0} {8, 9, 0, 0}
+        """
         corners = integers(source_start, "source_start"), integers(start, "start")
         indexing.copy_slice(
             self._stored, unwrap(source), *corners, integers(dimensions, "dimensions")
         )
 
     def populate(self, function: Callable[[tuple[int, ...]], Any]) -> None:
-        """Set each live element to `function(index)`. If that raises, nothing is written."""
+        """Set each live element to `function(index)`. If that raises, nothing is written.
+
+        >>> a = xl.Literal("s32[3]")
+        >>> a.populate(lambda index: 10 * index[0])
+        >>> a
+        s32[3]{0} {0, 10, 20}
+        """
         indexing.populate(self._stored, function)
 
     def as_integer(self, index: Index = ()) -> int:
+        """Read the element at `index` of an integer or pred array as a Python int.
+
+        >>> xl.asliteral([[1, 2], [3, 4]]).as_integer((1, 0))
+        3
+        """
         kinds = {Kind.BOOLEAN, Kind.SIGNED, Kind.UNSIGNED}
         return int(predicates.element(self._stored, index, kinds, "an integer"))
 
     def as_float(self, index: Index = ()) -> float:
+        """Read the element at `index` of a real floating array as a Python float.
+
+        >>> xl.asliteral([0.1], element_type="bf16").as_float(0)
+        0.10009765625
+        """
         return float(predicates.element(self._stored, index, {Kind.FLOAT}, "a float"))
 
     def as_complex(self, index: Index = ()) -> complex:
+        """Read the element at `index` of any array as a Python complex.
+
+        >>> xl.asliteral(1 + 2j).as_complex()
+        (1+2j)
+        """
         return complex(predicates.element(self._stored, index, set(Kind), "a complex number"))
 
     def first_integer(self) -> int | None:
-        """The first element, or None unless this is an integer array with any."""
+        """Read the first element of an integer array; None if it is empty or of another type.
+
+        >>> xl.asliteral([7, 8]).first_integer()
+        7
+        """
         return predicates.first_integer(self._stored)
 
     def __bytes__(self) -> bytes:
@@ -282,27 +491,55 @@ class Literal:
     # Questions about the values.
 
     def is_all(self, value: complex) -> bool:
-        """Whether every element has this number's bits. Floats are rounded to a floating type."""
+        """Whether every element has this number's bits. Floats are rounded to a floating type.
+
+        >>> xl.asliteral([0.1, 0.1], element_type="bf16").is_all(0.1)
+        True
+        """
         return predicates.is_all(self._stored, value)
 
     def is_all_first(self) -> bool:
-        """Whether each array has a first element, and all its others have the same bits."""
+        """Whether each array has a first element, and all its others have the same bits.
+
+        >>> xl.asliteral([7, 7, 7]).is_all_first()
+        True
+        """
         return predicates.is_all_first(self._stored)
 
     def is_zero(self, index: Index | None = None) -> bool:
-        """Whether one element, or else every element, is 0 or -0."""
+        """Whether the element at `index`, or without one every element, is 0 or -0.
+
+        >>> a = xl.asliteral([-0.0, 1.0])
+        >>> a.is_zero(0), a.is_zero()
+        (True, False)
+        """
         return predicates.is_zero(self._stored, index)
 
     def is_iota(self) -> bool:
-        """Whether this is the vector 0, 1, 2, ..."""
+        """Whether this is the vector 0, 1, 2, ...
+
+        >>> xl.asliteral([0, 1, 2]).is_iota()
+        True
+        """
         return predicates.is_iota(self._stored)
 
     def iota_stride(self) -> int | None:
-        """The k of an integer vector 0, k, 2k, ..., with k not 0; otherwise None."""
+        """The k of an integer vector 0, k, 2k, ..., with k not 0; otherwise None.
+
+        >>> xl.asliteral([0, 3, 6]).iota_stride()
+        3
+        """
         return predicates.iota_stride(self._stored)
 
     def hash(self) -> int:
-        """64 bits from the type, the live dimensions and the values, the same in every release."""
+        """Hash the type, the live dimensions and the values to 64 bits.
+
+        The layout does not count, and the result is the same in every release.
+
+        >>> a = xl.asliteral(np.int32([[1, 2], [3, 4]]))
+        >>> a.hash() == a.relayout("F").hash()
+        True
+        """
         return trees.hash_values(self._stored)
 
     def __eq__(self, other: object) -> bool:
@@ -316,7 +553,16 @@ class Literal:
     # Other forms.
 
     def to_string(self, shape: bool = True, layout: bool = False, oneline: bool = False) -> str:
-        """XLA's text, which `parse` reads back bit for bit."""
+        """Write XLA's text, which `parse` reads back bit for bit.
+
+        Args:
+            shape: whether the shape comes before the values.
+            layout: whether that shape shows its layout.
+            oneline: whether to leave out line breaks.
+
+        >>> xl.asliteral([[1, 2], [3, 4]]).to_string(oneline=True)
+        's64[2,2] { { 1, 2 }, { 3, 4 } }'
+        """
         options = {"shape": bool(shape), "layout": bool(layout), "oneline": bool(oneline)}
         return printing.to_string(self._stored, **options)
 
@@ -326,7 +572,12 @@ class Literal:
         return printing.to_string(self._stored, **options)
 
     def to_proto(self) -> bytes:
-        """The serialized LiteralProto, as XLA writes it."""
+        """Serialize to a LiteralProto, as XLA writes it.
+
+        >>> a = xl.asliteral([1, 2])
+        >>> xl.Literal.from_proto(a.to_proto()) == a
+        True
+        """
         from xlarray.literal import proto
 
         return proto.to_proto(self._stored)
@@ -373,11 +624,18 @@ class Literal:
 
 
 def asliteral(x: Any, *, element_type: TypeLike | None = None, copy: bool | None = None) -> Literal:
-    """A Literal with the values of a NumPy, torch, JAX or DLPack array, a sequence or a scalar.
+    """Make a Literal of an array or of numbers, sharing memory where it can.
 
-    It shares the array's memory if that is dense in some order of axes and has the wanted type.
-    If not, it is a copy, which is read-only so that no write to it can vanish unnoticed.
-    `copy=True` always makes a writable copy, and `copy=False` refuses to make one.
+    Args:
+        x: a NumPy, torch, JAX or DLPack array, a Literal, a sequence or a scalar.
+        element_type: the type to convert to; by default, that of `x`.
+        copy: True always makes a writable copy, and False refuses to make one.
+
+    It shares an array's memory if that is dense in some order of axes and has the wanted type. If
+    not, it is a copy, which is read-only so that no write to it can vanish unnoticed.
+
+    >>> xl.asliteral(np.float32([1, 2]))
+    f32[2]{0} {1, 2}
     """
     wanted = None if element_type is None else primitive_type(element_type)
     stored = unwrap(x, wanted, None if copy is None else bool(copy))
@@ -393,10 +651,22 @@ def concatenate(
     layout: LayoutLike | None = None,
     out: Literal | None = None,
 ) -> Literal:
-    """Join arrays along an axis. Their types may differ only if `element_type` is given."""
+    """Join arrays along an axis.
+
+    Args:
+        literals: literals, or anything that `asliteral` takes.
+        axis: the only one along which their sizes may differ, counted from 0.
+        element_type: the type to convert to. Without it, all must have the same type.
+        saturate: whether overflow gives the largest finite value of that type.
+        layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
+        out: a writable Literal of the result's type and dimensions, to fill and return.
+
+    >>> xl.concatenate([[1, 2], [3]], axis=0)
+    s64[3]{0} {1, 2, 3}
+    """
     parts = list(map(unwrap, _iterate(literals, "arrays")))
-    row = None if element_type is None else primitive_type(element_type)
-    options = row, bool(saturate), layout, _checked_options(layout, out)
+    chosen_type = None if element_type is None else primitive_type(element_type)
+    options = chosen_type, bool(saturate), layout, _checked_options(layout, out)
     result = reshaping.concatenate(parts, integer(axis, "the axis", 0), *options)
     return wrap(result) if out is None else out
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from xlarray.engine.buffers import Buffer, allocate_zeros, allocator
-from xlarray.engine.copies import Copy, Padding
+from xlarray.engine.copies import Copy, PaddingFill
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.literal.selections import Selection, whole
+from xlarray.literal.selections import IndexSelection, whole
 from xlarray.literal.stored import Stored, check_array, live_view, storable
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout, LayoutLike, as_layout, row_major
@@ -34,7 +34,7 @@ class Move:
         is_full = self.sizes == shape.dimensions
         self._allocate = allocator(size) if is_full else functools.partial(allocate_zeros, size)
         self._copy = Copy(source, live_view(shape, self.sizes), saturate).run
-        self._padding = Padding(shape) or None
+        self._padding = PaddingFill(shape) or None
 
     def run(self, source: Buffer, target: Buffer | None = None) -> Stored:
         if target is None:
@@ -50,7 +50,7 @@ class Move:
 
 def move(
     source: Stored,
-    select: Callable[..., Selection] = whole,
+    select: Callable[..., IndexSelection] = whole,
     arguments: tuple[Any, ...] = (),
     element_type: PrimitiveType | None = None,
     saturate: bool = False,
@@ -68,14 +68,14 @@ def move(
 def prepare(
     source: Shape,
     sizes: tuple[int, ...],
-    select: Callable[..., Selection],
+    select: Callable[..., IndexSelection],
     arguments: tuple[Any, ...],
     element_type: PrimitiveType | None,
     saturate: bool,
     layout: LayoutLike | None,
     out: Out | None,
 ) -> Move:
-    selection = select(Selection.of(source, sizes), *arguments)
+    selection = select(IndexSelection.of(source, sizes), *arguments)
     return Move(
         selection.view, result_shape(source, selection, element_type, layout, out), saturate
     )
@@ -83,7 +83,7 @@ def prepare(
 
 def result_shape(
     source: Shape,
-    selection: Selection,
+    selection: IndexSelection,
     element_type: PrimitiveType | None,
     layout: LayoutLike | None,
     out: Out | None,
@@ -107,7 +107,7 @@ def result_shape(
     fits = (shape.element_type, sizes) == (element_type, selection.view.dimensions)
     if not fits or (layout is not None and shape.layout != chosen):
         wanted = Shape(element_type, selection.view.dimensions, None if layout is None else chosen)
-        live = f" with live sizes {sizes}" * bool(shape.dynamic_axes)
+        live = f" with live sizes {sizes}" if shape.dynamic_axes else ""
         raise InvalidValueError(f"the result is {wanted}, but out is {shape}{live}")
     return shape
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT64, Format, Kind
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 
 def array_from_numbers(numbers: Any, wanted: PrimitiveType | None) -> NDArray[Any]:
@@ -44,14 +44,14 @@ def _without_lost_digits(floats: NDArray[Any], objects: NDArray[Any]) -> NDArray
 
 
 def _check_range(least: int, greatest: int, wanted: PrimitiveType) -> None:
-    allowed = integer_range(wanted._format)
+    allowed = integer_range(format_of(wanted))
     for number in least, greatest:
         if number not in allowed:
             raise InvalidValueError(f"{wanted} holds {allowed[0]} to {allowed[-1]}; got {number}")
 
 
 def integer_range(form: Format) -> range:
-    low = -(1 << form.bits - 1) if form.kind is Kind.SIGNED else 0
+    low = -(1 << (form.bits - 1)) if form.kind is Kind.SIGNED else 0
     return range(low, low + (1 << form.bits))
 
 

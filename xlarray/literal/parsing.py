@@ -10,9 +10,9 @@ from xlarray.kernels.formats import Format, Kind
 from xlarray.literal.element_text import read_elements, token_pattern
 from xlarray.literal.stored import Stored, assign, check_sizes, storable
 from xlarray.shape.arguments import MAX_NESTING, MAX_RANK
-from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.scanner import Scanner
+from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape, read_shape
+from xlarray.shape.text.scanner import Scanner
 
 # In `s32[2] {1, 0}` the braces are values. A layout has options, or more braces or sizes follow.
 _LAYOUT = re.compile(r"\{[\s0-9,]*+(?::|\}\s*+[{(])")
@@ -93,7 +93,8 @@ def skip_values(scanner: Scanner, shape: Shape) -> None:
     if shape.is_tuple:
         scanner.expect("(")
         for position, member in enumerate(shape.elements):
-            scanner.expect("," * bool(position))
+            if position:
+                scanner.expect(",")
             skip_values(scanner, member)
         scanner.expect(")")
     elif shape.is_array:
@@ -115,7 +116,7 @@ class _ArrayReader:
     """Collects an array's tokens, and its live sizes where the text does not state them."""
 
     def __init__(self, scanner: Scanner, shape: Shape) -> None:
-        self.scanner, self.shape, self.form = scanner, shape, shape.element_type._format
+        self.scanner, self.shape, self.form = scanner, shape, format_of(shape.element_type)
         self.parts = self.form.size // self.form.part.size
         self.tokens: list[str] = []
         self.sizes = [
@@ -163,4 +164,5 @@ class _ArrayReader:
         for opener in ("(", ",") if self.parts == 2 else ("",):
             scanner.expect(opener)
             self.tokens.append(scanner.match(token_pattern(self.form), description))
-        scanner.expect(")" * (self.parts == 2))
+        if self.parts == 2:
+            scanner.expect(")")

@@ -13,6 +13,7 @@ from xlarray.literal.indexing import element_bytes
 from xlarray.literal.numbers import integer_range, overflow_threshold
 from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import format_of
 
 
 def number(data: bytes, form: Format) -> Any:
@@ -98,8 +99,8 @@ def _is_all_zero(leaf: Stored) -> bool:
 
 
 def is_iota(source: Stored) -> bool:
-    row = source.shape.element_type
-    if source.shape.rank != 1 or row._format.kind is Kind.BOOLEAN:
+    element_type = source.shape.element_type
+    if source.shape.rank != 1 or format_of(element_type).kind is Kind.BOOLEAN:
         return False
     return _counts_by(source, 1)
 

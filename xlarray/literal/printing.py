@@ -27,7 +27,8 @@ def to_string(
         heading = str(node.shape if layout else node.shape.without_layout())
         if node.shape.dynamic_axes:
             heading += f"({','.join(map(str, view.dimensions))})"
-        return f"{heading} " * shape + _values(node, view, abbreviate)
+        values = _values(node, view, abbreviate)
+        return f"{heading} {values}" if shape else values
 
     return re.sub("\n *", " ", text(stored)) if oneline else text(stored)
 
@@ -74,13 +75,13 @@ def _values(stored: Stored, view: View, abbreviate: bool) -> str:
             if rank == 1:
                 groups.append(f"{{{', '.join(members)}}}")
             elif axis == rank - 1:
-                space = " " * (len(members) > 1)
+                space = " " if len(members) > 1 else ""
                 groups.append(f"  {{{space}{', '.join(members)}{space}}}")
             else:
                 label = (
                     f" /*i{axis - 1}={labels[group % len(labels)]}*/" if rank > 3 and axis else ""
                 )
-                opening = "{" + label + "\n" * bool(members or not label)
+                opening = "{" + label if label and not members else "{" + label + "\n"
                 groups.append(opening + ",\n".join(members) + "\n}")
         items = groups
     return items[0]

@@ -20,10 +20,15 @@ from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Kind
 from xlarray.literal import wire
 from xlarray.literal.stored import Stored, assign, check_sizes, read_dense, storable
-from xlarray.shape import protos
-from xlarray.shape.descriptors import LITERAL_MEMBERS, LITERAL_SHAPE, LITERAL_SIZES, number_type
-from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
-from xlarray.shape.shape import Shape
+from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
+from xlarray.shape.proto import messages
+from xlarray.shape.proto.descriptors import (
+    LITERAL_MEMBERS,
+    LITERAL_SHAPE,
+    LITERAL_SIZES,
+    number_type,
+)
+from xlarray.shape.shape import Shape, shape_from_message
 
 # Padding, and arrays without values, take memory that the message does not. Allow this much.
 _FREE_BYTES, _BYTES_PER_BYTE = 2**31, 1024
@@ -33,7 +38,9 @@ _MOST_DYNAMIC = 2**31 - 1
 _LIFTED_FIELD_BYTES = 4096
 _LIFTED_DEPTH = 8
 _LIFTED_FIELDS = {
-    row._proto_field: row for row in ARRAY_TYPES if number_type(row) in (None, "float", "double")
+    element_type._proto_field: element_type
+    for element_type in ARRAY_TYPES
+    if number_type(element_type) in (None, "float", "double")
 }
 
 _Path: TypeAlias = tuple[int, ...]  # of a member of nested tuples
@@ -43,8 +50,8 @@ _Lifted: TypeAlias = dict[tuple[_Path, PrimitiveType], memoryview]
 def to_proto(root: Stored) -> bytes:
     framing = _framing(root.shape)
     leaves = list(root.leaves())
-    protos.check_size(framing + sum(_least_bytes(leaf.shape) for leaf in leaves))
-    protos.check_size(framing + sum(map(_exact_bytes, leaves)))
+    messages.check_size(framing + sum(_least_bytes(leaf.shape) for leaf in leaves))
+    messages.check_size(framing + sum(map(_exact_bytes, leaves)))
     return b"".join(_pieces(root))
 
 
@@ -58,7 +65,7 @@ def _is_varint(shape: Shape) -> bool:
 
 
 def _least_bytes(shape: Shape) -> int:
-    return shape.element_count * (1 if _is_varint(shape) else shape.element_type._format.size)
+    return shape.element_count * (1 if _is_varint(shape) else format_of(shape.element_type).size)
 
 
 def _exact_bytes(leaf: Stored) -> int:
@@ -74,15 +81,15 @@ def _in_order(leaf: Stored) -> Buffer:
 
 
 def _encode(leaf: Stored, values: Buffer, target: int) -> int:
-    from xlarray.kernels.varints import varint_encoder
+    from xlarray.kernels.serializing.varints import varint_encoder
 
-    form = leaf.shape.element_type._format
+    form = format_of(leaf.shape.element_type)
     encode = varint_encoder(form.size, form.kind is Kind.SIGNED).call
     return encode(values.address, leaf.shape.element_count, target)
 
 
 def _values(leaf: Stored) -> memoryview:
-    from xlarray.kernels.varints import MOST_BYTES, SLACK_BYTES
+    from xlarray.kernels.serializing.varints import MOST_BYTES, SLACK_BYTES
 
     values = _in_order(leaf)
     if _is_varint(leaf.shape):
@@ -115,13 +122,13 @@ def _pieces(stored: Stored) -> list[wire.Piece]:
 
 
 def from_proto(data: Any, allow_empty: bool) -> Stored:
-    whole = protos.as_bytes("LiteralProto", data)
+    whole = messages.as_bytes("LiteralProto", data)
     lifted: _Lifted = {}
     pieces = _lift(whole, (), lifted)
-    message = protos.parse("LiteralProto", b"".join(pieces) if lifted else whole)
+    message = messages.parse("LiteralProto", b"".join(pieces) if lifted else whole)
     if not message.HasField("shape"):
         raise InvalidValueError("this LiteralProto has no shape")
-    shape = protos.read_shape(message.shape)
+    shape = shape_from_message(message.shape)
     _check(message, shape, (), lifted, allow_empty)
     if shape.byte_size > _FREE_BYTES + _BYTES_PER_BYTE * len(whole):
         raise InvalidValueError(
@@ -138,24 +145,24 @@ def _lift(message: memoryview, path: _Path, lifted: _Lifted) -> list[wire.Piece]
     counts, members = collections.Counter(field.number for field in fields), itertools.count()
     kept: list[wire.Piece] = []
     for number, payload in fields:
-        row = _LIFTED_FIELDS.get(number)
+        element_type = _LIFTED_FIELDS.get(number)
         if number == LITERAL_MEMBERS:
             kept += wire.delimited(number, _lift(payload, (*path, next(members)), lifted))
-        elif row and counts[number] == 1 and len(payload) % _entry_size(row) == 0:
-            lifted[path, row] = payload
+        elif element_type and counts[number] == 1 and len(payload) % _entry_size(element_type) == 0:
+            lifted[path, element_type] = payload
         else:
             kept += wire.delimited(number, [payload])
     return kept
 
 
-def _entry_size(row: PrimitiveType) -> int:
-    return row._format.part.size if number_type(row) else 1
+def _entry_size(element_type: PrimitiveType) -> int:
+    return format_of(element_type).part.size if number_type(element_type) else 1
 
 
-def _entries(message: Any, row: PrimitiveType, path: _Path, lifted: _Lifted) -> int:
-    if (path, row) in lifted:
-        return len(lifted[path, row]) // _entry_size(row)
-    return len(getattr(message, f"{row}s"))
+def _entries(message: Any, element_type: PrimitiveType, path: _Path, lifted: _Lifted) -> int:
+    if (path, element_type) in lifted:
+        return len(lifted[path, element_type]) // _entry_size(element_type)
+    return len(getattr(message, f"{element_type}s"))
 
 
 def _check(message: Any, shape: Shape, path: _Path, lifted: _Lifted, allow_empty: bool) -> None:
@@ -166,7 +173,7 @@ def _check(message: Any, shape: Shape, path: _Path, lifted: _Lifted, allow_empty
         )
     for index, member_shape in enumerate(shape.elements):
         member = message.tuple_literals[index]
-        if member.HasField("shape") and (own := protos.read_shape(member.shape)) != member_shape:
+        if member.HasField("shape") and (own := shape_from_message(member.shape)) != member_shape:
             raise InvalidValueError(f"a member is {own}, but its tuple says {member_shape}")
         _check(member, member_shape, (*path, index), lifted, allow_empty)
     if storable(shape) != shape:
@@ -174,13 +181,13 @@ def _check(message: Any, shape: Shape, path: _Path, lifted: _Lifted, allow_empty
     if not shape.is_array:
         return
 
-    row, name = shape.element_type, f"{shape.element_type}s"
+    element_type, name = shape.element_type, f"{shape.element_type}s"
     check_sizes(shape, tuple(message.dynamic_sizes) or shape.dimensions)
     for other in ARRAY_TYPES:
-        if other is not row and _entries(message, other, path, lifted):
+        if other is not element_type and _entries(message, other, path, lifted):
             raise InvalidValueError(f"the shape is {shape}, but the message has {other} values")
-    found = _entries(message, row, path, lifted)
-    needed = shape.element_count * row._format.size // _entry_size(row)
+    found = _entries(message, element_type, path, lifted)
+    needed = shape.element_count * format_of(element_type).size // _entry_size(element_type)
     if found == 0 < needed and not allow_empty:
         raise InvalidValueError(f"the message has no values for {shape}; allow_empty reads zeros")
     if found not in (0, needed):
@@ -195,16 +202,18 @@ def _read(message: Any, shape: Shape, path: _Path, lifted: _Lifted) -> Stored:
         )
     if shape.layout is None:
         return Stored(shape)
-    row, sizes = shape.element_type, tuple(message.dynamic_sizes) or shape.dimensions
-    if not _entries(message, row, path, lifted):
+    element_type, sizes = shape.element_type, tuple(message.dynamic_sizes) or shape.dimensions
+    if not _entries(message, element_type, path, lifted):
         return Stored.zeros(shape, sizes)
-    if (path, row) in lifted:
-        values = np.frombuffer(lifted[path, row], np.uint8)
-    elif number_type(row):
-        values = np.asarray(getattr(message, f"{row}s"), np.empty(0, row.dtype).real.dtype)
+    if (path, element_type) in lifted:
+        values = np.frombuffer(lifted[path, element_type], np.uint8)
+    elif number_type(element_type):
+        values = np.asarray(
+            getattr(message, f"{element_type}s"), np.empty(0, element_type.dtype).real.dtype
+        )
     else:
-        values = np.frombuffer(getattr(message, f"{row}s"), np.uint8)
-    source = View.dense(row._format, shape.dimensions, shape.layout.minor_to_major)
+        values = np.frombuffer(getattr(message, f"{element_type}s"), np.uint8)
+    source = View.dense(format_of(element_type), shape.dimensions, shape.layout.minor_to_major)
     is_padded = shape.byte_size != values.nbytes or shape.layout.element_size_in_bits
     buffer = (allocate_zeros if is_padded else allocate)(shape.byte_size)
     assign(source, Buffer.borrow(values), View.of(shape), buffer)

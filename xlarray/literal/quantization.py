@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize`. docs/quantization.md gives the arithmetic."""
+"""`quantize` and `dequantize`. docs/reference/quantization.md gives the arithmetic."""
 
 import math
 import numbers
@@ -19,12 +19,22 @@ from xlarray.literal.moves import move
 from xlarray.literal.stored import Stored, check_array
 from xlarray.shape.arguments import MAX_SIZE, brief, integers
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, TypeLike, primitive_type
+from xlarray.shape.element_types import (
+    ARRAY_TYPES,
+    PrimitiveType,
+    TypeLike,
+    format_of,
+    primitive_type,
+)
 from xlarray.shape.shape import Shape
 
 BlockLike: TypeAlias = Iterable[SupportsIndex | None] | None
 
-CODE_TYPES = tuple(row for row in ARRAY_TYPES if row.is_signed and 1 < row.bits <= 8)
+CODE_TYPES = tuple(
+    element_type
+    for element_type in ARRAY_TYPES
+    if element_type.is_signed and 1 < element_type.bits <= 8
+)
 _UNSIGNED_CODE_TYPES = tuple(map(primitive_type, ("u2", "u4", "u8")))
 _SCALE_TYPES = tuple(map(primitive_type, ("f32", "bf16", "f16", "f8e4m3fn", "f8e8m0fnu")))
 _ROUNDINGS = "floor", "nearest", "ceil"
@@ -64,23 +74,31 @@ def quantize(
     full_range: bool = False,
     global_scale: Any = None,
 ) -> tuple[Literal, ...]:
-    """Codes of `element_type` and one scale for each block, whose products approximate the array.
+    """Quantise an array to codes and a scale for each block, whose products approximate it.
 
-    `block` gives a block's extents along the last axes, where None is a whole axis: `(128, 128)`,
-    `(32,)`, or `(None,)` for rows. Without it there is one scale, a scalar.
+    Args:
+        array: floats.
+        element_type: the codes' type, such as "s8" or "f8e4m3fn".
+        block: a block's extents along the last axes, where None is a whole axis: `(128, 128)`,
+            `(32,)`, or `(None,)` for rows. Without it there is one scale, a scalar.
+        scale_type: the type to which scales are rounded.
+        scale_rounding: for f8e8m0fnu scales. They follow the OCP MX rule, which may clip, unless
+            this is "ceil".
+        zero_points: make integer codes span the block's range. A third result then has the code of
+            zero for each block.
+        full_range: for integers, map the largest magnitude to half a step beyond the largest code.
+        global_scale: a number by which every scale is multiplied before it is rounded.
 
-    A scale maps the block's largest magnitude to the type's largest value or, for integers with
-    `full_range`, to half a step beyond. It is multiplied by `global_scale`, and rounded to
-    `scale_type`. An f8e8m0fnu scale follows the OCP MX rule, which may clip, unless
-    `scale_rounding` is "ceil". With `zero_points`, integer codes span the block's range, and a
-    third result has the code of zero for each block.
+    A scale maps the block's largest magnitude to the type's largest value. A block that holds a NaN
+    or an infinity gets a NaN scale and codes of zero.
 
-    A block that holds a NaN or an infinity gets a NaN scale and codes of zero.
+    >>> xl.quantize([-254.0, 100.0], "s8")
+    (s8[2]{0} {-127, 50}, f32[] 2)
     """
     source = unwrap_floats(array, "the array")
     code, kept = primitive_type(element_type), primitive_type(scale_type)
     _check_code(code, CODE_TYPES)
-    rule = ScaleRule(kept._format, _rounding(code, kept, scale_rounding), bool(full_range))
+    rule = ScaleRule(format_of(kept), _rounding(code, kept, scale_rounding), bool(full_range))
     if code.is_floating and (zero_points or full_range):
         raise InvalidTypeError(f"zero points and the full range need integer codes; got {code}")
     if rule.rounding and global_scale is not None:
@@ -91,7 +109,9 @@ def quantize(
     codes = Stored.uninitialised(Shape(code, source.sizes))
     if source.view.count:
         values = Source(source.view, source.buffer, working_format(source.view.format))
-        quantizer = Quantizer(Codes(code._format, has_zero_points=bool(zero_points)), extents, rule)
+        quantizer = Quantizer(
+            Codes(format_of(code), has_zero_points=bool(zero_points)), extents, rule
+        )
         found = quantizer.run(values, codes.buffer, divisor)
     else:
         found = np.stack([np.ones(counts, np.float32), np.zeros(counts, np.float32)])
@@ -111,7 +131,19 @@ def dequantize(
     zero_points: Any = None,
     global_scale: Any = None,
 ) -> Literal:
-    """`(code - zero point) * (scale / global_scale)` by blocks, in f32, and then converted."""
+    """Compute `(code - zero point) * (scale / global_scale)` for each code, in f32.
+
+    Args:
+        values: the codes.
+        scales: one for each block.
+        block: the blocks' extents, as for `quantize`.
+        element_type: the floating type to which the result is converted.
+        zero_points: the code of zero for each block, if it is not 0.
+        global_scale: the one that `quantize` was given.
+
+    >>> xl.dequantize(np.int8([-127, 50]), np.float32(2))
+    f32[2]{0} {-254, 100}
+    """
     codes, factors = unwrap(values), unwrap_floats(scales, "the scales")
     check_array(codes.shape)
     has_zero_points = zero_points is not None

@@ -5,22 +5,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xlarray.engine.copies import Padding, is_large
+from xlarray.engine.copies import PaddingFill, is_large
 from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.moves import Move, Out, check_convertible, move, result_shape
-from xlarray.literal.selections import Selection, static
+from xlarray.literal.selections import IndexSelection, static
 from xlarray.literal.stored import Stored, live_view, read_dense
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.layout import Layout, LayoutLike, row_major
 from xlarray.shape.shape import Shape
 
 
 def reshape(source: Stored, dimensions: tuple[int, ...]) -> Stored:
-    selection = Selection.of(source.shape, source.sizes)
+    selection = IndexSelection.of(source.shape, source.sizes)
+    if -1 in dimensions:
+        dimensions = _inferred(dimensions, selection.view.count)
     shape = Shape(source.shape.element_type, dimensions)
     if shape.element_count != selection.view.count:
         raise InvalidValueError(
@@ -31,7 +33,24 @@ def reshape(source: Stored, dimensions: tuple[int, ...]) -> Stored:
     return _with_bounds(result, _reshaped_bounds(selection, dimensions))
 
 
-def _reshaped_bounds(source: Selection, dimensions: tuple[int, ...]) -> dict[int, int]:
+def _inferred(dimensions: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """The dimensions, with their -1 replaced by the size that makes `count` elements."""
+    if sum(size < 0 for size in dimensions) > 1:
+        raise InvalidValueError(
+            f"one dimension may be -1, and no other negative; got {brief(dimensions)}"
+        )
+    others = math.prod(size for size in dimensions if size != -1)
+    if others == 0:
+        raise InvalidValueError(f"-1 could be any size beside a 0; got {brief(dimensions)}")
+    if count % others:
+        raise InvalidValueError(
+            f"cannot reshape {count:,} elements to {brief(dimensions)}: "
+            f"they are not a multiple of {brief(others)}"
+        )
+    return tuple(count // others if size == -1 else size for size in dimensions)
+
+
+def _reshaped_bounds(source: IndexSelection, dimensions: tuple[int, ...]) -> dict[int, int]:
     """A dynamic axis passes its room to grow to the result's axis in which it starts."""
     bounds: dict[int, int] = {}
     starts = [math.prod(dimensions[:axis]) for axis in range(len(dimensions))]
@@ -58,28 +77,35 @@ def _with_bounds(source: Stored, bounds: dict[int, int]) -> Stored:
 
 
 def bitcast(source: Stored, target: PrimitiveType) -> Stored:
-    selection, row = Selection.of(source.shape, source.sizes), source.shape.element_type
-    if PrimitiveType.PRED in (row, target) and row is not target:
-        raise InvalidTypeError(f"cannot bitcast {row} to {target}: pred has no defined bits")
-    if row.bits == target.bits:
+    selection, element_type = (
+        IndexSelection.of(source.shape, source.sizes),
+        source.shape.element_type,
+    )
+    if PrimitiveType.PRED in (element_type, target) and element_type is not target:
+        raise InvalidTypeError(
+            f"cannot bitcast {element_type} to {target}: pred has no defined bits"
+        )
+    if element_type.bits == target.bits:
         order, axes = Layout(selection.kept_order), selection.dynamic_axes
         shape = Shape(target, selection.capacity, order, dynamic_axes=axes)
-        return Move(selection.view._replace(format=target._format), shape).run(source.buffer)
+        return Move(selection.view._replace(format=format_of(target)), shape).run(source.buffer)
 
-    ratio, uneven = divmod(max(row.bits, target.bits), min(row.bits, target.bits))
+    ratio, uneven = divmod(max(element_type.bits, target.bits), min(element_type.bits, target.bits))
     if uneven:
-        raise InvalidTypeError(f"cannot bitcast {row} to {target}: neither width divides the other")
-    if target.bits < row.bits:
+        raise InvalidTypeError(
+            f"cannot bitcast {element_type} to {target}: neither width divides the other"
+        )
+    if target.bits < element_type.bits:
         sizes = (*source.sizes, ratio)
     elif source.sizes[-1:] == (ratio,):
         sizes = source.sizes[:-1]
     else:
         raise InvalidValueError(
-            f"a bitcast from {row} to {target} needs a last dimension of {ratio}; "
+            f"a bitcast from {element_type} to {target} needs a last dimension of {ratio}; "
             f"got {brief(source.sizes)}"
         )
     # Row-major and packed, both arrays are the same bits.
-    bits = move(source, static, layout=_tight(row, len(source.sizes))).buffer
+    bits = move(source, static, layout=_tight(element_type, len(source.sizes))).buffer
     result = Stored(Shape(target, sizes, _tight(target, len(sizes))), bits)
     if target.bits < 8:
         result = move(result)
@@ -87,8 +113,10 @@ def bitcast(source: Stored, target: PrimitiveType) -> Stored:
     return _with_bounds(result, {axis: selection.capacity[axis] for axis in kept})
 
 
-def _tight(row: PrimitiveType, rank: int) -> Layout:
-    return replace(row_major(rank), element_size_in_bits=row.bits if row.bits < 8 else 0)
+def _tight(element_type: PrimitiveType, rank: int) -> Layout:
+    return replace(
+        row_major(rank), element_size_in_bits=element_type.bits if element_type.bits < 8 else 0
+    )
 
 
 def concatenate(
@@ -121,9 +149,9 @@ def _prepare_join(
     saturate: bool,
     layout: LayoutLike | None,
     out: Out | None,
-) -> tuple[Shape, tuple[int, ...], Join, Padding]:
+) -> tuple[Shape, tuple[int, ...], Join, PaddingFill]:
     """From the parts' shapes and live sizes: those of the result, and the copies that fill it."""
-    selections = [Selection.of(*part) for part in parts]
+    selections = [IndexSelection.of(*part) for part in parts]
     joined, first = _joined(selections, axis), parts[0][0]
     for index, (part, _) in enumerate(parts):
         if element_type is None and part.element_type is not first.element_type:
@@ -138,10 +166,10 @@ def _prepare_join(
     for index, (view, *_) in enumerate(selections):
         links.append(Link(index, view, 0, target.sliced(Box(tuple(start), view.dimensions))))
         start[axis] += view.dimensions[axis]
-    return shape, sizes, Join(links, saturate, is_large(shape.byte_size)), Padding(shape)
+    return shape, sizes, Join(links, saturate, is_large(shape.byte_size)), PaddingFill(shape)
 
 
-def _joined(parts: list[Selection], axis: int) -> Selection:
+def _joined(parts: list[IndexSelection], axis: int) -> IndexSelection:
     """The dimensions and bounds of a concatenation. Its view has no strides."""
     if not parts:
         raise InvalidValueError("there must be at least one part to concatenate")
@@ -164,4 +192,4 @@ def _joined(parts: list[Selection], axis: int) -> Selection:
     capacity = combine([part.capacity for part in parts])
     bounds = tuple(bound if a in dynamic else None for a, bound in enumerate(capacity))
     view = View(parts[0].view.format, combine([part.view.dimensions for part in parts]), ())
-    return Selection(view, bounds, parts[0].kept_order, False)
+    return IndexSelection(view, bounds, parts[0].kept_order, False)

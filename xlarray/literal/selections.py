@@ -12,14 +12,14 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
 
-class Selection(NamedTuple):
+class IndexSelection(NamedTuple):
     view: View
     bounds: tuple[int | None, ...]  # of the dynamic axes
     kept_order: tuple[int, ...]  # the minor_to_major in which the bytes would keep their order
     keeps_order_by_default: bool = True
 
     @classmethod
-    def of(cls, shape: Shape, sizes: tuple[int, ...]) -> Selection:
+    def of(cls, shape: Shape, sizes: tuple[int, ...]) -> IndexSelection:
         view = live_view(shape, sizes)
         assert shape.layout is not None
         bounds = (
@@ -38,18 +38,18 @@ class Selection(NamedTuple):
         return [axis for axis, bound in enumerate(self.bounds) if bound is not None]
 
 
-def whole(source: Selection) -> Selection:
+def whole(source: IndexSelection) -> IndexSelection:
     return source
 
 
-def static(source: Selection) -> Selection:
+def static(source: IndexSelection) -> IndexSelection:
     return source._replace(bounds=(None,) * len(source.bounds))
 
 
-def transposed(source: Selection, axes: tuple[int, ...]) -> Selection:
+def transposed(source: IndexSelection, axes: tuple[int, ...]) -> IndexSelection:
     check_permutation(axes, len(source.bounds), "axes")
     bounds = tuple(source.bounds[axis] for axis in axes)
-    return Selection(
+    return IndexSelection(
         source.view.transposed(axes), bounds, tuple(map(axes.index, source.kept_order)), False
     )
 
@@ -72,11 +72,11 @@ def check_rank(rank: int, **arguments: tuple[int, ...]) -> None:
 
 
 def sliced(
-    source: Selection,
+    source: IndexSelection,
     start: tuple[int, ...],
     limit: tuple[int, ...],
     strides: tuple[int, ...] | None,
-) -> Selection:
+) -> IndexSelection:
     """As in XLA, a dynamic axis is sliced within its bound, and keeps the live part of that."""
     strides = (1,) * len(source.bounds) if strides is None else strides
     check_rank(len(source.bounds), start=start, limit=limit, strides=strides)
@@ -87,10 +87,12 @@ def sliced(
     spans = zip(source.bounds, map(range, start, limit, strides), strict=True)
     bounds = tuple(None if bound is None else len(span) for bound, span in spans)
     view = source.view.sliced(Box(start, tuple(sizes)), strides)
-    return Selection(view, bounds, source.kept_order)
+    return IndexSelection(view, bounds, source.kept_order)
 
 
-def broadcast(source: Selection, dimensions: tuple[int, ...], axes: tuple[int, ...]) -> Selection:
+def broadcast(
+    source: IndexSelection, dimensions: tuple[int, ...], axes: tuple[int, ...]
+) -> IndexSelection:
     """A dynamic axis stays dynamic, and may be given by its bound or by its live size."""
     rank, sizes = len(dimensions), list(dimensions)
     if len(axes) != len(source.bounds) or len(set(axes) & set(range(rank))) != len(axes):
@@ -109,10 +111,10 @@ def broadcast(source: Selection, dimensions: tuple[int, ...], axes: tuple[int, .
                 f"but it becomes the result's axis {place} of size {brief(dimensions[place])}"
             )
     order = _with_new_axes([axes[axis] for axis in source.kept_order], rank)
-    return Selection(source.view.broadcast(tuple(sizes), axes), tuple(bounds), order, False)
+    return IndexSelection(source.view.broadcast(tuple(sizes), axes), tuple(bounds), order, False)
 
 
-def indexed(source: Selection, key: tuple[int | range | None, ...]) -> Selection:
+def indexed(source: IndexSelection, key: tuple[int | range | None, ...]) -> IndexSelection:
     """An integer drops an axis, a range slices one, and None adds one. All are within bounds."""
     view, axes = source.view, iter(range(len(source.bounds)))
     offset, sizes, strides, places = view.offset, [], [], {}
@@ -134,7 +136,7 @@ def indexed(source: Selection, key: tuple[int | range | None, ...]) -> Selection
         bounds.append(source.bounds[axis] if len(entry) == view.dimensions[axis] else None)
     order = _with_new_axes([places[a] for a in source.kept_order if a in places], len(sizes))
     view = view._replace(dimensions=tuple(sizes), strides=tuple(strides), offset=offset)
-    return Selection(view, tuple(bounds), order)
+    return IndexSelection(view, tuple(bounds), order)
 
 
 def _with_new_axes(order: list[int], rank: int) -> tuple[int, ...]:

@@ -87,7 +87,7 @@ def conform(stored: Stored, shape: Shape, *, converts: bool, saturate: bool = Fa
     _check_types(stored.shape, shape, converts)
     check_sizes(shape, view.dimensions)
     if shape.layout is None:
-        order = Layout(selections.Selection.of(stored.shape, view.dimensions).kept_order)
+        order = Layout(selections.IndexSelection.of(stored.shape, view.dimensions).kept_order)
         shape = Shape(shape.element_type, shape.dimensions, order, dynamic_axes=shape.dynamic_axes)
     return Move(view, shape, saturate).run(stored.buffer)
 

@@ -21,7 +21,7 @@ class Field(NamedTuple):
 def varint(value: int) -> bytes:
     encoded = bytearray()
     while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
+        encoded.append((value & 0x7F) | 0x80)
         value >>= 7
     encoded.append(value)
     return bytes(encoded)
@@ -41,7 +41,7 @@ def split(message: memoryview, most: int) -> list[Field] | None:
         length, message = _take_varint(message)
         if tag is None or length is None or length > len(message):
             return None
-        if tag & 7 != _DELIMITED or len(fields) == most:
+        if (tag & 7) != _DELIMITED or len(fields) == most:
             return None
         fields.append(Field(tag >> 3, message[:length]))
         message = message[length:]

@@ -15,16 +15,17 @@ from numpy.typing import DTypeLike, NDArray
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.stored import check_array
-from xlarray.runtime import host, jax_arrays, making
 from xlarray.runtime.client import Client, Device
-from xlarray.runtime.drawing import Drawing
-from xlarray.runtime.futures import when_all
-from xlarray.runtime.hashing import hash_spread
+from xlarray.runtime.execution.futures import when_all
+from xlarray.runtime.execution.scheduler import Work
+from xlarray.runtime.execution.shards import Claim
+from xlarray.runtime.interop import jax_arrays
+from xlarray.runtime.operations import host, making
+from xlarray.runtime.operations.hashing import hash_array
+from xlarray.runtime.operations.state import ArraySpec, ArrayState, ClaimedState, scheduler_of
 from xlarray.runtime.plans import array_shape
-from xlarray.runtime.scheduler import Work
-from xlarray.runtime.shardings import Integers, Sharding, as_sharding, known_boxes
-from xlarray.runtime.shards import Claim
-from xlarray.runtime.spread import Order, Owned, Spread, scheduler_of
+from xlarray.runtime.sharding.drawing import Drawing
+from xlarray.runtime.sharding.shardings import Integers, Sharding, as_sharding, known_boxes
 from xlarray.shape.arguments import brief, check_callable, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import TypeLike, primitive_type
@@ -33,7 +34,13 @@ from xlarray.shape.shape import Shape, ShapeLike, as_shape, layout_of
 
 
 class CopySemantics(enum.Enum):
-    """What a call may do with its input's memory."""
+    """What a call may do with its input's memory.
+
+    >>> a = xl.device_put([1, 2], xl.Client().devices[0])
+    >>> b = a.reshard(a.sharding, semantics=xl.CopySemantics.DONATE_INPUT)
+    >>> a.is_deleted
+    True
+    """
 
     ALWAYS_COPY = 0
     """The result has memory of its own."""
@@ -44,10 +51,17 @@ class CopySemantics(enum.Enum):
 
 
 class Array:
-    """An immutable array, or a token, spread over devices. Its values may still be on the way."""
+    """An immutable array, or a token, spread over devices. Its values may still be on the way.
 
-    __slots__ = ("__weakref__", "_claim", "_ending", "_spread")
-    _spread: Spread
+    Make one with `device_put`, or with one of the `from_...` methods.
+
+    >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+    >>> np.asarray(xl.device_put([1, 2, 3, 4], sharding))
+    array([1, 2, 3, 4])
+    """
+
+    __slots__ = ("__weakref__", "_claim", "_ending", "_state")
+    _state: ArrayState
     _claim: Claim
     _ending: str  # once the claim has ended
 
@@ -58,7 +72,18 @@ class Array:
     def from_callback(
         cls, shape: ShapeLike, sharding: Sharding | Device, fill: Callable[[tuple[slice, ...]], Any]
     ) -> Array:
-        """Each device calls `fill(slices)` for its own box, later and on the client's threads."""
+        """Make an array whose devices each compute their own shard.
+
+        Args:
+            shape: the whole array's.
+            sharding: where it is to be.
+            fill: takes the slices of a device's box, and returns its values. It is called later, on
+                the client's threads.
+
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> xl.Array.from_callback("s64[4]", sharding, lambda box: np.arange(4)[box]).to_literal()
+        s64[4]{0} {0, 1, 2, 3}
+        """
         check_callable(fill, "fill")
         return adopt(making.from_callback(array_shape(shape), as_sharding(sharding), fill))
 
@@ -66,7 +91,17 @@ class Array:
     def from_buffer(
         cls, buffer: Any, shape: ShapeLike, sharding: Sharding | Device, *, borrow: bool = False
     ) -> Array:
-        """From exactly `shape.byte_size` stored bytes. `borrow` is as in `device_put`."""
+        """Make an array from stored bytes.
+
+        Args:
+            buffer: exactly `shape.byte_size` bytes.
+            shape: the whole array's, whose layout says how the bytes are stored.
+            sharding: where it is to be.
+            borrow: as for `device_put`.
+
+        >>> xl.Array.from_buffer(bytes([1, 2]), "u8[2]", xl.Client().devices[0]).to_literal()
+        u8[2]{0} {1, 2}
+        """
         return device_put(Literal.from_buffer(buffer, array_shape(shape)), sharding, borrow=borrow)
 
     @classmethod
@@ -78,7 +113,19 @@ class Array:
         *,
         semantics: CopySemantics = CopySemantics.REUSE_INPUT,
     ) -> Array:
-        """One array for each device, in order. With no sharding, their places stay unknown."""
+        """Assemble an array from its shards.
+
+        Args:
+            shape: the whole array's.
+            sharding: where the shards lie in it. With None, their places stay unknown.
+            arrays: one for each device, in order.
+            semantics: whether the result may share the input's memory, and whether that is deleted.
+
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> shards = [xl.device_put([device.id], device) for device in sharding.devices]
+        >>> xl.Array.from_single_device_arrays("s64[2]", sharding, shards).to_literal()
+        s64[2]{0} {0, 1}
+        """
         listed = list(arrays) if isinstance(arrays, Iterable) else [None]
         given = [array for array in listed if isinstance(array, Array)]
         if len(given) < len(listed):
@@ -95,29 +142,49 @@ class Array:
 
     @classmethod
     def from_jax(cls, array: Any, devices: Iterable[Device]) -> Array:
-        """A `jax.Array`, sharded as it is. JAX's device with id i becomes `devices[i]`."""
+        """Copy a `jax.Array`, sharded as it is. JAX's device with id i becomes `devices[i]`.
+
+        >>> import jax.numpy as jnp
+        >>> xl.Array.from_jax(jnp.zeros(2), xl.Client().devices).dimensions
+        (2,)
+        """
         return device_put(array, jax_arrays.sharding_like(array, devices))
 
     @classmethod
     def from_dask(cls, array: Any, sharding: Sharding | Device | Client) -> Array:
-        """A `dask.array.Array`. Given a client, chunk i goes to its device i."""
-        from xlarray.runtime import dask_arrays
+        """Make an array from a `dask.array.Array`.
+
+        Args:
+            array: the Dask array.
+            sharding: where it is to be. Given a client, chunk i goes to its device i.
+
+        >>> import dask.array as da
+        >>> np.asarray(xl.Array.from_dask(da.arange(4, chunks=2), xl.Client(2)))
+        array([0, 1, 2, 3])
+        """
+        from xlarray.runtime.interop import dask_arrays
 
         return adopt(dask_arrays.from_dask(array, sharding))
 
     @property
     def shape(self) -> Shape:
         """That of the whole array. Each shard has its layout."""
-        return self._spread.shape
+        return self._state.shape
 
     @property
     def dimensions(self) -> tuple[int, ...]:
         """The live sizes, which on dynamic axes may be less than the shape's."""
-        return self._spread.sizes
+        return self._state.sizes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of an array's elements. XLA's type is `shape.element_type`."""
+        return self.shape.element_type.dtype
 
     @property
     def sharding(self) -> Sharding:
-        return self._spread.sharding
+        """Which devices hold the array, and which box of it each one has."""
+        return self._state.sharding
 
     # Waiting.
 
@@ -125,9 +192,15 @@ class Array:
     def ready(self) -> Future[None]:
         """Done when every shard is, or with the error that stopped one. It cannot be cancelled."""
         self._check_alive()
-        return self._spread.ready
+        return self._state.ready
 
     def block_until_ready(self) -> Array:
+        """Wait for every shard and return this array, or raise the error that stopped one.
+
+        >>> a = xl.device_put([1, 2], xl.Client().devices[0])
+        >>> a.block_until_ready().ready.done()
+        True
+        """
         self.ready.result()
         return self
 
@@ -148,24 +221,47 @@ class Array:
         layout: LayoutLike | None = None,
         semantics: CopySemantics = CopySemantics.REUSE_INPUT,
     ) -> Array:
-        """The values on other devices or in other boxes, converted and laid out on the way."""
+        """Move the values to other devices or boxes. It returns at once.
+
+        Args:
+            sharding: where they are to be, among the same client's devices.
+            element_type: the type to convert to on the way.
+            saturate: whether overflow gives the largest finite value of that type.
+            layout: that of each new shard.
+            semantics: whether the result may share the input's memory, and whether that is deleted.
+
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> a = xl.device_put([1, 2], sharding.devices[0])
+        >>> a.reshard(sharding, element_type="f32").to_literal()
+        f32[2]{0} {1, 2}
+        """
         shape = making.changed_shape(self.shape, element_type, layout)
         options = as_sharding(sharding), bool(saturate), _shares(semantics)
-        with self._held() as spread:
-            result = adopt(making.resharded(spread, shape, *options))
+        with self._held() as state:
+            result = adopt(making.resharded(state, shape, *options))
         self._consume(semantics, "reshard")
         return result
 
     def disassemble(
         self, *, semantics: CopySemantics = CopySemantics.REUSE_INPUT
     ) -> tuple[Array, ...]:
-        """A single-device array for each shard, in the order of the sharding's devices."""
+        """A single-device array for each shard, in the order of the sharding's devices.
+
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> [shard.to_literal() for shard in xl.device_put([1, 2], sharding).disassemble()]
+        [s64[1]{0} {1}, s64[1]{0} {2}]
+        """
         return self._take(range(len(self.sharding.devices)), semantics, "disassemble")
 
     def fully_replicated_shard(
         self, *, semantics: CopySemantics = CopySemantics.REUSE_INPUT
     ) -> Array:
-        """The first device's shard, if every device has the whole array."""
+        """The first device's shard, if every device has the whole array.
+
+        >>> a = xl.device_put([1, 2], xl.GspmdSharding(xl.Client(2).devices, "{replicated}"))
+        >>> a.fully_replicated_shard().sharding
+        SingleDeviceSharding(Device(0))
+        """
         dimensions = self.shape.dimensions
         if set(known_boxes(self.sharding, dimensions)) != {Box.whole(dimensions)}:
             raise InvalidValueError(f"{self.sharding} does not replicate {self.shape}")
@@ -175,9 +271,9 @@ class Array:
         self, positions: Iterable[int], semantics: CopySemantics, name: str
     ) -> tuple[Array, ...]:
         shares, taken = _shares(semantics), []
-        with self._held() as spread, contextlib.ExitStack() as on_failure:
+        with self._held() as state, contextlib.ExitStack() as on_failure:
             for position in positions:
-                taken.append(adopt(making.single_shard(spread, position, shares)))
+                taken.append(adopt(making.single_shard(state, position, shares)))
                 on_failure.callback(taken[-1].delete)
             on_failure.pop_all()
         self._consume(semantics, name)
@@ -192,23 +288,34 @@ class Array:
         byte_strides: Integers | None = None,
         semantics: CopySemantics = CopySemantics.ALWAYS_COPY,
     ) -> Future[Any]:
-        """Return at once, with a future of `out` filled, or of a new Literal.
+        """Start a copy to the host, and return a future of `out` filled, or of a new Literal.
 
-        `out` is a Literal in any layout, a NumPy array with any strides or, with `byte_strides`,
-        a buffer of bytes.
+        Args:
+            out: a Literal in any layout, a NumPy array with any strides or, with `byte_strides`, a
+                buffer of bytes.
+            byte_strides: each axis's stride in that buffer.
+            semantics: with DONATE_INPUT, this array is deleted.
+
+        >>> a = xl.device_put([1, 2], xl.Client().devices[0])
+        >>> a.copy_to_host(np.empty(2, np.int64)).result()
+        array([1, 2])
         """
         _shares(semantics)
-        with self._held() as spread:
-            target = out if byte_strides is None else host.with_strides(spread, out, byte_strides)
+        with self._held() as state:
+            target = out if byte_strides is None else host.with_strides(state, out, byte_strides)
             if out is None:
-                target = out = host.new_literal(spread)
-            work = Work.of(host.writing_steps(spread, target))
-            written = spread.scheduler.start(work, spread.ready)
+                target = out = host.new_literal(state)
+            work = Work.of(host.writing_steps(state, target))
+            written = state.scheduler.start(work, state.ready)
         self._consume(semantics, "copy_to_host")
         return when_all([written], out)
 
     def to_literal(self) -> Literal:
-        """A copy of the whole array, in its layout."""
+        """Wait for the whole array, and copy it to a Literal in its layout.
+
+        >>> xl.device_put([1, 2], xl.Client().devices[0]).to_literal()
+        s64[2]{0} {1, 2}
+        """
         return self._read(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -223,42 +330,72 @@ class Array:
         return np.asarray(literal if copy else wrap(literal._stored.read_only()))
 
     def _read(self, shape: Shape) -> Literal:
-        with self._held() as spread:
-            out = host.new_literal(spread._replace(shape=shape))
-            steps = host.writing_steps(spread, out)
-            spread.ready.result()
-            spread.scheduler.run(Work.of(steps))
+        with self._held() as state:
+            out = host.new_literal(state._replace(shape=shape))
+            steps = host.writing_steps(state, out)
+            state.ready.result()
+            state.scheduler.run(Work.of(steps))
         return out
 
     def hash(self) -> int:
-        """The same as `to_literal().hash()`, computed by the devices."""
-        with self._held() as spread:
-            spread.ready.result()
-            return hash_spread(spread)
+        """The same as `to_literal().hash()`, computed by the devices.
+
+        >>> a = xl.device_put([1, 2], xl.Client().devices[0])
+        >>> a.hash() == a.to_literal().hash()
+        True
+        """
+        with self._held() as state:
+            state.ready.result()
+            return hash_array(state)
 
     def to_jax(self, devices: Iterable[Any] | None = None) -> Any:
-        """A `jax.Array`, sharded alike. Our device i becomes `devices[i]`, or JAX's own i-th."""
-        return jax_arrays.to_jax(self._spread, self.disassemble(), devices)
+        """A `jax.Array`, sharded alike. Our device i becomes `devices[i]`, or JAX's own i-th.
+
+        >>> xl.device_put(np.float32([1, 2]), xl.Client().devices[0]).to_jax().tolist()
+        [1.0, 2.0]
+        """
+        return jax_arrays.to_jax(self._state, self.disassemble(), devices)
 
     def to_dask(self) -> Any:
-        """A `dask.array.Array` with a chunk for each box. On workers, the chunks stay there."""
-        from xlarray.runtime import dask_arrays
+        """A `dask.array.Array` with a chunk for each box. On workers, the chunks stay there.
 
-        with self._held() as spread:
-            return dask_arrays.to_dask(spread)
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> xl.device_put([1, 2, 3, 4], sharding).to_dask().chunks
+        ((2, 2),)
+        """
+        from xlarray.runtime.interop import dask_arrays
+
+        with self._held() as state:
+            return dask_arrays.to_dask(state)
 
     def draw(self, axes: Integers | None = None) -> Drawing:
-        """See `Sharding.draw`."""
+        """Draw which device holds which part of this array, as `Sharding.draw` does.
+
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> xl.device_put([1, 2, 3, 4], sharding).draw()
+        ┌──────────┬───────┬───────┐
+        │  axis 0  │  0:2  │  2:4  │
+        ├──────────┼───────┼───────┤
+        │          │   0   │   1   │
+        └──────────┴───────┴───────┘
+        """
         return self.sharding.draw(self.shape.dimensions, axes)
 
     # Ownership.
 
     def delete(self) -> None:
-        """Give up the memory. Other arrays and copies in flight keep what they need of it."""
+        """Give up the memory. Other arrays and copies in flight keep what they need of it.
+
+        >>> a = xl.device_put([1, 2], xl.Client().devices[0])
+        >>> a.delete()
+        >>> a.is_deleted
+        True
+        """
         self._end(f"deleted by delete() at {_call_site()}")
 
     @property
     def is_deleted(self) -> bool:
+        """Whether the array was deleted or donated, so that its values cannot be used."""
         return not self._claim.is_open
 
     def _consume(self, semantics: CopySemantics, name: str) -> None:
@@ -276,31 +413,33 @@ class Array:
             raise InvalidValueError(f"this {self.shape.without_layout()} array was {self._ending}")
 
     @contextlib.contextmanager
-    def _held(self) -> Iterator[Spread]:
+    def _held(self) -> Iterator[ArrayState]:
         """The shards, which stay whole even if another thread deletes the array meanwhile."""
-        claim = self._spread.claim()
+        claim = self._state.claim()
         try:
-            yield self._share(claim).spread
+            yield self._share(claim).state
         finally:
             claim.end()
 
-    def _share(self, claim: Claim) -> Owned:
+    def _share(self, claim: Claim) -> ClaimedState:
         with claim.ledger.lock:
             self._check_alive()
-            return Owned(self._spread, claim.open())
+            return ClaimedState(self._state, claim.open())
 
     def __copy__(self) -> Array:
-        return adopt(self._share(self._spread.claim()))
+        return adopt(self._share(self._state.claim()))
 
     def __deepcopy__(self, memo: object) -> Array:
         return self.__copy__()
 
     def __repr__(self) -> str:
-        ready = self._spread.ready
-        state = "pending" if not ready.done() else "failed" if ready.exception() else "ready"
-        state = self._ending if self.is_deleted else state
-        live = f" of live sizes {self.dimensions}" * (self.dimensions != self.shape.dimensions)
-        return f"<Array {self.shape}{live}, {state}, {self.sharding}>"
+        ready = self._state.ready
+        status = "pending" if not ready.done() else "failed" if ready.exception() else "ready"
+        status = self._ending if self.is_deleted else status
+        live = (
+            "" if self.dimensions == self.shape.dimensions else f" of live sizes {self.dimensions}"
+        )
+        return f"<Array {self.shape}{live}, {status}, {self.sharding}>"
 
 
 def device_put(
@@ -312,22 +451,34 @@ def device_put(
     layout: LayoutLike | None = None,
     borrow: bool = False,
 ) -> Array:
-    """An Array with the values of anything that `asliteral` takes, or of an Array of any client.
+    """Put values on devices, as an Array.
 
-    It returns once `x` has been read. With `borrow` it returns at once and may keep using the
-    memory of `x`, which must not change as long as this array or any made from it lives.
+    Args:
+        x: anything that `asliteral` takes, or an Array of any client.
+        sharding: where they are to be, or one device.
+        element_type: the type to convert to on the way.
+        saturate: whether overflow gives the largest finite value of that type.
+        layout: that of each shard.
+        borrow: return at once, and perhaps keep using the memory of `x`. That must not change as
+            long as this array or any made from it lives.
+
+    Without `borrow`, it returns once `x` has been read.
+
+    >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+    >>> xl.device_put([1, 2, 3, 4], sharding, element_type="bf16").to_literal()
+    bf16[4]{0} {1, 2, 3, 4}
     """
     sharding = as_sharding(sharding)
     if isinstance(x, Array):
-        if x._spread.scheduler is scheduler_of(sharding):
+        if x._state.scheduler is scheduler_of(sharding):
             return x.reshard(sharding, element_type=element_type, saturate=saturate, layout=layout)
         x, borrow = x.to_literal(), True
     if jax_arrays.is_jax(x):
         sources, boxes = jax_arrays.shards_of(x)
         whole, sizes = Shape(sources[0].shape.element_type, x.shape), x.shape
     else:
-        row = None if element_type is None or saturate else primitive_type(element_type)
-        stored = unwrap(x, row if isinstance(x, list | tuple | range | int) else None)
+        chosen_type = None if element_type is None or saturate else primitive_type(element_type)
+        stored = unwrap(x, chosen_type if isinstance(x, list | tuple | range | int) else None)
         sources, boxes, whole, sizes = (
             [stored],
             [Box.whole(stored.sizes)],
@@ -335,14 +486,14 @@ def device_put(
             stored.sizes,
         )
     shape = making.changed_shape(whole, element_type, layout)
-    order = Order(shape, sizes, sharding, bool(borrow), bool(saturate), waits=not borrow)
-    return adopt(making.from_host(sources, boxes, order))
+    spec = ArraySpec(shape, sizes, sharding, bool(borrow), bool(saturate), waits=not borrow)
+    return adopt(making.from_host(sources, boxes, spec))
 
 
-def adopt(owned: Owned) -> Array:
+def adopt(owned: ClaimedState) -> Array:
     """Only the array keeps the claim, so that dropping it frees its memory."""
     array = object.__new__(Array)
-    array._spread, array._claim, array._ending = *owned, ""
+    array._state, array._claim, array._ending = *owned, ""
     return array
 
 

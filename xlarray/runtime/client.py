@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, NoReturn, Self
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.runtime.backend import Backend, ThreadBackend
-from xlarray.runtime.scheduler import Scheduler
-from xlarray.runtime.shards import Account
-from xlarray.shape.arguments import brief, integer
+from xlarray.runtime.execution.backend import Backend, ThreadBackend
+from xlarray.runtime.execution.scheduler import Scheduler
+from xlarray.runtime.execution.shards import Account
+from xlarray.shape.arguments import brief, integer, numbers
 
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 MAX_DEVICES = 2**16
@@ -19,7 +20,15 @@ MAX_DEVICES = 2**16
 class Client:
     """Devices whose memory is this process's. Closing it is optional.
 
-    `capacity` limits the bytes in each device's default memory or, as a mapping, in each kind.
+    Args:
+        num_devices: how many to make.
+        capacity: a limit on the bytes in each device's default memory or, as a mapping, in each
+            kind of memory.
+
+    Work runs on the client's own threads.
+
+    >>> xl.Client(2).devices
+    (Device(0), Device(1))
     """
 
     def __init__(
@@ -35,11 +44,18 @@ class Client:
         capacity: int | Mapping[str, int] | None = None,
         timeout: float = 10.0,
     ) -> Client:
-        """One device for each worker that a `distributed.Client` has now.
+        """Make a client with one device for each worker that a Dask cluster has now.
 
-        Work fails if a worker that it needs, or the scheduler, is silent for `timeout` seconds.
+        Args:
+            dask_client: a `distributed.Client`.
+            capacity: as for `Client`.
+            timeout: work fails if a worker that it needs, or the scheduler, is silent for this many
+                seconds.
+
+        >>> import distributed  # doctest: +SKIP
+        >>> client = xl.Client.from_dask(distributed.Client(n_workers=2))  # doctest: +SKIP
         """
-        from xlarray.runtime.dask_backend import DaskBackend
+        from xlarray.runtime.execution.dask_backend import DaskBackend
 
         capacities = checked_capacities(capacity)
         backend, client = DaskBackend(dask_client, timeout), object.__new__(cls)
@@ -54,10 +70,17 @@ class Client:
 
     @property
     def devices(self) -> tuple[Device, ...]:
+        """All of its devices, in the order of their ids."""
         return self._devices
 
     def close(self) -> None:
-        """Wait for the work in flight, and end the client's threads. It takes no new work."""
+        """Wait for the work in flight, and end the client's threads. It takes no new work.
+
+        Leaving a `with` block does the same.
+
+        >>> client = xl.Client(2)
+        >>> client.close()
+        """
         self._scheduler.close()
 
     def __enter__(self) -> Self:
@@ -71,7 +94,11 @@ class Client:
 
 
 class Device:
-    """One of a client's devices. It keeps its client alive."""
+    """One of a client's devices, from `Client.devices`. It keeps its client alive.
+
+    >>> xl.Client(2).devices[1].id
+    1
+    """
 
     __slots__ = ("_client", "_id", "_memories")
 
@@ -81,6 +108,7 @@ class Device:
 
     @property
     def client(self) -> Client:
+        """The client that it belongs to."""
         return self._client
 
     @property
@@ -94,6 +122,11 @@ class Device:
         return tuple(self._memories.values())
 
     def memory(self, kind: str | None = None) -> Memory:
+        """Its memory of one kind: "device" (the default), "pinned_host" or "unpinned_host".
+
+        >>> xl.Client().devices[0].memory("pinned_host").kind
+        'pinned_host'
+        """
         return self._memories[canonical_kind(kind)]
 
     def __repr__(self) -> str:
@@ -104,7 +137,11 @@ class Device:
 
 
 class Memory:
-    """One kind of a device's memory, and how much of it arrays take."""
+    """One kind of a device's memory, and how much of it arrays take.
+
+    >>> xl.Client(capacity=1024).devices[0].memory()
+    <device memory of Device(0): 0 of 1,024 bytes in use>
+    """
 
     __slots__ = ("_account", "_device")
 
@@ -113,14 +150,17 @@ class Memory:
 
     @property
     def device(self) -> Device:
+        """The device that it belongs to."""
         return self._device
 
     @property
     def kind(self) -> str:
+        """One of "device", "pinned_host" and "unpinned_host"."""
         return self._account.kind
 
     @property
     def capacity(self) -> int | None:
+        """The most bytes that it may hold, or None if there is no limit."""
         return self._account.capacity
 
     @property
@@ -130,6 +170,7 @@ class Memory:
 
     @property
     def peak_bytes_in_use(self) -> int:
+        """The highest that `bytes_in_use` has been."""
         return self._settled().peak
 
     def _settled(self) -> Account:
@@ -158,3 +199,29 @@ def checked_capacities(capacity: int | Mapping[str, int] | None) -> dict[str, in
         return {}
     by_kind = capacity if isinstance(capacity, Mapping) else {MEMORY_KINDS[0]: capacity}
     return {canonical_kind(kind): integer(size, "a capacity", 0) for kind, size in by_kind.items()}
+
+
+def checked_devices(devices: Iterable[Device]) -> tuple[Device, ...]:
+    """One or more distinct devices of one client."""
+    if not isinstance(devices, Iterable):
+        raise InvalidTypeError(f"expected a sequence of devices; got {brief(devices)}")
+    listed = tuple(islice(devices, MAX_DEVICES + 1))
+    if not listed:
+        raise InvalidValueError("one device or more is needed; got none")
+    seen: set[Device] = set()
+    for device in listed:
+        if not isinstance(device, Device):
+            raise InvalidTypeError(f"expected one of an xl.Client's devices; got {brief(device)}")
+        check_client(listed[0].client, device)
+        if device in seen:
+            raise InvalidValueError(f"a device may be named only once; {device} is named twice")
+        seen.add(device)
+    return listed
+
+
+def check_client(client: Client, device: Device, advice: str = "") -> None:
+    if device.client is not client:
+        raise InvalidValueError(
+            f"{device} belongs to another client; this one has devices "
+            f"{numbers(own.id for own in client.devices)}{advice}"
+        )

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xlarray.engine.caches import sized_cache
-from xlarray.errors import InvalidTypeError
+from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.moves import check_convertible
 from xlarray.literal.stored import storable
-from xlarray.runtime.client import Device
-from xlarray.runtime.devices import check_client
+from xlarray.runtime.client import Device, check_client
 from xlarray.runtime.routing import (
     CACHE_BYTES,
     Placement,
@@ -21,11 +20,18 @@ from xlarray.runtime.routing import (
     local_elements,
     routes,
 )
-from xlarray.runtime.shardings import Sharding, as_sharding, known_boxes
+from xlarray.runtime.sharding.shardings import Sharding, as_sharding, known_boxes
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import TypeLike, primitive_type
-from xlarray.shape.overlaps import Boxes, Overlaps
+from xlarray.shape.element_types import TypeLike, format_of, primitive_type
+from xlarray.shape.hlo_sharding import (
+    HloSharding,
+    check_device_count,
+    maximal_device,
+    named_device_count,
+    tile_boxes,
+)
 from xlarray.shape.shape import Shape, ShapeLike, as_shape
+from xlarray.shape.sharding.overlaps import Boxes, Overlaps
 
 _PRINTED_TRANSFERS = 32
 
@@ -39,7 +45,15 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class ReshardPlan:
-    """Who gives what to whom. Bytes are counted in the narrower of the two element types."""
+    """The copies that a reshard makes, as `plan_reshard` finds them.
+
+    Bytes are counted in the narrower of the two element types.
+
+    >>> xl.plan_reshard("f32[4]", "{devices=[2]<=[2]}", "{devices=[2]1,0}")
+    2 copies: 16 bytes cross devices, 0 stay
+      1 -> 0  [2:4]  8 bytes
+      0 -> 1  [0:2]  8 bytes
+    """
 
     _source: Placement
     _target: Placement
@@ -77,26 +91,62 @@ class ReshardPlan:
         ]
         for source, target, box in self._copies(shown):
             lines.append(f"  {source} -> {target}  {box}  {box.size * self._element_size:,} bytes")
-        return "\n".join(lines + ["  ..."] * (count > _PRINTED_TRANSFERS))
+        if count > _PRINTED_TRANSFERS:
+            lines.append("  ...")
+        return "\n".join(lines)
 
 
 def plan_reshard(
     shape: ShapeLike,
-    source: Sharding | Device,
-    target: Sharding | Device,
+    source: Sharding | Device | HloSharding | str,
+    target: Sharding | Device | HloSharding | str,
     *,
     element_type: TypeLike | None = None,
 ) -> ReshardPlan:
-    """What `reshard` would copy for an array of this shape. It needs no data and no memory."""
-    shape, source, target = array_shape(shape), as_sharding(source), as_sharding(target)
-    check_client(source.devices[0].client, target.devices[0])
+    """Find what `reshard` would copy for an array of this shape. It needs no data and no memory.
+
+    Args:
+        shape: the whole array's.
+        source: where the array is. Text from a dump, such as `"{devices=[4,1]<=[4]}"`, needs no
+            client: it is for the other side's devices, or else for as many as the two name.
+        target: where it is to go.
+        element_type: the type to convert to on the way.
+
+    >>> xl.plan_reshard("f32[8,8]", "{devices=[2,1]<=[2]}", "{replicated}").bytes_crossing
+    256
+    """
+    shape = array_shape(shape)
+    held, wanted = _placements(shape, source, target)
     size = 0
     if shape.is_array:
-        row = shape.element_type if element_type is None else primitive_type(element_type)
-        check_convertible(shape.element_type, row)
-        size = min(shape.element_type._format.size, row._format.size)
-    held, wanted = (placement(side, shape, shape.dimensions) for side in (source, target))
+        chosen_type = shape.element_type if element_type is None else primitive_type(element_type)
+        check_convertible(shape.element_type, chosen_type)
+        size = min(format_of(shape.element_type).size, format_of(chosen_type).size)
     return _plan(held, wanted, shape.dimensions, size)
+
+
+def _placements(shape: Shape, *given: Sharding | Device | HloSharding | str) -> list[Placement]:
+    parsed = [HloSharding.parse(side) if isinstance(side, str) else side for side in given]
+    sides = [side if isinstance(side, HloSharding) else as_sharding(side) for side in parsed]
+    placed = [side for side in sides if isinstance(side, Sharding)]
+    for other in placed[1:]:
+        check_client(placed[0].devices[0].client, other.devices[0])
+    count = max((named_device_count(s) for s in sides if isinstance(s, HloSharding)), default=1)
+    ids = tuple(device.id for device in placed[0].devices) if placed else tuple(range(count))
+    if len(ids) == 1 and count > 1:  # from or to one device, of a client that has the others
+        ids = tuple(device.id for device in placed[0].devices[0].client.devices)
+
+    def of_text(sharding: HloSharding) -> Placement:
+        if (boxes := tile_boxes(sharding, len(ids), shape.dimensions)) is None:
+            raise InvalidValueError(f"{sharding} does not say where in the array its shards lie")
+        check_device_count(sharding, len(ids))
+        holder = maximal_device(sharding)
+        return Placement(ids, boxes) if holder is None else Placement((ids[holder],), boxes[:1])
+
+    return [
+        of_text(side) if isinstance(side, HloSharding) else placement(side, shape, shape.dimensions)
+        for side in sides
+    ]
 
 
 @sized_cache(lambda _, source, target, *__: source.byte_size + target.byte_size, CACHE_BYTES)

@@ -18,7 +18,7 @@ import numpy as np
 from xlarray.engine.caches import sized_cache
 from xlarray.errors import ExchangeError, InvalidValueError
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Boxes, Indices, Overlaps, cover, overlaps
+from xlarray.shape.sharding.overlaps import Boxes, Indices, Overlaps, cover, overlaps
 
 HOST = -1
 BOX_BYTES = 300  # as Python objects

@@ -34,8 +34,15 @@ def some(names: Sequence[str], separator: str = ", ", shown: int = 3) -> str:
     return f"{listed} and {others:,} more" if others > 0 else listed
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    """`1 copy`, `2 copies`."""
+    return f"1 {one}" if count == 1 else f"{count:,} {many or one + 's'}"
+
+
 def printable(text: str) -> str:
     """The text with everything escaped that a terminal might obey."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

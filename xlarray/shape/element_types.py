@@ -26,6 +26,9 @@ class PrimitiveType(Enum):
     """An element type. `str()` gives XLA's name and `.value` its number in XLA's protos.
 
     `PrimitiveType(x)` takes either of those, a NumPy dtype, or the dtype's long name.
+
+    >>> xl.PrimitiveType("bf16").bits, xl.PrimitiveType(np.float32)
+    (16, PrimitiveType.F32)
     """
 
     # number, LiteralProto's field, NumPy's name, encoding, safetensors' name, DLPack's type code
@@ -80,14 +83,14 @@ class PrimitiveType(Enum):
         safetensors_name: str | None = None,
         dlpack_code: int | None = None,
     ) -> PrimitiveType:
-        row = object.__new__(cls)
-        row._value_ = number
-        row._proto_field = proto_field
-        row._numpy_name = numpy_name
-        row._encoding = encoding
-        row._safetensors_name = safetensors_name
-        row._dlpack_code = dlpack_code
-        return row
+        element_type = object.__new__(cls)
+        element_type._value_ = number
+        element_type._proto_field = proto_field
+        element_type._numpy_name = numpy_name
+        element_type._encoding = encoding
+        element_type._safetensors_name = safetensors_name
+        element_type._dlpack_code = dlpack_code
+        return element_type
 
     @classmethod
     def _missing_(cls, value: object) -> PrimitiveType:
@@ -110,36 +113,42 @@ class PrimitiveType(Enum):
     @property
     def is_integer(self) -> bool:
         """Signed or unsigned; pred is neither."""
-        return self.is_array and self._format.kind in (Kind.SIGNED, Kind.UNSIGNED)
+        return self.is_array and format_of(self).kind in (Kind.SIGNED, Kind.UNSIGNED)
 
     @property
     def is_floating(self) -> bool:
         """A real floating-point type."""
-        return self.is_array and self._format.kind is Kind.FLOAT
+        return self.is_array and format_of(self).kind is Kind.FLOAT
 
     @property
     def is_complex(self) -> bool:
-        return self.is_array and self._format.kind is Kind.COMPLEX
+        """Whether it is c64 or c128."""
+        return self.is_array and format_of(self).kind is Kind.COMPLEX
 
     @property
     def is_signed(self) -> bool:
         """A signed integer or a real float that has a sign, as all but f8e8m0fnu do."""
         if self.is_floating:
-            return bool(self._format.sign_bit)
-        return self.is_array and self._format.kind is Kind.SIGNED
+            return bool(format_of(self).sign_bit)
+        return self.is_array and format_of(self).kind is Kind.SIGNED
 
     @property
     def real_type(self) -> PrimitiveType:
         """The type of a complex number's parts; any other array type's is itself."""
-        return next(row for row in ARRAY_TYPES if row._format == self._format.part)
+        return next(
+            element_type
+            for element_type in ARRAY_TYPES
+            if format_of(element_type) == format_of(self).part
+        )
 
     @property
     def bits(self) -> int:
         """Bits of one value. Unless a layout packs them, fewer than 8 still take a byte."""
-        return self._format.bits
+        return format_of(self).bits
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype, which comes from ml_dtypes if NumPy has none."""
         import numpy as np
 
         if self._numpy_name is None:
@@ -149,31 +158,35 @@ class PrimitiveType(Enum):
         scalar_type: type[np.generic] = getattr(home, self._numpy_name)
         return np.dtype(scalar_type)
 
-    @property
-    def _format(self) -> Format:
-        if self._encoding is None:
-            raise self._not_an_array_type()
-        return self._encoding
-
     def _not_an_array_type(self) -> InvalidTypeError:
         return InvalidTypeError(f"{self} is not a type that an array can hold")
 
 
 TypeLike: TypeAlias = "PrimitiveType | str | np.dtype[Any] | type"
 
-ARRAY_TYPES = tuple(row for row in PrimitiveType if row.is_array)
-BY_XLA_NAME = {str(row): row for row in PrimitiveType}
+ARRAY_TYPES = tuple(element_type for element_type in PrimitiveType if element_type.is_array)
+BY_NUMBER = {element_type.value: element_type for element_type in PrimitiveType}
+BY_XLA_NAME = {str(element_type): element_type for element_type in PrimitiveType}
 
-_SPELLINGS: dict[object, PrimitiveType] = {row: row for row in PrimitiveType}
+_SPELLINGS: dict[object, PrimitiveType] = {
+    element_type: element_type for element_type in PrimitiveType
+}
 _SPELLINGS.update(BY_XLA_NAME.items())
-_SPELLINGS.update((row._numpy_name, row) for row in ARRAY_TYPES)
+_SPELLINGS.update((element_type._numpy_name, element_type) for element_type in ARRAY_TYPES)
+
+
+def format_of(element_type: PrimitiveType) -> Format:
+    """How its bits encode a value, which is what the engine and the kernels go by."""
+    if element_type._encoding is None:
+        raise element_type._not_an_array_type()
+    return element_type._encoding
 
 
 def primitive_type(spelling: object) -> PrimitiveType:
     """The type that a user means. NumPy's short codes are refused: its "u8" is not XLA's."""
     if isinstance(spelling, (str, PrimitiveType)):
-        if row := _SPELLINGS.get(spelling):
-            return row
+        if element_type := _SPELLINGS.get(spelling):
+            return element_type
         names = " ".join(map(str, ARRAY_TYPES))
         raise InvalidValueError(f"no element type is named {brief(spelling)}; there are {names}")
     import numpy as np
@@ -185,8 +198,8 @@ def primitive_type(spelling: object) -> PrimitiveType:
             pass
         else:
             # `dtype.name` is slow, and needed only for aliases such as longlong.
-            if row := _SPELLINGS.get(dtype.type.__name__) or _SPELLINGS.get(dtype.name):
-                return row
+            if element_type := _SPELLINGS.get(dtype.type.__name__) or _SPELLINGS.get(dtype.name):
+                return element_type
             raise InvalidTypeError(f"XLA has no element type for NumPy's {brief(dtype)}")
     raise InvalidTypeError(
         f"an element type is a PrimitiveType, a name or a NumPy dtype; got {brief(spelling)}"

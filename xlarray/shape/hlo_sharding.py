@@ -10,20 +10,25 @@ import numpy as np
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
-from xlarray.shape.scanner import Scanner
-from xlarray.shape.sharding_forms import Form, Kind, Leaf, tiled
-from xlarray.shape.sharding_grid import iota_grid
-from xlarray.shape.sharding_protos import form_fields, read_message
-from xlarray.shape.sharding_text import form_text, read_form
+from xlarray.shape.boxes import Box
+from xlarray.shape.sharding.forms import Form, Leaf, ShardingKind
+from xlarray.shape.sharding.mesh import mesh_leaf, named_mesh
+from xlarray.shape.sharding.op_sharding import form_fields, read_message
+from xlarray.shape.sharding.syntax import form_text, read_form
+from xlarray.shape.text.scanner import Scanner
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class HloSharding:
-    """`{replicated}`, `{devices=[4,2]<=[2,4]T(1,0)}` or a tuple of such. Always valid.
+    """How XLA divides an array among numbered devices. Make one with `parse` or `from_proto`.
 
     It is kept in XLA's normal form, and two are equal exactly when their texts are. So the list
     `{devices=[2]0,1}` does not equal the iota `{devices=[2]<=[2]}`, though they place data alike.
-    `shard_as` and `shard_like` are part of the value. Metadata is read and dropped.
+    `shard_as` and `shard_like` are part of the value. Metadata is read and dropped, and a sharding
+    over a named mesh becomes the tiles that it stands for.
+
+    >>> xl.HloSharding.parse("{devices=[4,2]<=[2,4]T(1,0)}")
+    HloSharding.parse('{devices=[4,2]<=[2,4]T(1,0)}')
     """
 
     _form: Form
@@ -33,6 +38,11 @@ class HloSharding:
 
     @classmethod
     def parse(cls, text: str) -> HloSharding:
+        """Read XLA's text of a sharding, or of a tuple of them.
+
+        >>> xl.HloSharding.parse("{{replicated}, {maximal device=1}}").elements[1]
+        HloSharding.parse('{maximal device=1}')
+        """
         scanner = Scanner(text)
         sharding = read_sharding(scanner)
         scanner.finish()
@@ -40,19 +50,29 @@ class HloSharding:
 
     @classmethod
     def from_proto(cls, data: bytes) -> HloSharding:
-        """Read a serialized OpSharding."""
-        from xlarray.shape import protos
+        """Read a serialized OpSharding.
 
-        return _from_form(read_message(protos.parse("OpSharding", data)))
+        >>> xl.HloSharding.from_proto(xl.HloSharding.parse("{replicated}").to_proto())
+        HloSharding.parse('{replicated}')
+        """
+        from xlarray.shape.proto import messages
+
+        return _from_form(read_message(messages.parse("OpSharding", data)))
 
     def to_proto(self) -> bytes:
-        """The serialized OpSharding, as XLA writes it."""
-        from xlarray.shape import protos
+        """Serialize to an OpSharding, as XLA writes it.
 
-        return protos.serialize("OpSharding", form_fields(self._form))
+        >>> sharding = xl.HloSharding.parse("{devices=[2]<=[2]}")
+        >>> xl.HloSharding.from_proto(sharding.to_proto()) == sharding
+        True
+        """
+        from xlarray.shape.proto import messages
+
+        return messages.serialize("OpSharding", form_fields(self._form))
 
     @property
     def is_tuple(self) -> bool:
+        """Whether it is the sharding of a tuple, whose members are `elements`."""
         return isinstance(self._form, tuple)
 
     @property
@@ -79,13 +99,8 @@ def read_sharding(scanner: Scanner) -> HloSharding:
 
 def mesh_sharding(mesh_sizes: tuple[int, ...], axes: tuple[tuple[int, ...], ...]) -> HloSharding:
     """Dimension i is split over the mesh axes `axes[i]`, major first. Devices count row-major."""
-    pieces = [prod(mesh_sizes[axis] for axis in group) for group in axes]
-    if prod(pieces) == 1:
-        return _from_form(Leaf(Kind.REPLICATED))
-    used = [axis for group in axes for axis in group]
-    unused = [axis for axis in range(len(mesh_sizes)) if axis not in used]
-    grid = iota_grid([*pieces, prod(mesh_sizes) // prod(pieces)], mesh_sizes, used + unused)
-    return _from_form(tiled(grid, [Kind.REPLICATED]))
+    mesh = named_mesh([("", size) for size in mesh_sizes])
+    return _from_form(mesh_leaf(mesh, [[*map(mesh.whole_axis, group)] for group in axes]))
 
 
 def maximal_device(sharding: HloSharding) -> int | None:
@@ -107,7 +122,7 @@ def device_tiles(
             f"an array needs one sharding, not the tuple {brief(str(sharding))}; "
             f"pick one of its elements"
         )
-    if leaf.kind in (Kind.REPLICATED, Kind.MAXIMAL):
+    if leaf.kind in (ShardingKind.REPLICATED, ShardingKind.MAXIMAL):
         return (1,) * rank, [(0,) * rank] * device_count
     if leaf.grid is None:
         return None
@@ -117,7 +132,7 @@ def device_tiles(
             f"got rank {rank}"
         )
     check_device_count(sharding, device_count)
-    if leaf.subgroups not in ((), (Kind.REPLICATED,)):
+    if leaf.subgroups not in ((), (ShardingKind.REPLICATED,)):
         return None
     indices = list(product(*map(range, leaf.pieces)))
     places = np.argsort(leaf.grid.devices()) // (device_count // len(indices))
@@ -139,3 +154,28 @@ def check_device_count(sharding: HloSharding, count: int) -> None:
             f"the sharding {brief(str(sharding))} names device {highest}, "
             f"but {count} devices are numbered 0 to {count - 1}"
         )
+
+
+def named_device_count(sharding: HloSharding) -> int:
+    """The fewest devices that it can be for. A replicated one is for any number."""
+    counts = [1]
+    for leaf in sharding._form if isinstance(sharding._form, tuple) else [sharding._form]:
+        counts.append(prod(leaf.grid.dimensions) if leaf.grid else (leaf.device or 0) + 1)
+    return max(counts)
+
+
+def tile_boxes(
+    sharding: HloSharding, device_count: int, dimensions: tuple[int, ...]
+) -> tuple[Box, ...] | None:
+    """Each device's box of an array, if the sharding says what a device holds."""
+    if (tiles := device_tiles(sharding, device_count, len(dimensions))) is None:
+        return None
+    pieces, indices = tiles
+    # XLA's rule: pieces of ceil(n / k), until the elements run out.
+    lengths = [-(-size // count) for size, count in zip(dimensions, pieces, strict=True)]
+
+    def corner(index: tuple[int, ...], end: int) -> tuple[int, ...]:
+        axes = zip(index, lengths, dimensions, strict=True)
+        return tuple(min((place + end) * length, size) for place, length, size in axes)
+
+    return tuple(Box.between(corner(index, 0), corner(index, 1)) for index in indices)

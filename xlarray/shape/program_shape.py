@@ -5,11 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
-from xlarray.shape.scanner import Scanner
-from xlarray.shape.shape import BRACE, Shape, ShapeLike, as_shape, joined, read_shape
+from xlarray.shape.shape import (
+    BRACE,
+    Shape,
+    ShapeLike,
+    as_shape,
+    joined,
+    read_shape,
+    shape_fields,
+    shape_from_message,
+)
+from xlarray.shape.text.scanner import Scanner
 
 _NO_NAME = "(unknown)"
 _LABEL = re.compile(r"(?:\(unknown\)|%?[\w.\-]++)(?=\s*+:)")
@@ -17,10 +27,21 @@ _LABEL = re.compile(r"(?:\(unknown\)|%?[\w.\-]++)(?=\s*+:)")
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class ProgramShape:
-    """`(x: f32[2]{0}, y: s32[]) -> s8[]` or, without names, `(f32[2]{0}, s32[])->s8[]`."""
+    """The shapes that a computation takes and returns.
+
+    Args:
+        parameters: a Shape, or its text, for each.
+        result: a Shape or its text.
+        parameter_names: one for each parameter, if they have names.
+
+    >>> print(xl.ProgramShape(["f32[2]"], "s8[]", ["x"]))
+    (x: f32[2]{0}) -> s8[]
+    """
 
     parameters: tuple[Shape, ...]
+    """The parameters' shapes, in order."""
     result: Shape
+    """The result's shape."""
     parameter_names: tuple[str, ...]
     """One for each parameter; empty for one that has no name."""
 
@@ -42,7 +63,11 @@ class ProgramShape:
 
     @classmethod
     def parse(cls, text: str) -> ProgramShape:
-        """Read XLA's text, with or without names. An array without braces is row-major."""
+        """Read XLA's text, with or without names. An array without braces is row-major.
+
+        >>> xl.ProgramShape.parse("(x: f32[2], y: s32[]) -> s8[]").parameter_names
+        ('x', 'y')
+        """
         scanner = Scanner(text)
         program = read_program_shape(scanner)
         scanner.finish()
@@ -50,19 +75,36 @@ class ProgramShape:
 
     @classmethod
     def from_proto(cls, data: bytes) -> ProgramShape:
-        """Read a serialized ProgramShapeProto."""
-        from xlarray.shape import protos
+        """Read a serialized ProgramShapeProto.
 
-        return protos.read_program_shape(protos.parse("ProgramShapeProto", data))
+        >>> print(xl.ProgramShape.from_proto(xl.ProgramShape(["f32[]"], "s8[]").to_proto()))
+        (f32[])->s8[]
+        """
+        from xlarray.shape.proto import messages
+
+        return program_shape_from_message(messages.parse("ProgramShapeProto", data))
 
     def to_proto(self) -> bytes:
-        """The serialized ProgramShapeProto, as XLA writes it."""
-        from xlarray.shape import protos
+        """Serialize to a ProgramShapeProto, as XLA writes it.
 
-        return protos.serialize("ProgramShapeProto", protos.program_shape_fields(self))
+        >>> program = xl.ProgramShape(["f32[]"], "s8[]")
+        >>> xl.ProgramShape.from_proto(program.to_proto()) == program
+        True
+        """
+        from xlarray.shape.proto import messages
+
+        return messages.serialize("ProgramShapeProto", _fields(self))
 
     def to_string(self, *, names: bool = True, layout: bool = True) -> str:
-        """With names, as in a computation's heading; without, as in `entry_computation_layout`."""
+        """Write XLA's text.
+
+        Args:
+            names: True writes a computation's heading, and False an `entry_computation_layout`.
+            layout: whether shapes show their layouts.
+
+        >>> xl.ProgramShape(["f32[2]"], "s8[]", ["x"]).to_string(layout=False)
+        '(x: f32[2]) -> s8[]'
+        """
         *parameters, result = (
             shape if layout else shape.without_layout() for shape in (*self.parameters, self.result)
         )
@@ -75,7 +117,7 @@ class ProgramShape:
         return self.to_string(names=any(self.parameter_names))
 
     def __repr__(self) -> str:
-        names = f", {list(self.parameter_names)}" * any(self.parameter_names)
+        names = f", {list(self.parameter_names)}" if any(self.parameter_names) else ""
         return f"ProgramShape({list(self.parameters)}, {self.result!r}{names})"
 
 
@@ -107,3 +149,20 @@ def read_program_shape(scanner: Scanner, layout_start: re.Pattern[str] = BRACE) 
     scanner.expect("->")
     result = read_shape(scanner, layout_start=layout_start)
     return ProgramShape([shape for _, shape in parameters], result, [n for n, _ in parameters])
+
+
+def _fields(program: ProgramShape) -> dict[str, Any]:
+    return {
+        "parameters": list(map(shape_fields, program.parameters)),
+        "result": shape_fields(program.result),
+        "parameter_names": program.parameter_names,
+    }
+
+
+def program_shape_from_message(message: Any) -> ProgramShape:
+    if not message.HasField("result"):
+        raise InvalidValueError("a program shape needs a result, and this message has none")
+    parameters = map(shape_from_message, message.parameters)
+    return ProgramShape(
+        parameters, shape_from_message(message.result), message.parameter_names or None
+    )

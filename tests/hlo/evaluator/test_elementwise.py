@@ -10,7 +10,8 @@ import pytest
 from jax import lax
 
 import xlarray as xl
-from xlarray.hlo.evaluator import blockwise
+from xlarray.engine import budgets
+from xlarray.hlo.evaluator.operations import blockwise
 
 from support import assert_same, dtype_of, random_array
 
@@ -177,5 +178,5 @@ def test_large_arrays_go_in_blocks_to_the_same_result(run, rng, monkeypatch, nam
     with np.errstate(all="ignore"):
         expected = np.where(x.T / row < row, x.T / row, x.T)
     monkeypatch.setattr(blockwise, "MOST_AT_ONCE", 100)
-    monkeypatch.setattr(blockwise, "_BLOCK_BYTES", 1024)
+    monkeypatch.setattr(budgets, "ELEMENTWISE_BYTES", 1024)
     assert_same(run(lines, x, row), expected)

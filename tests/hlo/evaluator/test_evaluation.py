@@ -7,7 +7,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import hlo
-from xlarray.hlo.evaluator import arrays
+from xlarray.hlo.evaluator.machine import arrays
 from xlarray.hlo.evaluator.rules import RULES
 from xlarray.hlo.opcodes import is_known
 
@@ -99,14 +99,14 @@ def test_every_obstacle_is_reported_before_anything_runs(run):
     lines = """
         fine = f32[2,3] negate(a)
         table = f32[99] constant({...})
-        factor = f32[2,3] cholesky(a)
+        noise = f32[2,3] rng(a, a)
         odd = f32[2,3] custom-call(a), custom_call_target="my_kernel"
     """
     seen = []
     with pytest.raises(xl.Error) as refusal:
         run(lines, X, observe=lambda op, value: seen.append(op))
     assert not seen
-    for words in "%table: the constant was printed as {...}", "cholesky", "%odd", "'my_kernel'":
+    for words in "%table: the constant was printed as {...}", "%noise: rng", "%odd", "'my_kernel'":
         assert words in str(refusal.value)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from xlarray.hlo.evaluator import products
+from xlarray.engine import budgets
 
 from support import assert_same, dtype_of, permutation, random_array
 
@@ -89,7 +89,7 @@ def random_convolution(rng):
 def test_convolutions_with_groups_dilation_and_negative_padding(
     like_xla, rng, monkeypatch, at_once
 ):
-    monkeypatch.setattr(products, "_MOST_WINDOW_ELEMENTS", at_once)
+    monkeypatch.setattr(budgets, "WINDOW_ELEMENTS", at_once)
     operands, options = zip(*(random_convolution(rng) for _ in range(8)), strict=True)
 
     def function(*operands):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from xlarray.hlo.evaluator.program import Program
+from xlarray.hlo.evaluator.machine.program import SlotProgram
 
 from support import assert_same
 
@@ -164,7 +164,7 @@ def by_sign(x, kind):
     ids=["reduce", "reduce-window", "sort", "scatter", "narrow scatter"],
 )
 def test_a_body_runs_on_whole_arrays(like_xla, rng, monkeypatch, function):
-    runs, original = [], Program.run
-    monkeypatch.setattr(Program, "run", lambda *given: runs.append(1) or original(*given))
+    runs, original = [], SlotProgram.run
+    monkeypatch.setattr(SlotProgram, "run", lambda *given: runs.append(1) or original(*given))
     like_xla(function, rng.integers(-99, 99, 20_000).astype(float), tolerance=1e-12, emitters=True)
     assert len(runs) < 1000

@@ -11,7 +11,7 @@ from jaxlib import _hlo
 
 import xlarray as xl
 from xlarray import hlo
-from xlarray.shape.descriptors import MESSAGES
+from xlarray.shape.proto.descriptors import MESSAGES
 
 from support import assert_same, mutations
 

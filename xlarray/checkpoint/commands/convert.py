@@ -62,22 +62,37 @@ def convert(
 ) -> list[Step]:
     """Copy a checkpoint, and return what happened to each tensor. A file may be its own target.
 
-    Floating tensors are cast to `element_type`, and matrices that match a glob of `transpose` are
-    transposed. `quantize` names a scheme for the linear weights, such as "fp8_dynamic" or
-    "w4a16", and `dequantize` undoes the source's first. Tensors in `keep` are not quantised or,
-    without a scheme, not cast. Globs match the source's names. `progress(done, total)` is told of
-    the bytes written, from any thread but one at a time.
+    Args:
+        source: a checkpoint in any format that xlarray reads, at a path or a URL.
+        target: the file or folder to write. A name that ends in .gguf makes a GGUF.
+        element_type: the type to cast floating tensors to.
+        saturate: whether overflow gives the largest finite value of that type.
+        transpose: globs of the matrices to transpose.
+        quantize: a scheme for the linear weights, such as "fp8_dynamic" or "w4a16". For a GGUF it
+            is one of llama-quantize's mixes, such as "q4_k_m".
+        dequantize: undo the source's quantisation first.
+        block: the rows and columns that share a scale, such as `(1, 64)`.
+        scale_format: for the scheme "fp8", "float" or "ue8m0", which gives powers of two.
+        keep: globs of tensors that are not quantised or, without a scheme, not cast.
+        only: globs of the tensors to take.
+        exclude: globs of the tensors to leave out.
+        rename: maps globs to new names, in which each `*` is what that `*` of the glob matched.
+        max_size: makes the result a folder of files of at most this size, such as "5GB".
+        dry_run: return the plan, and write nothing.
+        progress: called with the bytes done and their total, from any thread but one at a time.
+        imatrix: for a GGUF, the file of an importance matrix.
+        tensor_types: for a GGUF, maps globs to types that go before the mix's.
+        pure: for a GGUF, give the mix only its base type.
+        lora: the folder of a PEFT adapter to merge, several, or a mapping of them to strengths.
+        experts: the form to give a mixture of experts, "stacked" or "separate".
+        config: a model's folder, which supplies the config and the tokenizer.
 
-    `lora` is the folder of a PEFT adapter to merge, several, or a mapping of them to strengths.
-    `experts` is "stacked" or "separate". `config` is a model's folder, which supplies the config
-    and the tokenizer.
+    Globs match the source's names. Finite values that overflow, and a tensor that becomes all
+    zeros, give a RuntimeWarning or, if the source would be lost, an error.
 
-    For a target that ends in .gguf, `quantize` names one of llama-quantize's mixes, such as
-    "q4_k_m". `imatrix` is the file of an importance matrix, `tensor_types` maps globs to types
-    that go before the mix's, and with `pure` the mix has only its base type.
-
-    Finite values that overflow, and a tensor that becomes all zeros, give a RuntimeWarning or, if
-    the source would be lost, an error.
+    >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
+    >>> xl.checkpoint.convert("a.safetensors", "b.safetensors", element_type="bf16")[0].action
+    'cast to bf16'
     """
     conversion = Conversion(
         None if element_type is None else primitive_type(element_type),

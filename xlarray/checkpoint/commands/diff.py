@@ -40,12 +40,26 @@ def diff(
 ) -> list[Difference]:
     """How two checkpoints differ, in the order of names. Files, cuts and metadata do not count.
 
-    Elements of one type must have the same bits. With a tolerance, or between types, they must
-    have `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN. With `dequantize`, a quantised
-    weight stands for its f32 values; that implies `ignore_types`.
+    Args:
+        first: a checkpoint, at a path or a URL.
+        second: the one to compare it with.
+        atol: the absolute error to allow.
+        rtol: the error to allow besides, relative to the value in `second`.
+        ignore_types: do not report a tensor whose type alone differs.
+        dequantize: let a quantised weight stand for its f32 values. It implies `ignore_types`.
+        only: globs of the tensors to take.
+        exclude: globs of the tensors to leave out.
+        progress: called with the bytes done and their total, from any thread but one at a time.
+        summary: give the result a `summary`, with the sizes of both and the relative errors of the
+            whole and of each tensor. It implies `dequantize`.
 
-    `summary` implies `dequantize`, and gives the result a `summary`: the sizes of both, and the
-    relative errors of the whole and of each tensor.
+    Elements of one type must have the same bits. With a tolerance, or between types, they must have
+    `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN.
+
+    >>> xl.save("a.safetensors", {"w": [1.0, 2.0]})
+    >>> xl.save("b.safetensors", {"w": [1.0, 2.5]})
+    >>> xl.checkpoint.diff("a.safetensors", "b.safetensors")[0].largest_error
+    0.5
     """
     dequantize = dequantize or summary
     is_exact = atol is None and rtol is None

@@ -36,7 +36,19 @@ def inspect(
     exclude: Globs = (),
     progress: Progress | None = None,
 ) -> Listing:
-    """What a checkpoint holds. Only headers are read, unless `hashes` asks for `Literal.hash()`."""
+    """List a checkpoint's tensors, metadata and files, from its headers.
+
+    Args:
+        source: a checkpoint in any format that xlarray reads, at a path or a URL.
+        hashes: read the values too, to give each tensor its `Literal.hash()`.
+        only: globs of the tensors to take.
+        exclude: globs of the tensors to leave out.
+        progress: called with the bytes done and their total, from any thread but one at a time.
+
+    >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
+    >>> [(t.name, t.byte_size) for t in xl.checkpoint.inspect("a.safetensors").tensors]
+    [('w', 32)]
+    """
     origin = as_one(open_members(source))
     with naming(origin.location):
         kept = _chosen(origin, listed(only), listed(exclude))

@@ -53,8 +53,15 @@ class Tensors(Mapping[str, Literal]):
 def load(path: PathLike) -> Tensors:
     """Open a checkpoint in any format that xlarray reads, at a path or a URL.
 
-    Only headers are read. A tensor that lies densely in a local file shares its mapping, so the
-    file must not be cut. Any other is read into new memory each time it is looked up. A .npy file
-    or a LiteralProto (.pb) gives one literal, under the file's name without its suffix.
+    Only headers are read. The result maps names to read-only literals, and has the file's
+    `metadata`.
+
+    A tensor that lies densely in a local file shares its mapping, so the file must not be cut. Any
+    other is read into new memory each time it is looked up. A .npy file or a LiteralProto (.pb)
+    gives one literal, under the file's name without its suffix.
+
+    >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
+    >>> xl.load("a.safetensors")["w"].dimensions
+    (4, 2)
     """
     return Tensors(as_one(open_members(path)))

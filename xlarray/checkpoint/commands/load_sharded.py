@@ -16,11 +16,11 @@ from xlarray.engine.buffers import Buffer
 from xlarray.errors import FileError, InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.runtime.array import Array, adopt
-from xlarray.runtime.backend import Allocator, Input
 from xlarray.runtime.client import Device
-from xlarray.runtime.futures import when_all
-from xlarray.runtime.shardings import Sharding, as_sharding, known_boxes
-from xlarray.runtime.spread import Order, Recipe, make
+from xlarray.runtime.execution.backend import Allocator, Input
+from xlarray.runtime.execution.futures import when_all
+from xlarray.runtime.operations.state import ArraySpec, ShardSpec, make
+from xlarray.runtime.sharding.shardings import Sharding, as_sharding, known_boxes
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
@@ -49,10 +49,18 @@ class Load:
 def load_sharded(
     path: PathLike, shardings: Sharding | Device | Mapping[str, Sharding | Device]
 ) -> dict[str, Array]:
-    """Arrays from a checkpoint in any format that xlarray reads, at a path or a URL.
+    """Read a checkpoint straight onto devices, and return Arrays by name once they are read.
 
-    `shardings` is one for all tensors, or maps names and globs to them; a tensor that none matches
-    is not loaded. Every device must see the files at this path. It returns once they are read.
+    Args:
+        path: a checkpoint in any format that xlarray reads, at a path or a URL. Every device must
+            see the files there.
+        shardings: one for all tensors, or a mapping of names and globs to them. A tensor that none
+            matches is not loaded.
+
+    >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
+    >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2,1]<=[2]}")
+    >>> xl.checkpoint.load_sharded("a.safetensors", sharding)["w"].dimensions
+    (4, 2)
     """
     origin = as_one(open_members(path))
     with naming(origin.location):
@@ -66,7 +74,7 @@ def load_sharded(
             with naming_tensor(name):
                 arrays[name] = _start(origin.tensors[name], sharding)
             on_failure.callback(arrays[name].delete)
-        when_all(array._spread.ready for array in arrays.values()).result()
+        when_all(array._state.ready for array in arrays.values()).result()
         on_failure.pop_all()
     return arrays
 
@@ -84,10 +92,10 @@ def _choose(
 
 def _start(tensor: Tensor, sharding: Sharding) -> Array:
     shape = Shape(tensor.element_type, tensor.dimensions)
-    recipes, seen = [], set()
+    shard_specs, seen = [], set()
     for device, box in zip(sharding.devices, known_boxes(sharding, shape.dimensions), strict=True):
         # The first device with this box compares its replicas, so the others need only one.
         task = Load(tensor.only_near(box, with_replicas=box not in seen), box, device.id)
-        recipes.append(Recipe(box.dimensions, box.dimensions, task=task))
+        shard_specs.append(ShardSpec(box.dimensions, box.dimensions, task=task))
         seen.add(box)
-    return adopt(make(Order(shape, shape.dimensions, sharding), recipes))
+    return adopt(make(ArraySpec(shape, shape.dimensions, sharding), shard_specs))

@@ -37,9 +37,28 @@ def merge(
 ) -> list[Step]:
     """Join the ranks in a folder, and return what happened to each tensor.
 
-    What `split` wrote needs no rules. For another tool's files, the rules say how they were cut,
-    the numbers in their names give their order, and `ways` is how many there should be. With
-    `auto`, the model's family gives further rules. `config` is as for `convert`.
+    Args:
+        source: the folder of ranks.
+        target: the file or folder to write.
+        rules: how another tool's files were cut, as for `split`.
+        ways: how many ranks there should be.
+        only: globs of the tensors to take.
+        exclude: globs of the tensors to leave out.
+        rename: maps globs to new names, in which each `*` is what that `*` of the glob matched.
+        max_size: makes the result a folder of files of at most this size, such as "5GB".
+        dry_run: return the plan, and write nothing.
+        progress: called with the bytes done and their total, from any thread but one at a time.
+        auto: take further rules from the model's family.
+        config: a model's folder, which supplies the config and the tokenizer.
+
+    What `split` wrote needs no rules. The order of another tool's files is that of the numbers in
+    their names.
+
+    >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
+    >>> _ = xl.checkpoint.split("a.safetensors", "ranks", ways=2, rules={"w": 0})
+    >>> _ = xl.checkpoint.merge("ranks", "b.safetensors")
+    >>> xl.checkpoint.diff("a.safetensors", "b.safetensors")
+    []
     """
     location, given, only, exclude = locate(source), as_rules(rules), listed(only), listed(exclude)
     ways = None if ways is None else integer(ways, "the number of ways", 1)

@@ -16,12 +16,19 @@ from xlarray.shape.arguments import brief
 
 
 def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None) -> None:
-    """Write a mapping of names to literals, or to anything that `asliteral` takes, as safetensors.
+    """Write tensors to a safetensors file, or one value to a .npy or .pb file.
 
-    A path that ends in .npy or .pb takes one value, in a mapping or on its own.
+    Args:
+        path: the file. The old one stays whole until the new one is complete.
+        tensors: maps names to literals, or to anything that `asliteral` takes. For .npy and .pb it
+            is one value, in a mapping or on its own.
+        metadata: text by key. What `load` returned keeps its own unless this is given.
 
-    The old file stays whole until the new one is complete, and equal content gives equal bytes.
-    What `load` returned keeps its metadata unless other metadata is given.
+    Equal content gives equal bytes.
+
+    >>> xl.save("a.safetensors", {"w": np.ones(2)}, {"format": "pt"})
+    >>> xl.load("a.safetensors").metadata
+    {'format': 'pt'}
     """
     path = as_path(path)
     if (file_format := format_named(path.name)) and file_format.holds_one_value:

@@ -19,30 +19,31 @@ from pathlib import Path
 from xlarray.checkpoint.formats.files import format_named, lay_out
 from xlarray.checkpoint.formats.files.base import Entry
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, checked_metadata
-from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
+from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
 from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.output.writer import Sink, write_tensors
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing, sync
 from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.tensors.joined import Joined, RankPart
+from xlarray.engine import budgets
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.stored import check_array
 from xlarray.runtime.array import Array
-from xlarray.runtime.backend import Allocator, Input
-from xlarray.runtime.devices import check_client
-from xlarray.runtime.hashing import hash_spread
+from xlarray.runtime.client import check_client
+from xlarray.runtime.execution.backend import Allocator, Input
+from xlarray.runtime.execution.scheduler import JobStep
+from xlarray.runtime.execution.shards import Shard
+from xlarray.runtime.operations.hashing import hash_array
+from xlarray.runtime.operations.state import ArrayState, gathered
 from xlarray.runtime.routing import HOST, Placement
-from xlarray.runtime.scheduler import Step
-from xlarray.runtime.shards import Shard
-from xlarray.runtime.spread import Spread, gathered
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
+from xlarray.shape.element_types import format_of
 from xlarray.shape.shape import Shape
+from xlarray.shape.sharding.overlaps import Piece
 
-_BAND_BYTES = 16 << 20
 _WHOLE_BYTES = 4  # so many elements fill whole bytes, in every type of the format
 
 
@@ -64,7 +65,7 @@ class Save:
             for box, places in self.boxes:
                 zeros = (0,) * len(box.start)
                 parts = tuple(
-                    Part(Piece(place, zeros), InMemory(element_type, *next(remaining)), "")
+                    RankPart(Piece(place, zeros), InMemory(element_type, *next(remaining)), "")
                     for place in places
                 )
                 piece = Piece(Box.whole(box.dimensions), box.start)
@@ -83,65 +84,76 @@ def save_sharded(
 ) -> None:
     """Write one client's arrays as a safetensors file, with the bytes that `xl.save` would write.
 
-    With `split` the result is a new split folder, with a file for each device, in the order of
-    their ids. Every device must be able to write at this path. Nothing appears unless all succeed.
+    Args:
+        path: where to write. Every device must be able to write there.
+        arrays: maps names to Arrays.
+        metadata: text by key.
+        split: make a new split folder instead, with a file for each device in the order of their
+            ids.
+
+    Nothing appears unless all devices succeed.
+
+    >>> a = xl.device_put([1, 2], xl.Client().devices[0])
+    >>> xl.checkpoint.save_sharded("a.safetensors", {"w": a})
+    >>> xl.load("a.safetensors")["w"]
+    s64[2]{0} {1, 2}
     """
     path = as_path(path).absolute()
     if not isinstance(arrays, Mapping) or not arrays:
         raise InvalidTypeError(f"expected a mapping of names to xl.Array; got {brief(arrays)}")
     with contextlib.ExitStack() as stack:
-        spreads: dict[str, Spread] = {}
+        states: dict[str, ArrayState] = {}
         for name, array in arrays.items():
             with naming_tensor(name):
                 if not isinstance(array, Array):
                     raise InvalidTypeError(f"expected an xl.Array; got {brief(array)}")
                 check_array(array.shape)
-                spreads[name] = stack.enter_context(array._held())
-                client = next(iter(spreads.values())).sharding.devices[0].client
+                states[name] = stack.enter_context(array._held())
+                client = next(iter(states.values())).sharding.devices[0].client
                 check_client(client, array.sharding.devices[0])
-                spreads[name].ready.result()
-        (_save_folder if split else _save_file)(path, spreads, checked_metadata(metadata))
+                states[name].ready.result()
+        (_save_folder if split else _save_file)(path, states, checked_metadata(metadata))
 
 
-def _save_file(path: Path, spreads: dict[str, Spread], metadata: dict[str, str]) -> None:
+def _save_file(path: Path, states: dict[str, ArrayState], metadata: dict[str, str]) -> None:
     with naming(path):
         if format_named(path.name) is not SAFETENSORS:
             raise InvalidValueError("the name must end in .safetensors, unless split=True")
-        shapes = {name: Shape(one.shape.element_type, one.sizes) for name, one in spreads.items()}
+        shapes = {name: Shape(one.shape.element_type, one.sizes) for name, one in states.items()}
         layout = lay_out(path.name, shapes, metadata)
     with naming_file(path), replacing(path) as file:
         start_file(file, layout)
-        steps: list[Step] = []
-        for name, spread in spreads.items():
+        steps: list[JobStep] = []
+        for name, state in states.items():
             with naming_tensor(name):
                 steps += _steps(
-                    Path(file.name), layout.entries[name], spread.shards, spread.placement
+                    Path(file.name), layout.entries[name], state.shards, state.placement
                 )
-        _run(spreads, steps)
+        _run(states, steps)
 
 
-def _save_folder(path: Path, spreads: dict[str, Spread], metadata: dict[str, str]) -> None:
+def _save_folder(path: Path, states: dict[str, ArrayState], metadata: dict[str, str]) -> None:
     held: dict[int, dict[str, tuple[Shard, Box]]] = {}
-    for name, spread in spreads.items():
+    for name, state in states.items():
         with naming_tensor(name):
-            for shard, box in zip(spread.shards, spread.placement.boxes, strict=True):
+            for shard, box in zip(state.shards, state.placement.boxes, strict=True):
                 held.setdefault(shard.account.device, {})[name] = shard, box
     with naming(path):
         check_vacant(path)
         if (ways := len(held)) > MAX_WAYS:
             raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {ways:,} devices")
-    mark, steps = _fingerprint(spreads), list[Step]()
+    mark, steps = _fingerprint(states), list[JobStep]()
     with naming_file(path), creating_folder(path) as draft:
         for rank, device in enumerate(sorted(held)):
             cuts, shapes = {}, {}
-            for name, spread in spreads.items():
+            for name, state in states.items():
                 boxes = [held[device][name][1]] if name in held[device] else []
                 pieces = tuple(Piece(box, (0,) * len(box.start)) for box in boxes)
-                cuts[name] = Cut(spread.sizes, pieces)
+                cuts[name] = Cut(state.sizes, pieces)
                 shapes[name] = Shape(
-                    spread.shape.element_type, boxes[0].dimensions if boxes else [0]
+                    state.shape.element_type, boxes[0].dimensions if boxes else [0]
                 )
-            record, file_path = Record(rank, ways, mark, cuts), draft / rank_name(rank, ways)
+            record, file_path = RankRecord(rank, ways, mark, cuts), draft / rank_name(rank, ways)
             with naming(path / file_path.name):
                 layout = lay_out(file_path.name, shapes, metadata | {RECORD: record.to_text()})
             with file_path.open("xb") as file:
@@ -149,22 +161,22 @@ def _save_folder(path: Path, spreads: dict[str, Spread], metadata: dict[str, str
             for name, (shard, _) in held[device].items():
                 own = Placement((device,), (Box.whole(shard.sizes),))
                 steps += _steps(file_path, layout.entries[name], [shard], own)
-        _run(spreads, steps)
+        _run(states, steps)
         for file_path in draft.iterdir():
             with file_path.open("r+b") as file:
                 sync(file)
 
 
-def _fingerprint(spreads: Mapping[str, Spread]) -> str:
+def _fingerprint(states: Mapping[str, ArrayState]) -> str:
     """Hashing also refuses a sharding that leaves some elements on no device."""
     digest = hashlib.sha256()
-    for name in sorted(spreads, key=str):
+    for name in sorted(states, key=str):
         with naming_tensor(name):
-            digest.update(ascii((name, hash_spread(spreads[name]))).encode())
+            digest.update(ascii((name, hash_array(states[name]))).encode())
     return digest.hexdigest()[:16]
 
 
-def _steps(path: Path, entry: Entry, shards: Sequence[Shard], held: Placement) -> Iterator[Step]:
+def _steps(path: Path, entry: Entry, shards: Sequence[Shard], held: Placement) -> Iterator[JobStep]:
     bands = list(_bands(entry.shape))
     boxes = tuple(box for band in bands for box in band)
     found = iter(gathered(shards, held, Placement((HOST,) * len(boxes), boxes)))
@@ -177,12 +189,14 @@ def _steps(path: Path, entry: Entry, shards: Sequence[Shard], held: Placement) -
             shares[source.account.device] += box.size
         device = max(shares, key=lambda device: (shares[device], -written[device]))
         written[device] += 1
-        yield Step(device, Save(path, entry, tuple(zip(band, places, strict=True)), device), parts)
+        yield JobStep(
+            device, Save(path, entry, tuple(zip(band, places, strict=True)), device), parts
+        )
 
 
 def _bands(shape: Shape) -> Iterator[list[Box]]:
     """Runs of elements that start on a byte, and on as major an axis as their size allows."""
-    sizes, budget = shape.dimensions, _BAND_BYTES // shape.element_type._format.size
+    sizes, budget = shape.dimensions, budgets.SAVED_BAND_BYTES // format_of(shape.element_type).size
     if not sizes:
         yield [Box((), ())]
         return
@@ -202,5 +216,5 @@ def _bands(shape: Shape) -> Iterator[list[Box]]:
         yield band
 
 
-def _run(spreads: Mapping[str, Spread], steps: Sequence[Step]) -> None:
-    next(iter(spreads.values())).scheduler.run_in_rounds(steps)
+def _run(states: Mapping[str, ArrayState], steps: Sequence[JobStep]) -> None:
+    next(iter(states.values())).scheduler.run_in_rounds(steps)

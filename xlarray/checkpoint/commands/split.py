@@ -5,7 +5,7 @@ from pathlib import Path
 
 from xlarray.checkpoint.checkpoint import Checkpoint, RuledPlan, Step
 from xlarray.checkpoint.formats import open_components, open_origin, with_config
-from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, Record, rank_name
+from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
 from xlarray.checkpoint.measures.hashes import fingerprint
 from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.parallelism import summarised
@@ -44,9 +44,26 @@ def split(
 ) -> list[Step]:
     """Make a folder with a file for each of `ways` ranks, and return what happened to each tensor.
 
-    The first rule that matches a tensor cuts it. Without one, it is cut as its model's family
-    needs with `auto`, or as it was if the source is a split folder. Otherwise every rank gets all
-    of it. With `auto`, the result has the family's rules as `rules`. `config` is as for `convert`.
+    Args:
+        source: a checkpoint in any format that xlarray reads, at a path or a URL.
+        target: the folder, which must be new or empty.
+        ways: the number of ranks.
+        rules: `Rule` objects, their texts, or a mapping of globs to axes.
+        only: globs of the tensors to take.
+        exclude: globs of the tensors to leave out.
+        rename: maps globs to new names, in which each `*` is what that `*` of the glob matched.
+        dry_run: return the plan, and write nothing.
+        progress: called with the bytes done and their total, from any thread but one at a time.
+        auto: take further rules from the model's family. The result has them as `rules`.
+        config: a model's folder, which supplies the config and the tokenizer.
+
+    The first rule that matches a tensor cuts it. Without one, it is cut as its model's family needs
+    with `auto`, or as it was if the source is a split folder. Otherwise every rank gets all of it.
+
+    >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
+    >>> _ = xl.checkpoint.split("a.safetensors", "ranks", ways=2, rules={"w": 0})
+    >>> xl.load("ranks/rank-00000-of-00002.safetensors")["w"].dimensions
+    (2, 2)
     """
     if (ways := integer(ways, "the number of ways", 1)) > MAX_WAYS:
         raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {ways:,}")
@@ -97,7 +114,7 @@ def _drafts(
     mark, drafts = fingerprint(tensors), []
     for rank in range(ways):
         held = {output.name: cuts[output.key][rank] for output in outputs if output.key in cuts}
-        record = Record(rank, ways, mark, held, checkpoint.origin.stem).to_text()
+        record = RankRecord(rank, ways, mark, held, checkpoint.origin.stem).to_text()
         path = folder / rank_name(rank, ways)
         drafts.append(Draft.plan(path, tensors, metadata | {RECORD: record}, held))
     return drafts

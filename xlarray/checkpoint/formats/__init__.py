@@ -11,13 +11,13 @@ from xlarray.checkpoint.formats.folders.filenames import further_weights, visibl
 from xlarray.checkpoint.formats.folders.index import common_metadata
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.storage import PathLike, locate
-from xlarray.checkpoint.storage.files import Kind, Location
+from xlarray.checkpoint.storage.files import EntryKind, Location
 from xlarray.errors import InvalidValueError
 
 
 class FolderFormat(NamedTuple):
-    recognises: Callable[[Mapping[str, Kind]], bool]  # by the names in the folder
-    open: Callable[[Location, Mapping[str, Kind]], Origin | list[Origin]]
+    recognises: Callable[[Mapping[str, EntryKind]], bool]  # by the names in the folder
+    open: Callable[[Location, Mapping[str, EntryKind]], Origin | list[Origin]]
 
 
 # The first that recognises a folder opens it.

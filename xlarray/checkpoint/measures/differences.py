@@ -18,6 +18,7 @@ from xlarray.checkpoint.jobs import Job
 from xlarray.checkpoint.measures import distances
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.engine import budgets
 from xlarray.engine.blocks import Source, read_box
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.comparing import same_bytes
@@ -25,12 +26,11 @@ from xlarray.engine.scaling import working_format
 from xlarray.engine.views import View
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import format_of
 from xlarray.shape.shape import Shape
 
 if TYPE_CHECKING:
     from xlarray.engine.distances import Stretches
-
-_MEASURED_ELEMENTS = 1 << 15  # NumPy's temporaries for this many stay in cache
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Comparison:
         self._meter.advance(8 * blocks[0].size)
         if not self._needs_squares and self._types[0] is self._types[1] and same_bytes(*blocks):
             return
-        stretches = range(0, box.size, _MEASURED_ELEMENTS)
+        stretches = range(0, box.size, budgets.MEASURED_ELEMENTS)
         if not all(kind.is_floating and kind.bits <= 32 for kind in self._types):
             for start in stretches:
                 self._measure(blocks, box, start)
@@ -110,19 +110,22 @@ class Comparison:
 
         sources = []
         for block, kind in zip(blocks, self._types, strict=True):
-            form = working_format(kind._format)
+            form = working_format(format_of(kind))
             dense = read_box(
-                Source(View(kind._format, (count,), (1,)), block, form), Box.whole((count,))
+                Source(View(format_of(kind), (count,), (1,)), block, form), Box.whole((count,))
             )
             sources.append(Source(View(form, (count,), (1,)), dense, form))
-        return measure_stretches(sources[0], sources[1], _MEASURED_ELEMENTS, self._tolerance)
+        return measure_stretches(sources[0], sources[1], budgets.MEASURED_ELEMENTS, self._tolerance)
 
     def _note_squares(self, values: NDArray[Any], errors: NDArray[Any]) -> None:
         if self._needs_squares:
             self._squares.append((float(values.sum()), float(errors.sum())))
 
     def _measure(self, blocks: list[Buffer], box: Box, start: int) -> None:
-        count, wide = min(_MEASURED_ELEMENTS, box.size - start), distances.common_type(*self._types)
+        count, wide = (
+            min(budgets.MEASURED_ELEMENTS, box.size - start),
+            distances.common_type(*self._types),
+        )
         sizes = [block.size // box.size for block in blocks]
         parts = [block.part(start * n, count * n) for block, n in zip(blocks, sizes, strict=True)]
         a, b = map(distances.widened, parts, self._types, (wide, wide))

@@ -8,23 +8,27 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 
-def common_type(*rows: PrimitiveType) -> PrimitiveType:
+def common_type(*types: PrimitiveType) -> PrimitiveType:
     """One that holds both exactly, unless a 64-bit integer meets another kind of number."""
-    if any(row.is_complex for row in rows):
+    if any(element_type.is_complex for element_type in types):
         return PrimitiveType.C128
-    if any(row.is_floating for row in rows):
+    if any(element_type.is_floating for element_type in types):
         return PrimitiveType.F64
-    if PrimitiveType.U64 not in rows:
+    if PrimitiveType.U64 not in types:
         return PrimitiveType.S64
-    return PrimitiveType.F64 if any(row.is_signed for row in rows) else PrimitiveType.U64
+    return (
+        PrimitiveType.F64
+        if any(element_type.is_signed for element_type in types)
+        else PrimitiveType.U64
+    )
 
 
-def widened(block: Buffer, row: PrimitiveType, wide: PrimitiveType) -> NDArray[Any]:
-    result = np.empty(block.size // row._format.size, wide.dtype)
-    views = (View(own._format, result.shape, (1,)) for own in (row, wide))
+def widened(block: Buffer, element_type: PrimitiveType, wide: PrimitiveType) -> NDArray[Any]:
+    result = np.empty(block.size // format_of(element_type).size, wide.dtype)
+    views = (View(format_of(own), result.shape, (1,)) for own in (element_type, wide))
     prepared_copy(*views).run(block, Buffer.borrow(result))
     return result
 

@@ -9,6 +9,7 @@ from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.tensors.base import Tensor, dense_view, first_elements
 from xlarray.engine.hashing import finish, leaf_extents, sum_of_leaves
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import format_of
 
 _SAMPLED_ELEMENTS = 4096
 _SAMPLED_AT_ONCE = 256  # tensors
@@ -34,7 +35,7 @@ def hash_tensors(tensors: Mapping[str, Tensor], meter: Meter) -> dict[str, int]:
 def _leaf(tensor: Tensor) -> tuple[int, ...] | None:
     if not tensor.dimensions or not all(tensor.dimensions):
         return None
-    return leaf_extents(tensor.dimensions, tensor.element_type._format.size)[1]
+    return leaf_extents(tensor.dimensions, format_of(tensor.element_type).size)[1]
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:

@@ -44,7 +44,7 @@ class Family(NamedTuple):
         return name.removeprefix(f"{self.prefix}.")
 
 
-class Table(NamedTuple):
+class FamilyTable(NamedTuple):
     version: str  # of transformers
     settings: Mapping[str, Sequence[str]]  # the other keys under which configs have each
     # Modules' own names that stand for a linear layer, or a narrow one, in most families.
@@ -55,11 +55,11 @@ class Table(NamedTuple):
 
 
 @functools.cache
-def table() -> Table:
+def table() -> FamilyTable:
     fields = json.loads(Path(__file__).with_suffix(".json").read_bytes())
     rows = {name: row for row in fields["families"] for name in row.pop("types")}
     names = frozenset(fields["linear"]), frozenset(fields["gates"])
-    return Table(fields["transformers"], fields["settings"], *names, fields["prefixes"], rows)
+    return FamilyTable(fields["transformers"], fields["settings"], *names, fields["prefixes"], rows)
 
 
 def family_of(config: Mapping[str, Any]) -> Family | None:

@@ -20,7 +20,7 @@ _SAMPLED_ELEMENTS = 1 << 16
 _HAS_HEAD = re.compile(r"LM|Generation")
 
 
-class Parameters:
+class ModelParameters:
     """In a checkpoint that has transformers' names."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

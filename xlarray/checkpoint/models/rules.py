@@ -24,19 +24,31 @@ _TEXT = re.compile(
 class Rule:
     """Cut the tensors that match a glob along an axis.
 
-    `segments` are the sizes of the axis's fused parts, such as Q, K and V. Each is cut on its own,
-    and a rank holds its share of each in turn. Shares are multiples of `granule`, which is one
-    number or one for each segment.
+    Args:
+        glob: matches whole names of tensors.
+        axis: the one to cut.
+        segments: the sizes of the axis's fused parts, such as Q, K and V. Each is cut on its own,
+            and a rank holds its share of each in turn.
+        granule: shares are multiples of this. It is one number, or one for each segment.
+        replicate: the positions of segments that ranks may share.
 
-    `replicate` lists segments by position. If one has fewer granules than there are ranks, each
-    granule goes to several neighbouring ranks; without a granule, every rank gets all of it.
+    If such a segment has fewer granules than there are ranks, each granule goes to several
+    neighbouring ranks; without a granule, every rank gets all of it.
+
+    >>> print(xl.checkpoint.Rule("*.qkv", 0, segments=(8, 2, 2)))
+    *.qkv=0,segments=8+2+2
     """
 
     glob: str
+    """The pattern of the tensors' names."""
     axis: int
+    """The axis that is cut."""
     segments: tuple[int, ...]
+    """The sizes of the axis's fused parts; empty if it is one part."""
     granule: tuple[int, ...]
+    """What shares are multiples of: no number, one, or one for each segment."""
     replicate: tuple[int, ...]
+    """The positions of the segments that ranks may share."""
 
     def __init__(
         self,
@@ -70,7 +82,11 @@ class Rule:
 
     @classmethod
     def parse(cls, text: str) -> Rule:
-        """Read `GLOB=AXIS`, with options as in `*.qkv=0,segments=8+2+2,granule=2,replicate=1+2`."""
+        """Read `GLOB=AXIS`, with options as in `*.qkv=0,segments=8+2+2,granule=2,replicate=1+2`.
+
+        >>> xl.checkpoint.Rule.parse("*.qkv=0,segments=8+2+2").segments
+        (8, 2, 2)
+        """
         if not isinstance(text, str):
             raise InvalidTypeError(f"expected a rule or its text; got {brief(text)}")
         match = _TEXT.fullmatch(re.sub(r", +(?=[a-z]+(=[0-9+]+)?(,|$))", ",", text))
@@ -141,14 +157,16 @@ def _empty_rank(
     rule: Rule, position: int, length: int, granule: int, rank: int, ways: int
 ) -> InvalidValueError:
     subject = f"segment {position}" if rule.segments else f"axis {rule.axis}"
-    remedy = f"add replicate{f'={position}' * bool(rule.segments)} to the rule"
+    option = f"replicate={position}" if rule.segments else "replicate"
+    remedy = f"add {option} to the rule"
     if (
         position in rule.replicate
         or length > granule * ways
         or ways % max(-(-length // granule), 1)
     ):
         remedy = f"replicate it whole, with a granule of {length}"
+    granules = f" in granules of {granule}" if granule > 1 else ""
     return InvalidValueError(
-        f"{subject} has size {length}{f' in granules of {granule}' * (granule > 1)}, "
+        f"{subject} has size {length}{granules}, "
         f"so {ways} ways would leave rank {rank} empty; use fewer ways, or {remedy}"
     )

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
-import functools
 import os
 import threading
 from typing import BinaryIO
@@ -75,7 +73,9 @@ class OutputFile:
         """What the kernel leaves is written here, which also tells why a write fails."""
         done = 0
         if len(offsets) >= _MANY_RUNS and hasattr(os, "pwrite"):
-            done = _write_natively(self._descriptor, offsets, runs)
+            from xlarray.engine.files import write_runs  # loads LLVM
+
+            done = write_runs(self._descriptor, offsets, runs)
         for offset, run in zip(offsets[done:].tolist(), runs[done:], strict=True):
             self._write_run(offset, run)
 
@@ -118,18 +118,6 @@ class OutputFile:
         with contextlib.suppress(OSError):
             for run in runs:
                 os.posix_fadvise(self._descriptor, *run, os.POSIX_FADV_DONTNEED)
-
-
-def _write_natively(descriptor: int, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> int:
-    from xlarray.kernels.files import run_writer
-
-    source, table = runs.ctypes.data, offsets.ctypes.data
-    return run_writer().call(_pwrite_address(), descriptor, source, runs.shape[1], table, len(runs))
-
-
-@functools.cache
-def _pwrite_address() -> int | None:
-    return ctypes.cast(ctypes.CDLL(None).pwrite, ctypes.c_void_p).value
 
 
 def _pack(values: NDArray[np.uint8], stored: View, first_bit: int) -> NDArray[np.uint8]:

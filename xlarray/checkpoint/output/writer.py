@@ -26,7 +26,7 @@ from xlarray.checkpoint.tensors.base import InMemory, Tensor, Window, gather
 from xlarray.checkpoint.tensors.blocks import Blocks
 from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
+from xlarray.shape.sharding.overlaps import Piece
 
 _MOST_OPEN_FILES = 256
 

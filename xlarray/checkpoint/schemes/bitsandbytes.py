@@ -19,14 +19,14 @@ from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.tensors.base import Tensor, Window, read_numbers
 from xlarray.checkpoint.tensors.decoded import Decoded
 from xlarray.checkpoint.tensors.derived import Derived
-from xlarray.checkpoint.tensors.rearranged import Part, reshaped
+from xlarray.checkpoint.tensors.rearranged import SlicedTensor, reshaped
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.scaling import covering
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.scaling.codecs import HIGH_FIRST
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 _CODES = integer_codes(4)._replace(nibbles=HIGH_FIRST)
 _STATES = "weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4"
@@ -44,7 +44,7 @@ class Bitsandbytes(Weight):
         dimensions, width = tuple(state["shape"]), state["blocksize"]
         count, size = math.prod(dimensions), stored.shape.element_count
         self.require(
-            -(-count // (2 * stored.element_type._format.size)) == size
+            -(-count // (2 * format_of(stored.element_type).size)) == size
             and stored.element_type.bits >= 8
             and scales.dimensions == (-(-count // width),)
             and levels.dimensions == (16,)
@@ -55,7 +55,7 @@ class Bitsandbytes(Weight):
             scales = self._nested(scales, state)
         self.require(scales.element_type.is_floating, "codes with floating scales")
         flat = Decoded(reshaped(stored, (size,)), _CODES, (width,), scales, levels=levels)
-        exact = flat if flat.dimensions == (count,) else Part(flat, Box.whole((count,)))
+        exact = flat if flat.dimensions == (count,) else SlicedTensor(flat, Box.whole((count,)))
         return Structure(reshaped(exact, dimensions), {})
 
     def _state(self) -> Mapping[str, Any]:

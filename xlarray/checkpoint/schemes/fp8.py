@@ -28,7 +28,7 @@ from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 METHOD, BLOCK = "fp8", "weight_block_size"
 _CODE = PrimitiveType.F8E4M3FN
@@ -141,8 +141,8 @@ class BlockFp8(Preset):
             "modules_to_not_convert": module_list(request),
         }
         scale_type = _SCALE_TYPES[scale_format]
-        rule = ScaleRule(scale_type._format, None if scale_format == "float" else "ceil")
-        encoding = Encoding(Codes(_CODE._format), rule, _CODE, scale_type)
+        rule = ScaleRule(format_of(scale_type), None if scale_format == "float" else "ceil")
+        encoding = Encoding(Codes(format_of(_CODE)), rule, _CODE, scale_type)
         weights: dict[str, Weight] = {}
         for key, tensor in request.tensors.items():
             codes, scales = ScalingEncoder(key, tensor, encoding, block).planes()

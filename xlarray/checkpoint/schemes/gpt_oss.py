@@ -19,10 +19,10 @@ from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.checkpoint.tensors.rearranged import Reshaped
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.scaling.codecs import ScaleRule
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 _GROUP, _U8 = 32, PrimitiveType.U8
-_RULE = ScaleRule(PrimitiveType.F8E8M0FNU._format, "nearest")
+_RULE = ScaleRule(format_of(PrimitiveType.F8E8M0FNU), "nearest")
 _ENCODING = Encoding(FP4, _RULE, _U8, _U8, has_group_axis=True)
 
 

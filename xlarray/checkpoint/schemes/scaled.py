@@ -14,9 +14,9 @@ from xlarray.errors import InvalidValueError
 from xlarray.kernels.scaling.codecs import LOW_FIRST, Codes
 from xlarray.literal.quantization import block_extents, scale_dimensions
 from xlarray.shape.arguments import MAX_SIZE
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
-FP4 = Codes(PrimitiveType.F4E2M1FN._format, LOW_FIRST)
+FP4 = Codes(format_of(PrimitiveType.F4E2M1FN), LOW_FIRST)
 Block = tuple[int | None, ...]
 
 
@@ -109,7 +109,7 @@ class Scaled(Weight):
             axes["weight_zero_point"] = in_blocks(*block)
             zero_points = for_blocks(zero_points, codes.dimensions, block)
         scales = for_blocks(scales, codes.dimensions, block)
-        values = Decoded(codes, Codes(codes.element_type._format), block, scales, zero_points)
+        values = Decoded(codes, Codes(format_of(codes.element_type)), block, scales, zero_points)
         return Structure(values, axes)
 
 

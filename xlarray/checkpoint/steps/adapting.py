@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats.adapters import Adapter, Update
 from xlarray.checkpoint.jobs import Survey
-from xlarray.checkpoint.models.parameters import Parameters, look_alike, untied
+from xlarray.checkpoint.models.parameters import ModelParameters, look_alike, untied
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.tensors.base import InMemory, Tensor, plain_shape, read_numbers
@@ -48,9 +48,9 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter, dequantizes: bool) -
         return merging.result()
 
 
-def _parameters(checkpoint: Checkpoint) -> Parameters:
+def _parameters(checkpoint: Checkpoint) -> ModelParameters:
     if checkpoint.origin.properties is None:
-        return Parameters(checkpoint)
+        return ModelParameters(checkpoint)
     from xlarray.checkpoint.models.llama_cpp.parameters import GgufParameters
 
     return GgufParameters(checkpoint)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.models.parameters import Parameters, look_alike, untied
+from xlarray.checkpoint.models.parameters import ModelParameters, look_alike, untied
 from xlarray.checkpoint.models.roles import Model
 from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.tensors.quantized import Quantized
@@ -12,7 +12,7 @@ from xlarray.shape.arguments import brief
 
 def fit_config(checkpoint: Checkpoint) -> Checkpoint:
     Model(checkpoint).warn_of_misfits()
-    parameters = Parameters(checkpoint)
+    parameters = ModelParameters(checkpoint)
     keys = [*parameters.embeddings, parameters.head]
     if not (parameters.is_tied and len(keys) == 2 and parameters.head in checkpoint.tensors):
         return checkpoint

@@ -17,7 +17,7 @@ from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
+from xlarray.shape.sharding.overlaps import Piece
 
 
 def assign(checkpoint: Checkpoint, rules: Sequence[Rule]) -> dict[str, Rule]:

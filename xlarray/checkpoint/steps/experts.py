@@ -21,7 +21,7 @@ from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.selection import renamed_to
 from xlarray.checkpoint.steps.transposition import transposed
 from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.rearranged import Part, Stacked, concatenated
+from xlarray.checkpoint.tensors.rearranged import SlicedTensor, Stacked, concatenated
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
@@ -105,7 +105,9 @@ def _share(tensor: Tensor, expert: int, index: int, count: int) -> Tensor:
     _, rows, columns = tensor.dimensions
     if rows % count:
         raise InvalidValueError(f"it is {tensor.shape}, so gate and up cannot have half each")
-    return Part(tensor, Box((expert, index * rows // count, 0), (1, rows // count, columns)), 1)
+    return SlicedTensor(
+        tensor, Box((expert, index * rows // count, 0), (1, rows // count, columns)), 1
+    )
 
 
 def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkpoint:

@@ -19,7 +19,7 @@ from xlarray.checkpoint.steps.translation import Translation
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.blocks import Blocks, RowEncoder
 from xlarray.checkpoint.tensors.cast import Cast
-from xlarray.checkpoint.tensors.rearranged import Part
+from xlarray.checkpoint.tensors.rearranged import SlicedTensor
 from xlarray.engine.coding import ENCODED, block_type
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -185,4 +185,4 @@ def _without_leading_ones(tensor: Tensor) -> Tensor:
         return Blocks(_without_leading_ones(tensor.records), tensor.kind)
     dimensions = tensor.dimensions
     count = next((axis for axis, size in enumerate(dimensions) if size != 1), len(dimensions) - 1)
-    return Part(tensor, Box.whole(dimensions), count) if count > 0 else tensor
+    return SlicedTensor(tensor, Box.whole(dimensions), count) if count > 0 else tensor

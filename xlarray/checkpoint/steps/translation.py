@@ -8,7 +8,7 @@ from gguf import GGUFType, Keys
 from xlarray.checkpoint.checkpoint import Checkpoint, keys_by_name
 from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
 from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
-from xlarray.checkpoint.models.llama_cpp.weights import Weight, translate
+from xlarray.checkpoint.models.llama_cpp.weights import GgufWeight, translate
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.schemes.mixes import is_quantisable, layer_of
 from xlarray.checkpoint.schemes.recognition import quantized_weights
@@ -32,7 +32,7 @@ def to_gguf(checkpoint: Checkpoint) -> Translation:
     if (properties := checkpoint.origin.properties) is None:
         weights, properties = _from_transformers(checkpoint, tensors)
     else:
-        weights = {name: Weight(tensor, (name,)) for name, tensor in tensors.items()}
+        weights = {name: GgufWeight(tensor, (name,)) for name, tensor in tensors.items()}
     names = sorted(weights, key=lambda name: (layer_of(name), name))
     return Translation(
         {name: weights[name].tensor for name in names},
@@ -43,7 +43,7 @@ def to_gguf(checkpoint: Checkpoint) -> Translation:
 
 def _from_transformers(
     checkpoint: Checkpoint, tensors: Mapping[str, Tensor]
-) -> tuple[dict[str, Weight], dict[str, Property]]:
+) -> tuple[dict[str, GgufWeight], dict[str, Property]]:
     origin = checkpoint.origin
     if checkpoint.quantization is not None or quantized_weights(checkpoint):
         readable_weights(checkpoint)
@@ -58,7 +58,7 @@ def _from_transformers(
             not is_quantisable(name, tensor.dimensions)
             and tensor.element_type is not PrimitiveType.F32
         ):
-            weights[name] = Weight(Cast(tensor, PrimitiveType.F32, False), sources)
+            weights[name] = GgufWeight(Cast(tensor, PrimitiveType.F32, False), sources)
     folder = origin.nearest_folder
     values = {
         Keys.General.ARCHITECTURE: settings.family.architecture,

@@ -145,7 +145,7 @@ class Cursor:
         return self._position
 
 
-class Kind(enum.Enum):
+class EntryKind(enum.Enum):
     FILE = enum.auto()
     FOLDER = enum.auto()
     LINKED_FOLDER = enum.auto()
@@ -175,7 +175,7 @@ class Location(ABC):
     def exists(self) -> bool: ...
 
     @abstractmethod
-    def list(self) -> Mapping[str, Kind]:
+    def list(self) -> Mapping[str, EntryKind]:
         """What a folder holds, by name."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from xlarray.checkpoint.naming import naming_file
-from xlarray.checkpoint.storage.files import Kind, Location, WholeFile
+from xlarray.checkpoint.storage.files import EntryKind, Location, WholeFile
 from xlarray.checkpoint.storage.mapping import Mapping
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
@@ -45,7 +45,7 @@ class LocalPath(Location):
         with naming_file(self):
             return self.path.exists()
 
-    def list(self) -> dict[str, Kind]:
+    def list(self) -> dict[str, EntryKind]:
         with naming_file(self), os.scandir(self.path) as entries:
             return {entry.name: _kind(entry) for entry in entries}
 
@@ -56,13 +56,13 @@ class LocalPath(Location):
         return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
 
 
-def _kind(entry: os.DirEntry[str]) -> Kind:
+def _kind(entry: os.DirEntry[str]) -> EntryKind:
     with contextlib.suppress(OSError):  # a link to itself
         if entry.is_dir():
-            return Kind.LINKED_FOLDER if entry.is_symlink() else Kind.FOLDER
+            return EntryKind.LINKED_FOLDER if entry.is_symlink() else EntryKind.FOLDER
         if entry.is_file():
-            return Kind.FILE
-    return Kind.OTHER
+            return EntryKind.FILE
+    return EntryKind.OTHER
 
 
 class MappedFile(WholeFile):

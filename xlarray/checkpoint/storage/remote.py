@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from xlarray.checkpoint.naming import naming, without_secrets
-from xlarray.checkpoint.storage.files import Kind, Location, WholeFile, is_plain_name
+from xlarray.checkpoint.storage.files import EntryKind, Location, WholeFile, is_plain_name
 from xlarray.checkpoint.storage.protocols import PROTOCOLS, Info, Protocol, changed
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import Error, FileError, InvalidValueError, MissingFileError
@@ -82,10 +82,10 @@ class Url(Location):
             raise
         return True
 
-    def list(self) -> dict[str, Kind]:
+    def list(self) -> dict[str, EntryKind]:
         entries = self._request(self._protocol.list)
         return {
-            name: Kind.FOLDER if is_folder else Kind.FILE
+            name: EntryKind.FOLDER if is_folder else EntryKind.FILE
             for name, is_folder in entries.items()
             if is_plain_name(name)
         }

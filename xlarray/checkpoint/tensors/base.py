@@ -25,7 +25,7 @@ from xlarray.engine.views import View, memory_order
 from xlarray.literal.stored import Stored
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType, primitive_type
+from xlarray.shape.element_types import PrimitiveType, format_of, primitive_type
 from xlarray.shape.shape import Shape
 
 
@@ -117,7 +117,7 @@ class Tensor(ABC):
     @property
     def stored_bits(self) -> int:
         """Of an element, in the files that it comes from."""
-        return 8 * self.element_type._format.size
+        return 8 * format_of(self.element_type).size
 
     @property
     def byte_size(self) -> int:
@@ -188,7 +188,7 @@ def gather(
     windows: Iterable[Window], box: Box, element_type: PrimitiveType, saturate: bool = False
 ) -> Buffer:
     """The box that the windows make up, row-major. It is their own memory if that will do."""
-    form, remaining = element_type._format, iter(windows)
+    form, remaining = format_of(element_type), iter(windows)
     first = next(remaining)
     if first.box == box:
         source = Source(first.view, first.buffer, form, saturate)
@@ -233,7 +233,7 @@ def allocate_block(size: int) -> Buffer:
 
 @functools.lru_cache(maxsize=1024)
 def dense_view(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> View:
-    return View.dense(element_type._format, dimensions, row_major_order(len(dimensions)))
+    return View.dense(format_of(element_type), dimensions, row_major_order(len(dimensions)))
 
 
 @functools.lru_cache(maxsize=1024)  # a model has many tensors of few shapes

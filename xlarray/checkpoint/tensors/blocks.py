@@ -23,7 +23,7 @@ from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 from xlarray.shape.block_types import BlockShape, BlockType
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape
 
 
@@ -52,7 +52,7 @@ class Blocks(Quantized):
     def access(self) -> Access:
         access = self.records.access
         granule = *access.granule[:-1], self.kind.length
-        return access._replace(granule=granule, element_bytes=self.element_type._format.size)
+        return access._replace(granule=granule, element_bytes=format_of(self.element_type).size)
 
     @property
     def listed_shape(self) -> BlockShape:
@@ -85,8 +85,8 @@ class Blocks(Quantized):
         own = wanted if wanted.is_floating else self.element_type
         first, limit = box.start[-1] // length, math.ceil(box.limit[-1] / length)
         stored, whole = (_with_columns(box, first * unit, limit * unit) for unit in (size, length))
-        values = allocate_block(whole.size * own._format.size)
-        decode(self.kind.name, self.records.read(stored), own._format, values, saturate=saturate)
+        values = allocate_block(whole.size * format_of(own).size)
+        decode(self.kind.name, self.records.read(stored), format_of(own), values, saturate=saturate)
         return gather([Window.dense(whole, own, values).within(box)], box, wanted)
 
 

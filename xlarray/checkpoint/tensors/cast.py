@@ -17,8 +17,9 @@ from xlarray.checkpoint.tensors.base import Tensor, Window, gather
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.comparing import count_between
 from xlarray.kernels.formats import FLOAT64, Format, Kind, Specials
+from xlarray.shape.arguments import counted
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 # Gives one box of the source in a type, saturated or not.
 _Reader: TypeAlias = Callable[[PrimitiveType, bool], Buffer]
@@ -61,16 +62,16 @@ class Cast(Tensor):
 
     def _convert(self, box: Box) -> Buffer:
         read, findings = _reader(self.source, box), self._findings
-        own, form = self.source.element_type, self.element_type._format
+        own, form = self.source.element_type, format_of(self.element_type)
         block = read(self.element_type, self.saturate)
-        if _may_overflow(own._format, form, self.saturate) and (
+        if _may_overflow(format_of(own), form, self.saturate) and (
             count := _count_overflows(block, form.part, read, own)
         ):
             findings.overflows[box] = count
-        if findings.has_only_zeros and form != own._format:
+        if findings.has_only_zeros and form != format_of(own):
             if not _is_zero(block, form.part):
                 findings.has_only_zeros = False
-            elif not _is_zero(read(own, False), own._format):
+            elif not _is_zero(read(own, False), format_of(own)):
                 findings.had_values = True
         return block
 
@@ -93,7 +94,7 @@ def _may_overflow(own: Format, form: Format, saturate: bool) -> bool:
 def _count_overflows(block: Buffer, form: Format, read: _Reader, own: PrimitiveType) -> int:
     if form.specials is not Specials.NONE:
         found = _count_not_finite(block, form)
-        return found and found - _count_not_finite(read(own, False), own._format)
+        return found and found - _count_not_finite(read(own, False), format_of(own))
     # Here overflow gives the largest value, as does everything just below it.
     largest = form.magnitude_mask, form.largest_code, form.largest_code
     if form.kind is Kind.FLOAT and not count_between(block, form.size, *largest):
@@ -107,7 +108,7 @@ def _count_overflows(block: Buffer, form: Format, read: _Reader, own: PrimitiveT
 
 
 def _describe_overflow(count: int, wanted: PrimitiveType) -> str:
-    form, values = wanted._format.part, f"{count:,} finite value{'s' * (count != 1)}"
+    form, values = format_of(wanted).part, counted(count, "finite value")
     if form.specials is Specials.NONE:
         limit = f"became ±{form.largest_value:g}" if wanted.is_floating else "were clamped"
         outcome = f"{limit}; a wider --type keeps them, and --saturate accepts this"

@@ -23,7 +23,7 @@ from xlarray.engine.scaling import Dequantizer, Factors, covering
 from xlarray.kernels.scaling.codecs import Codes
 from xlarray.literal.quantization import block_extents
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 _F32 = PrimitiveType.F32
 
@@ -53,7 +53,7 @@ class Decoded(Tensor):
     @property
     def packing(self) -> int:
         """How many codes a stored element has."""
-        return 8 * self.stored.element_type._format.size // self.codes.stored_bits
+        return 8 * format_of(self.stored.element_type).size // self.codes.stored_bits
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -65,7 +65,7 @@ class Decoded(Tensor):
         granule = access.granule[:-1] + tuple(size * self.packing for size in access.granule[-1:])
         if access.is_mapped:  # the values are several times as large as the codes
             access = access._replace(minor_to_major=row_major_order(len(granule)))
-        return access._replace(granule=granule, element_bytes=_F32._format.size)
+        return access._replace(granule=granule, element_bytes=format_of(_F32).size)
 
     def windows(self, box: Box) -> Iterator[Window]:
         yield self._decode(box, _F32, saturate=False)
@@ -81,7 +81,7 @@ class Decoded(Tensor):
         unit = (*[1] * len(box.start), self.packing)[1:]
         stored = covering(box, unit)
         whole = Box(*(tuple(map(int.__mul__, numbers, unit)) for numbers in stored))
-        size = whole.size * element_type._format.size
+        size = whole.size * format_of(element_type).size
         values = Window.dense(whole, element_type, allocate_block(size))
         block = block_extents(self.block, self.dimensions)
         codes = self.codes._replace(
@@ -129,7 +129,7 @@ class Unpacked(Derived):
 
     def windows(self, box: Box) -> Iterator[Window]:
         nibbles = self.codes.nibbles
-        packing = 8 * self.source.element_type._format.size // self.codes.stored_bits
+        packing = 8 * format_of(self.source.element_type).size // self.codes.stored_bits
         words = covering(box, (*[1] * (len(box.start) - 1), packing))
         found = np.asarray(self.source.read(words))
         if nibbles:

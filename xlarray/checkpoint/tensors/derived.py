@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window
 from xlarray.engine.buffers import Buffer
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Reinterpreted(Derived):
 
     def windows(self, box: Box) -> Iterator[Window]:
         for part, view, buffer in self.source.windows(box):
-            yield Window(part, view._replace(format=self.element_type._format), buffer)
+            yield Window(part, view._replace(format=format_of(self.element_type)), buffer)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def shifted(tensor: Tensor, amount: int) -> Tensor:
 
 def byte_swapped(tensor: Tensor) -> Tensor:
     """For a big-endian file."""
-    return Elementwise(tensor, _swap) if tensor.element_type._format.size > 1 else tensor
+    return Elementwise(tensor, _swap) if format_of(tensor.element_type).size > 1 else tensor
 
 
 def _swap(values: NDArray[Any]) -> NDArray[Any]:

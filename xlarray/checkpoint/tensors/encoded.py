@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window, common_granule
 from xlarray.engine.scaling import working_format
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape
 
 
@@ -29,7 +29,7 @@ class Encoder(ABC):
 def working_values(tensor: Tensor, box: Box) -> Window:
     """Dense, in a type that the kernels read."""
     own = tensor.element_type
-    working = own if working_format(own._format) == own._format else PrimitiveType.F32
+    working = own if working_format(format_of(own)) == format_of(own) else PrimitiveType.F32
     return Window.dense(box, working, tensor.read(box, working))
 
 

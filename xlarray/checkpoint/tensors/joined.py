@@ -16,11 +16,11 @@ from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.overlaps import Boxes, Piece, cover, overlaps
 from xlarray.shape.shape import Shape
+from xlarray.shape.sharding.overlaps import Boxes, Piece, cover, overlaps
 
 
-class Part(NamedTuple):
+class RankPart(NamedTuple):
     """A piece of the whole, the shard that holds it, and the name of that shard's file."""
 
     piece: Piece
@@ -43,7 +43,7 @@ class Joined(Tensor):
 
     element_type: PrimitiveType
     dimensions: tuple[int, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[RankPart, ...]
     subject: str = ""
     advice: str = ""
 
@@ -78,7 +78,7 @@ class Joined(Tensor):
         parts = self._meeting(box)
         boxes = [part.piece.box for part in parts]
         chosen, _ = cover(box, boxes)
-        holders: list[list[tuple[Part, Box]]] = [[] for _ in chosen]
+        holders: list[list[tuple[RankPart, Box]]] = [[] for _ in chosen]
         if sum(common.size for common in map(box.intersection, boxes) if common) > box.size:
             sides = (Boxes.of(side, len(box.start)) for side in ([own for _, own in chosen], boxes))
             for at, index, common in overlaps(*sides).listed():
@@ -107,12 +107,14 @@ class Joined(Tensor):
         corners = [(part.piece.box.start, part.piece.box.limit) for part in self.parts]
         return np.array(corners, np.int64).reshape(len(corners), 2, len(self.dimensions))
 
-    def _meeting(self, box: Box) -> list[Part]:
+    def _meeting(self, box: Box) -> list[RankPart]:
         starts, limits = self._corners[:, 0], self._corners[:, 1]
         meets = ((starts < box.limit) & (limits > box.start)).all(axis=1)
         return [self.parts[index] for index in np.flatnonzero(meets)]
 
-    def _compared(self, part: Part, box: Box, replicas: Sequence[tuple[Part, Box]]) -> Window:
+    def _compared(
+        self, part: RankPart, box: Box, replicas: Sequence[tuple[RankPart, Box]]
+    ) -> Window:
         kind = self.element_type
         window = Window.dense(box, kind, gather(part.windows(box), box, kind))
         for other, common in replicas:

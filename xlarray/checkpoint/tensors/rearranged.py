@@ -23,13 +23,13 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.overlaps import Piece
-from xlarray.shape.tiling import row_major_strides
+from xlarray.shape.element_types import PrimitiveType, format_of
+from xlarray.shape.sharding.overlaps import Piece
+from xlarray.shape.storage.tiling import row_major_strides
 
 
 @dataclass(frozen=True)
-class Part(Derived):
+class SlicedTensor(Derived):
     """A box of a tensor, without its first `dropped` axes, along which it has one index."""
 
     box: Box
@@ -96,7 +96,7 @@ class Reshaped(Derived):
 
         strides = row_major_strides(sizes)[:first] + row_major_strides(ours)[:-1]
         inside = sum(map(operator.mul, box.start[first:], strides[first:]))
-        view = View(element_type._format, box.dimensions, strides, inside - low * their_step)
+        view = View(format_of(element_type), box.dimensions, strides, inside - low * their_step)
         return Window(box, view, buffer)
 
 
@@ -142,7 +142,8 @@ def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     corner = (0,) * len(first.dimensions)
     boxes = (Box((at * rows, *corner[1:]), first.dimensions) for at in range(len(tensors)))
     parts = (
-        joined.Part(Piece(box, corner), one, "") for box, one in zip(boxes, tensors, strict=True)
+        joined.RankPart(Piece(box, corner), one, "")
+        for box, one in zip(boxes, tensors, strict=True)
     )
     return joined.Joined(first.element_type, (len(tensors) * rows, *rest), tuple(parts))
 
@@ -163,7 +164,7 @@ class Interleaved(Derived):
         whole = Box.between(
             (first * self.rows, *box.start[1:]), (limit * self.rows, *box.limit[1:])
         )
-        form, width = self.element_type._format, whole.size // whole.dimensions[0]
+        form, width = format_of(self.element_type), whole.size // whole.dimensions[0]
         halves = View.dense(form, (limit - first, 2, self.rows // 2, width), row_major_order(4))
         pairs = halves.transposed((0, 2, 1, 3))
         result = allocate_block(whole.size * form.size)

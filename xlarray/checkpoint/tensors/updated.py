@@ -22,7 +22,7 @@ from xlarray.checkpoint.tensors.encoded import working_values
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 _F32 = PrimitiveType.F32
 Numbers: TypeAlias = NDArray[np.float32] | float
@@ -48,7 +48,7 @@ class Updated(Derived):
     @property
     def access(self) -> Access:
         access = self.source.access
-        return access._replace(element_bytes=max(access.element_bytes, _F32._format.size))
+        return access._replace(element_bytes=max(access.element_bytes, format_of(_F32).size))
 
     def windows(self, box: Box) -> Iterator[Window]:
         yield Window.dense(box, _F32, self.read(box))
@@ -68,6 +68,6 @@ class Updated(Derived):
         if not all(np.isfinite(numbers).all() for numbers in product):
             raise InvalidValueError(f"{self.subject} holds NaN or infinity")
         _, view, block = working_values(self.source, box)
-        result = allocate_block(box.size * wanted._format.size)
-        product.add_to(block, view.format, result, wanted._format, saturate)
+        result = allocate_block(box.size * format_of(wanted).size)
+        product.add_to(block, view.format, result, format_of(wanted), saturate)
         return result

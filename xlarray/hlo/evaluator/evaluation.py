@@ -1,36 +1,34 @@
-"""`evaluate`: check a module, prepare its computations, and run the entry."""
+"""`evaluate`, and the one way in which a module is run, on one device or on many."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from xlarray.errors import InvalidTypeError
-from xlarray.hlo.evaluator import lanes
-from xlarray.hlo.evaluator.bodies import Body, body_of
-from xlarray.hlo.evaluator.custom_calls import (
-    BUILT_IN,
-    CustomCalls,
-    call_user,
-    check_custom_calls,
-    target_of,
+from xlarray.hlo.devices import device_counts
+from xlarray.hlo.evaluator.custom_calls import CustomCalls
+from xlarray.hlo.evaluator.machine.program import SlotProgram, Watch
+from xlarray.hlo.evaluator.machine.teams import (
+    DeadlockError,
+    Meetings,
+    Team,
+    Trading,
+    in_turns,
+    on_device,
+    varies,
 )
-from xlarray.hlo.evaluator.program import Kernel, Program, Watch
-from xlarray.hlo.evaluator.rules import RULES
-from xlarray.hlo.evaluator.support import check_support
-from xlarray.hlo.evaluator.values import Value, accept, share, store
-from xlarray.hlo.ir import Computation, Instruction, Module
-from xlarray.hlo.shape_verifier import check_shapes
+from xlarray.hlo.evaluator.machine.values import Value, accept, share, store
+from xlarray.hlo.evaluator.preparation import prepare
+from xlarray.hlo.evaluator.support import Needs
+from xlarray.hlo.ir import Instruction, Module
 from xlarray.literal.literal import Literal, wrap
-from xlarray.shape.arguments import brief, check_callable
+from xlarray.shape.arguments import check_callable, some
 
-Observer: TypeAlias = Callable[[Instruction, Literal], object]
-
-_PLAIN_PROGRAMS: WeakKeyDictionary[Module, Program] = WeakKeyDictionary()
+Observer: TypeAlias = Callable[..., object]
 
 
 def evaluate(
@@ -41,98 +39,101 @@ def evaluate(
 ) -> Literal:
     """Run a module's entry computation. The result is new memory, in the entry's result layout.
 
-    An argument is anything that `asliteral` takes, in any layout, or a tuple of such things.
-    `custom_calls` maps a target to `function(instruction, *operands)`, on NumPy arrays.
-    `observe(instruction, value)` is called as each instruction finishes, with a read-only literal.
+    Args:
+        module: one for a single device, or one that XLA has yet to partition.
+        arguments: anything that `asliteral` takes, in any layout, or tuples of such things.
+        custom_calls: maps a target to `function(instruction, *operands)`, on NumPy arrays.
+        observe: is called with each instruction as it finishes, and a read-only literal.
+
+    >>> module = hlo.parse("ENTRY main { x = s32[2] parameter(0)  y = s32[2] negate(x) }")
+    >>> np.asarray(hlo.evaluate(module, [1, -2])).tolist()
+    [-1, 2]
     """
-    value = run(module, arguments, custom_calls, watching(observe))
-    return wrap(store(value, module.entry_layout.result))
+    run = Evaluation(module, custom_calls, watching(observe))
+    values = run.whole_arguments(arguments)
+    return wrap(
+        store(on_device(run.result(values, run.needed_devices()), 0), module.entry_layout.result)
+    )
 
 
-def watching(observe: Observer | None) -> Watch | None:
+def watching(observe: Observer | None, *, with_devices: bool = False) -> Watch | None:
+    """Without `with_devices`, a value that differs among devices is shown for each in turn."""
     if observe is None:
         return None
     check_callable(observe, "observe")
-    return lambda op, operands, value: observe(op, wrap(share(value, op.shape)))
+
+    def watch(op: Instruction, operands: list[Value], value: Value, team: Team) -> None:
+        for device in team.devices if with_devices or varies(value) else team.devices[:1]:
+            literal = wrap(share(on_device(value, device), op.shape))
+            if with_devices:
+                observe(op, literal, device)
+            else:
+                observe(op, literal)
+
+    return watch
 
 
-def observable(module: Module) -> Iterator[Instruction]:
-    """The instructions that an observer can see. A reducer's have no values of their own shapes."""
-    reached = {module.entry}
-    for computation in reversed(module.computations):
-        for op in computation.instructions if computation in reached else ():
-            yield op
-            if op.opcode in ("call", "conditional", "fusion", "while"):
-                reached.update(op.called)
-
-
-def prepare(
-    module: Module, custom_calls: CustomCalls | None, watch: Watch | None = None
-) -> Program:
-    """Everything that can be refused without the arguments is refused here."""
-    if not isinstance(module, Module):
-        raise InvalidTypeError(
-            f"expected a Module, from hlo.parse or hlo.load; got {brief(module)}"
-        )
-    functions = {} if custom_calls is None else custom_calls
-    check_custom_calls(functions)
-    is_plain = not (functions or watch)
-    if is_plain and module in _PLAIN_PROGRAMS:
-        return _PLAIN_PROGRAMS[module]
-    check_support(module, functions)
-    check_shapes(module)
-    program = _Preparation(functions, watch).program(module.entry)
-    if is_plain:
-        _PLAIN_PROGRAMS[module] = program
-    return program
-
-
-def run(
-    module: Module, arguments: Sequence[Any], custom_calls: CustomCalls | None, watch: Watch | None
-) -> Value:
-    program, parameters = prepare(module, custom_calls, watch), module.entry.parameters
-    if len(arguments) != len(parameters):
-        wanted = ", ".join(f"%{op.name}: {op.shape.without_layout()}" for op in parameters)
-        count = "1 argument" if len(parameters) == 1 else f"{len(parameters)} arguments"
-        raise InvalidTypeError(f"the module takes {count} ({wanted}); got {len(arguments)}")
-    values = [
-        accept(argument, op.shape, f"the argument for parameter {number} (%{op.name})")
-        for number, (argument, op) in enumerate(zip(arguments, parameters, strict=True))
-    ]
-    with np.errstate(all="ignore"):
-        return program.run(values)
-
-
-class _Preparation:
-    """Makes each computation's program once, for one way of running: watched, or on lanes."""
+class Evaluation:
+    """A module that is ready to run."""
 
     def __init__(
         self,
-        custom_calls: CustomCalls,
+        module: Module,
+        custom_calls: CustomCalls | None = None,
         watch: Watch | None = None,
-        plain: _Preparation | None = None,
+        watch_trading: Callable[[Trading], object] | None = None,
     ) -> None:
-        """With `plain`, which prepares for values, this one prepares for lanes."""
-        self._custom_calls, self._watch, self._plain = custom_calls, watch, plain or self
-        self._programs: dict[Computation, Program] = {}
-        self._on_lanes = self if plain else _Preparation(custom_calls, plain=self)
+        self.module, self._custom_calls = module, custom_calls
+        self._watch, self._watch_trading = watch, watch_trading
+        self._program, needs = prepare(module, custom_calls, watch)
+        self.needs: Needs = needs
 
-    def program(self, computation: Computation) -> Program:
-        if computation not in self._programs:
-            self._programs[computation] = Program(computation, self._kernel, self._watch)
-        return self._programs[computation]
+    def check_count(self, arguments: Sequence[Any]) -> None:
+        parameters = self.module.entry.parameters
+        if len(arguments) != len(parameters):
+            wanted = ", ".join(f"%{op.name}: {op.shape.without_layout()}" for op in parameters)
+            count = "1 argument" if len(parameters) == 1 else f"{len(parameters)} arguments"
+            raise InvalidTypeError(f"the module takes {count} ({wanted}); got {len(arguments)}")
 
-    def _kernel(self, op: Instruction) -> Kernel:
-        rule = RULES[op.opcode]
-        return (rule.on_lanes if self is self._on_lanes else rule.prepare)(op, self)
+    def needed_devices(self) -> int:
+        """For a run that is given one value for each parameter."""
+        if not (op := self.needs.other_devices):
+            return 1
+        count = device_counts(self.module).total
+        if count > 1 and not self.needs.has_shard_maps:
+            raise op._error(f"this module runs on {count} devices; use hlo.evaluate_sharded")
+        return count
 
-    def plain_kernel(self, op: Instruction) -> Kernel:
-        return self._plain._kernel(op)
+    def whole_arguments(self, arguments: Sequence[Any]) -> list[Value]:
+        self.needed_devices()
+        self.check_count(arguments)
+        return [
+            accept(argument, op.shape, f"the argument for parameter {op.payload} (%{op.name})")
+            for argument, op in zip(arguments, self.module.entry.parameters, strict=True)
+        ]
 
-    def custom_call(self, op: Instruction) -> Kernel:
-        if (target := target_of(op)) in self._custom_calls:
-            return partial(call_user, op, self._custom_calls[target])
-        return BUILT_IN[target](op, self)
+    def result(self, arguments: list[Value], device_count: int) -> Value:
+        if skipped := [f"%{op.name}" for op in self.needs.skipped]:
+            note = f"skipped {some(skipped)}: only JAX can run a jax.debug.print"
+            warnings.warn(note, RuntimeWarning, stacklevel=3)
+        devices = tuple(range(device_count))
+        try:
+            return self._run(self._program, arguments, [devices])
+        except DeadlockError:
+            pass
+        # Some devices may only have been waiting for their team. Apart, they go on to their own
+        # next collective, which the error can then name.
+        apart = [(device,) for device in devices]
+        value = self._run(prepare(self.module, self._custom_calls).program, arguments, apart)
+        return self._run(self._program, arguments, apart) if self._watch else value
 
-    def body(self, computation: Computation) -> Body:
-        return body_of(computation, partial(lanes.run, self._on_lanes.program(computation)))
+    def _run(
+        self, program: SlotProgram, arguments: list[Value], teams: Sequence[tuple[int, ...]]
+    ) -> Value:
+        meetings = Meetings(self._watch_trading if program is self._program else None)
+        runs = {
+            devices: program.start(arguments.copy(), Team(devices, meetings, len(teams) > 1))
+            for devices in teams
+        }
+        with np.errstate(all="ignore"):
+            return meetings.finish(runs[teams[0]] if len(runs) == 1 else in_turns(runs))

@@ -11,32 +11,54 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from xlarray.hlo import attributes
-from xlarray.hlo.evaluator import (
-    control,
+from xlarray.hlo.asynchronous import operands_path, result_path, synchronous
+from xlarray.hlo.devices import DeviceCounts, device_counts
+from xlarray.hlo.evaluator.machine import control
+from xlarray.hlo.evaluator.machine.arrays import Array, converted, reshaped
+from xlarray.hlo.evaluator.machine.bodies import Arrays, Body
+from xlarray.hlo.evaluator.machine.program import (
+    Consuming,
+    Kernel,
+    Passing,
+    SlotProgram,
+    Teamed,
+    applied,
+)
+from xlarray.hlo.evaluator.machine.teams import Run, Team, Trade
+from xlarray.hlo.evaluator.machine.values import Value, load, map_leaves, zeros
+from xlarray.hlo.evaluator.operations import (
+    collectives,
     elementwise,
     fourier,
     indexing,
     lanes,
+    library_products,
+    linear_algebra,
     movement,
     products,
+    random_bits,
+    scans,
     sorting,
 )
-from xlarray.hlo.evaluator.arrays import Array, converted, reshaped
-from xlarray.hlo.evaluator.bodies import Arrays, Body
-from xlarray.hlo.evaluator.elementwise import Function
-from xlarray.hlo.evaluator.program import Consuming, Kernel, Program
-from xlarray.hlo.evaluator.reductions import reduce
-from xlarray.hlo.evaluator.values import Value, load, map_leaves
-from xlarray.hlo.evaluator.windows import reduce_window, select_and_scatter
-from xlarray.hlo.ir import Computation, Instruction
+from xlarray.hlo.evaluator.operations.elementwise import Function
+from xlarray.hlo.evaluator.operations.reductions import reduce
+from xlarray.hlo.evaluator.operations.windows import reduce_window, select_and_scatter
+from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.literal.literal import unwrap
-from xlarray.literal.stored import Stored
 from xlarray.shape.element_types import PrimitiveType
 
 
 class Context(Protocol):
-    def program(self, computation: Computation) -> Program:
+    module: Module
+
+    def kernel(self, op: Instruction) -> Kernel:
+        """That of any instruction."""
+
+    def program(self, computation: Computation) -> SlotProgram:
         """A computation that runs as its caller does, on values or on lanes."""
+
+    def inner(self, computation: Computation) -> SlotProgram:
+        """A computation that runs on one device's values, and that no observer sees."""
 
     def body(self, computation: Computation) -> Body:
         """A computation on scalars, to run on whole arrays."""
@@ -55,7 +77,7 @@ def _one_by_one(op: Instruction, context: Context) -> Kernel:
     return partial(lanes.one_by_one, context.plain_kernel(op), op.shape)
 
 
-class Rule(NamedTuple):
+class KernelRule(NamedTuple):
     prepare: Prepare
     on_lanes: Prepare = _one_by_one
     """The same inside a reducer, a comparator or the like."""
@@ -65,12 +87,12 @@ def _always(kernel: Kernel) -> Prepare:
     return lambda op, context: kernel
 
 
-def _anywhere(prepare: Prepare) -> Rule:
-    return Rule(prepare, prepare)
+def _anywhere(prepare: Prepare) -> KernelRule:
+    return KernelRule(prepare, prepare)
 
 
-def _on_lanes(prepare: Callable[[Instruction, Context], Function], adapt: Adapt) -> Rule:
-    return Rule(prepare, lambda op, context: adapt(op, prepare(op, context)))
+def _on_lanes(prepare: Callable[[Instruction, Context], Function], adapt: Adapt) -> KernelRule:
+    return KernelRule(prepare, lambda op, context: adapt(op, prepare(op, context)))
 
 
 def _shared(op: Instruction, function: Function) -> Kernel:
@@ -95,16 +117,16 @@ def _results(op: Instruction, arrays: Arrays) -> Value:
     return tuple(arrays) if op.shape.is_tuple else arrays[0]
 
 
-_first = _always(lambda value, *others: value)
+_first = _always(Passing(lambda value, *others: value))
 
 
 # Elementwise.
 
 
 def _elementwise(op: Instruction, context: Context) -> Kernel:
-    if not elementwise.function_for(op.opcode, row := _operand_type(op)):
-        raise op._error(f"this is not defined on {row}")
-    return elementwise.elementwise(op.opcode, row, op.shape.element_type)
+    if not elementwise.function_for(op.opcode, operand_type := _operand_type(op)):
+        raise op._error(f"this is not defined on {operand_type}")
+    return elementwise.elementwise(op.opcode, operand_type, op.shape.element_type)
 
 
 def _compare(op: Instruction, context: Context) -> Kernel:
@@ -113,14 +135,14 @@ def _compare(op: Instruction, context: Context) -> Kernel:
 
 
 def _reduce_precision(op: Instruction, context: Context) -> Kernel:
-    row = op.shape.element_type
+    element_type = op.shape.element_type
     exponent, mantissa = op.integer("exponent_bits"), op.integer("mantissa_bits")
-    if not row.is_floating or exponent < 1 or mantissa < 0:
+    if not element_type.is_floating or exponent < 1 or mantissa < 0:
         raise op._error(
             "this takes floats, 1 or more exponent bits and 0 or more mantissa bits; "
-            f"got {row}, {exponent} and {mantissa}"
+            f"got {element_type}, {exponent} and {mantissa}"
         )
-    return elementwise.precision_reduction(row, exponent, mantissa)
+    return elementwise.precision_reduction(element_type, exponent, mantissa)
 
 
 def _select(op: Instruction, context: Context) -> Kernel:
@@ -130,7 +152,7 @@ def _select(op: Instruction, context: Context) -> Kernel:
 
 
 def _convert(op: Instruction, context: Context) -> Kernel:
-    return partial(converted, row=op.shape.element_type)
+    return partial(converted, element_type=op.shape.element_type)
 
 
 def _map(op: Instruction, context: Context) -> Kernel:
@@ -162,7 +184,7 @@ def _bitcast_on_lanes(op: Instruction, context: Context) -> Kernel:
     if source.element_type.bits != target.element_type.bits:
         return _one_by_one(op, context)
     if not (source.rank or target.rank):
-        return partial(movement.reinterpreted, row=target.element_type)
+        return partial(movement.reinterpreted, element_type=target.element_type)
     if any(each.byte_size != each.without_layout().byte_size for each in (source, target)):
         return _one_by_one(op, context)
     source, target = (each.replace(element_type=PrimitiveType.S64) for each in (source, target))
@@ -171,7 +193,7 @@ def _bitcast_on_lanes(op: Instruction, context: Context) -> Kernel:
 
 
 def _bitcast_convert(op: Instruction, context: Context) -> Kernel:
-    return partial(movement.bitcast_convert, row=op.shape.element_type)
+    return partial(movement.bitcast_convert, element_type=op.shape.element_type)
 
 
 def _bitcast_convert_on_lanes(op: Instruction, context: Context) -> Kernel:
@@ -203,7 +225,7 @@ def _reverse(op: Instruction, context: Context) -> Function:
 
 
 def _slice(op: Instruction, context: Context) -> Function:
-    key = [slice(*each) for each in op._read("slice", attributes.ranges)]
+    key = [slice(*each) for each in op._get(attributes.SLICE)]
     return partial(movement.sliced, key=key)
 
 
@@ -221,17 +243,8 @@ def _concatenate(op: Instruction, context: Context) -> Function:
 
 
 def _pad(op: Instruction, context: Context) -> Function:
-    padding = op._read("padding", attributes.padding) if op.shape.rank else ()
+    padding = op._get(attributes.PADDING)
     return partial(movement.pad, padding=padding)
-
-
-def _copy_start(op: Instruction, context: Context) -> Kernel:
-    """The state is the copy, its source, and bookkeeping that means nothing here."""
-    members = [member.without_layout() for member in op.shape.elements]
-    if members[1:2] != members[:1]:
-        raise op._error(f"the state must begin with the data twice; got {op.shape}")
-    rest = [load(Stored.zeros(member)) for member in members[2:]]
-    return lambda x: (x, x, *rest)
 
 
 def _dimension_size(op: Instruction, context: Context) -> Kernel:
@@ -247,14 +260,14 @@ def _dot(op: Instruction, context: Context, dot: Function = products.dot) -> Ker
         products.DotSide(*(op.integers(f"{side}_{k}_dims", ()) for k in ("batch", "contracting")))
         for side in ("lhs", "rhs")
     )
-    return partial(dot, left=left, right=right, row=op.shape.element_type)
+    return partial(dot, left=left, right=right, element_type=op.shape.element_type)
 
 
 def _convolution(op: Instruction, context: Context) -> Kernel:
     groups = op.integer("feature_group_count", 1), op.integer("batch_group_count", 1)
     if min(groups) > 1:
         raise op._error("there can be feature groups or batch groups, but not both")
-    axes, window = op._read("dim_labels", attributes.convolution_axes), op.window
+    axes, window = op._get(attributes.DIM_LABELS), op.window
     return lambda x, y: products.convolution(x, y, axes, window, *groups, op.shape.element_type)
 
 
@@ -319,13 +332,12 @@ def _top_k(op: Instruction, context: Context) -> Kernel:
 
 def _member(op: Instruction, context: Context) -> Kernel:
     index = op.integer("index")
-    return lambda value: value[index]
+    return Passing(lambda value: value[index])
 
 
 def _call(op: Instruction, context: Context) -> Kernel:
-    return Consuming(
-        context.program(op.callee("calls" if op.opcode == "fusion" else "to_apply")).run
-    )
+    callee = op.callee("calls" if op.opcode == "fusion" else "to_apply")
+    return Teamed(context.program(callee).start)
 
 
 def _loop(op: Instruction, context: Context, loop: Function) -> Function:
@@ -334,11 +346,11 @@ def _loop(op: Instruction, context: Context, loop: Function) -> Function:
 
 
 def _while(op: Instruction, context: Context) -> Kernel:
-    return Consuming(_loop(op, context, control.loop))
+    return Teamed(_loop(op, context, control.loop))
 
 
 def _conditional(op: Instruction, context: Context) -> Kernel:
-    return Consuming(partial(control.conditional, branches=[*map(context.program, op.branches)]))
+    return Teamed(partial(control.conditional, branches=[*map(context.program, op.branches)]))
 
 
 def _conditional_on_lanes(op: Instruction, context: Context) -> Kernel:
@@ -346,7 +358,65 @@ def _conditional_on_lanes(op: Instruction, context: Context) -> Kernel:
     return lambda *operands: lanes.conditional(operands, branches, op.shape)
 
 
-RULES: dict[str, Rule] = {
+def _custom_call_on_lanes(op: Instruction, context: Context) -> Kernel:
+    kernel = context.plain_kernel(op)
+    is_annotation = isinstance(kernel, Passing) and op.operands and op.shape.is_array
+    return kernel if is_annotation else _one_by_one(op, context)
+
+
+# Collectives, and asynchronous operations.
+
+
+def _among_groups(trade: Callable[[Instruction, Context], Trade]) -> KernelRule:
+    def prepare(op: Instruction, context: Context) -> Kernel:
+        return collectives.among_groups(op, device_counts(context.module), trade(op, context))
+
+    return KernelRule(prepare)
+
+
+def _with_devices(kernel: Callable[[Instruction, DeviceCounts], Kernel]) -> KernelRule:
+    return KernelRule(lambda op, context: kernel(op, device_counts(context.module)))
+
+
+def _axis(op: Instruction) -> int:
+    return op.integers("dimensions")[0]
+
+
+def _all_reduce(op: Instruction, context: Context) -> Trade:
+    return collectives.all_reduce(op, context.body(op.callee("to_apply")))
+
+
+def _reduce_scatter(op: Instruction, context: Context) -> Trade:
+    return collectives.reduce_scatter(op, context.body(op.callee("to_apply")), _axis(op))
+
+
+def _all_to_all(op: Instruction, context: Context) -> Trade:
+    return collectives.all_to_all(_axis(op) if "dimensions" in op.attributes else None)
+
+
+def _start(op: Instruction, context: Context) -> Kernel:
+    """It does all the work. The rest of the state is bookkeeping that means nothing here."""
+    work = context.kernel(synchronous(op))
+    if not (kept := operands_path(op)):
+        return work
+
+    def run(operands: list[Value], team: Team) -> Run:
+        state = list(zeros(op.shape))
+        is_alone = len(operands) == 1 and op.shape.elements[kept[0]].is_array
+        state[kept[0]] = operands[0] if is_alone else tuple(operands)
+        state[result_path(op)[0]] = yield from applied(work, operands, team)
+        return tuple(state)
+
+    return Teamed(run)
+
+
+def _done(op: Instruction, context: Context) -> Kernel:
+    path = result_path(op)
+    return Passing(lambda state: state[path[0]] if path else state)
+
+
+STAGES = {"start": KernelRule(_start), "update": _anywhere(_first), "done": _anywhere(_done)}
+RULES: dict[str, KernelRule] = {
     **dict.fromkeys(elementwise.FUNCTIONS, _anywhere(_elementwise)),
     "clamp": _anywhere(lambda op, context: elementwise.clamping(op.shape.element_type)),
     "compare": _anywhere(_compare),
@@ -355,16 +425,14 @@ RULES: dict[str, Rule] = {
     "reduce-precision": _anywhere(_reduce_precision),
     "select": _anywhere(_select),
     # Data movement. A value has no layout, so a copy has nothing to do.
-    "bitcast": Rule(_bitcast, _bitcast_on_lanes),
-    "bitcast-convert": Rule(_bitcast_convert, _bitcast_convert_on_lanes),
+    "bitcast": KernelRule(_bitcast, _bitcast_on_lanes),
+    "bitcast-convert": KernelRule(_bitcast_convert, _bitcast_convert_on_lanes),
     "broadcast": _on_lanes(_broadcast, _rearranging),
     "concatenate": _on_lanes(_concatenate, _rearranging),
     "constant": _on_lanes(_constant, _shared),
     "copy": _anywhere(_first),
-    "copy-done": Rule(_always(lambda state: state[0])),
-    "copy-start": Rule(_copy_start),
-    "dynamic-slice": Rule(_dynamic_slice, _dynamic_slice_on_lanes),
-    "dynamic-update-slice": Rule(
+    "dynamic-slice": KernelRule(_dynamic_slice, _dynamic_slice_on_lanes),
+    "dynamic-update-slice": KernelRule(
         _always(Consuming(movement.dynamic_update_slice)), _always(lanes.dynamic_update_slice)
     ),
     "get-dimension-size": _anywhere(_dimension_size),
@@ -376,26 +444,41 @@ RULES: dict[str, Rule] = {
     "slice": _on_lanes(_slice, _rearranging),
     "transpose": _on_lanes(_transpose, _rearranging),
     # Products, reductions and indexing.
-    "convolution": Rule(_convolution),
-    "dot": Rule(_dot, partial(_dot, dot=lanes.dot)),
-    "fft": Rule(lambda op, context: fourier.transform(op)),
-    "gather": Rule(_gather, partial(_gather, gather=lanes.gather)),
+    "cholesky": KernelRule(lambda op, context: linear_algebra.cholesky(op)),
+    "convolution": KernelRule(_convolution),
+    "dot": KernelRule(_dot, partial(_dot, dot=lanes.dot)),
+    "fft": KernelRule(lambda op, context: fourier.transform(op)),
+    "gather": KernelRule(_gather, partial(_gather, gather=lanes.gather)),
+    "ragged-dot": KernelRule(lambda op, context: library_products.ragged_dot(op)),
     "reduce": _on_lanes(_reduce, _spread),
     "reduce-window": _on_lanes(_reduce_window, _spread),
-    "scatter": Rule(_scatter, partial(_scatter, scatter=lanes.scatter)),
-    "select-and-scatter": Rule(_select_and_scatter),
+    "rng-bit-generator": KernelRule(lambda op, context: random_bits.bit_generator(op)),
+    "scan": KernelRule(lambda op, context: scans.scan(op, context.inner(op.callee("to_apply")))),
+    "scatter": KernelRule(_scatter, partial(_scatter, scatter=lanes.scatter)),
+    "select-and-scatter": KernelRule(_select_and_scatter),
     "sort": _on_lanes(_sort, _spread),
-    "topk": Rule(_top_k),
+    "topk": KernelRule(_top_k),
+    "triangular-solve": KernelRule(lambda op, context: linear_algebra.triangular_solve(op)),
+    # Collectives.
+    "all-gather": _among_groups(lambda op, context: collectives.all_gather(_axis(op))),
+    "all-reduce": _among_groups(_all_reduce),
+    "all-to-all": _among_groups(_all_to_all),
+    "collective-broadcast": _with_devices(collectives.collective_broadcast),
+    "collective-permute": _with_devices(collectives.collective_permute),
+    "partition-id": _with_devices(collectives.device_id),
+    "ragged-all-to-all": _among_groups(lambda op, context: collectives.ragged_all_to_all(op)),
+    "reduce-scatter": _among_groups(_reduce_scatter),
+    "replica-id": _with_devices(collectives.device_id),
     # Tuples and control flow.
     "add-dependency": _anywhere(_first),
-    "after-all": _anywhere(_always(lambda *tokens: None)),
+    "after-all": _anywhere(_always(Passing(lambda *tokens: None))),
     "call": _anywhere(_call),
-    "conditional": Rule(_conditional, _conditional_on_lanes),
-    "custom-call": Rule(lambda op, context: context.custom_call(op)),
+    "conditional": KernelRule(_conditional, _conditional_on_lanes),
+    "custom-call": KernelRule(lambda op, context: context.custom_call(op), _custom_call_on_lanes),
     "domain": _anywhere(_first),
     "fusion": _anywhere(_call),
     "get-tuple-element": _anywhere(_member),
     "opt-barrier": _anywhere(_first),
-    "tuple": _anywhere(_always(lambda *members: members)),
-    "while": Rule(_while, partial(_loop, loop=lanes.loop)),
+    "tuple": _anywhere(_always(Passing(lambda *members: members))),
+    "while": KernelRule(_while, partial(_loop, loop=lanes.loop)),
 }

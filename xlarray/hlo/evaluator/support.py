@@ -1,54 +1,107 @@
-"""Finding everything in a module that the evaluator cannot run, before anything runs."""
+"""What a module needs of the evaluator, and everything in it that the evaluator cannot run."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
-from xlarray.hlo.evaluator.custom_calls import BUILT_IN, CustomCalls, target_of
+from xlarray.hlo.analysis.calls import control_callees
+from xlarray.hlo.asynchronous import stage_of, synchronous
+from xlarray.hlo.evaluator.custom_calls import CustomCalls, built_in, is_debug_callback, target_of
+from xlarray.hlo.evaluator.operations.shard_maps import ENTERING, LEAVING
 from xlarray.hlo.evaluator.rules import RULES
 from xlarray.hlo.ir import Computation, Instruction, Module
+from xlarray.hlo.opcodes import opcode_row
+from xlarray.shape.algebra.trees import subshapes
 from xlarray.shape.arguments import MAX_NESTING, brief, some
 from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.trees import subshapes
 
 MOST_RANK = 32  # a view of windows has twice the axes, and NumPy allows 64
 MOST_ELEMENTS = 2**48
+_WITHOUT_A_KEY = "rng draws from a hidden state, so no run can repeat it; jax.random has keys"
 
 
-def check_support(module: Module, custom_calls: CustomCalls) -> None:
+class Needs(NamedTuple):
+    other_devices: Instruction | None
+    """The first instruction that has to know which device it runs on."""
+    has_shard_maps: bool
+    """Then the module is not partitioned, and its parameters and results are whole arrays."""
+    skipped: tuple[Instruction, ...]
+    """Calls back into Python that only print or record."""
+
+
+def check_support(module: Module, custom_calls: CustomCalls) -> Needs:
     obstacles: dict[str, list[str]] = defaultdict(list)
-    for computation in _reachable(module, custom_calls):
-        for op in computation.instructions:
-            for obstacle in dict.fromkeys(_obstacles(op, custom_calls)):
+    with_devices, skipped, has_shard_maps = [], [], False
+    for computation, is_on_elements in _reachable(module, custom_calls).items():
+        for op in map(synchronous, computation.instructions):
+            found = dict.fromkeys(_obstacles(op, custom_calls))
+            is_built_in = op.opcode == "custom-call" and target_of(op) not in custom_calls
+            if is_built_in and is_debug_callback(op):
+                skipped.append(op)
+            is_edge = is_built_in and target_of(op) in ENTERING + LEAVING
+            has_shard_maps = has_shard_maps or is_edge
+            if (
+                is_edge
+                or opcode_row(op.opcode).is_collective
+                or op.opcode in ("partition-id", "replica-id")
+            ):
+                with_devices.append(op)
+                if is_on_elements:
+                    found["a reducer or the like cannot depend on its device"] = None
+            for obstacle in found:
                 obstacles[obstacle].append(f"%{op.name}")
     if obstacles:
         lines = [f"  {some(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         raise InvalidValueError("\n".join([f"cannot evaluate {brief(module.name)}:", *lines]))
+    return Needs(next(iter(with_devices), None), has_shard_maps, tuple(skipped))
 
 
-def _reachable(module: Module, custom_calls: CustomCalls) -> list[Computation]:
-    depths = {module.entry: 0}
+def observable(module: Module) -> Iterator[Instruction]:
+    """The instructions that an observer can see. A reducer's have no values of their own shapes."""
+    reached = {module.entry}
     for computation in reversed(module.computations):
-        for op in computation.instructions if computation in depths else ():
-            if op.opcode == "custom-call" and target_of(op) in custom_calls:
-                continue
-            for callee in op.called:
+        for op in computation.instructions if computation in reached else ():
+            yield op
+            reached.update(_run_whole(op))
+
+
+def _run_whole(op: Instruction) -> tuple[Computation, ...]:
+    """The computations that run on the instruction's own arrays, and not element by element."""
+    return op.called if synchronous(op).opcode == "fusion" else control_callees(op)
+
+
+def _reachable(module: Module, custom_calls: CustomCalls) -> dict[Computation, bool]:
+    """With whether each is, or is called by, a reducer or the like."""
+    depths, on_elements = {module.entry: 0}, set[Computation]()
+    for computation in reversed(module.computations):
+        for op in computation._callers if computation in depths else ():
+            is_users = op.opcode == "custom-call" and target_of(op) in custom_calls
+            for callee in (
+                () if is_users or stage_of(op.opcode) in ("update", "done") else op.called
+            ):
                 depths[callee] = max(depths.get(callee, 0), depths[computation] + 1)
                 if depths[callee] > MAX_NESTING:
                     raise op._error(f"calls may nest at most {MAX_NESTING} deep")
-    return [computation for computation in module.computations if computation in depths]
+                if computation in on_elements or callee not in _run_whole(op):
+                    on_elements.add(callee)
+    return {each: each in on_elements for each in module.computations if each in depths}
 
 
 def _obstacles(op: Instruction, custom_calls: CustomCalls) -> Iterator[str]:
-    if op.opcode not in RULES:
-        yield f"the opcode {op.opcode} is not supported"
+    if op.opcode not in RULES and not stage_of(op.opcode):
+        yield (
+            _WITHOUT_A_KEY
+            if op.opcode.startswith("rng")
+            else f"the opcode {op.opcode} is not supported"
+        )
     elif op.opcode == "custom-call":
-        if (target := target_of(op)) not in custom_calls and target not in BUILT_IN:
+        if (target := target_of(op)) not in custom_calls and not built_in(op):
             yield f"no function is given for the custom call {brief(target)}"
     elif op.is_elided:
         yield (
-            "the constant was printed as {...}; dump with --xla_dump_large_constants, "
-            "or run the module in a snapshot"
+            "the constant was printed as {...}; dump with --xla_dump_large_constants "
+            "or --xla_dump_hlo_as_proto, or run the module in a snapshot"
         )
     for _, shape in subshapes(op.shape, leaves_only=True):
         if shape.element_type is PrimitiveType.OPAQUE:

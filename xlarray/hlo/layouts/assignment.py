@@ -6,12 +6,13 @@ from typing import Literal, SupportsIndex
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.hlo.ir import Module
 from xlarray.hlo.layouts.demands import Constraint
+from xlarray.hlo.layouts.graph import Graph
 from xlarray.hlo.layouts.problem import Problem
 from xlarray.hlo.layouts.propagation import propagate
 from xlarray.hlo.layouts.rewriting import rewrite
 from xlarray.hlo.layouts.rules import build_graph
 from xlarray.hlo.layouts.search import minimize
-from xlarray.hlo.shape_verifier import check_shapes
+from xlarray.hlo.shape_verifier import check_shapes, trust_shapes
 from xlarray.shape.arguments import brief, integer
 
 
@@ -22,11 +23,19 @@ def assign_layouts(
     strategy: Literal["minimize", "propagate"] = "minimize",
     free: Iterable[SupportsIndex | Literal["result"]] = (),
 ) -> Module:
-    """The module with legal layouts, and with copies where those conflict.
+    """Give a module legal layouts, with copies where those conflict.
 
-    "propagate" is XLA's algorithm. "minimize" searches for the fewest bytes moved, and never moves
-    more. `free` lists the entry parameters, by number, and the "result" whose layouts are ours to
-    choose; the others keep those of `module.entry_layout`.
+    Args:
+        module: one from before layout assignment, which has no bitcasts.
+        constraints: what the back end needs, as `RowMajor` or functions of a `Demands`.
+        strategy: "propagate" is XLA's algorithm. "minimize" searches for the fewest bytes moved,
+            and never moves more.
+        free: the entry parameters, by number, and the "result" whose layouts may be chosen. The
+            others keep those of `module.entry_layout`.
+
+    >>> module = hlo.parse("ENTRY main { x = f32[2,3]{0,1} parameter(0) y = f32[2,3] negate(x) }")
+    >>> print(hlo.assign_layouts(module, free=["result"]).entry.root.shape)
+    f32[2,3]{0,1}
     """
     if strategy not in ("minimize", "propagate"):
         raise InvalidValueError(f"strategy is 'minimize' or 'propagate'; got {brief(strategy)}")
@@ -37,11 +46,17 @@ def assign_layouts(
                 "a bitcast's meaning depends on layouts, so they cannot be assigned again; "
                 "use a dump from before layout assignment, such as *before_optimizations.txt"
             )
-    problem = Problem(build_graph(module, constraints, _checked_free(free, module)))
+    return assigned(build_graph(module, constraints, _checked_free(free, module)), strategy)
+
+
+def assigned(graph: Graph, strategy: Literal["minimize", "propagate"]) -> Module:
+    problem = Problem(graph)
     orders = propagate(problem)
     if strategy == "minimize":
         orders = minimize(problem, orders)
-    return rewrite(problem.graph, [orders[variable] for variable in problem.variable_of])
+    module = rewrite(graph, [orders[variable] for variable in problem.variable_of])
+    trust_shapes(module)
+    return module
 
 
 def _checked_free(free: Iterable[SupportsIndex | str], module: Module) -> set[int | str]:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from itertools import chain
 
 from xlarray.errors import InvalidValueError
-from xlarray.hlo.layouts.graph import Graph, arrays, leaves
+from xlarray.hlo.analysis.trees import arrays, leaves
+from xlarray.hlo.layouts.graph import Graph
 from xlarray.hlo.layouts.orders import order_of, order_text
+from xlarray.hlo.opcodes import LayoutFamily, opcode_row
 
 
 def check_layouts(graph: Graph) -> None:
@@ -16,6 +18,8 @@ def check_layouts(graph: Graph) -> None:
 def mismatches(graph: Graph) -> Iterator[str]:
     """The places that must share a layout, and do not."""
     for op in graph.assigned():
+        if opcode_row(op.opcode).family is not LayoutFamily.FORWARDING:
+            continue
         for node, array in zip(leaves(graph.values[op]), arrays(op.shape), strict=True):
             if order_of(array) != order_of(graph.nodes[node].shape):
                 passed = f"{op.name} passes it on as {order_text(order_of(array))}"

@@ -3,10 +3,10 @@
 Every term has one form. Some variables each show a *key*, and the term costs its weight for each
 different key after the first.
 
-- A buffer and its uses show their essences, and the weight is the buffer's bytes: one copy serves
-  all the uses that want its layout.
-- A transpose's or reshape's result shows its essence, and its operand the essence that would make
-  it a bitcast.
+- A buffer and its uses show their effective orders, and the weight is the buffer's bytes: one copy
+  serves all the uses that want its layout.
+- A transpose's or reshape's result shows its effective order, and its operand the effective order
+  that would make it a bitcast.
 
 Bytes are scaled up, so that terms of weight 1 can break ties: for fewer copy instructions, and for
 a back end's preferences.
@@ -17,22 +17,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from xlarray.hlo.layouts.orders import Move, Order, essence, moved_bytes, row_major_order
+from xlarray.hlo.analysis.sizes import moved_bytes
+from xlarray.hlo.layouts.orders import Order, Rearrangement, effective_order, row_major_order
 from xlarray.hlo.layouts.problem import Problem
 
 
-class View(dict[Order, Order | None]):
+class TermView(dict[Order, Order | None]):
     """How a term sees one variable. Indexing with an order gives its key."""
 
     def __init__(
         self,
         key: Callable[[Order], Order | None],
-        essence_for: Callable[[Order], Order | None],
+        order_for: Callable[[Order], Order | None],
         axes: frozenset[int],
     ) -> None:
         self._key = key
-        self.essence_for = essence_for
-        """The essence that shows a key, if any does."""
+        self.order_for = order_for
+        """The effective order that shows a key, if any does."""
         self.axes = axes
         """Those whose place in the order matters."""
 
@@ -44,7 +45,7 @@ class View(dict[Order, Order | None]):
 class Term:
     __slots__ = "keys", "members", "weight"
 
-    def __init__(self, weight: int, members: list[tuple[int, View]]) -> None:
+    def __init__(self, weight: int, members: list[tuple[int, TermView]]) -> None:
         self.weight = weight
         self.members = members
         self.keys: dict[Order | None, int] = {}
@@ -65,7 +66,7 @@ class Costs:
         self.terms: list[Term] = []
         self.scale = 2 * len(problem.graph.nodes) + len(problem.graph.preferences) + 1
         self._add_terms(problem)
-        self.links: list[list[tuple[Term, View]]] = [[] for _ in self.ranks]
+        self.links: list[list[tuple[Term, TermView]]] = [[] for _ in self.ranks]
         for term in self.terms:
             for variable, view in term.members:
                 self.links[variable].append((term, view))
@@ -76,7 +77,7 @@ class Costs:
         plain, through = functools.cache(_plain_view), functools.cache(_view_through)
         exact = functools.cache(lambda rank: _plain_view((2,) * rank))
 
-        def add(weight: int, members: list[tuple[int, View]]) -> None:
+        def add(weight: int, members: list[tuple[int, TermView]]) -> None:
             if weight and len(members) > 1 and any(v not in self.fixed for v, _ in members):
                 self.terms.append(Term(weight, members))
 
@@ -130,18 +131,23 @@ class Costs:
         for term, view in self.links[variable]:
             before, after = view[old], view[order]
             if before != after:
-                change += term.weight * ((after not in term.keys) - (term.keys[before] == 1))
+                if after not in term.keys:
+                    change += term.weight
+                if term.keys[before] == 1:
+                    change -= term.weight
         return change
 
 
-def _essential_axes(sizes: tuple[int, ...]) -> frozenset[int]:
+def _effective_axes(sizes: tuple[int, ...]) -> frozenset[int]:
     return frozenset(axis for axis, size in enumerate(sizes) if size != 1)
 
 
-def _plain_view(sizes: tuple[int, ...]) -> View:
-    return View(functools.partial(essence, sizes), lambda key: key, _essential_axes(sizes))
+def _plain_view(sizes: tuple[int, ...]) -> TermView:
+    return TermView(
+        functools.partial(effective_order, sizes), lambda key: key, _effective_axes(sizes)
+    )
 
 
-def _view_through(move: Move) -> View:
+def _view_through(move: Rearrangement) -> TermView:
     carry_back = functools.cache(move.reversed().carry)
-    return View(move.carry, carry_back, _essential_axes(move.source.sizes))
+    return TermView(move.carry, carry_back, _effective_axes(move.source.sizes))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, SupportsIndex, TypeAlias
 
 from xlarray.errors import Error, InvalidTypeError, InvalidValueError
+from xlarray.hlo.analysis.trees import Tree, leaves
 from xlarray.hlo.ir import Instruction
-from xlarray.hlo.layouts.graph import Graph, Pin, Suggestion, Tree, leaves
+from xlarray.hlo.layouts.graph import Graph, Pin, Suggestion
 from xlarray.hlo.layouts.orders import Order
 from xlarray.hlo.opcodes import KERNELS, is_known, unknown_opcode
 from xlarray.shape.arguments import brief, check_callable, integer
@@ -23,6 +24,13 @@ class Demands:
 
     A *place* is an operand's number or "result". Of a tuple it means every array, and
     `("result", 1, 0)` means member 0 of member 1.
+
+    >>> module = hlo.parse('''HloModule m, is_scheduled=true
+    ... ENTRY main { x = f32[2,3]{1,0} parameter(0)  y = f32[2,3]{0,1} copy(x) }''')
+    >>> seen = []
+    >>> _ = hlo.assign_layouts(module, [lambda demands: seen.append(demands.instruction.name)])
+    >>> seen
+    ['x']
     """
 
     def __init__(self, graph: Graph, instruction: Instruction, reason: str, claimed: set[int]):
@@ -33,20 +41,36 @@ class Demands:
 
     @property
     def instruction(self) -> Instruction:
+        """The instruction that the constraint is asked about."""
         return self._instruction
 
     def require(self, place: Place, layout: LayoutLike) -> None:
-        """The place must have this layout. "K" is the order that it has in the input."""
+        """The place must have this layout. "K" is the order that it has in the input.
+
+        >>> def column_major_dots(demands):
+        ...     if demands.instruction.opcode == "dot":
+        ...         demands.require("result", "F")
+        """
         pins = self._pins(place, layout)
         self._graph.pins += pins
         self._claimed.update(pin.node for pin in pins)
 
     def prefer(self, place: Place, layout: LayoutLike) -> None:
-        """The place should have this order, unless a requirement or a saving says otherwise."""
+        """The place should have this order, unless a requirement or a saving says otherwise.
+
+        >>> def row_major_weights(demands):
+        ...     if demands.instruction.opcode == "dot":
+        ...         demands.prefer(1, "C")
+        """
         self._graph.preferences += self._pins(place, layout)
 
     def tie(self, *places: Place) -> None:
-        """The arrays of these places must have one order, whichever it is."""
+        """The arrays of these places must have one order, whichever it is.
+
+        >>> def keeps_its_order(demands):
+        ...     if demands.instruction.opcode == "custom-call":
+        ...         demands.tie(0, "result")
+        """
         nodes = [node for place in places for node in leaves(self._tree(place))]
         ranks = sorted({self._graph.nodes[node].shape.rank for node in nodes})
         if len(ranks) > 1:
@@ -58,7 +82,12 @@ class Demands:
     def propagate(
         self, source: Place, target: Place, rule: Callable[[Layout], LayoutLike | None]
     ) -> None:
-        """When propagation reaches `source` first, `target` gets `rule(layout)`, unless None."""
+        """When propagation reaches `source` first, `target` gets `rule(layout)`, unless None.
+
+        >>> def follows_its_operand(demands):
+        ...     if demands.instruction.opcode == "custom-call":
+        ...         demands.propagate(0, "result", lambda layout: layout)
+        """
         check_callable(rule, "rule")
         start, end = self._tree(source), self._tree(target)
         if not (isinstance(start, int) and isinstance(end, int)):
@@ -126,9 +155,15 @@ class RowMajor:
 
     By default they are those that XLA:CPU treats so: dot, convolution, gather, sort and their like.
     A custom call with `operand_layout_constraints` keeps the layouts that it states.
+
+    >>> module = hlo.parse("ENTRY main { x = f32[2,3]{0,1} parameter(0) y = f32[2,3] negate(x) }")
+    >>> assigned = hlo.assign_layouts(module, [hlo.RowMajor({"negate"})])
+    >>> print(assigned.instruction("y").operands[0].shape)
+    f32[2,3]{1,0}
     """
 
     opcodes: frozenset[str]
+    """The opcodes that it constrains."""
 
     def __init__(self, opcodes: Iterable[str] | None = None) -> None:
         opcodes = KERNELS if opcodes is None else opcodes

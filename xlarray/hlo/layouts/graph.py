@@ -12,16 +12,16 @@ from collections.abc import Callable, Container, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from xlarray.hlo.analysis.trees import Tree, paired, regrouped, subtree, tree_of
 from xlarray.hlo.ir import Computation, Instruction, Module, Path
 from xlarray.hlo.layouts.orders import Order, order_text
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
 
-Tree: TypeAlias = "int | tuple[Tree, ...]"
-"""A token or an opaque value has no layout, and is an empty tree."""
 Owner: TypeAlias = Instruction | Computation
 
 BY_THE_ENTRY_LAYOUT = "by the entry layout"
+_PASS_ARRAYS = "call", "conditional", "fusion", "while"
 
 
 class Mode(Enum):
@@ -32,6 +32,8 @@ class Mode(Enum):
     """Its values never reach memory, so only its parameters and its root have layouts."""
     KEPT = auto()
     """It is part of a custom kernel, written for the layouts that it has."""
+    SCALAR = auto()
+    """It is a reducer or the like with only scalars, and has no place in the graph."""
 
 
 Modes: TypeAlias = dict[Computation, Mode]
@@ -87,20 +89,18 @@ class Graph:
 
     def define(self, op: Instruction, computation: Computation) -> None:
         self._home[op] = self._home[computation] = computation
-        if op.opcode == "tuple":
-            self.values[op] = tuple(self.values[operand] for operand in op.operands)
-        elif op.opcode == "get-tuple-element":
-            self.values[op] = subtree(self.values[op.operands[0]], (op.integer("index"),))
-        else:
-            self.values[op] = self._add(op, None, (), op.shape)
+        tree = regrouped(op, self.values)
+        self.values[op] = self._add(op, None, op.shape) if tree is None else tree
 
     def use(self, owner: Owner, number: int) -> Tree:
         """The nodes of an operand, made when they are first asked for."""
-        if (owner, number) not in self.uses:
+        if (tree := self.uses.get((owner, number))) is None:
             operand = operands_of(owner)[number]
-            tree = self.uses[owner, number] = self._add(owner, number, (), operand.shape)
-            self.buffer_of.update(zip(leaves(tree), leaves(self.values[operand]), strict=True))
-        return self.uses[owner, number]
+            tree = self.uses[owner, number] = self._add(owner, number, operand.shape)
+            self.buffer_of.update(paired(tree, self.values[operand]))
+            for path in operand.buffers:  # a mutable buffer cannot be copied
+                self.share(subtree(self.values[operand], path), subtree(tree, path))
+        return tree
 
     def returned(self, computation: Computation) -> Tree:
         """No copy can be put inside a fusion, so that returns its root's own buffers."""
@@ -108,16 +108,21 @@ class Graph:
             return self.use(computation, 0)
         return self.values[computation.root]
 
-    def _add(self, owner: Owner, operand: int | None, path: Path, shape: Shape) -> Tree:
-        if not shape.is_array:
-            members = enumerate(shape.elements)
-            return tuple(self._add(owner, operand, (*path, at), member) for at, member in members)
-        self.nodes.append(Node(self._home[owner], owner, operand, path, shape))
-        return len(self.nodes) - 1
+    def _add(self, owner: Owner, operand: int | None, shape: Shape) -> Tree:
+        home, nodes = self._home[owner], self.nodes
+        if shape.is_array:
+            nodes.append(Node(home, owner, operand, (), shape))
+            return len(nodes) - 1
+
+        def node(path: Path, array: Shape) -> int:
+            nodes.append(Node(home, owner, operand, path, array))
+            return len(nodes) - 1
+
+        return tree_of(shape, node)
 
     def tie(self, source: Tree, target: Tree) -> None:
         """Give corresponding arrays one order, where their ranks agree."""
-        for pair in zip(leaves(source), leaves(target), strict=False):
+        for pair in paired(source, target):
             if self.nodes[pair[0]].shape.rank == self.nodes[pair[1]].shape.rank:
                 self.ties.append(pair)
 
@@ -144,8 +149,8 @@ class Graph:
     def describe(self, number: int) -> str:
         """`parameter 0`, `operand 1 of dot.3`, `result {2}`."""
         computation, owner, operand, path, _ = self.nodes[number]
-        member = f" {order_text(path)}" * bool(path)
-        where = f" of {computation.name}" * (computation is not self.module.entry)
+        member = f" {order_text(path)}" if path else ""
+        where = "" if computation is self.module.entry else f" of {computation.name}"
         if isinstance(owner, Computation):
             return f"result{member}{where}" if path else f"the result{where}"
         if operand is not None:
@@ -159,29 +164,6 @@ def operands_of(owner: Owner) -> tuple[Instruction, ...]:
     return (owner.root,) if isinstance(owner, Computation) else owner.operands
 
 
-def leaves(tree: Tree) -> Iterator[int]:
-    if isinstance(tree, int):
-        yield tree
-    else:
-        for member in tree:
-            yield from leaves(member)
-
-
-def arrays(shape: Shape) -> Iterator[Shape]:
-    """A shape's arrays, in the order of its tree's leaves."""
-    if shape.is_array:
-        yield shape
-    for member in shape.elements:
-        yield from arrays(member)
-
-
-def subtree(tree: Tree, path: Path) -> Tree:
-    """The empty tree, if the path leads nowhere."""
-    for index in path:
-        tree = tree[index] if isinstance(tree, tuple) and 0 <= index < len(tree) else ()
-    return tree
-
-
 def computation_modes(module: Module, opened: Container[Computation] = ()) -> Modes:
     """Callers decide. A computation that any of them needs layouts from is assigned them.
 
@@ -192,9 +174,9 @@ def computation_modes(module: Module, opened: Container[Computation] = ()) -> Mo
     for computation in reversed(module.computations):
         wished = wishes.get(computation, {Mode.ASSIGNED})
         mode = modes[computation] = next(
-            mode for mode in (Mode.ASSIGNED, Mode.KEPT, Mode.FUSED) if mode in wished
+            mode for mode in (Mode.ASSIGNED, Mode.KEPT, Mode.FUSED, Mode.SCALAR) if mode in wished
         )
-        for op in computation.instructions:
+        for op in computation._callers:
             for callee in op.called:
                 wish = Mode.ASSIGNED if mode is Mode.ASSIGNED else Mode.KEPT
                 if mode is Mode.ASSIGNED and op.opcode == "fusion":
@@ -202,5 +184,13 @@ def computation_modes(module: Module, opened: Container[Computation] = ()) -> Mo
                         wish = Mode.KEPT
                     elif callee not in opened:
                         wish = Mode.FUSED
+                if op.opcode not in _PASS_ARRAYS and _has_only_scalars(callee):
+                    wish = Mode.SCALAR
                 wishes.setdefault(callee, set()).add(wish)
     return modes
+
+
+def _has_only_scalars(computation: Computation) -> bool:
+    shapes = (op.shape for op in computation.instructions)
+    nested = (array for shape in shapes for array in shape.elements or [shape])
+    return not (computation._callers or any(each.dimensions or each.elements for each in nested))

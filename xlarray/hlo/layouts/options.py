@@ -8,16 +8,21 @@ transposes and reshapes that then move nothing.
 import functools
 from dataclasses import replace
 
+from xlarray.hlo.analysis.trees import Tree, components
 from xlarray.hlo.ir import Instruction
 from xlarray.hlo.layouts.demands import has_options
-from xlarray.hlo.layouts.graph import Graph, Tree
-from xlarray.hlo.layouts.orders import Move, Order, keeps_offsets
-from xlarray.hlo.layouts.problem import components
-from xlarray.hlo.opcodes import Family, opcode_row
+from xlarray.hlo.layouts.graph import Graph
+from xlarray.hlo.layouts.orders import Order, Rearrangement, keeps_offsets
+from xlarray.hlo.opcodes import LayoutFamily, opcode_row
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape, layout_of
 
-_WRITES_ITS_OWN_LAYOUT = Family.ROW_MAJOR, Family.INFEED, Family.CHANNEL
+_WRITES_ITS_OWN_LAYOUT = (
+    LayoutFamily.ROW_MAJOR,
+    LayoutFamily.INFEED,
+    LayoutFamily.CHANNEL,
+    LayoutFamily.CONTINUING,
+)
 
 
 class Layouts:
@@ -34,11 +39,11 @@ class Layouts:
         for pin in pins:
             self.exact.setdefault(pin.node, pin.layout)
         reached = [node for pin in pins for node in (pin.node, *self.settle(pin.node, pin.layout))]
-        self.across: dict[int, tuple[int, Move]] = {}
+        self.across: dict[int, tuple[int, Rearrangement]] = {}
         """For each side of a transpose or reshape, the other."""
         for op, source, target in graph.moves:
             if op.opcode != "copy":
-                move = Move.of(op, graph.nodes[source].shape, graph.nodes[target].shape)
+                move = Rearrangement.of(op, graph.nodes[source].shape, graph.nodes[target].shape)
                 self.across |= {source: (target, move), target: (source, move.reversed())}
         neighbours = self.neighbours()
         for node in reached:
@@ -91,7 +96,9 @@ class Layouts:
 
     def applied(self, tree: Tree, shape: Shape) -> Shape:
         if isinstance(tree, int):
-            return _laid_out(shape, self.exact.get(tree) or self.orders[tree])
+            layout = self.exact.get(tree) or self.orders[tree]
+            is_unchanged = shape.layout and shape.layout.minor_to_major == layout
+            return shape if is_unchanged else _laid_out(shape, layout)
         members = tuple(map(self.applied, tree, shape.elements))
         return shape if members == shape.elements else Shape.from_elements(members)
 

@@ -1,21 +1,23 @@
 """Axis orders, and how they carry across an instruction that need not move any bytes.
 
-An order is a layout's minor_to_major. Its *essence* leaves out the axes of size 1: two orders
-with one essence put every element at the same offset.
+An order is a layout's minor_to_major. The *effective* order leaves out the axes of size 1: layouts
+that agree in it put every element at the same offset.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 from xlarray.hlo.ir import Instruction
-from xlarray.shape.axes import permute_axes
-from xlarray.shape.bitcasts import align_layouts, reshape_is_bitcast
+from xlarray.shape.algebra.axes import permute_axes
+from xlarray.shape.algebra.bitcasts import align_layouts, reshape_is_bitcast
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout
-from xlarray.shape.shape import Shape, layout_of, stored_bits
+from xlarray.shape.shape import Shape, layout_of
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -32,25 +34,19 @@ def order_text(order: Order) -> str:
     return f"{{{','.join(map(str, order))}}}"
 
 
-def essence(sizes: tuple[int, ...], order: Order) -> Order:
+def effective_order(sizes: tuple[int, ...], order: Order) -> Order:
     return tuple(axis for axis in order if sizes[axis] != 1) if 1 in sizes else order
 
 
-def completed(essential: Order, like: Order) -> Order:
-    """An order with this essence, and with its other axes where `like` has them."""
-    if len(essential) == len(like):
-        return essential
-    remaining = iter(essential)
-    return tuple(next(remaining) if axis in essential else axis for axis in like)
+def completed(effective: Order, like: Order) -> Order:
+    """An order with this effective order, and with its other axes where `like` has them."""
+    if len(effective) == len(like):
+        return effective
+    remaining = iter(effective)
+    return tuple(next(remaining) if axis in effective else axis for axis in like)
 
 
-def moved_bytes(array: Shape) -> int:
-    """What it costs to move an array. An element takes whole bytes, and `?` counts as 1."""
-    count = math.prod(size for size in array.dimensions if size != Shape.UNBOUNDED)
-    return count * stored_bits(array.element_type, None) // 8
-
-
-class Side(NamedTuple):
+class Traversal(NamedTuple):
     """An array's sizes, and the order in which an operation visits its axes, slowest first."""
 
     sizes: tuple[int, ...]
@@ -61,27 +57,30 @@ class Side(NamedTuple):
         return tuple(self.sizes[axis] for axis in self.axes)
 
 
-class Move(NamedTuple):
+class Rearrangement(NamedTuple):
     """A copy, transpose, reshape or bitcast: both sides visit the same elements in turn."""
 
-    source: Side
-    target: Side
+    source: Traversal
+    target: Traversal
 
     @classmethod
-    def of(cls, op: Instruction, source: Shape, target: Shape) -> "Move":
+    def of(cls, op: Instruction, source: Shape, target: Shape) -> "Rearrangement":
         axes: list[Iterable[int]] = [range(source.rank), range(target.rank)]
         if op.opcode == "transpose":
             axes[0] = op.integers("dimensions", ())
         elif op.opcode == "bitcast":
             axes = [order_of(source)[::-1], order_of(target)[::-1]]
-        return cls(Side(source.dimensions, tuple(axes[0])), Side(target.dimensions, tuple(axes[1])))
+        return cls(
+            Traversal(source.dimensions, tuple(axes[0])),
+            Traversal(target.dimensions, tuple(axes[1])),
+        )
 
-    def reversed(self) -> "Move":
-        return Move(self.target, self.source)
+    def reversed(self) -> "Rearrangement":
+        return Rearrangement(self.target, self.source)
 
     def carry(self, order: Order) -> Order | None:
-        """The essence in which the target has the source's bytes, if there is one."""
-        return _carry(self, essence(self.source.sizes, order))
+        """The effective order in which the target has the source's bytes, if there is one."""
+        return _carry(self, effective_order(self.source.sizes, order))
 
     @property
     def keeps_axes(self) -> bool:
@@ -92,17 +91,17 @@ class Move(NamedTuple):
         """As `carry`, with a place for the axes of size 1 too."""
         if self.keeps_axes:
             return tuple(self.target.axes[self.source.axes.index(axis)] for axis in order)
-        essential = self.carry(order)
+        effective = self.carry(order)
         default = row_major_order(len(self.target.sizes))
-        return None if essential is None else completed(essential, default)
+        return None if effective is None else completed(effective, default)
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _carry(move: Move, essential: Order) -> Order | None:
+def _carry(move: Rearrangement, effective: Order) -> Order | None:
     # Without its axes of size 1, and transposed to the order of the visit, each side is a plain
     # array, and the move is a reshape.
-    old, new = (Side(side.sizes, essence(side.sizes, side.axes)) for side in move)
-    order = tuple(map(old.axes.index, essential))
+    old, new = (Traversal(side.sizes, effective_order(side.sizes, side.axes)) for side in move)
+    order = tuple(map(old.axes.index, effective))
     if old.visited != new.visited:
         sizes = old.visited + new.visited
         if Shape.UNBOUNDED in sizes or math.prod(old.visited) != math.prod(new.visited):
@@ -115,8 +114,32 @@ def _carry(move: Move, essential: Order) -> Order | None:
     return tuple(new.axes[place] for place in order)
 
 
+def common_axes(
+    move: Rearrangement, source: Order, target: Order
+) -> tuple[tuple[int, ...], Order, Order] | None:
+    """The orders of both sides on one list of dimensions, which is the source's if that will do."""
+    if (carried := move.reversed().follow(target)) is not None:
+        return move.source.sizes, source, carried
+    if (carried := move.follow(source)) is not None:
+        return move.target.sizes, carried, target
+    # Only a reshape is left. Cut its elements wherever either side begins an axis.
+    sides = [[1, *accumulate(side.sizes, operator.mul)] for side in move]
+    cuts = sorted({*sides[0], *sides[1]})
+    if cuts[0] < 1 or any(high % low for low, high in pairwise(cuts)):
+        return None
+    first, second = (
+        tuple(
+            part
+            for axis in order
+            for part in reversed(range(cuts.index(ends[axis]), cuts.index(ends[axis + 1])))
+        )
+        for ends, order in zip(sides, (source, target), strict=True)
+    )
+    return tuple(high // low for low, high in pairwise(cuts)), first, second
+
+
 @functools.lru_cache(maxsize=4096)
-def keeps_offsets(move: Move, old: Shape, new: Shape) -> bool:
+def keeps_offsets(move: Rearrangement, old: Shape, new: Shape) -> bool:
     """Whether every element stays where it is, in whichever memory that may be."""
     before, after = (replace(layout_of(array), memory_space=0) for array in (old, new))
     if 0 in old.dimensions:
@@ -124,7 +147,7 @@ def keeps_offsets(move: Move, old: Shape, new: Shape) -> bool:
     if before.element_size_in_bits != after.element_size_in_bits:
         return False
     if not ((before.tiles or after.tiles) and old.is_static and new.is_static):
-        is_aligned = move.carry(order_of(old)) == essence(new.dimensions, order_of(new))
+        is_aligned = move.carry(order_of(old)) == effective_order(new.dimensions, order_of(new))
         return is_aligned and before.tiles == after.tiles
     source = permute_axes(old.replace(layout=before), move.source.axes)
     return reshape_is_bitcast(source, new.replace(element_type=old.element_type, layout=after))

@@ -1,14 +1,15 @@
 """The graph as an optimisation problem: tied nodes become one variable, whose value is an order."""
 
 from xlarray.errors import InvalidValueError
+from xlarray.hlo.analysis.trees import components
 from xlarray.hlo.layouts.graph import Graph, Pin
-from xlarray.hlo.layouts.orders import Move, Order, order_text
+from xlarray.hlo.layouts.orders import Order, Rearrangement, order_text
 
 
 class Problem:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.reshapes: list[tuple[Move, int, int]] = []
+        self.reshapes: list[tuple[Rearrangement, int, int]] = []
         """Transposes and reshapes, each with its operand's and its result's node."""
         ties = list(graph.ties)
         for op, source, target in graph.moves:
@@ -16,7 +17,7 @@ class Problem:
                 # It costs what an inserted copy would, and stands in for that one.
                 ties.append((source, target))
             else:
-                move = Move.of(op, graph.nodes[source].shape, graph.nodes[target].shape)
+                move = Rearrangement.of(op, graph.nodes[source].shape, graph.nodes[target].shape)
                 self.reshapes.append((move, source, target))
 
         self.variable_of = components(len(graph.nodes), ties)
@@ -42,19 +43,3 @@ class Problem:
     def _demand(self, pin: Pin) -> str:
         order = order_text(pin.layout.minor_to_major)
         return f"{self.graph.describe(pin.node)} must be {order} {pin.reason}"
-
-
-def components(count: int, edges: list[tuple[int, int]]) -> list[int]:
-    """For each of `count` nodes, the number of its connected component, counted from 0."""
-    parent = list(range(count))
-
-    def find(node: int) -> int:
-        while parent[node] != node:
-            parent[node] = parent[parent[node]]
-            node = parent[node]
-        return node
-
-    for one, other in edges:
-        parent[find(one)] = find(other)
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(find(node), len(numbers)) for node in range(count)]

@@ -9,28 +9,29 @@ row-major (a constant keeps its order) and spreads in its turn.
 
 from collections.abc import Callable, Iterable, Iterator
 
+from xlarray.hlo.analysis.trees import leaves
 from xlarray.hlo.ir import Computation, Instruction, Module
-from xlarray.hlo.layouts.graph import Mode, Owner, leaves
+from xlarray.hlo.layouts.graph import Mode, Owner
 from xlarray.hlo.layouts.orders import Order, order_of, row_major_order
 from xlarray.hlo.layouts.problem import Problem
 
 
 def propagate(problem: Problem) -> list[Order]:
     """An order for each variable."""
-    graph, spread = problem.graph, _Spread(problem)
+    graph, propagation = problem.graph, _Propagation(problem)
     nodes_of: dict[Computation, list[int]] = {}
     for number, node in enumerate(graph.nodes):
         nodes_of.setdefault(node.computation, []).append(number)
     for computation in _callees_first(graph.module):
         if graph.modes[computation] is Mode.ASSIGNED:
-            spread.settle(nodes_of.get(computation, []))
+            propagation.settle(nodes_of.get(computation, []))
     return [
-        spread.orders.get(variable) or row_major_order(rank)
+        propagation.orders.get(variable) or row_major_order(rank)
         for variable, rank in enumerate(problem.ranks)
     ]
 
 
-class _Spread:
+class _Propagation:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.graph = problem, problem.graph
         self.orders = dict(problem.required)
@@ -116,7 +117,7 @@ def _callees_first(module: Module) -> Iterator[Computation]:
         elif computation not in seen:
             seen.add(computation)
             stack.append((computation, True))
-            callees = [callee for op in computation.instructions for callee in _ranked(op)]
+            callees = [callee for op in computation._callers for callee in _ranked(op)]
             stack += [(callee, False) for callee in reversed(callees)]
 
 

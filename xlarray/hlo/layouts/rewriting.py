@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from xlarray.hlo.analysis.trees import Tree, leaves, subtree
 from xlarray.hlo.ir import Computation, Instruction, Module
-from xlarray.hlo.layouts.graph import Graph, Mode, Owner, Tree, leaves, operands_of, subtree
+from xlarray.hlo.layouts.graph import Graph, Mode, Owner, operands_of
 from xlarray.hlo.layouts.options import Layouts
-from xlarray.hlo.layouts.orders import Order, essence, order_of
+from xlarray.hlo.layouts.orders import Order, effective_order, order_of
 from xlarray.hlo.names import Names
 from xlarray.hlo.shape_text import shape_text
-from xlarray.shape.shape import Shape, joined
+from xlarray.shape.layout import HOST_MEMORY
+from xlarray.shape.shape import Shape, joined, layout_of
 
 
 def rewrite(graph: Graph, orders: list[Order]) -> Module:
@@ -20,12 +22,15 @@ def rewrite(graph: Graph, orders: list[Order]) -> Module:
     names = Names(op.name for op in module.instructions())
     done: dict[Computation, Computation] = {}
     for computation in module.computations:
-        done[computation] = _Rewriter(layouts, names, done, computation).run()
+        if graph.modes[computation] is Mode.SCALAR:
+            done[computation] = computation
+        else:
+            done[computation] = _Rewriter(layouts, names, done, computation).run()
     entry = done[module.entry]
     *parameters, result = (
         shape_text(op.shape, op.buffers) for op in (*entry.parameters, entry.root)
     )
-    header = {"entry_computation_layout": f"{{({joined(parameters)})->{result}}}"}  # type: ignore[arg-type]
+    header = {"entry_computation_layout": f"{{({joined(parameters)})->{result}}}"}
     return replace(
         module,
         computations=tuple(done.values()),
@@ -80,7 +85,7 @@ class _Rewriter:
         return replace(self.computation, instructions=tuple(self.emitted), root=root)
 
     def instruction(self, op: Instruction) -> Instruction:
-        callees = {
+        callees = op.callees and {
             key: tuple(self.callees[callee] for callee in group)
             for key, group in op.callees.items()
         }
@@ -89,13 +94,11 @@ class _Rewriter:
             shape = self.shape(op, ())
             (buffer,) = leaves(self.graph.values[op.operands[0]])
             nearest = self.nearest_version(self.new[op.operands[0]], buffer, shape)
-            copy = self.emit(replace(op, shape=shape, operands=(nearest,), callees=callees))
+            copy = self.emit(op._with(shape, (self.staged(nearest, shape),), callees))
             self.versions[buffer].setdefault(shape, copy)
             return copy
-        operands = tuple(self.operand(op, number) for number in range(len(op.operands)))
-        return self.emit(
-            replace(op, shape=self.shape(op, operands), operands=operands, callees=callees)
-        )
+        operands = tuple([self.operand(op, number) for number in range(len(op.operands))])
+        return self.emit(op._with(self.shape(op, operands), operands, callees))
 
     def shape(self, op: Instruction, operands: tuple[Instruction, ...]) -> Shape:
         tree = self.graph.values[op]
@@ -119,12 +122,13 @@ class _Rewriter:
 
     def convert(self, op: Instruction, buffers: Tree, shape: Shape) -> Instruction:
         """An instruction with the values of `op` in `shape`'s layouts. Tuples are taken apart."""
-        if op.shape == shape:
+        if op.shape is shape or op.shape == shape:
             return op
         if isinstance(buffers, int):
             nearest = self.nearest_version(op, buffers, shape)
             if nearest.shape != shape:
-                nearest = self.versions[buffers][shape] = self.add("copy", shape, (nearest,), op)
+                source = self.staged(nearest, shape)
+                nearest = self.versions[buffers][shape] = self.add("copy", shape, (source,), op)
             return nearest
         members = []
         for index, (tree, wanted) in enumerate(zip(buffers, shape.elements, strict=True)):
@@ -132,15 +136,27 @@ class _Rewriter:
             members.append(ready or self.convert(self.member(op, index), tree, wanted))
         return self.add("tuple", shape, tuple(members), op)
 
+    def staged(self, source: Instruction, shape: Shape) -> Instruction:
+        """What to copy to get `shape`. XLA changes a layout on the device, not on the way there."""
+        old, new = layout_of(source.shape), layout_of(shape)
+        if (old.memory_space == HOST_MEMORY) == (new.memory_space == HOST_MEMORY):
+            return source
+        on_host, on_device = (old, new) if old.memory_space == HOST_MEMORY else (new, old)
+        between = replace(on_host, memory_space=on_device.memory_space)
+        if between == on_device:
+            return source
+        return self.add("copy", shape.replace(layout=between), (source,), source)
+
     def nearest_version(self, op: Instruction, buffer: int, shape: Shape) -> Instruction:
         """One that has this shape; failing that, one that has its offsets; or else the original."""
         versions = self.versions.setdefault(buffer, {})
         versions.setdefault(op.shape, op)
         if shape in versions:
             return versions[shape]
-        wanted = essence(shape.dimensions, order_of(shape))
+        wanted = effective_order(shape.dimensions, order_of(shape))
         return min(
-            versions.values(), key=lambda v: essence(shape.dimensions, order_of(v.shape)) != wanted
+            versions.values(),
+            key=lambda v: effective_order(shape.dimensions, order_of(v.shape)) != wanted,
         )
 
     def member(self, op: Instruction, index: int) -> Instruction:
@@ -149,7 +165,10 @@ class _Rewriter:
         if (op, index) not in self.members:
             name, shape = self.names.fresh("get-tuple-element"), op.shape.elements[index]
             attributes = {"index": str(index), **_inherited(op, "metadata")}
-            member = Instruction(name, shape, "get-tuple-element", (op,), attributes)
+            buffers = frozenset(path[1:] for path in op.buffers if path[:1] == (index,))
+            member = Instruction(
+                name, shape, "get-tuple-element", (op,), attributes, buffers=buffers
+            )
             self.members[op, index] = self.emit(member)
         return self.members[op, index]
 
@@ -157,7 +176,10 @@ class _Rewriter:
         self, opcode: str, shape: Shape, operands: tuple[Instruction, ...], like: Instruction
     ) -> Instruction:
         attributes = _inherited(like, "sharding", "metadata")
-        return self.emit(Instruction(self.names.fresh(opcode), shape, opcode, operands, attributes))
+        name = self.names.fresh(opcode)
+        return self.emit(
+            Instruction(name, shape, opcode, operands, attributes, buffers=like.buffers)
+        )
 
     def emit(self, op: Instruction) -> Instruction:
         self.emitted.append(op)

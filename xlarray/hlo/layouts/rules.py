@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 
 from xlarray.hlo import attributes
+from xlarray.hlo.analysis.trees import Tree, arrays, leaves, subtree
+from xlarray.hlo.asynchronous import result_path, stage_of
 from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.hlo.layouts.demands import Constraint, Demands, checked_constraints, has_options
 from xlarray.hlo.layouts.graph import (
@@ -11,13 +13,9 @@ from xlarray.hlo.layouts.graph import (
     Mode,
     Modes,
     Pin,
-    Tree,
-    arrays,
     computation_modes,
-    leaves,
-    subtree,
 )
-from xlarray.hlo.opcodes import Family, opcode_row
+from xlarray.hlo.opcodes import LayoutFamily, opcode_row
 from xlarray.shape.layout import row_major
 from xlarray.shape.shape import Shape, layout_of
 
@@ -37,7 +35,7 @@ def build_graph(
     graph = rules.graph
     for computation in module.computations:
         mode = graph.modes[computation]
-        for op in computation.instructions:
+        for op in computation.instructions if mode is not Mode.SCALAR else ():
             graph.define(op, computation)
             if mode is Mode.ASSIGNED:
                 # These are what meets the demands, so they cannot be bound by any.
@@ -82,14 +80,20 @@ class _Rules:
         graph, result = self.graph, self.graph.values[op]
         if op.opcode == "bitcast-convert" and op.shape.rank != op.operands[0].shape.rank:
             return self.row_major(op)
-        if any(operand.shape.is_tuple for operand in op.operands):  # a select between tuples
+        if op.operands[-1].shape.is_tuple:  # a select between tuples
             for number in 1, 2:
                 graph.share(graph.use(op, number), result)
             return
         first, *others = leaves(result)
+        # A vector has only one order. Its tiles may still have a reason, which ties lead to.
+        shape = graph.nodes[first].shape
+        if shape.rank < 2 and not layout_of(shape).tiles:
+            return
         for number, operand in enumerate(op.operands):
-            if operand.shape.rank == graph.nodes[first].shape.rank:
-                graph.tie(graph.use(op, number), first)
+            if operand.shape.rank == shape.rank:
+                use = graph.use(op, number)
+                assert isinstance(use, int)
+                graph.ties.append((use, first))
         for other in others:
             graph.tie(first, other)
 
@@ -108,7 +112,7 @@ class _Rules:
         graph = self.graph
         uses = [graph.use(op, number) for number in range(len(op.operands))]
         if "operand_layout_constraints" in op.attributes:
-            shapes = op._read("operand_layout_constraints", attributes.shapes)
+            shapes = op._get(attributes.LAYOUT_CONSTRAINTS)
             for tree, shape in zip(uses, shapes, strict=False):
                 self.pin(tree, shape, "by its operand_layout_constraints")
             self.pin(graph.values[op], op.shape, "as its custom call states")
@@ -125,9 +129,16 @@ class _Rules:
                         *map(graph.values.__getitem__, callee.parameters),
                     ]
             for node in leaves(tuple(trees)):
-                if node not in self.claimed:
-                    layout = row_major(graph.nodes[node].shape.rank)
+                if (rank := graph.nodes[node].shape.rank) and node not in self.claimed:
+                    layout = row_major(rank)
                     graph.pins.append(Pin(node, layout, f"as {op.opcode} is row-major"))
+
+    def continuing(self, op: Instruction) -> None:
+        """No copy may come between the stages of an asynchronous operation."""
+        graph, state = self.graph, self.graph.use(op, 0)
+        graph.share(graph.values[op.operands[0]], state)
+        is_done = stage_of(op.opcode) == "done"
+        graph.share(subtree(state, result_path(op)) if is_done else state, graph.values[op])
 
     def _enter(self, arguments: list[Tree], callee: Computation) -> None:
         for argument, parameter in zip(arguments, callee.parameters, strict=True):
@@ -142,8 +153,8 @@ class _Rules:
             inner = (*callee.parameters, callee.root)
             for tree, written in zip((*uses, graph.values[op]), inner, strict=True):
                 self.pin(tree, written.shape, "as a custom kernel")
-        for result_path, number, path in op.aliases:
-            graph.tie(subtree(tuple(uses), (number, *path)), subtree(graph.values[op], result_path))
+        for stored, number, path in op.aliases:
+            graph.tie(subtree(tuple(uses), (number, *path)), subtree(graph.values[op], stored))
 
     def while_(self, op: Instruction) -> None:
         graph, body = self.graph, op.callee("body")
@@ -161,7 +172,7 @@ class _Rules:
         self.pin(self.graph.values[op], op.shape, "as the infeed delivers it")
 
     def outfeed(self, op: Instruction) -> None:
-        shape = op._read("outfeed_shape", attributes.shape, op.operands[0].shape)
+        shape = op._get(attributes.OUTFEED_SHAPE, op.operands[0].shape)
         self.pin(self.graph.use(op, 0), shape, "as the outfeed expects it")
 
     def channel(self, op: Instruction) -> None:
@@ -189,18 +200,19 @@ class _Rules:
                     self.pin(node, self.graph.nodes[node].shape, "by its channel")
 
 
-_RULES: dict[Family, Callable[[_Rules, Instruction], None]] = {
-    Family.FREE: _Rules.nothing,
-    Family.FORWARDING: _Rules.nothing,
-    Family.SAME: _Rules.same,
-    Family.PAIRED: _Rules.paired,
-    Family.PASSING: _Rules.passing,
-    Family.MOVING: _Rules.moving,
-    Family.ROW_MAJOR: _Rules.row_major,
-    Family.CALL: _Rules.call,
-    Family.WHILE: _Rules.while_,
-    Family.CONDITIONAL: _Rules.conditional,
-    Family.INFEED: _Rules.infeed,
-    Family.OUTFEED: _Rules.outfeed,
-    Family.CHANNEL: _Rules.channel,
+_RULES: dict[LayoutFamily, Callable[[_Rules, Instruction], None]] = {
+    LayoutFamily.FREE: _Rules.nothing,
+    LayoutFamily.FORWARDING: _Rules.nothing,
+    LayoutFamily.SAME: _Rules.same,
+    LayoutFamily.PAIRED: _Rules.paired,
+    LayoutFamily.PASSING: _Rules.passing,
+    LayoutFamily.MOVING: _Rules.moving,
+    LayoutFamily.ROW_MAJOR: _Rules.row_major,
+    LayoutFamily.CALL: _Rules.call,
+    LayoutFamily.WHILE: _Rules.while_,
+    LayoutFamily.CONDITIONAL: _Rules.conditional,
+    LayoutFamily.INFEED: _Rules.infeed,
+    LayoutFamily.OUTFEED: _Rules.outfeed,
+    LayoutFamily.CHANNEL: _Rules.channel,
+    LayoutFamily.CONTINUING: _Rules.continuing,
 }

@@ -23,9 +23,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import count, cycle, islice, permutations
 from typing import NamedTuple
 
-from xlarray.hlo.layouts.costs import Costs, Term, View
+from xlarray.hlo.analysis.trees import components
+from xlarray.hlo.layouts.costs import Costs, Term, TermView
 from xlarray.hlo.layouts.orders import Order, completed, row_major_order
-from xlarray.hlo.layouts.problem import Problem, components
+from xlarray.hlo.layouts.problem import Problem
 
 _WORK = 150_000  # for each start, shared among the parts
 _WORK_PER_VARIABLE = 16
@@ -97,10 +98,12 @@ class _Search:
         self.work_left = 0
         self.futile: set[tuple[int, Order]] = set()
         """The floods that have run their whole course, and gained nothing, since the last gain."""
-        self.axes = [
-            frozenset[int]().union(*(view.axes for term, view in links if term.weight > 1))
-            for links in costs.links
-        ]
+        self.axes = functools.cache(self._axes)
+
+    def _axes(self, variable: int) -> frozenset[int]:
+        """Those whose place in its order can cost bytes."""
+        links = self.costs.links[variable]
+        return frozenset[int]().union(*(view.axes for term, view in links if term.weight > 1))
 
     def heaviest_first(self) -> list[Order]:
         """Prim's algorithm, from all the fixed variables at once."""
@@ -115,7 +118,7 @@ class _Search:
                 if term not in offered and (key := view[order]) is not None:
                     offered.add(term)
                     for other, its_view in term.members:
-                        if other not in orders and (found := its_view.essence_for(key)) is not None:
+                        if other not in orders and (found := its_view.order_for(key)) is not None:
                             rank = costs.ranks[other]
                             like = order if len(order) == rank else row_major_order(rank)
                             offer = -term.weight, next(ticket), other, completed(found, like)
@@ -163,20 +166,21 @@ class _Search:
             orders: Iterable[Order]
             if not is_bold:
                 orders = [o for key in term.keys for o in self.showing(key, variable, view)]
-                orders += [default] * (None in term.keys)  # every reshape can take it
+                if None in term.keys:
+                    orders.append(default)  # every reshape can take it
             elif term.weight > 1:
                 orders = islice(permutations(default), _MOST_CANDIDATES)
             else:
                 return
             yield from ((variable, order) for order in orders)
 
-    def showing(self, key: Order | None, variable: int, view: View) -> Iterable[Order]:
+    def showing(self, key: Order | None, variable: int, view: TermView) -> Iterable[Order]:
         """The orders, other than its own, in which a variable would show a key."""
         current = self.costs.orders[variable]
         self.work_left -= 1
-        if key is None or view[current] == key or (found := view.essence_for(key)) is None:
+        if key is None or view[current] == key or (found := view.order_for(key)) is None:
             return []
-        return _placements(found, self.axes[variable] - view.axes, current)
+        return _placements(found, self.axes(variable) - view.axes, current)
 
     def flood(self, variable: int, order: Order, patience: int) -> Iterable[int]:
         """The variables that it has changed, which are none unless it has lowered the cost."""
@@ -218,9 +222,9 @@ class _Search:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _placements(essential: Order, axes: frozenset[int], like: Order) -> tuple[Order, ...]:
+def _placements(effective: Order, axes: frozenset[int], like: Order) -> tuple[Order, ...]:
     """An axis that has size 1 in one term may matter to another, so each place for it is tried."""
-    orders = [essential]
+    orders = [effective]
     for axis in sorted(axes):
         wider = ((*o[:at], axis, *o[at:]) for o in orders for at in range(len(o) + 1))
         orders = list(islice(wider, _MOST_CANDIDATES))

@@ -16,12 +16,20 @@ from dataclasses import replace
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from xlarray.hlo.ir import Computation, Instruction
-from xlarray.hlo.layouts.explanation import Demand, EntryLayout
-from xlarray.hlo.layouts.graph import BY_THE_ENTRY_LAYOUT, Graph, Mode, leaves, operands_of, subtree
-from xlarray.hlo.layouts.orders import Move, Order, essence, keeps_offsets, order_of
-from xlarray.hlo.layouts.problem import components
+from xlarray.hlo.analysis.trees import UnionFind, leaves, subtree
+from xlarray.hlo.ir import Computation, Instruction, Path
+from xlarray.hlo.layouts.graph import BY_THE_ENTRY_LAYOUT, Graph, Mode, operands_of
+from xlarray.hlo.layouts.orders import (
+    Order,
+    Rearrangement,
+    common_axes,
+    effective_order,
+    keeps_offsets,
+    order_of,
+    order_text,
+)
 from xlarray.hlo.opcodes import opcode_row
+from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape, layout_of
 
 # These bound the work for each instruction, and so keep the whole linear.
@@ -31,13 +39,50 @@ _MOST_CHANGES = 16
 _MOST_FLOODS = 8
 
 
+class Demand(NamedTuple):
+    """The reason for one side's layout."""
+
+    text: str
+    """`parameter 0 is {0,1} by the entry layout`. Both sides' texts number the same axes."""
+    origin: Instruction
+    layout: Layout
+    """The one at the origin, on its own axes."""
+    trail: tuple[Instruction, ...]
+    """The first few instructions on the way there."""
+
+
+class EntryLayout(NamedTuple):
+    """A new layout for an array of an entry parameter or, if `parameter` is None, of the result."""
+
+    parameter: int | None
+    path: Path
+    layout: Layout
+
+    def __str__(self) -> str:
+        name = "the result" if self.parameter is None else f"parameter {self.parameter}"
+        return (
+            f"{name} {order_text(self.path)} as {self.layout}"
+            if self.path
+            else f"{name} as {self.layout}"
+        )
+
+
+class _Trace(NamedTuple):
+    """A demand, but for the layout in its text."""
+
+    node: int
+    subject: str
+    reason: str
+    walk: list[int]
+
+
 class Crossing(NamedTuple):
     """One array of a copy, transpose or reshape."""
 
     op: Instruction
     source: int
     target: int
-    move: Move
+    move: Rearrangement
     changes_offsets: bool
 
 
@@ -48,12 +93,12 @@ class Tracer:
         self.reasons: dict[int, str] = {}
         """The origins."""
         self._find_origins(presumes_kernels)
-        self.links: list[list[tuple[int, Move | None]]] = [[] for _ in graph.nodes]
+        self.links: list[list[tuple[int, Rearrangement | None]]] = [[] for _ in graph.nodes]
         self.crossings: list[Crossing] = []
+        self._regions = UnionFind(len(graph.nodes))
         self._find_links()
 
-        edges = [(node, other) for node, links in enumerate(self.links) for other, _ in links]
-        self.region_of = components(len(graph.nodes), edges)
+        self.region_of = self._regions.numbered()
         self.origins_in: dict[int, list[int]] = {}
         for node in self.reasons:
             self.origins_in.setdefault(self.region_of[node], []).append(node)
@@ -75,10 +120,10 @@ class Tracer:
         graph = self.graph
         for node, layout, reason, _ in graph.pins:
             owner = graph.nodes[node].owner
-            if not (isinstance(owner, Instruction) and owner.opcode in ("copy-start", "copy-done")):
+            if not (isinstance(owner, Instruction) and owner.opcode == "copy-start"):
                 # A back end that did not follow our rule had one of its own.
                 is_met = order_of(self._shape(node)) == layout.minor_to_major
-                self.reasons[node] = self.reasons.get(node, reason * is_met)
+                self.reasons[node] = self.reasons.get(node, reason if is_met else "")
         for op in graph.assigned() if presumes_kernels else ():
             is_closed = any(graph.modes[callee] is Mode.FUSED for callee in op.called)
             if is_closed or opcode_row(op.opcode).is_kernel:
@@ -95,16 +140,14 @@ class Tracer:
             if op.opcode == "copy-start":
                 sides = leaves(graph.use(op, 0)), leaves(subtree(graph.values[op], (0,)))
                 moves += [(op, source, target) for source, target in zip(*sides, strict=True)]
-            elif op.opcode == "copy-done":
-                sides = leaves(subtree(graph.use(op, 0), (0,))), leaves(graph.values[op])
-                pairs += zip(*sides, strict=True)
+        orders = [order_of(node.shape) for node in graph.nodes]
         for one, other in pairs:
-            if order_of(self._shape(one)) == order_of(self._shape(other)):
+            if orders[one] == orders[other]:
                 self._link(one, other, None)
 
         for op, source, target in moves:
             old, new = self._shape(source), self._shape(target)
-            move = Move.of(op, old, new)
+            move = Rearrangement.of(op, old, new)
             is_free = op.opcode == "bitcast" or keeps_offsets(move, old, new)
             self.crossings.append(Crossing(op, source, target, move, not is_free))
             if not is_free:
@@ -116,26 +159,47 @@ class Tracer:
             elif new.true_rank > 1:
                 self.reasons.setdefault(target, "from a flat array")
 
-    def _link(self, one: int, other: int, move: Move | None) -> None:
+    def _link(self, one: int, other: int, move: Rearrangement | None) -> None:
+        self._regions.join(one, other)
         self.links[one].append((other, move))
         self.links[other].append((one, move and move.reversed()))
 
-    def demands(self, crossing: Crossing) -> tuple[Demand, Demand]:
-        """What decides the operand's layout, and what decides the result's."""
-        op, source, target, _, _ = crossing
-        first, second = (self._demand(node, op) for node in (source, target))
+    def demands(self, crossing: Crossing) -> tuple[tuple[int, ...] | None, tuple[Demand, ...]]:
+        """What decides the operand's layout and the result's, and the dimensions of their texts."""
+        op, source, target, move, _ = crossing
+        sides = self._shape(source), self._shape(target)
+        layouts = [layout_of(side) for side in sides]
+        dimensions = None
+        if common := common_axes(move, *map(order_of, sides)):
+            dimensions, *orders = common
+            layouts = [replace(a, minor_to_major=b) for a, b in zip(layouts, orders, strict=True)]
+        demands = []
+        for trace, layout, side in zip(self._traces(crossing), layouts, sides, strict=True):
+            text, origin = str(layout), self._shape(trace.node)
+            if dimensions is None:
+                text += f" on {_listed(side.dimensions)}"
+            elif layouts[0] == layouts[1]:  # the same tiles lie over other dimensions
+                text += f" over {_listed(side.dimensions)}"
+            if order_of(origin) != layout.minor_to_major:
+                text += f", which is {layout_of(origin)} on its own axes,"
+            demands.append(self._stated(trace, text, op))
+        return dimensions, tuple(demands)
+
+    def _traces(self, crossing: Crossing) -> tuple[_Trace, _Trace]:
+        _, source, target, _, _ = crossing
+        first, second = self._trace(source), self._trace(target)
         if self.region_of[source] == self.region_of[target] and (met := self._meeting(crossing)):
             return first, met
-        if first.origin is second.origin:
-            first, second = (self._demand(node, op, is_precise=True) for node in (source, target))
+        if self._origin(first) is self._origin(second):
+            return self._trace(source, is_precise=True), self._trace(target, is_precise=True)
         return first, second
 
-    def _demand(self, start: int, op: Instruction, is_precise: bool = False) -> Demand:
+    def _trace(self, start: int, is_precise: bool = False) -> _Trace:
         graph, shape = self.graph, self._shape(start)
         if start not in self.origin_of or (shape.true_rank < 2 and not layout_of(shape).tiles):
             node = graph.buffer_of.get(start, start)
             why = "as it is flat" if shape.true_rank < 2 else "though nothing requires that"
-            return self._stated(node, f"{graph.describe(node)} is", why, [], op)
+            return _Trace(node, f"{graph.describe(node)} is", why, [])
         node = self.origin_of[start]
         (_, owner, operand, _, _), why = graph.nodes[node], self.reasons[node]
         if isinstance(owner, Computation) or owner.opcode == "parameter":
@@ -143,13 +207,14 @@ class Tracer:
         elif operand is None:
             subject = f"{owner.name} gives"
         else:
-            subject, why = f"{owner.name} needs", f"for operand {operand} " * is_precise + why
+            subject = f"{owner.name} needs"
+            why = f"for operand {operand} {why}" if is_precise else why
         walk = [start]
         while walk[-1] != node and len(walk) < _LONGEST_WALK:
             walk.append(self.next_of[walk[-1]])
-        return self._stated(node, subject, why, walk, op)
+        return _Trace(node, subject, why, walk)
 
-    def _meeting(self, crossing: Crossing) -> Demand | None:
+    def _meeting(self, crossing: Crossing) -> _Trace | None:
         """Where the result meets the operand again, as in x + x.T, so that one has to move."""
         graph, way = self.graph, self._way(crossing.target, crossing.source)
         for place, (node, following) in enumerate(pairwise(way)):
@@ -157,11 +222,11 @@ class Tracer:
             if operand is not None and graph.buffer_of[node] == following:
                 subject = owner.name if isinstance(owner, Instruction) else graph.describe(node)
                 why = f"to match {operands_of(owner)[operand].name}"
-                return self._stated(node, f"{subject} needs", why, way[:place], crossing.op)
+                return _Trace(node, f"{subject} needs", why, way[:place])
         for place, (node, following) in enumerate(pairwise(way)):
             if isinstance(graph.nodes[node].owner, Computation):
                 subject, why = f"{graph.describe(node)} is", f"to match {graph.describe(following)}"
-                return self._stated(node, subject, why, way[:place], crossing.op)
+                return _Trace(node, subject, why, way[:place])
         return None
 
     def _way(self, start: int, end: int) -> list[int]:
@@ -179,15 +244,18 @@ class Tracer:
                 return way[::-1]
         return []
 
-    def _stated(
-        self, node: int, subject: str, reason: str, walk: list[int], op: Instruction
-    ) -> Demand:
-        owner, layout = self.graph.nodes[node].owner, layout_of(self._shape(node))
-        origin = owner.root if isinstance(owner, Computation) else owner
-        owners = dict.fromkeys(self.graph.nodes[step].owner for step in walk)
-        trail = [o for o in owners if isinstance(o, Instruction) and o not in (op, owner)]
-        text = f"{subject} {layout} {reason}".rstrip()
-        return Demand(text, origin, layout, tuple(trail[:_LONGEST_TRAIL]))
+    def _origin(self, trace: _Trace) -> Instruction:
+        owner = self.graph.nodes[trace.node].owner
+        return owner.root if isinstance(owner, Computation) else owner
+
+    def _stated(self, trace: _Trace, layout: str, op: Instruction) -> Demand:
+        nodes = self.graph.nodes
+        owners = dict.fromkeys(nodes[step].owner for step in trace.walk)
+        ends = op, nodes[trace.node].owner
+        trail = [owner for owner in owners if isinstance(owner, Instruction) and owner not in ends]
+        text = f"{trace.subject} {layout} {trace.reason}".rstrip(", ")
+        own = layout_of(self._shape(trace.node))
+        return Demand(text, self._origin(trace), own, tuple(trail[:_LONGEST_TRAIL]))
 
     def remedies(self, crossing: Crossing) -> Iterator[tuple[EntryLayout, ...]]:
         _, source, target, move, _ = crossing
@@ -196,7 +264,7 @@ class Tracer:
                 if remedy := self._remedy(near, far, way):
                     yield remedy
 
-    def _remedy(self, near: int, far: int, move: Move) -> tuple[EntryLayout, ...]:
+    def _remedy(self, near: int, far: int, move: Rearrangement) -> tuple[EntryLayout, ...]:
         """The entry layouts with which `near` would be stored as `far` is."""
         origins = self.origins_in.get(self.region_of[near], [])
         if not 0 < len(origins) <= _MOST_CHANGES or not self._are_entry_layouts(origins):
@@ -224,7 +292,9 @@ class Tracer:
     def _are_entry_layouts(self, origins: list[int]) -> bool:
         return all(self.reasons[node] == BY_THE_ENTRY_LAYOUT for node in origins)
 
-    def _across(self, move: Move | None, order: Order, start: int, end: int) -> Order | None:
+    def _across(
+        self, move: Rearrangement | None, order: Order, start: int, end: int
+    ) -> Order | None:
         if move is None:
             return order
         is_tiled = any(layout_of(self._shape(node)).tiles for node in (start, end))
@@ -248,7 +318,13 @@ class Tracer:
                 if other not in orders:
                     orders[other] = found
                     queue.append(other)
-                elif essence(sizes.dimensions, orders[other]) != essence(sizes.dimensions, found):
+                elif effective_order(sizes.dimensions, orders[other]) != effective_order(
+                    sizes.dimensions, found
+                ):
                     return None
         floods[-1] = orders, True
         return orders
+
+
+def _listed(dimensions: tuple[int, ...]) -> str:
+    return f"[{','.join(map(str, dimensions))}]"

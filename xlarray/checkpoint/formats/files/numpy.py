@@ -29,7 +29,9 @@ _READERS = {
     (2, 0): npy.read_array_header_2_0,
     (3, 0): npy.read_array_header_2_0,  # only its names of fields are encoded differently
 }
-_NAMED = [row for row in ARRAY_TYPES if hasattr(np, str(row._numpy_name))]
+_NAMED = [
+    element_type for element_type in ARRAY_TYPES if hasattr(np, str(element_type._numpy_name))
+]
 
 
 class _Header(NamedTuple):

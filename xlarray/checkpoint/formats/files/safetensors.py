@@ -18,14 +18,18 @@ from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.tensors.strided import Strided
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
+from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 from xlarray.shape.layout import row_major
 from xlarray.shape.shape import Shape
 
 SUFFIX = ".safetensors"
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
-_BY_NAME = {row._safetensors_name: row for row in ARRAY_TYPES if row._safetensors_name}
+_BY_NAME = {
+    element_type._safetensors_name: element_type
+    for element_type in ARRAY_TYPES
+    if element_type._safetensors_name
+}
 
 
 @functools.lru_cache(maxsize=1024)  # a model has many tensors of few shapes
@@ -132,7 +136,7 @@ def _lay_out(shapes: Mapping[str, Shape], metadata: object) -> FileLayout:
             stored[name] = stored_shape(shape.element_type, shape.dimensions)
     fields: dict[str, Any] = {_METADATA: kept} if (kept := checked_metadata(metadata)) else {}
     starts, end = {}, 0
-    for name in sorted(shapes, key=lambda name: (-shapes[name].element_type._format.size, name)):
+    for name in sorted(shapes, key=lambda name: (-format_of(shapes[name].element_type).size, name)):
         shape = stored[name]
         starts[name], end = end, end + shape.byte_size
         fields[name] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.folders.filenames import visible_files, weight_files
-from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, Kind, Location
+from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, EntryKind, Location
 from xlarray.checkpoint.storage.json_files import json_value, read_json
 from xlarray.errors import InvalidValueError
 
@@ -14,7 +14,7 @@ PIPELINE = "model_index.json"  # of diffusers
 _MODULES, _ROUTER = "modules.json", "router_config.json"  # of sentence-transformers
 
 
-def find_components(folder: Location, entries: Mapping[str, Kind]) -> tuple[str, ...]:
+def find_components(folder: Location, entries: Mapping[str, EntryKind]) -> tuple[str, ...]:
     """Their paths within the folder."""
     declared = [*_routes(folder, entries)]
     if PIPELINE in entries:
@@ -28,7 +28,7 @@ def find_components(folder: Location, entries: Mapping[str, Kind]) -> tuple[str,
     return tuple(p for p, own in paths if any(map(format_named, weight_files(visible_files(own)))))
 
 
-def _routes(folder: Location, entries: Mapping[str, Kind]) -> list[Any]:
+def _routes(folder: Location, entries: Mapping[str, EntryKind]) -> list[Any]:
     """A router is a module that has modules of its own."""
     match _declaration(folder, entries, _ROUTER):
         case {"types": dict(types)}:
@@ -36,17 +36,17 @@ def _routes(folder: Location, entries: Mapping[str, Kind]) -> list[Any]:
     return []
 
 
-def _declaration(folder: Location, entries: Mapping[str, Kind], name: str) -> Any:
+def _declaration(folder: Location, entries: Mapping[str, EntryKind], name: str) -> Any:
     """A file with so common a name may be something else. Then its weights get a warning."""
     with contextlib.suppress(InvalidValueError):
-        if entries.get(name) is Kind.FILE:
+        if entries.get(name) is EntryKind.FILE:
             return json_value((folder / name).open().read_bytes(0, MAX_HEADER_BYTES), name)
     return None
 
 
 def _subfolders(
-    folder: Location, entries: Mapping[str, Kind], declared: list[Any]
-) -> Iterator[tuple[str, Mapping[str, Kind]]]:
+    folder: Location, entries: Mapping[str, EntryKind], declared: list[Any]
+) -> Iterator[tuple[str, Mapping[str, EntryKind]]]:
     for name in sorted({name for name in declared if isinstance(name, str)}):
-        if entries.get(name) in (Kind.FOLDER, Kind.LINKED_FOLDER):
+        if entries.get(name) in (EntryKind.FOLDER, EntryKind.LINKED_FOLDER):
             yield name, (folder / name).list()

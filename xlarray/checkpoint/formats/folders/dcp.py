@@ -22,14 +22,21 @@ from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.ranks import Joiner
 from xlarray.checkpoint.jobs import map_files
 from xlarray.checkpoint.naming import naming, naming_tensor, skipping
-from xlarray.checkpoint.storage.files import File, Kind, Location, Slice, cut_short, is_plain_name
+from xlarray.checkpoint.storage.files import (
+    EntryKind,
+    File,
+    Location,
+    Slice,
+    cut_short,
+    is_plain_name,
+)
 from xlarray.checkpoint.tensors.base import Tensor, plain_shape
-from xlarray.checkpoint.tensors.joined import Part
+from xlarray.checkpoint.tensors.joined import RankPart
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
 from xlarray.shape.shape import Shape
+from xlarray.shape.sharding.overlaps import Piece
 
 _METADATA = re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
 _DATA = re.compile(r"__([0-9]{1,9})_.*")
@@ -37,13 +44,13 @@ _SUFFIX = ".distcp"
 _SMALL_VALUE_BYTES = 2048
 
 
-def recognises(entries: Mapping[str, Kind]) -> bool:
+def recognises(entries: Mapping[str, EntryKind]) -> bool:
     has_metadata = any(map(_METADATA.fullmatch, entries))
     weights = weight_files(entries)
     return any(name.endswith(_SUFFIX) for name in weights) or (has_metadata and not weights)
 
 
-def open_dcp(folder: Location, entries: Mapping[str, Kind]) -> Origin:
+def open_dcp(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
     data = sorted(name for name in entries if name.endswith(_SUFFIX) and is_plain_name(name))
     ranks = {int(match[1]) for match in map(_DATA.fullmatch, data) if match}
     with naming(folder):
@@ -69,7 +76,9 @@ def open_dcp(folder: Location, entries: Mapping[str, Kind]) -> Origin:
     )
 
 
-def _metadata_files(folder: Location, entries: Mapping[str, Kind], ranks: set[int]) -> list[str]:
+def _metadata_files(
+    folder: Location, entries: Mapping[str, EntryKind], ranks: set[int]
+) -> list[str]:
     # A web server may serve a hidden file without listing it.
     if ".metadata" in entries or (folder / ".metadata").exists():
         return [".metadata"]
@@ -97,7 +106,7 @@ def _values_with_arrays(values: Mapping[str, File], is_remote: bool) -> set[str]
 class _Reader:
     def __init__(self, files: Mapping[str, File]) -> None:
         self.shapes: dict[str, dict[str, Shape]] = defaultdict(dict)  # by tensor and metadata file
-        self.parts: dict[str, list[Part]] = defaultdict(list)
+        self.parts: dict[str, list[RankPart]] = defaultdict(list)
         self.skipped: set[str] = set()
         self.values: dict[str, File] = {}  # those that are not tensors
         self._files, self._parser = files, ChunkParser()
@@ -127,10 +136,10 @@ class _Reader:
                         raise InvalidValueError(f"nothing says where {box} is stored")
                     self.parts[name].append(self._part(name, shape, box, place))
 
-    def _part(self, name: str, whole: Shape, box: Box, place: Mapping[str, Any]) -> Part:
+    def _part(self, name: str, whole: Shape, box: Box, place: Mapping[str, Any]) -> RankPart:
         file, stored = self._stored(place, str(box))
         chunk = Chunk(name, plain_shape(whole.element_type, box.dimensions), stored, self._parser)
-        return Part(Piece(box, (0,) * len(box.start)), chunk, file)
+        return RankPart(Piece(box, (0,) * len(box.start)), chunk, file)
 
     def _stored(self, place: Mapping[str, Any], subject: str) -> tuple[str, File]:
         if not isinstance(file := place.get("relative_path"), str):

@@ -20,11 +20,11 @@ from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.joined import Joined, Part, Unreadable
+from xlarray.checkpoint.tensors.joined import Joined, RankPart, Unreadable
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
+from xlarray.shape.sharding.overlaps import Piece
 
 OFFSETS = "DCP_SHARDING_INFO"  # the key in a file's metadata
 _WRITER_KEYS = OFFSETS, "DCP_VERSION"
@@ -95,11 +95,11 @@ def _join_all(
     return joined_origin(folder, files, tensors)
 
 
-def _parts(shard: Tensor, file: str) -> Sequence[Part]:
+def _parts(shard: Tensor, file: str) -> Sequence[RankPart]:
     """A plain tensor among DTensors is a replica."""
     if isinstance(shard, Joined):
         return shard.parts
-    return [Part(piece, shard, file) for piece in Cut.whole(shard.dimensions).pieces]
+    return [RankPart(piece, shard, file) for piece in Cut.whole(shard.dimensions).pieces]
 
 
 def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
@@ -130,14 +130,14 @@ def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
     return replace(found, metadata=metadata, ways=len(ranks), warnings=(warning,))
 
 
-def _part(record: object, shard: Tensor, file: str) -> Part:
+def _part(record: object, shard: Tensor, file: str) -> RankPart:
     try:
         start = pickles.sizes(record.get("saved_offsets") if isinstance(record, dict) else None)
     except InvalidValueError:
         start = None
     if start is None or len(start) != len(shard.dimensions):
         raise InvalidValueError(f"{OFFSETS} in {file} does not give an offset for each axis")
-    return Part(Piece(Box(start, shard.dimensions), (0,) * len(start)), shard, file)
+    return RankPart(Piece(Box(start, shard.dimensions), (0,) * len(start)), shard, file)
 
 
 def missing_rank(ranks: Collection[int], declared: int) -> str:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from xlarray.checkpoint.formats.files import FORMATS
 from xlarray.checkpoint.naming import in_natural_order
-from xlarray.checkpoint.storage.files import Kind
+from xlarray.checkpoint.storage.files import EntryKind
 
 _FOREIGN = ".distcp", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
 _WEIGHTS = (*_FOREIGN, *(suffix for row in FORMATS for suffix in row.suffixes))
@@ -55,8 +55,8 @@ _STALE = (
 )
 
 
-def visible_files(entries: Mapping[str, Kind]) -> list[str]:
-    names = (name for name, kind in entries.items() if kind in (Kind.FILE, Kind.OTHER))
+def visible_files(entries: Mapping[str, EntryKind]) -> list[str]:
+    names = (name for name, kind in entries.items() if kind in (EntryKind.FILE, EntryKind.OTHER))
     return sorted((name for name in names if not name.startswith(".")), key=in_natural_order)
 
 

@@ -26,7 +26,7 @@ from xlarray.checkpoint.formats.folders.index import (
     result_stem,
 )
 from xlarray.checkpoint.naming import listing, naming
-from xlarray.checkpoint.storage.files import Kind, Location
+from xlarray.checkpoint.storage.files import EntryKind, Location
 from xlarray.checkpoint.storage.json_files import read_json
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import printable
@@ -51,12 +51,12 @@ _SECOND_CHOICES = (
 )
 
 
-def has_usual_weights(entries: Mapping[str, Kind]) -> bool:
+def has_usual_weights(entries: Mapping[str, EntryKind]) -> bool:
     """Then a loader reads those, whatever a trainer has saved beside them."""
     return any(name in entries for name in _FIRST_CHOICES + _SECOND_CHOICES)
 
 
-def open_model(folder: Location, entries: Mapping[str, Kind]) -> Origin | list[Origin]:
+def open_model(folder: Location, entries: Mapping[str, EntryKind]) -> Origin | list[Origin]:
     """The checkpoint or, if the folder does not say how its files belong together, those files."""
     components = find_components(folder, entries)
     if components and not _has_own_weights(entries):
@@ -84,14 +84,14 @@ def whole(found: Origin | list[Origin], folder: Location) -> Origin:
         )
 
 
-def _has_own_weights(entries: Mapping[str, Kind]) -> bool:
+def _has_own_weights(entries: Mapping[str, EntryKind]) -> bool:
     """A pipeline often comes with a copy of itself in one file, which diffusers does not read."""
     if PIPELINE in entries:
         return has_usual_weights(entries) or any(name.startswith("rank-") for name in entries)
     return bool(weight_files(visible_files(entries)))
 
 
-def _open_weights(folder: Location, entries: Mapping[str, Kind]) -> Origin | list[Origin]:
+def _open_weights(folder: Location, entries: Mapping[str, EntryKind]) -> Origin | list[Origin]:
     names = visible_files(entries)
     indices = {name: parts for name in names if (parts := INDEX_NAME.fullmatch(name))}
     plain = [n for n, p in indices.items() if p["format"] == "safetensors" and not p["variant"]]
@@ -160,13 +160,13 @@ def _named_by_config(folder: Location, names: list[str]) -> list[str]:
     return []
 
 
-def _no_weights(folder: Location, entries: Mapping[str, Kind]) -> InvalidValueError:
+def _no_weights(folder: Location, entries: Mapping[str, EntryKind]) -> InvalidValueError:
     reason = "this folder has no weights that xlarray reads"
     unread = weight_files(visible_files(entries))
     if own := [name for name in unread if format_named(name) is GGUF]:
         reason = f"a GGUF is opened by its own path; give one of {listing(own)}"
     elif unread:
         reason += f", only {listing(unread)}"
-    elif inside := [n for n, kind in entries.items() if kind is not Kind.FILE and n[0] != "."]:
+    elif inside := [n for n, kind in entries.items() if kind is not EntryKind.FILE and n[0] != "."]:
         reason += f"; if they are in one of {listing(inside)}, give that"
     return InvalidValueError(f"{printable(str(folder))}: {reason}")

@@ -19,14 +19,20 @@ from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.naming import naming, naming_tensor, skipping, without_secrets
 from xlarray.checkpoint.storage.extras import import_extra
-from xlarray.checkpoint.storage.files import MAX_EXPANDED_BYTES, File, Kind, Location, check_size
+from xlarray.checkpoint.storage.files import (
+    MAX_EXPANDED_BYTES,
+    EntryKind,
+    File,
+    Location,
+    check_size,
+)
 from xlarray.checkpoint.storage.json_files import read_json
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window, allocate_block
 from xlarray.engine.blocks import row_major_order
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import primitive_type
+from xlarray.shape.element_types import format_of, primitive_type
 
 _TREE, _STEP, _DATABASE = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"
 _OF_A_TREE = _TREE, _DATABASE, "array_metadatas", "_sharding"
@@ -37,15 +43,15 @@ _NOT_ARRAYS = "string", "None", "Dict", "List", "Tuple", "NamedTuple"
 _INDEX_CACHE_BYTES = 32 << 20
 
 
-def recognises(entries: Mapping[str, Kind]) -> bool:
+def recognises(entries: Mapping[str, EntryKind]) -> bool:
     return (
         _DATABASE in entries or _STEP in entries or (_TREE in entries and not weight_files(entries))
     )
 
 
-def open_orbax(folder: Location, entries: Mapping[str, Kind]) -> Origin:
+def open_orbax(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
     """If a step has several items, their names start those of their tensors."""
-    subfolders = sorted(name for name, kind in entries.items() if kind is not Kind.FILE)
+    subfolders = sorted(name for name, kind in entries.items() if kind is not EntryKind.FILE)
     items = {"": entries}
     if not any(name in entries for name in _OF_A_TREE):
         listed = {name: (folder / name).list() for name in subfolders}
@@ -143,7 +149,7 @@ class _Array(Tensor):
         self.element_type = primitive_type(store.dtype.numpy_dtype)
         self.dimensions = tuple(store.shape)
         self._store, self._subject, self._witnesses = store, subject, witnesses
-        size = self.element_type._format.size
+        size = format_of(self.element_type).size
         chunk = tuple(store.chunk_layout.read_chunk.shape or ())
         check_size(math.prod(chunk) * size, MAX_EXPANDED_BYTES, f"a chunk of {self.shape}")
         order, is_remote = row_major_order(len(chunk)), witnesses[0].is_remote

@@ -19,7 +19,7 @@ from xlarray.checkpoint.formats.files import format_named, open_file
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import is_stale, visible_files, weight_files
-from xlarray.checkpoint.storage.files import Kind, Location
+from xlarray.checkpoint.storage.files import EntryKind, Location
 from xlarray.checkpoint.tensors.base import Tensor, first_elements
 from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import Error, InvalidValueError
@@ -54,11 +54,11 @@ class OtherFiles:
         entries = folder.list()
         names = [name for name in visible_files(entries) if not _OF_WEIGHTS.search(name)]
         self.copied |= {name: folder / name for name in set(names) - set(weight_files(names))}
-        if entries.get(_TEMPLATES) is Kind.FOLDER:
+        if entries.get(_TEMPLATES) is EntryKind.FOLDER:
             templates = visible_files((folder / _TEMPLATES).list())
             self.copied |= {f"{_TEMPLATES}/{n}": folder / _TEMPLATES / n for n in templates}
 
-    def _walk(self, folder: Location, entries: Mapping[str, Kind], prefix: str) -> None:
+    def _walk(self, folder: Location, entries: Mapping[str, EntryKind], prefix: str) -> None:
         if prefix.count("/") > MAX_NESTING:
             raise InvalidValueError(f"{printable(str(folder))}: folders are nested too deep")
         origin = self._origin
@@ -66,26 +66,26 @@ class OtherFiles:
             path, location = prefix + name, folder / name
             if path in origin.files or path in origin.components or path in origin.internals:
                 continue
-            if kind is Kind.FILE:
+            if kind is EntryKind.FILE:
                 if is_stale(path, origin.stem) or (not prefix and self._is_result(location)):
                     self.left_out += weight_files([path])
                 else:
                     self.copied[path] = location
-            elif kind is Kind.OTHER or name.startswith("."):
+            elif kind is EntryKind.OTHER or name.startswith("."):
                 continue
-            elif kind is Kind.LINKED_FOLDER or self._holds_result(
+            elif kind is EntryKind.LINKED_FOLDER or self._holds_result(
                 location, inside := location.list()
             ):
                 self.left_out.append(f"{path}/")
             else:
                 self._walk(location, inside, f"{path}/")
 
-    def _holds_result(self, folder: Location, entries: Mapping[str, Kind]) -> bool:
+    def _holds_result(self, folder: Location, entries: Mapping[str, EntryKind]) -> bool:
         if PIPELINE in entries and self._origin.is_pipeline:
             return any(
                 self._holds_result(folder / name, (folder / name).list())
                 for name in self._origin.components
-                if entries.get(name) is Kind.FOLDER
+                if entries.get(name) is EntryKind.FOLDER
             )
         return any(self._is_result(folder / name) for name in weight_files(entries))
 

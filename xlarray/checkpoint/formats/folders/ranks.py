@@ -1,6 +1,6 @@
 """Split folders: the record in each rank's file, and whole tensors from their shards.
 
-docs/split-folders.md defines the record, and released files must stay readable.
+docs/specifications/split-folders.md defines the record, and released files must stay readable.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from xlarray.checkpoint.storage.files import Location, is_plain_name
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.derived import shifted
-from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import MAX_SIZE, brief, printable
 from xlarray.shape.boxes import Box
-from xlarray.shape.overlaps import Piece
 from xlarray.shape.shape import Shape
+from xlarray.shape.sharding.overlaps import Piece
 
 RECORD = "xlarray.split"  # the key in a file's metadata
 MAX_WAYS = 4096
@@ -49,24 +49,24 @@ class Cut(NamedTuple):
         limits = [piece.locate(piece.box).limit for piece in self.pieces]
         return tuple(map(max, zip(*limits, strict=True)))
 
-    def parts(self, shard: Tensor, file: str) -> list[Part]:
+    def parts(self, shard: Tensor, file: str) -> list[RankPart]:
         """Those of the whole that a shard holds."""
         if self.shifts and not shard.element_type.is_integer:
             raise InvalidValueError(
                 f"its shard in {file} should hold integers, but is {shard.shape}"
             )
         pairs = zip(self.pieces, self.shifts or [0] * len(self.pieces), strict=True)
-        return [Part(piece, shifted(shard, shift), file) for piece, shift in pairs]
+        return [RankPart(piece, shifted(shard, shift), file) for piece, shift in pairs]
 
     def shard_of(self, whole: Tensor) -> Tensor:
         parts = tuple(
-            Part(Piece(piece.locate(piece.box), piece.box.start), shifted(whole, -shift), "")
+            RankPart(Piece(piece.locate(piece.box), piece.box.start), shifted(whole, -shift), "")
             for piece, shift in zip(self.pieces, self.shifts, strict=True)
         )
         return Joined(whole.element_type, self.shard_dimensions, parts)
 
 
-class Record(NamedTuple):
+class RankRecord(NamedTuple):
     """A tensor without a cut is whole in the file."""
 
     rank: int
@@ -92,7 +92,7 @@ class Record(NamedTuple):
         return json.dumps(fields | {"tensors": tensors}, separators=(",", ":"))
 
     @classmethod
-    def parse(cls, text: str) -> Record:
+    def parse(cls, text: str) -> RankRecord:
         fields = json_object(text, "the record of the split")
         if (version := fields.get("version")) not in (_VERSION, _VERSION_WITH_SHIFTS):
             raise InvalidValueError(
@@ -150,7 +150,7 @@ def rank_name(rank: int, ways: int) -> str:
     return f"rank-{rank:05}-of-{ways:05}.safetensors"
 
 
-def _in_rank_order(records: Mapping[str, Record]) -> list[str]:
+def _in_rank_order(records: Mapping[str, RankRecord]) -> list[str]:
     """The files, if they are all the ranks of one split."""
     (first, ways), *_ = counts = [(file, record.ways) for file, record in records.items()]
     for file, other in counts:
@@ -173,7 +173,7 @@ def open_split(folder: Location, files: Sequence[Origin]) -> Origin:
     records, by_name = {}, {file.location.name: file for file in files}
     for name, file in by_name.items():
         with naming(file.location):
-            records[name] = Record.parse(file.metadata[RECORD])
+            records[name] = RankRecord.parse(file.metadata[RECORD])
     with naming(folder):
         records = {file: records[file] for file in _in_rank_order(records)}
     (first_file, first), *_ = records.items()
@@ -225,7 +225,7 @@ class Joiner(NamedTuple):
     folder: Location
     advice: str = ""  # for shards that do not fit together
 
-    def join(self, name: str, shape: Shape, parts: Iterable[Part], missing: str = "") -> Joined:
+    def join(self, name: str, shape: Shape, parts: Iterable[RankPart], missing: str = "") -> Joined:
         """`missing` says more about a hole, if there is one."""
         whole, kept = Box.whole(shape.dimensions), []
         for part in parts:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
-class Family(NamedTuple):
+class GgufFamily(NamedTuple):
     architecture: str  # llama.cpp's name for it
     defaults: Mapping[str, Any] = {}  # transformers', for what a config may leave out
     # The modules that have a bias: always, or if this setting of the config is true.
@@ -17,20 +17,20 @@ class Family(NamedTuple):
 _ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
 
 FAMILIES = {
-    "llama": Family(
+    "llama": GgufFamily(
         "llama",
         biases=dict.fromkeys((*_ATTENTION, "o_proj"), "attention_bias")
         | dict.fromkeys(_MLP, "mlp_bias"),
         interleaves_rotation=True,
     ),
-    "mistral": Family(
+    "mistral": GgufFamily(
         "llama",
         {"num_key_value_heads": 8, "sliding_window": 4096, "use_sliding_window": True},
         interleaves_rotation=True,
     ),
-    "qwen2": Family("qwen2", {"sliding_window": 4096}, biases=dict.fromkeys(_ATTENTION)),
-    "qwen3": Family("qwen3", {"sliding_window": 4096, "head_dim": 128}, normalises_heads=True),
-    "qwen3_moe": Family(
+    "qwen2": GgufFamily("qwen2", {"sliding_window": 4096}, biases=dict.fromkeys(_ATTENTION)),
+    "qwen3": GgufFamily("qwen3", {"sliding_window": 4096, "head_dim": 128}, normalises_heads=True),
+    "qwen3_moe": GgufFamily(
         "qwen3moe",
         {"sliding_window": 4096, "num_key_value_heads": 4, "num_experts_per_tok": 8},
         normalises_heads=True,

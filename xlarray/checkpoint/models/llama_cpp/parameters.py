@@ -6,7 +6,7 @@ import gguf
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
-from xlarray.checkpoint.models.parameters import Parameters
+from xlarray.checkpoint.models.parameters import ModelParameters
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.rearranged import Interleaved
 from xlarray.errors import InvalidValueError
@@ -16,7 +16,7 @@ _MOST_LAYERS = 4096
 _HEADS = {"q": gguf.Keys.Attention.HEAD_COUNT, "k": gguf.Keys.Attention.HEAD_COUNT_KV}
 
 
-class GgufParameters(Parameters):
+class GgufParameters(ModelParameters):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._properties = checkpoint.origin.properties or {}
         self._architecture = str(self._properties.get(gguf.Keys.General.ARCHITECTURE))

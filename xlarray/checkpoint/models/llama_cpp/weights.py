@@ -10,7 +10,7 @@ from xlarray.checkpoint.models.llama_cpp import unsupported
 from xlarray.checkpoint.models.llama_cpp.settings import Settings
 from xlarray.checkpoint.naming import listing
 from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.rearranged import Interleaved, Part, Stacked
+from xlarray.checkpoint.tensors.rearranged import Interleaved, SlicedTensor, Stacked
 from xlarray.errors import InvalidValueError
 from xlarray.literal.literal import unwrap
 from xlarray.shape.arguments import brief
@@ -20,7 +20,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _RECOMPUTED = ".rotary_emb.inv_freq"
 
 
-class Weight(NamedTuple):
+class GgufWeight(NamedTuple):
     tensor: Tensor
     sources: tuple[str, ...]  # the names of those that it is made of
 
@@ -36,7 +36,7 @@ class _Source:
         self.tensors = tensors
         self.unused = {name for name in tensors if not name.endswith(_RECOMPUTED)}
 
-    def take(self, name: str, dimensions: tuple[int, ...]) -> Weight:
+    def take(self, name: str, dimensions: tuple[int, ...]) -> GgufWeight:
         if (tensor := self.tensors.get(name)) is None:
             raise InvalidValueError(f"the model needs a tensor {brief(name)}, and there is none")
         if tensor.dimensions != dimensions or not tensor.element_type.is_floating:
@@ -45,10 +45,10 @@ class _Source:
                 f"dimensions {list(dimensions)}"
             )
         self.unused.discard(name)
-        return Weight(tensor, (name,))
+        return GgufWeight(tensor, (name,))
 
 
-def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
+def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, GgufWeight]:
     """By their names in GGUF."""
     source, table = _Source(tensors), (settings.vocabulary, settings.width)
     is_tied = settings.config.get("tie_word_embeddings")
@@ -70,7 +70,7 @@ def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, We
     if source.unused:
         raise unsupported(f"llama.cpp has no place in this family for {listing(source.unused)}")
     if (divisors := settings.frequency_divisors()) is not None:
-        weights[_name(MODEL_TENSOR.ROPE_FREQS)] = Weight(InMemory.of(unwrap(divisors)), ())
+        weights[_name(MODEL_TENSOR.ROPE_FREQS)] = GgufWeight(InMemory.of(unwrap(divisors)), ())
     return weights
 
 
@@ -98,7 +98,7 @@ def _modules(settings: Settings) -> Iterator[_Module]:
         yield _Module("mlp.down_proj", MODEL_TENSOR.FFN_DOWN, (width, inner))
 
 
-def _layer(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, Weight]]:
+def _layer(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, GgufWeight]]:
     for path, role, dimensions in _modules(settings):
         parameters = {"weight": dimensions}
         if settings.has_bias(path.rpartition(".")[2]):
@@ -110,10 +110,10 @@ def _layer(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[st
                 MODEL_TENSOR.ATTN_K,
             ):
                 tensor = Interleaved(tensor, settings.head_width)
-            yield _name(role, layer, suffix), Weight(tensor, sources)
+            yield _name(role, layer, suffix), GgufWeight(tensor, sources)
 
 
-def _experts(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, Weight]]:
+def _experts(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, GgufWeight]]:
     """transformers saves them one by one, or stacked, with gate and up in one tensor."""
     count, inner, width = settings.experts, settings.inner, settings.width
     prefix = f"model.layers.{layer}.mlp.experts"
@@ -122,7 +122,10 @@ def _experts(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[
     if f"{prefix}.gate_up_proj" in source.tensors:
         both, sources = source.take(f"{prefix}.gate_up_proj", (count, 2 * inner, width))
         for name, first in (gate, 0), (up, inner):
-            yield name, Weight(Part(both, Box((0, first, 0), (count, inner, width))), sources)
+            yield (
+                name,
+                GgufWeight(SlicedTensor(both, Box((0, first, 0), (count, inner, width))), sources),
+            )
         yield down, source.take(f"{prefix}.down_proj", (count, width, inner))
         return
     for name, module in (gate, "gate_proj"), (up, "up_proj"), (down, "down_proj"):
@@ -131,4 +134,4 @@ def _experts(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[
         parts = tuple(source.take(one, dimensions).tensor for one in names)
         if len({part.element_type for part in parts}) > 1:
             raise InvalidValueError(f"the experts {brief(names[0])} and on have different types")
-        yield name, Weight(Stacked(parts), names)
+        yield name, GgufWeight(Stacked(parts), names)

@@ -22,7 +22,7 @@ from xlarray.checkpoint.schemes.weights import (
 from xlarray.checkpoint.tensors.base import Tensor, read_numbers
 from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
 from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.rearranged import Part, reshaped
+from xlarray.checkpoint.tensors.rearranged import SlicedTensor, reshaped
 from xlarray.errors import InvalidValueError
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -120,7 +120,7 @@ class PackedIntegers(_Untransformed):
         block = *height, width if count > 1 else None
         values: Tensor = Decoded(words, codes, block, scales, zeros, groups=reordered)
         if columns < size * packing:
-            values = Part(values, Box.whole((*rows, columns)))
+            values = SlicedTensor(values, Box.whole((*rows, columns)))
         axes = {
             PACKED: in_blocks(*ones, packing),
             SCALES: in_blocks(*height, width),

@@ -35,7 +35,7 @@ from xlarray.checkpoint.tensors.base import InMemory
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Kind
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
-from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 _FP8, _S8, _U8 = PrimitiveType.F8E4M3FN, PrimitiveType.S8, PrimitiveType.U8
 _MODEL_TYPES = PrimitiveType.BF16, PrimitiveType.F16
@@ -43,7 +43,7 @@ _SERVED_GROUPS = 128, 64, 32  # what vLLM's fast kernels take
 _GROUP_STEP, _WIDEST_GROUP = 8, 1 << 16
 
 
-class Storage(NamedTuple):
+class CodeStorage(NamedTuple):
     kind: type[Weight]
     code_type: PrimitiveType  # of the tensor
 
@@ -57,7 +57,7 @@ class Scales(NamedTuple):
 
 
 def _exponents(rounding: str) -> Scales:
-    return Scales(ScaleRule(PrimitiveType.F8E8M0FNU._format, rounding), _U8, "torch.uint8")
+    return Scales(ScaleRule(format_of(PrimitiveType.F8E8M0FNU), rounding), _U8, "torch.uint8")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class CompressedTensors(Preset):
     name: str
     format: str
     codes: Codes
-    storage: Storage
+    storage: CodeStorage
     strategy: str  # what shares a scale: a "channel", a "group", a "tensor_group" or a "block"
     block: tuple[int, int] | None = None
     activations: str | None = None  # the strategy by which a server quantises them, if it does
@@ -116,7 +116,7 @@ class CompressedTensors(Preset):
             rule, scale_type, _ = self.scales
         else:
             scale_type = model_type if model_type in _MODEL_TYPES else PrimitiveType.F32
-            rule = ScaleRule(scale_type._format, is_full_range=self._is_integer)
+            rule = ScaleRule(format_of(scale_type), is_full_range=self._is_integer)
         return Encoding(self.codes, rule, self.storage.code_type, scale_type)
 
     def _global_scales(self, request: Request) -> Mapping[str, GlobalScale]:
@@ -163,14 +163,14 @@ class CompressedTensors(Preset):
         }
 
 
-_FLOATS, _BYTES = Storage(ByteCodes, _FP8), Storage(ByteCodes, _S8)
-_WORDS, _NIBBLES = Storage(PackedIntegers, WORD), Storage(PackedFp4, _U8)
+_FLOATS, _BYTES = CodeStorage(ByteCodes, _FP8), CodeStorage(ByteCodes, _S8)
+_WORDS, _NIBBLES = CodeStorage(PackedIntegers, WORD), CodeStorage(PackedFp4, _U8)
 _INT4, _INT8 = integer_codes(4, is_offset=True), integer_codes(8, is_offset=True)
 _PACKED_INTEGERS = functools.partial(
     CompressedTensors, format="pack-quantized", storage=_WORDS, strategy="group", block=(1, 128)
 )
 _FP8_CODES = functools.partial(
-    CompressedTensors, format="float-quantized", codes=Codes(_FP8._format), storage=_FLOATS
+    CompressedTensors, format="float-quantized", codes=Codes(format_of(_FP8)), storage=_FLOATS
 )
 _FP4_CODES = functools.partial(CompressedTensors, codes=FP4, storage=_NIBBLES)
 
@@ -180,7 +180,7 @@ PRESETS = (
     ),
     _FP8_CODES("fp8_block", strategy="block", block=(128, 128), activations="group"),
     CompressedTensors(
-        "w8a8", "int-quantized", Codes(_S8._format), _BYTES, "channel", activations="token"
+        "w8a8", "int-quantized", Codes(format_of(_S8)), _BYTES, "channel", activations="token"
     ),
     _PACKED_INTEGERS("w8a16", codes=_INT8, has_experts_in_transformers=True),
     _PACKED_INTEGERS("w4a16", codes=_INT4, has_experts_in_transformers=True),
@@ -190,7 +190,7 @@ PRESETS = (
         format="nvfp4-pack-quantized",
         strategy="tensor_group",
         block=(1, 16),
-        scales=Scales(ScaleRule(_FP8._format), _FP8, "torch.float8_e4m3fn"),
+        scales=Scales(ScaleRule(format_of(_FP8)), _FP8, "torch.float8_e4m3fn"),
     ),
     _FP4_CODES(
         "mxfp4a16",

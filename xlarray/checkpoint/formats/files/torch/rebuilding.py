@@ -16,7 +16,7 @@ from xlarray.checkpoint.tensors.strided import Strided
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType
+from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 
 # The class of a storage names the type of its elements. Newer types have untyped storage.
 _STORAGE_TYPES = {
@@ -40,7 +40,9 @@ _STORAGE_TYPES = {
     "QUInt2x4Storage": PrimitiveType.U8,
 }
 # torch's names for types are NumPy's, but one of its fp4 elements is a pair.
-_DTYPES = {row._numpy_name: row for row in ARRAY_TYPES if row.bits >= 8} | {
+_DTYPES = {
+    element_type._numpy_name: element_type for element_type in ARRAY_TYPES if element_type.bits >= 8
+} | {
     "bool": PrimitiveType.PRED,
     "float4_e2m1fn_x2": PrimitiveType.F4E2M1FN,
 }
@@ -69,7 +71,7 @@ def storage_of(value: Any) -> Storage | None:
             if any(part is not None for part in view):
                 raise InvalidValueError("a storage is a view of another, as before torch 0.4")
             element_type = _STORAGE_TYPES[name]
-            return Storage(key, element_type, pickles.size(count) * element_type._format.size)
+            return Storage(key, element_type, pickles.size(count) * format_of(element_type).size)
     return None
 
 
@@ -159,7 +161,7 @@ class Rebuilder:
         offset, dimensions, strides = pickles.size(geometry[0]), *map(pickles.sizes, geometry[1:])
         if len(strides) != len(dimensions):
             raise pickles.damaged("a tensor has more or fewer strides than axes")
-        view: View | None = View(element_type._format, dimensions, strides, offset)
+        view: View | None = View(format_of(element_type), dimensions, strides, offset)
         if view and element_type is PrimitiveType.F4E2M1FN:
             view = _unpaired(view)
         if view is None:

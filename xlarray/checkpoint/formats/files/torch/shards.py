@@ -16,13 +16,13 @@ from typing import Any, NamedTuple, TypeAlias
 from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
 from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.joined import Joined, Part
+from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.overlaps import Piece
 from xlarray.shape.shape import Shape
+from xlarray.shape.sharding.overlaps import Piece
 
 Rebuild: TypeAlias = Callable[[Any], Tensor | None]
 Runs: TypeAlias = list[range]  # the indices of an axis that a rank holds, in its own order
@@ -42,7 +42,7 @@ class Whole(NamedTuple):
             if shard.element_type is not self.element_type or (box.size and not is_inside):
                 raise InvalidValueError(f"its shard, {shard.shape}, is no part of {shape}")
         file = os.path.basename(self.label)
-        parts = tuple(Part(piece, shard, file) for piece, shard in pieces if piece.box.size)
+        parts = tuple(RankPart(piece, shard, file) for piece, shard in pieces if piece.box.size)
         return Joined(self.element_type, self.dimensions, parts)
 
 

@@ -1,0 +1,146 @@
+"""Kernels that collect one block of a strided source into contiguous rows.
+
+They move *cells* of `width` bytes and never look inside one. None touches a byte outside the
+block's first and last cell: a ragged end is one more vector that overlaps the one before, so the
+planner only asks for vectors that fit in a unit.
+"""
+
+from collections.abc import Callable
+
+from xlarray.kernels.compiler import kernel, primitive
+from xlarray.kernels.copying.convert import along_a_run
+from xlarray.kernels.copying.lookahead import Lookahead
+from xlarray.kernels.primitives.memory import read
+from xlarray.kernels.primitives.records import Record
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, join
+
+
+class Gathering(Record):
+    """A gatherer's argument: `rows` x `columns` units of `size` bytes.
+
+    Unit (r, c) starts at source + column_offsets[c] + r * row_stride, and goes to
+    target + row_offsets[r] + c * size.
+    """
+
+    source: int
+    column_offsets: int
+    columns: int
+    row_stride: int
+    rows: int
+    size: int
+    step: int  # between the runs of an interleaved unit, or the elements of a packed one
+    target: int
+    row_offsets: int
+    lookahead: Lookahead
+
+
+def _each_vector(
+    piece: int, emit: Callable[..., None], is_short: bool = False
+) -> Callable[..., int]:
+    """The gatherer in which `emit` makes `piece` bytes of a unit at a time.
+
+    A short unit is more than one piece and at most two.
+    """
+    gather_vector = primitive(emit)
+
+    def gather(job: Gathering) -> int:
+        rows, size, step = job.rows, job.size, job.step
+        target, row_offsets, row_stride = job.target, job.row_offsets, job.row_stride
+        last = size - piece
+        for column in range(job.columns):
+            origin = job.source + read(job.column_offsets, column)
+            for row in range(rows):
+                destination = target + read(row_offsets, row) + column * size
+                done = 0
+                if is_short:
+                    gather_vector(origin, 0, step, destination)
+                while not is_short and done < last:
+                    gather_vector(origin, done, step, destination + done)
+                    done += piece
+                gather_vector(origin, last, step, destination + last)
+                origin += row_stride
+        return 0
+
+    return gather
+
+
+@kernel
+def runs(piece: int, is_short: bool) -> Callable[..., int]:
+    """Units that are contiguous in the source."""
+
+    def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
+        Vector.load(builder, builder.add(origin, done), 8, piece).store(destination)
+
+    return _each_vector(piece, emit, is_short)
+
+
+def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -> Vector:
+    """Every `stride`-th cell, from `first` on."""
+    if stride == 0:
+        return Vector.load(builder, first, 8 * width, 1).shuffle([0] * lanes)
+    spacing, lowest = abs(stride), min(0, (lanes - 1) * stride)
+    # The last load is pulled back, so that it ends with the last cell that is wanted.
+    starts = [index * lanes for index in range(spacing)]
+    starts[-1] -= spacing - 1
+    loads = [Vector.load(builder, first, 8 * width, lanes, (lowest + s) * width) for s in starts]
+    wanted = (lane * stride - lowest for lane in range(lanes))
+    last_load = (spacing - 1) * lanes
+    picks = (cell + spacing - 1 if cell >= last_load else cell for cell in wanted)
+    return join(loads).shuffle(picks)
+
+
+@kernel
+def strided(width: int, stride: int, piece: int) -> Callable[..., int]:
+    """Units of every `stride`-th cell: one repeated (0), a reversal (-1), a channel of RGB (3)."""
+
+    def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
+        first = builder.add(origin, builder.mul(done, INT64(stride)))
+        _pick(builder, first, width, stride, piece // width).store(destination)
+
+    return _each_vector(piece, emit)
+
+
+@kernel
+def picker(width: int, stride: int, piece: int, streaming: bool) -> Callable[..., int]:
+    """`strided` for a direct copy, where it takes the place and the arguments of a converter."""
+    lanes = piece // width
+
+    def pick(builder: Builder, origin: Value) -> Vector:
+        return _pick(builder, origin, width, stride, lanes)
+
+    return along_a_run(pick, lanes, stride * width, width, streaming)
+
+
+@kernel
+def interleaved(width: int, ways: int, piece: int) -> Callable[..., int]:
+    """Units that take a cell from each of `ways` runs in turn: planes to RGB, rows to pairs."""
+    lanes = piece // width
+
+    def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
+        first = builder.add(origin, builder.udiv(done, INT64(ways)))
+        starts = (builder.add(first, builder.mul(step, INT64(way))) for way in range(ways))
+        loads = [Vector.load(builder, start, 8 * width, lanes) for start in starts]
+        picks = (way * lanes + lane for lane in range(lanes) for way in range(ways))
+        join(loads).shuffle(picks).store(destination)
+
+    return _each_vector(piece * ways, emit)
+
+
+@kernel
+def cells(width: int) -> Callable[..., int]:
+    """Units of one cell, from anywhere: what is left when no vector fits."""
+
+    @primitive
+    def move_cell(builder: Builder, origin: Value, destination: Value) -> None:
+        Vector.load(builder, origin, 8, width).store(destination)
+
+    def gather(job: Gathering) -> int:
+        columns, column_offsets = job.columns, job.column_offsets
+        for row in range(job.rows):
+            origin = job.source + row * job.row_stride
+            destination = job.target + read(job.row_offsets, row)
+            for column in range(columns):
+                move_cell(origin + read(column_offsets, column), destination + column * width)
+        return 0
+
+    return gather

@@ -1,0 +1,1 @@
+"""What kernels are written with: vectors, raw memory, records, loops and rounding."""

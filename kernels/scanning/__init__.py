@@ -1,0 +1,1 @@
+"""Kernels that read a block and keep only a summary of it."""

@@ -1,0 +1,93 @@
+"""Kernels that compare memory with other memory, a repeated value or a progression."""
+
+from collections.abc import Callable
+
+from xlarray.kernels.compiler import kernel, primitive
+from xlarray.kernels.primitives.memory import emit_prefetch, move, write
+from xlarray.kernels.primitives.vectors import (
+    INT32,
+    INT64,
+    Builder,
+    Value,
+    Vector,
+    call_intrinsic,
+    pointer,
+)
+from xlarray.kernels.program import AHEAD_BYTES, LINE
+
+
+@primitive
+def _memcmp(builder: Builder, first: Value, second: Value, size: Value) -> Value:
+    places = pointer(builder, first, INT32), pointer(builder, second, INT32)
+    return builder.sext(call_intrinsic(builder, "memcmp", INT32, *places, size), INT64)
+
+
+@kernel
+def comparer() -> Callable[..., int]:
+    def differ(first: int, second: int, size: int) -> int:
+        return _memcmp(first, second, size) != 0
+
+    return differ
+
+
+@primitive
+def _line_differs(builder: Builder, address: Value, pattern: Value, mask: Value) -> Value:
+    line, wanted, kept = (Vector.load(builder, a, 64, LINE // 8) for a in (address, pattern, mask))
+    emit_prefetch(builder, address, AHEAD_BYTES)
+    wrong = ((line ^ wanted) & kept).compare("!=", 0).regroup(8)
+    return builder.zext(wrong.lane(0), INT64)
+
+
+@kernel
+def matcher() -> Callable[..., int]:
+    def differ(address: int, size: int, pattern: int, mask: int, scratch: int) -> int:
+        """Whether any bit under the mask differs from the pattern. Both are a line, repeated."""
+        end = address + size
+        while address + LINE <= end:
+            if _line_differs(address, pattern, mask):
+                return 1
+            address += LINE
+        move(pattern, scratch, LINE)
+        move(address, scratch, end - address)
+        return _line_differs(scratch, pattern, mask)
+
+    return differ
+
+
+@kernel
+def counter(size: int) -> Callable[..., int]:
+    bits, lanes = 8 * size, LINE // size
+
+    @primitive
+    def count_line(
+        builder: Builder, address: Value, live: Value, mask: Value, low: Value, high: Value
+    ) -> Value:
+        ends, kept, least, most = (
+            Vector.repeat(builder, n, bits, lanes) for n in (live, mask, low, high)
+        )
+        line = Vector.load(builder, address, bits, lanes) & kept
+        is_live = ends.compare(">", ends.constant(range(lanes)))
+        return (line.compare(">=", least) & line.compare("<=", most) & is_live).count()
+
+    def count(address: int, elements: int, mask: int, low: int, high: int, scratch: int) -> int:
+        """How many elements have bits under the mask that are, as signed, from low to high."""
+        found = 0
+        while elements >= lanes:
+            found += count_line(address, lanes, mask, low, high)
+            address += LINE
+            elements -= lanes
+        move(address, scratch, elements * size)
+        return found + count_line(scratch, elements, mask, low, high)
+
+    return count
+
+
+@kernel
+def progression() -> Callable[..., int]:
+    def fill(address: int, count: int, first: int, step: int) -> int:
+        for index in range(count):
+            write(address, index, first)
+            first += step
+        return 0
+
+    return fill

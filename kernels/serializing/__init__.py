@@ -1,0 +1,1 @@
+"""Kernels for the bytes of files and protos."""

@@ -1,0 +1,16 @@
+"""`xlarray hlo`."""
+
+import click
+
+from xlarray.cli.lazy import LazyCommands
+
+_MODULES = {
+    **dict.fromkeys(("collectives", "diff", "memory", "report"), "reports"),
+    **dict.fromkeys(("explain", "layout"), "layouts"),
+    "run": "running",
+}
+
+
+@click.group(commands=LazyCommands(__name__, _MODULES))
+def hlo() -> None:
+    """Work with HLO programs from XLA's dumps."""

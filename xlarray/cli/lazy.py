@@ -1,0 +1,16 @@
+"""Commands that are imported when they are run, so that none waits for the others' imports."""
+
+import collections
+import importlib
+from typing import Any
+
+
+class LazyCommands(collections.UserDict[str, Any]):
+    """For a click group. `modules` has each command's module within the package."""
+
+    def __init__(self, package: str, modules: dict[str, str]) -> None:
+        super().__init__(modules)
+        self._package = package
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"{self._package}.{self.data[name]}"), name)

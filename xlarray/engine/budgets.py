@@ -1,0 +1,17 @@
+"""How much work makes one block, for the jobs that are cut into blocks outside the planner.
+
+Only speed and memory depend on these, never a result. They are read when a job starts, so a test
+can shrink them to send a small array down the path of a large one.
+"""
+
+BYTES_PER_THREAD = 1 << 20
+"""Waking a helper takes about as long as moving this many."""
+RETILING_BYTES = 6 << 20
+"""Of scratch memory, between two tilings that have little in common."""
+HASHED_BAND_BYTES = 8 << 20
+SAVED_BAND_BYTES = 16 << 20
+ELEMENTWISE_BYTES = 1 << 20
+MEASURED_ELEMENTS = 1 << 15
+"""NumPy's temporaries for this many stay in cache."""
+WINDOW_ELEMENTS = 1 << 22
+"""Of a convolution's windows, which are gathered for a product."""

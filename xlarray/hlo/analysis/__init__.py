@@ -1,0 +1,1 @@
+"""Facts about a module that layout assignment, the evaluator and the reports share."""

@@ -1,0 +1,126 @@
+"""The call graph: who calls a computation, and how often it runs."""
+
+import re
+from functools import cached_property
+from typing import NamedTuple
+
+from xlarray.hlo.asynchronous import stage_of, synchronous
+from xlarray.hlo.ir import Computation, Instruction, Module
+from xlarray.shape.arguments import MAX_SIZE
+
+_TRIP_COUNT = re.compile(r"known_trip_count\W{1,12}n\W{1,12}([0-9]{1,18})")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+
+
+class Runs(NamedTuple):
+    most: int
+    """If every branch is taken, and a loop of unknown length runs once."""
+    in_branch: bool = False
+    """Whether it may be fewer."""
+    in_open_loop: bool = False
+    """Whether it is that many on each trip of a loop of unknown length."""
+
+    def plus(self, other: "Runs") -> "Runs":
+        return self._with(other, self.most + other.most)
+
+    def times(self, other: "Runs") -> "Runs":
+        return self._with(other, self.most * other.most)
+
+    def _with(self, other: "Runs", count: int) -> "Runs":
+        in_branch = self.in_branch or other.in_branch
+        return Runs(min(count, MAX_SIZE), in_branch, self.in_open_loop or other.in_open_loop)
+
+
+_ONCE = Runs(1)
+
+
+class CallGraph:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.runs = {module.entry: _ONCE}
+        """Only of the computations that the entry reaches."""
+        self.callers: dict[Computation, Instruction] = {}
+        """One for each."""
+        self.fusion_of: dict[Computation, Instruction] = {}
+        """The outermost fusion that a computation is part of."""
+        self.home: dict[Instruction, Computation] = {}
+        """Of each caller."""
+        for computation in reversed(module.computations):
+            for op in computation._callers if computation in self.runs else ():
+                if stage_of(op.opcode) in ("", "start"):
+                    self._add(op, computation)
+
+    def _add(self, op: Instruction, computation: Computation) -> None:
+        runs, self.home[op] = self.runs[computation], computation
+        if op.opcode == "conditional":
+            runs = runs.times(Runs(1, in_branch=True))
+        elif op.opcode == "while":
+            trips = self._trip_count(op)
+            runs = runs.times(Runs(1, in_open_loop=True) if trips is None else Runs(trips))
+        for callee in op.called:
+            self.runs[callee] = runs.plus(self.runs[callee]) if callee in self.runs else runs
+            self.callers.setdefault(callee, op)
+            if op.opcode in ("fusion", "fusion-start"):
+                self.fusion_of[callee] = self.fusion_of.get(computation, op)
+
+    def _trip_count(self, loop: Instruction) -> int | None:
+        """XLA notes it while it optimizes. If it has not by then, it could not tell."""
+        if found := _TRIP_COUNT.search(loop.attributes.get("backend_config", "")):
+            return int(found[1])
+        return None if self.module._is_scheduled else _counted_trips(loop)
+
+    @cached_property
+    def _has_sources(self) -> bool:
+        return any("metadata" in op.attributes for op in self.module.instructions())
+
+    def source(self, op: Instruction, computation: Computation) -> str | None:
+        """An instruction that XLA has added often has no metadata, but its neighbours do."""
+        if found := self.module.source_of(op):
+            return found
+        if not self._has_sources or (op.opcode == "parameter" and computation is self.module.entry):
+            return None
+        inner = [each for callee in op.callees.get("calls", ()) for each in callee.instructions]
+        outer = [self.callers[computation]] if computation in self.callers else []
+        nearby = *reversed(inner), *computation.users[op][:1], *op.operands[:4], *outer
+        return next(filter(None, map(self.module.source_of, nearby)), None)
+
+
+def control_callees(op: Instruction) -> tuple[Computation, ...]:
+    """The computations that run as part of the schedule, in order. A fusion's does not."""
+    if not op.callees:
+        return ()
+    op = synchronous(op)
+    if op.opcode == "while":
+        return op.callee("condition"), op.callee("body")
+    if op.opcode == "conditional":
+        return op.branches
+    return (op.callee("to_apply"),) if op.opcode == "call" else ()
+
+
+def _counted_trips(loop: Instruction) -> int | None:
+    """Of `for i in range(start, limit, step)` with constants, which is how JAX lowers a scan."""
+    test, first, last = loop.callee("condition").root, loop.operands[0], loop.callee("body").root
+    if test.opcode != "compare" or test.string("direction") != "LT":
+        return None
+    index = _state_index(test.operands[0])
+    if index is None or first.opcode != "tuple" or last.opcode != "tuple":
+        return None
+    following = last.operands[index]
+    if following.opcode != "add" or _state_index(following.operands[0]) != index:
+        return None
+    start, limit, step = map(
+        _integer, (first.operands[index], test.operands[1], following.operands[1])
+    )
+    if start is None or limit is None or step is None or step < 1:
+        return None
+    return max(-((start - limit) // step), 0)
+
+
+def _state_index(op: Instruction) -> int | None:
+    is_state = op.opcode == "get-tuple-element" and op.operands[0].opcode == "parameter"
+    return op.integer("index") if is_state else None
+
+
+def _integer(op: Instruction) -> int | None:
+    is_integer = op.opcode == "constant" and op.shape.element_type.is_integer
+    return int(op.payload) if is_integer and _INTEGER.fullmatch(op.payload) else None

@@ -1,0 +1,103 @@
+"""A value of tuple shape as a tree, whose leaves are the numbers of its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from xlarray.hlo.ir import Instruction, Path
+from xlarray.shape.shape import Shape
+
+Tree: TypeAlias = "int | tuple[Tree, ...]"
+"""A token or an opaque value is an empty tree."""
+
+
+def tree_of(shape: Shape, leaf: Callable[[Path, Shape], int], path: Path = ()) -> Tree:
+    if shape.is_array:
+        return leaf(path, shape)
+    return tuple(tree_of(member, leaf, (*path, at)) for at, member in enumerate(shape.elements))
+
+
+def regrouped(op: Instruction, trees: Mapping[Instruction, Tree]) -> Tree | None:
+    """The tree of a `tuple` or a `get-tuple-element`, which only point to the arrays of others."""
+    if op.opcode == "tuple":
+        return tuple(trees[operand] for operand in op.operands)
+    if op.opcode == "get-tuple-element":
+        return subtree(trees[op.operands[0]], (op.integer("index"),))
+    return None
+
+
+def leaves(tree: Tree) -> list[int]:
+    if isinstance(tree, int):
+        return [tree]
+    found: list[int] = []
+    for member in tree:
+        if isinstance(member, int):
+            found.append(member)
+        else:
+            found += leaves(member)
+    return found
+
+
+def paired(one: Tree, other: Tree) -> list[tuple[int, int]]:
+    """The leaves of two trees, side by side."""
+    if isinstance(one, int) and isinstance(other, int):
+        return [(one, other)]
+    return list(zip(leaves(one), leaves(other), strict=False))
+
+
+def arrays(shape: Shape) -> Iterator[Shape]:
+    """A shape's arrays, in the order of its tree's leaves."""
+    if shape.is_array:
+        yield shape
+    for member in shape.elements:
+        yield from arrays(member)
+
+
+def subtree(tree: Tree, path: Path) -> Tree:
+    """The empty tree, if the path leads nowhere."""
+    for index in path:
+        tree = tree[index] if isinstance(tree, tuple) and 0 <= index < len(tree) else ()
+    return tree
+
+
+class UnionFind:
+    """Disjoint sets of the numbers from 0."""
+
+    def __init__(self, count: int) -> None:
+        self._parent = list(range(count))
+
+    def find(self, member: int) -> int:
+        parent = self._parent
+        while parent[member] != member:
+            parent[member] = parent[parent[member]]
+            member = parent[member]
+        return member
+
+    def join(self, one: int, other: int) -> None:
+        """A set is represented by its lowest member."""
+        one, other = self.find(one), self.find(other)
+        if one < other:
+            self._parent[other] = one
+        else:
+            self._parent[one] = other
+
+    def numbered(self) -> list[int]:
+        """For each member, the number of its set. Sets are counted in order, from 0."""
+        numbers: list[int] = []
+        count = 0
+        for member, parent in enumerate(self._parent):
+            if parent == member:
+                numbers.append(count)
+                count += 1
+            else:
+                numbers.append(numbers[parent])
+        return numbers
+
+
+def components(count: int, edges: Iterable[tuple[int, int]]) -> list[int]:
+    """For each of `count` nodes, the number of its connected component, counted from 0."""
+    sets = UnionFind(count)
+    for one, other in edges:
+        sets.join(one, other)
+    return sets.numbered()

@@ -1,0 +1,114 @@
+"""How closely a result agrees with XLA's.
+
+Compiled code fuses, reorders sums and approximates functions, so wide floats seldom agree bit for
+bit. A sum that cancels keeps the error of its terms, which is why the absolute tolerance follows
+the size of an array's typical element.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from xlarray.errors import InvalidValueError
+from xlarray.hlo.evaluator.machine.arrays import Array, converted, type_of, widened
+from xlarray.hlo.evaluator.machine.values import load
+from xlarray.hlo.ir import Instruction, Module, Path
+from xlarray.literal.literal import Literal, unwrap
+from xlarray.shape.algebra.comparisons import compatible
+from xlarray.shape.algebra.trees import subshapes
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
+
+_TOLERANCES = {
+    PrimitiveType.F64: 1e-10,
+    PrimitiveType.F32: 1e-4,
+    PrimitiveType.F16: 4e-3,
+    PrimitiveType.BF16: 2e-2,
+}
+
+
+class Agreement(NamedTuple):
+    """Of one array of the result."""
+
+    path: Path
+    shape: Shape
+    instruction: Instruction
+    """The one that gives it."""
+    beyond: int
+    """How many values differ by more than the tolerance."""
+    largest_error: float
+    """Among those if there are any. Infinite where only one side is NaN."""
+    position: tuple[int, ...]
+    values: tuple[object, object] | None
+    """Ours and XLA's there, unless the arrays are equal."""
+
+
+def check_comparable(module: Module, expected: Literal) -> None:
+    """XLA flattens the tuples of a result, so only the arrays count."""
+    ours, theirs = [shape for _, shape in _arrays(module)], expected.to_static().leaves()
+    if len(ours) != len(theirs) or not all(map(compatible, ours, (x.shape for x in theirs))):
+        raise InvalidValueError(
+            f"the module gives {module.entry.root.shape.without_layout()}, "
+            f"but this run gave {expected.shape.without_layout()}"
+        )
+
+
+def agreements(
+    module: Module, result: Literal, expected: Literal, atol: float | None, rtol: float | None
+) -> Iterator[Agreement]:
+    """Values agree if `abs(ours - theirs) <= atol + rtol * abs(theirs)`, or if both are NaN."""
+    rows = zip(_arrays(module), result.leaves(), expected.to_static().leaves(), strict=True)
+    for (path, shape), *pair in rows:
+        ours, theirs = (load(unwrap(each)) for each in pair)
+        with np.errstate(all="ignore"):
+            errors = _errors(ours, theirs)
+            is_beyond = (errors > _allowed(theirs, atol, rtol)) | np.isinf(errors)
+        where, count = (path, shape, _origin(module.entry.root, path)), int(is_beyond.sum())
+        if not errors.any():
+            yield Agreement(*where, 0, 0, (), None)
+            continue
+        worst = (np.where(is_beyond, errors, 0) if count else errors).argmax()
+        index = tuple(map(int, np.unravel_index(worst, errors.shape)))
+        yield Agreement(*where, count, errors[index].item(), index, (ours[index], theirs[index]))
+
+
+def _arrays(module: Module) -> list[tuple[Path, Shape]]:
+    found = subshapes(module.entry.root.shape.without_layout(), leaves_only=True)
+    return [(path, shape) for path, shape in found if shape.is_array]
+
+
+def _origin(op: Instruction, path: Path) -> Instruction:
+    for at in path:
+        if op.opcode != "tuple":
+            break
+        op = op.operands[at]
+    # The copies that XLA adds at the end come from no line of the program.
+    while not op.metadata and len(op.operands) == 1 and op.operands[0].shape.is_array:
+        is_wrapped = op.opcode == "fusion" and len(op.callee("calls").instructions) == 2
+        if (op.callee("calls").root if is_wrapped else op).opcode not in ("bitcast", "copy"):
+            break
+        (op,) = op.operands
+    return op
+
+
+def _errors(ours: Array, theirs: Array) -> Array:
+    a, b = widened(ours), widened(theirs)
+    if a.dtype.kind in "iub":
+        # The difference is exact, though it may not fit the signed type.
+        high, low = (np.asarray(pick(a, b)).view(f"u{a.itemsize}") for pick in (np.fmax, np.fmin))
+        return np.asarray(high - low)
+    errors, is_same = np.abs(a - b), (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def _allowed(theirs: Array, atol: float | None, rtol: float | None) -> Array | float:
+    element_type = type_of(theirs)
+    if not (element_type.is_floating or element_type.is_complex):
+        return 0
+    sizes = converted(np.asarray(np.abs(widened(theirs))), PrimitiveType.F64)
+    sizes = np.where(np.isfinite(sizes), sizes, 0)
+    if atol is None and rtol is None:
+        rtol = _TOLERANCES.get(element_type.real_type, 0)
+        atol = rtol * float(np.median(sizes[sizes > 0])) if sizes.any() else 0
+    return (atol or 0) + (rtol or 0) * sizes

@@ -1,0 +1,1 @@
+"""What each opcode computes, on NumPy arrays."""

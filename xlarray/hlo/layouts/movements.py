@@ -1,0 +1,193 @@
+"""The instructions of a laid-out module that move data, and the buffers that are padded."""
+
+import functools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from xlarray.hlo.analysis.aliases import before_bitcasts, only_carries_a_sharding
+from xlarray.hlo.analysis.analysis import Analysis
+from xlarray.hlo.analysis.calls import Runs, control_callees
+from xlarray.hlo.analysis.copies import CONSTANT, DUPLICATE, Cause, CauseName, CopyCauses
+from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
+from xlarray.hlo.analysis.trees import Tree, arrays, subtree
+from xlarray.hlo.ir import Computation, Instruction
+from xlarray.hlo.layouts.fusions import extra_copies, written_bytes
+from xlarray.hlo.layouts.graph import Graph
+from xlarray.hlo.layouts.tracing import Crossing, Demand, EntryLayout, Tracer
+from xlarray.shape.shape import Shape, layout_of
+from xlarray.shape.storage.padding import tightest_order
+
+
+class Movement(NamedTuple):
+    """An array that a copy, transpose or reshape moves."""
+
+    instruction: Instruction
+    computation: Computation
+    kind: Literal["layout", "memory", "plain"]
+    """Whether elements change their offsets; or else their memory space; or neither."""
+    byte_size: int
+    before: Shape
+    after: Shape
+    source: str | None
+    """`model.py:12`."""
+    fusion: Instruction | None
+    runs: int
+    """How often it runs, if every branch is taken and a loop of unknown length runs once."""
+    repeats: Instruction | None
+    """An earlier copy of the same buffer to the same layout."""
+    demands: tuple[Demand, ...]
+    """For a change of layout, the operand's and the result's."""
+    remedies: tuple[tuple[EntryLayout, ...], ...]
+    """Each is a set of entry layouts that would remove this movement, and add none."""
+    cause: CauseName | None = None
+    """Of a plain copy, if it is one of the usual four."""
+    reason: str = ""
+    """A plain copy's cause, in words."""
+    advice: str = ""
+    """What to change in a JAX program to remove a plain copy."""
+    dimensions: tuple[int, ...] | None = None
+    """Those on which the texts of both demands number the axes, if there are such."""
+    in_branch: bool = False
+    """Whether it may run less often than `runs`."""
+    in_open_loop: bool = False
+    """Whether `runs` is for one trip of a loop of unknown length."""
+
+
+class Padding(NamedTuple):
+    """A buffer that takes more bytes than its values need."""
+
+    instruction: Instruction
+    computation: Computation
+    shape: Shape
+    byte_size: int
+    """Of the padding alone."""
+    source: str | None
+    tightest: Shape | None
+    """A smaller one with the same tiles, in another order."""
+
+
+def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> Iterator[Movement]:
+    tracer, calls = Tracer(graph, presumes_kernels), analysis.calls
+    moving = {crossing.op for crossing in tracer.crossings if crossing.changes_offsets}
+    written = functools.cache(lambda fused: written_bytes(fused, moving))
+    plain = _PlainCopies(analysis, graph, tracer.crossings)
+    earlier: dict[tuple[int, Shape], Instruction] = {}
+    for crossing in tracer.crossings:
+        op, source, target, _, changes_offsets = crossing
+        computation, _, _, _, after = graph.nodes[target]
+        before, fusion = graph.nodes[source].shape, calls.fusion_of.get(computation)
+        size, first = stored_bytes(after), op
+        kind: Literal["layout", "memory", "plain"]
+        if changes_offsets:
+            kind = "layout"
+            if fusion:
+                is_nested = calls.callers[computation] is not fusion
+                size = 0 if is_nested else written(computation).get(op, 0)
+            if op.opcode == "copy":
+                first = earlier.setdefault((graph.buffer_of[source], after), op)
+        elif (
+            op.opcode != "bitcast"
+            and layout_of(before).memory_space != layout_of(after).memory_space
+        ):
+            kind = "memory"
+        elif crossing in plain.crossings:
+            kind = "plain"
+        else:
+            continue
+        if not size:
+            continue
+        runs = calls.runs.get(computation, Runs(0))
+        cause = (plain.cause(crossing) if kind == "plain" else None) or Cause(None, "")
+        dimensions, demands = tracer.demands(crossing) if changes_offsets else (None, ())
+        yield Movement(
+            instruction=op,
+            computation=computation,
+            kind=kind,
+            byte_size=size,
+            before=before,
+            after=after,
+            source=calls.source(op, computation),
+            fusion=fusion,
+            runs=runs.most,
+            repeats=None if first is op else first,
+            demands=demands,
+            remedies=tuple(tracer.remedies(crossing)) if changes_offsets else (),
+            cause=cause.name,
+            reason=cause.reason,
+            advice=cause.advice,
+            dimensions=dimensions,
+            in_branch=runs.in_branch,
+            in_open_loop=runs.in_open_loop,
+        )
+
+
+class _PlainCopies:
+    """The copies that keep their layout and will really run."""
+
+    def __init__(self, analysis: Analysis, graph: Graph, crossings: list[Crossing]) -> None:
+        self.analysis, self.graph = analysis, graph
+        self.extra_copies = functools.cache(extra_copies)
+        self.causes_in = functools.cache(self._causes_in)
+        self.crossings: dict[Crossing, tuple[Computation, int, int] | Cause | None] = {}
+        """For each, where to ask for its cause; or else the cause itself, if it has one."""
+        for crossing in crossings:
+            op = crossing.op
+            is_plain = op.opcode in ("copy", "copy-start") and not crossing.changes_offsets
+            if is_plain and not only_carries_a_sharding(op, analysis.module):
+                self._add(crossing)
+
+    def _add(self, crossing: Crossing) -> None:
+        op, calls = crossing.op, self.analysis.calls
+        computation, _, _, path, _ = self.graph.nodes[crossing.target]
+        operand, operand_path = op.operands[0], self.graph.nodes[crossing.source].path
+        if computation in calls.fusion_of:
+            if op not in self.extra_copies(computation):
+                return
+            inner, path = before_bitcasts(operand), self.extra_copies(computation)[op]
+            if inner.opcode != "parameter":
+                self.crossings[crossing] = CONSTANT if inner.opcode == "constant" else DUPLICATE
+                return
+            op = calls.callers[computation]
+            computation, operand = calls.home[op], op.operands[inner.parameter_number]
+        self.crossings[crossing] = None
+        if flow := self.analysis.flows.get(computation):
+            source: Tree = subtree(flow.trees[operand], operand_path)
+            copy: Tree = subtree(flow.trees[op], path)
+            if isinstance(source, int) and isinstance(copy, int):
+                self.causes_in(computation).note(source, copy)
+                self.crossings[crossing] = computation, source, copy
+
+    def _causes_in(self, computation: Computation) -> CopyCauses:
+        caller = self.analysis.calls.callers.get(computation)
+        is_branch = caller is not None and caller.opcode == "conditional"
+        return CopyCauses(self.analysis.module, self.analysis.flows[computation], is_branch)
+
+    def cause(self, crossing: Crossing) -> Cause | None:
+        found = self.crossings[crossing]
+        if found is None or isinstance(found, Cause):
+            return found
+        computation, source, copy = found
+        return self.causes_in(computation).cause(source, copy)
+
+
+def find_paddings(analysis: Analysis) -> Iterator[Padding]:
+    """Each buffer counts once, under the instruction that first fills it."""
+    shapes = {op.shape for op in analysis.module.instructions()}
+    if not any(padding_bytes(array) for shape in shapes for array in arrays(shape)):
+        return
+    for computation, flow in analysis.flows.items():
+        given = set() if computation is analysis.module.entry else set(flow.parameters)
+        stored_over = {
+            flow.oldest[new] for old, new in flow.successors.items() if flow.oldest[new] != old
+        }
+        for array, (op, _, shape) in enumerate(flow.arrays):
+            is_elsewhere = array in given or array in flow.updates or array in stored_over
+            if (padding := padding_bytes(shape)) and not is_elsewhere and not control_callees(op):
+                source = analysis.calls.source(op, computation)
+                yield Padding(op, computation, shape, padding, source, _tighter(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _tighter(array: Shape) -> Shape | None:
+    best = tightest_order(array)[0] if layout_of(array).tiles else array
+    return best if best.byte_size < array.byte_size else None

@@ -1,0 +1,134 @@
+"""Two modules side by side."""
+
+from collections import Counter, defaultdict
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from xlarray.hlo.report.memory import by_line
+from xlarray.hlo.report.profile import Profile
+from xlarray.hlo.report.tables import UNKNOWN, Cell, Figure, Table, size_text
+from xlarray.shape.arguments import printable
+
+TITLES = {
+    "peak_bytes": "peak memory",
+    "copied_bytes": "copies",
+    "collective_bytes": "collectives",
+    "flops": "flops",
+}
+_ELSEWHERE = "other_spaces_peak_bytes"
+
+
+class Change(NamedTuple):
+    """Of one figure, at one line of source."""
+
+    source: str
+    figure: str
+    before: int
+    after: int
+
+
+class ProfileComparison:
+    def __init__(self, before: Profile, after: Profile) -> None:
+        self.profiles = before, after
+        old, new = before.totals, after.totals
+        self.totals = {key: (old[key], new[key]) for key in TITLES}
+        elsewhere = [sum(use.peak_bytes for use in p.memory.other_spaces) for p in self.profiles]
+        if any(elsewhere):
+            self.totals[_ELSEWHERE] = elsewhere[0], elsewhere[1]
+        self.changes = _changes(_by_source(before), _by_source(after))
+        self.changes.sort(key=lambda c: -abs(c.after - c.before) / max(self.totals[c.figure]))
+
+    @property
+    def differs(self) -> bool:
+        return any(before != after for before, after in self.totals.values())
+
+    def grows_beyond(self, percent: float) -> bool:
+        return any(100 * (new - old) > percent * old for old, new in self.totals.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "modules": [profile.module.name for profile in self.profiles],
+            **self.totals,
+            "lines": [change._asdict() for change in self.changes],
+            "caveats": [profile.caveats for profile in self.profiles],
+        }
+
+    def to_string(self, limit: int | None) -> str:
+        titles = {**TITLES, _ELSEWHERE: "peaks of other memory spaces"}
+        rows = [(titles[key], *_cells(key, *pair)) for key, pair in self.totals.items()]
+        sections = [Table("On one device", ("", "A", "B", "change"), rows).to_string(None)]
+        if self.changes:
+            lines = [
+                (c.source, TITLES[c.figure], *_cells(c.figure, c.before, c.after))
+                for c in self.changes
+            ]
+            table = Table(
+                "The lines that changed most", ("source", "figure", "A", "B", "change"), lines
+            )
+            sections.append(table.to_string(limit))
+        notes = [
+            f"{side}: {printable(caveat)}"
+            for side, profile in zip("AB", self.profiles, strict=True)
+            for caveat in profile.caveats
+        ]
+        return "\n\n".join([*sections, "\n".join(notes)]).rstrip()
+
+
+def figure_text(key: str, value: int) -> str:
+    if key != "flops":
+        return size_text(value)
+    power = min((len(str(value)) - 1) // 3, 6)
+    return f"{value / 1000**power:,.2f} {' kMGTPE'[power]}" if power else str(value)
+
+
+def _cells(key: str, before: int, after: int) -> tuple[Cell, ...]:
+    if before == after:
+        change = "same"
+    elif not before:
+        change = "new"
+    else:
+        percent = 100 * (after - before) / before
+        change = f"{percent:+,.1f}%" if abs(percent) >= 0.1 else f"{percent:+.1g}%"
+    sides = (Figure(value, figure_text(key, value)) for value in (before, after))
+    return *sides, Figure(after - before, change)
+
+
+def _by_source(profile: Profile) -> dict[str, Counter[str]]:
+    found: dict[str, Counter[str]] = defaultdict(Counter)
+    for line in by_line(profile.memory):
+        found[line.source]["peak_bytes"] += line.byte_size
+    for movement in profile.explanation.movements:
+        found[movement.source or UNKNOWN]["copied_bytes"] += movement.byte_size * movement.runs
+    for each in profile.collectives:
+        found[each.source or UNKNOWN]["collective_bytes"] += each.byte_size * each.runs
+    for op, computation, flops in profile.products:
+        found[profile.analysis.calls.source(op, computation) or UNKNOWN]["flops"] += flops or 0
+    return dict(found)
+
+
+def _changes(before: dict[str, Counter[str]], after: dict[str, Counter[str]]) -> list[Change]:
+    """An edit renumbers the lines below it, so those that keep all their figures are dropped."""
+    pairs = [
+        (source, figures) for source, figures in before.items() if after.get(source) != figures
+    ]
+    unmatched = {s: figures for s, figures in after.items() if before.get(s) != figures}
+    moved: dict[object, list[str]] = defaultdict(list)
+    for source, figures in unmatched.items():
+        moved[_likeness(source, figures)].append(source)
+    old: dict[str, Counter[str]] = {}
+    for source, figures in pairs:
+        if twins := moved[_likeness(source, figures)]:
+            del unmatched[twins.pop()]
+        else:
+            old[source] = figures
+    changes = (
+        Change(source, key, old.get(source, Counter())[key], unmatched.get(source, Counter())[key])
+        for source in {**old, **unmatched}
+        for key in TITLES
+    )
+    return [change for change in changes if change.before != change.after]
+
+
+def _likeness(source: str, figures: Counter[str]) -> object:
+    file = source.rpartition(":")[0] or source
+    return PurePath(file).name, tuple(figures[key] for key in TITLES)

@@ -1,0 +1,339 @@
+"""`memory`: the peak, and what is live then."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
+
+from xlarray.errors import InvalidValueError
+from xlarray.hlo.analysis.analysis import Analysis
+from xlarray.hlo.analysis.copies import argument_name, parameter_text
+from xlarray.hlo.analysis.donations import kind_of, possible_donations
+from xlarray.hlo.analysis.liveness import Span
+from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
+from xlarray.hlo.ir import Instruction, Module
+from xlarray.hlo.report.tables import UNKNOWN, Figure, Table, grouped, plain, share, size, size_text
+from xlarray.shape.arguments import printable, some
+from xlarray.shape.layout import HOST_MEMORY
+from xlarray.shape.shape import Shape, layout_of
+from xlarray.shape.text.report import byte_text
+
+UNSCHEDULED = (
+    "XLA has yet to fuse and schedule this module, and perhaps to partition it, so its memory is "
+    "only a rough guide. Use one from after optimizations."
+)
+
+
+class LiveBuffer(NamedTuple):
+    """Memory that is in use at the peak."""
+
+    instruction: Instruction
+    """The one that made what it holds then."""
+    shape: Shape
+    byte_size: int
+    padding_bytes: int
+    """Of `byte_size`."""
+    kind: Literal["argument", "output", "temporary"]
+    source: str | None
+    """`model.py:12`."""
+
+
+class Donation(NamedTuple):
+    """An argument whose memory a result could take."""
+
+    parameter: Instruction
+    argument: str | None
+    """The name that the jitted function has for it, or for the pytree that holds it."""
+    byte_size: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MemoryUse:
+    """What a module needs of one memory space, on one device. `str()` is a report."""
+
+    module: Module
+    memory_space: int
+    peak_bytes: int
+    peak_instruction: Instruction
+    peak_source: str | None
+    argument_bytes: int
+    output_bytes: int
+    aliased_bytes: int
+    """Those of the output that are stored over donated arguments."""
+    constant_bytes: int
+    """They are part of the program, and not of the peak."""
+    buffers: tuple[LiveBuffer, ...]
+    """Those that are live at the peak, largest first."""
+    donations: tuple[Donation, ...]
+    """Those that would lower the peak."""
+    donated_peak_bytes: int
+    """The peak if all of them were made."""
+    timeline: tuple[int, ...]
+    """The bytes that are live at each step of the schedule."""
+    other_spaces: tuple[MemoryUse, ...] = ()
+    assigned_bytes: int | None = None
+    """The total of XLA's own buffer assignment, which only the command looks for."""
+
+    @property
+    def padding_bytes(self) -> int:
+        """Of the peak."""
+        return sum(buffer.padding_bytes for buffer in self.buffers)
+
+    def to_string(self, limit: int | None = None) -> str:
+        """The report, with at most `limit` rows in each table."""
+        sections = [] if self.module._is_scheduled else [UNSCHEDULED]
+        for use in self, *self.other_spaces:
+            sections.append("\n".join(map(printable, summary(use))))
+            if use.donations:
+                sections.append(printable(donation_advice(use)))
+            sections += [table.to_string(limit) for table in memory_tables(use) if table.rows]
+        return "\n\n".join(sections)
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, without the timeline."""
+        left_out = "module", "timeline", "other_spaces"
+        return {
+            "module": self.module.name,
+            **{key: plain(value) for key, value in vars(self).items() if key not in left_out},
+            "padding_bytes": self.padding_bytes,
+            "lines": plain(by_line(self)),
+            "other_spaces": [use.to_dict() for use in self.other_spaces],
+        }
+
+    def __str__(self) -> str:
+        return self.to_string(10)
+
+    def __repr__(self) -> str:
+        return f"<MemoryUse of {self.module.name}: a peak of {size_text(self.peak_bytes)}>"
+
+
+def memory(module: Module) -> MemoryUse:
+    """Find the peak of a module's memory on one device, and what is live then.
+
+    Args:
+        module: best one from after optimizations, which has XLA's fusions and schedule.
+
+    The result is about the default memory space, and its `other_spaces` about the rest.
+
+    >>> module = hlo.parse('''HloModule m, is_scheduled=true
+    ... ENTRY main { x = f32[256] parameter(0)  y = f32[256] negate(x) }''')
+    >>> found = hlo.memory(module)
+    >>> found.peak_bytes, found.donated_peak_bytes
+    (2048, 1024)
+    """
+    return memory_of(Analysis(module))
+
+
+def memory_of(analysis: Analysis, assigned_bytes: int | None = None) -> MemoryUse:
+    liveness = analysis.liveness
+    for value in {id(value.shape): value for value in liveness.values}.values():
+        if Shape.UNBOUNDED in value.shape.dimensions:
+            raise value.instruction._error("an unbounded dimension has no size in memory")
+    spans: dict[int, list[Span]] = {0: []}
+    for span in liveness.spans():
+        spans.setdefault(layout_of(liveness.values[span.value].shape).memory_space, []).append(span)
+    donations = list(possible_donations(liveness))
+    first, *others = (
+        _Space(analysis, space, spans[space]).use(donations) for space in sorted(spans)
+    )
+    if assigned_bytes is not None and assigned_bytes < first.argument_bytes:
+        raise InvalidValueError(
+            "the buffer assignment beside this module is smaller than its arguments, so it is "
+            "cut short or is another module's; remove it"
+        )
+    return replace(first, other_spaces=tuple(others), assigned_bytes=assigned_bytes)
+
+
+class _Space:
+    def __init__(self, analysis: Analysis, number: int, spans: list[Span]) -> None:
+        self.calls, self.liveness = analysis.calls, analysis.liveness
+        self.number, self.spans = number, spans
+        self.output_buffers = {self.liveness.buffer_of[result] for result in self.liveness.results}
+
+    def use(self, donations: list[tuple[int, int]]) -> MemoryUse:
+        liveness, timeline = self.liveness, self.timeline(self.spans)
+        peak = timeline.index(max(timeline))
+        live = [self.buffer(span.value) for span in self.spans if span.first <= peak <= span.last]
+        constants = {
+            (value.instruction, value.path): number
+            for number, value in enumerate(liveness.values)
+            if liveness.is_constant(number)
+        }
+        useful, donated_peak = self.useful(donations, timeline)
+        return MemoryUse(
+            module=liveness.module,
+            memory_space=self.number,
+            peak_bytes=timeline[peak],
+            peak_instruction=liveness.steps[peak].instruction,
+            peak_source=self.calls.source(*liveness.steps[peak]),
+            argument_bytes=self.total(liveness.arguments),
+            output_bytes=self.total(liveness.results),
+            aliased_bytes=self.total(list(liveness.donated)),
+            constant_bytes=self.total(list(constants.values())),
+            buffers=tuple(sorted(live, key=lambda buffer: -buffer.byte_size)),
+            donations=tuple(sorted(useful, key=lambda donation: -donation.byte_size)),
+            donated_peak_bytes=donated_peak,
+            timeline=tuple(timeline),
+        )
+
+    def total(self, values: Sequence[int]) -> int:
+        shapes = (self.liveness.values[value].shape for value in values)
+        return sum(
+            stored_bytes(each) for each in shapes if layout_of(each).memory_space == self.number
+        )
+
+    def timeline(self, spans: list[Span]) -> list[int]:
+        changes = [0] * (len(self.liveness.steps) + 1)
+        for first, last, value in spans:
+            count = stored_bytes(self.liveness.values[value].shape)
+            changes[first] += count
+            changes[last + 1] -= count
+        return list(accumulate(changes[:-1]))
+
+    def buffer(self, number: int) -> LiveBuffer:
+        value = self.liveness.values[number]
+        op, shape = value.instruction, value.shape
+        kind: Literal["argument", "output", "temporary"] = "temporary"
+        if number in self.liveness.arguments:
+            kind = "argument"
+        elif self.liveness.buffer_of[number] in self.output_buffers:
+            kind = "output"
+        source = self.calls.source(op, value.computation)
+        return LiveBuffer(op, shape, stored_bytes(shape), padding_bytes(shape), kind, source)
+
+    def useful(
+        self, pairs: list[tuple[int, int]], timeline: list[int]
+    ) -> tuple[list[Donation], int]:
+        """Those whose result is live at some step that they would bring down to the new peak."""
+        buffer_of = self.liveness.buffer_of
+        argument_of = {buffer: argument for argument, buffer in pairs}
+        lowest = max(
+            self.timeline([s for s in self.spans if buffer_of[s.value] not in argument_of])
+        )
+        higher = [0, *accumulate(count > lowest for count in timeline)]
+        arguments = {
+            argument_of[buffer_of[value]]
+            for first, last, value in self.spans
+            if buffer_of[value] in argument_of and higher[last + 1] > higher[first]
+        }
+        # Those before them stay too, or they would move up to other results.
+        kinds = {argument: kind_of(self.liveness.values[argument].shape) for argument, _ in pairs}
+        latest = {kinds[argument]: argument for argument in sorted(arguments)}
+        values = (self.liveness.values[at] for at in kinds if at <= latest.get(kinds[at], -1))
+        found = [
+            Donation(v.instruction, argument_name(v.instruction), stored_bytes(v.shape))
+            for v in values
+        ]
+        return found, lowest
+
+
+class Line(NamedTuple):
+    """The buffers at the peak that come from one line of source, or from one argument."""
+
+    source: str
+    byte_size: int
+    padding_bytes: int
+    buffer_count: int
+
+
+def by_line(use: MemoryUse) -> list[Line]:
+    def line_of(buffer: LiveBuffer) -> str:
+        if buffer.kind != "argument":
+            return buffer.source or UNKNOWN
+        name = argument_name(buffer.instruction)
+        return f"(argument {name})" if name else "(arguments)"
+
+    lines = [
+        Line(
+            line_of(group[0]),
+            sum(buffer.byte_size for buffer in group),
+            sum(buffer.padding_bytes for buffer in group),
+            len(group),
+        )
+        for group in grouped(use.buffers, line_of)
+    ]
+    return sorted(lines, key=lambda line: -line.byte_size)
+
+
+def space_name(use: MemoryUse) -> str:
+    if not use.memory_space:
+        return "device memory"
+    name = "host memory" if use.memory_space == HOST_MEMORY else "memory space"
+    return f"{name} S({use.memory_space})"
+
+
+def summary(use: MemoryUse) -> Iterator[str]:
+    place = (
+        f"{use.peak_instruction.name} ({use.peak_source})"
+        if use.peak_source
+        else use.peak_instruction.name
+    )
+    yield f"Peak of {space_name(use)}, by our estimate: {byte_text(use.peak_bytes)}, at {place}"
+    parts = {
+        name: sum(buffer.byte_size for buffer in use.buffers if buffer.kind == kind)
+        for kind, name in (
+            ("argument", "arguments"),
+            ("output", "outputs"),
+            ("temporary", "temporaries"),
+        )
+    }
+    yield "  " + ", ".join(f"{size_text(count)} of {name}" for name, count in parts.items())
+    if padding := share(use.padding_bytes, use.peak_bytes):
+        yield f"  {size_text(use.padding_bytes)} ({padding.text}) of that is padding"
+    if use.aliased_bytes:
+        yield f"  {size_text(use.aliased_bytes)} of outputs are stored over donated arguments"
+    if use.constant_bytes >= 1024:
+        yield f"  {size_text(use.constant_bytes)} of constants come on top"
+    if use.assigned_bytes is not None:
+        yield f"Total of XLA's own buffer assignment: {byte_text(use.assigned_bytes)}"
+        yield "  which also counts constants, scratch space and gaps between buffers"
+
+
+def donation_advice(use: MemoryUse) -> str:
+    saved = size_text(use.peak_bytes - use.donated_peak_bytes)
+    effect = f"could lower the peak by about {saved}, to {size_text(use.donated_peak_bytes)}"
+    names = list(dict.fromkeys(donation.argument or "" for donation in use.donations))
+    if all(names):
+        listed = ", ".join(f'"{name}"' for name in names)
+        return f"Donating {some(names)} {effect}: jax.jit(f, donate_argnames=[{listed}])"
+    parameters = dict.fromkeys(parameter_text(each.parameter) for each in use.donations)
+    return f"Donating {some([*parameters], shown=8)} {effect}; see jax.jit's donate_argnums."
+
+
+def memory_tables(use: MemoryUse) -> Iterator[Table]:
+    def origin(buffer: LiveBuffer) -> str | None:
+        return (
+            buffer.instruction.metadata.get("op_name")
+            if buffer.kind == "argument"
+            else buffer.source
+        )
+
+    def figures(part: LiveBuffer | Line) -> tuple[Figure | None, ...]:
+        count = part.byte_size
+        return size(count), share(count, use.peak_bytes), share(part.padding_bytes, count)
+
+    where = f" of {space_name(use)}" if use.memory_space else ""
+    yield Table(
+        f"Live at the peak{where}, by source line",
+        ("bytes", "share", "padding", "buffers", "source"),
+        [
+            (*figures(line), Figure(line.buffer_count, f"{line.buffer_count:,}"), line.source)
+            for line in by_line(use)
+        ],
+    )
+    yield Table(
+        f"Live at the peak{where}, by buffer",
+        ("bytes", "share", "padding", "kind", "instruction", "shape", "source"),
+        [
+            (
+                *figures(buffer),
+                buffer.kind,
+                buffer.instruction.name,
+                str(buffer.shape),
+                origin(buffer),
+            )
+            for buffer in use.buffers
+        ],
+    )

@@ -1,0 +1,132 @@
+"""Tables and sizes as text, and records as plain data."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from xlarray.hlo.ir import Computation, Instruction
+from xlarray.shape.arguments import printable
+from xlarray.shape.layout import Layout
+from xlarray.shape.shape import Shape
+
+Item = TypeVar("Item")
+
+UNKNOWN = "(unknown)"
+"""The source of an instruction that has no metadata."""
+
+
+class Figure(NamedTuple):
+    """A cell that is sorted by a number."""
+
+    value: float
+    text: str
+
+
+Cell: TypeAlias = str | Figure | None
+
+
+class Table(NamedTuple):
+    title: str
+    columns: tuple[str, ...]
+    rows: Sequence[tuple[Cell, ...]]
+
+    def filled(self) -> "Table":
+        """Without the columns that are empty."""
+        kept = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]
+        rows = [tuple(row[at] for at in kept) for row in self.rows]
+        return Table(self.title, tuple(self.columns[at] for at in kept), rows)
+
+    def is_numeric(self, column: int) -> bool:
+        return any(isinstance(row[column], Figure) for row in self.rows)
+
+    def to_string(self, limit: int | None) -> str:
+        shown = self._replace(rows=self.rows[:limit]).filled()
+        texts = [
+            shown.columns,
+            *([printable(cell_text(cell)) for cell in row] for row in shown.rows),
+        ]
+        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+        sides = [str.rjust if shown.is_numeric(at) else str.ljust for at in range(len(widths))]
+        lines = [f"{self.title}:"]
+        for row in texts if shown.rows else ():
+            cells = (
+                side(text, width) for side, text, width in zip(sides, row, widths, strict=True)
+            )
+            lines.append(f"  {'  '.join(cells)}".rstrip())
+        if others := len(self.rows) - len(shown.rows):
+            lines.append(f"  and {others:,} more")
+        return "\n".join(lines)
+
+
+def cell_text(cell: Cell) -> str:
+    return cell.text if isinstance(cell, Figure) else cell or ""
+
+
+def size_text(count: int) -> str:
+    """`1.50 MiB`."""
+    power = min(max(abs(count).bit_length() - 1, 0) // 10, 6)
+    return f"{count / 1024**power:,.2f} {' KMGTPE'[power]}iB" if power else f"{count} B"
+
+
+def size(count: int) -> Figure:
+    return Figure(count, size_text(count))
+
+
+def share(part: int, whole: int) -> Figure | None:
+    if not part:
+        return None
+    return Figure(part / whole, f"{part / whole:.0%}" if 200 * part > whole else "<1%")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+class Repeated(Protocol):
+    """A copy or a collective."""
+
+    @property
+    def byte_size(self) -> int: ...
+    @property
+    def runs(self) -> int: ...
+    @property
+    def in_branch(self) -> bool: ...
+    @property
+    def in_open_loop(self) -> bool: ...
+
+
+def total_bytes(items: Iterable[Repeated]) -> int:
+    return sum(item.byte_size * item.runs for item in items)
+
+
+def runs_cell(item: Repeated) -> Figure:
+    """`12`, `at most 12`, `12 a trip`."""
+    text = f"at most {item.runs:,}" if item.in_branch else f"{item.runs:,}"
+    return Figure(item.runs, f"{text} a trip" if item.in_open_loop else text)
+
+
+def total_text(items: Sequence[Repeated], write: Callable[[int], str] = size_text) -> str:
+    """Their bytes over all runs, and how far to trust that."""
+    text = write(total_bytes(items))
+    if any(item.in_branch for item in items):
+        text = f"at most {text}"
+    if any(item.runs != 1 for item in items):
+        text += " over all runs"
+    if any(item.in_open_loop for item in items):
+        text += ", counting one trip of each loop of unknown length"
+    return text
+
+
+def plain(value: Any) -> Any:
+    """For JSON. Instructions and computations are names; shapes and layouts are text."""
+    if isinstance(value, Instruction | Computation):
+        return value.name
+    if isinstance(value, Shape | Layout):
+        return str(value)
+    if hasattr(value, "_asdict"):
+        return plain(value._asdict())
+    if isinstance(value, dict):
+        return {key: plain(field) for key, field in value.items()}
+    return list(map(plain, value)) if isinstance(value, tuple | list) else value

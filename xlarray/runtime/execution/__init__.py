@@ -1,0 +1,1 @@
+"""Shards, and when and where the tasks that fill them run."""

@@ -1,0 +1,76 @@
+"""The seam between arrays and where their bytes live.
+
+A backend does one thing: it runs a task on a device, and hands it boxes of shards from any device.
+Ownership, planning and the order of work are all decided before a backend is called.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from xlarray.engine.buffers import Buffer, allocate
+from xlarray.engine.views import View
+from xlarray.literal.stored import Stored, live_view
+from xlarray.runtime.execution.shards import Shard
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
+
+Input: TypeAlias = tuple[View, Buffer]
+Allocator: TypeAlias = Callable[[int], Buffer]
+
+
+class ShardPart(NamedTuple):
+    """A box of a shard that is ready, or of an array in the caller's memory."""
+
+    source: Shard | Stored
+    box: Box
+
+
+class Task(Protocol):
+    """A value that says what to make of some inputs; see `tasks`."""
+
+    @property
+    def conversion(self) -> tuple[PrimitiveType, bool] | None:
+        """The type and saturation with which an input may be converted before it is sent."""
+
+    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Any: ...
+
+
+class Backend(Protocol):
+    shares_memory: bool
+    """Whether a buffer of the caller's can serve as a shard's data."""
+
+    def run(self, device: int | None, task: Task, parts: Sequence[ShardPart], keeps: bool) -> Any:
+        """Run a task on a device or, with None, in the caller's process. Never wait for others.
+
+        Gives the result or, if that is still to come, a promise of a function that gives it. With
+        `keeps`, the result stays on the device and we get a handle; dropping that frees it.
+        """
+
+    def close(self) -> None: ...
+
+
+class ThreadBackend:
+    """Every device is this process, so a task reads its parts where they are."""
+
+    shares_memory = True
+
+    def run(self, device: int | None, task: Task, parts: Sequence[ShardPart], keeps: bool) -> Any:
+        return task([in_place(part) for part in parts], allocate)
+
+    def close(self) -> None:
+        pass
+
+
+def in_place(part: ShardPart) -> Input:
+    source, box = part
+    buffer = source.data if isinstance(source, Shard) else source.buffer
+    return view_of_box(source.shape, source.sizes, box), buffer
+
+
+@functools.lru_cache(maxsize=1024)
+def view_of_box(shape: Shape, sizes: tuple[int, ...], box: Box) -> View:
+    return live_view(shape, sizes).sliced(box)

@@ -1,0 +1,1 @@
+"""Making an array, copying it to the caller, and hashing it."""

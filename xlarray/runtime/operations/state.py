@@ -1,0 +1,222 @@
+"""What an Array holds, and the one way to make it: shard by shard, from boxes of other shards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xlarray.engine.copies import is_large
+from xlarray.literal.stored import Stored, live_view
+from xlarray.runtime.execution.backend import ShardPart, Task
+from xlarray.runtime.execution.exchange import Exchange
+from xlarray.runtime.execution.futures import READY, Promise, when_all
+from xlarray.runtime.execution.scheduler import JobStep, Scheduler, Work
+from xlarray.runtime.execution.shards import Claim, Shard
+from xlarray.runtime.execution.tasks import Assemble
+from xlarray.runtime.plans import placement
+from xlarray.runtime.routing import Placement, check_covered, local_routes
+from xlarray.runtime.sharding.shardings import Sharding, known_boxes
+from xlarray.shape.boxes import Box
+from xlarray.shape.shape import Shape
+
+
+class ArrayState(NamedTuple):
+    shape: Shape
+    sizes: tuple[int, ...]
+    sharding: Sharding
+    shards: tuple[Shard, ...]
+    ready: Promise[None]
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return scheduler_of(self.sharding)
+
+    @property
+    def placement(self) -> Placement:
+        return placement(self.sharding, self.shape, self.sizes)
+
+    def claim(self) -> Claim:
+        """One that would own its shards."""
+        return Claim(self.scheduler.ledger, self.shards)
+
+
+class ClaimedState(NamedTuple):
+    state: ArrayState
+    claim: Claim
+
+
+class ArraySpec(NamedTuple):
+    """An array that is to be made, and how."""
+
+    shape: Shape
+    sizes: tuple[int, ...]
+    sharding: Sharding
+    shares: bool = False  # the sources' memory, where it is already as wanted
+    saturate: bool = False
+    after: Promise[None] = READY
+    waits: bool = False
+
+
+class ShardSpec(NamedTuple):
+    """One new shard: its bounds, its live sizes, and what it is a copy of or made by."""
+
+    bounds: tuple[int, ...]
+    sizes: tuple[int, ...]
+    source: Shard | None = None
+    task: Task | None = None
+
+
+def scheduler_of(sharding: Sharding) -> Scheduler:
+    return sharding.devices[0].client._scheduler
+
+
+def gathered(
+    sources: Sequence[Shard] | Sequence[Stored], held: Placement, wanted: Placement
+) -> list[tuple[list[ShardPart], tuple[Box, ...]]]:
+    """For each wanted box, the parts of the sources that make it up, and their places in it."""
+    return [
+        ([ShardPart(sources[index], box) for index, box in origins], places)
+        for origins, places in local_routes(held, wanted)
+    ]
+
+
+def as_it_is(shard: Shard) -> ShardSpec:
+    return ShardSpec(shard.shape.dimensions, shard.sizes, shard if shard.shape.is_array else None)
+
+
+def make(spec: ArraySpec, shard_specs: Sequence[ShardSpec]) -> ClaimedState:
+    """Each shard on its own."""
+    shards, steps = [], []
+    for position, (bounds, sizes, source, task) in enumerate(shard_specs):
+        shard = _new_shard(spec, position, bounds, sizes, Promise())
+        if source and _can_share(spec, source, shard):
+            shard = source
+        else:
+            parts = [ShardPart(source, Box.whole(sizes))] if source else []
+            task = task or _assembling(spec, shard, tuple(part.box for part in parts))
+            steps.append(JobStep(shard.account.device, task, parts, [shard]))
+        shards.append(shard)
+    return _begin(spec, shards, Work.of(steps))
+
+
+def recut(
+    spec: ArraySpec, sources: Sequence[Shard] | Sequence[Stored], held: Placement
+) -> ClaimedState:
+    """From sources in any boxes. The caller's thread does nothing for each overlap."""
+    shape, sizes, sharding, *_ = spec
+    if not shape.is_array:
+        return make(spec, [ShardSpec((), ()) for _ in known_boxes(sharding, ())])
+    bounds, wanted = known_boxes(sharding, shape.dimensions), placement(sharding, shape, sizes)
+    check_covered(held, wanted, sizes)
+
+    is_joined, together = scheduler_of(sharding).backend.shares_memory, Promise[None]()
+    shards = [
+        _new_shard(spec, at, bound.dimensions, box.dimensions, together if is_joined else Promise())
+        for at, (bound, box) in enumerate(zip(bounds, wanted.boxes, strict=True))
+    ]
+    reads = [source for source in sources if isinstance(source, Shard)]
+    shared: dict[int, Shard] = {}
+    if spec.shares and reads:
+        own = dict(zip(zip(*held, strict=True), reads, strict=True))
+        for at, key in enumerate(zip(*wanted, strict=True)):
+            if key in own and _can_share(spec, own[key], shards[at]):
+                shared[at] = own[key]
+    elif spec.shares and is_joined and not spec.saturate:
+        for at, (parts, _) in enumerate(gathered(sources, held, wanted)):
+            if len(parts) == 1 and _borrow(parts[0], shards[at]):
+                shared[at] = shards[at]
+
+    positions = [at for at in range(len(shards)) if at not in shared]
+    makes = [shards[at] for at in positions]
+    rest = Placement(
+        tuple(wanted.devices[at] for at in positions), tuple(wanted.boxes[at] for at in positions)
+    )
+    plan = functools.partial(_recutting, spec, sources, held, makes, rest)
+    shards = [shared.get(at, shard) for at, shard in enumerate(shards)]
+    return _begin(spec, shards, Work(plan, reads, makes))
+
+
+def _recutting(
+    spec: ArraySpec,
+    sources: Sequence[Shard] | Sequence[Stored],
+    held: Placement,
+    shards: Sequence[Shard],
+    wanted: Placement,
+) -> list[JobStep]:
+    """One step for all shards where devices share memory, and otherwise one for each."""
+    if scheduler_of(spec.sharding).backend.shares_memory:
+        shapes, streams = [shard.shape for shard in shards], is_large(spec.shape.byte_size)
+        wholes = [ShardPart(source, Box.whole(source.sizes)) for source in sources]
+        return [
+            JobStep(None, Exchange(held, wanted, shapes, spec.saturate, streams), wholes, shards)
+        ]
+    return [
+        JobStep(shard.account.device, _assembling(spec, shard, places), parts, [shard])
+        for shard, (parts, places) in zip(shards, gathered(sources, held, wanted), strict=True)
+    ]
+
+
+def _assembling(spec: ArraySpec, shard: Shard, places: tuple[Box, ...]) -> Assemble:
+    streams = is_large(spec.shape.byte_size)
+    return Assemble(shard.shape, shard.sizes, places, spec.saturate, streams)
+
+
+def _begin(spec: ArraySpec, shards: Sequence[Shard], work: Work) -> ClaimedState:
+    """Take the memory for all shards or for none, then start to fill those that are not shared."""
+    scheduler = scheduler_of(spec.sharding)
+    scheduler.check_open()
+    ready = when_all(shard.ready for shard in shards)
+    state = ArrayState(spec.shape, spec.sizes, spec.sharding, (*shards,), ready)
+    claim = state.claim()
+    try:
+        claim.open()
+        if spec.waits:
+            scheduler.run(work)
+        elif work.makes:
+            scheduler.start(work, spec.after)
+    except BaseException:
+        claim.end()
+        raise
+    return ClaimedState(state, claim)
+
+
+def _new_shard(
+    spec: ArraySpec,
+    position: int,
+    bounds: tuple[int, ...],
+    sizes: tuple[int, ...],
+    ready: Promise[None],
+) -> Shard:
+    memory = spec.sharding.devices[position].memory(spec.sharding.memory_kind)
+    return Shard(memory._account, shard_shape(spec.shape, bounds), sizes, ready)
+
+
+@functools.lru_cache(maxsize=1024)
+def shard_shape(shape: Shape, bounds: tuple[int, ...]) -> Shape:
+    return Shape(shape.element_type, bounds, shape.layout, dynamic_axes=shape.dynamic_axes)
+
+
+def _can_share(spec: ArraySpec, source: Shard, wanted: Shard) -> bool:
+    is_alike = (source.shape, source.sizes) == (wanted.shape, wanted.sizes)
+    return spec.shares and not spec.saturate and is_alike and source.account is wanted.account
+
+
+def _borrow(part: ShardPart, wanted: Shard) -> bool:
+    """Give the shard the caller's bytes, if they are already the wanted ones."""
+    source, box = part
+    if isinstance(source, Shard) or source.shape.element_type is not wanted.shape.element_type:
+        return False
+    view, own = source.view.sliced(box), live_view(wanted.shape, wanted.sizes)
+    if (source.shape, source.sizes, box.dimensions) == (wanted.shape, wanted.sizes, wanted.sizes):
+        buffer = source.buffer
+    elif (
+        own.is_plain
+        and view.is_dense(own.minor_to_major)
+        and view.count * view.format.size == wanted.shape.byte_size
+    ):
+        buffer = source.buffer.part(view.offset * view.format.size, wanted.shape.byte_size)
+    else:
+        return False
+    wanted.data, wanted.ready = buffer.read_only(), READY
+    return True

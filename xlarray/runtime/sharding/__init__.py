@@ -1,0 +1,1 @@
+"""Which device holds which box of an array."""

@@ -1,0 +1,1 @@
+"""Shapes made from other shapes, and the relations between them."""

@@ -1,0 +1,1 @@
+"""How an array is divided among numbered devices."""

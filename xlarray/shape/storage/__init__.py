@@ -1,0 +1,1 @@
+"""Where elements lie: tiles, offsets and padding."""

@@ -1,0 +1,1 @@
+"""Reading shapes from text, and explaining them in words."""
