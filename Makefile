@@ -10,14 +10,24 @@ ASV := $(BIN)/asv --config benchmarks/asv.conf.json
 BASE ?=
 HEAD ?= HEAD
 BENCH ?= .
+# `make dashboard RANGE=A..B` measures the commits after A, up to B.
+RANGE ?=
 
-.PHONY: demo test lint benchmark gate dashboard compare families environment
+.PHONY: demo test test-all docs lint benchmark gate dashboard compare families environment
 
 demo: .venv-demo/installed
 	.venv-demo/bin/xlarray demo
 
 test: environment
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not slow' $(TESTS)
+
+test-all: environment
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
+
+docs: override EXTRAS := docs
+docs: environment
+	$(BIN)/python tools/manual.py
+	$(BIN)/zensical build --strict --clean
 
 lint benchmark dashboard compare: override EXTRAS := $(EXTRAS),development
 
@@ -33,11 +43,12 @@ benchmark: environment
 gate: environment
 	$(BIN)/python -m benchmarks.gate $(BASE)
 
-# Measures the working tree, and files the results under its commit.
+# Without a RANGE, it measures the working tree and files the results under its commit.
 dashboard: environment
 	$(ASV) machine --yes
-	$(ASV) run --python=same --set-commit-hash $$(git rev-parse HEAD) --bench '$(BENCH)' --show-stderr
+	$(ASV) run $(or $(RANGE),--python=same --set-commit-hash $$(git rev-parse HEAD)) --bench '$(BENCH)' --show-stderr
 	$(ASV) publish
+	$(BIN)/python -m benchmarks.dashboard
 
 compare: environment
 	$(ASV) machine --yes

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 5 * * 1" # JAX changes its dumps whether or not we change
 
 permissions:
   contents: read
@@ -41,3 +43,13 @@ jobs:
       - run: pytest -q -n auto tests/kernels tests/engine tests/literal tests/shape
       - run: python -P tests/digests.py
       - run: xlarray demo
+
+  newest-jax:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.13"
+      - run: python -m pip install --upgrade . jax pytest
+      - run: pytest -q tests/hlo/test_fresh_dumps.py tests/hlo/report

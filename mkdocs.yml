@@ -1,0 +1,95 @@
+# For Zensical, which reads MkDocs' format. tools/manual.py fills docs_dir.
+site_name: xlarray
+site_description: An array engine with XLA's data model
+docs_dir: build/manual
+site_dir: build/site
+# Links name files, so the site also works without a server.
+use_directory_urls: false
+validation:
+  invalid_links: true
+  invalid_link_anchors: true
+
+theme:
+  font: false # the default fonts come from the network
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false
+            extensions: ["tools/manual.py:FenceExamples"]
+            filters: ["!^_"]
+            heading_level: 2
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            show_symbol_type_heading: true
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+nav:
+  - Home: index.md
+  - Guides:
+      - guides/make-a-gguf.md
+      - guides/quantize-for-vllm.md
+      - guides/checkpoint-to-model.md
+      - guides/split-a-model.md
+      - guides/find-what-fills-memory.md
+      - guides/find-a-nan.md
+  - Models:
+      - reference/checkpoints.md
+      - reference/sources.md
+      - reference/saving.md
+      - reference/gguf.md
+      - reference/schemes.md
+      - reference/adapters.md
+  - Arrays:
+      - reference/literals.md
+      - reference/conversion.md
+      - reference/quantization.md
+      - reference/shapes.md
+      - reference/arrays.md
+      - reference/dask.md
+      - reference/xla-names.md
+  - HLO:
+      - reference/dumps.md
+      - reference/hlo.md
+      - reference/evaluating.md
+  - API:
+      - api/xlarray.md
+      - api/xlarray.algebra.md
+      - api/xlarray.checkpoint.md
+      - api/xlarray.hlo.md
+      - api/commands.md
+  - Specifications:
+      - specifications/hash.md
+      - specifications/split-folders.md
+  - The project:
+      - performance.md
+      - architecture.md
+      - guides/write-a-kernel.md
