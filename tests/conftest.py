@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import budgets, executor, threads
+from xlarray.engine import budgets, threads
 from xlarray.engine.caches import SizedCache
+from xlarray.engine.execution import executor
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 pytest.register_assert_rewrite("support")

@@ -19,7 +19,7 @@ from xlarray import checkpoint
 from xlarray.checkpoint.commands.save import save
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.engine import threads
-from xlarray.engine.coding import ENCODED
+from xlarray.engine.operations.coding import ENCODED
 from xlarray.errors import FileError
 from xlarray.kernels import compiler, driver
 from xlarray.kernels.codecs import decoding, encoding

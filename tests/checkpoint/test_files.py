@@ -20,7 +20,7 @@ from xlarray.checkpoint import jobs
 from xlarray.checkpoint.formats.files import lay_out
 from xlarray.checkpoint.output.files import OutputFile
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.files import write_runs
+from xlarray.engine.operations.files import write_runs
 from xlarray.shape.boxes import Box
 
 from support import (

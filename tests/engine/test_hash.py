@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import hashing
+from xlarray.engine.operations import hashing
 from xlarray.engine.views import View
 from xlarray.shape.boxes import Grid
 

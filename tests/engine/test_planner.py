@@ -5,13 +5,13 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import xlarray as xl
-from xlarray.engine import executor
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.executor import Executable
-from xlarray.engine.loops import Loop, iterations, simplify
-from xlarray.engine.planner import plan_copy
-from xlarray.engine.plans import Traffic
-from xlarray.engine.processor import Processor
+from xlarray.engine.execution import executor
+from xlarray.engine.execution.executor import Executable
+from xlarray.engine.planning.loops import Loop, iterations, simplify
+from xlarray.engine.planning.planner import plan_copy
+from xlarray.engine.planning.plans import Traffic
+from xlarray.engine.planning.processor import Processor
 from xlarray.kernels.copying import staging
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, WORKER_BYTES

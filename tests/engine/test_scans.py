@@ -7,9 +7,9 @@ import pytest
 
 import xlarray as xl
 from xlarray.engine.buffers import Buffer
+from xlarray.engine.execution.schedules import Place, ScheduleWriter
 from xlarray.engine.grids import block_grid
 from xlarray.engine.scans import Reading, copy_between, scan
-from xlarray.engine.schedules import Place, ScheduleWriter
 from xlarray.engine.views import View
 from xlarray.kernels.scanning.compare import comparer
 from xlarray.shape.element_types import format_of

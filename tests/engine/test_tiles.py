@@ -5,7 +5,7 @@ import pytest
 
 import xlarray as xl
 from xlarray.engine import budgets
-from xlarray.engine.pieces import pieces
+from xlarray.engine.planning.pieces import pieces
 from xlarray.engine.views import View
 
 from support import (

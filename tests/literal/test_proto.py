@@ -5,7 +5,7 @@ import pytest
 from google.protobuf import descriptor_pool, empty_pb2, unknown_fields
 
 import xlarray as xl
-from xlarray.literal import wire
+from xlarray.literal.formats import wire
 from xlarray.shape.proto.descriptors import MESSAGES
 
 from support import TYPES, assert_same, mutations, permutation, random_array

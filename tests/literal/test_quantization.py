@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import scaling, scans
+from xlarray.engine import scans
+from xlarray.engine.operations import scaling
 
 from support import (
     assert_same,

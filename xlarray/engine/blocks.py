@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.copies import Copy
-from xlarray.engine.routes import route
+from xlarray.engine.planning.routes import route
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Format
 from xlarray.shape.boxes import Box

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from xlarray.engine import budgets
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.grids import block_grid
-from xlarray.engine.pieces import padding, pieces
-from xlarray.engine.plans import Packing, Traffic
+from xlarray.engine.planning.pieces import padding, pieces
+from xlarray.engine.planning.plans import Packing, Traffic
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Format, Kind
 from xlarray.shape.shape import Shape
@@ -38,7 +38,7 @@ class Copy:
     def __init__(
         self, source: View, target: View, saturate: bool = False, streams: bool = False
     ) -> None:
-        from xlarray.engine.executor import executable
+        from xlarray.engine.execution.executor import executable
 
         self._source, self._target, self._saturate = source, target, saturate
         both_tiled = bool(source.tiling and target.tiling)
@@ -87,7 +87,7 @@ prepared_copy = functools.lru_cache(maxsize=1024)(Copy)
 
 def is_large(byte_size: int) -> bool:
     """Whether the copies that fill such an array should stream, however small each one is."""
-    from xlarray.engine import executor
+    from xlarray.engine.execution import executor
 
     return byte_size >= executor.PROCESSOR.streaming_bytes
 

@@ -59,7 +59,7 @@ class Join:
     """No two targets overlap. Packed neighbours may share a byte, which is changed atomically."""
 
     def __init__(self, links: Iterable[Link], saturate: bool, streams: bool) -> None:
-        from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
+        from xlarray.engine.execution.schedules import SCRATCH, Place, ScheduleWriter
 
         self._others: list[tuple[Link, Copy]] = []
         steps, tables = [], [np.empty((len(_Calls._fields), 0), np.int64)]

@@ -24,11 +24,11 @@ from numpy.typing import NDArray
 
 from xlarray.engine.blocks import is_ready
 from xlarray.engine.copies import unpacking_order, unpacks_first
-from xlarray.engine.executor import executable
+from xlarray.engine.execution.executor import executable
+from xlarray.engine.execution.schedules import Place, ScheduleWriter
 from xlarray.engine.grids import block_grid
-from xlarray.engine.pieces import pieces
-from xlarray.engine.plans import Packing, Traffic
-from xlarray.engine.schedules import Place, ScheduleWriter
+from xlarray.engine.planning.pieces import pieces
+from xlarray.engine.planning.plans import Packing, Traffic
 from xlarray.engine.views import View
 from xlarray.kernels.formats import Format
 from xlarray.kernels.program import SLOT_BYTES, SLOTS

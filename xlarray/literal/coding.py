@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine import coding
 from xlarray.engine.blocks import Source, read_box
 from xlarray.engine.copies import is_large
+from xlarray.engine.operations import coding
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT32
 from xlarray.literal.literal import Literal, unwrap, wrap

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
-from xlarray.literal.adoption import adopt
+from xlarray.literal.interop.adoption import adopt
 from xlarray.literal.moves import check_convertible, move
 from xlarray.literal.selections import IndexSelection, check_box, check_rank, indexed
 from xlarray.literal.stored import Stored, assign, read_dense

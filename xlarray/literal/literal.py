@@ -11,19 +11,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import Kind
-from xlarray.literal import (
-    indexing,
-    interop,
-    parsing,
-    predicates,
-    printing,
-    reshaping,
-    selections,
-    trees,
-)
-from xlarray.literal.adoption import adopt
-from xlarray.literal.borrowing import borrow
+from xlarray.literal import indexing, predicates, reshaping, selections, trees
+from xlarray.literal.formats import parsing, printing
 from xlarray.literal.habits import NumpyHabits
+from xlarray.literal.interop import exporting
+from xlarray.literal.interop.adoption import adopt
+from xlarray.literal.interop.borrowing import borrow
 from xlarray.literal.moves import move, prepare
 from xlarray.literal.stored import Stored, check_array, check_sizes, read_dense
 from xlarray.shape.arguments import brief, integer, integers
@@ -105,7 +98,7 @@ class Literal(NumpyHabits):
         >>> xl.Literal.from_proto(xl.asliteral([1, 2]).to_proto())
         s64[2]{0} {1, 2}
         """
-        from xlarray.literal import proto
+        from xlarray.literal.formats import proto
 
         return wrap(proto.from_proto(data, allow_empty))
 
@@ -578,14 +571,14 @@ class Literal(NumpyHabits):
         >>> xl.Literal.from_proto(a.to_proto()) == a
         True
         """
-        from xlarray.literal import proto
+        from xlarray.literal.formats import proto
 
         return proto.to_proto(self._stored)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """A view of the live values or, if tiled or packed, a read-only copy."""
         check_array(self.shape)
-        return interop.to_numpy(self._stored, self.shape.element_type.dtype, copy)
+        return exporting.to_numpy(self._stored, self.shape.element_type.dtype, copy)
 
     def __dlpack__(
         self,
@@ -597,10 +590,10 @@ class Literal(NumpyHabits):
     ) -> Any:
         """Shares writable, aligned, dense memory. Anything else is copied, unless `copy=False`."""
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        return interop.to_dlpack(self._stored, copy, **options)
+        return exporting.to_dlpack(self._stored, copy, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return interop.HOST
+        return exporting.HOST
 
     def __copy__(self) -> Literal:
         return wrap(trees.clone(self._stored))

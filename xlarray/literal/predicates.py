@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from xlarray.engine.comparing import all_match, is_progression
 from xlarray.engine.copies import convert_bits
+from xlarray.engine.operations.comparing import all_match, is_progression
 from xlarray.errors import InvalidTypeError
 from xlarray.kernels.formats import FLOAT64, Format, Kind, Specials
 from xlarray.literal.indexing import element_bytes

@@ -10,7 +10,13 @@ import numpy as np
 
 from xlarray.engine.blocks import Source, read_box
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.scaling import Dequantizer, Factors, Quantizer, covering, working_format
+from xlarray.engine.operations.scaling import (
+    Dequantizer,
+    Factors,
+    Quantizer,
+    covering,
+    working_format,
+)
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import FLOAT32
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from xlarray.engine import comparing, hashing
 from xlarray.engine.buffers import Buffer
+from xlarray.engine.operations import comparing, hashing
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from xlarray.literal import selections
 from xlarray.literal.moves import Move, check_convertible, move

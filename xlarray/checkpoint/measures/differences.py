@@ -15,22 +15,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.jobs import Job
-from xlarray.checkpoint.measures import distances
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.engine import budgets
 from xlarray.engine.blocks import Source, read_box
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.comparing import same_bytes
-from xlarray.engine.scaling import working_format
+from xlarray.engine.copies import prepared_copy
+from xlarray.engine.operations.comparing import same_bytes
+from xlarray.engine.operations.scaling import working_format
 from xlarray.engine.views import View
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import format_of
+from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape
 
 if TYPE_CHECKING:
-    from xlarray.engine.distances import Stretches
+    from xlarray.engine.operations.distances import Stretches
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Comparison:
             self._note_squares(found.squares[is_finite], found.error_squares[is_finite])
 
     def _measure_by_kernel(self, blocks: list[Buffer], count: int) -> Stretches:
-        from xlarray.engine.distances import measure_stretches
+        from xlarray.engine.operations.distances import measure_stretches
 
         sources = []
         for block, kind in zip(blocks, self._types, strict=True):
@@ -124,19 +124,19 @@ class Comparison:
     def _measure(self, blocks: list[Buffer], box: Box, start: int) -> None:
         count, wide = (
             min(budgets.MEASURED_ELEMENTS, box.size - start),
-            distances.common_type(*self._types),
+            _common_type(*self._types),
         )
         sizes = [block.size // box.size for block in blocks]
         parts = [block.part(start * n, count * n) for block, n in zip(blocks, sizes, strict=True)]
-        a, b = map(distances.widened, parts, self._types, (wide, wide))
-        errors = distances.absolute_errors(a, b)
+        a, b = map(_widened, parts, self._types, (wide, wide))
+        errors = _absolute_errors(a, b)
         if self._needs_squares:
             with np.errstate(over="ignore"):
                 self._note_squares(np.square(a[np.isfinite(a)]), np.square(errors))
         if self._tolerance:
-            differs = distances.beyond(errors, b, *self._tolerance)
+            differs = _beyond(errors, b, *self._tolerance)
         else:
-            differs = distances.unequal(parts[0], parts[1], count)
+            differs = _unequal(parts[0], parts[1], count)
         if not (changed := int(np.count_nonzero(differs))):
             return
         at = int(np.where(differs, errors, 0).argmax())
@@ -150,3 +150,53 @@ class Comparison:
                 values = a[at].item(), b[at].item()
                 found = replace(found, largest_error=error, index=index, values=values)
             self.found = found
+
+
+# Measuring with NumPy.
+
+
+def _common_type(*types: PrimitiveType) -> PrimitiveType:
+    """One that holds both exactly, unless a 64-bit integer meets another kind of number."""
+    if any(element_type.is_complex for element_type in types):
+        return PrimitiveType.C128
+    if any(element_type.is_floating for element_type in types):
+        return PrimitiveType.F64
+    if PrimitiveType.U64 not in types:
+        return PrimitiveType.S64
+    return (
+        PrimitiveType.F64
+        if any(element_type.is_signed for element_type in types)
+        else PrimitiveType.U64
+    )
+
+
+def _widened(block: Buffer, element_type: PrimitiveType, wide: PrimitiveType) -> NDArray[Any]:
+    result = np.empty(block.size // format_of(element_type).size, wide.dtype)
+    views = (View(format_of(own), result.shape, (1,)) for own in (element_type, wide))
+    prepared_copy(*views).run(block, Buffer.borrow(result))
+    return result
+
+
+def _absolute_errors(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """Exact for integers. Two NaNs are 0 apart, and a NaN is infinitely far from a number."""
+    if a.dtype.kind in "iu":
+        return np.asarray(np.maximum(a, b) - np.minimum(a, b)).view(np.uint64)
+    with np.errstate(all="ignore"):
+        errors = np.asarray(np.abs(a - b))
+    if not np.isfinite(errors.max()):
+        errors[np.isnan(errors)] = np.inf
+        errors[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+    return errors
+
+
+def _beyond(errors: NDArray[Any], b: NDArray[Any], atol: float, rtol: float) -> NDArray[np.bool]:
+    with np.errstate(all="ignore"):
+        allowed = atol + rtol * np.abs(b * 1.0) if rtol else atol
+        result: NDArray[np.bool] = (errors > allowed) | (errors == np.inf)
+    return result
+
+
+def _unequal(one: Buffer, other: Buffer, count: int) -> NDArray[np.bool]:
+    word = f"u{min(one.size // count, 8)}"
+    unequal: NDArray[np.bool] = np.asarray(one).view(word) != np.asarray(other).view(word)
+    return unequal if len(unequal) == count else unequal[::2] | unequal[1::2]

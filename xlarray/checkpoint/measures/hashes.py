@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from xlarray.checkpoint.jobs import Job, map_files, run_jobs
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.tensors.base import Tensor, dense_view, first_elements
-from xlarray.engine.hashing import finish, leaf_extents, sum_of_leaves
+from xlarray.engine.operations.hashing import finish, leaf_extents, sum_of_leaves
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import format_of
 

@@ -73,7 +73,7 @@ class OutputFile:
         """What the kernel leaves is written here, which also tells why a write fails."""
         done = 0
         if len(offsets) >= _MANY_RUNS and hasattr(os, "pwrite"):
-            from xlarray.engine.files import write_runs  # loads LLVM
+            from xlarray.engine.operations.files import write_runs  # loads LLVM
 
             done = write_runs(self._descriptor, offsets, runs)
         for offset, run in zip(offsets[done:].tolist(), runs[done:], strict=True):

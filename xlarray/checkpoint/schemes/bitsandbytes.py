@@ -21,7 +21,7 @@ from xlarray.checkpoint.tensors.decoded import Decoded
 from xlarray.checkpoint.tensors.derived import Derived
 from xlarray.checkpoint.tensors.rearranged import SlicedTensor, reshaped
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.scaling import covering
+from xlarray.engine.operations.scaling import covering
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.scaling.codecs import HIGH_FIRST
 from xlarray.shape.arguments import MAX_RANK, brief

@@ -17,7 +17,7 @@ from xlarray.checkpoint.tensors.encoded import Encoder, Plane, working_values
 from xlarray.engine.blocks import Source
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import convert_bits
-from xlarray.engine.scaling import Quantizer, covering, largest_magnitude
+from xlarray.engine.operations.scaling import Quantizer, covering, largest_magnitude
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import BFLOAT16, FLOAT32
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule

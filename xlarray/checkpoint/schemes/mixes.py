@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gguf import Keys, LlamaFileType
 
 from xlarray.checkpoint.properties import Property
-from xlarray.engine.coding import block_type
+from xlarray.engine.operations.coding import block_type
 
 PLAIN = "f32", "f16", "bf16"
 HEAD, EMBEDDINGS = "output.weight", ("token_embd.weight", "per_layer_token_embd.weight")

@@ -233,7 +233,7 @@ class _Dora:
         return keep.astype(np.float32), (strength * ratios * self._scale).astype(np.float32)
 
     def _measure(self, position: int, box: Box) -> NDArray[np.float64]:
-        from xlarray.engine.distances import measure_stretches
+        from xlarray.engine.operations.distances import measure_stretches
 
         _, view, buffer = working_values(self._direction, box)
         rows = Source(view, buffer, view.format)

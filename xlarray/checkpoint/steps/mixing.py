@@ -20,7 +20,7 @@ from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.blocks import Blocks, RowEncoder
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.checkpoint.tensors.rearranged import SlicedTensor
-from xlarray.engine.coding import ENCODED, block_type
+from xlarray.engine.operations.coding import ENCODED, block_type
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box

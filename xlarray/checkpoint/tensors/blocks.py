@@ -79,7 +79,7 @@ class Blocks(Quantized):
     def read(
         self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
     ) -> Buffer:
-        from xlarray.engine.coding import decode
+        from xlarray.engine.operations.coding import decode
 
         wanted, (_, length, size) = element_type or self.element_type, self.kind
         own = wanted if wanted.is_floating else self.element_type
@@ -110,7 +110,7 @@ class RowEncoder(Encoder):
         vars(self)["block"] = *(1,) * len(rows), width
 
     def encode(self, box: Box) -> list[Window]:
-        from xlarray.engine.coding import encode
+        from xlarray.engine.operations.coding import encode
 
         values = self.values(box)
         place = Box(*map(self.kind.stored_dimensions, box))

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from xlarray.checkpoint.tensors.base import Tensor, Window, gather
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.comparing import count_between
+from xlarray.engine.operations.comparing import count_between
 from xlarray.kernels.formats import FLOAT64, Format, Kind, Specials
 from xlarray.shape.arguments import counted
 from xlarray.shape.boxes import Box

@@ -19,7 +19,7 @@ from xlarray.checkpoint.tensors.base import (
 from xlarray.checkpoint.tensors.derived import Derived
 from xlarray.engine.blocks import row_major_order
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.scaling import Dequantizer, Factors, covering
+from xlarray.engine.operations.scaling import Dequantizer, Factors, covering
 from xlarray.kernels.scaling.codecs import Codes
 from xlarray.literal.quantization import block_extents
 from xlarray.shape.boxes import Box

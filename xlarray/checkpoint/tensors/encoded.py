@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window, common_granule
-from xlarray.engine.scaling import working_format
+from xlarray.engine.operations.scaling import working_format
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape

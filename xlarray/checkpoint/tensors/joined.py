@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.tensors.base import Access, Tensor, Window, gather
-from xlarray.engine.comparing import same_bytes
+from xlarray.engine.operations.comparing import same_bytes
 from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
 from xlarray.shape.boxes import Box

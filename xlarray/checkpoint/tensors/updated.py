@@ -56,7 +56,7 @@ class Updated(Derived):
     def read(
         self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
     ) -> Buffer:
-        from xlarray.engine.low_rank import LowRank
+        from xlarray.engine.operations.low_rank import LowRank
 
         wanted = element_type or _F32
         if not wanted.is_floating:

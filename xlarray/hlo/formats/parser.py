@@ -29,7 +29,7 @@ from xlarray.hlo.ir import (
 )
 from xlarray.hlo.names import Names
 from xlarray.hlo.shape_text import STARTS_SHAPE, parse_array, read_entry_layout, read_hlo_shape
-from xlarray.literal.parsing import skip_values
+from xlarray.literal.formats.parsing import skip_values
 from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.arguments import MAX_NESTING, brief
 from xlarray.shape.shape import Shape

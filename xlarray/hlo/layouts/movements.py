@@ -1,21 +1,23 @@
 """The instructions of a laid-out module that move data, and the buffers that are padded."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from xlarray.hlo.analysis.aliases import before_bitcasts, only_carries_a_sharding
+from xlarray.hlo.analysis.aliases import before_bitcasts, fused_results, only_carries_a_sharding
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.analysis.calls import Runs, control_callees
 from xlarray.hlo.analysis.copies import CONSTANT, DUPLICATE, Cause, CauseName, CopyCauses
 from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
 from xlarray.hlo.analysis.trees import Tree, arrays, subtree
-from xlarray.hlo.ir import Computation, Instruction
-from xlarray.hlo.layouts.fusions import extra_copies, written_bytes
+from xlarray.hlo.ir import Computation, Instruction, Path
 from xlarray.hlo.layouts.graph import Graph
 from xlarray.hlo.layouts.tracing import Crossing, Demand, EntryLayout, Tracer
+from xlarray.hlo.opcodes import LayoutFamily, opcode_row
 from xlarray.shape.shape import Shape, layout_of
 from xlarray.shape.storage.padding import tightest_order
+
+_READ_NOTHING = "broadcast", "constant", "iota"
 
 
 class Movement(NamedTuple):
@@ -69,7 +71,7 @@ class Padding(NamedTuple):
 def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> Iterator[Movement]:
     tracer, calls = Tracer(graph, presumes_kernels), analysis.calls
     moving = {crossing.op for crossing in tracer.crossings if crossing.changes_offsets}
-    written = functools.cache(lambda fused: written_bytes(fused, moving))
+    written = functools.cache(lambda fused: _written_bytes(fused, moving))
     plain = _PlainCopies(analysis, graph, tracer.crossings)
     earlier: dict[tuple[int, Shape], Instruction] = {}
     for crossing in tracer.crossings:
@@ -126,7 +128,7 @@ class _PlainCopies:
 
     def __init__(self, analysis: Analysis, graph: Graph, crossings: list[Crossing]) -> None:
         self.analysis, self.graph = analysis, graph
-        self.extra_copies = functools.cache(extra_copies)
+        self.extra_copies = functools.cache(_extra_copies)
         self.causes_in = functools.cache(self._causes_in)
         self.crossings: dict[Crossing, tuple[Computation, int, int] | Cause | None] = {}
         """For each, where to ask for its cause; or else the cause itself, if it has one."""
@@ -191,3 +193,53 @@ def find_paddings(analysis: Analysis) -> Iterator[Padding]:
 def _tighter(array: Shape) -> Shape | None:
     best = tightest_order(array)[0] if layout_of(array).tiles else array
     return best if best.byte_size < array.byte_size else None
+
+
+# Inside a fusion, only the results are written to memory. A transpose that feeds a reduction just
+# changes the order in which its operand is read, and two that feed one sum make only one result.
+
+
+def _written_bytes(fused: Computation, moving: Container[Instruction]) -> dict[Instruction, int]:
+    """For each result, the nearest of `moving` whose elements it holds, and their bytes."""
+    found: dict[Instruction, int] = {}
+    seen: set[Instruction] = set()
+    for _, result in fused_results(fused):
+        queue = [result] if result.shape.is_array else []
+        for op in queue:
+            if op in moving and before_bitcasts(op.operands[0]).opcode not in _READ_NOTHING:
+                size = stored_bytes(op.shape) * result.shape.element_type.bits
+                size = min(size // op.shape.element_type.bits, stored_bytes(result.shape))
+                found.setdefault(op, size)
+                break
+            fresh = [each for each in _written_whole(op) if each not in seen]
+            seen.update(fresh)
+            queue += fresh
+    return found
+
+
+def _written_whole(op: Instruction) -> Sequence[Instruction]:
+    """The operands of which every element gives one of the result."""
+    row = opcode_row(op.opcode)
+    if (
+        row.is_elementwise
+        or row.family is LayoutFamily.MOVING
+        or op.opcode in ("concatenate", "reverse")
+    ):
+        return op.operands
+    if op.opcode == "dynamic-update-slice":
+        return op.operands[1:2]
+    return op.operands[:1] if op.opcode == "pad" else ()
+
+
+def _extra_copies(fused: Computation) -> dict[Instruction, Path]:
+    """The results that copy what is in memory already, or is also another result."""
+    results = [(path, before_bitcasts(op)) for path, op in fused_results(fused)]
+    written, found = {op for _, op in results}, {}
+    for path, op in results:
+        if op.opcode == "copy":
+            source = before_bitcasts(op.operands[0])
+            is_repeated = source in written and source.opcode not in _READ_NOTHING
+            if is_repeated or source.opcode in ("constant", "parameter"):
+                found[op] = path
+            written.add(source)
+    return found

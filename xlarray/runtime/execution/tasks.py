@@ -9,14 +9,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from xlarray.engine import hashing
 from xlarray.engine.buffers import Buffer, allocate_zeros
 from xlarray.engine.caches import sized_cache
 from xlarray.engine.copies import PaddingFill
 from xlarray.engine.joins import Join, Link
+from xlarray.engine.operations import hashing
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
-from xlarray.literal.interop import strided_array
+from xlarray.literal.interop.exporting import strided_array
 from xlarray.literal.literal import unwrap
 from xlarray.literal.moves import check_convertible
 from xlarray.literal.stored import live_view

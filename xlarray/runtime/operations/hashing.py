@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from xlarray.engine import budgets, hashing
+from xlarray.engine import budgets
 from xlarray.engine.grids import block_grid
+from xlarray.engine.operations import hashing
 from xlarray.engine.views import View
 from xlarray.literal.stored import Stored
 from xlarray.literal.trees import hash_values

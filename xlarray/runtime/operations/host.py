@@ -13,8 +13,8 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy, PaddingFill, is_large
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.literal.adoption import byte_view, element_view
-from xlarray.literal.borrowing import bytes_of
+from xlarray.literal.interop.adoption import byte_view, element_view
+from xlarray.literal.interop.borrowing import bytes_of
 from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.stored import Stored, check_array, read_dense
 from xlarray.runtime.execution.backend import Allocator, Input, ShardPart

@@ -14,11 +14,11 @@ from typing import Any, SupportsIndex
 
 from xlarray.errors import InvalidValueError
 from xlarray.shape.algebra.axes import delete_axes, permute_axes
+from xlarray.shape.algebra.formulas import Formula
 from xlarray.shape.algebra.reshapes import reshape_operands
 from xlarray.shape.arguments import brief, integers
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape, ShapeLike, as_array_shape, layout_of, stored_bits
-from xlarray.shape.storage.formulas import Formula
 from xlarray.shape.storage.offsets import locate, unravel
 from xlarray.shape.storage.tiling import row_major_strides, stored_count
 

@@ -10,13 +10,15 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
-from xlarray.checkpoint.formats.files.torch import METADATA, holds_arrays, pickles
+from xlarray.checkpoint.formats.files.base import UNNAMED
+from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
+from xlarray.checkpoint.formats.files.torch import METADATA, TORCH, holds_arrays, pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
 from xlarray.checkpoint.formats.files.torch.rebuilding import element_type_of
-from xlarray.checkpoint.formats.folders.dcp_chunks import Chunk, ChunkParser
 from xlarray.checkpoint.formats.folders.distributed import missing_rank
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.ranks import Joiner
@@ -30,8 +32,9 @@ from xlarray.checkpoint.storage.files import (
     cut_short,
     is_plain_name,
 )
-from xlarray.checkpoint.tensors.base import Tensor, plain_shape
-from xlarray.checkpoint.tensors.joined import RankPart
+from xlarray.checkpoint.tensors.base import Access, Tensor, Window, dense_view, plain_shape
+from xlarray.checkpoint.tensors.joined import Joined, RankPart
+from xlarray.checkpoint.tensors.strided import Strided
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
@@ -42,6 +45,7 @@ _METADATA = re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
 _DATA = re.compile(r"__([0-9]{1,9})_.*")
 _SUFFIX = ".distcp"
 _SMALL_VALUE_BYTES = 2048
+_LONGEST_HEAD = 4096
 
 
 def recognises(entries: Mapping[str, EntryKind]) -> bool:
@@ -109,7 +113,7 @@ class _Reader:
         self.parts: dict[str, list[RankPart]] = defaultdict(list)
         self.skipped: set[str] = set()
         self.values: dict[str, File] = {}  # those that are not tensors
-        self._files, self._parser = files, ChunkParser()
+        self._files, self._parser = files, _ChunkParser()
 
     def add(self, file: str, metadata: Mapping[str, Any]) -> None:
         described, stored = metadata.get("state_dict_metadata"), metadata.get("storage_data")
@@ -138,7 +142,7 @@ class _Reader:
 
     def _part(self, name: str, whole: Shape, box: Box, place: Mapping[str, Any]) -> RankPart:
         file, stored = self._stored(place, str(box))
-        chunk = Chunk(name, plain_shape(whole.element_type, box.dimensions), stored, self._parser)
+        chunk = _Chunk(name, plain_shape(whole.element_type, box.dimensions), stored, self._parser)
         return RankPart(Piece(box, (0,) * len(box.start)), chunk, file)
 
     def _stored(self, place: Mapping[str, Any], subject: str) -> tuple[str, File]:
@@ -174,3 +178,68 @@ def _chunks(chunks: Any) -> Iterator[Box]:
             raise pickles.damaged("a chunk has more or fewer offsets than axes")
         if box.size:
             yield box
+
+
+# The chunks in a `.distcp` file. There may be a million, so each is parsed when it is read.
+
+
+class _Pattern(NamedTuple):
+    """An archive that has been parsed: its bytes before the storage, and its tensor."""
+
+    head: bytes
+    tensor: Strided
+
+
+class _ChunkParser:
+    """Archives of one length that start alike have their tensors in the same place."""
+
+    def __init__(self) -> None:
+        self._patterns: dict[tuple[Shape, int], _Pattern] = {}
+        self._safetensors: dict[tuple[File, int], Mapping[str, Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_patterns": {}, "_safetensors": {}}
+
+    def parse(self, name: str, shape: Shape, stored: File) -> Tensor | None:
+        pattern, position = self._patterns.get((shape, stored.size)), stored.position or 0
+        if pattern and stored.read_bytes(0, len(pattern.head)) == pattern.head:
+            return replace(pattern.tensor, file=stored, start=len(pattern.head))
+
+        # In the safetensors form, all chunks of a file have the position of the one header.
+        rest = Slice(stored.whole, position, stored.whole.size - position)
+        if SAFETENSORS.recognises(rest.read_bytes(0, 16)):
+            if (key := (stored.whole, position)) not in self._safetensors:
+                self._safetensors[key] = SAFETENSORS.read(rest).tensors
+            return self._safetensors[key].get(name)
+
+        tensor = TORCH.read(stored).tensors.get(UNNAMED)
+        start = tensor.file.position if isinstance(tensor, Strided) else None
+        if isinstance(tensor, Strided) and start is not None and start - position <= _LONGEST_HEAD:
+            head = stored.read_bytes(0, start - position)
+            self._patterns[shape, stored.size] = _Pattern(head, tensor)
+        return tensor
+
+
+class _Chunk(Tensor):
+    def __init__(self, name: str, shape: Shape, stored: File, parser: _ChunkParser) -> None:
+        self.element_type, self.dimensions = shape.element_type, shape.dimensions
+        self._name, self._stored, self._parser = name, stored, parser
+        self._tensor: Tensor | None = None
+
+    @property
+    def files(self) -> tuple[File]:
+        return (self._stored,)
+
+    @property
+    def access(self) -> Access:
+        access = Access.of_view(dense_view(self.element_type, self.dimensions))
+        return access._replace(is_remote=True) if self._stored.is_remote else access
+
+    def windows(self, box: Box) -> Iterator[Window]:
+        if self._tensor is None:
+            with naming(self._stored.label), naming_tensor(self._name):
+                found = self._parser.parse(self._name, self.shape, self._stored)
+                if found is None or isinstance(found, Joined) or found.shape != self.shape:
+                    raise InvalidValueError(f"its chunk is not the {self.shape} of .metadata")
+            self._tensor = found
+        return self._tensor.windows(box)

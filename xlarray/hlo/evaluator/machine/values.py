@@ -12,7 +12,7 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.errors import Error, InvalidTypeError, InvalidValueError
 from xlarray.hlo.evaluator.machine.arrays import Array, converted, copied, repeated, view_of
-from xlarray.literal.interop import to_numpy
+from xlarray.literal.interop.exporting import to_numpy
 from xlarray.literal.literal import Literal, unwrap
 from xlarray.literal.moves import Move
 from xlarray.literal.stored import Stored, storable

@@ -15,9 +15,9 @@ def _read(file: File) -> Contents:
 
 
 def _join(location: Location, given: Contents) -> Contents:
-    from xlarray.checkpoint.formats.files.gguf import parts
+    from xlarray.checkpoint.formats.files.gguf import reading
 
-    return parts.join(location, given)
+    return reading.join(location, given)
 
 
 def _lay_out(shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileLayout:

@@ -7,6 +7,7 @@ first. Offsets count from the end of the header, rounded up to the file's alignm
 The gguf package's own reader takes seconds over a vocabulary, and reads only local files.
 """
 
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from typing import Any, NamedTuple
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
 
 from xlarray.checkpoint.formats.files.base import Contents
+from xlarray.checkpoint.jobs import map_files
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.properties import LENGTH, NUMBERS, Property
-from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, check_size, cut_short
+from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, Location, check_size, cut_short
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.blocks import Blocks
 from xlarray.checkpoint.tensors.strided import Strided
-from xlarray.engine.coding import DECODED, block_type
+from xlarray.engine.operations.coding import DECODED, block_type
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
@@ -44,6 +46,9 @@ _VERSIONS = 2, 3  # which differ only in that the later one may be big-endian
 _MOST_ALIGNMENT = 16 << 20
 _MOST_ENTRIES = 1 << 20  # tensors, or properties
 _FIRST_BYTES = 256 << 10
+_NUMBER, _COUNT = Keys.Split.LLM_KV_SPLIT_NO, Keys.Split.LLM_KV_SPLIT_COUNT
+_TENSORS = Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT
+_NAME = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 class _Header:
@@ -187,3 +192,55 @@ def _tensor(file: File, listed: _Listed, position: int) -> Tensor:
         PrimitiveType.U8, kind.stored_dimensions(Shape(PrimitiveType.F32, dimensions).dimensions)
     )
     return Blocks(Strided.dense(stored, file, position), kind)
+
+
+# A model that is split over several files. The first has its properties.
+
+
+def join(location: Location, given: Contents) -> Contents:
+    """The whole model, from any of its files."""
+    count = _integer(given, _COUNT) or 1
+    if count == 1:
+        return _without_split(given)
+    if not (match := _NAME.fullmatch(location.name)) or int(match[2]) != count:
+        raise InvalidValueError(
+            f"this is one of {count:,} parts, which are found by names such as "
+            f"model-00001-of-{count:05}.gguf"
+        )
+    names = [f"{match[1]}-{index + 1:05}-of-{count:05}{match[3]}" for index in range(count)]
+    files = map_files(lambda name: (location.parent / name).open(), names, location.is_remote)
+
+    def read_part(index: int) -> Contents:
+        with naming(names[index]):
+            part = read(files[index])
+            expected = index, count, _integer(given, _TENSORS)
+            if tuple(_integer(part, key) for key in (_NUMBER, _COUNT, _TENSORS)) != expected:
+                raise InvalidValueError(f"it is not part {index + 1} of this model")
+        return part
+
+    parts = map_files(read_part, range(count), location.is_remote)
+    tensors: dict[str, Tensor] = {}
+    for part in parts:
+        if twice := tensors.keys() & part.tensors.keys():
+            raise InvalidValueError(f"tensor {brief(min(twice))} is in more than one part")
+        tensors |= part.tensors
+    if (total := _integer(given, _TENSORS)) != len(tensors):
+        raise InvalidValueError(
+            f"the parts have {len(tensors):,} tensors, but {_TENSORS} is {total}"
+        )
+    return _without_split(parts[0])._replace(
+        tensors=tensors, files=dict(zip(names, files, strict=True))
+    )
+
+
+def _integer(contents: Contents, key: str) -> int | None:
+    found = (contents.properties or {}).get(key)
+    return found.integer if found else None
+
+
+def _without_split(contents: Contents) -> Contents:
+    keys = [key for key in contents.metadata if key not in (_NUMBER, _COUNT, _TENSORS)]
+    return contents._replace(
+        metadata={key: contents.metadata[key] for key in keys},
+        properties={key: (contents.properties or {})[key] for key in keys},
+    )

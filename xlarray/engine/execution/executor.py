@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, thread_scratch
-from xlarray.engine.driving import drive, most_threads
-from xlarray.engine.loops import Loop
-from xlarray.engine.planner import plan_copy
-from xlarray.engine.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
-from xlarray.engine.processor import Processor
-from xlarray.engine.routes import ConversionStep
+from xlarray.engine.execution.driving import drive, most_threads
+from xlarray.engine.planning.loops import Loop
+from xlarray.engine.planning.planner import plan_copy
+from xlarray.engine.planning.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
+from xlarray.engine.planning.processor import Processor
+from xlarray.engine.planning.routes import ConversionStep
 from xlarray.kernels import driver
 from xlarray.kernels.compiler.loader import Kernel
 from xlarray.kernels.copying import direct, gather, packing, staging, store, transpose

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from xlarray.engine.blocks import Source, read_box, row_major_order
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy
-from xlarray.engine.driving import drive, most_threads
+from xlarray.engine.execution.driving import drive, most_threads
 from xlarray.engine.grids import block_grid
-from xlarray.engine.scaling import working_format
+from xlarray.engine.operations.scaling import working_format
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.codecs import decoding, encoding

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.blocks import Source
-from xlarray.engine.driving import drive, most_threads
+from xlarray.engine.execution.driving import drive, most_threads
 from xlarray.kernels.scanning.distances import LANES, RESULTS, Distances, distance_measurer
 
 

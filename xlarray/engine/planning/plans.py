@@ -16,9 +16,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from xlarray.engine.loops import Loop, iterations
-from xlarray.engine.processor import Processor
-from xlarray.engine.routes import ConversionStep
+from xlarray.engine.planning.loops import Loop, iterations
+from xlarray.engine.planning.processor import Processor
+from xlarray.engine.planning.routes import ConversionStep
 from xlarray.kernels.formats import Format
 from xlarray.kernels.program import GRANULE, LINE, Tile
 

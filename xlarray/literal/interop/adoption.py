@@ -11,8 +11,8 @@ from xlarray.engine.copies import Copy
 from xlarray.engine.views import View, memory_order
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import BYTE
-from xlarray.literal.dlpack import PAIRED, from_dlpack
-from xlarray.literal.interop import packed_in_pairs, to_numpy
+from xlarray.literal.interop.dlpack import from_dlpack
+from xlarray.literal.interop.exporting import packed_in_pairs, to_numpy
 from xlarray.literal.moves import Move, check_convertible, move
 from xlarray.literal.numbers import array_from_numbers
 from xlarray.literal.stored import Stored
@@ -59,16 +59,8 @@ def _needs_copy(reason: str | None) -> InvalidValueError:
     return InvalidValueError(f"copy=False, but this array cannot be shared: {reason}")
 
 
-def as_numpy(x: Any) -> tuple[NDArray[Any], bool]:
-    """The array, and whether it is a view of the memory of `x`."""
-    taken, is_shared = _taken(x)
-    if isinstance(taken, Stored):
-        return to_numpy(taken, PAIRED.dtype, None), False
-    return taken, is_shared
-
-
 def _taken(x: Any) -> tuple[NDArray[Any] | Stored, bool]:
-    """Likewise, but packed elements stay so, which NumPy cannot describe."""
+    """The array, and whether it is a view of `x`. Packed elements, which NumPy lacks, stay so."""
     masked, torch = sys.modules.get("numpy.ma"), sys.modules.get("torch")
     if masked and masked.is_masked(x):
         raise InvalidValueError("a masked array would lose its mask; pass x.filled(value)")

@@ -14,7 +14,7 @@ from xlarray.kernels.formats import BYTE, INT64
 from xlarray.kernels.program import LINE
 
 if TYPE_CHECKING:
-    from xlarray.engine.schedules import Schedule
+    from xlarray.engine.execution.schedules import Schedule
 
 _SMALL_BYTES = 256 << 10  # not worth a schedule
 _PROGRESSION_ELEMENTS = 32 << 10  # at a time
@@ -54,8 +54,8 @@ def equal(first: View, first_buffer: Buffer, second: View, second_buffer: Buffer
 
 @functools.lru_cache(maxsize=64)
 def _differing(first: View, second: View) -> Schedule:
+    from xlarray.engine.execution.schedules import ScheduleWriter
     from xlarray.engine.scans import Reading, scan
-    from xlarray.engine.schedules import ScheduleWriter
     from xlarray.kernels.scanning.compare import comparer
 
     writer, form = ScheduleWriter(), first.format
@@ -74,8 +74,8 @@ def all_match(view: View, buffer: Buffer, element: bytes, mask: bytes | None = N
 
 @functools.lru_cache(maxsize=64)
 def _mismatching(view: View) -> Schedule:
+    from xlarray.engine.execution.schedules import SCRATCH, Place, ScheduleWriter
     from xlarray.engine.scans import Reading, scan
-    from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
     from xlarray.kernels.scanning.compare import matcher
 
     writer, size = ScheduleWriter(), view.format.size
@@ -93,8 +93,8 @@ def is_progression(view: View, buffer: Buffer, step: int) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _straying(view: View, step: int) -> Schedule:
+    from xlarray.engine.execution.schedules import Place, ScheduleWriter
     from xlarray.engine.scans import Reading, copy_between, scan
-    from xlarray.engine.schedules import Place, ScheduleWriter
     from xlarray.kernels.scanning.compare import comparer, progression
 
     writer, form, numbers, expected = ScheduleWriter(), view.format, Place.slot(1), Place.slot(2)

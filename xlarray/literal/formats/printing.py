@@ -8,7 +8,7 @@ import numpy as np
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Kind
-from xlarray.literal.element_text import write_elements
+from xlarray.literal.formats.element_text import write_elements
 from xlarray.literal.stored import Stored, read_bits
 
 _MOST_EMPTY_GROUPS = 1 << 24

@@ -26,7 +26,7 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.storage.tiling import row_major_strides
 
 if TYPE_CHECKING:
-    from xlarray.engine.schedules import Schedule
+    from xlarray.engine.execution.schedules import Schedule
     from xlarray.kernels.compiler.loader import Kernel
 
 LARGEST_TILE_BYTES = SLOT_BYTES
@@ -197,8 +197,8 @@ def _sweeping(
     view: View, form: Format, results: View, block: tuple[int, ...], steps: _Pass
 ) -> Schedule:
     """A pass over all tiles. Its buffers hold the view, the results, scales and parameters."""
+    from xlarray.engine.execution.schedules import SCRATCH, Place, ScheduleWriter
     from xlarray.engine.scans import Reading, scan
-    from xlarray.engine.schedules import SCRATCH, Place, ScheduleWriter
     from xlarray.kernels.scaling.sweeping import sweeper
 
     writer, order, bits = ScheduleWriter(), row_major_order(len(block)), steps.target_bits

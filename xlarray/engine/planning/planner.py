@@ -7,10 +7,18 @@ runs, interleaved runs or strided runs, a transposition in registers, and last o
 
 from __future__ import annotations
 
-from xlarray.engine.loops import Loop, iterations, simplify
-from xlarray.engine.plans import UNPACKED, CopyPlan, Extent, Gatherer, Packing, Traffic, aliases
-from xlarray.engine.processor import Goal, Processor
-from xlarray.engine.routes import ConversionStep, route
+from xlarray.engine.planning.loops import Loop, iterations, simplify
+from xlarray.engine.planning.plans import (
+    UNPACKED,
+    CopyPlan,
+    Extent,
+    Gatherer,
+    Packing,
+    Traffic,
+    aliases,
+)
+from xlarray.engine.planning.processor import Goal, Processor
+from xlarray.engine.planning.routes import ConversionStep, route
 from xlarray.kernels.formats import Format, Kind
 from xlarray.kernels.program import LINE, TABLE_ENTRIES, Tile
 

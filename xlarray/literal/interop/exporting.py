@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.errors import ExchangeError, InvalidValueError
-from xlarray.literal.dlpack import PAIRED, mark_as_copy, relabel
+from xlarray.literal.interop.dlpack import PAIRED, mark_as_copy, relabel
 from xlarray.literal.moves import Move, move
 from xlarray.literal.selections import static
 from xlarray.literal.stored import Stored

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.driving import drive, most_threads
+from xlarray.engine.execution.driving import drive, most_threads
 from xlarray.kernels import schedule
 from xlarray.kernels.primitives.records import Record, WordTable
 from xlarray.kernels.program import SLOT_BYTES, SLOTS, WORKER_BYTES, Program

@@ -7,7 +7,7 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.errors import Error
 from xlarray.kernels.formats import Format, Kind
-from xlarray.literal.element_text import read_elements, token_pattern
+from xlarray.literal.formats.element_text import read_elements, token_pattern
 from xlarray.literal.stored import Stored, assign, check_sizes, storable
 from xlarray.shape.arguments import MAX_NESTING, MAX_RANK
 from xlarray.shape.element_types import PrimitiveType, format_of

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from xlarray.engine.loops import Loop
+from xlarray.engine.planning.loops import Loop
 from xlarray.engine.views import View
 from xlarray.shape.storage.tiling import TileStep, row_major_strides
 

@@ -55,7 +55,7 @@ def _leaves(box: tuple[int, ...], dimensions: tuple[int, ...], size: int) -> Pro
 @functools.lru_cache(maxsize=64)
 def _adder(view: View, dimensions: tuple[int, ...]) -> Callable[[Buffer, int], int]:
     """What adds up the terms of a part of an array, given its buffer and its position."""
-    from xlarray.engine.driving import drive, most_threads
+    from xlarray.engine.execution.driving import drive, most_threads
 
     if 0 in view.dimensions:
         return lambda buffer, position: 0
@@ -70,8 +70,8 @@ def _adder(view: View, dimensions: tuple[int, ...]) -> Callable[[Buffer, int], i
 
 
 def _scanning_adder(view: View, dimensions: tuple[int, ...]) -> Callable[[Buffer, int], int]:
+    from xlarray.engine.execution.schedules import Place, ScheduleWriter
     from xlarray.engine.scans import Reading, scan
-    from xlarray.engine.schedules import Place, ScheduleWriter
 
     size, order, writer = view.format.size, row_major_order(len(dimensions)), ScheduleWriter()
     leaf = leaf_extents(dimensions, size)[1]

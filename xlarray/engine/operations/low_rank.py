@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.driving import drive, most_threads
+from xlarray.engine.execution.driving import drive, most_threads
 from xlarray.kernels.formats import Format
 from xlarray.kernels.low_rank import LANES, ROWS, LowRankProgram, updater
 from xlarray.kernels.program import LINE

@@ -18,7 +18,7 @@ from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Kind
-from xlarray.literal import wire
+from xlarray.literal.formats import wire
 from xlarray.literal.stored import Stored, assign, check_sizes, read_dense, storable
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 from xlarray.shape.proto import messages

@@ -1,0 +1,1 @@
+"""Binding plans and schedules to kernels, and running those on the driver."""

@@ -1,0 +1,1 @@
+"""The jobs that are more than a copy: hashing, comparing, quantising and the like."""

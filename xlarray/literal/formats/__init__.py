@@ -1,0 +1,1 @@
+"""A literal to and from XLA's text and LiteralProto."""

@@ -1,0 +1,1 @@
+"""Sharing memory with NumPy, torch, DLPack and plain buffers, in both directions."""
