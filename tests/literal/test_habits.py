@@ -1,4 +1,4 @@
-"""NumPy's habits either work on a Literal, or fail with advice that does."""
+"""NumPy's habits either work on a Literal and an Array, or fail with advice that does."""
 
 import math
 import operator
@@ -7,16 +7,21 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.literal.habits import ADVICE
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 CALLS = {"astype": "astype('i4')", "to": "astype('i4')", "view": "view('i4')", "numpy": "copy()"}
+MAKERS = {
+    xl.Literal: xl.asliteral,
+    xl.Array: lambda values: xl.device_put(values, xl.Client().devices[0]),
+}
 
 
-@pytest.mark.parametrize("name", ADVICE)
-def test_the_advice_gives_what_numpy_would(name):
+@pytest.mark.parametrize(
+    ("kind", "name"), [(kind, name) for kind in MAKERS for name in kind._advice]
+)
+def test_the_advice_gives_what_numpy_would(kind, name):
     values = VALUES[:1, 1:2].copy() if name == "item" else VALUES
-    x = xl.asliteral(values)
+    x = MAKERS[kind](values)
     assert not hasattr(x, name)
     assert name not in dir(x)
     with pytest.raises(AttributeError) as caught:
@@ -29,8 +34,9 @@ def test_the_advice_gives_what_numpy_would(name):
 
 
 @pytest.mark.parametrize("function", [operator.add, operator.mul, operator.pow, operator.lt])
-def test_arithmetic_points_to_numpy_unless_numpy_takes_part(function):
-    x = xl.asliteral(VALUES)
+@pytest.mark.parametrize("kind", MAKERS)
+def test_arithmetic_points_to_numpy_unless_numpy_takes_part(kind, function):
+    x = MAKERS[kind](VALUES)
     for pair in (x, x), (x, 2), (2.0, x):
         with pytest.raises(TypeError, match=r"np\.asarray"):
             function(*pair)
@@ -46,8 +52,9 @@ def test_unary_arithmetic_points_to_numpy():
 
 
 @pytest.mark.parametrize("function", [np.sum, np.mean, np.ndim, np.size, np.squeeze, np.argmax])
-def test_numpy_functions_still_take_a_literal(function):
-    assert np.array_equal(function(xl.asliteral(VALUES)), function(VALUES))
+@pytest.mark.parametrize("kind", MAKERS)
+def test_numpy_functions_still_take_ours(kind, function):
+    assert np.array_equal(function(MAKERS[kind](VALUES)), function(VALUES))
 
 
 def test_real_attributes_keep_the_fast_path():

@@ -13,7 +13,7 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.kernels.formats import Kind
 from xlarray.literal import indexing, predicates, reshaping, selections, trees
 from xlarray.literal.formats import parsing, printing
-from xlarray.literal.habits import NumpyHabits
+from xlarray.literal.habits import LiteralHabits
 from xlarray.literal.interop import exporting
 from xlarray.literal.interop.adoption import adopt
 from xlarray.literal.interop.borrowing import borrow
@@ -28,7 +28,7 @@ Integers: TypeAlias = Iterable[SupportsIndex]
 Index: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
 
 
-class Literal(NumpyHabits):
+class Literal(LiteralHabits):
     """An array in host memory, stored as its shape's layout says; or a tuple of them, or a token.
 
     Args:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.literal.habits import COMMON_ADVICE, NumpyHabits
 from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.stored import check_array
 from xlarray.runtime.client import Client, Device
@@ -50,7 +51,20 @@ class CopySemantics(enum.Enum):
     """The same, and the input is deleted: its memory is freed when the copies finish."""
 
 
-class Array:
+class _ArrayHabits(NumpyHabits):
+    __slots__ = ()
+    _noun = "an Array"
+    _advice = COMMON_ADVICE | {
+        "T": "np.asarray(x).T",
+        "astype": "x.reshard(x.sharding, element_type=element_type)",
+        "copy": "x.reshard(x.sharding, semantics=xl.CopySemantics.ALWAYS_COPY)",
+        "flatten": "x.to_literal().reshape([-1])",
+        "ravel": "x.to_literal().reshape([-1])",
+        "to": "x.reshard(x.sharding, element_type=element_type)",
+    }
+
+
+class Array(_ArrayHabits):
     """An immutable array, or a token, spread over devices. Its values may still be on the way.
 
     Make one with `device_put`, or with one of the `from_...` methods.
