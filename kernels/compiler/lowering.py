@@ -106,13 +106,16 @@ def _lower(function: Callable[..., Any]) -> _Lowered:
     flags = compiler.Flags()
     flags.error_model, flags.forceinline = "numpy", True
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    parameters = inspect.signature(function).parameters.values()
+    signature = inspect.signature(function)
+    annotations = [parameter.annotation for parameter in signature.parameters.values()]
+    if signature.empty in (*annotations, signature.return_annotation):
+        raise TypeError(f"{function.__name__} needs a type for each parameter and for its result")
     result = compiler.compile_extra(
         _context.typing_context,
         _context,
         function,
-        tuple(_type_of(parameter.annotation) for parameter in parameters),
-        types.int64 if function.__annotations__["return"] is int else None,
+        tuple(map(_type_of, annotations)),
+        types.int64 if signature.return_annotation is int else None,
         flags,
         locals={},
         pipeline_class=_Pipeline,
