@@ -175,11 +175,20 @@ def test_formats_that_devices_cannot_read_or_write(client, tmp_path):
 def test_no_element_passes_through_the_caller(dask, tmp_path, monkeypatch):
     x = np.arange(64.0).reshape(8, 8)
     xl.save(path := tmp_path / "a.safetensors", {"x": x})
-    monkeypatch.setattr(DaskBackend, "_fetch", None)
+    gathered, gather = [], dask.gather
+
+    async def noting_gather(*arguments, **options):
+        gathered.append(await gather(*arguments, **options))
+        return gathered[-1]
+
+    monkeypatch.setattr(dask, "gather", noting_gather)
     monkeypatch.setattr(dask, "scatter", scatter := mock.Mock(wraps=dask.scatter))
     with xl.Client.from_dask(dask) as client:
         columns = xl.GspmdSharding(client.devices, "{devices=[1,4]<=[4]}")
         checkpoint.save_sharded(tmp_path / "b", checkpoint.load_sharded(path, columns), split=True)
         checkpoint.save_sharded(path, checkpoint.load_sharded(tmp_path / "b", columns))
-    assert sum(call.args[0].nbytes for call in scatter.call_args_list) == 0
+        assert sum(call.args[0].nbytes for call in scatter.call_args_list) == 0
+        assert sum(getattr(value, "nbytes", 0) for value in gathered) == 0
+        checkpoint.load_sharded(path, columns)["x"].to_literal()  # which does pass through
+        assert sum(getattr(value, "nbytes", 0) for value in gathered) == x.nbytes
     assert_holds(safetensors.numpy.load_file(path), {"x": x})
