@@ -35,16 +35,11 @@ def block(x, weights):
     return x + dense(hidden, *weights["down"])
 
 
-def contenders(stage):
-    """Both start from a prepared program and arguments in memory. Their results must agree."""
-    import jax
-
-    rng = np.random.default_rng(0)
-
+def block_weights(rng):
     def layer(*dimensions):
         return [rng.standard_normal(each, np.float32) / 32 for each in (dimensions, dimensions[-1])]
 
-    weights = {
+    return {
         "norm_1": [part + 1 for part in layer(WIDTH)],
         "attention": layer(WIDTH, 3 * WIDTH),
         "projection": layer(WIDTH, WIDTH),
@@ -52,7 +47,15 @@ def contenders(stage):
         "up": layer(WIDTH, 4 * WIDTH),
         "down": layer(4 * WIDTH, WIDTH),
     }
-    arguments = rng.standard_normal((TOKENS, WIDTH), np.float32), weights
+
+
+def contenders(stage):
+    """Both start from a prepared program and arguments in memory. Their results must agree."""
+    import jax
+
+    rng = np.random.default_rng(0)
+
+    arguments = rng.standard_normal((TOKENS, WIDTH), np.float32), block_weights(rng)
     placed = jax.device_put(arguments, jax.devices("cpu")[0])
     lowered = jax.jit(block).lower(*placed)
     compiled = lowered.compile()

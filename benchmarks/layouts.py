@@ -1,4 +1,7 @@
-"""Reading HLO, assigning layouts and explaining them, on large generated modules."""
+"""Reading HLO, assigning layouts and explaining them, on large generated modules.
+
+`python -m benchmarks.layouts` prints the time to parse and assign each kind.
+"""
 
 import functools
 import itertools
@@ -143,3 +146,12 @@ class Parsing:
         return _seconds(lambda: hlo.parse(self.text)) / _seconds(lambda: self.xla(self.text))
 
     label(track_over_xla, "Parse HLO, beside XLA", over_peer("XLA's parser"))
+
+
+if __name__ == "__main__":
+    layouts = Layouts()
+    for program in PROGRAMS:
+        layouts.setup(program)
+        seconds = layouts.track_parse_and_assign(program)
+        growth = layouts.track_ten_times_the_size(program)
+        print(f"{program}: {seconds:.2f} s. Ten times as many: {growth:.1f} times as long.")

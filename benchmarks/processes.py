@@ -1,4 +1,7 @@
-"""What only a whole process shows: start-up time, and the memory that converting a file takes."""
+"""What only a whole process shows: start-up time, and the memory that converting a file takes.
+
+`python -m benchmarks.processes [FOLDER]` prints the start-up table, with its files in that folder.
+"""
 
 import os
 import subprocess
@@ -9,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from tabulate import tabulate
 
 import xlarray as xl
 
@@ -78,3 +82,37 @@ class ConvertFile:
         ).peak_bytes
 
     label(track_peak_memory, "Cast and transpose a file: peak memory", "bytes")
+
+
+def start_up_rows(folder):
+    """Each command's time over that of importing NumPy, with a warm and with an empty cache."""
+
+    def seconds(command, cache):
+        # As after `pip install`, bytecode is kept.
+        environment = os.environ | {"XLARRAY_CACHE_DIR": str(cache)}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        start = time.perf_counter()
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    source = folder / "a.safetensors"
+    xl.save(source, {"up_proj.weight": np.ones((1024, 1024), np.float32)})
+    convert = "convert", source, folder / "b.safetensors"
+    commands = {
+        "shape": ("shape", "f32[3,5]{1,0:T(2,2)}"),
+        "inspect": ("inspect", source),
+        "cast": (*convert, "--type", "bf16"),
+        "cast and transpose": (*convert, "--type", "bf16", "--transpose", "*"),
+        "quantise": (*convert, "--quantize", "fp8"),
+    }
+    for name, words in commands.items():
+        numpy = min(seconds([sys.executable, "-c", "import numpy"], folder) for _ in range(7))
+        warm = min(seconds([*COMMAND, *words], folder) for _ in range(8))
+        cold = min(seconds([*COMMAND, *words], tempfile.mkdtemp(dir=folder)) for _ in range(2))
+        yield name, f"{warm / numpy:.1f}", f"{cold / numpy:.1f}", f"{numpy:.3f} s"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as place:
+        headings = "command", "warm", "cold", "import numpy"
+        print(tabulate(start_up_rows(Path(place)), headings, "github", disable_numparse=True))

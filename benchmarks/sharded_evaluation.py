@@ -15,7 +15,7 @@ from xlarray.hlo.evaluator.evaluation import Evaluation
 
 from . import measure
 from .cases import import_jax
-from .labels import label
+from .labels import label, over_peer
 
 DEVICES = 8
 
@@ -116,7 +116,12 @@ class TransformerStep:
     def time_evaluate(self, name):
         self.calls["ours"]()
 
+    def track_over_xla(self, name):
+        seconds = measure.best_seconds(self.calls)
+        return seconds["ours"] / seconds["XLA"]
+
     label(time_evaluate, "Evaluate a training step on 8 devices")
+    label(track_over_xla, "Evaluate a step on 8 devices, beside XLA", over_peer("XLA:CPU"))
 
 
 def row(name):
