@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from xlarray.checkpoint.checkpoint import Step
+from xlarray.checkpoint.checkpoint import Checkpoint, Step
 from xlarray.checkpoint.formats import open_components, open_origin, with_config
 from xlarray.checkpoint.formats.adapters import open_adapter
 from xlarray.checkpoint.naming import naming
@@ -115,12 +115,7 @@ def convert(
             raise InvalidValueError(
                 "--imatrix, --tensor-type and --pure need a result that ends in .gguf"
             )
-        if quantize is not None:
-            conversion = replace(conversion, preset=_preset_named(quantize))
-        elif scale_format is not None:
-            raise InvalidValueError("a scale format is only for quantising")
-        elif keep and not conversion.element_type:
-            raise InvalidValueError("tensors to keep are only for quantising or casting")
+        conversion = _with_scheme(conversion, quantize, keeps_some=bool(keep))
     if quantize or output.is_gguf:
         origin.refuse_pipeline("quantised" if quantize else "made a GGUF")
     components = open_components(origin) if output.is_folder or origin.is_pipeline else []
@@ -142,12 +137,7 @@ def convert(
         for adapter in adapters:
             own = [merge_adapter(own[0], adapter, conversion.dequantizes)]
         if experts and not output.is_gguf:  # a GGUF has one form
-            regrouped = to_form(own[0], experts, for_quantizing=bool(quantize))
-            if lost := (own[0].tensors.keys() - regrouped.tensors.keys()) & transposed.keys():
-                raise InvalidValueError(
-                    f"--experts regroups {brief(min(lost))}, so it cannot be transposed as well"
-                )
-            own = [regrouped]
+            own = [_regrouped(own[0], experts, transposed.keys(), for_quantizing=bool(quantize))]
         own = [transposition.transpose(member, transposed) for member in own]
     if output.is_gguf:
         from xlarray.checkpoint.commands.to_gguf import GgufOptions, write_gguf
@@ -159,6 +149,27 @@ def convert(
         results += [conversion.for_components.finish(conversion.restore(m)) for m in others]
     output.write(results, dry_run, progress)
     return [step for result in results for step in result.plan()]
+
+
+def _with_scheme(conversion: Conversion, scheme: str | None, keeps_some: bool) -> Conversion:
+    if scheme is not None:
+        return replace(conversion, preset=_preset_named(scheme))
+    if conversion.options.scale_format is not None:
+        raise InvalidValueError("a scale format is only for quantising")
+    if keeps_some and not conversion.element_type:
+        raise InvalidValueError("tensors to keep are only for quantising or casting")
+    return conversion
+
+
+def _regrouped(
+    checkpoint: Checkpoint, form: str, transposed: Set[str], for_quantizing: bool
+) -> Checkpoint:
+    regrouped = to_form(checkpoint, form, for_quantizing=for_quantizing)
+    if lost := (checkpoint.tensors.keys() - regrouped.tensors.keys()) & transposed:
+        raise InvalidValueError(
+            f"--experts regroups {brief(min(lost))}, so it cannot be transposed as well"
+        )
+    return regrouped
 
 
 def _with_strengths(lora: Adapters | None) -> list[tuple[PathLike, float]]:

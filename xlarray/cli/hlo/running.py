@@ -102,15 +102,7 @@ def run(
         partitioning = _partitioning(
             evaluation, path, has_snapshot=bool(recorded and recorded.arguments)
         )
-    try:
-        arguments = _read_arguments(module, sources, partitioning)
-    except InvalidValueError as error:
-        if not partitioning or evaluation.needs.other_devices:
-            raise
-        try:  # without collectives, one device's arguments will do
-            partitioning, arguments = None, _read_arguments(module, sources, None)
-        except InvalidValueError:
-            raise error from None
+    arguments, partitioning = _given_arguments(evaluation, sources, partitioning)
     # XLA's result says nothing about a run with other arguments.
     expected = recorded.result if recorded and not sources else None
     if recorded and (recorded.arguments or snapshot is not None):
@@ -123,14 +115,7 @@ def run(
             click.echo(f"xlarray: nothing is compared, since {reason}", err=True)
     if expected is None and (atol, rtol) != (None, None):
         raise click.UsageError("a tolerance needs a snapshot's result, and its own arguments")
-    if missing := arguments.missing():
-        if seed is None and sources:
-            raise InvalidValueError(
-                f"no argument is given for {some(missing, '; ')}; --seed draws the rest at random"
-            )
-        if seed is None:
-            click.echo("xlarray: the arguments are random, as with --seed 0", err=True)
-        arguments.add_random(seed or 0)
+    _draw_missing(arguments, seed, has_given=bool(sources))
 
     with source.naming():
         values: list[Value] = arguments.values()
@@ -138,11 +123,8 @@ def run(
             values = [partitioning.accept(*each) for each in enumerate(values)]
         count = partitioning.counts.total if partitioning else evaluation.needed_devices()
         if is_search:
-            sys.exit(
-                _search(
-                    Search(module, None, watch, find_non_finite), values, count, find_non_finite
-                )
-            )
+            search = Search(module, None, watch, find_non_finite)
+            sys.exit(_search(search, values, count, find_non_finite))
         value = evaluation.result(values, count)
     if partitioning:
         result = wrap(store(partitioning.joined(value), partitioning.whole_result()))
@@ -190,6 +172,33 @@ def _search(search: Search, values: list[Value], device_count: int, infinities: 
 
 def _print(text: object) -> None:
     click.echo("\n".join(map(printable, str(text).split("\n"))))
+
+
+def _given_arguments(
+    evaluation: Evaluation, sources: tuple[str, ...], partitioning: Partitioning | None
+) -> tuple[Arguments, Partitioning | None]:
+    """Without collectives, one device's arguments will do too. Then nothing is partitioned."""
+    try:
+        return _read_arguments(evaluation.module, sources, partitioning), partitioning
+    except InvalidValueError as error:
+        if not partitioning or evaluation.needs.other_devices:
+            raise
+        try:
+            return _read_arguments(evaluation.module, sources, None), None
+        except InvalidValueError:
+            raise error from None
+
+
+def _draw_missing(arguments: Arguments, seed: int | None, has_given: bool) -> None:
+    if not (missing := arguments.missing()):
+        return
+    if seed is None and has_given:
+        raise InvalidValueError(
+            f"no argument is given for {some(missing, '; ')}; --seed draws the rest at random"
+        )
+    if seed is None:
+        click.echo("xlarray: the arguments are random, as with --seed 0", err=True)
+    arguments.add_random(seed or 0)
 
 
 def _read_arguments(
