@@ -18,7 +18,7 @@ _STEP = 32  # values at a time
 _AHEAD_BYTES = 2048
 
 
-class _Record:
+class _RecordReader:
     def __init__(self, builder: Builder, codec: Codec, address: Value) -> None:
         self._builder, self._codec, self._address = builder, codec, address
         # One of each for each group.
@@ -75,7 +75,7 @@ def decoder(name: str, target: Format, saturate: bool, streaming: bool) -> Calla
     def decode(builder: Builder, origin: Value, destination: Value) -> None:
         for offset in range(0, source_size, LINE):
             emit_prefetch(builder, origin, _AHEAD_BYTES + offset)
-        record = _Record(builder, codec, origin)
+        record = _RecordReader(builder, codec, origin)
         for start in range(0, codec.length, _STEP):
             values = record.converted(range(start, start + _STEP), target, rounding)
             (values.stream if streaming else values.store)(destination, start * target.size)

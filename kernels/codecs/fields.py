@@ -52,7 +52,7 @@ def _placed(sections: tuple[Section, ...]) -> Iterator[tuple[int, Section]]:
         offset += size_of(section)
 
 
-class _Way(NamedTuple):
+class _BitMove(NamedTuple):
     """Takes `width` bits from bit `start` of a byte to bit `end` of another."""
 
     width: int
@@ -68,9 +68,9 @@ class _Way(NamedTuple):
 
 def pack(sections: tuple[Section, ...], load: Callable[[Field], Vector], record: Value) -> None:
     for offset, section in _placed(sections):
-        ways: dict[_Way, dict[int, int]] = defaultdict(dict)
+        ways: dict[_BitMove, dict[int, int]] = defaultdict(dict)
         for bits in section:
-            ways[_Way(bits.width, bits.low, bits.shift)][bits.byte] = bits.element
+            ways[_BitMove(bits.width, bits.low, bits.shift)][bits.byte] = bits.element
         field = load(section[0].field)
         if _is_bit_string(section):
             packed = (field & (1 << section[0].low)).compare("!=", 0).regroup(8)
@@ -98,9 +98,9 @@ def unpack(
             )
             parts.append(spread.constant(0).where(is_set, 1 << section[0].low))
             continue
-        ways: dict[_Way, dict[int, int]] = defaultdict(dict)
+        ways: dict[_BitMove, dict[int, int]] = defaultdict(dict)
         for bits in wanted:
-            way = _Way(bits.width, bits.shift, bits.low)
+            way = _BitMove(bits.width, bits.shift, bits.low)
             ways[way][bits.element - elements.start] = bits.byte - first
         parts += [way.move(stored, picks, lanes) for way, picks in ways.items()]
     return functools.reduce(operator.or_, parts)

@@ -94,7 +94,7 @@ class _Moments(NamedTuple):
         return self.cross / self.square
 
 
-class _Best:
+class _BestScale:
     """The scale that explains the most so far, and the multiplier that gave its codes."""
 
     def __init__(
@@ -120,7 +120,7 @@ def symmetric(group: SearchGroup, codes: range) -> Fit:
         return _Moments.of(group, lambda x: (multiplier * x).to_code(codes))
 
     first = moments(codes[0] / top)
-    best = _Best(values, codes[0] / top, where(first.square.differs(0), first.scale, 0), first)
+    best = _BestScale(values, codes[0] / top, where(first.square.differs(0), first.scale, 0), first)
     for step in each_of(values.builder, [step for step in range(-9, 10) if step]):
         multiplier = -(step * 0.1 + -codes[0]) / top
         best.consider(multiplier, moments(multiplier))
@@ -203,7 +203,7 @@ def _refined(group: SearchGroup, codes: range, first_code: Callable[[Floats], Fl
     return where(square.value > 0, cross.value / square.value, 0)
 
 
-class _Line(NamedTuple):
+class _Regression(NamedTuple):
     """Weighted sums over a group, from which the line through its codes and values follows."""
 
     total: Floats
@@ -263,7 +263,7 @@ class Affine:
                     total_q.value += w * q
                     total_qq.value += w * q * q
                     total_qx.value += w * q * x
-            line = _Line(total, total_x, *(one.value for one in sums))
+            line = _Regression(total, total_x, *(one.value for one in sums))
             slope, intercept = line.solve()
             error = self._error(group, slope, intercept)
             is_better = (line.determinant > 0) & (error < least_error.value)
@@ -306,7 +306,7 @@ class Uneven:
 
         opposite = 1 / (-top / levels[0])
         first = moments(opposite)
-        best = _Best(values, opposite, where(first.square > 0, first.scale, 0), first)
+        best = _BestScale(values, opposite, where(first.square > 0, first.scale, 0), first)
         for level in each_of(values.builder, range(levels[0] - 7, levels[0] + 8)):
             best.consider(level / top, moments(level / top))
         return Fit(where(abs(top) < NEGLIGIBLE, 0, best.scale.value))

@@ -66,7 +66,7 @@ class _TypingContext(typing.BaseContext):  # type: ignore[misc]
         self.install_registry(_rules)
 
 
-class _Context(cpu.CPUContext):  # type: ignore[misc]
+class _TargetContext(cpu.CPUContext):  # type: ignore[misc]
     enable_nrt = False
 
     def post_lowering(self, module: Any, library: Any) -> None:
@@ -93,7 +93,7 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
         return [passes]
 
 
-_context = _Context(_TypingContext())
+_context = _TargetContext(_TypingContext())
 
 
 def _lower(function: Callable[..., Any]) -> _Lowered:

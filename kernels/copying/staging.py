@@ -86,7 +86,7 @@ class StagedCopy(Program):
     )
 
 
-class _Block(Record):
+class _StagedBlock(Record):
     origin: int
     destination: int
     units: int
@@ -110,7 +110,7 @@ def _split(index: int, side: Side) -> tuple[int, int, int]:
 
 
 @subroutine
-def _locate(block: _Block, index: int, program: StagedCopy, source: int, target: int) -> None:
+def _locate(block: _StagedBlock, index: int, program: StagedCopy, source: int, target: int) -> None:
     unit, block.units, rest = _split(index, program.units)
     if program.rows_first:
         block.row, block.rows, rest = _split(rest, program.rows)
@@ -134,7 +134,7 @@ def _locate(block: _Block, index: int, program: StagedCopy, source: int, target:
 
 
 @subroutine
-def _copy(block: _Block, program: StagedCopy, scratch: int, starts_late: int) -> None:
+def _copy(block: _StagedBlock, program: StagedCopy, scratch: int, starts_late: int) -> None:
     stages, batching, row_stride = program.stages, program.batching, program.rows.source_stride
     gathering, storing = Gathering(scratch + _GATHERING), Storing(scratch + _STORING)
     unit_elements = block.units * program.unit_elements
@@ -180,7 +180,9 @@ def _copy(block: _Block, program: StagedCopy, scratch: int, starts_late: int) ->
 
 
 @subroutine
-def _look_ahead(block: _Block, following: _Block, program: StagedCopy, scratch: int) -> None:
+def _look_ahead(
+    block: _StagedBlock, following: _StagedBlock, program: StagedCopy, scratch: int
+) -> None:
     lookahead, group = Lookahead(scratch + _LOOKAHEAD), program.span_columns
     lookahead.pace = lookahead.credit = 0
     if not group:
@@ -226,7 +228,7 @@ def staged() -> Callable[..., int]:
         program: StagedCopy, source: int, target: int, scratch: int, first: int, last: int
     ) -> int:
         _prepare(program, scratch)
-        block, following = _Block(scratch + _BLOCK), _Block(scratch + _OTHER_BLOCK)
+        block, following = _StagedBlock(scratch + _BLOCK), _StagedBlock(scratch + _OTHER_BLOCK)
         block.column_offsets = scratch + _COLUMN_OFFSETS
         following.column_offsets = scratch + _OTHER_COLUMN_OFFSETS
         block.column = following.column = tabulated_row = -1

@@ -53,7 +53,7 @@ class Job(NamedTuple):
     is_in_place: bool = False  # then a block takes no memory, and can be larger
 
 
-class _Plan(NamedTuple):
+class _JobPlan(NamedTuple):
     grid: Grid
     most_threads: int
     is_remote: bool
@@ -145,7 +145,7 @@ def map_files(
     return [results[index] for index in range(len(items))]
 
 
-def _visits(group: list[tuple[_Plan, Job]]) -> Iterator[Callable[[], object]]:
+def _visits(group: list[tuple[_JobPlan, Job]]) -> Iterator[Callable[[], object]]:
     for plan, job in group:
         for box in map(plan.grid.box, range(len(plan.grid))):
             place = box.moved_by(job.region.start) if job.region else box
@@ -168,7 +168,7 @@ def _in_threads(calls: Iterable[Callable[[], object]], count: int) -> None:
         raise errors[min(errors)]
 
 
-def _plan(job: Job) -> _Plan:
+def _plan(job: Job) -> _JobPlan:
     access = Access.of_all(tensor.access for tensor in job.tensors)
     if job.granule:
         access = access._replace(granule=common_granule(access.granule, job.granule))
@@ -178,7 +178,7 @@ def _plan(job: Job) -> _Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budget: int) -> _Plan:
+def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budget: int) -> _JobPlan:
     grid, size = _grid(dimensions, access, budget // access.element_bytes), access.element_bytes
     block = max(math.prod(grid.extents) * size, budget)
     # Beside its converted block, a thread holds a mapped window, or else the stored block twice.
@@ -190,7 +190,7 @@ def _plan_blocks(dimensions: tuple[int, ...], access: Access, inputs: int, budge
         most = min(most, _CONNECTIONS)
     elif byte_size < budget // _SMALL_FRACTION:
         most = 1
-    return _Plan(grid, most, access.is_remote, byte_size)
+    return _JobPlan(grid, most, access.is_remote, byte_size)
 
 
 def _grid(dimensions: tuple[int, ...], access: Access, budget: int) -> Grid:

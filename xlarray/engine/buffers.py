@@ -64,12 +64,12 @@ class _PooledBuffer(Buffer):
     __slots__ = ("__weakref__",)
 
 
-class _Loan(NamedTuple):
+class _BufferLoan(NamedTuple):
     block: Buffer
     borrower: weakref.ref[_PooledBuffer]  # the block is idle once this is gone
 
 
-class _Pool:
+class _BufferPool:
     """The blocks that were lent last, oldest first.
 
     No code runs when a borrower dies, since Python would swallow an interrupt there. So the limit
@@ -79,7 +79,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.limit = _DEFAULT_LIMIT
-        self._loans: list[_Loan] = []
+        self._loans: list[_BufferLoan] = []
 
     @property
     def idle_bytes(self) -> int:
@@ -90,7 +90,7 @@ class _Pool:
         block = idle or allocate_zeros(size)
         buffer = _PooledBuffer(block, block.address, size)
         if block.size <= self.limit:
-            self._loans.append(_Loan(block, weakref.ref(buffer)))
+            self._loans.append(_BufferLoan(block, weakref.ref(buffer)))
             if idle is None:
                 self.trim(self.limit)
         return buffer
@@ -112,7 +112,7 @@ class _Pool:
         return None
 
 
-_pool = _Pool()
+_pool = _BufferPool()
 
 
 def set_pool_limit(nbytes: int) -> None:

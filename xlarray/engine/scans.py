@@ -142,7 +142,7 @@ def _families(
         count += members
 
 
-class _Part(NamedTuple):
+class _AxisPart(NamedTuple):
     """Evenly spaced stretches of an axis."""
 
     start: int
@@ -150,17 +150,17 @@ class _Part(NamedTuple):
     repeats: tuple[_Repeat, ...]
 
 
-def _cut(axis: int, size: int, extent: int, wall: int) -> list[_Part]:
-    def evenly(start: int, length: int, step: int) -> Iterator[_Part]:
+def _cut(axis: int, size: int, extent: int, wall: int) -> list[_AxisPart]:
+    def evenly(start: int, length: int, step: int) -> Iterator[_AxisPart]:
         count, rest = divmod(length, step)
         if count:
-            yield _Part(start, step, (_Repeat(axis, count, step),) if count > 1 else ())
+            yield _AxisPart(start, step, (_Repeat(axis, count, step),) if count > 1 else ())
         if rest:
-            yield _Part(start + count * step, rest, ())
+            yield _AxisPart(start + count * step, rest, ())
 
     if wall <= extent < size:
         extent -= extent % wall
-    rooms = evenly(0, size, wall) if extent < wall < size else [_Part(0, size, ())]
+    rooms = evenly(0, size, wall) if extent < wall < size else [_AxisPart(0, size, ())]
     return [
         part._replace(repeats=room.repeats + part.repeats)
         for room in rooms

@@ -119,7 +119,7 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
         return stopped
     before = _state.share
     share = max((before or min(allowed(), cpu_count())) // count, 1)
-    job = _Job(work, share)
+    job = _PoolJob(work, share)
     try:
         _state.share = share
         pool, helpers = find_helpers(count * share)
@@ -163,7 +163,7 @@ class _State(threading.local):
     lender: Pool | None = None
 
 
-class _Job:
+class _PoolJob:
     def __init__(self, work: Callable[[], None], share: int) -> None:
         self.errors: list[BaseException] = []
         self._share = share

@@ -34,8 +34,10 @@ def open_or_list(location: Location) -> Origin | list[Origin]:
     found: Origin | list[Origin]
     if location.is_folder():
         entries = location.list()
-        row = next(row for row in FOLDER_FORMATS if row.recognises(entries))
-        found = row.open(location, entries)
+        folder_format = next(
+            folder_format for folder_format in FOLDER_FORMATS if folder_format.recognises(entries)
+        )
+        found = folder_format.open(location, entries)
     else:
         found = open_file(location)
         check_whole(found)

@@ -30,7 +30,7 @@ FORMS = "stacked", "separate"
 _MOST_EXPERTS = 1 << 16
 
 
-class _New(NamedTuple):
+class _Regrouped(NamedTuple):
     tensor: Tensor
     sources: Sequence[str]  # the keys that it is made of
 
@@ -93,7 +93,7 @@ def separate(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Che
             for expert in range(tensor.dimensions[0]):
                 for index, module in enumerate(modules[match[2]]):
                     part = _share(tensor, expert, index, count)
-                    new[f"{group}.{expert}.{module}.weight"] = _New(part, [key])
+                    new[f"{group}.{expert}.{module}.weight"] = _Regrouped(part, [key])
     return _replaced(checkpoint, new, family.stored_name, "separate into experts")
 
 
@@ -129,7 +129,7 @@ def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkp
                 tensor = _stacked([checkpoint.tensors[key] for key in sources], len(modules))
                 if model.family.experts.transposed:
                     tensor = transposed(sources[0], tensor)
-            new[f"{model.family.loaded_name(group)}.{stacked}"] = _New(tensor, sources)
+            new[f"{model.family.loaded_name(group)}.{stacked}"] = _Regrouped(tensor, sources)
     return _replaced(checkpoint, new, model.family.loaded_name, "stack with the other experts")
 
 
@@ -170,7 +170,7 @@ def _part_by_part(weights: Sequence[Weight], change: Callable[[list[Tensor]], Te
 
 
 def _replaced(
-    checkpoint: Checkpoint, new: Mapping[str, _New], rename: Callable[[str], str], action: str
+    checkpoint: Checkpoint, new: Mapping[str, _Regrouped], rename: Callable[[str], str], action: str
 ) -> Checkpoint:
     """The new tensors' names are their keys. The rest of their block follows its form's names."""
     old = {key for one in new.values() for key in one.sources}

@@ -30,7 +30,7 @@ def listed(globs: Globs) -> list[str]:
 def matching(names: Collection[str], globs: Globs) -> dict[str, str]:
     """The first glob that each name matches. One that matches nothing is surely a mistake."""
     globs, found = listed(globs), dict[str, str]()
-    index = _Index(names)
+    index = _WordIndex(names)
     for glob in dict.fromkeys(globs):
         if not _WILDCARDS.search(glob):
             matches = [glob] if glob in index.names else []
@@ -47,7 +47,7 @@ def matching(names: Collection[str], globs: Globs) -> dict[str, str]:
     return found
 
 
-class _Index:
+class _WordIndex:
     """Names by their words, which are what dots divide them into."""
 
     def __init__(self, names: Collection[str]) -> None:

@@ -69,7 +69,7 @@ class Mapping:
         low = max(address, _round_down(address + start))
         high = min(address + self._pages.size, _round_down(address + stop + _NEIGHBOURHOOD - 1))
         _take_back(but=range(low, high))
-        _loans.append(_Loan(weakref.ref(borrower), weakref.ref(self), low, high))
+        _loans.append(_MappingLoan(weakref.ref(borrower), weakref.ref(self), low, high))
         return Buffer(borrower, address + start, stop - start, writable=False)
 
 
@@ -78,7 +78,7 @@ class _Borrower:
         self.mapping = mapping
 
 
-class _Loan(NamedTuple):
+class _MappingLoan(NamedTuple):
     borrower: weakref.ref[_Borrower]
     mapping: weakref.ref[Mapping]
     low: int
@@ -86,7 +86,7 @@ class _Loan(NamedTuple):
 
 
 # A finalizer could release a loan at once, but would swallow any Ctrl-C that came meanwhile.
-_loans: collections.deque[_Loan] = collections.deque()
+_loans: collections.deque[_MappingLoan] = collections.deque()
 
 
 def _take_back(but: range) -> None:

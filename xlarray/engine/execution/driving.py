@@ -29,7 +29,7 @@ def drive(program: Program, source: int, target: int, most: int, owners: object)
 
     pool, helpers = threads.find_helpers(count)
     # If we are interrupted the team is not put back, and stays with its helpers and its owners.
-    team = vars(pool.per_thread).pop("team", None) or _Team()
+    team = vars(pool.per_thread).pop("team", None) or _Helpers()
     team.job, team.wanted = (program, source, owners), helpers
     try:
         for _ in range(helpers - len(team.invited)):
@@ -46,7 +46,7 @@ def drive(program: Program, source: int, target: int, most: int, owners: object)
     return total
 
 
-class _Team:
+class _Helpers:
     """One thread's board, and the helpers of one pool that it has invited there."""
 
     def __init__(self) -> None:

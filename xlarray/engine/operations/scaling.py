@@ -215,7 +215,7 @@ def _sweeping(
     return writer.finish(view.count * (steps.source_bits + bits) // 8)
 
 
-class _Axis(NamedTuple):
+class _BlockedAxis(NamedTuple):
     size: int
     extent: int  # of a block
     phase: int  # how far into its block the tile starts
@@ -236,7 +236,9 @@ def _tile(
     from xlarray.kernels.scaling.sweeping import Sweep
 
     phases = map(int.__mod__, box.start, block)
-    axes = map(_Axis, box.dimensions, block, phases, results.strides, row_major_strides(counts))
+    axes = map(
+        _BlockedAxis, box.dimensions, block, phases, results.strides, row_major_strides(counts)
+    )
     *outer, last = _folded(list(axes)) if is_in_order else axes
     targets = scales = np.zeros(1, np.int64)
     for size, extent, phase, target_stride, scale_stride in outer:
@@ -263,7 +265,7 @@ def _tile(
     )
 
 
-def _folded(axes: list[_Axis]) -> list[_Axis]:
+def _folded(axes: list[_BlockedAxis]) -> list[_BlockedAxis]:
     """Join the last axes where blocks allow it, so that short rows become one long row."""
     size, extent, phase, *_ = axes.pop() if axes else (1, 1, 0)
     while axes and axes[-1].target_stride == size:
@@ -274,4 +276,4 @@ def _folded(axes: list[_Axis]) -> list[_Axis]:
             break
         size *= rows
         axes.pop()
-    return [*axes, _Axis(size, extent, phase, 1, 1)]
+    return [*axes, _BlockedAxis(size, extent, phase, 1, 1)]

@@ -36,7 +36,7 @@ _MOST_SEEDS = 4  # among the members of a term that show one key
 _ROUNDS = (8, False), (64, False), (1024, False), (64, True)
 
 
-class _Part(NamedTuple):
+class _Subproblem(NamedTuple):
     variables: list[int]
     terms: list[Term]
 
@@ -44,9 +44,9 @@ class _Part(NamedTuple):
 def minimize(problem: Problem, start: list[Order]) -> list[Order]:
     """An order for each variable, at no greater cost than `start`."""
     costs = Costs(problem)
-    search, parts = _Search(costs), _independent_parts(costs)
+    search, parts = _LayoutSearch(costs), _independent_parts(costs)
     starts = search.heaviest_first(), start
-    alike: dict[Hashable, list[_Part]] = {}
+    alike: dict[Hashable, list[_Subproblem]] = {}
     for part in parts:
         alike.setdefault(_signature(part, costs, starts), []).append(part)
     size = sum(len(group[0].variables) for group in alike.values())
@@ -67,7 +67,7 @@ def minimize(problem: Problem, start: list[Order]) -> list[Order]:
     return best
 
 
-def _signature(part: _Part, costs: Costs, starts: Iterable[list[Order]]) -> Hashable:
+def _signature(part: _Subproblem, costs: Costs, starts: Iterable[list[Order]]) -> Hashable:
     """All that the search of a part depends on, without the numbers of its variables."""
     place = {variable: number for number, variable in enumerate(part.variables)}
     terms = tuple(
@@ -77,22 +77,22 @@ def _signature(part: _Part, costs: Costs, starts: Iterable[list[Order]]) -> Hash
     return terms, *(tuple(orders[variable] for variable in place) for orders in starts)
 
 
-def _independent_parts(costs: Costs) -> list[_Part]:
+def _independent_parts(costs: Costs) -> list[_Subproblem]:
     """The open variables and their terms, heaviest first, in groups that share neither."""
     opened = [[v for v, _ in term.members if v not in costs.fixed] for term in costs.terms]
     edges = [(variables[0], other) for variables in opened for other in variables[1:]]
     part_of = components(len(costs.ranks), edges)
-    parts: dict[int, _Part] = {}
+    parts: dict[int, _Subproblem] = {}
     pairs = zip(costs.terms, opened, strict=True)
     for term, variables in sorted(pairs, key=lambda pair: -pair[0].weight):
-        parts.setdefault(part_of[variables[0]], _Part([], [])).terms.append(term)
+        parts.setdefault(part_of[variables[0]], _Subproblem([], [])).terms.append(term)
     for variable, part in enumerate(part_of):
         if part in parts:
             parts[part].variables.append(variable)
     return list(parts.values())
 
 
-class _Search:
+class _LayoutSearch:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
         self.work_left = 0

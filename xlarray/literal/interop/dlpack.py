@@ -30,7 +30,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     """The start of a DLTensor."""
 
     _fields_ = (
@@ -52,7 +52,7 @@ class _VersionedTensor(ctypes.Structure):
         ("context", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -65,7 +65,7 @@ def _versioned(capsule: Any) -> Any:
 def _tensor_in(capsule: Any) -> Any:
     if versioned := _versioned(capsule):
         return versioned.tensor
-    return _Tensor.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
+    return _DLTensor.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
 def relabel(capsule: Any, element_type: PrimitiveType) -> None:

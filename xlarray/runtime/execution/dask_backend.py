@@ -41,7 +41,7 @@ from xlarray.shape.element_types import format_of
 Bytes = NDArray[np.uint8]
 
 
-class _Cut:
+class _CutTask:
     """Takes a view out of stored bytes. Dask would look inside a tuple or a dataclass."""
 
     def __init__(self, view: View, form: Format, saturate: bool) -> None:
@@ -73,7 +73,7 @@ class _Elsewhere(NamedTuple):
     """A piece that has yet to be cut."""
 
     device: int
-    cut: _Cut
+    cut: _CutTask
     data: Any
 
 
@@ -122,9 +122,9 @@ class DaskBackend:
         view = view_of_box(source.shape, source.sizes, box)
         if isinstance(source, Shard) and source.account.device == device:
             return view, source.data
-        cut = _Cut(view, view.format, False)
+        cut = _CutTask(view, view.format, False)
         if task.conversion and format_of(task.conversion[0]).size < view.format.size:
-            cut = _Cut(view, format_of(task.conversion[0]), task.conversion[1])
+            cut = _CutTask(view, format_of(task.conversion[0]), task.conversion[1])
         if isinstance(source, Shard):
             return cut.piece, _Elsewhere(source.account.device, cut, source.data)
         return cut.piece, cut(np.asarray(source.buffer))

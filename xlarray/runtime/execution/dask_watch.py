@@ -27,7 +27,7 @@ class _TaskError(Exception):
     """A task's own exception, on its way past the handling of Dask's."""
 
 
-class _Open(NamedTuple):
+class _PendingTask(NamedTuple):
     devices: Set[int]
     running: Future[None]
 
@@ -36,7 +36,7 @@ class Watch:
     def __init__(self, dask_client: Any, addresses: list[str], timeout: float) -> None:
         self._dask, self._addresses, self._timeout = dask_client, addresses, timeout
         self._lock = threading.Lock()
-        self._open: dict[Promise[Any], _Open] = {}
+        self._open: dict[Promise[Any], _PendingTask] = {}
         self._thread: threading.Thread | None = None
         self._is_watching = False
         self._closing = threading.Event()
@@ -48,7 +48,7 @@ class Watch:
             raise self._no_scheduler(devices)
         with self._lock:
             running = self._on_loop(self._guarded(work, devices, result))
-            self._open[result] = _Open(devices, running)
+            self._open[result] = _PendingTask(devices, running)
             if not self._is_watching:
                 self._is_watching = True
                 self._thread = threading.Thread(target=self._watch, name="xlarray", daemon=True)

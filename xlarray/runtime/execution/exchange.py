@@ -38,14 +38,16 @@ class Exchange:
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> list[Buffer]:
         pairs = list(zip(self.shapes, [box.dimensions for box in self.wanted.boxes], strict=True))
         buffers = [allocate_shard(shape, sizes, allocate) for shape, sizes in pairs]
-        sources = _Side(self.held, tuple([view for view, _ in inputs]))
-        targets = _Side(self.wanted, tuple([live_view(shape, sizes) for shape, sizes in pairs]))
+        sources = _ExchangeSide(self.held, tuple([view for view, _ in inputs]))
+        targets = _ExchangeSide(
+            self.wanted, tuple([live_view(shape, sizes) for shape, sizes in pairs])
+        )
         join = _join(sources, targets, self.saturate, self.streams)
         join.run([buffer for _, buffer in inputs], buffers)
         return buffers
 
 
-class _Side(NamedTuple):
+class _ExchangeSide(NamedTuple):
     placement: Placement
     views: tuple[View, ...]
 
@@ -75,17 +77,17 @@ class _Located(NamedTuple):
     shifts: Indices
 
 
-def _weigh(join: Join, sources: _Side, targets: _Side, *_: bool) -> int:
+def _weigh(join: Join, sources: _ExchangeSide, targets: _ExchangeSide, *_: bool) -> int:
     """A view takes about as much as its box."""
     return join.byte_size + 2 * (sources.placement.byte_size + targets.placement.byte_size)
 
 
 @sized_cache(_weigh, 2 * CACHE_BYTES)
-def _join(sources: _Side, targets: _Side, saturate: bool, streams: bool) -> Join:
+def _join(sources: _ExchangeSide, targets: _ExchangeSide, saturate: bool, streams: bool) -> Join:
     return Join(_links(sources, targets), saturate, streams)
 
 
-def _links(sources: _Side, targets: _Side) -> Iterator[Link]:
+def _links(sources: _ExchangeSide, targets: _ExchangeSide) -> Iterator[Link]:
     senders, receivers, (starts, dimensions) = routes(sources.placement, targets.placement)
     if not len(senders):
         return

@@ -53,7 +53,7 @@ class Scheduler:
         self.backend, self.ledger = backend, Ledger()
         self._pool = threads.Pool(self)
         self._lock = threading.Lock()
-        self.jobs: set[_Job] = set()
+        self.jobs: set[_ScheduledJob] = set()
         self.most_threads = 1
         self._tasks: set[object] = set()  # those that are queued or running
         self._is_closed = False
@@ -62,7 +62,7 @@ class Scheduler:
     def start(self, work: Work, after: Promise[None] = READY) -> Promise[list[Any]]:
         """Return at once, with a promise of the steps' results. The steps fail if `after` does."""
         self.most_threads = threads.allowed()  # here, where a bad setting can be refused
-        job = _Job(self, work)
+        job = _ScheduledJob(self, work)
         try:
             with self._lock:
                 self.check_open()
@@ -138,7 +138,7 @@ class Scheduler:
             job.end(DeviceError("the process was forked while this array was being made"))
 
 
-class _Job:
+class _ScheduledJob:
     def __init__(self, scheduler: Scheduler, work: Work) -> None:
         self.claim = Claim(scheduler.ledger, [*work.reads, *work.makes], owns=False)
         self.done: Promise[list[Any]] = Promise()

@@ -82,7 +82,7 @@ class Shard:
         return cell
 
 
-class _Entry(weakref.ref["Claim"]):
+class _LedgerEntry(weakref.ref["Claim"]):
     __slots__ = ("charges", "owns")
     __hash__ = object.__hash__  # which outlives the claim
     charges: list[_Charge]
@@ -95,7 +95,7 @@ class Claim:
     __slots__ = ("__weakref__", "_cells", "entry", "ledger")
 
     def __init__(self, ledger: Ledger, shards: Sequence[Shard], owns: bool = True) -> None:
-        self.ledger, self.entry = ledger, _Entry(self, ledger.ended.append)
+        self.ledger, self.entry = ledger, _LedgerEntry(self, ledger.ended.append)
         self.entry.charges, self.entry.owns = [shard.charge for shard in shards], owns
         self._cells = [shard.hand_over() for shard in shards]
 
@@ -129,14 +129,14 @@ class Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.ended: collections.deque[Any] = collections.deque()
-        self._open: set[_Entry] = set()
+        self._open: set[_LedgerEntry] = set()
         self._is_torn = False  # whether the counts are in the middle of a change
 
-    def has(self, entry: _Entry) -> bool:
+    def has(self, entry: _LedgerEntry) -> bool:
         self.settle()
         return entry in self._open
 
-    def try_to_open(self, entry: _Entry) -> bool:
+    def try_to_open(self, entry: _LedgerEntry) -> bool:
         with self.lock:
             self.settle()
             if fits := _fits(entry.charges):
@@ -184,7 +184,7 @@ def _fits(charges: Iterable[_Charge]) -> bool:
     return fits
 
 
-def _count(entry: _Entry, change: int) -> None:
+def _count(entry: _LedgerEntry, change: int) -> None:
     """Add a claim, or with -1 take it away."""
     edge = 1 if change > 0 else 0  # the count that the first claim leaves, or the last
     for charge in entry.charges:

@@ -22,7 +22,7 @@ from xlarray.shape.shape import Shape
 FORMATS = SAFETENSORS, NPY, PROTO, NPZ, TORCH, GGUF
 
 _START_BYTES = 512
-_BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes}
+_BY_SUFFIX = {suffix: file_format for file_format in FORMATS for suffix in file_format.suffixes}
 
 # What people have in place of a checkpoint, by its first bytes.
 _OTHER_CONTENTS = {
@@ -43,8 +43,12 @@ def open_file(location: Location) -> Origin:
     """A torch file may hold only one rank's shards, so its tensors may have holes."""
     file, stem = location.open(), PurePath(location.name).stem
     with naming(location):
-        row = _recognise(file, location.name)
-        contents = row.join(location, row.read(file)) if row.join else row.read(file)
+        file_format = _recognise(file, location.name)
+        contents = (
+            file_format.join(location, file_format.read(file))
+            if file_format.join
+            else file_format.read(file)
+        )
     prefix = stem if contents.is_one_value else ""
     return Origin(
         location,
@@ -77,9 +81,9 @@ def _recognise(file: File, name: str) -> FileFormat:
     """If the content fits none, the format that the name claims will say what is wrong."""
     check_fetched(start := file.read_bytes(0, _START_BYTES))
     claimed = format_named(name) or SAFETENSORS
-    for row in claimed, *FORMATS:
-        if row.recognises(start):
-            return row
+    for file_format in claimed, *FORMATS:
+        if file_format.recognises(start):
+            return file_format
     if claimed is not PROTO:  # which may start with anything
         for pattern, description in _OTHER_CONTENTS.items():
             if re.match(pattern, start.removeprefix(b"\xef\xbb\xbf")):
@@ -94,25 +98,27 @@ def lay_out(
     given: FileFormat | None = None,
 ) -> FileLayout:
     """A file in the given format, or the one that its name asks for, or else safetensors."""
-    row = given or format_named(name) or SAFETENSORS
-    if row.lay_out is None:
-        *others, last = (row.suffixes[0] for row in FORMATS if row.lay_out)
+    file_format = given or format_named(name) or SAFETENSORS
+    if file_format.lay_out is None:
+        *others, last = (file_format.suffixes[0] for file_format in FORMATS if file_format.lay_out)
         raise InvalidValueError(
             f"a safetensors file cannot be named {PurePath(name).suffix}, and xlarray writes "
             f"no pickles or archives; it writes {', '.join(others)} and {last}"
         )
     for key, shape in shapes.items():
-        if isinstance(shape, BlockShape) and not row.holds_blocks:
+        if isinstance(shape, BlockShape) and not file_format.holds_blocks:
             with naming_tensor(key):
                 raise InvalidValueError(
                     f"it is {shape.element_type}, which only a GGUF holds; "
                     f"`convert --dequantize` gives its values"
                 )
-    if row.holds_one_value:
-        check_one_value(shapes, row)
-    return row.lay_out(shapes, metadata)
+    if file_format.holds_one_value:
+        check_one_value(shapes, file_format)
+    return file_format.lay_out(shapes, metadata)
 
 
-def check_one_value(values: Sized, row: FileFormat) -> None:
+def check_one_value(values: Sized, file_format: FileFormat) -> None:
     if len(values) != 1:
-        raise InvalidValueError(f"a {row.suffixes[0]} file holds one tensor; got {len(values)}")
+        raise InvalidValueError(
+            f"a {file_format.suffixes[0]} file holds one tensor; got {len(values)}"
+        )

@@ -34,19 +34,19 @@ _NAMED = [
 ]
 
 
-class _Header(NamedTuple):
+class _NpyHeader(NamedTuple):
     dimensions: tuple[int, ...]
     is_column_major: bool
     dtype: np.dtype[Any]
     size: int
 
 
-def _read_header(file: File) -> _Header:
+def _read_header(file: File) -> _NpyHeader:
     cursor = Cursor(file)
     try:
         if (version := npy.read_magic(cursor)) not in _READERS:
             raise ValueError(f"its version, {version}, is unknown")
-        return _Header(*_READERS[version](cursor), cursor.tell())
+        return _NpyHeader(*_READERS[version](cursor), cursor.tell())
     except Error:
         raise
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
@@ -54,7 +54,7 @@ def _read_header(file: File) -> _Header:
         raise InvalidValueError(f"this is not a valid .npy file: {reason}") from None
 
 
-def _array(file: File, header: _Header) -> Tensor:
+def _array(file: File, header: _NpyHeader) -> Tensor:
     dimensions, is_column_major, dtype, start = header
     if dtype.hasobject:
         raise InvalidValueError("this file holds pickled objects, and xlarray never unpickles them")

@@ -70,7 +70,7 @@ def _member(archive: File, info: zipfile.ZipInfo) -> File:
         raise InvalidValueError(f"{brief(info.filename)} is encrypted")
     if not 0 <= info.header_offset <= archive.size - info.compress_size:
         raise InvalidValueError(f"{brief(info.filename)} lies outside the archive")
-    stored = _Stored(archive, info.filename, info.header_offset, info.compress_size)
+    stored = _StoredMember(archive, info.filename, info.header_offset, info.compress_size)
     if info.compress_type == zipfile.ZIP_STORED:
         return stored
     if info.compress_type != zipfile.ZIP_DEFLATED:
@@ -82,7 +82,7 @@ def _member(archive: File, info: zipfile.ZipInfo) -> File:
     return _Deflated(stored, info.file_size, info.CRC)
 
 
-class _Stored(File):
+class _StoredMember(File):
     """Only a member's own header tells where it starts. That is read when it is needed."""
 
     def __init__(self, archive: File, name: str, header_offset: int, size: int) -> None:
@@ -123,7 +123,7 @@ class _Stored(File):
         return self._slice
 
 
-class _Mark(NamedTuple):
+class _RestartPoint(NamedTuple):
     """A place from which a member can be inflated further."""
 
     made: int
@@ -137,10 +137,10 @@ class _Deflated(File):
 
     is_compressed = True
 
-    def __init__(self, stored: _Stored, size: int, checksum: int) -> None:
+    def __init__(self, stored: _StoredMember, size: int, checksum: int) -> None:
         self.label, self.size, self.is_remote = stored.label, size, stored.is_remote
         self._stored, self._checksum = stored, checksum
-        self._marks: dict[int, _Mark] = {}
+        self._marks: dict[int, _RestartPoint] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_marks": {}}
@@ -151,7 +151,7 @@ class _Deflated(File):
 
     def read(self, start: int, stop: int) -> Buffer:
         result, spacing = allocate_block(stop - start), max(self.size // _MOST_MARKS, _FEED_BYTES)
-        first = _Mark(0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
+        first = _RestartPoint(0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS))
         earlier = (mark for mark in list(self._marks.values()) if mark.made <= start)
         made, taken, checksum, inflater = max(earlier, key=lambda mark: mark.made, default=first)
         values, inflater = np.asarray(result), inflater.copy()
@@ -169,7 +169,7 @@ class _Deflated(File):
             values[max(made - start, 0) :][: wanted.size] = wanted
             made, checksum = made + len(data), zlib.crc32(data, checksum)
             if spacing <= made <= start and made // spacing not in self._marks:
-                self._marks[made // spacing] = _Mark(made, taken, checksum, inflater.copy())
+                self._marks[made // spacing] = _RestartPoint(made, taken, checksum, inflater.copy())
         if stop == self.size and checksum != self._checksum:
             raise self._stored.damaged("its checksum is wrong")
         return result

@@ -10,7 +10,7 @@ from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.storage.files import EntryKind
 
 _FOREIGN = ".distcp", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
-_WEIGHTS = (*_FOREIGN, *(suffix for row in FORMATS for suffix in row.suffixes))
+_WEIGHTS = (*_FOREIGN, *(suffix for file_format in FORMATS for suffix in file_format.suffixes))
 # What the trainers of transformers and accelerate save beside a model.
 _TRAINER_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.\w+"

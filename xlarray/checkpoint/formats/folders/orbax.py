@@ -110,7 +110,7 @@ def _open_tree(folder: Location, witnesses: Mapping[str, File]) -> dict[str, Ten
         for name, future in opening.items():
             with naming_tensor(name), _refusing():
                 subject = f"{folder}: tensor {brief(name)}"
-                arrays[name] = _Array(future.result(), subject, list(witnesses.values()))
+                arrays[name] = _OrbaxArray(future.result(), subject, list(witnesses.values()))
     return arrays
 
 
@@ -144,7 +144,7 @@ def _refusing() -> Iterator[None]:
         raise InvalidValueError(f"tensorstore cannot read it: {printable(reason[:400])}") from None
 
 
-class _Array(Tensor):
+class _OrbaxArray(Tensor):
     def __init__(self, store: Any, subject: str, witnesses: list[File]) -> None:
         self.element_type = primitive_type(store.dtype.numpy_dtype)
         self.dimensions = tuple(store.shape)

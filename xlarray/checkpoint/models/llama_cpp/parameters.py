@@ -20,13 +20,13 @@ class GgufParameters(ModelParameters):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._properties = checkpoint.origin.properties or {}
         self._architecture = str(self._properties.get(gguf.Keys.General.ARCHITECTURE))
-        rows = {row.architecture: row for row in FAMILIES.values()}
-        if self._architecture not in rows:
+        families = {family.architecture: family for family in FAMILIES.values()}
+        if self._architecture not in families:
             raise InvalidValueError(
-                f"an adapter is merged into a GGUF of {', '.join(rows)}; "
+                f"an adapter is merged into a GGUF of {', '.join(families)}; "
                 f"got {brief(self._architecture)}"
             )
-        self._is_interleaved = rows[self._architecture].interleaves_rotation
+        self._is_interleaved = families[self._architecture].interleaves_rotation
         known = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
         layers = min(self._number(gguf.Keys.LLM.BLOCK_COUNT), _MOST_LAYERS)
         self._names = gguf.get_tensor_name_map(known, layers)

@@ -25,13 +25,13 @@ class GgufWeight(NamedTuple):
     sources: tuple[str, ...]  # the names of those that it is made of
 
 
-class _Module(NamedTuple):
+class _TranslatedModule(NamedTuple):
     path: str
     role: MODEL_TENSOR
     dimensions: tuple[int, ...]
 
 
-class _Source:
+class _SourceTensors:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
         self.unused = {name for name in tensors if not name.endswith(_RECOMPUTED)}
@@ -50,7 +50,7 @@ class _Source:
 
 def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, GgufWeight]:
     """By their names in GGUF."""
-    source, table = _Source(tensors), (settings.vocabulary, settings.width)
+    source, table = _SourceTensors(tensors), (settings.vocabulary, settings.width)
     is_tied = settings.config.get("tie_word_embeddings")
     # Of two tied tensors, a file may have either.
     embedding = _HEAD if is_tied and _EMBEDDING not in tensors and _HEAD in tensors else _EMBEDDING
@@ -78,27 +78,29 @@ def _name(role: MODEL_TENSOR, layer: int = 0, suffix: str = "weight") -> str:
     return f"{TENSOR_NAMES[role].format(bid=layer)}.{suffix}"
 
 
-def _modules(settings: Settings) -> Iterator[_Module]:
+def _modules(settings: Settings) -> Iterator[_TranslatedModule]:
     width, inner, head = settings.width, settings.inner, settings.head_width
     queries, values = settings.heads * head, settings.value_heads * head
-    yield _Module("input_layernorm", MODEL_TENSOR.ATTN_NORM, (width,))
-    yield _Module("post_attention_layernorm", MODEL_TENSOR.FFN_NORM, (width,))
-    yield _Module("self_attn.q_proj", MODEL_TENSOR.ATTN_Q, (queries, width))
-    yield _Module("self_attn.k_proj", MODEL_TENSOR.ATTN_K, (values, width))
-    yield _Module("self_attn.v_proj", MODEL_TENSOR.ATTN_V, (values, width))
-    yield _Module("self_attn.o_proj", MODEL_TENSOR.ATTN_OUT, (width, queries))
+    yield _TranslatedModule("input_layernorm", MODEL_TENSOR.ATTN_NORM, (width,))
+    yield _TranslatedModule("post_attention_layernorm", MODEL_TENSOR.FFN_NORM, (width,))
+    yield _TranslatedModule("self_attn.q_proj", MODEL_TENSOR.ATTN_Q, (queries, width))
+    yield _TranslatedModule("self_attn.k_proj", MODEL_TENSOR.ATTN_K, (values, width))
+    yield _TranslatedModule("self_attn.v_proj", MODEL_TENSOR.ATTN_V, (values, width))
+    yield _TranslatedModule("self_attn.o_proj", MODEL_TENSOR.ATTN_OUT, (width, queries))
     if settings.family.normalises_heads:
-        yield _Module("self_attn.q_norm", MODEL_TENSOR.ATTN_Q_NORM, (head,))
-        yield _Module("self_attn.k_norm", MODEL_TENSOR.ATTN_K_NORM, (head,))
+        yield _TranslatedModule("self_attn.q_norm", MODEL_TENSOR.ATTN_Q_NORM, (head,))
+        yield _TranslatedModule("self_attn.k_norm", MODEL_TENSOR.ATTN_K_NORM, (head,))
     if settings.experts:
-        yield _Module("mlp.gate", MODEL_TENSOR.FFN_GATE_INP, (settings.experts, width))
+        yield _TranslatedModule("mlp.gate", MODEL_TENSOR.FFN_GATE_INP, (settings.experts, width))
     else:
-        yield _Module("mlp.gate_proj", MODEL_TENSOR.FFN_GATE, (inner, width))
-        yield _Module("mlp.up_proj", MODEL_TENSOR.FFN_UP, (inner, width))
-        yield _Module("mlp.down_proj", MODEL_TENSOR.FFN_DOWN, (width, inner))
+        yield _TranslatedModule("mlp.gate_proj", MODEL_TENSOR.FFN_GATE, (inner, width))
+        yield _TranslatedModule("mlp.up_proj", MODEL_TENSOR.FFN_UP, (inner, width))
+        yield _TranslatedModule("mlp.down_proj", MODEL_TENSOR.FFN_DOWN, (width, inner))
 
 
-def _layer(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, GgufWeight]]:
+def _layer(
+    settings: Settings, source: _SourceTensors, layer: int
+) -> Iterator[tuple[str, GgufWeight]]:
     for path, role, dimensions in _modules(settings):
         parameters = {"weight": dimensions}
         if settings.has_bias(path.rpartition(".")[2]):
@@ -113,7 +115,9 @@ def _layer(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[st
             yield _name(role, layer, suffix), GgufWeight(tensor, sources)
 
 
-def _experts(settings: Settings, source: _Source, layer: int) -> Iterator[tuple[str, GgufWeight]]:
+def _experts(
+    settings: Settings, source: _SourceTensors, layer: int
+) -> Iterator[tuple[str, GgufWeight]]:
     """transformers saves them one by one, or stacked, with gate and up in one tensor."""
     count, inner, width = settings.experts, settings.inner, settings.width
     prefix = f"model.layers.{layer}.mlp.experts"

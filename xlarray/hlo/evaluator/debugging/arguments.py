@@ -25,7 +25,7 @@ _SUFFIX = re.compile(r"\.[0-9]+$")
 _WORD = re.compile(r"[^\W_]+")
 
 
-class _Place(NamedTuple):
+class _ParameterLeaf(NamedTuple):
     op: Instruction
     path: Path
     shape: Shape
@@ -55,13 +55,13 @@ class Arguments:
         self._parameters = module.entry.parameters
         self._shapes = [op.shape for op in self._parameters] if shapes is None else shapes
         self._places = [
-            _Place(op, path, shape, shape.rank > shard.rank)
+            _ParameterLeaf(op, path, shape, shape.rank > shard.rank)
             for op, whole in zip(self._parameters, self._shapes, strict=True)
             for (path, shape), (_, shard) in zip(subshapes(whole), subshapes(op.shape), strict=True)
             if shape.is_array
         ]
-        self._values: dict[_Place, Value] = {}
-        self._named: dict[object, dict[_Place, None]] = defaultdict(dict)
+        self._values: dict[_ParameterLeaf, Value] = {}
+        self._named: dict[object, dict[_ParameterLeaf, None]] = defaultdict(dict)
         for place in self._places:
             for name in place.names():
                 self._named[name][place] = self._named[_words(name)][place] = None
@@ -120,17 +120,17 @@ class Arguments:
         arrays = (self._values[place] for place in self._places)
         return [grouped(arrays, shape) for shape in self._shapes]
 
-    def _free(self) -> list[_Place]:
+    def _free(self) -> list[_ParameterLeaf]:
         return [place for place in self._places if place not in self._values]
 
-    def _find(self, name: str) -> _Place | None:
+    def _find(self, name: str) -> _ParameterLeaf | None:
         name = name.removeprefix("%")
         places = list(self._named.get(name) or self._named.get(_words(name), {}))
         if len(places) > 1:
             raise InvalidValueError(f"{brief(name)} could be {places[0]} or {places[1]}")
         return places[0] if places else None
 
-    def _put(self, place: _Place, value: Literal) -> None:
+    def _put(self, place: _ParameterLeaf, value: Literal) -> None:
         if place in self._values:
             raise InvalidValueError(f"{place} is given twice")
         self._values[place] = accept(value, place.shape, f"the argument for {place}")

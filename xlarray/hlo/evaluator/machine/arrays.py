@@ -27,7 +27,7 @@ _shape = functools.lru_cache(maxsize=1024)(Shape)
 _type_for = functools.cache(primitive_type)
 
 
-class _Private(Buffer):
+class _UnsharedBuffer(Buffer):
     """Memory that is reached only through the one NumPy array that `_array_in` puts over it."""
 
     __slots__ = ()
@@ -50,10 +50,12 @@ def working_type(element_type: PrimitiveType) -> PrimitiveType:
 def empty(element_type: PrimitiveType, dimensions: Sequence[int]) -> Array:
     """A writable row-major array."""
     block = allocate(_shape(element_type, tuple(dimensions)).byte_size)
-    return _array_in(_Private(block, block.address, block.size), element_type.dtype, dimensions)
+    return _array_in(
+        _UnsharedBuffer(block, block.address, block.size), element_type.dtype, dimensions
+    )
 
 
-def _array_in(memory: _Private, dtype: np.dtype[Any], dimensions: Sequence[int]) -> Array:
+def _array_in(memory: _UnsharedBuffer, dtype: np.dtype[Any], dimensions: Sequence[int]) -> Array:
     return np.ndarray(dimensions, dtype, np.asarray(memory))
 
 
@@ -65,7 +67,9 @@ def claim(values: list[Any], position: int) -> Array:
     """
     x, values[position] = values[position], None
     memory = getattr(x.base, "base", None)
-    if not (isinstance(memory, _Private) and x.flags.c_contiguous and x.nbytes == memory.size):
+    if not (
+        isinstance(memory, _UnsharedBuffer) and x.flags.c_contiguous and x.nbytes == memory.size
+    ):
         return copied(x)
     whole, dtype, dimensions = weakref.ref(x.base), x.dtype, x.shape
     del x

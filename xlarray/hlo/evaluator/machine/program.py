@@ -73,7 +73,7 @@ def _called(
     return merged(results)
 
 
-class _Step(NamedTuple):
+class _ProgramStep(NamedTuple):
     op: Instruction
     kernel: Kernel
     inputs: tuple[int, ...]
@@ -95,14 +95,14 @@ class SlotProgram:
         slots = {op: slot for slot, op in enumerate(order, len(computation.parameters))}
         dying = last_uses(order)
         self._result, self._watch = slots[root], watch
-        self._steps: list[_Step] = []
+        self._steps: list[_ProgramStep] = []
         for op in order:
             inputs = tuple(slots[operand] for operand in op.operands)
             freed = tuple(slots[operand] for operand in dying[op] if operand is not root)
             if op.opcode == "parameter":
                 inputs = freed = (op.parameter_number,)
             is_needed = op is root or bool(computation.users[op])
-            self._steps.append(_Step(op, prepare(op), inputs, slots[op], freed, is_needed))
+            self._steps.append(_ProgramStep(op, prepare(op), inputs, slots[op], freed, is_needed))
 
     def start(self, arguments: list[Value], team: Team) -> Run:
         """Empties `arguments`. No local variable outlives a step, or it would keep a value too."""

@@ -40,7 +40,7 @@ PLAIN_TYPES = {
     GGMLQuantizationType.I64: PrimitiveType.S64,
 }
 _BLOCK_TYPES = {
-    row.value: row.name.lower() for row in GGMLQuantizationType if row.name.lower() in DECODED
+    kind.value: kind.name.lower() for kind in GGMLQuantizationType if kind.name.lower() in DECODED
 }
 _VERSIONS = 2, 3  # which differ only in that the later one may be big-endian
 _MOST_ALIGNMENT = 16 << 20
@@ -51,7 +51,7 @@ _TENSORS = Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT
 _NAME = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
-class _Header:
+class _HeaderReader:
     """Nothing says how long it is, so twice as much of the file is read whenever it runs out."""
 
     def __init__(self, file: File) -> None:
@@ -92,14 +92,14 @@ class _Header:
         return self._data
 
 
-class _Listed(NamedTuple):
+class _TensorInfo(NamedTuple):
     offset: int
     dimensions: tuple[int, ...]
     type_number: int
 
 
 def read(file: File) -> Contents:
-    header = _Header(file)
+    header = _HeaderReader(file)
     if file.read_bytes(0, len(MAGIC)) != MAGIC:
         raise InvalidValueError("this is not a GGUF file: it does not start with GGUF")
     _, version, tensor_count, property_count = header.numbers("4sIQQ")
@@ -119,7 +119,7 @@ def read(file: File) -> Contents:
         key = _new_name(header, properties)
         with naming(f"property {brief(key)}"):
             properties[key] = _property(header)
-    listed: dict[str, _Listed] = {}
+    listed: dict[str, _TensorInfo] = {}
     for _ in range(tensor_count):
         name = _new_name(header, listed)
         with naming_tensor(name):
@@ -140,13 +140,13 @@ def alignment(properties: Mapping[str, Property]) -> int:
     return size
 
 
-def _new_name(header: _Header, known: Mapping[str, object]) -> str:
+def _new_name(header: _HeaderReader, known: Mapping[str, object]) -> str:
     if (name := header.name()) in known:
         raise InvalidValueError(f"{brief(name)} appears more than once")
     return name
 
 
-def _property(header: _Header) -> Property:
+def _property(header: _HeaderReader) -> Property:
     (kind,), length = header.numbers("I"), None
     if kind == GGUFValueType.ARRAY:
         kind, length = header.numbers("IQ")
@@ -158,14 +158,14 @@ def _property(header: _Header) -> Property:
     return Property(GGUFValueType(kind), length, header.take(count * NUMBERS[kind].itemsize))
 
 
-def _listed(header: _Header) -> _Listed:
+def _listed(header: _HeaderReader) -> _TensorInfo:
     if (rank := header.numbers("I")[0]) > MOST_AXES:
         raise InvalidValueError(f"GGUF has at most {MOST_AXES} dimensions; got {rank:,}")
     *dimensions, type_number, offset = header.numbers(f"{rank}QIQ")
-    return _Listed(offset, tuple(dimensions[::-1]), type_number)
+    return _TensorInfo(offset, tuple(dimensions[::-1]), type_number)
 
 
-def _tensors(file: File, listed: Mapping[str, _Listed], start: int) -> dict[str, Tensor]:
+def _tensors(file: File, listed: Mapping[str, _TensorInfo], start: int) -> dict[str, Tensor]:
     tensors, end = {}, start
     for name in sorted(listed, key=listed.__getitem__):
         position = start + listed[name].offset
@@ -179,7 +179,7 @@ def _tensors(file: File, listed: Mapping[str, _Listed], start: int) -> dict[str,
     return tensors
 
 
-def _tensor(file: File, listed: _Listed, position: int) -> Tensor:
+def _tensor(file: File, listed: _TensorInfo, position: int) -> Tensor:
     _, dimensions, number = listed
     if number in PLAIN_TYPES:
         return Strided.dense(

@@ -34,7 +34,7 @@ def name_tensors(
     root: Any, pickle_bytes: int, storages: Storages
 ) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     """The tensors, and warnings."""
-    walk = _Walk(Rebuilder(storages), most_values=pickle_bytes + _MOST_REPEATS)
+    walk = _TreeWalk(Rebuilder(storages), most_values=pickle_bytes + _MOST_REPEATS)
     walk.visit(root, UNNAMED)
     warnings = []
     # Tensors that have a name already are no loss, wherever else they are referred to.
@@ -47,7 +47,7 @@ def name_tensors(
     return walk.tensors, tuple(warnings)
 
 
-class _Walk:
+class _TreeWalk:
     def __init__(self, rebuilder: Rebuilder, most_values: int) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.skipped: list[tuple[str, Any]] = []
