@@ -93,3 +93,4 @@ nav:
       - performance.md
       - architecture.md
       - guides/write-a-kernel.md
+      - guides/test-a-change.md
