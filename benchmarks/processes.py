@@ -106,8 +106,9 @@ def start_up_rows(folder):
         "quantise": (*convert, "--quantize", "fp8"),
     }
     for name, words in commands.items():
-        numpy = min(seconds([sys.executable, "-c", "import numpy"], folder) for _ in range(7))
-        warm = min(seconds([*COMMAND, *words], folder) for _ in range(8))
+        contenders = [sys.executable, "-c", "import numpy"], [*COMMAND, *words]
+        rounds = [[seconds(command, folder) for command in contenders] for _ in range(15)]
+        numpy, warm = map(min, zip(*rounds, strict=True))
         cold = min(seconds([*COMMAND, *words], tempfile.mkdtemp(dir=folder)) for _ in range(2))
         yield name, f"{warm / numpy:.1f}", f"{cold / numpy:.1f}", f"{numpy:.3f} s"
 
