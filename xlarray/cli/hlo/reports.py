@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,12 +58,6 @@ def collectives(file: str, glob: str | None, top: int, as_json: bool) -> None:
         click.echo("\n" + traffic.collectives_table(found).to_string(top))
 
 
-def _percent(context: object, option: object, value: float | None) -> float | None:
-    if value is not None and not 0 <= value < math.inf:
-        raise click.BadParameter(f"it must be a finite number, not negative; got {value}")
-    return value
-
-
 @click.command(epilog=sources.KINDS)
 @click.argument("a")
 @click.argument("b")
@@ -73,7 +66,7 @@ def _percent(context: object, option: object, value: float | None) -> float | No
     "--max-growth",
     type=float,
     metavar="PERCENT",
-    callback=_percent,
+    callback=sources.not_negative,
     help="Exit with 1 only if a figure of B is higher than A's by more than this.",
 )
 @sources.top_option

@@ -1,6 +1,5 @@
 """`xlarray hlo run`."""
 
-import math
 import os
 import sys
 import warnings
@@ -32,12 +31,6 @@ from xlarray.literal.literal import Literal, wrap
 from xlarray.shape.arguments import brief, numbers, printable, some
 
 
-def _tolerance(context: object, option: object, value: float | None) -> float | None:
-    if value is not None and not 0 <= value < math.inf:
-        raise click.BadParameter(f"it must be a finite number, not negative; got {value}")
-    return value
-
-
 @click.command(epilog=modules.KINDS)
 @click.argument("file")
 @click.argument("sources", metavar="[[NAME=]ARGUMENT]...", nargs=-1)
@@ -53,13 +46,17 @@ def _tolerance(context: object, option: object, value: float | None) -> float | 
 @click.option("--find-nan", is_flag=True, help="Name the instruction that made the result's NaN.")
 @click.option("--find-non-finite", is_flag=True, help="The same for a NaN or an infinity.")
 @click.option(
-    "--atol", type=float, metavar="X", callback=_tolerance, help="Allow floats an error of X."
+    "--atol",
+    type=float,
+    metavar="X",
+    callback=modules.not_negative,
+    help="Allow floats an error of X.",
 )
 @click.option(
     "--rtol",
     type=float,
     metavar="X",
-    callback=_tolerance,
+    callback=modules.not_negative,
     help="Allow X times the magnitude of XLA's value besides.",
 )
 @modules.module_option

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -72,3 +73,10 @@ def without_cycle_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def not_negative(context: object, option: object, value: float | None) -> float | None:
+    """An option's callback. click's own range would let a NaN through."""
+    if value is not None and not 0 <= value < math.inf:
+        raise click.BadParameter(f"it must be a finite number, not negative; got {value}")
+    return value
