@@ -59,3 +59,9 @@ class MissingAttributeError(Error, AttributeError):
 
 class MissingExtraError(Error, ImportError):
     pass
+
+
+def file_error(error: OSError, name: str) -> FileError:
+    """The system's refusal as ours, about the file of this name."""
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+    return kind(error.errno, error.strerror, name)

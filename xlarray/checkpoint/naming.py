@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
-from xlarray.errors import Error, FileError, MissingFileError
+from xlarray.errors import Error, FileError, file_error
 from xlarray.shape.arguments import brief, printable, some
 
 _SHOWN_NAMES = 12
@@ -32,8 +32,7 @@ def naming_file(path: object) -> Iterator[None]:
     except FileError:
         raise
     except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(error.errno, error.strerror, printable(str(path))) from None
+        raise file_error(error, printable(str(path))) from None
 
 
 def naming_tensor(name: object) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,14 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from xlarray.errors import Error, FileError, InvalidTypeError, InvalidValueError, MissingFileError
+from xlarray.errors import (
+    Error,
+    FileError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFileError,
+    file_error,
+)
 from xlarray.shape.arguments import brief, printable
 
 MOST_EXPANDED_BYTES = 512 << 20
@@ -34,8 +41,7 @@ def blaming(path: Path) -> Iterator[None]:
     except FileError:
         raise
     except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(error.errno, error.strerror, name) from None
+        raise file_error(error, name) from None
     except (Error, ValueError) as error:
         raise InvalidValueError(f"{name}: {error}") from None
 
