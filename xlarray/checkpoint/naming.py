@@ -9,7 +9,15 @@ from xlarray.errors import Error, FileError, file_error
 from xlarray.shape.arguments import brief, printable, some
 
 _SHOWN_NAMES = 12
-_SECRETS = re.compile(r"(://)(?:[^/]*@)?([^?\s]*)(?:\?[^\s'\"]*)?")
+_URL = re.compile(
+    r"""
+    (?P<start> :// | \b(?:https?|s3):/ )              # a Path drops one of the slashes
+    (?: [^/?]*@ | [^/:\s]*:(?![0-9]+/)\S*@ )?         # a password may have an unescaped / or ?
+    (?P<place> [^?\#\s]* )
+    (?: [?\#]\S*? (?= ['")\].,:;]{0,3} (?:\s|$) ) )?  # the sentence's punctuation stays
+    """,
+    re.VERBOSE,
+)
 
 
 @contextlib.contextmanager
@@ -44,8 +52,8 @@ def warn(message: str) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """With no user, password or query in any URL."""
-    return _SECRETS.sub(r"\1\2", text)
+    """Remove the user, the password and the query from every URL in the text."""
+    return _URL.sub(r"\g<start>\g<place>", text)
 
 
 def listing(names: Iterable[str]) -> str:

@@ -1,17 +1,20 @@
 """The `xlarray` command: arguments and printing, and no logic."""
 
+import io
+import os
 import signal
 import sys
 import warnings
-from typing import NoReturn
 
 import click
 
+from xlarray.cli import messages
 from xlarray.cli.lazy import LazyCommands
 from xlarray.errors import Error
-from xlarray.shape.arguments import printable
 
-_FAILURE = 2
+_FAILURE = 2  # 1 is for a difference or a finding
+_BY_SIGNAL = 128  # as in a shell, the signal's number is added
+_SIGPIPE = 13
 _NAMES = "convert", "demo", "diff", "hlo", "inspect", "precompile", "shape", "split"
 
 
@@ -24,18 +27,8 @@ def xlarray() -> None:
     """Convert, split and compare checkpoints, and explain XLA's shapes and layouts."""
 
 
-def _exit_on_signal(number: int, frame: object) -> NoReturn:
-    sys.exit(128 + number)
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    from tqdm import tqdm
-
-    tqdm.write(printable(f"xlarray: warning: {message}"), file=sys.stderr)
-
-
 def main() -> None:
-    warnings.showwarning = _show_warning
+    warnings.showwarning = messages.show_warning
     warnings.filterwarnings("always", category=RuntimeWarning, module="xlarray")
     # Leaving by an exception, rather than at once, removes a half-written file.
     for name in "SIGINT", "SIGTERM", "SIGHUP":
@@ -43,7 +36,56 @@ def main() -> None:
         if number and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit_on_signal)
     try:
-        xlarray()
-    except Error as error:
-        click.echo("\n".join(map(printable, f"xlarray: {error}".split("\n"))), err=True)
+        sys.exit(xlarray.main(standalone_mode=False))
+    except SystemExit as stop:
+        # When a reader such as `head` has left, click exits with 1, which would be a verdict.
+        if isinstance(stop.__context__, BrokenPipeError):
+            sys.exit(_BY_SIGNAL + _SIGPIPE)
+        raise
+    except Exception as error:
+        messages.show(_describe(error))
+        _drop_unwritten_output()
         sys.exit(_FAILURE)
+
+
+def _exit_on_signal(number: int, frame: object) -> None:
+    """A further signal is passed over while the first one's clean-up runs."""
+    handled = sys.exception()
+    while handled is not None and not isinstance(handled, SystemExit):
+        handled = handled.__context__
+    if handled is None:
+        sys.exit(_BY_SIGNAL + number)
+
+
+def _describe(error: Exception) -> str:
+    """A refusal or a failure of the system takes one line. Anything else is a fault of ours."""
+    match error:
+        case click.ClickException():
+            error.show(usage := io.StringIO())
+            return usage.getvalue().rstrip()
+        case Error():
+            return f"xlarray: {error}"
+        case MemoryError():
+            return "xlarray: there is not enough memory"
+        case UnicodeEncodeError():
+            return (
+                f"xlarray: the system's encoding cannot hold "
+                f"{error.object[error.start : error.end][:40]!a}; set PYTHONIOENCODING=utf-8 "
+                f"and PYTHONUTF8=1"
+            )
+        case OSError(strerror=str(reason), filename=name):
+            return f"xlarray: {name}: {reason}" if name else f"xlarray: {reason}"
+        case OSError() | ImportError():  # a library's may end pages of advice with the cause
+            return "xlarray: " + str(error).strip().rpartition("\n")[2]
+    import traceback
+
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try to write it again when it exits, and then fail with another status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -77,6 +77,7 @@ def writing(command: Command) -> Command:
     return choosing(rename(dry_run(command)))
 
 
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 max_size = click.option(
     "--max-size", metavar="SIZE", help="Make DST a folder of files of at most SIZE, e.g. 5GB."
 )

@@ -24,7 +24,7 @@ from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.output.writer import Sink, write_tensors
 from xlarray.checkpoint.storage import PathLike, as_path
-from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing, sync
+from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing
 from xlarray.checkpoint.tensors.base import InMemory, Tensor
 from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.engine import budgets
@@ -162,9 +162,6 @@ def _save_folder(path: Path, states: dict[str, ArrayState], metadata: dict[str, 
                 own = Placement((device,), (Box.whole(shard.sizes),))
                 steps += _steps(file_path, layout.entries[name], [shard], own)
         _run(states, steps)
-        for file_path in draft.iterdir():
-            with file_path.open("r+b") as file:
-                sync(file)
 
 
 def _fingerprint(states: Mapping[str, ArrayState]) -> str:

@@ -1,65 +1,125 @@
-"""Writes that cannot leave half a file or folder."""
+"""Writes that cannot leave half a file or folder, and that are on the disk when they return.
+
+A result is made as a *draft* beside its target, and then renamed. At no time may more people read
+the draft than may read the result.
+"""
 
 import contextlib
-import ctypes
 import errno
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from xlarray.checkpoint.naming import naming_file
+from xlarray.checkpoint.storage.files import PUBLIC
 from xlarray.checkpoint.storage.local import check_regular
 
-_AND_WAIT = 7  # SYNC_FILE_RANGE_WAIT_BEFORE, _WRITE and _WAIT_AFTER
+_OWNER = stat.S_IRWXU
+_NOT_EXECUTABLE = 0o666
+
+
+def check_target(path: Path, overwrite: bool, read: Iterable[Path] = ()) -> None:
+    """Refuse a command's result before any work, if it would replace a file that must stay."""
+    with naming_file(path):
+        if path.exists() and any(file.exists() and path.samefile(file) for file in read):
+            raise OSError(errno.EEXIST, "this file is read to make the result; give another name")
+        _replaced_file(Path(os.path.realpath(path)), overwrite)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if, and only if, the block succeeds.
+def replacing(path: Path, overwrite: bool = True, mode: int = PUBLIC) -> Iterator[BinaryIO]:
+    """Give a new file that takes the place of `path` if, and only if, the block succeeds.
 
-    Like `open`, it follows a symbolic link, respects a read-only file and keeps permissions.
+    Like `open`, it follows a symbolic link, respects a read-only file, and keeps the owner and the
+    permissions. Other users get no permission that `mode` lacks.
     """
     path = Path(os.path.realpath(path))
-    mode = None
-    with contextlib.suppress(FileNotFoundError):
-        status = path.stat()
-        check_regular(status)
-        if not os.access(path, os.W_OK):
-            raise OSError(errno.EACCES, "this file is read-only")
-        if sys.platform == "win32":
-            _check_not_in_use(path)
-        mode = stat.S_IMODE(status.st_mode)
-
-    draft = _draft_beside(path)
+    old, draft = _replaced_file(path, overwrite), _draft_beside(path)
     try:
-        with draft.open("x+b") as file:
-            if mode is not None:
-                with contextlib.suppress(OSError):  # some file systems have no permissions
-                    draft.chmod(mode)
+        with creating(draft, _OWNER if old else mode) as file:
+            if old:
+                _take_after(path, draft, mode)
             yield file
             file.flush()
-            # Otherwise a power cut could keep the rename and lose the contents.
-            if mode is not None or not _write_out(file):
-                sync(file)
+            _sync(file.fileno())
+        if not overwrite:  # another command may have been faster
+            _replaced_file(path, overwrite)
         draft.replace(path)
     except BaseException:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        _discard(draft)
         raise
+    _sync_folder(path.parent)
 
 
-def sync(file: BinaryIO) -> None:
-    """Wait until the disk has it. On macOS, `fsync` leaves it in the disk's own cache."""
-    if sys.platform == "darwin":
-        import fcntl
+def creating(path: Path, mode: int) -> BinaryIO:
+    """Open a new file within a draft. Other users get no permission that `mode` lacks."""
+    permissions = (mode | _OWNER) & _NOT_EXECUTABLE
+    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, permissions))
 
-        with contextlib.suppress(OSError):  # network file systems have only `fsync`
-            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(file.fileno())
+
+def make_folder(path: Path, mode: int) -> None:
+    path.mkdir((mode | _OWNER) & PUBLIC)
+
+
+def check_vacant(folder: Path) -> None:
+    """Refuse a folder with files in it, since they may be anything."""
+    if not folder.exists():
+        Path(os.path.realpath(folder)).parent.stat()
+    elif not folder.is_dir():
+        raise OSError(errno.ENOTDIR, "this is a file, and the result is a folder")
+    elif any(folder.iterdir()):
+        raise OSError(errno.ENOTEMPTY, "this folder is not empty; remove it or name a new one")
+    elif folder.samefile(".") or os.path.ismount(folder.resolve()):
+        raise OSError(errno.EBUSY, "this folder is in use; name a new one inside it")
+
+
+@contextlib.contextmanager
+def creating_folder(path: Path, mode: int = PUBLIC) -> Iterator[Path]:
+    """Give a folder to fill, which appears at `path` if, and only if, the block succeeds."""
+    path = Path(os.path.realpath(path))
+    draft, is_replaced = _draft_beside(path), path.exists()
+    try:
+        make_folder(draft, _OWNER if is_replaced else mode)
+        if is_replaced:
+            _take_after(path, draft, mode)
+        yield draft
+        for folder, _, names in os.walk(draft):
+            for name in names:
+                with Path(folder, name).open("r+b") as file:
+                    _sync(file.fileno())
+            _sync_folder(Path(folder))
+        if path.exists():
+            path.rmdir()
+        draft.rename(path)
+    except BaseException:
+        _discard(draft)
+        raise
+    _sync_folder(path.parent)
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.with_name(f".xlarray-{os.urandom(8).hex()}.partial")
+
+
+def _replaced_file(path: Path, overwrite: bool) -> os.stat_result | None:
+    """Find the file that a result would replace, and refuse if that may not happen."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        path.parent.stat()
+        return None
+    check_regular(status)
+    if not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "this file is read-only")
+    if not overwrite:
+        raise FileExistsError(errno.EEXIST, "this file exists; --overwrite replaces it")
+    if sys.platform == "win32":
+        _check_not_in_use(path)
+    return status
 
 
 def _check_not_in_use(path: Path) -> None:
@@ -74,51 +134,57 @@ def _check_not_in_use(path: Path) -> None:
         ) from None
 
 
-def _write_out(file: BinaryIO) -> bool:
-    """Hand a file's contents to the disk, if the system can do so without a sync.
-
-    That is enough where nothing is replaced. A journal makes the disk empty its own cache before
-    it records the new name, and we are spared that wait, which can be seconds in a virtual machine.
-    """
-    if sys.platform != "linux":
-        return False
-    whole = ctypes.c_int64(0)
-    if ctypes.CDLL(None, use_errno=True).sync_file_range(file.fileno(), whole, whole, _AND_WAIT):
-        if (number := ctypes.get_errno()) in (errno.ENOSYS, errno.EINVAL, errno.EPERM):
-            return False
-        raise OSError(number, os.strerror(number))
-    return True
-
-
-def check_vacant(folder: Path) -> None:
-    """A folder with files in it is never replaced: they may be anything."""
-    if not folder.exists():
-        Path(os.path.realpath(folder)).parent.stat()
-    elif not folder.is_dir():
-        raise OSError(errno.ENOTDIR, "this is a file, and the result is a folder")
-    elif any(folder.iterdir()):
-        raise OSError(errno.ENOTEMPTY, "this folder is not empty; remove it or name a new one")
-    elif folder.samefile(".") or os.path.ismount(folder.resolve()):
-        raise OSError(errno.EBUSY, "this folder is in use; name a new one inside it")
+def _take_after(original: Path, draft: Path, mode: int) -> None:
+    """Give a draft the owner and the permissions of what it will replace."""
+    old, new = original.stat(), draft.stat()
+    if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+        try:
+            os.chown(draft, old.st_uid, old.st_gid)
+        except OSError:
+            raise OSError(
+                errno.EPERM,
+                "replacing this would change its owner or its group; give the result another name",
+            ) from None
+    with contextlib.suppress(OSError):  # some file systems have no permissions
+        shutil.copystat(original, draft)  # which copies access control lists too
+        withheld = PUBLIC & ~(mode | _OWNER)
+        draft.chmod(stat.S_IMODE(old.st_mode) & ~withheld)
 
 
-@contextlib.contextmanager
-def creating_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` if, and only if, the block succeeds."""
-    path = Path(os.path.realpath(path))
-    draft = _draft_beside(path)
+def _sync(descriptor: int) -> None:
+    """Wait until the disk has a file. On macOS, `fsync` leaves it in the disk's own cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # network file systems have only `fsync`
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Wait until the disk has the names in a folder."""
     try:
-        draft.mkdir()
-        yield draft
-        if path.exists():
-            with contextlib.suppress(OSError):
-                shutil.copymode(path, draft)
-            path.rmdir()
-        draft.rename(path)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder, and a drop box may only be written to
+        return
+    try:
+        _sync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not every file system can
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _discard(draft: Path) -> None:
+    """Remove a draft. An interrupt that comes meanwhile is raised afterwards."""
+    try:
+        with contextlib.suppress(OSError):
+            if draft.is_dir():
+                shutil.rmtree(draft, ignore_errors=True)
+            else:
+                draft.unlink()
+    except (KeyboardInterrupt, SystemExit):
+        _discard(draft)
         raise
-
-
-def _draft_beside(path: Path) -> Path:
-    return path.with_name(f".xlarray-{os.urandom(8).hex()}.partial")

@@ -17,6 +17,7 @@ from xlarray.errors import InvalidValueError
 MAX_HEADER_BYTES = 100_000_000
 # Of anything that takes more room in memory than in its file.
 MAX_EXPANDED_BYTES = 16 << 30
+PUBLIC = 0o777  # the mode of what anyone may read, as far as we know
 _PAGE_BYTES = 4096
 _KEPT_PAGES = 16
 

@@ -1,0 +1,29 @@
+"""The one place that prints on standard error. No URL leaves it with its password or its query."""
+
+import contextlib
+import sys
+
+import click
+
+from xlarray.checkpoint.naming import without_secrets
+from xlarray.shape.arguments import printable
+
+
+def tell(text: str) -> None:
+    """Print a note, a warning or a refusal."""
+    show(f"xlarray: {text}")
+
+
+def show(text: str) -> None:
+    """Print lines as they are, but for secrets and for what a terminal might obey."""
+    lines = without_secrets(text).split("\n")
+    with contextlib.suppress(OSError):  # there is nowhere left to report that
+        click.echo("\n".join(map(printable, lines)), err=True)
+
+
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Stand in for `warnings.showwarning`, without breaking a progress bar."""
+    from tqdm import tqdm
+
+    with tqdm.external_write_mode(file=sys.stderr, nolock=True):
+        tell(f"warning: {printable(str(message))}")
