@@ -11,7 +11,7 @@ from xlarray.shape.arguments import brief, printable, some
 _SHOWN_NAMES = 12
 _URL = re.compile(
     r"""
-    (?P<start> :// | \b(?:https?|s3):/ )              # a Path drops one of the slashes
+    (?P<start> :// | \b(?:https?|s3):/(?!/) )          # a Path drops one of the slashes
     (?: [^/?]*@ | [^/:\s]*:(?![0-9]+/)\S*@ )?         # a password may have an unescaped / or ?
     (?P<place> [^?\#\s]* )
     (?: [?\#]\S*? (?= ['")\].,:;]{0,3} (?:\s|$) ) )?  # the sentence's punctuation stays
