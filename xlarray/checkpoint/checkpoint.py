@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import operator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xlarray.checkpoint.jobs import check_unchanged
-from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.storage.files import File, Location
+from xlarray.checkpoint.naming import in_natural_order, listing, naming
+from xlarray.checkpoint.storage.files import PUBLIC, File, Location
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
@@ -55,6 +56,7 @@ class Origin:
     internals: frozenset[str] = frozenset()  # further entries of the folder that hold the weights
     value_name: str | None = None  # of the one value of a file that has no names
     literal: Stored | None = None  # that value, if it is more than its arrays
+    unread: Mapping[str, str] = field(default_factory=dict)  # by name: why an array cannot be read
     warnings: tuple[str, ...] = ()
     properties: Mapping[str, Property] | None = None  # of a GGUF, which `metadata` has as text
     config_folder: Location | None = None  # from which the user supplies a config and a tokenizer
@@ -87,6 +89,16 @@ class Origin:
     def own_folder(self) -> Location:
         return self.location if self.is_folder else self.location.parent
 
+    @property
+    def mode(self) -> int:
+        """Give the permissions that all its weights have, and that no result may exceed."""
+        modes = (file.mode for file in self.files.values())
+        return functools.reduce(operator.and_, modes, self.folder_mode)
+
+    @property
+    def folder_mode(self) -> int:
+        return self.location.mode if self.is_folder else PUBLIC
+
     def refuse_pipeline(self, participle: str) -> None:
         if self.is_pipeline:
             with naming(self.location):
@@ -94,6 +106,15 @@ class Origin:
                     f"a pipeline is not {participle} as a whole; give the folder of a component, "
                     f"such as {brief(self.components[0])}"
                 )
+
+    def refuse_unread(self, wanted: Container[str], remedy: str = "--except leaves out") -> None:
+        """Refuse if any of the wanted names is that of an array which cannot be read."""
+        if names := [name for name in self.unread if name in wanted]:
+            first = min(names, key=in_natural_order)
+            reason = f"{brief(first)}: {self.unread[first]}" if names[1:] else self.unread[first]
+            raise InvalidValueError(
+                f"{listing(names)} cannot be read ({reason}); {remedy} what you do not need"
+            )
 
     def check_unchanged(self) -> None:
         """After reading: what was read of a file that changed meanwhile cannot be trusted."""
@@ -177,8 +198,8 @@ class Checkpoint:
 
     @property
     def source_keys(self) -> list[str]:
-        """What globs can match: stored tensors, and the quantised weights that they make up."""
-        return list(dict.fromkeys([*self.origin.tensors, *self.sources]))
+        """What globs can match: stored arrays, and the quantised weights that they make up."""
+        return list(dict.fromkeys([*self.origin.tensors, *self.sources, *self.origin.unread]))
 
     def name_of(self, key: str) -> str:
         return self.names.get(key, key)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats import members_of, open_origin
+from xlarray.checkpoint.formats.folders.index import all_unread
 from xlarray.checkpoint.jobs import run_jobs
 from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
 from xlarray.checkpoint.measures.summaries import Differences, Size, Summary
@@ -65,8 +66,8 @@ def diff(
     is_exact = atol is None and rtol is None
     tolerance = Tolerance(_tolerance(atol, "atol"), _tolerance(rtol, "rtol"))
     origins = open_origin(first), open_origin(second)
-    both_have_components = all(origin.components for origin in origins)
-    sides = [members_of(origin, both_have_components) for origin in origins]
+    are_folders = all(origin.is_folder for origin in origins)  # a file has no place for components
+    sides = [members_of(origin, are_folders) for origin in origins]
     own, other = ([_opened(member, dequantize) for member in members] for members in sides)
     if summary:
         own[0], other[0] = separated_like(own[0], other[0]), separated_like(other[0], own[0])
@@ -75,7 +76,11 @@ def diff(
     if own_name is not None and their_name is not None:
         theirs = {own_name + name.removeprefix(their_name): t for name, t in theirs.items()}
 
-    names = _chosen(sides[0] + sides[1], sorted(ours | theirs), only, exclude)
+    members = sides[0] + sides[1]
+    names = _chosen(members, sorted({*ours, *theirs, *all_unread(members)}), only, exclude)
+    for origin in members:
+        with naming(origin.location):
+            origin.refuse_unread(set(names))
     pairs = {name: (ours[name], theirs[name]) for name in names if name in ours and name in theirs}
     pairs = {name: (a, b) for name, (a, b) in pairs.items() if a.dimensions == b.dimensions}
     meter = Meter(sum(a.shape.byte_size for a, _ in pairs.values()), progress)
@@ -86,7 +91,7 @@ def diff(
         for name, (a, b) in pairs.items()
     }
     run_jobs(comparison.job for comparison in comparisons.values())
-    for origin in sides[0] + sides[1]:
+    for origin in members:
         origin.check_unchanged()
 
     differences = []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.measures.hashes import hash_tensors
-from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.naming import listing, naming, warn
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.storage import PathLike
@@ -52,6 +52,10 @@ def inspect(
     origin = as_one(open_members(source))
     with naming(origin.location):
         kept = _chosen(origin, listed(only), listed(exclude))
+        if hashes:  # which people compare to tell whether two checkpoints are the same
+            origin.refuse_unread(kept)
+    if unread := kept & origin.unread.keys():
+        warn(f"{origin.location}: it also has {listing(unread)}, which cannot be read")
     tensors = {name: tensor for name, tensor in origin.tensors.items() if name in kept}
     meter = Meter(
         sum(-(-t.shape.element_count * t.stored_bits // 8) for t in tensors.values()), progress
@@ -69,14 +73,14 @@ def inspect(
 def _chosen(origin: Origin, only: list[str], exclude: list[str]) -> set[str]:
     """The name of a packed weight, which no tensor has, stands for all of its own."""
     if not (only or exclude):
-        return set(origin.tensors)
+        return {*origin.tensors, *origin.unread}
     # The schemes take a tenth of the command's time to import.
     from xlarray.checkpoint.schemes.recognition import plane_keys
     from xlarray.checkpoint.steps.selection import Selection
 
     weights = plane_keys(origin)
     packed = {key: planes for key, planes in weights.items() if key not in origin.tensors}
-    selection = Selection.of([*origin.tensors, *packed], only, exclude)
+    selection = Selection.of([*origin.tensors, *packed, *origin.unread], only, exclude)
     kept, unwanted = (
         {name for key in keys for name in packed.get(key, [key])}
         for keys in (selection.kept, selection.unwanted)

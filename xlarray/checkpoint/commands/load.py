@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.jobs import check_replicas, copy_region
+from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.errors import MissingKeyError
+from xlarray.errors import InvalidValueError, MissingKeyError
 from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.stored import Stored
+from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
@@ -19,14 +21,21 @@ class Tensors(Mapping[str, Literal]):
 
     def __init__(self, origin: Origin) -> None:
         self.metadata = dict(origin.metadata)
-        self._values: Mapping[str, Stored | Tensor] = origin.tensors
+        self._origin = origin
+        # What cannot be read has a name too, so that a copy of all tensors cannot lose it.
+        values = dict(sorted({**origin.tensors, **dict.fromkeys(origin.unread)}.items()))
+        self._values: Mapping[str, Stored | Tensor | None] = values
         if origin.literal is not None and origin.value_name is not None:
             self._values = {origin.value_name: origin.literal}
 
     def __getitem__(self, name: str) -> Literal:
         if name not in self._values:
             raise MissingKeyError(name)
-        if isinstance(value := self._values[name], Stored):
+        if (value := self._values[name]) is None:
+            reason = f"{brief(name)} cannot be read ({self._origin.unread[name]})"
+            with naming(self._origin.location):
+                raise InvalidValueError(f"{reason}; look up only the other names")
+        if isinstance(value, Stored):
             return wrap(value.read_only())
         if (shared := value.shared()) is not None:
             if value.inputs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from xlarray.checkpoint.formats import as_one, open_members
@@ -66,7 +66,8 @@ def load_sharded(
     with naming(origin.location):
         if origin.literal is not None:
             raise InvalidValueError("devices cannot read a proto; use xl.load and xl.device_put")
-        chosen = _choose(origin.tensors, shardings)
+        chosen = _choose(dict.fromkeys([*origin.tensors, *origin.unread]), shardings)
+        origin.refuse_unread(chosen, "a mapping of globs to shardings can leave out")
 
     arrays = {}
     with contextlib.ExitStack() as on_failure:
@@ -80,7 +81,7 @@ def load_sharded(
 
 
 def _choose(
-    tensors: Mapping[str, Tensor], shardings: Sharding | Device | Mapping[str, Sharding | Device]
+    tensors: Collection[str], shardings: Sharding | Device | Mapping[str, Sharding | Device]
 ) -> dict[str, Sharding]:
     """A tensor's own name goes before the first glob that it matches."""
     if not isinstance(shardings, Mapping):

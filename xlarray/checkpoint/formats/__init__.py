@@ -8,7 +8,7 @@ from xlarray.checkpoint.checkpoint import CONFIG, Origin
 from xlarray.checkpoint.formats.files import check_whole, open_file
 from xlarray.checkpoint.formats.folders import dcp, model, orbax
 from xlarray.checkpoint.formats.folders.filenames import further_weights, visible_files
-from xlarray.checkpoint.formats.folders.index import common_metadata
+from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.checkpoint.storage.files import EntryKind, Location
@@ -106,6 +106,7 @@ def as_one(members: Sequence[Origin]) -> Origin:
         common_metadata(members),
         {m.prefix + name: file for m in members for name, file in m.files.items()},
         is_folder=True,
+        unread=all_unread(members),
     )
 
 

@@ -35,6 +35,7 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter, dequantizes: bool) -
         )
     merging = _Merging(checkpoint, adapter)
     with naming(adapter.origin.location):
+        adapter.origin.refuse_unread(adapter.origin.unread, "save the adapter again without")
         for name, tensor in adapter.bases.items():
             merging.put(name, tensor, is_under_both=True)
         for name, tensor in adapter.saved.items():

@@ -40,6 +40,7 @@ class Selection(NamedTuple):
 
 
 def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
+    checkpoint.origin.refuse_unread(selection.kept)
     tensors: dict[str, Tensor] = {}
     sources = dict(checkpoint.sources)
     for key, tensor in checkpoint.tensors.items():

@@ -27,6 +27,7 @@ class File(ABC):
 
     label: str  # for messages
     size: int
+    mode = PUBLIC  # its permissions, which no copy of it may exceed
     is_remote = False
     is_compressed = False  # then every read starts at the first byte
 
@@ -93,6 +94,20 @@ class WholeFile(File):
         return 0
 
 
+class HeldFile(WholeFile):
+    """Bytes that were decoded from a header. Pickled, it takes them along."""
+
+    def __init__(self, data: bytes | bytearray, label: str) -> None:
+        super().__init__()
+        self.label, self.size, self._data = label, len(data), data
+
+    def read(self, start: int, stop: int) -> Buffer:
+        return Buffer.borrow(np.frombuffer(self._data, np.uint8)[start:stop])
+
+    def check_unchanged(self) -> None:
+        """Bytes in our own memory cannot change."""
+
+
 class Slice(File):
     """A range of a file, as a file."""
 
@@ -147,10 +162,10 @@ class Cursor:
 
 
 class EntryKind(enum.Enum):
-    FILE = enum.auto()
+    FILE = enum.auto()  # or a broken link, which is an error once it is opened
     FOLDER = enum.auto()
     LINKED_FOLDER = enum.auto()
-    OTHER = enum.auto()  # such as a broken link
+    OTHER = enum.auto()  # such as a pipe
 
 
 class Location(ABC):
@@ -166,6 +181,11 @@ class Location(ABC):
     @abstractmethod
     def parent(self) -> Location: ...
 
+    @property
+    def mode(self) -> int:
+        """Give the permissions of the file or the folder."""
+        return PUBLIC
+
     @abstractmethod
     def __truediv__(self, name: str) -> Location: ...
 
@@ -173,7 +193,8 @@ class Location(ABC):
     def is_folder(self) -> bool: ...
 
     @abstractmethod
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        """Tell whether there is anything of this name, even if it cannot be read."""
 
     @abstractmethod
     def list(self) -> Mapping[str, EntryKind]:

@@ -34,6 +34,11 @@ class LocalPath(Location):
     def parent(self) -> LocalPath:
         return LocalPath(self.path.parent)
 
+    @property
+    def mode(self) -> int:
+        with naming_file(self):
+            return self.path.stat().st_mode
+
     def __truediv__(self, name: str) -> LocalPath:
         return LocalPath(self.path / name)
 
@@ -43,7 +48,7 @@ class LocalPath(Location):
 
     def exists(self) -> bool:
         with naming_file(self):
-            return self.path.exists()
+            return self.path.exists() or self.path.is_symlink()
 
     def list(self) -> dict[str, EntryKind]:
         with naming_file(self), os.scandir(self.path) as entries:
@@ -57,12 +62,11 @@ class LocalPath(Location):
 
 
 def _kind(entry: os.DirEntry[str]) -> EntryKind:
-    with contextlib.suppress(OSError):  # a link to itself
-        if entry.is_dir():
-            return EntryKind.LINKED_FOLDER if entry.is_symlink() else EntryKind.FOLDER
-        if entry.is_file():
-            return EntryKind.FILE
-    return EntryKind.OTHER
+    if entry.is_symlink() and not os.path.exists(entry):
+        return EntryKind.FILE
+    if entry.is_dir():
+        return EntryKind.LINKED_FOLDER if entry.is_symlink() else EntryKind.FOLDER
+    return EntryKind.FILE if entry.is_file() else EntryKind.OTHER
 
 
 class MappedFile(WholeFile):
@@ -72,9 +76,9 @@ class MappedFile(WholeFile):
         super().__init__()
         self.label = printable(str(path))
         with naming_file(path):
-            self._path = path.absolute()
+            self.path = path.absolute()
         with self._opened() as (descriptor, self._status):
-            self.size = self._status.st_size
+            self.size, self.mode = self._status.st_size, self._status.st_mode
             self._mapping: Mapping | None = Mapping(descriptor, self.size)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,12 +90,9 @@ class MappedFile(WholeFile):
     def shared(self, start: int, stop: int) -> Buffer:
         return self._mapped().share(start, stop)
 
-    def is_at(self, path: Path) -> bool:
-        return os.path.samestat(self._status, path.stat())
-
     def check_unchanged(self) -> None:
         try:
-            status = self._path.stat()
+            status = self.path.stat()
             has_changed = self._differs(status)
             if not os.path.samestat(status, self._status):
                 # Another machine knows the same file by other numbers, but not by another date.
@@ -117,8 +118,10 @@ class MappedFile(WholeFile):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[int, os.stat_result]]:
         with naming_file(self.label):
-            check_regular(self._path.stat())
-            with self._path.open("rb", buffering=0) as file:
+            if self.path.is_symlink() and not self.path.exists():
+                raise OSError(errno.ENOENT, "this link leads to no file; mend it or remove it")
+            check_regular(self.path.stat())
+            with self.path.open("rb", buffering=0) as file:
                 yield file.fileno(), os.fstat(file.fileno())
 
 

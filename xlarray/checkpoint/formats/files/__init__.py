@@ -57,7 +57,7 @@ def open_file(location: Location) -> Origin:
         contents.files or {location.name: file},
         value_name=stem if contents.is_one_value else None,
         literal=contents.literal,
-        warnings=contents.warnings,
+        unread=contents.unread,
         properties=contents.properties,
     )
 

@@ -21,7 +21,7 @@ class Contents(NamedTuple):
     metadata: Mapping[str, str] = {}
     is_one_value: bool = False  # then names are UNNAMED, or follow it
     literal: Stored | None = None  # that value, if it is more than its arrays
-    warnings: tuple[str, ...] = ()  # of weights that cannot be read
+    unread: Mapping[str, str] = {}  # by name: why an array cannot be read
     properties: Mapping[str, Property] | None = None  # metadata with types
     files: Mapping[str, File] | None = None  # by name, if there are several
 

@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 from xlarray.checkpoint.formats.files import zips
 from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, Entry, FileFormat, FileLayout
 from xlarray.checkpoint.jobs import map_files
-from xlarray.checkpoint.naming import naming, skipping
+from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import Cursor, File, cut_short
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.derived import byte_swapped
@@ -109,9 +109,8 @@ def _read_npz(file: File) -> Contents:
 
     found = dict(zip(members, map_files(read, list(members), file.is_remote), strict=True))
     tensors = {name.removesuffix(_SUFFIX): tensor for name, tensor in found.items() if tensor}
-    if skipped := [name for name, tensor in found.items() if not tensor]:
-        return Contents(tensors, warnings=(skipping(skipped, "not arrays of numbers"),))
-    return Contents(tensors)
+    others = (name.removesuffix(_SUFFIX) for name, tensor in found.items() if not tensor)
+    return Contents(tensors, unread=dict.fromkeys(others, "it is not an array of numbers"))
 
 
 def _is_npy(start: bytes) -> bool:

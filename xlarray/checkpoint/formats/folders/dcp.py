@@ -7,6 +7,7 @@ safetensors. Ranks that saved without talking to each other have a `.metadata` e
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -23,7 +24,7 @@ from xlarray.checkpoint.formats.folders.distributed import missing_rank
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.ranks import Joiner
 from xlarray.checkpoint.jobs import map_files
-from xlarray.checkpoint.naming import naming, naming_tensor, skipping
+from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import (
     EntryKind,
     File,
@@ -44,7 +45,6 @@ from xlarray.shape.sharding.overlaps import Piece
 _METADATA = re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
 _DATA = re.compile(r"__([0-9]{1,9})_.*")
 _SUFFIX = ".distcp"
-_SMALL_VALUE_BYTES = 2048
 _LONGEST_HEAD = 4096
 
 
@@ -71,13 +71,13 @@ def open_dcp(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
         with naming(folder), naming_tensor(name):
             shape = joiner.common_shape(reader.shapes[name])
             tensors[name] = joiner.join(name, shape, reader.parts[name])
-    warnings = []
-    if skipped := reader.skipped | _values_with_arrays(reader.values, folder.is_remote):
-        warnings.append(skipping(skipped, "arrays inside other values, or of types that XLA lacks"))
+    unread = dict.fromkeys(reader.skipped, "XLA lacks its type")
+    # torch saves whatever it does not take apart, such as a tuple, as a file of its own.
+    found = map_files(holds_arrays, list(reader.values.values()), folder.is_remote)
+    for name in itertools.compress(reader.values, found):
+        unread[name] = "its arrays lie inside another value"
     ways = len(ranks) if len(ranks) > 1 else None
-    return Origin(
-        folder, tensors, METADATA, files, is_folder=True, ways=ways, warnings=tuple(warnings)
-    )
+    return Origin(folder, tensors, METADATA, files, is_folder=True, ways=ways, unread=unread)
 
 
 def _metadata_files(
@@ -92,19 +92,6 @@ def _metadata_files(
     if missing := missing_rank(own, max(ranks, default=0) + 1):
         raise InvalidValueError(f"each rank has its own .metadata, but {missing}")
     return [own[rank] for rank in sorted(own)]
-
-
-def _values_with_arrays(values: Mapping[str, File], is_remote: bool) -> set[str]:
-    """torch saves whatever it does not take apart, such as a tuple, as a file of its own.
-
-    Most are an optimiser's numbers, thousands of one length. One of those stands for the rest.
-    """
-    alike: dict[object, list[str]] = defaultdict(list)
-    for name, file in values.items():
-        alike[file.size if file.size < _SMALL_VALUE_BYTES else name].append(name)
-    groups = list(alike.values())
-    found = map_files(lambda names: holds_arrays(values[names[0]]), groups, is_remote)
-    return {name for names, holds in zip(groups, found, strict=True) if holds for name in names}
 
 
 class _Reader:

@@ -53,10 +53,10 @@ def open_indexed(folder: Location, name: str) -> Origin:
         check_whole(shard)
     with naming(folder / name):
         for tensor, file in listed.items():
-            if tensor not in shards[file].tensors:
+            if tensor not in shards[file].tensors and tensor not in shards[file].unread:
                 raise InvalidValueError(f"tensor {brief(tensor)} should be in {file}, but is not")
         # A tensor that the index forgot is still loaded with the rest of its file.
-        homes = dict(listed)
+        homes = {name: file for name, file in listed.items() if name in shards[file].tensors}
         for file, shard in shards.items():
             for tensor in shard.tensors.keys() - listed.keys():
                 if homes.setdefault(tensor, file) != file:
@@ -76,7 +76,7 @@ def open_indexed(folder: Location, name: str) -> Origin:
         is_folder=True,
         stem=stem + variant,
         index=Index(f"{stem}{SUFFIX}.index{variant}.json", fields, homes),
-        warnings=tuple(warning for shard in shards.values() for warning in shard.warnings),
+        unread=all_unread(shards.values()),
     )
 
 
@@ -96,6 +96,10 @@ def common_metadata(files: Iterable[Origin]) -> dict[str, str]:
     """Every key, with its value in the first file that has it."""
     pairs = [pair for file in files for pair in file.metadata.items()]
     return dict(sorted(dict(reversed(pairs)).items()))
+
+
+def all_unread(files: Iterable[Origin]) -> dict[str, str]:
+    return {name: reason for file in files for name, reason in file.unread.items()}
 
 
 def index_bytes(

@@ -70,7 +70,8 @@ def open_component(model: Origin, name: str) -> Origin:
     folder, prefix = model.location / name, f"{name}/"
     found = whole(_open_weights(folder, folder.list()), folder)
     tensors = {prefix + key: tensor for key, tensor in found.tensors.items()}
-    return replace(found, tensors=tensors, prefix=prefix)
+    unread = {prefix + name: reason for name, reason in found.unread.items()}
+    return replace(found, tensors=tensors, unread=unread, prefix=prefix)
 
 
 def whole(found: Origin | list[Origin], folder: Location) -> Origin:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import STEM, Origin
-from xlarray.checkpoint.formats.folders.index import common_metadata
+from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
 from xlarray.checkpoint.jobs import check_replicas
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location, is_plain_name
@@ -205,9 +205,8 @@ def joined_origin(
     """The checkpoint that these files make up, one for each rank."""
     metadata = {key: value for key, value in common_metadata(ranks).items() if key != RECORD}
     files = {name: file for rank in ranks for name, file in rank.files.items()}
-    warnings = tuple(dict.fromkeys(warning for rank in ranks for warning in rank.warnings))
     return Origin(
-        folder, tensors, metadata, files, is_folder=True, ways=len(ranks), warnings=warnings
+        folder, tensors, metadata, files, is_folder=True, ways=len(ranks), unread=all_unread(ranks)
     )
 
 

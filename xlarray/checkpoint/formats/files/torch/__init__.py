@@ -15,7 +15,6 @@ from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, FileFormat
 from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.files.torch.names import has_arrays, name_tensors
 from xlarray.checkpoint.formats.files.torch.rebuilding import Storages, storage_of
-from xlarray.checkpoint.naming import skipping
 from xlarray.checkpoint.storage.files import File, Slice
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -55,11 +54,11 @@ def _read(file: File) -> Contents:
     if not (_is_legacy(start) or start.startswith(zips.SIGNATURE)):
         raise InvalidValueError("this is neither safetensors nor a file that torch.save wrote")
     saved = _open_legacy(file) if _is_legacy(start) else _open_archive(file)
-    tensors, warnings = name_tensors(saved.root, saved.pickle_bytes, saved.storages)
+    tensors, unread = name_tensors(saved.root, saved.pickle_bytes, saved.storages)
     if saved.has_constants:
-        warnings += (skipping(["constants"], "tensors that are frozen into TorchScript's code"),)
+        unread["constants"] = "its tensors are frozen into TorchScript's code"
     is_one_value = list(tensors) == [UNNAMED]
-    return Contents(tensors, METADATA, is_one_value, warnings=warnings)
+    return Contents(tensors, METADATA, is_one_value, unread=unread)
 
 
 def _open_archive(file: File) -> _Saved:

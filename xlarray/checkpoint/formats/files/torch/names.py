@@ -1,7 +1,7 @@
 """Finding the tensors in what `torch.save` was given, and naming each by its path there.
 
 Dicts, lists and tuples are entered, and so are modules, whose tensors get the names of their
-`state_dict`. Any other object is skipped, with a warning if there are tensors inside it.
+`state_dict`. Any other object is passed over, and is reported if there are arrays inside it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any
 
 from xlarray.checkpoint.formats.files.base import UNNAMED
 from xlarray.checkpoint.formats.files.torch import pickles
+from xlarray.checkpoint.formats.files.torch.ndarrays import NdarrayReader, is_ndarray
 from xlarray.checkpoint.formats.files.torch.pickles import Global, Object, Persistent
 from xlarray.checkpoint.formats.files.torch.rebuilding import (
     Rebuilder,
@@ -18,7 +19,7 @@ from xlarray.checkpoint.formats.files.torch.rebuilding import (
     is_tensor,
     storage_of,
 )
-from xlarray.checkpoint.naming import naming_tensor, skipping
+from xlarray.checkpoint.naming import listing, naming_tensor
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
@@ -28,31 +29,37 @@ from xlarray.shape.arguments import MAX_NESTING, brief
 _MOST_REPEATS = 1_000_000
 _MOST_TRANSIENT_BUFFERS = 1024  # of one module
 _MODULE_PARTS = "_parameters", "_buffers", "_modules"
+_ATTRIBUTES, _ODD_KEY = "__dict__", "__key__"  # in the names of what has none of its own
+_NOT_PLAIN = "it is not a dense array of a type that XLA has"
+_HIDDEN = "its arrays lie where they have no names"
 
 
 def name_tensors(
     root: Any, pickle_bytes: int, storages: Storages
-) -> tuple[dict[str, Tensor], tuple[str, ...]]:
-    """The tensors, and warnings."""
-    walk = _TreeWalk(Rebuilder(storages), most_values=pickle_bytes + _MOST_REPEATS)
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Give the tensors by name, and by name why each other array cannot be read."""
+    walk = _TreeWalk(storages, most_values=pickle_bytes + _MOST_REPEATS)
     walk.visit(root, UNNAMED)
-    warnings = []
     # Tensors that have a name already are no loss, wherever else they are referred to.
-    seen = walk.named
-    if lost := [name for name, value in walk.skipped if has_arrays(value, seen)]:
-        reason = "arrays that are not plain torch tensors, or that lie inside other objects"
-        warnings.append(skipping((name or "the top level" for name in dict.fromkeys(lost)), reason))
+    seen, unread = set(walk.named), {}
+    for name, value in walk.skipped:
+        if _is_array(value) and id(value) not in walk.named:
+            unread[name] = _NOT_PLAIN
+        elif has_arrays(value, seen):
+            unread[name] = _HIDDEN
     if not walk.tensors:
-        raise InvalidValueError("; ".join(["it holds no tensor that can be read", *warnings]))
-    return walk.tensors, tuple(warnings)
+        names = listing(name or "the top level" for name in unread)
+        others = f"; {names} cannot: {next(iter(unread.values()))}" if unread else ""
+        raise InvalidValueError(f"it holds no tensor that can be read{others}")
+    return walk.tensors, unread
 
 
 class _TreeWalk:
-    def __init__(self, rebuilder: Rebuilder, most_values: int) -> None:
+    def __init__(self, storages: Storages, most_values: int) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.skipped: list[tuple[str, Any]] = []
         self.named: set[int] = set()  # the ids of those tensors, and of all that was entered
-        self._rebuilder = rebuilder
+        self._rebuilder, self._ndarrays = Rebuilder(storages), NdarrayReader(storages.label)
         self._path: list[int] = []
         self._values_left, self._characters = most_values, 0
 
@@ -60,7 +67,7 @@ class _TreeWalk:
         self._characters += len(name)
         if self._characters > MAX_HEADER_BYTES:
             raise InvalidValueError(f"the names have more than {MAX_HEADER_BYTES:,} characters")
-        if is_tensor(value):
+        if is_tensor(value) or is_ndarray(value):
             self._take(value, name)
         elif id(value) in self._path:
             return
@@ -71,7 +78,8 @@ class _TreeWalk:
 
     def _take(self, value: Object, name: str) -> None:
         with naming_tensor(name):
-            tensor = self._rebuilder.tensor(value)
+            reader = self._rebuilder if is_tensor(value) else self._ndarrays
+            tensor = reader.tensor(value)
         attributes, self._rebuilder.attributes = self._rebuilder.attributes, []
         if tensor is None:
             self.skipped.append((name, value))
@@ -79,7 +87,7 @@ class _TreeWalk:
         if self.tensors.setdefault(name, tensor) is not tensor:
             raise InvalidValueError(f"two tensors would both be named {brief(name)}")
         self.named.add(id(value))
-        self.skipped += [(f"the attributes of {name}", held) for held in attributes]
+        self.skipped += [(_within(name, _ATTRIBUTES), held) for held in attributes]
 
     def _enter(self, value: Any, name: str, children: list[tuple[Any, Any]]) -> None:
         if len(self._path) == MAX_NESTING:
@@ -88,7 +96,7 @@ class _TreeWalk:
         if self._values_left < 0:
             raise InvalidValueError(f"the pickle repeats more than {_MOST_REPEATS:,} values")
         if isinstance(value, Object) and (value.entries or value.items):
-            self.skipped.append((f"the attributes of {name}", value.state))
+            self.skipped.append((_within(name, _ATTRIBUTES), value.state))
         self.named.add(id(value))
         self._path.append(id(value))
         for key, child in children:
@@ -97,8 +105,12 @@ class _TreeWalk:
             if isinstance(key, str | float | None) or (isinstance(key, int) and abs(key) < 2**64):
                 self.visit(child, f"{name}.{key}" if len(self._path) > 1 else str(key))
             else:
-                self.skipped.append((name, child))
+                self.skipped.append((_within(name, _ODD_KEY), child))
         self._path.pop()
+
+
+def _within(name: str, part: str) -> str:
+    return f"{name}.{part}" if name else part
 
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
@@ -150,5 +162,4 @@ def has_arrays(value: Any, seen: set[int]) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    is_numpy = isinstance(value, Object) and value.kind in ("_reconstruct", "_frombuffer")
-    return is_numpy or is_tensor(value) or storage_of(value) is not None
+    return is_ndarray(value) or is_tensor(value) or storage_of(value) is not None
