@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -88,12 +87,6 @@ class Origin:
     @property
     def own_folder(self) -> Location:
         return self.location if self.is_folder else self.location.parent
-
-    @property
-    def mode(self) -> int:
-        """Give the permissions that all its weights have, and that no result may exceed."""
-        modes = (file.mode for file in self.files.values())
-        return functools.reduce(operator.and_, modes, self.folder_mode)
 
     @property
     def folder_mode(self) -> int:

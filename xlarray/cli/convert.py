@@ -45,7 +45,7 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
 @click.option("--block", metavar="RxC", callback=_block, help="What shares a scale, e.g. 1x64.")
 @click.option("--scale-format", metavar="float|ue8m0", help="fp8: ue8m0 gives powers of two.")
 @click.option(
-    "--keep", metavar="GLOB", multiple=True, help="Do not quantise, or cast, those that match."
+    "--keep", metavar="GLOB", multiple=True, help="Neither quantise nor cast those that match."
 )
 @options.writing
 @options.max_size
@@ -59,6 +59,9 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
     help="GGUF: give those that match this type, whatever the mix says.",
 )
 @click.option("--pure", is_flag=True, help="GGUF: give all matrices the mix's base type.")
+@click.option(
+    "--by-names", is_flag=True, help="GGUF: quantise an unknown architecture by its tensors' names."
+)
 @click.option(
     "--lora",
     metavar="FOLDER[=STRENGTH]",
@@ -76,7 +79,7 @@ def convert(**given: Any) -> None:
     distributed checkpoint or an Orbax folder; or any of them at an hf://, https:// or s3:// URL.
 
     DST appears only once it is complete. It is a file if it ends in .safetensors or .gguf, and
-    otherwise takes after SRC. A file may be its own DST.
+    otherwise takes after SRC. A lone file may be its own DST, if nothing in it is dropped.
 
     A GLOB matches whole names in SRC, and options that take one may be repeated.
     """

@@ -14,6 +14,7 @@ import click
 from xlarray.checkpoint.checkpoint import Plan, RuledPlan, Step
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.progress import Progress
+from xlarray.cli import messages
 from xlarray.engine.threads import set_num_threads
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, printable
@@ -63,6 +64,9 @@ def choosing(command: Command) -> Command:
     return only(exclude(command))
 
 
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the result if it exists.")
+
+
 def writing(command: Command) -> Command:
     rename = click.option(
         "--rename",
@@ -74,10 +78,9 @@ def writing(command: Command) -> Command:
     dry_run = click.option(
         "--dry-run", is_flag=True, help="Print what would happen to each tensor, and write nothing."
     )
-    return choosing(rename(dry_run(command)))
+    return choosing(rename(dry_run(overwrite(command))))
 
 
-overwrite = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 max_size = click.option(
     "--max-size", metavar="SIZE", help="Make DST a folder of files of at most SIZE, e.g. 5GB."
 )
@@ -130,7 +133,7 @@ def _tell_of_result(target: Path, seconds: float) -> None:
     if seconds >= _MOMENT_SECONDS and sys.stderr.isatty():
         files = [target] if target.is_file() else filter(Path.is_file, target.rglob("*"))
         size = short_size(sum(file.stat().st_size for file in files))
-        click.echo(printable(f"Wrote {target} ({size}) in {seconds:.1f} s."), err=True)
+        messages.show(printable(f"Wrote {target} ({size}) in {seconds:.1f} s."))
 
 
 def short_size(count: int) -> str:

@@ -59,8 +59,10 @@ def convert(
     lora: Adapters = (),
     experts: str | None = None,
     config: PathLike | None = None,
+    overwrite: bool = False,
+    by_names: bool = False,
 ) -> list[Step]:
-    """Copy a checkpoint, and return what happened to each tensor. A file may be its own target.
+    """Copy a checkpoint, and return what happened to each tensor.
 
     Args:
         source: a checkpoint in any format that xlarray reads, at a path or a URL.
@@ -73,7 +75,7 @@ def convert(
         dequantize: undo the source's quantisation first.
         block: the rows and columns that share a scale, such as `(1, 64)`.
         scale_format: for the scheme "fp8", "float" or "ue8m0", which gives powers of two.
-        keep: globs of tensors that are not quantised or, without a scheme, not cast.
+        keep: globs of tensors that are neither quantised nor cast.
         only: globs of the tensors to take.
         exclude: globs of the tensors to leave out.
         rename: maps globs to new names, in which each `*` is what that `*` of the glob matched.
@@ -86,9 +88,10 @@ def convert(
         lora: the folder of a PEFT adapter to merge, several, or a mapping of them to strengths.
         experts: the form to give a mixture of experts, "stacked" or "separate".
         config: a model's folder, which supplies the config and the tokenizer.
+        overwrite: replace the target if it exists, unless it is read or a part of a model.
+        by_names: quantise a GGUF of an architecture that the mixes do not know, by tensors' names.
 
-    Globs match the source's names. Finite values that overflow, and a tensor that becomes all
-    zeros, give a RuntimeWarning or, if the source would be lost, an error.
+    Globs match the source's names. A cast that overflows, or that ruins a tensor, is refused.
 
     >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
     >>> xl.checkpoint.convert("a.safetensors", "b.safetensors", element_type="bf16")[0].action
@@ -101,15 +104,16 @@ def convert(
         bool(dequantize),
         Options(None if block is None else _two_extents(block), scale_format),
     )
-    if saturate and not (conversion.element_type or dequantize):
-        raise InvalidValueError("saturating needs a type to convert to")
     if experts not in (None, *FORMS):
         raise InvalidValueError(f"experts are {' or '.join(FORMS)}; got {brief(experts)}")
     origin = with_config(open_origin(source), config)
     adapters = [open_adapter(*pair) for pair in _with_strengths(lora)]
     if adapters or experts:
         origin.refuse_pipeline("given an adapter" if adapters else "given other experts")
-    output = Target(target, origin, max_size)
+    output = Target(target, origin, max_size, overwrite)
+    is_cast = conversion.element_type or dequantize or adapters or (output.is_gguf and quantize)
+    if saturate and not is_cast:
+        raise InvalidValueError("saturating needs a type to convert to")
     if not output.is_gguf:
         if imatrix is not None or tensor_types or pure:
             raise InvalidValueError(
@@ -142,7 +146,8 @@ def convert(
     if output.is_gguf:
         from xlarray.checkpoint.commands.to_gguf import GgufOptions, write_gguf
 
-        options = GgufOptions(quantize, bool(pure), tensor_types, own[0].made_of(kept), imatrix)
+        spared = own[0].made_of(kept)
+        options = GgufOptions(quantize, bool(pure), tensor_types, spared, imatrix, bool(by_names))
         return write_gguf(own[0], conversion, options, output, dry_run, progress)
     with naming(origin.location):
         results = [conversion.finish(member, kept) for member in own]

@@ -34,6 +34,7 @@ def merge(
     progress: Progress | None = None,
     auto: bool = False,
     config: PathLike | None = None,
+    overwrite: bool = False,
 ) -> list[Step]:
     """Join the ranks in a folder, and return what happened to each tensor.
 
@@ -50,6 +51,7 @@ def merge(
         progress: called with the bytes done and their total, from any thread but one at a time.
         auto: take further rules from the model's family.
         config: a model's folder, which supplies the config and the tokenizer.
+        overwrite: replace the target if it exists, unless it is read or a part of a model.
 
     What `split` wrote needs no rules. The order of another tool's files is that of the numbers in
     their names.
@@ -79,7 +81,7 @@ def merge(
     joined = {o.key: o.tensor for o in checkpoint.all_outputs() if isinstance(o.tensor, Joined)}
     actions = {key: words for key, tensor in joined.items() if (words := _describe(tensor))}
 
-    output = Target(target, origin, max_size)
+    output = Target(target, origin, max_size, overwrite)
     components = open_components(origin) if output.is_folder else []
     output.write([checkpoint, *map(recognise, components)], dry_run, progress)
     steps = checkpoint.changed({}, actions).plan()

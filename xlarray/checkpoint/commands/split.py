@@ -41,12 +41,13 @@ def split(
     progress: Progress | None = None,
     auto: bool = False,
     config: PathLike | None = None,
+    overwrite: bool = False,
 ) -> list[Step]:
     """Make a folder with a file for each of `ways` ranks, and return what happened to each tensor.
 
     Args:
         source: a checkpoint in any format that xlarray reads, at a path or a URL.
-        target: the folder, which must be new or empty.
+        target: the folder to write.
         ways: the number of ranks.
         rules: `Rule` objects, their texts, or a mapping of globs to axes.
         only: globs of the tensors to take.
@@ -56,6 +57,7 @@ def split(
         progress: called with the bytes done and their total, from any thread but one at a time.
         auto: take further rules from the model's family. The result has them as `rules`.
         config: a model's folder, which supplies the config and the tokenizer.
+        overwrite: replace the folder if it holds an earlier result, and nothing else.
 
     The first rule that matches a tensor cuts it. Without one, it is cut as its model's family needs
     with `auto`, or as it was if the source is a split folder. Otherwise every rank gets all of it.
@@ -90,7 +92,7 @@ def split(
             warn(f"no tensor has a rule, so every rank gets the whole model; give {advice}")
 
     components = open_components(origin)
-    folder = Folder(as_path(target), [origin, *components])
+    folder = Folder(as_path(target), [origin, *components], overwrite)
     declared = declare(checkpoint, in_config=True)
     drafts = _drafts(checkpoint, declared.metadata, cuts, ways, folder.path)
     folder.add_files(checkpoint, drafts, declared, folder.other_files(origin))

@@ -9,7 +9,7 @@ from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
-from xlarray.checkpoint.schemes.mixes import MIXES, PLAIN, is_quantisable
+from xlarray.checkpoint.schemes.mixes import MIXES, PLAIN, check_architecture, is_quantisable
 from xlarray.checkpoint.steps.casting import rounded
 from xlarray.checkpoint.steps.conversion import Conversion
 from xlarray.checkpoint.steps.globs import matching
@@ -27,6 +27,7 @@ class GgufOptions(NamedTuple):
     tensor_types: Mapping[str, str] | None
     kept: Collection[str]  # keys
     imatrix: PathLike | None
+    by_names: bool
 
 
 def write_gguf(
@@ -45,6 +46,8 @@ def write_gguf(
         # Where the mix has a type, that is the only rounding.
         checkpoint = rounded(checkpoint, conversion.saturate, options.kept if mix else None)
         before = to_gguf(checkpoint)
+        if mix and not options.by_names:
+            check_architecture(before.properties)
         chosen = _chosen_types(options, checkpoint, before)
         mixing = Mixing(
             mix, options.pure, chosen, importance, conversion.dequantizes, conversion.saturate
@@ -52,10 +55,13 @@ def write_gguf(
         after = mixing.apply(before)
         if origin.properties is None:
             _check_runnable(after)
+    sources = {
+        name: tuple(stored for key in keys for stored in checkpoint.sources_of(key))
+        for name, keys in after.keys.items()
+    }
+    model = Checkpoint(origin, after.tensors, sources=sources, adapters=checkpoint.adapters)
     others = [importance.file] if importance else []
-    output.check_spares(others + (list(origin.files.values()) if len(origin.files) > 1 else []))
-    model = Checkpoint(origin, after.tensors, adapters=checkpoint.adapters)
-    size = output.write_gguf(model, after.properties, dry_run, progress)
+    size = output.write_gguf(model, after.properties, others, dry_run, progress)
     return _plan(checkpoint, before, after, size)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,24 @@ import numpy as np
 from xlarray.checkpoint.checkpoint import CONFIG, STEM, Checkpoint, Origin, Output
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, SUFFIX
-from xlarray.checkpoint.formats.folders.filenames import weight_files
+from xlarray.checkpoint.formats.folders.filenames import is_written_weights, weight_files
 from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
 from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY
 from xlarray.checkpoint.formats.folders.others import OtherFiles
 from xlarray.checkpoint.jobs import BLOCK_BYTES, check_replicas, map_files
 from xlarray.checkpoint.naming import listing, naming, naming_file, warn
-from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
+from xlarray.checkpoint.output.replacement import check_folder
+from xlarray.checkpoint.output.results import (
+    check_written,
+    common_mode,
+    named_outputs,
+    result_metadata,
+)
 from xlarray.checkpoint.output.writer import Draft, most_open_files, writing
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes.declarations import Declared, declare
-from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing
-from xlarray.checkpoint.storage.files import Location
+from xlarray.checkpoint.storage.atomic import check_vacant, creating, creating_folder, make_folder
+from xlarray.checkpoint.storage.files import PUBLIC, Location, WholeFile
 from xlarray.checkpoint.storage.json_files import json_bytes
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -31,28 +39,32 @@ from xlarray.shape.arguments import brief
 class Folder:
     """Checkpoints are added to it, and then it is written. It appears whole, or not at all."""
 
-    def __init__(self, path: Path, model: Sequence[Origin]) -> None:
-        """`model` is the source, and its components."""
+    def __init__(self, path: Path, read: Sequence[Origin], overwrite: bool) -> None:
+        """`read` has the source first, and then all else that the result is made of."""
         with naming(path):
-            check_vacant(path)
-        self.path, self._model = path, model
+            check_folder(path, read)
+        self.path, self._source, self._overwrite = path, read[0], overwrite
         self._members: list[Checkpoint] = []
         self._drafts: list[Draft] = []
         # By their paths within the folder:
         self._copies: dict[str, Location] = {}
         self._texts: dict[str, bytes] = {}
+        self._modes: dict[str, int] = {}  # of the subfolders and files that the source has too
         self._left_out: list[str] = []
 
     def other_files(self, origin: Origin) -> OtherFiles:
-        return OtherFiles(origin, self._model)
+        return OtherFiles(origin, passed_over=self.path)
 
     def add_model(self, checkpoint: Checkpoint, max_size: int | None) -> None:
         """As a model folder, or as the subfolder of a component."""
         origin = checkpoint.origin
+        if origin.prefix and not self._source.is_pipeline:  # then no glob reaches it
+            with naming(origin.location):
+                origin.refuse_unread(origin.unread, "save the component again without")
         declared = declare(checkpoint, in_config=True)
         others = self.other_files(origin)
         groups = _divide(checkpoint, named_outputs([checkpoint]), max_size, self.path)
-        is_indexed = bool(max_size or origin.index) or _needs_index(origin, others)
+        is_indexed = bool(max_size or origin.index) or _needs_index(others)
         names = [origin.stem + SUFFIX]
         if max_size or origin.index:
             names = [shard_name(origin.stem, at, len(groups)) for at in range(len(groups))]
@@ -86,41 +98,61 @@ class Folder:
         self._drafts += drafts
         self._copies |= {prefix + name: location for name, location in others.copied.items()}
         self._left_out += [prefix + name for name in others.left_out]
+        self._modes |= {prefix + name: mode for name, mode in others.folder_modes.items()}
+        self._modes[prefix.removesuffix("/")] = checkpoint.origin.folder_mode
         changed = dict(declared.files)
         if declared.config != checkpoint.origin.config:
             changed[CONFIG] = json_bytes(declared.config) if declared.config else None
         for name, text in changed.items():
-            self._copies.pop(prefix + name, None)
+            if original := self._copies.pop(prefix + name, None):
+                self._modes[prefix + name] = original.mode
             if text is not None:
                 self._texts[prefix + name] = text
 
     def write(self, dry_run: bool, progress: Progress | None) -> None:
-        source = self._members[0].origin.location
+        drafts = {draft.path.relative_to(self.path).as_posix(): draft for draft in self._drafts}
+        names = {*drafts, *self._copies, *self._texts}
+
+        def is_replaced(name: str) -> bool:
+            return name in names or is_written_weights(name)
+
+        replaced = is_replaced if self._overwrite else None
+        with naming(self.path):
+            check_vacant(self.path, is_replaced)
+            if not self._overwrite and self.path.exists() and any(self.path.iterdir()):
+                raise OSError(errno.ENOTEMPTY, "this folder is not empty; --overwrite replaces it")
+        source = self._source.location
+        opened = map_files(lambda one: one.open(), [*self._copies.values()], source.is_remote)
+        self._warn()
+        if dry_run:
+            check_replicas(t for member in self._members for t in member.tensors.values())
+            return
+
+        meter = Meter(sum(draft.layout.tensor_bytes for draft in self._drafts), progress)
+        create = functools.partial(creating, mode=(mode := common_mode(self._members)))
+        with naming_file(self.path), creating_folder(self.path, self._modes[""], replaced) as place:
+            subfolders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
+            for name in sorted(subfolders - {"."}):
+                make_folder(place / name, self._modes.get(name, PUBLIC))
+            copies = list(zip(opened, self._copies, strict=True))
+            map_files(lambda copy: _copy(copy[0], place / copy[1]), copies, source.is_remote)
+            for name, text in self._texts.items():
+                with creating(place / name, self._modes.get(name, mode)) as file:
+                    file.write(text)
+            places, batch = [(place / n, draft) for n, draft in drafts.items()], most_open_files()
+            for start in range(0, len(places), batch):
+                with writing(dict(places[start : start + batch]), meter, create=create):
+                    pass
+            check_written(self._members)
+
+    def _warn(self) -> None:
+        source = self._source.location
         if self._left_out:
             reason = "they seem to be the same weights in another form, or lie behind a link"
             warn(f"{source}: left out {listing(self._left_out)}: {reason}")
         if copied := weight_files(self._copies):
             reason = "they are not among the model's own weights"
             warn(f"{source}: {listing(copied)} came along unchanged: {reason}")
-        if dry_run:
-            check_replicas(t for member in self._members for t in member.tensors.values())
-            return
-        meter = Meter(sum(draft.layout.tensor_bytes for draft in self._drafts), progress)
-        with naming_file(self.path), creating_folder(self.path) as place:
-            drafts = [(place / draft.path.relative_to(self.path), draft) for draft in self._drafts]
-            paths = [place / name for name in (*self._copies, *self._texts)]
-            for parent in {path.parent for path in paths} | {path.parent for path, _ in drafts}:
-                parent.mkdir(parents=True, exist_ok=True)
-            copies = list(self._copies.items())
-            map_files(lambda copy: _copy(copy[1], place / copy[0]), copies, source.is_remote)
-            for name, text in self._texts.items():
-                with replacing(place / name) as file:
-                    file.write(text)
-            batch = most_open_files()
-            for start in range(0, len(drafts), batch):
-                with writing(dict(drafts[start : start + batch]), meter):
-                    pass
-            check_written(self._members)
 
 
 def _divide(
@@ -147,10 +179,9 @@ def _divide(
     return [groups[key] for key in sorted(groups)]
 
 
-def _needs_index(origin: Origin, others: OtherFiles) -> bool:
-    """Without one, only the usual name tells the weights from other safetensors files."""
-    beside = (format_named(name) for name in others.copied if "/" not in name)
-    return origin.stem != STEM and SAFETENSORS in beside
+def _needs_index(others: OtherFiles) -> bool:
+    """Without one, vLLM would load every safetensors file in the folder."""
+    return SAFETENSORS in (format_named(name) for name in others.copied if "/" not in name)
 
 
 def _within(name: str, origin: Origin) -> str:
@@ -162,9 +193,8 @@ def _within(name: str, origin: Origin) -> str:
     return name.removeprefix(origin.prefix)
 
 
-def _copy(source: Location, path: Path) -> None:
-    original = source.open()
-    with replacing(path) as copy:
+def _copy(original: WholeFile, path: Path) -> None:
+    with creating(path, original.mode) as copy:
         for start in range(0, original.size, BLOCK_BYTES):
             stop = min(start + BLOCK_BYTES, original.size)
             copy.write(np.asarray(original.read(start, stop)).data)

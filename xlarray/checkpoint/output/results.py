@@ -1,14 +1,13 @@
 """What any result needs: its tensors by name before it is written, and checks after."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Output, keys_by_name
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Output, keys_by_name
 from xlarray.checkpoint.formats.folders.distributed import OFFSETS
 from xlarray.checkpoint.formats.folders.ranks import RECORD
-from xlarray.checkpoint.naming import in_natural_order, naming, warn
+from xlarray.checkpoint.naming import in_natural_order, listing, naming, naming_tensor
+from xlarray.checkpoint.storage.files import PUBLIC
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief
 
 
 def named_outputs(members: Sequence[Checkpoint]) -> dict[str, list[Output]]:
@@ -29,16 +28,28 @@ def result_metadata(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> dict
     return {key: value for key, value in metadata.items() if key not in untrue}
 
 
-def check_written(members: Sequence[Checkpoint], only_copy: Path | None = None) -> None:
-    """Before a result appears. A loss is an error if the result would replace the only copy."""
-    for member in members:
-        for origin in member.origin, *member.adapters:
-            origin.check_unchanged()
-        losses = {key: loss for key, tensor in member.tensors.items() if (loss := tensor.loss())}
-        for key in sorted(losses, key=in_natural_order):
-            message = f"tensor {brief(key)}: {losses[key]}"
-            if only_copy:
-                raise InvalidValueError(
-                    f"{message}. Nothing was written, since {only_copy} has the only copy"
-                )
-            warn(message)
+def origins_of(members: Iterable[Checkpoint]) -> list[Origin]:
+    """List all that the members' values are read from."""
+    return [origin for member in members for origin in (member.origin, *member.adapters)]
+
+
+def common_mode(members: Iterable[Checkpoint]) -> int:
+    """Give the permissions that all of that has, so that private weights stay private."""
+    mode = PUBLIC
+    for origin in origins_of(members):
+        mode &= origin.folder_mode
+        for file in origin.files.values():
+            mode &= file.mode
+    return mode
+
+
+def check_written(members: Sequence[Checkpoint]) -> None:
+    """Refuse a finished draft if its source has changed, or if a cast has spoilt a tensor."""
+    for origin in origins_of(members):
+        origin.check_unchanged()
+    tensors = (pair for member in members for pair in member.tensors.items())
+    if losses := {key: loss for key, tensor in tensors if (loss := tensor.loss())}:
+        first, *others = sorted(losses, key=in_natural_order)
+        more = f". The cast would also spoil {listing(others)}" if others else ""
+        with naming(members[0].origin.location), naming_tensor(first):
+            raise InvalidValueError(f"{losses[first]}{more}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,15 +17,22 @@ from xlarray.checkpoint.formats.folders.others import OtherFiles
 from xlarray.checkpoint.jobs import check_replicas
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
-from xlarray.checkpoint.output.results import check_written, named_outputs, result_metadata
+from xlarray.checkpoint.output.replacement import check_file
+from xlarray.checkpoint.output.results import (
+    check_written,
+    common_mode,
+    named_outputs,
+    origins_of,
+    result_metadata,
+)
 from xlarray.checkpoint.output.writer import Draft, writing
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes.declarations import declare
 from xlarray.checkpoint.storage import PathLike, as_path
+from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.checkpoint.storage.files import File
-from xlarray.checkpoint.storage.local import MappedFile
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief, integer, printable
+from xlarray.shape.arguments import brief, integer
 
 _SIZE = re.compile(
     r"\s*(\d{1,19}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?))?b?\s*", re.ASCII | re.IGNORECASE
@@ -32,8 +40,10 @@ _SIZE = re.compile(
 
 
 class Target:
-    def __init__(self, path: PathLike, source: Origin, max_size: int | str | None) -> None:
-        self.path = as_path(path)
+    def __init__(
+        self, path: PathLike, source: Origin, max_size: int | str | None, overwrite: bool
+    ) -> None:
+        self.path, self._overwrite = as_path(path), bool(overwrite)
         self._max_size = None if max_size is None else _as_size(max_size)
         with naming(self.path):
             is_file = self.path.is_file() or format_named(self.path.name)
@@ -49,24 +59,17 @@ class Target:
             if max_size and not self.is_folder:
                 raise InvalidValueError("output that is cut by size needs the name of a folder")
 
-    def check_spares(self, files: Iterable[File]) -> None:
-        """Refuse to replace any of these."""
-        if self._is_among(files):
-            raise InvalidValueError(
-                f"{printable(str(self.path))} is one of several files that are read; "
-                f"give the result another name"
-            )
-
     def write_gguf(
         self,
         model: Checkpoint,
         properties: Mapping[str, object],
+        importance: Iterable[File],
         dry_run: bool,
         progress: Progress | None,
     ) -> int:
-        """Returns the file's size."""
+        """Write a model whose keys are its names in the file, and return the file's size."""
         draft = Draft.plan(self.path, model.tensors, properties, file_format=GGUF)
-        self._write_draft(draft, [model], dry_run, progress)
+        self._write_draft(draft, [model], dry_run, progress, importance)
         return draft.layout.byte_size
 
     def write(
@@ -75,7 +78,7 @@ class Target:
         """The members are a model and its components. A file takes only those of a pipeline."""
         if not self.is_folder:
             return self._write_file(members, dry_run, progress)
-        folder = Folder(self.path, [member.origin for member in members])
+        folder = Folder(self.path, origins_of(members), self._overwrite)
         folder.add_model(members[0], self._max_size)
         # sentence-transformers reads a component's weights only from one file.
         is_diffusers = len(members) > 1 and (members[0].origin.location / PIPELINE).exists()
@@ -100,29 +103,27 @@ class Target:
         self._write_draft(draft, members, dry_run, progress)
 
     def _write_draft(
-        self, draft: Draft, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
+        self,
+        draft: Draft,
+        members: Sequence[Checkpoint],
+        dry_run: bool,
+        progress: Progress | None,
+        others: Iterable[File] = (),
     ) -> None:
+        overwrite = check_file(draft, members, others, self._overwrite)
         _warn_of_other_weights(members)
-        self.check_spares(f for m in members for one in m.adapters for f in one.files.values())
         if dry_run:
             return check_replicas(draft.tensors.values())
-        files = (file for member in members for file in member.origin.files.values())
-        only_copy = self.path if self._is_among(files) else None
-        with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress)):
-            check_written(members, only_copy)
-
-    def _is_among(self, files: Iterable[File]) -> bool:
-        with naming(self.path):
-            return self.path.exists() and any(
-                isinstance(file, MappedFile) and file.is_at(self.path) for file in files
-            )
+        create = functools.partial(replacing, overwrite=overwrite, mode=common_mode(members))
+        with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress), create=create):
+            check_written(members)
 
 
 def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
     model = [member.origin for member in members]
     root, skipped = model[0], []
     for origin in model:
-        others = OtherFiles(origin, model)
+        others = OtherFiles(origin)
         skipped += [origin.prefix + name for name in others.left_out + weight_files(others.copied)]
     if not root.is_pipeline:
         skipped += [f"{name}/" for name in root.components]

@@ -10,12 +10,13 @@ import contextlib
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
 
-from xlarray.checkpoint.formats.files import lay_out
+from xlarray.checkpoint.formats.files import format_named, lay_out
 from xlarray.checkpoint.formats.files.base import Entry, FileFormat, FileLayout
+from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.jobs import Job, run_jobs
 from xlarray.checkpoint.naming import naming, naming_file
@@ -28,6 +29,8 @@ from xlarray.checkpoint.tensors.encoded import Encoder, Plane
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
 
+_Creator: TypeAlias = Callable[[Path], contextlib.AbstractContextManager[BinaryIO]]
+
 _MOST_OPEN_FILES = 256
 
 
@@ -38,6 +41,7 @@ class Draft(NamedTuple):
     layout: FileLayout
     tensors: Mapping[str, Tensor]
     cuts: Mapping[str, Cut]
+    file_format: FileFormat
 
     @classmethod
     def plan(
@@ -48,8 +52,8 @@ class Draft(NamedTuple):
         cuts: Mapping[str, Cut] | None = None,
         file_format: FileFormat | None = None,
     ) -> Draft:
-        """Refuses whatever the format cannot hold."""
-        cuts = cuts or {}
+        """Its format is the given one, or the one that its name asks for, or else safetensors."""
+        cuts, file_format = cuts or {}, file_format or format_named(path.name) or SAFETENSORS
         own = {name: cut.shard_of(tensors[name]) for name, cut in cuts.items() if cut.shifts}
         tensors, cuts = {**tensors, **own}, {n: cut for n, cut in cuts.items() if n not in own}
         shapes = {name: tensor.listed_shape for name, tensor in tensors.items()}
@@ -58,7 +62,8 @@ class Draft(NamedTuple):
                 shapes[name] = tensors[name].shape_with(cut.shard_dimensions)
         stored = {name: t.records if isinstance(t, Blocks) else t for name, t in tensors.items()}
         with naming(path):
-            return cls(path, lay_out(path.name, shapes, metadata, file_format), stored, cuts)
+            layout = lay_out(path.name, shapes, metadata, file_format)
+        return cls(path, layout, stored, cuts, file_format)
 
 
 class Sink(NamedTuple):
@@ -81,13 +86,17 @@ def most_open_files() -> int:
 
 @contextlib.contextmanager
 def writing(
-    drafts: Mapping[Path, Draft], meter: Meter | None = None, *, cached: bool = False
+    drafts: Mapping[Path, Draft],
+    meter: Meter | None = None,
+    *,
+    create: _Creator = replacing,
+    cached: bool = False,
 ) -> Iterator[None]:
-    """Write each draft for the place that it is listed under. It appears there after the block."""
+    """Write each draft to a file that `create` makes at its place, and closes after the block."""
     with contextlib.ExitStack() as stack:
         sinks: dict[Tensor, list[Sink]] = defaultdict(list)
         for place, draft in drafts.items():
-            file = stack.enter_context(_opened(place, draft, meter, cached))
+            file = stack.enter_context(_opened(create, place, draft, meter, cached))
             for name, tensor in draft.tensors.items():
                 cut = draft.cuts.get(name) or Cut.whole(tensor.dimensions)
                 sinks[tensor] += [Sink(file, draft.layout.entries[name], p) for p in cut.pieces]
@@ -96,8 +105,10 @@ def writing(
 
 
 @contextlib.contextmanager
-def _opened(place: Path, draft: Draft, meter: Meter | None, cached: bool) -> Iterator[OutputFile]:
-    with naming_file(draft.path), replacing(place) as file:
+def _opened(
+    create: _Creator, place: Path, draft: Draft, meter: Meter | None, cached: bool
+) -> Iterator[OutputFile]:
+    with naming_file(draft.path), create(place) as file:
         start_file(file, draft.layout)
         yield OutputFile(file, draft.path, meter, cached=cached)
         if draft.layout.rewrite:

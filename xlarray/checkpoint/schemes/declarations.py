@@ -52,11 +52,11 @@ def read_declarations(origin: Origin, has_codes: bool) -> tuple[Section | None, 
     """Only for a checkpoint with codes do files beside it count. Otherwise those are stale."""
     # A supplied config describes other weights, so the source's own goes first.
     own = origin if origin.config_folder is None else replace(origin, config_folder=None)
-    section = _section_in(own.config)
+    section = section_in(own.config)
     if section is None and SECTION in origin.metadata:
         section = json_object(origin.metadata[SECTION], SECTION)
     for place in (own, origin) if has_codes else ():
-        section = _section_in(place.nearest_config) if section is None else section
+        section = section_in(place.nearest_config) if section is None else section
     if section is not None and not isinstance(section, dict):
         raise InvalidValueError(f"{SECTION} must be a JSON object; got {brief(section)}")
     method = (section or {}).get("quant_method")
@@ -82,7 +82,7 @@ def declare(checkpoint: Checkpoint, in_config: bool) -> Declared:
     with naming(origin.location):
         section = fp8.after_transposing(checkpoint.quantization, checkpoint.tensors.values())
     metadata = {key: text for key, text in origin.metadata.items() if key != SECTION}
-    if in_config and section != _section_in(config):
+    if in_config and section != section_in(config):
         config = _with_section(config, section)
     if not in_config and (section := whole_section(section, notes)) is not None:
         metadata[SECTION] = json.dumps(section, sort_keys=True)
@@ -98,11 +98,11 @@ def declare(checkpoint: Checkpoint, in_config: bool) -> Declared:
     return Declared(config, metadata, files)
 
 
-def _section_in(config: Mapping[str, Any]) -> Any:
+def section_in(config: Mapping[str, Any]) -> Any:
     """A model with several towers may keep it in that of its language model."""
     found = next((config[key] for key in _SECTIONS if config.get(key) is not None), None)
     if found is None and isinstance(tower := config.get(_TOWER), dict):
-        return _section_in({key: tower.get(key) for key in _SECTIONS})
+        return section_in({key: tower.get(key) for key in _SECTIONS})
     return found
 
 

@@ -26,8 +26,6 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
-_KEEP = "--keep leaves a tensor unquantised"
-
 
 class Encoding(NamedTuple):
     codes: Codes
@@ -80,7 +78,7 @@ class ScalingEncoder(Encoder):
             with naming_tensor(self.key):
                 raise InvalidValueError(
                     f"the block at {corner.tolist()} holds NaN or infinity, or is too large for "
-                    f"its scale's type, which would spoil all of it; {_KEEP}"
+                    f"its scale's type, which would spoil all of it; --keep spares finite values"
                 )
         stored = [convert_bits(scales.ravel(), FLOAT32, rule.format)]
         stored += [_packed_down_columns(numbers, encoding) for numbers in zero_points]
@@ -141,6 +139,6 @@ class GlobalScale(Tensor):
         if not math.isfinite(peak := largest_magnitude(Source(view, buffer, view.format))):
             with naming_tensor(key):
                 raise InvalidValueError(
-                    f"it holds NaN or infinity in {box}, which would spoil all of it; {_KEEP}"
+                    f"it holds NaN or infinity in {box}, which would spoil all of it"
                 )
         return peak

@@ -16,6 +16,8 @@ from gguf import Keys, LlamaFileType
 
 from xlarray.checkpoint.properties import Property
 from xlarray.engine.operations.coding import block_type
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
 
 PLAIN = "f32", "f16", "bf16"
 HEAD, EMBEDDINGS = "output.weight", ("token_embd.weight", "per_layer_token_embd.weight")
@@ -109,6 +111,21 @@ MIXES = {
 }
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 
+# Those of that release. The gguf package may list later ones, whose rules we do not have.
+_ARCHITECTURES = """
+    afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bert bitnet bloom chameleon
+    chatglm clip codeshell cogvlm cohere2 command-r dbrx deci deepseek deepseek2 deepseek2-ocr dots1
+    dream ernie4_5 ernie4_5-moe eurobert exaone exaone-moe exaone4 falcon falcon-h1 gemma
+    gemma-embedding gemma2 gemma3 gemma3n gemma4 glm-dsa glm4 glm4moe gpt-oss gpt2 gptj gptneox
+    granite granitehybrid granitemoe grok grovemoe hunyuan-dense hunyuan-moe hunyuan_vl internlm2
+    jais jais2 jamba jina-bert-v2 jina-bert-v3 kimi-linear lfm2 lfm2moe llada llada-moe llama
+    llama-embed llama4 maincoder mamba mamba2 mimo2 minicpm minicpm3 minimax-m2 mistral3 mistral4
+    modern-bert mpt nemotron nemotron_h nemotron_h_moe neo-bert nomic-bert nomic-bert-moe olmo olmo2
+    olmoe openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plamo2 plamo3 plm qwen qwen2
+    qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe refact rnd1 rwkv6
+    rwkv6qwen2 rwkv7 seed_oss smallthinker smollm3 stablelm starcoder starcoder2 step35 t5 t5encoder
+    wavtokenizer-dec xverse
+""".split()  # noqa: SIM905
 _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 # For rows that a type's records do not divide.
 _FALLBACKS = {
@@ -135,6 +152,17 @@ _ROLES = {
     "output": re.compile(r"attn_output\.weight"),
     "down": re.compile(r"^(?!.*ffn_(up|gate)).*ffn_down"),
 }
+
+
+def check_architecture(properties: Mapping[str, Property]) -> None:
+    """Refuse a model that may have tensors which a later llama.cpp needs as they are."""
+    architecture = str(properties.get(Keys.General.ARCHITECTURE, ""))
+    if architecture not in _ARCHITECTURES:
+        raise InvalidValueError(
+            f"the mixes do not know the architecture {brief(architecture)}, nor which of its "
+            f"tensors must keep their types; --by-names goes by their names all the same, and "
+            f"--dry-run then lists the choice"
+        )
 
 
 def file_type(mix: str) -> int:

@@ -15,6 +15,7 @@ from xlarray.checkpoint.schemes.presets import Options, Preset
 from xlarray.checkpoint.steps.casting import cast, rounded
 from xlarray.checkpoint.steps.dequantization import dequantize, readable_weights
 from xlarray.checkpoint.steps.quantization import quantize
+from xlarray.checkpoint.tensors.checked import checked
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
@@ -58,13 +59,14 @@ class Conversion:
         return dequantize(checkpoint) if self.dequantizes else checkpoint
 
     def finish(self, checkpoint: Checkpoint, kept: Collection[str] = ()) -> Checkpoint:
-        """What is made of the stored tensors in `kept` is not quantised, or else not cast."""
+        """What is made of the stored tensors in `kept` is neither quantised nor cast."""
         if self.element_type:
-            spared = () if self.preset else set(checkpoint.made_of(kept))
+            spared = set(checkpoint.made_of(kept))
             checkpoint = cast(checkpoint, self.element_type, self.saturate, spared)
-        if self.preset:
-            checkpoint = quantize(checkpoint, self.preset, kept, self.options)
-        return rounded(checkpoint, self.saturate)
+        if not self.preset:
+            return rounded(checkpoint, self.saturate)
+        checkpoint = rounded(quantize(checkpoint, self.preset, kept, self.options), self.saturate)
+        return checkpoint.changed({k: checked(k, one) for k, one in checkpoint.tensors.items()}, {})
 
     def _check_block(self, checkpoint: Checkpoint) -> None:
         """It replaces the one on record, without which the scales cannot be read."""

@@ -9,7 +9,7 @@ from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
-from xlarray.checkpoint.naming import naming_tensor, warn
+from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes.fp8 import Fp8
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Weight
 from xlarray.checkpoint.steps.globs import matching
@@ -209,11 +209,10 @@ def _ranges(
     except InvalidValueError as error:
         if origin.has_folder:
             raise
-        # The config beside a lone file need not be its own, so it decides nothing.
-        warn(
-            f"by the {CONFIG} beside {origin.location.name}, {str(error).partition('; ')[0]}; "
-            f"split the folder instead to keep heads whole"
-        )
+        raise InvalidValueError(
+            f"by the {CONFIG} beside it, {str(error).partition('; ')[0]}; split the folder to keep "
+            f"heads whole, or move the file if that is another model's config"
+        ) from None
     return {key: ranks for key, (_, ranks) in cuts.items()}
 
 

@@ -19,6 +19,7 @@ from xlarray.checkpoint.steps.translation import Translation
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.blocks import Blocks, RowEncoder
 from xlarray.checkpoint.tensors.cast import Cast
+from xlarray.checkpoint.tensors.checked import checked
 from xlarray.checkpoint.tensors.rearranged import SlicedTensor
 from xlarray.engine.operations.coding import ENCODED, block_type
 from xlarray.errors import InvalidValueError
@@ -68,6 +69,8 @@ class Mixing:
             raise InvalidValueError(
                 f"this is quantised already; --dequantize makes {self.mix} of it all the same"
             )
+        if any(kind not in PLAIN for kind in types.values()):
+            tensors = {name: checked(name, tensor) for name, tensor in tensors.items()}
         self._check_importance(types)
         news = (
             self._notes(tensors) if types or self.mix or _FILE_TYPE not in model.properties else {}

@@ -63,7 +63,7 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
         chosen = replace(chosen, quantization=None, notes=NO_NOTES, is_rearranged=True)
     names = {key: name for key, name in selection.names.items() if key in stored}
     renamed = renamed_to(chosen, names, checkpoint.tensors.keys() - tensors.keys())
-    _warn_if_parted(renamed)
+    _check_not_parted(renamed)
     return renamed
 
 
@@ -99,17 +99,20 @@ def _without_unwanted(key: str, tensor: Tensor, unwanted: Mapping[str, str]) -> 
     return replace(tensor, parts=parts)
 
 
-def _warn_if_parted(checkpoint: Checkpoint) -> None:
+def _check_not_parted(checkpoint: Checkpoint) -> None:
     for key, weight in checkpoint.tensors.items():
         if not (checkpoint.names and isinstance(weight, Weight)):
             continue
         outputs, usual = checkpoint.outputs(key), weight.planes(checkpoint.name_of(key))
         moved = [output for output in outputs if output.name not in usual]
         if moved and not _is_found_whole(weight, outputs):
-            return warn(
+            message = (
                 f"{brief(moved[0].key)} is renamed {brief(moved[0].name)}, away from the rest of "
                 f"its weight; a glob for {brief(key)} renames all of it"
             )
+            if checkpoint.quantization is not None:  # a loader would miss it
+                raise InvalidValueError(message)
+            return warn(message)
 
 
 def _is_found_whole(weight: Weight, outputs: Collection[Output]) -> bool:

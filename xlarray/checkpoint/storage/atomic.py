@@ -6,17 +6,19 @@ the draft than may read the result.
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.storage.files import PUBLIC
 from xlarray.checkpoint.storage.local import check_regular
+from xlarray.shape.arguments import brief
 
 _OWNER = stat.S_IRWXU
 _NOT_EXECUTABLE = 0o666
@@ -65,40 +67,61 @@ def make_folder(path: Path, mode: int) -> None:
     path.mkdir((mode | _OWNER) & PUBLIC)
 
 
-def check_vacant(folder: Path) -> None:
-    """Refuse a folder with files in it, since they may be anything."""
+def check_vacant(folder: Path, is_replaced: Callable[[str], bool] | None = None) -> None:
+    """Refuse a folder with files in it, since they may be anything.
+
+    With `--overwrite`, `is_replaced` tells by a file's path whether the result takes its place.
+    """
     if not folder.exists():
         Path(os.path.realpath(folder)).parent.stat()
     elif not folder.is_dir():
         raise OSError(errno.ENOTDIR, "this is a file, and the result is a folder")
-    elif any(folder.iterdir()):
-        raise OSError(errno.ENOTEMPTY, "this folder is not empty; remove it or name a new one")
     elif folder.samefile(".") or os.path.ismount(folder.resolve()):
         raise OSError(errno.EBUSY, "this folder is in use; name a new one inside it")
+    elif is_replaced is None:
+        if any(folder.iterdir()):
+            raise OSError(errno.ENOTEMPTY, "this folder is not empty; remove it or name a new one")
+    elif kept := next(itertools.filterfalse(is_replaced, _files_in(folder)), None):
+        raise OSError(
+            errno.ENOTEMPTY,
+            f"this folder is not empty, and the result has nothing in place of its {brief(kept)}; "
+            f"name a new folder",
+        )
 
 
 @contextlib.contextmanager
-def creating_folder(path: Path, mode: int = PUBLIC) -> Iterator[Path]:
+def creating_folder(
+    path: Path, mode: int = PUBLIC, is_replaced: Callable[[str], bool] | None = None
+) -> Iterator[Path]:
     """Give a folder to fill, which appears at `path` if, and only if, the block succeeds."""
     path = Path(os.path.realpath(path))
-    draft, is_replaced = _draft_beside(path), path.exists()
+    draft, exists = _draft_beside(path), path.exists()
+    old = draft.with_suffix(".replaced")
     try:
-        make_folder(draft, _OWNER if is_replaced else mode)
-        if is_replaced:
+        make_folder(draft, _OWNER if exists else mode)
+        if exists:
             _take_after(path, draft, mode)
         yield draft
-        for folder, _, names in os.walk(draft):
-            for name in names:
-                with Path(folder, name).open("r+b") as file:
-                    _sync(file.fileno())
-            _sync_folder(Path(folder))
+        _sync_tree(draft)
+        check_vacant(path, is_replaced)  # something may have been put there meanwhile
         if path.exists():
-            path.rmdir()
+            path.rename(old)
         draft.rename(path)
-    except BaseException:
+        _sync_folder(path.parent)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
         _discard(draft)
-        raise
-    _sync_folder(path.parent)
+        _discard(old)
+
+
+def _files_in(folder: Path, prefix: str = "") -> Iterator[str]:
+    """List all that is not a subfolder, by its path. Links are not followed."""
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir() and not entry.is_symlink():
+            yield from _files_in(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
 
 
 def _draft_beside(path: Path) -> Path:
@@ -160,6 +183,14 @@ def _sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
     os.fsync(descriptor)
+
+
+def _sync_tree(root: Path) -> None:
+    for folder, _, names in os.walk(root):
+        for name in names:
+            with Path(folder, name).open("r+b") as file:
+                _sync(file.fileno())
+        _sync_folder(Path(folder))
 
 
 def _sync_folder(folder: Path) -> None:

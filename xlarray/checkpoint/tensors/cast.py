@@ -1,22 +1,27 @@
-"""A tensor in another type, which notices the values that do not survive the cast.
+"""A tensor in another type, which notices when the cast spoils it.
 
-Each converted block is scanned while it is in cache. Only if it holds something other than
-finite numbers is its source read again, to see how many of those were so before. Zeros
-are looked for in the same way, until the first value that is not one.
+A cast *overflows* if a value lies beyond the type's range. It *ruins* a tensor if the relative
+error, as `diff --summary` gives it, is too large, or if most values become zero. One large value
+can make that error look small, which is why both count.
+
+Each converted block is scanned while it is in cache. Most blocks are *sound*: so few of their
+results are near zero that they cannot be ruined. Only the others are measured against their source.
 """
 
 import functools
 import math
-import struct
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from xlarray.checkpoint.tensors.base import Tensor, Window, gather
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.checkpoint.tensors import counting
+from xlarray.checkpoint.tensors.base import Tensor, Window, dense_view, gather
+from xlarray.engine.blocks import Source
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.operations.comparing import count_between
-from xlarray.kernels.formats import FLOAT64, Format, Kind, Specials
+from xlarray.kernels.formats import FLOAT32, Format, Kind, Specials
 from xlarray.shape.arguments import counted
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, format_of
@@ -24,23 +29,41 @@ from xlarray.shape.element_types import PrimitiveType, format_of
 # Gives one box of the source in a type, saturated or not.
 _Reader: TypeAlias = Callable[[PrimitiveType, bool], Buffer]
 
+_F32 = PrimitiveType.F32
+_LARGEST_ERROR = 0.15
+# An integer, or a float with two bits of mantissa, is off by at most a ninth if it is more than
+# seven codes from zero, and by at most one code otherwise. So the error of a block is below the
+# largest if at most a third of it is that near zero.
+_NEAR_ZERO, _LEAST_MANTISSA_BITS, _SOUND_SHARE = 7, 2, 1 / 3
 
-@dataclass
-class _Findings:
-    overflows: dict[Box, int] = field(default_factory=dict)
-    has_only_zeros: bool = True
-    had_values: bool = False
+
+class _Damage(NamedTuple):
+    """These sums are of one block, or of several."""
+
+    squares: float
+    error_squares: float
+    nonzeros: int  # in the source
+    vanished: int  # those that became zero
 
 
 class Cast(Tensor):
     def __init__(self, source: Tensor, element_type: PrimitiveType, saturate: bool) -> None:
         self.element_type, self.dimensions = element_type, source.dimensions
         self.source, self.saturate = source, saturate
-        self._findings = _Findings()
+        # A complex number is judged by its real part, since it is made of a real one.
+        self._own, self._form = format_of(source.element_type), format_of(element_type).part
+        self._overflows: dict[Box, int] = {}
+        self._lost_nans: dict[Box, int] = {}
+        self._damage: dict[Box, _Damage | None] = {}  # None for a sound block
 
     @property
     def inputs(self) -> tuple[Tensor]:
         return (self.source,)
+
+    @property
+    def overflows(self) -> int:
+        """Count those in the blocks that have been read."""
+        return sum(list(self._overflows.values()))  # other threads may be adding to it
 
     def windows(self, box: Box) -> Iterator[Window]:
         yield Window.dense(box, self.element_type, self._convert(box))
@@ -53,108 +76,124 @@ class Cast(Tensor):
         return self._convert(box)
 
     def loss(self) -> str | None:
-        findings, wanted = self._findings, self.element_type
-        if count := sum(findings.overflows.values()):
-            return _describe_overflow(count, wanted)
-        if findings.has_only_zeros and findings.had_values:
-            return f"every value is too small for {wanted} and became zero{_scaling_advice(wanted)}"
+        wanted, remedy = self.element_type, "--keep or a wider --type preserves them"
+        if wanted.bits <= 8:
+            remedy += "; --quantize fp8 scales weights to fit"
+        if count := sum(self._lost_nans.values()):
+            return f"{wanted} cannot hold its {counted(count, 'NaN')}; --keep spares it"
+        if count := self.overflows:
+            if self._form.specials is not Specials.FNU:  # which has no code for zero either
+                remedy = f"--saturate clamps them to its range, and {remedy}"
+            return f"{counted(count, 'value')} would overflow {wanted}; {remedy}"
+        if self._ruin():
+            # The sound blocks may outweigh the others, so now they are measured too.
+            for box in [box for box, damage in self._damage.items() if damage is None]:
+                self._damage[box] = self._measure(box, _reader(self.source, box))
+            if ruin := self._ruin():
+                return f"in {wanted}, {ruin}; {remedy}"
         return super().loss()
 
     def _convert(self, box: Box) -> Buffer:
-        read, findings = _reader(self.source, box), self._findings
-        own, form = self.source.element_type, format_of(self.element_type)
+        read = _reader(self.source, box)
         block = read(self.element_type, self.saturate)
-        if _may_overflow(format_of(own), form, self.saturate) and (
-            count := _count_overflows(block, form.part, read, own)
-        ):
-            findings.overflows[box] = count
-        if findings.has_only_zeros and form != format_of(own):
-            if not _is_zero(block, form.part):
-                findings.has_only_zeros = False
-            elif not _is_zero(read(own, False), format_of(own)):
-                findings.had_values = True
+        if _holds(self._form, self._own):
+            return block
+        real = read(self._real_type, self.saturate) if self.element_type.is_complex else block
+        not_finite = counting.count_not_finite(real, self._form)
+        self._count_spoilt(box, real, read, not_finite)
+        is_sound = self._is_sound(real, read, box.size - not_finite)
+        self._damage[box] = None if is_sound else self._measure(box, read)
         return block
+
+    @property
+    def _real_type(self) -> PrimitiveType:
+        return _F32 if self.element_type.is_complex else self.element_type
+
+    def _count_spoilt(self, box: Box, block: Buffer, read: _Reader, not_finite: int) -> None:
+        """Note the values that overflow, and the NaNs that become numbers."""
+        own, form = self._own, self._form
+        if form.specials is Specials.NONE:
+            source = read(self.source.element_type, False)
+            nans = self._lost_nans[box] = counting.count_nans(source, own)
+            if not self.saturate and form.kind is not Kind.BOOLEAN:
+                infinite = counting.count_not_finite(source, own) - nans
+                self._overflows[box] = infinite + _count_clamped(block, form, read)
+        elif not_finite:
+            # An infinity stays one only in a type that has it, and otherwise becomes a NaN.
+            is_kept = form.specials is Specials.IEEE and not self.saturate
+            count = counting.count_not_finite if is_kept else counting.count_nans
+            self._overflows[box] = not_finite - count(read(self.source.element_type, False), own)
+
+    def _is_sound(self, block: Buffer, read: _Reader, finite: int) -> bool:
+        form = self._form
+        if form.kind is Kind.BOOLEAN or (
+            form.kind is Kind.FLOAT and form.mantissa_bits < _LEAST_MANTISSA_BITS
+        ):
+            return False
+        near = counting.count_near_zero(block, form, _NEAR_ZERO)
+        if near <= _SOUND_SHARE * finite:
+            return True
+        zeros = counting.count_zeros(read(self.source.element_type, False), self._own)
+        return near - zeros <= _SOUND_SHARE * (finite - zeros)
+
+    def _measure(self, box: Box, read: _Reader) -> _Damage:
+        block = read(self._real_type, self.saturate)
+        zeros = counting.count_zeros(read(self.source.element_type, False), self._own)
+        vanished = counting.count_zeros(block, self._form) - zeros
+        result = gather([Window.dense(box, self._real_type, block)], box, _F32)
+        before, after = (np.asarray(one).view(np.float32) for one in (read(_F32, False), result))
+        if self.saturate:  # the user has accepted what that does
+            before = before.clip(*_range_of(self._form))
+        if not math.isfinite(sum(sums := _squares(before, after))):
+            is_finite = np.isfinite(before) & np.isfinite(after)
+            sums = _squares(np.where(is_finite, before, 0), np.where(is_finite, after, 0))
+        return _Damage(*sums, box.size - zeros, vanished)
+
+    def _ruin(self) -> str | None:
+        """Say how the blocks that were measured are ruined, if they are."""
+        blocks = [damage for damage in self._damage.values() if damage]
+        if not blocks:
+            return None
+        squares, error_squares, nonzeros, vanished = map(math.fsum, zip(*blocks, strict=True))
+        if 2 * vanished > nonzeros:
+            return f"{vanished:,.0f} of its {nonzeros:,.0f} nonzero values would become zero"
+        if error_squares > _LARGEST_ERROR**2 * squares > 0:
+            return f"its values would be off by {math.sqrt(error_squares / squares):.0%}"
+        return None
 
 
 def _reader(source: Tensor, box: Box) -> _Reader:
+    """Give a reader that fetches the box once, and converts it once for each type."""
     if source.access.is_mapped:
-        return functools.partial(source.read, box)
-    return functools.partial(gather, list(source.windows(box)), box)
+        return functools.cache(functools.partial(source.read, box))
+    return functools.cache(functools.partial(gather, list(source.windows(box)), box))
 
 
-def _may_overflow(own: Format, form: Format, saturate: bool) -> bool:
-    if form.part == own or form.kind is Kind.BOOLEAN:
-        return False
-    if form.part.kind is not Kind.FLOAT:
-        return not saturate
-    # A type without a sign also has no code for zero or a negative number, even if it saturates.
-    return (form.part.largest_value < own.largest_value and not saturate) or not form.sign_bit
+def _squares(before: NDArray[np.float32], after: NDArray[np.float32]) -> tuple[float, float]:
+    """Sum the squares of the values, and those of their errors."""
+    from xlarray.engine.operations.distances import measure_stretches
+
+    view = dense_view(_F32, before.shape)
+    first, second = (Source(view, Buffer.borrow(one), FLOAT32) for one in (before, after))
+    found = measure_stretches(first, second, view.count, None)
+    return found.squares.item(), found.error_squares.item()
 
 
-def _count_overflows(block: Buffer, form: Format, read: _Reader, own: PrimitiveType) -> int:
-    if form.specials is not Specials.NONE:
-        found = _count_not_finite(block, form)
-        return found and found - _count_not_finite(read(own, False), format_of(own))
-    # Here overflow gives the largest value, as does everything just below it.
+def _holds(form: Format, own: Format) -> bool:
+    """Tell whether a format has every value of another."""
+    is_wider = form.exponent_bits >= own.exponent_bits and form.mantissa_bits >= own.mantissa_bits
+    return form == own or (form.bits > own.bits and form.specials is Specials.IEEE and is_wider)
+
+
+def _count_clamped(block: Buffer, form: Format, read: _Reader) -> int:
+    """Without infinity or NaN, overflow gives the largest value, as does all just below that."""
     largest = form.magnitude_mask, form.largest_code, form.largest_code
     if form.kind is Kind.FLOAT and not count_between(block, form.size, *largest):
         return 0
-    wide = read(PrimitiveType.F64, False)
-    count = 0
-    for first in _first_to_overflow(form):
-        last = math.copysign(sys.float_info.max, first)
-        count += count_between(wide, FLOAT64.size, -1, _bits(first), _bits(last))
-    return count
+    return counting.count_beyond(read(PrimitiveType.F64, False), form)
 
 
-def _describe_overflow(count: int, wanted: PrimitiveType) -> str:
-    form, values = format_of(wanted).part, counted(count, "finite value")
-    if form.specials is Specials.NONE:
-        limit = f"became ±{form.largest_value:g}" if wanted.is_floating else "were clamped"
-        outcome = f"{limit}; a wider --type keeps them, and --saturate accepts this"
-    elif form.specials is Specials.FNU:
-        return (
-            f"{values} overflowed {wanted} or lay below its range, and became NaN; "
-            f"another --type keeps them"
-        )
-    else:
-        special = "infinite" if form.specials is Specials.IEEE else "NaN"
-        outcome = f"became {special}; --saturate makes them ±{form.largest_value:g}"
-    return f"{values} overflowed {wanted} and {outcome}{_scaling_advice(wanted)}"
-
-
-def _scaling_advice(wanted: PrimitiveType) -> str:
-    return "; --quantize fp8 scales weights to fit" if wanted.bits <= 8 else ""
-
-
-def _is_zero(block: Buffer, form: Format) -> bool:
-    if form.specials is Specials.FNU:
-        return False
-    has_negative_zero = form.kind is Kind.FLOAT and form.specials is not Specials.FNUZ
-    mask = form.magnitude_mask if has_negative_zero else -1
-    return count_between(block, form.size, mask, 0, 0) * form.size == block.size
-
-
-def _count_not_finite(block: Buffer, form: Format) -> int:
-    if form.specials is Specials.NONE:
-        return 0
-    if form.specials is Specials.FNUZ:
-        return count_between(block, form.size, -1, form.nan_code, form.nan_code)
-    return count_between(
-        block, form.size, form.magnitude_mask, form.largest_code + 1, form.magnitude_mask
-    )
-
-
-def _first_to_overflow(form: Format) -> tuple[float, float]:
-    """On either side, for a format that has neither infinity nor NaN."""
-    if form.kind is Kind.FLOAT:
-        # Half a step beyond the largest value, whose odd code loses the tie.
-        steps = (2 << form.mantissa_bits) - 1
-        first = form.largest_value / steps * (steps + 0.5)
-        return -first, first
-    least = -(2.0 ** (form.bits - 1)) if form.kind is Kind.SIGNED else 0.0
-    return min(least - 1, math.nextafter(least, -math.inf)), least + 2.0**form.bits
-
-
-def _bits(number: float) -> int:
-    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
+def _range_of(form: Format) -> tuple[float, float]:
+    if form.kind in (Kind.UNSIGNED, Kind.BOOLEAN):
+        return 0, 1 if form.kind is Kind.BOOLEAN else 2.0**form.bits - 1
+    return -form.largest_value - (form.kind is Kind.SIGNED), form.largest_value

@@ -43,7 +43,7 @@ def open_file(location: Location) -> Origin:
     """A torch file may hold only one rank's shards, so its tensors may have holes."""
     file, stem = location.open(), PurePath(location.name).stem
     with naming(location):
-        file_format = _recognise(file, location.name)
+        file_format = format_of_file(file, location.name)
         contents = (
             file_format.join(location, file_format.read(file))
             if file_format.join
@@ -77,7 +77,7 @@ def check_whole(file: Origin) -> None:
                 )
 
 
-def _recognise(file: File, name: str) -> FileFormat:
+def format_of_file(file: File, name: str) -> FileFormat:
     """If the content fits none, the format that the name claims will say what is wrong."""
     check_fetched(start := file.read_bytes(0, _START_BYTES))
     claimed = format_named(name) or SAFETENSORS
@@ -95,10 +95,9 @@ def lay_out(
     name: str,
     shapes: Mapping[str, Shape | BlockShape],
     metadata: object,
-    given: FileFormat | None = None,
+    file_format: FileFormat = SAFETENSORS,
 ) -> FileLayout:
-    """A file in the given format, or the one that its name asks for, or else safetensors."""
-    file_format = given or format_named(name) or SAFETENSORS
+    """Plan a file, or refuse what its format cannot hold."""
     if file_format.lay_out is None:
         *others, last = (file_format.suffixes[0] for file_format in FORMATS if file_format.lay_out)
         raise InvalidValueError(

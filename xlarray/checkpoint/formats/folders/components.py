@@ -6,7 +6,8 @@ from typing import Any
 
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.folders.filenames import visible_files, weight_files
-from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, EntryKind, Location
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, EntryKind, Location, check_fetched
 from xlarray.checkpoint.storage.json_files import json_value, read_json
 from xlarray.errors import InvalidValueError
 
@@ -16,11 +17,7 @@ _MODULES, _ROUTER = "modules.json", "router_config.json"  # of sentence-transfor
 
 def find_components(folder: Location, entries: Mapping[str, EntryKind]) -> tuple[str, ...]:
     """Their paths within the folder."""
-    declared = [*_routes(folder, entries)]
-    if PIPELINE in entries:
-        declared += read_json((folder / PIPELINE).open())
-    if isinstance(modules := _declaration(folder, entries, _MODULES), list):
-        declared += [module.get("path") for module in modules if isinstance(module, dict)]
+    declared = declared_folders(folder, entries)
     paths = []
     for name, inside in _subfolders(folder, entries, declared):
         routes = _subfolders(folder / name, inside, _routes(folder / name, inside))
@@ -28,19 +25,33 @@ def find_components(folder: Location, entries: Mapping[str, EntryKind]) -> tuple
     return tuple(p for p, own in paths if any(map(format_named, weight_files(visible_files(own)))))
 
 
+def declared_folders(folder: Location, entries: Mapping[str, EntryKind]) -> list[Any]:
+    """List the names of the model's parts, with or without weights."""
+    declared = [*_routes(folder, entries)]
+    if PIPELINE in entries:
+        declared += read_json((folder / PIPELINE).open())
+    if isinstance(modules := declaration(folder, entries, _MODULES), list):
+        declared += [module.get("path") for module in modules if isinstance(module, dict)]
+    return declared
+
+
 def _routes(folder: Location, entries: Mapping[str, EntryKind]) -> list[Any]:
     """A router is a module that has modules of its own."""
-    match _declaration(folder, entries, _ROUTER):
+    match declaration(folder, entries, _ROUTER):
         case {"types": dict(types)}:
             return list(types)
     return []
 
 
-def _declaration(folder: Location, entries: Mapping[str, EntryKind], name: str) -> Any:
-    """A file with so common a name may be something else. Then its weights get a warning."""
+def declaration(folder: Location, entries: Mapping[str, EntryKind], name: str) -> Any:
+    """Read a JSON file. One with so common a name may be something else, and then gives None."""
+    if entries.get(name) is not EntryKind.FILE:
+        return None
+    text = (folder / name).open().read_bytes(0, MAX_HEADER_BYTES)
+    with naming(folder / name):
+        check_fetched(text)
     with contextlib.suppress(InvalidValueError):
-        if entries.get(name) is EntryKind.FILE:
-            return json_value((folder / name).open().read_bytes(0, MAX_HEADER_BYTES), name)
+        return json_value(text, name)
     return None
 
 

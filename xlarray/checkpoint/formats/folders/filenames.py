@@ -51,7 +51,11 @@ _STALE = (
     "rank-*.safetensors",
     "*_rank_[0-9]*.pt",
     "*.distcp",
-    ".xlarray-*.partial",
+)
+# How results name their weights, which another size or number of ranks would name otherwise.
+_WRITTEN = re.compile(
+    r"(.+-[0-9]{5}-of-[0-9]{5}|model|diffusion_pytorch_model|adapter_model)\.safetensors"
+    r"|.+\.safetensors\.index(\.\w+)?\.json"
 )
 
 
@@ -76,6 +80,11 @@ def further_weights(names: Iterable[str], stem: str) -> tuple[str, ...]:
 def is_stale(path: str, stem: str) -> bool:
     """Whether a file would contradict the weights of a result, if it were copied there."""
     return _matches(path, _STALE, stem)
+
+
+def is_written_weights(name: str) -> bool:
+    """Tell whether a file at the top of a folder is named as the weights of a result are."""
+    return "/" not in name and bool(_WRITTEN.fullmatch(name))
 
 
 def without_variants(names: list[str]) -> list[str]:

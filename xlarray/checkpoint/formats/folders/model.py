@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import PurePath
@@ -12,7 +11,7 @@ from xlarray.checkpoint.formats.files import check_whole, format_named, open_fil
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders import distributed, ranks
-from xlarray.checkpoint.formats.folders.components import PIPELINE, find_components
+from xlarray.checkpoint.formats.folders.components import PIPELINE, declaration, find_components
 from xlarray.checkpoint.formats.folders.filenames import (
     numbered_count,
     visible_files,
@@ -27,8 +26,7 @@ from xlarray.checkpoint.formats.folders.index import (
 )
 from xlarray.checkpoint.naming import listing, naming
 from xlarray.checkpoint.storage.files import EntryKind, Location
-from xlarray.checkpoint.storage.json_files import read_json
-from xlarray.errors import Error, InvalidValueError
+from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import printable
 
 WEIGHTS_KEY = "transformers_weights"  # of a config that names its weights
@@ -96,7 +94,7 @@ def _open_weights(folder: Location, entries: Mapping[str, EntryKind]) -> Origin 
     names = visible_files(entries)
     indices = {name: parts for name in names if (parts := INDEX_NAME.fullmatch(name))}
     plain = [n for n, p in indices.items() if p["format"] == "safetensors" and not p["variant"]]
-    first = *_named_by_config(folder, names), *_FIRST_CHOICES, *(plain if len(plain) == 1 else ())
+    first = *_named_by_config(folder, entries), *_FIRST_CHOICES, *(plain if len(plain) == 1 else ())
     if name := _first_of(first, folder, names):
         return _open_one(folder, name)
 
@@ -152,12 +150,12 @@ def _as_folder(folder: Location, file: Origin) -> Origin:
     return replace(file, location=folder, is_folder=True, stem=stem, value_name=None, literal=None)
 
 
-def _named_by_config(folder: Location, names: list[str]) -> list[str]:
+def _named_by_config(folder: Location, entries: Mapping[str, EntryKind]) -> list[str]:
     """It is read only if there is a choice. A damaged one is refused by those who need it."""
-    if CONFIG in names and len(weight_files(names)) > 1:
-        with contextlib.suppress(Error):
-            if isinstance(name := read_json((folder / CONFIG).open()).get(WEIGHTS_KEY), str):
-                return [name]
+    if len(weight_files(visible_files(entries))) > 1:
+        config = declaration(folder, entries, CONFIG)
+        if isinstance(config, dict) and isinstance(name := config.get(WEIGHTS_KEY), str):
+            return [name]
     return []
 
 
