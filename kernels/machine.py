@@ -1,13 +1,14 @@
 """The processor that kernels are compiled for. They are correct on any; this makes them fast.
 
 It is a level of the instruction set rather than a model, so that one cache serves many machines.
-Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` choose another.
+Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` choose another. LLVM ends the process if a kernel
+needs an instruction that these turn off, so what kernels may rely on is decided here.
 """
 
 import os
 from typing import NamedTuple
 
-from llvmlite import binding
+from xlarray.kernels.llvm import binding
 
 
 class TargetMachine(NamedTuple):
@@ -34,36 +35,60 @@ _X86_LEVELS = (
 )
 LEVELS = (*(_X86_LEVELS if IS_X86 else ()), Level("generic", "", ""))
 
+# LLVM cannot do without these, and every processor of the kind has them.
+_X86_BASELINE = "64bit", "64bit-mode", "cmov", "x87", "sse", "sse2"
+_BASELINE = _X86_BASELINE if IS_X86 else ("fp-armv8", "neon") if IS_ARM else ()
+# Each builds on those before it, and so is turned off with any of them.
+_X86_STEPS = "sse3", "ssse3", "sse4.1", "sse4.2", "avx"
+
 
 def _target() -> TargetMachine:
-    if name := os.environ.get("NUMBA_CPU_NAME"):
-        features = os.environ.get("NUMBA_CPU_FEATURES")
-        if features is None:
-            features = "" if name == "generic" else binding.get_host_cpu_features().flatten()
-        return TargetMachine(_TRIPLE, name, features)
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if not name:
+        level = _host_level()
+        name, features = level.processor, f"{level.features},{features or ''}"
+    elif features is None:
+        features = "" if name == "generic" else binding.get_host_cpu_features().flatten()
+    flags = [flag for flag in features.split(",") if flag and flag.lstrip("+-") not in _BASELINE]
+    return TargetMachine(_TRIPLE, name, ",".join([*flags, *(f"+{one}" for one in _BASELINE)]))
+
+
+def _host_level() -> Level:
     *higher, chosen = LEVELS
     for level in reversed(higher):
         if not all(map(binding.get_host_cpu_features().get, level.needs.split())):
             break
         chosen = level
-    return TargetMachine(_TRIPLE, chosen.processor, chosen.features)
-
-
-def _vector_bytes() -> int:
-    features = TARGET.features.split(",")
-    if not IS_X86 or "-avx2" in features:
-        return 16
-    if "+avx512bw" in features or TARGET.processor == "x86-64-v4":
-        return 64
-    is_old = TARGET.processor in ("generic", "x86-64", "x86-64-v2") and "+avx2" not in features
-    return 16 if is_old else 32
+    return chosen
 
 
 TARGET = _target()
+_FLAGS = TARGET.features.split(",")
+
+
+def _is_off(feature: str) -> bool:
+    """Whether the flags turn off this extension of AVX, or anything that it builds on."""
+    off = {flag.removeprefix("-") for flag in _FLAGS if not flag.startswith("+")}
+    return not off.isdisjoint({feature, *_X86_STEPS})
+
+
+def _has(feature: str, levels: tuple[str, ...] = ("x86-64-v3", "x86-64-v4")) -> bool:
+    """Whether the target is sure to have this extension of AVX, which these levels include."""
+    is_named = f"+{feature}" in _FLAGS or TARGET.processor in levels
+    return IS_X86 and is_named and not _is_off(feature)
+
+
+def _vector_bytes() -> int:
+    if not IS_X86 or _is_off("avx2"):
+        return 16
+    if _has("avx512bw", ("x86-64-v4",)) and not any(map(_is_off, ("avx512f", "f16c", "fma"))):
+        return 64
+    is_old = TARGET.processor in ("generic", "x86-64", "x86-64-v2") and not _has("avx2")
+    return 16 if is_old else 32
+
+
 VECTOR_BYTES = _vector_bytes()
 # Without these instructions LLVM would call a runtime library that is not linked.
-HAS_HALF_CONVERSION = (
-    IS_ARM or "+f16c" in TARGET.features or TARGET.processor in ("x86-64-v3", "x86-64-v4")
-)
-HAS_AVX2 = "+avx2" in TARGET.features or TARGET.processor in ("x86-64-v3", "x86-64-v4")
+HAS_HALF_CONVERSION = IS_ARM or _has("f16c")
+HAS_AVX2 = _has("avx2")
 HAS_ROUNDING = IS_ARM or HAS_AVX2

@@ -4,14 +4,17 @@ An image is seldom run on the processor that built it. So a process for each lev
 common jobs on made-up files. It compiles each kernel that they ask for, and runs none.
 """
 
+import contextlib
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,27 +32,61 @@ from xlarray.kernels.machine import LEVELS, Level
 from xlarray.kernels.serializing import files
 from xlarray.shape.element_types import format_of, primitive_type
 
+_ADVICE = "XLARRAY_CACHE_DIR names another folder for kernels"
 _TYPES = "f32", "bf16", "f16"
 # Kernels differ with an array's size, and with whether its rows are a power of two apart.
 _DIMENSIONS = (128, 384), (1024, 1024), (1408, 3200)
 
 
 def precompile() -> Path:
-    """Returns the cache's folder."""
+    """Fill the cache and return its folder, or fail if any kernel cannot be made or stored."""
     try:
         cache.ROOT.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache.ROOT).close()
     except OSError as error:
-        advice = "XLARRAY_CACHE_DIR names another folder for kernels"
-        raise FileError(error.errno, f"{error.strerror}; {advice}", str(cache.ROOT)) from None
-    with ThreadPoolExecutor(threads.allowed()) as pool:
-        list(pool.map(_start_rehearsal, LEVELS))
+        raise FileError(error.errno, f"{error.strerror}; {_ADVICE}", str(cache.ROOT)) from None
+    with contextlib.ExitStack() as stack:
+        running: deque[_Rehearsal] = deque()
+        for level in LEVELS:
+            if len(running) == threads.allowed():
+                running.popleft().finish()
+            running.append(stack.enter_context(_started(level)))
+        for rehearsal in running:
+            rehearsal.finish()
     return cache.ROOT
 
 
-def _start_rehearsal(level: Level) -> None:
+class _Rehearsal(NamedTuple):
+    level: Level
+    process: subprocess.Popen[str]
+
+    def finish(self) -> None:
+        errors = self.process.communicate()[1].strip()
+        if status := self.process.returncode:
+            cause = errors.rpartition("\n")[2] or f"its process ended with status {status}"
+            reason = f"the kernels for {self.level.processor} were not stored: {cause}"
+            raise FileError(None, reason, str(cache.ROOT))
+
+
+@contextlib.contextmanager
+def _started(level: Level) -> Iterator[_Rehearsal]:
+    """However the block ends, the process is gone afterwards, and so are its files."""
     target = {"NUMBA_CPU_NAME": level.processor, "NUMBA_CPU_FEATURES": level.features}
-    subprocess.run([sys.executable, "-P", "-m", __name__], env=os.environ | target, check=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="xlarray-") as folder,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, folder],
+            env=os.environ | target,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
+        try:
+            yield _Rehearsal(level, process)
+        finally:
+            process.kill()
+            process.wait()
 
 
 def _compile_codecs() -> None:
@@ -71,22 +108,23 @@ def _rehearse(folder: Path) -> None:
     _compile_codecs()
     source, target, coded = (folder / f"{name}.safetensors" for name in "abc")
     for own, dimensions in itertools.product(_TYPES, _DIMENSIONS):
-        target.unlink(missing_ok=True)
         save(source, {"up_proj.weight": np.zeros(dimensions, primitive_type(own).dtype)})
         for wanted, transpose in itertools.product(_TYPES, [(), "*"]):
             checkpoint.convert(source, target, element_type=wanted, transpose=transpose)
-            target.unlink()  # replacing it would wait for the disk
+            target.unlink()
         checkpoint.inspect(source, hashes=True)
         checkpoint.diff(source, source)
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
             checkpoint.split(source, ranks := Path(name, "ranks"), ways=2, rules={"*": 1})
             checkpoint.merge(ranks, target)
+            target.unlink()
         for scheme in (name for name, row in PRESETS.items() if not row.is_for_stacked_experts):
             checkpoint.convert(source, coded, quantize=scheme)
             checkpoint.convert(coded, target, dequantize=True, element_type=own)
+            coded.unlink()
+            target.unlink()
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # they would be about values that no kernel has written
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
-        _rehearse(Path(temporary))
+    _rehearse(Path(sys.argv[1]))

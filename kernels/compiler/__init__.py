@@ -14,9 +14,12 @@ from typing import Any, ParamSpec, TypeVar, cast
 from xlarray.kernels.compiler import cache, loader
 from xlarray.kernels.compiler.functions import Primitive, Subroutine
 from xlarray.kernels.compiler.loader import Kernel
+from xlarray.kernels.llvm import check_room
 
 Parameters = ParamSpec("Parameters")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_COMPILER_BYTES = 64 << 20
 
 _lock = threading.RLock()
 _loaded: dict[str, Kernel] = {}
@@ -50,17 +53,26 @@ def kernel(make: Callable[Parameters, Callable[..., int]]) -> Callable[Parameter
 
 
 def compile_only() -> None:
-    """For a process that only fills the cache: its kernels do nothing, so any processor will do."""
+    """For a process that only fills the cache: its kernels do nothing, so any processor will do.
+
+    A kernel that cannot be stored is then an OSError.
+    """
     global _runs_kernels
     _runs_kernels = False
 
 
 def _compile(name: str, function: Callable[..., int]) -> bytes:
+    check_room(_COMPILER_BYTES, "compile a kernel")
     from xlarray.kernels.compiler.lowering import lower_kernel
     from xlarray.kernels.compiler.objects import object_code
 
     code = object_code(name, function.__code__.co_argcount, lower_kernel(name, function))
-    cache.write(name, code)
+    try:
+        cache.write(name, code)
+    except OSError:
+        # That is only a cache miss for the next process, unless this one is to fill the cache.
+        if not _runs_kernels:
+            raise
     return code
 
 

@@ -1,9 +1,9 @@
 """Object code on disk.
 
 Each kernel has a file of its own, in a folder named after everything that shapes machine code. A
-file appears whole, by a rename, and carries a checksum of its name and contents. Any trouble with
-the disk is only a cache miss. A process marks the folder that it uses, and whoever makes a new
-folder removes those that have long been unused.
+file appears whole, by a rename, and carries a checksum of its name and contents. A file that
+cannot be read is only a cache miss. A process marks the folder that it uses, and whoever makes a
+new folder removes those that have long been unused.
 """
 
 import contextlib
@@ -49,17 +49,17 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, code: bytes) -> None:
     draft = FOLDER / f"{name}.{os.urandom(8).hex()}"
-    with contextlib.suppress(OSError):
-        if not FOLDER.exists():
-            # Others may read it, as a container's user must, but only its owner may add code.
-            FOLDER.mkdir(mode=0o755, parents=True, exist_ok=True)
+    if not FOLDER.exists():
+        # Others may read it, as a container's user must, but only its owner may add code.
+        FOLDER.mkdir(mode=0o755, parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
             _remove_unused()
-        try:
-            with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
-                file.write(_checksum(name, code) + code)
-            draft.replace(FOLDER / name)
-        finally:
-            draft.unlink(missing_ok=True)
+    try:
+        with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
+            file.write(_checksum(name, code) + code)
+        draft.replace(FOLDER / name)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _checksum(name: str, code: bytes) -> bytes:

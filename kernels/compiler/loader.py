@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import binding
-
+from xlarray.kernels.llvm import binding, check_room
 from xlarray.kernels.machine import IS_X86, TARGET
 
 # What an object's entry for Python needs from the interpreter. All are in its stable ABI.
@@ -19,6 +18,7 @@ PYTHON_FUNCTIONS = (
     "PyLong_FromLongLong",
 )
 _METH_FASTCALL = 0x80
+_LINKER_BYTES = 4 << 20
 
 
 class Kernel(NamedTuple):
@@ -41,6 +41,7 @@ _make_builtin = ctypes.PYFUNCTYPE(
 
 
 def load(name: str, code: bytes) -> Kernel:
+    check_room(_LINKER_BYTES, "load a kernel")
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()

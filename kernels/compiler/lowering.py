@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import extending
-from numba.core import compiler, cpu, typed_passes, types, typing, untyped_passes
+from numba.core import codegen, compiler, cpu, typed_passes, types, typing, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
 from numba.core.typing import builtins as builtin_rules
@@ -20,6 +20,7 @@ from numba.core.typing import templates
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
 from xlarray.kernels.compiler.functions import Primitive, Subroutine
+from xlarray.kernels.machine import TARGET
 from xlarray.kernels.primitives.records import Record
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, pointer
 from xlarray.kernels.program import LINE
@@ -66,8 +67,19 @@ class _TypingContext(typing.BaseContext):  # type: ignore[misc]
         self.install_registry(_rules)
 
 
+class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
+    """Numba would pass its variables to LLVM as they are, even those that end the process."""
+
+    def _customize_tm_features(self) -> str:
+        return TARGET.features
+
+
 class _TargetContext(cpu.CPUContext):  # type: ignore[misc]
     enable_nrt = False
+
+    def init(self) -> None:
+        super().init()
+        self._internal_codegen = _Codegen("xlarray")
 
     def post_lowering(self, module: Any, library: Any) -> None:
         """Numba's runtime is not linked."""

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from xlarray.kernels.compiler.loader import entry_name, target_machine
+from xlarray.kernels.llvm import binding
 from xlarray.kernels.machine import TARGET
 from xlarray.kernels.primitives.vectors import INT32, INT64, call_intrinsic
 

@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
 import pytest
 
 from xlarray.kernels.compiler import cache
-from xlarray.kernels.machine import LEVELS
+from xlarray.kernels.machine import HAS_AVX2, IS_X86, LEVELS
 
 from support import output_of, run_python, start_python
 
@@ -139,8 +140,70 @@ def test_after_precompiling_the_common_commands_need_no_compiler(tmp_path):
     assert run_python(code, XLARRAY_CACHE_DIR=tmp_path) == "False"
 
 
+PRECOMPILE = "from xlarray.cli import main; import sys; sys.argv[1:] = ['precompile']; main()"
+
+
 def test_precompiling_refuses_a_cache_that_it_cannot_write(tmp_path):
     (tmp_path / "file").touch()
-    code = "from xlarray.cli import main; import sys; sys.argv[1:] = ['precompile']; main()"
-    process = start_python(code, XLARRAY_CACHE_DIR=tmp_path / "file" / "cache")
+    process = start_python(PRECOMPILE, XLARRAY_CACHE_DIR=tmp_path / "file" / "cache")
     assert "Not a directory; XLARRAY_CACHE_DIR" in process.communicate()[1]
+
+
+def test_precompiling_fails_if_it_cannot_store_a_kernel(tmp_path):
+    pytest.importorskip("resource")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64)); "
+    settings = {"XLARRAY_CACHE_DIR": tmp_path / "cache", "PYTHONDONTWRITEBYTECODE": 1}
+    process = start_python(limit + PRECOMPILE, TMPDIR=tmp_path, **settings)
+    (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 2
+    assert "were not stored" in line
+    assert "File too large" in line
+    assert (os.listdir(tmp_path), entries(tmp_path)) == (["cache"], [])
+
+
+def test_precompiling_ends_on_a_signal_with_its_processes_and_their_files(tmp_path):
+    process = start_python(PRECOMPILE, XLARRAY_CACHE_DIR=tmp_path / "cache", TMPDIR=tmp_path)
+    while process.poll() is None and not any(tmp_path.glob("cache/*/*")):
+        time.sleep(0.05)
+    process.terminate()
+    # The children share the pipe, so this returns only when they have ended too.
+    assert process.communicate() == ("", "")
+    assert process.returncode == 128 + signal.SIGTERM
+    assert os.listdir(tmp_path) == ["cache"]
+    assert len(entries(tmp_path)) < 50
+
+
+@pytest.mark.skipif(not IS_X86, reason="the features are x86's")
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [("x86-64-v3", "-f16c"), ("x86-64-v4", "-sse4.1"), ("", "-avx"), ("", "-sse2,-64bit,-cmov")],
+)
+def test_kernels_do_without_a_feature_that_is_turned_off(tmp_path, name, features):
+    if name == "x86-64-v3" and not HAS_AVX2:
+        pytest.skip("this processor could not run the kernels")
+    code = """
+        x = np.linspace(-1, 1, 1024, dtype=np.float32).reshape(4, 256)
+        assert (np.asarray(xl.asliteral(x).convert("f16")) == x.astype("f2")).all()
+        print(xl.decode(xl.encode(x, "iq4_nl"), "iq4_nl").hash())
+    """
+    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    assert run_python(code, XLARRAY_CACHE_DIR=tmp_path, **settings) == run_python(code)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("imported", "purpose"), [("os", "load LLVM"), ("xlarray.kernels.compiler", "compile a kernel")]
+)
+def test_no_room_for_llvm_is_a_memory_error(tmp_path, imported, purpose):
+    code = f"""
+        import resource, {imported}
+        a = xl.asliteral(np.ones(9))
+        with open("/proc/self/statm") as sizes:
+            limit = int(sizes.read().split()[0]) * resource.getpagesize() + (40 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        try:
+            a.convert("bf16")
+        except MemoryError as error:
+            print(error)
+    """
+    assert f"not enough memory to {purpose}" in run_python(code, XLARRAY_CACHE_DIR=tmp_path)
