@@ -65,6 +65,15 @@ class Codec:
     def scales(self) -> range:
         return self.range_of("scales", self.scale_zero)
 
+    @functools.cached_property
+    def reach(self) -> float:
+        """A magnitude that no record's value exceeds."""
+        if self.d_format is None:
+            return FLOAT32.largest_value
+        level = max(map(abs, self.levels or self.codes)) + bool(self.count("min"))
+        scale = max(map(abs, self.scales)) if self.groups > 1 else 1
+        return self.d_format.largest_value * scale * level
+
 
 class Block:
     """A record in each lane. A recipe reads `values`, and puts every field."""

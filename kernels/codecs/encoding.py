@@ -24,7 +24,7 @@ _LOADED = 32  # values of a row at a time; every record has a multiple of it
 
 
 class EncodingProgram(Program):
-    """Each band is a block. The worker returns 0 unless a value or a scale is not finite."""
+    """Each band is a block. The worker returns 0 unless a value or a scale is too large."""
 
     rows: int
     records: int  # in a row
@@ -35,6 +35,7 @@ class EncodingProgram(Program):
     encode: int
     importance: int  # f32 for each column, or 0
     weighs_by_row: int
+    limit: int  # the bits of the largest magnitude that is taken, as f32
 
 
 def _row(builder: Builder, start: Value, pitch: Value, lane: Value, last_lane: Value) -> Value:
@@ -74,17 +75,13 @@ def loader(source: Format) -> Callable[..., int]:
             builder.store(most.value, largest)
         return Vector(builder, builder.load(largest)).largest()
 
-    largest_finite = FLOAT32.largest_code
-
     def load(origin: int, pitch: int, last_lane: int, length: int, ahead: int, target: int) -> int:
-        """Returns 0 if all values are finite."""
-        faults = 0
+        """Returns the largest bits of any magnitude, as f32."""
+        most = 0
         for lane in range(0, LANES, side):
-            place = target + lane * 4
-            faults += (
-                load_square(origin, pitch, lane, last_lane, length, ahead, place) > largest_finite
-            )
-        return faults
+            found = load_square(origin, pitch, lane, last_lane, length, ahead, target + lane * 4)
+            most = found if found > most else most
+        return most
 
     return load
 
@@ -176,7 +173,8 @@ def band_encoder() -> Callable[..., int]:
                 _take_mean(scratch, records * length)
             for record in range(records):
                 start, place = origin + record * source_size, destination + record * job.target_size
-                faults += call(job.load, start, pitch, last_lane, length, ahead, scratch)
+                peak = call(job.load, start, pitch, last_lane, length, ahead, scratch)
+                faults += peak > job.limit
                 importance = job.importance + record * length * 4
                 faults += call(job.encode, scratch, importance, place, target_pitch, last_lane)
         return faults

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.formats import FLOAT32, Format, float_bits
+from xlarray.kernels.formats import FLOAT32, Format, Kind, float_bits
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.primitives.environment import IEEE_MODE, swap_float_mode
 from xlarray.kernels.primitives.memory import move
@@ -43,9 +43,11 @@ def _quotient(span: Vector, steps: float, factor: Vector, form: Format) -> Vecto
 
 @kernel
 def chooser(source: Format, codes: Codes, rule: ScaleRule) -> Callable[..., int]:
-    """A block that is not finite gets a NaN, as does one whose scale would overflow."""
+    """A block that is not finite gets a NaN, as does one whose scale or values overflow."""
     top, has_zero_points = codes.format.largest_value, codes.has_zero_points
     steps = 2 * top + 1 if has_zero_points else top + 0.5 if rule.is_full_range else top
+    # The most that a scale is multiplied by. An integer's lowest code is beyond its highest.
+    reach = steps if has_zero_points else top if codes.format.kind is Kind.FLOAT else top + 1
 
     @primitive
     def choose_vector(builder: Builder, scales: Value, zero_points: Value, divisor: Value) -> None:
@@ -53,15 +55,16 @@ def chooser(source: Format, codes: Codes, rule: ScaleRule) -> Callable[..., int]
             found = Vector.load(builder, address, 32, _LANES)
             return widen(found.resize(source.bits), source, FLOAT32)
 
-        span = measured(scales)
+        span, factor = measured(scales), Vector.repeat(builder, divisor, 32, _LANES)
         if has_zero_points:
             below = measured(zero_points)
             span = span.float_add(below) & FLOAT32.magnitude_mask
         if rule.rounding:
             scale = _power_of_two(span, codes.format, rule.rounding)
         else:
-            scale = _quotient(span, steps, Vector.repeat(builder, divisor, 32, _LANES), rule.format)
-        is_spoilt = span.at_least(scale & FLOAT32.magnitude_mask).compare(">=", _INFINITY)
+            scale = _quotient(span, steps, factor, rule.format)
+        largest = scale.float_divide(factor).float_multiply(float_bits(reach))
+        is_spoilt = span.at_least(largest & FLOAT32.magnitude_mask).compare(">=", _INFINITY)
         scale.where(is_spoilt, FLOAT32.nan_code).store(scales)
         if has_zero_points:
             depth = below.float_divide(scale).float_add(ROUNDER).at_most(ROUNDER + int(steps))

@@ -201,6 +201,31 @@ def test_a_value_that_cannot_be_held_is_named(rng, name, value):
     assert f"{name} cannot hold the value {value:g} at {index}" in str(refusal.value)
 
 
+def comes_back_or_is_refused(x, name, importance):
+    try:
+        blocks = xl.encode(x, name, importance=importance)
+    except xl.Error:
+        return False
+    exact = x.astype(np.float64)
+    assert np.linalg.norm(np.asarray(xl.decode(blocks, name)) - exact) < np.linalg.norm(exact) / 2
+    return True
+
+
+@pytest.mark.parametrize("name", ENCODED)
+def test_no_magnitude_of_a_value_or_its_importance_gives_zeros(name):
+    x, ones = noise(9, 1, 256), np.ones(256, np.float32)
+    x /= np.abs(x).max()
+    for importance in None, ones:
+        for peak in *np.ldexp(np.float32(1.5), range(128)), np.finfo(np.float32).max:
+            outlier = np.where(np.arange(256) == 5, -peak, x)
+            for values in x * peak, outlier:
+                assert comes_back_or_is_refused(values, name, importance) or peak > 6e4
+    for weight in np.ldexp(np.float32(1), range(-150, 128)):
+        is_usual = 1e-20 < weight < 1e20
+        for values in x / 100, x * 1e4:
+            assert comes_back_or_is_refused(values, name, ones * weight) or not is_usual
+
+
 ONES = np.ones((2, 256), np.float32)
 BAD = {
     "multiple of 256 values": lambda: xl.encode(ONES[:, :96], "q4_k"),
@@ -210,6 +235,7 @@ BAD = {
     "each of the 256 columns": lambda: xl.encode(ONES, "q4_k", importance=ONES),
     "got -1 at index 0": lambda: xl.encode(ONES, "q4_k", importance=-ONES[0]),
     "got nan at index 0": lambda: xl.encode(ONES, "q8_0", importance=np.nan * ONES[0]),
+    "largest importance is 0, ": lambda: xl.encode(ONES, "q4_0", importance=0 * ONES[0]),
     "blocks are u8": lambda: xl.decode(ONES, "q4_0"),
     "multiple of 18 bytes": lambda: xl.decode(np.zeros(20, np.uint8), "q4_0"),
     "decodes the block types": lambda: xl.decode(np.zeros(18, np.uint8), None),

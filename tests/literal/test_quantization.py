@@ -97,7 +97,7 @@ def test_ties_and_their_neighbours(rng, code):
 
 @pytest.mark.parametrize("code", CODES)
 def test_every_size_of_scale_down_to_subnormal_and_zero(rng, code):
-    fields = np.arange(255, dtype=np.uint32).repeat(8)[:, None] << 23
+    fields = np.arange(254, dtype=np.uint32).repeat(8)[:, None] << 23
     bits = fields | rng.integers(0, 1 << 23, (len(fields), 3), np.uint32) & rng.choice(
         np.uint32([0x7FFFFF, 0x700000, 0x600001, 0xFFF, 0]), (len(fields), 1)
     )
@@ -203,9 +203,32 @@ def test_narrow_scales_under_a_global_one(rng):
 
 
 @pytest.mark.parametrize("scale_type", ["f16", "f8e4m3fn"])
-def test_a_scale_that_overflows_spoils_its_block(scale_type):
-    pair = xl.quantize(np.float32([1e8, 1, 127, 1]), "s8", block=(2,), scale_type=scale_type)
-    assert_same(xl.dequantize(*pair, block=(2,)), np.float32([np.nan, np.nan, 127, 1]))
+def test_a_scale_that_overflows_is_refused(scale_type):
+    x = np.float32([[np.nan, 1, 127, 1], [1, 1, 1e8, 1]])
+    with pytest.raises(xl.Error, match=r'block at \[1, 2\] is too large .* scale_type="f32"'):
+        xl.quantize(x, "s8", block=(2,), scale_type=scale_type)
+
+
+@pytest.mark.parametrize(
+    ("code", "options"),
+    [
+        ("s8", {}),
+        ("s4", {"zero_points": True}),
+        ("s4", {"full_range": True}),
+        ("f4e2m1fn", {"scale_type": "bf16"}),
+        ("f4e2m1fn", {"scale_type": "f8e8m0fnu", "scale_rounding": "ceil"}),
+        ("f8e4m3fn", {"scale_type": "f8e8m0fnu", "scale_rounding": "nearest"}),
+    ],
+)
+def test_values_near_the_largest_float_come_back_or_are_refused(code, options):
+    def round_trip(peak):
+        codes, scales, *zeros = xl.quantize(np.float64([-peak, peak]), code, **options)
+        return np.asarray(xl.dequantize(codes, scales, zero_points=zeros[0] if zeros else None))
+
+    np.testing.assert_allclose(round_trip(1e38), [-1e38, 1e38], rtol=0.2)
+    for peak in float(np.finfo(np.float32).max), 1e39:
+        with pytest.raises(xl.Error, match="too large"):
+            round_trip(peak)
 
 
 def test_ways_to_give_a_block(rng):

@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias, overload
 from typing import Literal as Exactly
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xlarray.engine.blocks import Source, read_box
 from xlarray.engine.buffers import Buffer
@@ -96,7 +97,7 @@ def quantize(
         global_scale: a number by which every scale is multiplied before it is rounded.
 
     A scale maps the block's largest magnitude to the type's largest value. A block that holds a NaN
-    or an infinity gets a NaN scale and codes of zero.
+    or an infinity gets a NaN scale and codes of zero. A finite one that is too large is an error.
 
     >>> xl.quantize([-254.0, 100.0], "s8")
     (s8[2]{0} {-127, 50}, f32[] 2)
@@ -119,6 +120,8 @@ def quantize(
             Codes(format_of(code), has_zero_points=bool(zero_points)), extents, rule
         )
         found = quantizer.run(values, codes.buffer, divisor)
+        if math.isnan(found[0].max()):
+            _refuse_overflow(source, extents, np.isnan(found[0]), code, kept)
     else:
         found = np.stack([np.ones(counts, np.float32), np.zeros(counts, np.float32)])
     types = (kept, code) if zero_points else (kept,)
@@ -126,6 +129,27 @@ def quantize(
     return wrap(codes), *(
         wrap(move(p, element_type=t)) for p, t in zip(planes, types, strict=False)
     )
+
+
+def _refuse_overflow(
+    source: Stored,
+    extents: tuple[int, ...],
+    is_spoilt: NDArray[np.bool_],
+    code: PrimitiveType,
+    scale_type: PrimitiveType,
+) -> None:
+    """A NaN scale is right only for a block that holds a NaN or an infinity."""
+    is_finite = np.isfinite(np.asarray(wrap(source)))
+    for axis, (size, extent) in enumerate(zip(source.sizes, extents, strict=True)):
+        is_finite = np.logical_and.reduceat(is_finite, np.arange(0, size, extent), axis)
+    if len(overflowed := np.argwhere(is_finite & is_spoilt)):
+        corner = [int(index) * extent for index, extent in zip(overflowed[0], extents, strict=True)]
+        is_narrow = scale_type in (PrimitiveType.F16, PrimitiveType.F8E4M3FN)
+        advice = 'give scale_type="f32", or ' if is_narrow else ""
+        raise InvalidValueError(
+            f"the block at {corner} is too large for {code} codes with {scale_type} scales; "
+            f"{advice}scale the values down"
+        )
 
 
 def dequantize(

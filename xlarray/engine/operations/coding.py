@@ -18,15 +18,19 @@ from xlarray.engine.operations.scaling import working_format
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.codecs import decoding, encoding
+from xlarray.kernels.codecs.codec import Codec
 from xlarray.kernels.codecs.lanes import LANES
 from xlarray.kernels.codecs.table import CODECS
-from xlarray.kernels.formats import FLOAT32, FLOAT64, Format
+from xlarray.kernels.formats import FLOAT32, FLOAT64, Format, float_bits
 from xlarray.kernels.program import Program
 from xlarray.shape.block_types import BlockType
 from xlarray.shape.boxes import Box
 
 _COPIED_ELEMENTS = 2 << 20  # of a view that is not dense, at a time
 _SEARCH_BYTES = 16  # encoding a value takes about as long as moving so many
+# The searches add up terms of importance times a value's square, in f32. Beyond this, or below its
+# inverse, the sums would overflow or vanish, and leave zeros in place of the values.
+_LARGEST_TERM = 2.0**100
 
 
 ENCODED = tuple(name for name, codec in CODECS.items() if codec.plain)
@@ -50,11 +54,18 @@ _RARE_ELEMENTS = 256 << 10  # at a time
 class Fault(NamedTuple):
     at: tuple[int, ...]
     value: float
-    is_weighted: bool = False
+    importance: float | None = None  # the largest, if that is the cause
 
     def error(self, name: str) -> InvalidValueError:
-        reason = "it, or its importance, is too large" if self.is_weighted else "it is too large"
-        reason = reason if math.isfinite(self.value) else "it is not finite"
+        if not math.isfinite(self.value):
+            reason = "it is not finite"
+        elif self.importance is None:
+            reason = "it is too large, and needs a floating type"
+        else:
+            reason = (
+                f"the largest importance is {self.importance:g}, with which the search for a scale "
+                f"fails; bring that near 1, or leave the importance out"
+            )
         return InvalidValueError(
             f"{name} cannot hold the value {self.value:g} at {list(self.at)}: {reason}"
         )
@@ -78,6 +89,7 @@ def encode(
     """
     codec, source = CODECS[name], Source(view, buffer, working_format(view.format))
     importance = importance if codec.weighted else None
+    heaviest = 1.0 if importance is None else float(importance.max())
     # Only importance tells one record of a row from another.
     columns = codec.length if importance is None else view.dimensions[-1]
     order, whole = row_major_order(len(view.dimensions)), Box.whole(view.dimensions)
@@ -98,12 +110,28 @@ def encode(
             encode=encoding.encoder(name, importance is not None).address,
             importance=0 if importance is None else importance.ctypes.data,
             weighs_by_row=codec.weighs_by_row and importance is not None,
+            limit=float_bits(_limit(codec, heaviest)),
         )
         place = target.address + dense.sliced(box).offset // codec.length * codec.size
         most = most_threads(program.blocks, box.size * _SEARCH_BYTES)
         if drive(program, values.address, place, most, (values, target, importance)):
-            return _find_fault(view, buffer, box)._replace(is_weighted=importance is not None)
+            fault = _find_fault(view, buffer, box)
+            is_searchable = _limit(codec, heaviest) == _limit(codec, 1)
+            return fault if is_searchable else fault._replace(importance=heaviest)
     return None
+
+
+def _limit(codec: Codec, heaviest: float) -> float:
+    """The largest magnitude that the recipes may be given, with importance up to `heaviest`.
+
+    A value near the type's reach is judged by the scale that it gets. One far beyond that would
+    overflow the search, which then gives a scale of zero.
+    """
+    if codec.d_format is None:
+        return codec.reach
+    if not 1 / _LARGEST_TERM <= heaviest <= _LARGEST_TERM:
+        return 0
+    return min(2 * codec.reach, math.sqrt(_LARGEST_TERM / heaviest))
 
 
 def _find_fault(view: View, buffer: Buffer, box: Box) -> Fault:
