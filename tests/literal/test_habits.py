@@ -90,3 +90,17 @@ def test_reshape_infers_from_the_live_size():
 def test_reshape_refuses_what_it_cannot_infer(dimensions):
     with pytest.raises(xl.Error, match=r"-[12]"):
         xl.asliteral(VALUES).reshape(dimensions)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_truth_is_numpys(on_device):
+    def ours(x):
+        return xl.device_put(x, xl.Client().devices[0]) if on_device else xl.asliteral(x)
+
+    for x in False, True, -0.0, np.nan, [[0]], [3], 1j, xl.Literal("s4[1]{0:E(4)}"):
+        assert bool(ours(x)) is bool(np.asarray(x))
+    one_live = xl.asliteral([0.0]).to_bounded_dynamic("f64[<=3]")
+    assert bool(ours(one_live)) is False
+    for x in [], [1, 1], xl.Literal("token[]"):
+        with pytest.raises(xl.Error, match="of one element"):
+            bool(ours(x))

@@ -127,3 +127,8 @@ def test_a_stored_pickle_still_opens():
     literal, shape = pickle.loads(data)
     assert literal.to_string(oneline=True) == "( s8[<=2](1) {5}, token )"
     assert shape == xl.Shape.parse("(f32[<=2]{0:T(4)E(32)})")
+
+
+def test_what_load_gives_for_a_proto_pickles_with_its_values(tmp_path):
+    xl.save(tmp_path / "x.pb", X)
+    assert_same(pickle.loads(pickle.dumps(xl.load(tmp_path / "x.pb")))["x"], X)

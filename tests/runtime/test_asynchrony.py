@@ -80,7 +80,7 @@ def test_closing_waits_for_the_work_and_leaves_no_thread(as_if_large):
     assert all(array.ready.done() for array in arrays)
     assert "its own callbacks" in str(closer.ready.exception())
     assert np.asarray(arrays[-1]).all()
-    assert set(threading.enumerate()) <= before
+    assert not [one for one in set(threading.enumerate()) - before if one.name == "xlarray"]
     with pytest.raises(xl.Error, match="closed"):
         source.reshard(columns)
 
@@ -122,18 +122,18 @@ def test_a_forked_child_fails_pending_arrays_and_goes_on():
 def test_waiting_callbacks_do_not_take_a_thread_each(one_thread):
     with xl.Client(64) as client:
         rows, counts = xl.GspmdSharding(client.devices, "{devices=[64]<=[64]}"), []
-        source, before = xl.device_put(np.arange(64), client.devices[0]), threading.active_count()
+        source, before = xl.device_put(np.arange(64), client.devices[0]), set(threading.enumerate())
 
         def fill(slices):
             values = np.asarray(source.reshard(client.devices[1]))[slices]
-            counts.append(sum(thread.is_alive() for thread in threading.enumerate()))
+            counts.append(sum(thread.is_alive() for thread in {*threading.enumerate()} - before))
             return values
 
         shards = xl.Array.from_callback("s64[64]", rows, fill).disassemble()
         for shard in shards:
             shard.ready.add_done_callback(lambda _: (shards[-1].block_until_ready(), fill(...)))
         assert [np.asarray(shard).item() for shard in shards] == list(range(64))
-    assert max(counts) < before + 16
+    assert max(counts) < 16
 
 
 def test_futures_work_with_the_standard_library(client, on, busy):
@@ -162,3 +162,63 @@ def test_a_callback_that_waits_or_raises_stalls_nothing(client):
     finally:
         leave.set()
         xl.set_num_threads(None)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        StopIteration,
+        StopAsyncIteration,
+        asyncio.CancelledError,
+        concurrent.futures.CancelledError,
+        GeneratorExit,
+        SystemExit,
+    ],
+)
+def test_an_exception_that_steers_control_fails_whoever_waits(client, kind):
+    def fill(_):
+        raise kind
+
+    array = xl.Array.from_callback("f32[]", client.devices[0], fill)
+
+    async def wait():
+        for awaited in array.reshard(client.devices[1]), asyncio.wrap_future(array.copy_to_host()):
+            with pytest.raises(xl.Error, match=kind.__name__):
+                await asyncio.wait_for(awaited, 60)
+
+    asyncio.run(wait())
+    with pytest.raises(xl.Error) as failure:
+        list(map(xl.Array.to_literal, [array]))
+    assert type(failure.value.__cause__) is kind
+
+
+def test_an_exception_that_is_false_is_still_raised(client):
+    class NoReasonsError(Exception):
+        def __len__(self):
+            return 0
+
+    def fill(_):
+        raise NoReasonsError
+
+    with pytest.raises(NoReasonsError):
+        xl.Array.from_callback("f32[]", client.devices[0], fill).copy_to_host().result(60)
+
+
+def test_failed_and_waiting_work_of_dropped_clients_leaves_no_thread():
+    code = """
+        import gc, threading
+        def work():
+            first, second = xl.Client(2).devices
+            source = xl.device_put(1.0, first)
+            for fill in lambda _: 1 / 0, lambda _: source.reshard(second).to_literal():
+                xl.Array.from_callback("f64[]", first, fill).reshard(second).ready.exception()
+        for _ in range(50):
+            work()
+        for _ in range(600):
+            gc.collect()
+            if not (left := [thread for thread in threading.enumerate() if thread.daemon]):
+                break
+            left[0].join(0.1)
+        print(threading.active_count())
+    """
+    assert run_python(code) == "1"

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
+from xlarray.errors import DeviceError
 
 from clusters import local_cluster
 
@@ -84,8 +85,8 @@ def test_whatever_a_callback_raises_reaches_the_caller_and_the_worker_lives_on(d
         return module.Refusal("no access")
 
     cases = [
-        (lambda: SystemExit("enough"), SystemExit, "enough"),
-        (lambda: KeyboardInterrupt("stop"), KeyboardInterrupt, "stop"),
+        (lambda: SystemExit("enough"), DeviceError, "SystemExit('enough')"),
+        (lambda: KeyboardInterrupt("stop"), DeviceError, "KeyboardInterrupt('stop')"),
         (lambda: TwoPartError(1, 2), TwoPartError, "1 and 2"),
         (lambda: KeyError("held", threading.Lock()), RuntimeError, "KeyError: ('held'"),
         (known_only_there, RuntimeError, "only_there.Refusal: no access"),

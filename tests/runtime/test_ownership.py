@@ -1,4 +1,5 @@
 import copy
+import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -156,3 +157,17 @@ def test_dropping_frees_at_once_though_a_deleted_array_had_the_same_shards():
         assert memory() is not None
         del heir
         assert memory() is None
+
+
+def test_what_is_on_devices_is_copied_by_reference_and_never_pickled():
+    with xl.Client(2) as client:
+        sharding = xl.NamedSharding(xl.Mesh(client.devices, {"x": 2}), ["x"])
+        array = xl.device_put([1, 2], sharding)
+        values = [client, client.devices[0], client.devices[0].memory(), sharding.mesh, sharding]
+        for value in *values, array, array.ready:
+            with pytest.raises(xl.Error, match="cannot be pickled"):
+                pickle.dumps(value)
+        assert copy.deepcopy(values) == list(map(copy.copy, values)) == values
+        twin = copy.deepcopy({"array": array})["array"]
+        array.delete()
+        assert np.asarray(twin).tolist() == [1, 2]

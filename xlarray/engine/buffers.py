@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from ctypes import addressof, c_char
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.errors import OutOfMemoryError
@@ -52,6 +53,10 @@ class Buffer:
 
     def overlaps(self, other: Buffer) -> bool:
         return other.address - self.size < self.address < other.address + other.size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy takes the bytes, since the address would outlive them."""
+        return Buffer.borrow, (np.array(self),)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -4,10 +4,13 @@ Each name is a descriptor of a base class. A `__getattr__` would do the same in 
 Python 3.11 then looks up every attribute of the class, real ones too, on its slow path.
 """
 
+import math
 from collections.abc import Callable
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
-from xlarray.errors import InvalidTypeError, MissingAttributeError
+import numpy as np
+
+from xlarray.errors import InvalidTypeError, InvalidValueError, MissingAttributeError
 
 # What to write instead, for a Literal or an Array `x`.
 COMMON_ADVICE = {
@@ -38,6 +41,16 @@ class NumpyHabits:
         for name, instead in vars(cls).get("_advice", {}).items():
             message = f"{cls._noun} has no {name!r}; for {cls._noun} x, use {instead}"
             setattr(cls, name, _Missing(message))
+
+    def __bool__(self: Any) -> bool:
+        """As in NumPy, only an array of one element is true or false."""
+        if not self.shape.is_array or math.prod(self.dimensions) != 1:
+            raise InvalidValueError(
+                f"only {self._noun} of one element is true or false, and this is "
+                f"{self.shape.without_layout()}; use np.asarray(x).any(), np.asarray(x).all() or "
+                f"x is not None"
+            )
+        return bool(np.asarray(self).item())
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in self._advice]

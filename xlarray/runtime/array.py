@@ -7,13 +7,14 @@ import enum
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.habits import COMMON_ADVICE, NumpyHabits
+from xlarray.literal.interop import jax_shards
 from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.stored import check_array
 from xlarray.runtime.client import Client, Device
@@ -335,7 +336,7 @@ class Array(_ArrayHabits):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """A copy of the live values. It is read-only, unless a copy was asked for."""
         if copy is False:
-            raise InvalidValueError("NumPy cannot view an Array without a copy")
+            raise InvalidValueError("an Array cannot be read without a copy; leave out copy=False")
         check_array(self.shape)
         plain = Shape(
             self.shape.element_type, self.dimensions, Layout(layout_of(self.shape).minor_to_major)
@@ -446,6 +447,12 @@ class Array(_ArrayHabits):
     def __deepcopy__(self, memo: object) -> Array:
         return self.__copy__()
 
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError(
+            "an Array cannot be pickled, since its devices cannot; pickle x.to_literal(), and "
+            "device_put that"
+        )
+
     def __repr__(self) -> str:
         ready = self._state.ready
         status = "pending" if not ready.done() else "failed" if ready.exception() else "ready"
@@ -487,8 +494,9 @@ def device_put(
         if x._state.scheduler is scheduler_of(sharding):
             return x.reshard(sharding, element_type=element_type, saturate=saturate, layout=layout)
         x, borrow = x.to_literal(), True
-    if jax_arrays.is_jax(x):
-        sources, boxes = jax_arrays.shards_of(x)
+    if jax_shards.is_jax(x):
+        shards = jax_shards.shards_of(x)
+        sources, boxes = list(map(unwrap, shards.values())), list(shards)
         whole, sizes = Shape(sources[0].shape.element_type, x.shape), x.shape
     else:
         chosen_type = None if element_type is None or saturate else primitive_type(element_type)

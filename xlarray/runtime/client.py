@@ -17,7 +17,25 @@ MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 MAX_DEVICES = 2**16
 
 
-class Client:
+class _Resource:
+    """There is only one of each, so a copy of a value that refers to it refers to it too."""
+
+    __slots__ = ()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError(
+            "clients, their devices and the shardings on them cannot be pickled; make them anew "
+            "where they are needed"
+        )
+
+
+class Client(_Resource):
     """Devices whose memory is this process's. Closing it is optional.
 
     Args:
@@ -93,7 +111,7 @@ class Client:
         return f"Client(num_devices={len(self._devices)})"
 
 
-class Device:
+class Device(_Resource):
     """One of a client's devices, from `Client.devices`. It keeps its client alive.
 
     >>> xl.Client(2).devices[1].id
@@ -132,11 +150,8 @@ class Device:
     def __repr__(self) -> str:
         return f"Device({self._id})"
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("devices, and the shardings and arrays on them, cannot be pickled")
 
-
-class Memory:
+class Memory(_Resource):
     """One kind of a device's memory, and how much of it arrays take.
 
     >>> xl.Client(capacity=1024).devices[0].memory()

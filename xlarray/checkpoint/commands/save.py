@@ -9,10 +9,13 @@ from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.writer import Draft, writing
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.atomic import replacing
-from xlarray.checkpoint.tensors.base import InMemory
+from xlarray.checkpoint.tensors.base import InMemory, Tensor
+from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.literal.interop import jax_shards
 from xlarray.literal.literal import unwrap
 from xlarray.shape.arguments import brief
+from xlarray.shape.sharding.overlaps import Piece
 
 
 def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None) -> None:
@@ -49,6 +52,18 @@ def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None
     arrays = {}
     for name, value in tensors.items():
         with naming_tensor(name):
-            arrays[name] = InMemory.of(unwrap(value))
+            arrays[name] = _tensor_of(value)
     with writing({path: Draft.plan(path, arrays, metadata)}, cached=True):
         pass
+
+
+def _tensor_of(value: Any) -> Tensor:
+    """A sharded jax.Array is written from its shards, and never gathered."""
+    if not jax_shards.is_jax(value):
+        return InMemory.of(unwrap(value))
+    parts = [
+        RankPart(Piece(box, (0,) * value.ndim), InMemory.of(unwrap(shard)), file="")
+        for box, shard in jax_shards.shards_of(value).items()
+    ]
+    first = parts[0].shard
+    return first if len(parts) == 1 else Joined(first.element_type, value.shape, tuple(parts))

@@ -1,1 +1,1 @@
-"""Sharing memory with NumPy, torch, DLPack and plain buffers, in both directions."""
+"""Sharing memory with NumPy, torch, JAX, DLPack and plain buffers, in both directions."""

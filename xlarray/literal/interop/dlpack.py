@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.errors import Error, InvalidTypeError, InvalidValueError
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 
 _BY_CODE = {
@@ -21,6 +21,7 @@ _BY_CODE = {
 PAIRED = PrimitiveType.F4E2M1FN
 _PAIR = 17, 4, 2  # its code, bits and lanes
 _IS_COPIED = 2  # a flag
+_UNUSED = b"dltensor", b"dltensor_versioned"  # a consumer renames the capsule, and frees its tensor
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -86,13 +87,19 @@ class _Relabelled:
     """A producer whose tensors NumPy can take."""
 
     element_type: PrimitiveType
+    is_null: bool
+    is_copy: bool
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
-        tensor = _tensor_in(capsule)
+        if _capsule_name(capsule) not in _UNUSED:
+            raise BufferError("its capsule has been used already")
+        tensor, versioned = _tensor_in(capsule), _versioned(capsule)
+        self.is_null = not tensor.data
+        self.is_copy = bool(versioned and versioned.flags & _IS_COPIED)
         element_type = _BY_CODE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
         element_type = PAIRED if (tensor.code, tensor.bits, tensor.lanes) == _PAIR else element_type
         if element_type is None:
@@ -106,15 +113,24 @@ class _Relabelled:
         return capsule
 
 
-def from_dlpack(producer: Any) -> tuple[NDArray[Any], bool]:
-    """A NumPy view of the producer's memory, and whether that is the bytes of pairs of fp4."""
-    relabelled = _Relabelled(producer)
+def from_dlpack(producer: Any) -> tuple[NDArray[Any], bool, bool]:
+    """A NumPy view of what the producer exports.
+
+    With it come whether that is the bytes of pairs of fp4, and whether it is a copy.
+    """
+    relabelled, name = _Relabelled(producer), type(producer).__name__
     try:
         array = np.from_dlpack(relabelled)
-    except (BufferError, RuntimeError, ValueError) as error:
+    except Error:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidValueError(
-            f"cannot read this {type(producer).__name__}; it must be dense and in host memory "
-            f"({error})"
+            f"cannot read this {name}; it must be dense and in host memory ({error})"
         ) from error
+    if relabelled.is_null and array.size:  # NumPy has given it fresh memory
+        raise InvalidValueError(
+            f"cannot read this {name}: its pointer is null; pass it while it has its memory"
+        )
     is_paired = relabelled.element_type is PAIRED
-    return array if is_paired else array.view(relabelled.element_type.dtype), is_paired
+    values = array if is_paired else array.view(relabelled.element_type.dtype)
+    return values, is_paired, relabelled.is_copy

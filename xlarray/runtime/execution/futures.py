@@ -11,10 +11,11 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any, TypeAlias, TypeVar
+from concurrent.futures import CancelledError, Future
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from xlarray.engine import threads
+from xlarray.errors import DeviceError, InvalidTypeError
 
 T = TypeVar("T")
 Callback: TypeAlias = Callable[[], None]
@@ -44,8 +45,13 @@ class Promise(Future[T]):
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        return super().result()
+        # A future would test the exception's truth, and one with a length may be false.
+        if (error := self.exception(timeout)) is None:
+            return super().result()
+        try:
+            raise error
+        finally:
+            del self, error  # or its traceback would hold it in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done():
@@ -84,7 +90,7 @@ class Promise(Future[T]):
             if error is None:
                 self.set_result(value)
             else:
-                self.set_exception(error)
+                self.set_exception(_as_failure(error))
         followers, self._followers = self._followers, []
         due: list[Callback] = [self._call_back] if self._callbacks else []
         for follower in followers:
@@ -97,6 +103,19 @@ class Promise(Future[T]):
             # A future lets the likes of SystemExit through, and a pool's task may not raise.
             with contextlib.suppress(BaseException):
                 callback()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("a future cannot be pickled or copied; use its result()")
+
+
+def _as_failure(error: BaseException) -> Exception:
+    """An exception that steers control would end or cancel whatever waits, or never wake it."""
+    steering = StopIteration, StopAsyncIteration, CancelledError
+    if isinstance(error, Exception) and not isinstance(error, steering):
+        return error
+    failure = DeviceError(f"a callback raised {error!r}, so its values are missing")
+    failure.__cause__ = error
+    return failure
 
 
 READY: Promise[None] = Promise()

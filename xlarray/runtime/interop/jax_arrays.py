@@ -1,4 +1,4 @@
-"""Taking a sharded `jax.Array` shard by shard, and giving one back. JAX is imported only then."""
+"""Translating shardings from JAX's, and giving an array back. JAX is imported only then."""
 
 from __future__ import annotations
 
@@ -8,39 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from xlarray.errors import Error, ExchangeError, InvalidTypeError, InvalidValueError
-from xlarray.literal.literal import unwrap
-from xlarray.literal.stored import Stored, check_array
+from xlarray.errors import Error, ExchangeError, InvalidValueError
+from xlarray.literal.interop.jax_shards import check_readable
+from xlarray.literal.stored import check_array
 from xlarray.runtime.client import MEMORY_KINDS, Device, checked_devices
 from xlarray.runtime.operations.state import ArrayState
 from xlarray.runtime.routing import as_grid
 from xlarray.runtime.sharding.concrete import ConcreteSharding
 from xlarray.runtime.sharding.mesh import Mesh
 from xlarray.runtime.sharding.shardings import NamedSharding, Sharding, SingleDeviceSharding
-from xlarray.shape.boxes import Box
-
-
-def is_jax(x: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(x, jax.Array)
-
-
-def shards_of(x: Any) -> tuple[list[Stored], list[Box]]:
-    """One replica of each shard, viewed in place if it is in host memory."""
-    _check_readable(x)
-    shards = [shard for shard in x.addressable_shards if shard.replica_id == 0]
-    sources = [unwrap(shard.data) for shard in shards]
-    starts = [tuple(part.start or 0 for part in shard.index) for shard in shards]
-    return sources, [Box(start, one.sizes) for start, one in zip(starts, sources, strict=True)]
 
 
 def sharding_like(x: Any, devices: Iterable[Device]) -> Sharding:
-    _check_readable(x)
+    check_readable(x)
     ours, theirs = checked_devices(devices), x.sharding
     kind = theirs.memory_kind if theirs.memory_kind in MEMORY_KINDS else None
     if isinstance(theirs, sys.modules["jax"].NamedSharding):
         mesh = Mesh(_mapped(theirs.mesh.devices.flat, ours), dict(theirs.mesh.shape))
-        return NamedSharding(mesh, tuple(theirs.spec), kind)
+        object.__setattr__(mesh, "_jax_axis_types", theirs.mesh.axis_types)
+        sharding = NamedSharding(mesh, theirs.spec.partitions, kind)
+        sharding._jax_reduced = theirs.spec.reduced
+        return sharding
     shards = x.addressable_shards
     mapped = _mapped((shard.device for shard in shards), ours)
     if len(mapped) == 1:
@@ -80,26 +68,17 @@ def _jax_sharding(jax: Any, array: ArrayState, devices: list[Any]) -> Any:
     counts = {len(positions) for positions in cells.values()}
     if len(counts) > 1 or len({box.dimensions for box in boxes}) > 1:
         raise ExchangeError(f"JAX needs equal shards, but {ours} cuts {list(array.sizes)} unevenly")
+    if isinstance(ours, NamedSharding):
+        arranged = np.reshape(devices, ours.mesh.dimensions)
+        mesh = jax.sharding.Mesh(arranged, ours.mesh.axis_names, ours.mesh._jax_axis_types)
+        spec = jax.P(*ours.spec, reduced=ours._jax_reduced)
+        return jax.NamedSharding(mesh, spec, memory_kind=kind)
     if len(devices) == 1:
         return jax.sharding.SingleDeviceSharding(devices[0], memory_kind=kind)
-    if isinstance(ours, NamedSharding):
-        mesh = jax.sharding.Mesh(np.reshape(devices, ours.mesh.dimensions), ours.mesh.axis_names)
-        return jax.NamedSharding(mesh, jax.P(*ours.spec), memory_kind=kind)
     grid = [devices[position] for cell in sorted(cells) for position in cells[cell]]
     names = [f"axis{axis}" for axis in range(len(cuts))]
     mesh = jax.sharding.Mesh(np.reshape(grid, [*map(len, cuts), -1]), [*names, "replicas"])
     return jax.NamedSharding(mesh, jax.P(*names), memory_kind=kind)
-
-
-def _check_readable(x: Any) -> None:
-    if not is_jax(x):
-        raise InvalidTypeError(f"expected a jax.Array; got a {type(x).__name__}")
-    if (
-        isinstance(x, sys.modules["jax"].core.Tracer)
-        or x.is_deleted()
-        or not x.is_fully_addressable
-    ):
-        raise ExchangeError("this jax.Array is traced, deleted, or partly in another process")
 
 
 def _mapped(devices: Iterable[Any], counterparts: Any) -> list[Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.runtime.client import Device, checked_devices
@@ -29,6 +30,8 @@ class Mesh:
     """The name of each axis."""
     dimensions: tuple[int, ...]
     """The size of each axis."""
+    # They mean nothing here, and are only kept from `from_jax` for `to_jax`.
+    _jax_axis_types: tuple[Any, ...] | None = field(compare=False)
 
     def __init__(self, devices: Iterable[Device], axes: Mapping[str, int]) -> None:
         listed = checked_devices(devices)
@@ -44,7 +47,7 @@ class Mesh:
                 f"a mesh of {brief(dict(axes))} needs {brief(math.prod(sizes))} devices; "
                 f"got {len(listed)}"
             )
-        for name, value in zip(self.__slots__, (listed, tuple(axes), sizes), strict=True):
+        for name, value in zip(self.__slots__, (listed, tuple(axes), sizes, None), strict=True):
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:

@@ -150,7 +150,7 @@ class NamedSharding(Sharding):
     ((slice(0, 2, None),), (slice(2, 4, None),))
     """
 
-    __slots__ = ("_axes", "_mesh")
+    __slots__ = ("_axes", "_jax_reduced", "_mesh")
 
     def __init__(
         self, mesh: Mesh, spec: Iterable[SpecEntry], memory_kind: str | None = None
@@ -159,6 +159,7 @@ class NamedSharding(Sharding):
             raise InvalidTypeError(f"expected an xl.Mesh; got {brief(mesh)}")
         super().__init__(mesh.devices, memory_kind)
         self._mesh, self._axes = mesh, _mesh_axes(mesh, spec)
+        self._jax_reduced: frozenset[str] = frozenset()  # only kept from `from_jax` for `to_jax`
 
     @property
     def mesh(self) -> Mesh:

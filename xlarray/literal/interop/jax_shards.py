@@ -1,0 +1,73 @@
+"""Reading a `jax.Array` shard by shard. Nothing here imports JAX.
+
+When NumPy reads such an array and JAX has to copy it, the array keeps that copy for as long as it
+lives. So NumPy is only given shards that it can view, or arrays that nobody else holds.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.errors import ExchangeError, InvalidTypeError
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import primitive_type
+
+
+def is_jax(x: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.Array)
+
+
+def check_readable(x: Any) -> None:
+    if not is_jax(x):
+        raise InvalidTypeError(f"expected a jax.Array; got a {type(x).__name__}")
+    if isinstance(x, sys.modules["jax"].core.Tracer):
+        obstacle = "it is traced; pass the traced function's result"
+    elif not isinstance(x.dtype, np.dtype):
+        obstacle = f"XLA has no type {x.dtype}; for a key, pass jax.random.key_data(x)"
+    elif x.is_deleted():
+        obstacle = "it was deleted or donated; pass it before that, or keep a copy"
+    elif not (x.is_fully_addressable or (x.is_fully_replicated and x.addressable_shards)):
+        obstacle = "other processes have part of it; gather it with multihost_utils first"
+    elif getattr(getattr(x.sharding, "spec", None), "unreduced", None):
+        obstacle = "its shards are partial sums; pass jax.reshard(x, jax.P())"
+    else:
+        return
+    raise ExchangeError(f"cannot read this jax.Array: {obstacle}")
+
+
+def is_viewed(x: Any) -> bool:
+    """Whether NumPy sees the shards where they are. JAX packs the types of less than a byte."""
+    kind = primitive_type(x.dtype)
+    is_packed = kind.bits < 8 and x.dtype != np.bool_
+    return not is_packed and all(device.platform == "cpu" for device in x.sharding.device_set)
+
+
+def shards_of(x: Any) -> dict[Box, NDArray[Any]]:
+    """One replica of each shard, by its box."""
+    check_readable(x)
+    shards = {}
+    for shard in x.addressable_shards:
+        start = tuple(part.start or 0 for part in shard.index)
+        shards.setdefault(Box(start, shard.data.shape), shard.data)
+    return {box: _read(data) for box, data in shards.items()}
+
+
+def whole(x: Any) -> tuple[NDArray[Any], bool]:
+    """All values, and whether they are a view of the array's own memory."""
+    check_readable(x)
+    if x.is_fully_replicated and is_viewed(x):
+        return np.asarray(x), True
+    return np.asarray(_alias(x)), False
+
+
+def _read(shard: Any) -> NDArray[Any]:
+    return np.asarray(shard if is_viewed(shard) else _alias(shard))
+
+
+def _alias(x: Any) -> Any:
+    """Another array of the same device memory."""
+    shards = [shard.data for shard in x.addressable_shards]
+    return sys.modules["jax"].make_array_from_single_device_arrays(x.shape, x.sharding, shards)

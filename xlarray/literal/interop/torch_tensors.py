@@ -1,0 +1,79 @@
+"""Refusing torch's tensors whose values are not in memory that we can read.
+
+torch exports any tensor through DLPack, also one whose storage is missing or too short. Its
+consumer then reads whatever lies at that address.
+"""
+
+import sys
+from typing import Any
+
+from xlarray.errors import InvalidValueError
+
+_LOAD_FIRST = "it has a shape but no values; load them into host memory first"
+# By the name of a class, since importing these takes seconds.
+_WRAPPERS = {
+    "AsyncCollectiveTensor": "its values are still on the way; pass x.wait()",
+    "DTensor": (
+        "its values are spread over ranks; pass x.full_tensor(), which every rank must call, or "
+        "x.to_local() for this rank's shard"
+    ),
+    "FakeTensor": _LOAD_FIRST,
+    "MaskedTensor": "it would lose its mask; pass x.to_tensor(value)",
+    "UninitializedTensorMixin": "its module is lazy; call that once first",
+}
+
+
+def detached(tensor: Any) -> Any:
+    """The tensor outside autograd, if its storage holds all of its elements."""
+    try:
+        if not _is_wrapper(tensor) and _is_within_storage(plain := tensor.detach()):
+            return plain
+    except (RuntimeError, TypeError, ValueError):  # it has no storage, or no strides
+        pass
+    raise InvalidValueError(f"cannot read this {type(tensor).__name__}: {_obstacle(tensor)}")
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    """Such a subclass computes its own values, so its storage, if it has any, does not tell."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def _is_within_storage(tensor: Any) -> bool:
+    if not tensor.is_cpu or tensor.is_quantized:
+        return False
+    storage, sizes = tensor.untyped_storage(), tensor.shape
+    if 0 in sizes:
+        return True
+    if not storage.data_ptr():
+        return False
+    last = tensor.storage_offset()
+    for size, stride in zip(sizes, tensor.stride(), strict=True):
+        last += (size - 1) * stride
+    return bool((last + 1) * tensor.element_size() <= storage.nbytes())
+
+
+def _obstacle(tensor: Any) -> str:
+    """Why the tensor cannot be read, and the way on."""
+    for kind in type(tensor).__mro__:
+        if kind.__name__ in _WRAPPERS:
+            return _WRAPPERS[kind.__name__]
+    if tensor.is_nested:
+        return "it is nested; pass x.to_padded_tensor(value), or each of x.unbind()"
+    if tensor.layout != sys.modules["torch"].strided:
+        return f"its layout is {tensor.layout}; pass x.to_dense()"
+    if tensor.is_quantized:
+        return "it is quantised; pass x.dequantize(), or x.int_repr() for its codes"
+    if tensor.is_meta:
+        return _LOAD_FIRST
+    if not tensor.is_cpu:
+        return f"it is on {tensor.device}, not in host memory; pass x.cpu()"
+    if _is_wrapper(tensor):
+        return (
+            "its class computes its values; pass a plain torch.Tensor of them, such as "
+            "x.dequantize() of a quantised weight"
+        )
+    return (
+        "its storage is missing, freed or too short. If it is a parameter that FSDP or offloading "
+        "has freed, gather it first; within vmap or grad, pass the result instead; for a "
+        "ZeroTensor, pass x.clone()"
+    )
