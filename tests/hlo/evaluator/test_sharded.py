@@ -1,6 +1,7 @@
 """Partitioned modules, against what XLA computes on each of eight devices."""
 
 import gc
+import os
 import threading
 import weakref
 
@@ -304,11 +305,12 @@ def test_256_devices_need_no_threads_and_share_what_is_alike():
         same = s32[256] custom-call(sum), custom_call_target="count"
         y = s32[256] add(turned, same) }}""")
     x, threads = np.arange(256 * 256, dtype=np.int32).reshape(256, 256), []
-    count = {"count": lambda op, x: threads.append(threading.active_count()) or x}
+    before = set(threading.enumerate())
+    count = {"count": lambda op, x: threads.append(set(threading.enumerate()) - before) or x}
     results = hlo.evaluate_sharded(module, list(x), custom_calls=count)
     np.testing.assert_array_equal([*map(np.asarray, results)], x.T + x.sum(0))
     assert len(threads) == 1
-    assert threads[0] < 128
+    assert len(threads[0]) <= os.cpu_count()  # the kernels' helpers, if this job was their first
 
 
 def test_a_reduction_folds_in_the_order_of_its_group():
