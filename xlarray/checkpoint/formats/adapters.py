@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import open_origin
+from xlarray.checkpoint.formats.patterns import Patterns
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.storage.json_files import read_optional
@@ -37,7 +37,6 @@ _SETTINGS = """
 """.split()  # noqa: SIM905
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others change the base's weights
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
-_LONGEST_NAME, _MOST_REPEATS, _MOST_CHOICES = 256, 2, 12
 
 
 class Update(NamedTuple):
@@ -151,32 +150,12 @@ class _ByPattern:
         values = [*given.values(), usual]
         if not all(type(value) in (int, float) and abs(value) < 1e30 for value in values):
             raise InvalidValueError(f"ranks and alphas must be numbers; got {brief(values)}")
-        self._values: list[float] = values
-        # An adapter may name each of thousands of modules, so plain names are looked up.
-        self._names = {key: at for at, key in enumerate(given) if re.fullmatch(r"[\w.]+", key)}
-        self._patterns = [(at, _compiled(k)) for at, k in enumerate(given) if k not in self._names]
+        self._setting, self._given, self._usual = setting, given, usual
+        with naming(setting):
+            self._patterns = Patterns(list(given))
 
     def of(self, module: str) -> float:
-        if len(module) > _LONGEST_NAME:
-            raise InvalidValueError(
-                f"a name has at most {_LONGEST_NAME} characters; got {brief(module)}"
-            )
-        endings = [module, *(module[at + 1 :] for at, sign in enumerate(module) if sign == ".")]
-        found = [self._names[ending] for ending in endings if ending in self._names]
-        found += [at for at, pattern in self._patterns if pattern.fullmatch(module)]
-        return self._values[min(found, default=-1)]
-
-
-def _compiled(key: str) -> re.Pattern[str]:
-    """Only an expression that cannot take long."""
-    repeats, choices = len(re.findall(r"[*+{]", key)), len(re.findall(r"[|?]", key))
-    is_simple = repeats <= _MOST_REPEATS and choices <= _MOST_CHOICES
-    try:
-        if is_simple and not re.search(r"\)[*+{]|\{.*[0-9]{3}|\(\?[^:]", key):
-            return re.compile(rf"(.*\.)?({key})")
-    except (re.error, RecursionError):
-        pass
-    raise InvalidValueError(
-        f"a pattern in {_CONFIG} is a regular expression that has at most {_MOST_REPEATS} repeats, "
-        f"none of a group; got {brief(key)}"
-    )
+        with naming(self._setting):
+            key = self._patterns.first_match(module)
+        value: float = self._given.get(module if key is None else key, self._usual)
+        return value
