@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 BUCKET, REPOSITORY = "bucket", "owner/model"
+COMMIT = "c0ffee01" * 5  # the only revision whose files the Hub gives
 
 
 def tag(path):
@@ -27,11 +28,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
         url, root = urlsplit(self.path), self.server.folder
         path, query = unquote(url.path), parse_qs(url.query)
         self.server.authorizations.add(self.headers.get("Authorization"))
-        if found := re.fullmatch(rf"/api/models/{REPOSITORY}(?:/tree/\w+/?(.*)|.*)", path):
-            return self.reply(200, self.hub_listing(root / (found[1] or ""), found[1] is not None))
+        self.server.requests.append(self.path)
+        if self.server.intercept(self, path):
+            return None
+        if found := re.fullmatch(rf"/api/\w+/{REPOSITORY}/tree/{COMMIT}/?(.*)", path):
+            return self.hub_listing(root / found[1], query)
+        if re.fullmatch(rf"/api/\w+/{REPOSITORY}(/revision/.+)?", path):
+            return self.reply(200, json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode())
         if "list-type" in query:
             return self.reply(200, self.bucket_listing(query.get("prefix", [""])[0]))
-        file = root / re.sub(rf"^/({BUCKET}/|{REPOSITORY}/resolve/\w+/)?", "", path)
+        file = root / re.sub(
+            rf"^/({BUCKET}/|(datasets/)?{REPOSITORY}/resolve/{COMMIT}/)?", "", path
+        )
         if file.is_dir() and path.endswith("/"):
             names = [
                 "../",
@@ -49,7 +57,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         fault = self.server.before(file, range(int(span[1]), int(span[2]) + 1)) if span else None
         if isinstance(fault, int):
             return self.reply(fault)
-        data, headers = file.read_bytes(), {"ETag": f'"{tag(file)}"'} if self.server.tags else {}
+        data = file.read_bytes()
+        headers = self.server.validators(self.command, f'"{zlib.crc32(data):040x}"')
+        if self.headers.get("If-Match", headers.get("ETag")) != headers.get("ETag"):
+            return self.reply(412)
+        if span and int(span[1]) >= len(data):
+            return self.reply(416)
         if not span or fault == "whole":
             return self.reply(200, data, headers)
         start, stop = int(span[1]), min(int(span[2]) + 1, len(data))
@@ -59,23 +72,42 @@ class Handler(http.server.BaseHTTPRequestHandler):
         return self.reply(206, data[start:stop], headers, is_cut=fault == "cut")
 
     def reply(self, status, body=b"", headers=(), is_cut=False):
-        self.send_response(status)
+        self.send_response_only(status)
         for key, value in dict(headers, **{"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
         self.close_connection = is_cut
         if self.command == "GET":
             self.wfile.write(body[: len(body) // 2] if is_cut else body)
+        return True
 
-    def hub_listing(self, folder, is_tree):
+    def flood(self, status, headers=()):
+        """Send a body of no stated length, until the client hangs up or has taken 256 MiB."""
+        self.send_response_only(status)
+        for key, value in dict(headers, Connection="close").items():
+            self.send_header(key, value)
+        self.end_headers()
+        for _ in range(256 if self.command == "GET" else 0):
+            self.wfile.write(bytes(1 << 20))
+            self.server.flooded_megabytes += 1
+        return True
+
+    def hub_listing(self, folder, query):
         def entry(path):
             fields = {"path": path.relative_to(self.server.folder).as_posix(), "type": "directory"}
             if path.is_dir():
                 return fields | {"oid": "0"}
             return fields | {"type": "file", "size": path.stat().st_size, "oid": tag(path)}
 
-        listed = list(map(entry, folder.iterdir())) if is_tree else {"id": REPOSITORY}
-        return json.dumps(listed).encode()
+        if not folder.is_dir():
+            return self.reply(404)
+        paths = sorted(folder.glob("**/*" if query.get("recursive") == ["True"] else "*"))
+        start = int(query.get("cursor", [0])[0])
+        stop, headers = start + self.server.page_size, {}
+        if stop < len(paths):
+            following = f"{self.server.url}{self.path.partition('&')[0]}&cursor={stop}"
+            headers["Link"] = f'<{following}>; rel="next"'
+        return self.reply(200, json.dumps(list(map(entry, paths[start:stop]))).encode(), headers)
 
     def bucket_listing(self, prefix):
         folder, entries = self.server.folder / prefix, []
@@ -90,15 +122,22 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """`before(file, span)` may answer a request for a range with a status, or name a fault."""
+    """`before(file, span)` may answer a request for a range with a status, or name a fault.
+
+    `intercept(handler, path)` may answer any request itself, and then returns true.
+    `validators(method, tag)` gives the headers that tell a file's version.
+    """
 
     request_queue_size = 64
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = Path(folder).absolute(), f"http://127.0.0.1:{self.server_port}"
-        self.sent, self.authorizations, self.tags = [], set(), True
+        self.sent, self.requests, self.authorizations = [], [], set()
+        self.page_size, self.flooded_megabytes = 1000, 0
         self.before = lambda file, span: None
+        self.intercept = lambda handler, path: False
+        self.validators = lambda method, tag: {"ETag": tag}
 
     def handle_error(self, request, address):
         """A client may hang up on a reply that it does not want."""
@@ -114,6 +153,7 @@ class Server(http.server.ThreadingHTTPServer):
             "AWS_EC2_METADATA_DISABLED": "true",
             "HF_ENDPOINT": self.url,
             "HF_TOKEN": "hf_made_up",
+            "no_proxy": "127.0.0.1",
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }

@@ -26,10 +26,13 @@ for name, options in {
     "plain": {"use_ocdbt": False},
 }.items():
     ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(
-        os.path.abspath(name), tree | {"s": "text"}
+        os.path.abspath(name), tree | {"s": "text", "later": ocp.PLACEHOLDER, "empty": {}}
     )
 with ocp.CheckpointManager(os.path.abspath("one")) as manager:
     manager.save(5, args=ocp.args.StandardSave(tree))
 with ocp.CheckpointManager(os.path.abspath("several")) as manager:
     item = ocp.args.StandardSave({"w": x})
     manager.save(5, args=ocp.args.Composite(state=item, ema=item, notes=ocp.args.JsonSave({})))
+with ocp.CheckpointManager(os.path.abspath("keyed")) as manager:
+    key = ocp.args.JaxRandomKeySave(jax.random.key(7))
+    manager.save(5, args=ocp.args.Composite(state=item, rng=key))

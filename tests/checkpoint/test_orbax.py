@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
+from xlarray.checkpoint.storage import relay, retries
 
 from clusters import local_cluster
 from servers import BUCKET, REPOSITORY, serving
@@ -62,11 +64,126 @@ def test_the_items_of_a_step(saved):
         xl.load(saved / "several")
 
 
+def test_a_random_key_is_read_and_renames_nothing(saved):
+    found = xl.load(saved / "keyed/5")
+    assert list(found) == ["rng.jax_random_key.checkpoint", "w"]
+    assert_same(found["rng.jax_random_key.checkpoint"], np.array([0, 7], np.uint32))
+
+
+def edit_metadata(change):
+    fields = json.loads((path := Path("in/_METADATA")).read_text())
+    change(fields)
+    path.write_text(json.dumps(fields))
+
+
+@pytest.mark.parametrize(
+    ("leaf", "reason"),
+    [
+        ({"value_type": "Table"}, "the handler 'Table' stored it"),
+        ({"value_type": "np.ndarray", "skip_deserialize": True}, "an early Orbax"),
+    ],
+)
+@pytest.mark.parametrize("form", ["ocdbt", "plain"])
+def test_values_that_cannot_be_read_are_not_dropped(saved, form, leaf, reason):
+    def add(fields):
+        entry = {"key_metadata": [{"key": "odd"}], "value_metadata": leaf}
+        fields["tree_metadata"]["('odd',)"] = entry
+        # A handler of the user's may also store an ordinary array.
+        fields["tree_metadata"]["('zeros',)"]["value_metadata"]["value_type"] = "Table"
+
+    shutil.copytree(saved / form, "in")
+    edit_metadata(add)
+    with pytest.raises(xl.Error, match=f"'odd' cannot be read .{reason}"):
+        checkpoint.convert("in", "out", only=["odd", "zeros"])
+    checkpoint.convert("in", "out", only=["odd", "zeros"], exclude="odd")
+    assert_same(xl.load("out")["zeros"], EXPECTED["zeros"])
+
+
+def test_an_early_folder_must_say_that_it_left_out_zeros(saved):
+    shutil.copytree(saved / "plain", "in")
+    os.remove("in/zeros/0")
+    edit_metadata(lambda fields: fields.pop("store_array_data_equal_to_fill_value"))
+    assert_same(xl.load("in")["large"], EXPECTED["large"])
+    with pytest.raises(xl.Error, match='add "store_array_data_equal_to_fill_value": false'):
+        xl.load("in")["zeros"]
+    edit_metadata(lambda fields: fields.update(store_array_data_equal_to_fill_value=False))
+    assert_same(xl.load("in")["zeros"], EXPECTED["zeros"])
+
+
 def test_workers_read_their_own_boxes(saved):
-    with local_cluster(2) as dask, xl.Client.from_dask(dask) as client:
+    with local_cluster(2) as dask, xl.Client.from_dask(dask) as client, serving(saved) as server:
         rows = xl.NamedSharding(xl.Mesh(client.devices, {"x": 2}), ["x"])
-        for name, array in checkpoint.load_sharded(saved / "ocdbt", {"*.w": rows}).items():
-            assert_same(array, EXPECTED[name])
+        for source in saved / "ocdbt", f"{server.url}/ocdbt/":
+            arrays = checkpoint.load_sharded(source, {"*.w": rows})
+            assert len(arrays) == 2
+            for name, array in arrays.items():
+                assert_same(array, EXPECTED[name])
+
+
+@pytest.fixture
+def server(saved, monkeypatch):
+    monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
+    with serving(saved) as server:
+        yield server
+
+
+@pytest.mark.parametrize("form", ["ocdbt", "zarr3", "plain"])
+def test_redirects_are_followed(saved, server, form, monkeypatch):
+    def redirect(handler, path):
+        if not path.endswith("/"):
+            return handler.reply(302, headers={"Location": store.url + handler.path})
+
+    monkeypatch.setattr(relay, "_BLOCK_BYTES", 5000)
+    with serving(saved) as store:
+        server.intercept = redirect
+        assert checkpoint.diff(f"{server.url}/{form}/", saved / form) == []
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "message", "attempts"),
+    [
+        (503, {}, "answered with 503", 4),
+        (429, {"Retry-After": 7200}, "wait 7200 seconds", 1),
+        (403, {}, "access was denied", 1),
+    ],
+)
+def test_a_failing_server_is_treated_as_for_any_source(server, status, headers, message, attempts):
+    url = server.url.replace("://", "://someone:hunter2@") + "/plain/?signature=hunter3"
+    found = xl.load(url)
+    server.intercept = lambda handler, path: (
+        path.endswith("/0") and handler.reply(status, b"", headers)
+    )
+    server.requests.clear()
+    with pytest.raises(xl.Error, match=f"^{server.url}/plain/large/0: .*{message}") as refusal:
+        found["large"]
+    assert "hunter" not in "".join(traceback.format_exception(refusal.value))
+    assert server.requests == ["/plain/large/0?signature=hunter3"] * attempts
+    server.intercept = lambda handler, path: False
+    assert_same(found["large"], EXPECTED["large"])
+
+
+def test_a_lost_chunk_behind_a_url_is_named(server):
+    server.intercept = lambda handler, path: path.endswith("large/0") and handler.reply(404)
+    with pytest.raises(xl.Error, match=r"'large': .*NOT_FOUND.*large/0.? is missing"):
+        xl.load(f"{server.url}/plain/")["large"]
+
+
+def test_a_server_without_validators_gives_only_the_listing(server):
+    server.validators = lambda method, tag: {}
+    assert len(checkpoint.inspect(f"{server.url}/ocdbt/").tensors) == len(EXPECTED)
+    server.sent.clear()
+    with pytest.raises(xl.Error, match="download the file first"):
+        checkpoint.convert(f"{server.url}/ocdbt/", "out", only="large")
+    assert os.listdir() == []
+    assert max(stop - start for _, start, stop in server.sent) <= 4096
+
+
+def test_the_relay_is_not_asked_for_through_a_proxy(saved, server):
+    url = server.url.replace("127.0.0.1", "localhost") + "/ocdbt/"
+    code = f"print(xl.checkpoint.diff({url!r}, {str(saved / 'ocdbt')!r}))"
+    with serving(".") as proxy:
+        assert run_python(code, http_proxy=proxy.url, no_proxy="localhost") == "[]"
+    assert proxy.requests == []
 
 
 def test_behind_a_url(saved):

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +11,10 @@ import pytest
 import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint import jobs
-from xlarray.checkpoint.storage import remote
+from xlarray.checkpoint.storage import retries
 
 from model_files import assert_holds, contents, write, write_model
-from servers import BUCKET, REPOSITORY, serving
+from servers import BUCKET, serving
 from support import assert_same, run_python
 from torch_files import dense, save_torch, torch_bytes
 
@@ -32,7 +31,7 @@ def tensors(rng):
 
 @pytest.fixture
 def server(in_empty_folder, tensors, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
     monkeypatch.setattr(jobs, "BLOCK_BYTES", 64 << 10)
     write_model("far", tensors, dtype="float32")
     with serving("far") as server:
@@ -134,7 +133,7 @@ def change_midway(server, tensors, has_other_size=False):
     server.before = change
 
 
-@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize("header", ["ETag", "Last-Modified", "Repr-Digest", "size"])
 @pytest.mark.parametrize(
     "read",
     [
@@ -143,12 +142,36 @@ def change_midway(server, tensors, has_other_size=False):
         lambda url: dict(xl.load(url)),
     ],
 )
-def test_a_file_that_changes_midway_is_an_error(server, tensors, read, tags):
-    server.tags = tags
-    change_midway(server, tensors, has_other_size=not tags)
+def test_a_file_that_changes_midway_is_an_error(server, tensors, read, header):
+    server.validators = lambda method, tag: (
+        {"ETag": '"same"'} if header == "size" else {header: tag}
+    )
+    change_midway(server, tensors, has_other_size=header == "size")
     with pytest.raises(xl.Error, match=r"model\.safetensors: the file changed"):
         read(server.file)
     assert os.listdir() == ["far"]
+
+
+def whole_chain(error):
+    """With the errors that `from None` hides, since loggers and debuggers still find them."""
+    if error is None:
+        return ""
+    return f"{error} {error!r} {whole_chain(error.__cause__)} {whole_chain(error.__context__)}"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda handler: handler.reply(302, headers={"Location": handler.path}),
+        lambda handler: handler.reply(302, headers={"Location": f"ftp:{handler.path}"}),
+        lambda handler: handler.wfile.write(f"not HTTP {handler.path}\r\n\r\n".encode()),
+    ],
+)
+def test_a_librarys_message_shows_no_credentials(server, answer):
+    server.intercept = lambda handler, path: answer(handler)
+    with pytest.raises(xl.Error, match=f"^{server.file}: ") as refusal:
+        xl.load(server.file.replace("://", "://someone:hunter2@") + "?a='b'&signature=hunter3")
+    assert "hunter" not in whole_chain(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +183,7 @@ def test_refusals_name_the_file_but_no_credentials(server, fault, message):
     url = server.file.replace("://", "://someone:" + "hunter2@") + "?signature=" + "hunter3"
     with pytest.raises(xl.Error, match=f"^{server.file}: .*{message}") as refusal:
         xl.load(url)
-    assert "hunter" not in "".join(traceback.format_exception(refusal.value))
+    assert "hunter" not in whole_chain(refusal.value)
     assert "Basic c29tZW9uZTpodW50ZXIy" in server.authorizations
 
 
@@ -177,7 +200,7 @@ def test_refusals_name_the_file_but_no_credentials(server, fault, message):
 def test_urls_that_are_not_read(url, message):
     with pytest.raises(xl.Error, match=message) as refusal:
         xl.load(url)
-    assert "hunter" not in str(refusal.value)
+    assert "hunter" not in whole_chain(refusal.value)
 
 
 def test_a_password_with_a_space_is_not_shown(server):
@@ -200,9 +223,9 @@ def test_a_missing_extra_is_named(monkeypatch, url, module, extra):
         xl.load(url)
 
 
-@pytest.mark.parametrize("url", [f"s3://{BUCKET}", f"hf://{REPOSITORY}", f"hf://{REPOSITORY}@v2"])
 @pytest.mark.slow
-def test_a_bucket_and_the_hub(server, tensors, url):
+def test_a_bucket(server, tensors):
+    url = f"s3://{BUCKET}"
     checkpoint.convert("far", "far/cut", max_size=500_000)
     Path("far/cut/more").mkdir()
     Path("far/cut/more/notes.txt").write_text("notes")
@@ -221,7 +244,7 @@ def test_a_bucket_and_the_hub(server, tensors, url):
     assert changed.startswith(f"{url}/model.safetensors: the file changed")
     assert missing.startswith(f"{url}/missing: No such file")
     assert not Path(OUT).exists()
-    assert any("made" in str(header) for header in server.authorizations)
+    assert all("made" in str(header) for header in server.authorizations)
 
 
 def test_a_tensor_is_fetched_when_it_is_looked_up(server, tensors):

@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import errno
-import http
+import functools
 import os
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
 
 from xlarray.checkpoint.naming import naming, without_secrets
+from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import EntryKind, Location, WholeFile, is_plain_name
-from xlarray.checkpoint.storage.protocols import PROTOCOLS, Info, Protocol, changed
+from xlarray.checkpoint.storage.hub import Hub
+from xlarray.checkpoint.storage.protocols import Protocol
+from xlarray.checkpoint.storage.relay import Relay
+from xlarray.checkpoint.storage.replies import DATE, Info, unversioned
+from xlarray.checkpoint.storage.retries import MAX_WAIT_SECONDS, StatusError
+from xlarray.checkpoint.storage.s3 import S3
+from xlarray.checkpoint.storage.web import Web
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import Error, FileError, InvalidValueError, MissingFileError
 from xlarray.shape.arguments import printable
 
 Result = TypeVar("Result")
 
-# Before each further attempt at a request.
-PAUSES_SECONDS = 0.25, 0.5, 1, 2, 4
-_TRANSIENT = http.HTTPStatus.REQUEST_TIMEOUT, http.HTTPStatus.TOO_MANY_REQUESTS
+PROTOCOLS: dict[str, type[Protocol]] = {"hf": Hub, "http": Web, "https": Web, "s3": S3}
+_ABSENT = "no-such-file"  # a name that shows what a server answers for a file that it lacks
 
 
 class Url(Location):
     is_remote = True
 
-    def __init__(self, url: str, protocol: Protocol, system: Any) -> None:
-        self._url, self._protocol, self._system = url, protocol, system
+    def __init__(self, url: str, protocol: Protocol) -> None:
+        self._url, self._protocol = url, protocol
+
+    def __reduce__(self) -> tuple[type[Url], tuple[str, Protocol]]:
+        return Url, (self._url, self._protocol)  # another process starts a relay of its own
 
     @classmethod
     def parse(cls, text: str) -> Url:
@@ -38,7 +48,7 @@ class Url(Location):
         if (scheme := scheme.lower()) not in PROTOCOLS:
             known = ", ".join(f"{name}://" for name in PROTOCOLS)
             raise InvalidValueError(f"xlarray does not read {scheme}://; it reads {known}")
-        url = f"{scheme}://{rest}"
+        url, kind = f"{scheme}://{rest}", PROTOCOLS[scheme]
         try:
             parts = urlsplit(url)
             is_sound = parts.hostname and parts.port != 0
@@ -47,12 +57,12 @@ class Url(Location):
         if not is_sound or (parts.password and not scheme.startswith("http")):
             # It is not shown, since there is no telling which part is a password.
             raise InvalidValueError(f"this {scheme}:// URL does not start with a valid name")
-        system = PROTOCOLS[scheme].connect(url)
-        system.invalidate_cache()
-        return cls(url, PROTOCOLS[scheme], system)
+        for library in kind.libraries:
+            import_extra(library, kind.extra, f"reading {scheme}://")
+        return cls(url, _asking(url, kind))
 
     def __str__(self) -> str:
-        return without_secrets(self._protocol.split(self._url)[0])
+        return _shown(self._url)
 
     @property
     def name(self) -> str:
@@ -60,105 +70,93 @@ class Url(Location):
 
     @property
     def parent(self) -> Url:
-        place = self._protocol.split(self._url)[0]
-        return Url(place.rpartition("/")[0] + "/", self._protocol, self._system)
+        return Url(self._protocol.parent(self._url), self._protocol)
 
     def __truediv__(self, name: str) -> Url:
-        return Url(self._protocol.child(self._url, name), self._protocol, self._system)
+        return Url(self._protocol.child(self._url, name), self._protocol)
 
     def is_folder(self) -> bool:
-        # This is the first request, so a failure is more likely a mistake than a mishap.
-        return self._request(self._protocol.is_folder, is_patient=False)
+        return _asking(self._url, self._protocol.is_folder)
 
     def exists(self) -> bool:
-        try:
-            self.info()
-        except (MissingFileError, InvalidValueError):
+        """A file that is there but cannot be read exists, so that opening it says why not."""
+        answer = self._answer()
+        if answer is None:
+            return True
+        is_listed = self._protocol.is_listed(self._url)
+        if is_listed is not None or answer == errno.ENOENT:
+            return bool(is_listed)
+        # Access was denied. Many servers say that of every file that they lack.
+        if (self.parent / _ABSENT)._answer() == errno.ENOENT:
+            return True
+        if self._protocol.is_alone():
             return False
-        except FileError as error:
-            # A server that does not let us list a folder does not admit what it lacks.
-            if error.errno in (errno.EACCES, errno.EINVAL):
-                return False
-            raise
-        return True
+        reason = (
+            "access was denied, and the server neither lists its files nor admits which it lacks, "
+            "so this one may exist; download the model's files first"
+        )
+        raise FileError(errno.EACCES, reason, printable(str(self)))
 
     def list(self) -> dict[str, EntryKind]:
-        entries = self._request(self._protocol.list)
         return {
             name: EntryKind.FOLDER if is_folder else EntryKind.FILE
-            for name, is_folder in entries.items()
+            for name, is_folder in _asking(self._url, self._protocol.list).items()
             if is_plain_name(name)
         }
 
-    def open(self) -> RemoteFile:
-        return RemoteFile(self, self.info())
+    def open(self) -> WholeFile:
+        info = self._info()
+        if not info.strong and DATE in info.validators:
+            time.sleep(1)  # a date tells versions apart once its second is over
+            info = self._info()
+        if info.size is None:
+            with naming(self):
+                raise InvalidValueError(
+                    "the server does not tell its size, so it cannot be read in ranges; "
+                    "download the file first"
+                )
+        file = RemoteFile(self, info, info.size)
+        return file if info.strong or self._protocol.is_pinned else UnversionedFile(file)
+
+    @functools.cached_property
+    def relay(self) -> Relay:
+        return Relay(self)
 
     def tensorstore_spec(self) -> dict[str, Any]:
-        return self._request(self._protocol.tensorstore_spec)
-
-    def info(self) -> Info:
-        return self._request(self._protocol.info)
+        return self.relay.spec
 
     def check_version(self, info: Info) -> None:
-        self._system.invalidate_cache()
-        if self._protocol.version(self.info()) != self._protocol.version(info):
-            with naming(self):
-                raise changed()
+        if not self._protocol.is_pinned:
+            _asking(self._url, lambda url: info.check(self._protocol.info(url)))
 
     def fetch(self, info: Info, span: range) -> bytes:
-        def whole_reply(system: Any, url: str) -> bytes:
-            data = self._protocol.fetch(system, url, info, span)
-            if len(data) != len(span):
-                raise OSError(f"the reply has {len(data):,} bytes, not {len(span):,}")
-            return data
-
         try:
-            return self._request(whole_reply)
-        except FileError:
-            self.check_version(info)  # the likelier cause, if so
+            return _asking(self._url, lambda url: self._protocol.fetch(url, info, span))
+        except FileError as error:
+            if error.errno == errno.EINVAL:  # as for a range beyond the end of a shorter file
+                self.check_version(info)
             raise
 
-    def _request(self, call: Callable[[Any, str], Result], is_patient: bool = True) -> Result:
-        """Each library has exceptions of its own, and puts whole URLs into their messages."""
-        pauses = list(PAUSES_SECONDS) if is_patient else []
-        while True:
-            try:
-                return call(self._system, self._url)
-            except Error as error:
-                refusal = type(error)(f"{printable(str(self))}: {error}")
-                break
-            except Exception as error:
-                refusal, may_pass = self._refusal(error)
-            if not (may_pass and pauses):
-                break
-            time.sleep(pauses.pop(0))
-        raise refusal  # outside the handlers, so that no traceback shows the original
+    def _info(self) -> Info:
+        return _asking(self._url, self._protocol.info)
 
-    def _refusal(self, error: Exception) -> tuple[Error, bool]:
-        """Our error for a library's, and whether trying again might help."""
-        label = printable(str(self))
-        reply = getattr(error, "response", None)
-        status = getattr(error, "status", None) or getattr(reply, "status_code", None)
-        if isinstance(error, FileNotFoundError) or status == http.HTTPStatus.NOT_FOUND:
-            reason = f"{os.strerror(errno.ENOENT)}, or it needs credentials"
-            return MissingFileError(errno.ENOENT, reason, label), False
-        if isinstance(error, PermissionError) or status in (401, 403):
-            return FileError(errno.EACCES, "access was denied; check the credentials", label), False
-        if isinstance(status, int) and status >= http.HTTPStatus.BAD_REQUEST:
-            may_pass = status >= http.HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRANSIENT
-            number = errno.EIO if may_pass else errno.EINVAL
-            return FileError(number, f"the server answered with {status}", label), may_pass
-        reason = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
-        may_pass = not isinstance(error, ValueError | NotImplementedError)
-        return FileError(errno.EIO, printable(reason), label), may_pass
+    def _answer(self) -> int | None:
+        """The error number with which the server turns down a request for this file, if it does."""
+        try:
+            self._info()
+        except FileError as error:
+            if error.errno not in (errno.ENOENT, errno.EACCES, errno.EINVAL):
+                raise
+            return error.errno
+        return None
 
 
 class RemoteFile(WholeFile):
     is_remote = True
 
-    def __init__(self, url: Url, info: Info) -> None:
+    def __init__(self, url: Url, info: Info, size: int) -> None:
         super().__init__()
-        self.label, self.size = printable(str(url)), int(info["size"])
+        self.label, self.size = printable(str(url)), size
         self._url, self._info = url, info
 
     def read(self, start: int, stop: int) -> Buffer:
@@ -167,3 +165,59 @@ class RemoteFile(WholeFile):
 
     def check_unchanged(self) -> None:
         self._url.check_version(self._info)
+
+
+class UnversionedFile(WholeFile):
+    """Nothing tells its versions apart. So it gives headers, or else all of it in one reply."""
+
+    is_remote = True
+
+    def __init__(self, file: RemoteFile) -> None:
+        super().__init__()
+        self.label, self.size, self._file = file.label, file.size, file
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        return self._file.read_bytes(start, stop)
+
+    def read(self, start: int, stop: int) -> Buffer:
+        if stop - start < self.size:
+            self.check_unchanged()
+        return self._file.read(start, stop)
+
+    def check_unchanged(self) -> None:
+        with naming(self.label):
+            raise unversioned()
+
+
+def _shown(url: str) -> str:
+    return without_secrets(url.partition("?")[0].partition("#")[0]).rstrip("/")
+
+
+def _asking(url: str, call: Callable[[str], Result]) -> Result:
+    """Each library has exceptions of its own, and puts whole URLs into their messages."""
+    try:
+        return call(url)
+    except Exception as error:
+        refusal = _refusal(error, printable(_shown(url)))
+    raise refusal  # outside the handler, so that no traceback shows the original
+
+
+def _refusal(error: Exception, label: str) -> Error:
+    if isinstance(error, Error):
+        return type(error)(f"{label}: {error}")
+    if not isinstance(error, StatusError):
+        # A query may hold any character, so nothing that follows one is kept.
+        text = " ".join(f"{type(error).__name__}: {error}".partition("?")[0].split())
+        return FileError(errno.EIO, printable(without_secrets(text)[:300]), label)
+    if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+        reason = f"{os.strerror(errno.ENOENT)}, or it needs credentials"
+        return MissingFileError(errno.ENOENT, reason, label)
+    if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return FileError(errno.EACCES, "access was denied; check the credentials", label)
+    reason = str(error)
+    if error.wait_seconds:
+        reason += (
+            f" and asks us to wait {error.wait_seconds:.0f} seconds; a request waits at most "
+            f"five times and {MAX_WAIT_SECONDS} seconds in all, so run the command again later"
+        )
+    return FileError(errno.EIO if error.may_pass else errno.EINVAL, reason, label)

@@ -2,22 +2,23 @@
 
 `_METADATA` lists the leaves of the saved tree. Each array is a zarr array, of version 2 or 3, under
 its dotted name: in a folder of its own, or in an OCDBT database. A step that a CheckpointManager
-saved has such a folder for each of its items.
+saved has such a folder for each of its items, or within it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.folders.filenames import weight_files
-from xlarray.checkpoint.naming import naming, naming_tensor, skipping, without_secrets
+from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import (
     MAX_EXPANDED_BYTES,
@@ -34,13 +35,23 @@ from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import format_of, primitive_type
 
+if TYPE_CHECKING:
+    from xlarray.checkpoint.storage.remote import Url
+
 _TREE, _STEP, _DATABASE = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"
 _OF_A_TREE = _TREE, _DATABASE, "array_metadatas", "_sharding"
 # tensorstore opens files by name, at any time. If these stay, the checkpoint is still the same one.
 _WITNESSES = _TREE, _STEP, _DATABASE
 _BOOKKEEPING = "checkpoint", "commit_success.txt"
-_NOT_ARRAYS = "string", "None", "Dict", "List", "Tuple", "NamedTuple"
-_INDEX_CACHE_BYTES = 32 << 20
+_ARRAYS = "jax.Array", "np.ndarray", "scalar"
+# Text, and leaves without a value. Any other kind of leaf has a handler of the user's.
+_NOT_ARRAYS = "string", "placeholder", "None", "Dict", "List", "Tuple", "NamedTuple"
+_HAS_ZEROS = "store_array_data_equal_to_fill_value"
+_CONTEXT = {
+    "cache_pool#index": {"total_bytes_limit": 32 << 20},
+    # A URL is read through our relay, which has tried again already.
+    "http_request_retries": {"max_retries": 1, "initial_delay": "1ms", "max_delay": "1ms"},
+}
 
 
 def recognises(entries: Mapping[str, EntryKind]) -> bool:
@@ -51,17 +62,14 @@ def recognises(entries: Mapping[str, EntryKind]) -> bool:
 
 def open_orbax(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
     """If a step has several items, their names start those of their tensors."""
-    subfolders = sorted(name for name, kind in entries.items() if kind is not EntryKind.FILE)
-    items = {"": entries}
-    if not any(name in entries for name in _OF_A_TREE):
-        listed = {name: (folder / name).list() for name in subfolders}
-        items = {name: own for name, own in listed.items() if any(n in own for n in _OF_A_TREE)}
-
+    trees = _find_trees(folder, entries)
+    items = [path for path in trees if len(path) <= 1]
     tensors: dict[str, Tensor] = {}
     files: dict[str, File] = {}
-    skipped: list[str] = []
-    for name, own in (items or {"": entries}).items():
-        location, prefix = folder / name if name else folder, f"{name}." if len(items) > 1 else ""
+    unread: dict[str, str] = {}
+    for path, own in trees.items():
+        location = functools.reduce(lambda above, name: above / name, path, folder)
+        prefix = "" if items == [path] else "".join(f"{name}." for name in path)
         if _TREE not in own:
             with naming(location):
                 raise InvalidValueError(
@@ -70,52 +78,78 @@ def open_orbax(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
         witnesses = {file: (location / file).open() for file in _WITNESSES if file in own}
         for file_name, file in witnesses.items():
             file.must_stay = True
-            files[f"{name}/{file_name}".lstrip("/")] = file
-        found = _open_tree(location, witnesses)
-        tensors |= {prefix + key: tensor for key, tensor in found.items() if tensor}
-        skipped += [prefix + key for key, tensor in found.items() if not tensor]
+            files["/".join([*path, file_name])] = file
+        arrays, reasons = _open_tree(location, witnesses)
+        tensors |= {prefix + key: array for key, array in arrays.items()}
+        unread |= {prefix + key: reason for key, reason in reasons.items()}
+    hidden = [name for name in entries if name.startswith("_")]
     return Origin(
         folder,
         dict(sorted(tensors.items())),
         {},
         files,
         is_folder=True,
-        internals=frozenset([*subfolders, *_BOOKKEEPING, *(n for n in entries if n[0] == "_")]),
-        warnings=(skipping(skipped, "Orbax did not store them as arrays"),) if skipped else (),
+        internals=frozenset([*_subfolders(entries), *_BOOKKEEPING, *hidden]),
+        unread=unread,
     )
 
 
-def _open_tree(folder: Location, witnesses: Mapping[str, File]) -> dict[str, Tensor | None]:
+def _find_trees(
+    folder: Location, entries: Mapping[str, EntryKind]
+) -> dict[tuple[str, ...], Mapping[str, EntryKind]]:
+    """List each tree, by its path. An item such as a random key has its tree one level down."""
+    trees: dict[tuple[str, ...], Mapping[str, EntryKind]] = {}
+    for item in [] if _is_tree(entries) else _subfolders(entries):
+        if _is_tree(own := (folder / item).list()):
+            trees[item,] = own
+            continue
+        for part in _subfolders(own):
+            if _is_tree(inner := (folder / item / part).list()):
+                trees[item, part] = inner
+    return trees or {(): entries}
+
+
+def _is_tree(entries: Mapping[str, EntryKind]) -> bool:
+    return any(name in entries for name in _OF_A_TREE)
+
+
+def _subfolders(entries: Mapping[str, EntryKind]) -> list[str]:
+    return sorted(name for name, kind in entries.items() if kind is not EntryKind.FILE)
+
+
+def _open_tree(
+    folder: Location, witnesses: Mapping[str, File]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Give the arrays, and the reason for each leaf whose values cannot be read."""
     metadata = read_json(witnesses[_TREE])
+    arrays: dict[str, Tensor] = {}
+    unread: dict[str, str] = {}
     with naming(folder):
-        tensorstore = import_extra("tensorstore", "orbax", "reading an Orbax folder")
-    store = folder.tensorstore_spec()
-    context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": _INDEX_CACHE_BYTES}})
-    if metadata.get("use_ocdbt", _DATABASE in witnesses):
-        store = {"driver": "ocdbt", "base": store, "cache_pool": "cache_pool#index"}
-    spec = {
-        "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
-        "kvstore": store,
-        # Orbax once left out chunks of zeros. Since it stopped, a missing chunk is a lost one.
-        "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
-    }
-
-    with naming(folder):
-        leaves = dict(_leaves(metadata.get("tree_metadata")))
-        opening = {}
-        for name in (name for name, is_stored in leaves.items() if is_stored):
-            with naming_tensor(name), _refusing():
-                opening[name] = tensorstore.open(spec | {"path": name}, read=True, context=context)
-        arrays: dict[str, Tensor | None] = dict.fromkeys(leaves)
-        for name, future in opening.items():
-            with naming_tensor(name), _refusing():
-                subject = f"{folder}: tensor {brief(name)}"
-                arrays[name] = _OrbaxArray(future.result(), subject, list(witnesses.values()))
-    return arrays
+        import_extra("tensorstore", "orbax", "reading an Orbax folder")
+        store, opening = _Store(folder, metadata, witnesses), {}
+        for name, leaf in dict(_leaves(metadata.get("tree_metadata"))).items():
+            if leaf.get("skip_deserialize"):
+                unread[name] = "an early Orbax packed it into the file 'checkpoint'"
+                continue
+            with naming_tensor(name), store.refusing():
+                opening[name] = store.open(name), leaf.get("value_type")
+        for name, (future, kind) in opening.items():
+            with naming_tensor(name), store.refusing():
+                if kind not in _ARRAYS and str(future.exception()).startswith("NOT_FOUND"):
+                    unread[name] = f"the handler {brief(kind)} stored it in a form of its own"
+                    continue
+                array = future.result()
+                try:
+                    primitive_type(array.dtype.numpy_dtype)
+                except Error:
+                    unread[name] = f"XLA has no type for {array.dtype.name}"
+                    continue
+                arrays[name] = _OrbaxArray(store, name, array)
+    return arrays, unread
 
 
-def _leaves(tree: Any) -> Iterator[tuple[str, bool]]:
-    """The name of each array, and whether it is in the store."""
+def _leaves(tree: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Give the name and the description of each leaf that may be an array."""
     if not isinstance(tree, dict):
         raise InvalidValueError(f"{_TREE} has no tree_metadata")
     for leaf in tree.values():
@@ -127,37 +161,87 @@ def _leaves(tree: Any) -> Iterator[tuple[str, bool]]:
                 if ".." in name.replace("\\", "/").split("/"):
                     raise InvalidValueError(f"{brief(name)} lies outside the folder")
                 if value.get("value_type") not in _NOT_ARRAYS:
-                    yield name, not value.get("skip_deserialize")
+                    yield name, value
             case _:
                 raise InvalidValueError(f"{_TREE} is damaged at {brief(leaf)}")
 
 
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    """tensorstore's messages end in its source lines and the whole spec, credentials included."""
-    try:
-        yield
-    except Error:
-        raise
-    except (ValueError, IndexError, MemoryError) as error:
-        reason = without_secrets(re.split(r" \[\w[\w ]*='", str(error))[0])
-        raise InvalidValueError(f"tensorstore cannot read it: {printable(reason[:400])}") from None
+class _Store:
+    """The arrays of one tree, as any process can open them."""
+
+    def __init__(
+        self, folder: Location, metadata: Mapping[str, Any], witnesses: Mapping[str, File]
+    ) -> None:
+        self.folder, self.witnesses = folder, list(witnesses.values())
+        # A path is made absolute at once. For a URL, each process has a relay of its own.
+        self._local = None if folder.is_remote else folder.tensorstore_spec()
+        self._driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
+        self._is_database = bool(metadata.get("use_ocdbt", _DATABASE in witnesses))
+        # Orbax once left out chunks of zeros, and did not say so. A database still shows that a
+        # file is lost, but a plain folder does not.
+        self._is_in_doubt = _HAS_ZEROS not in metadata and not self._is_database
+        self._fills = not (metadata.get(_HAS_ZEROS) or self._is_in_doubt)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_context"}
+
+    def open(self, name: str) -> Any:
+        """Start to open an array, and give its future."""
+        import tensorstore
+
+        files = self._local or self.folder.tensorstore_spec()
+        if self._is_database:
+            files = {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#index"}
+        spec = {
+            "driver": self._driver,
+            "kvstore": files,
+            "path": name,
+            "fill_missing_data_reads": self._fills,
+        }
+        return tensorstore.open(spec, read=True, context=self._context)
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """tensorstore's messages end in its source lines and the whole spec, which are cut off."""
+        relay = cast("Url", self.folder).relay if self.folder.is_remote else None
+        try:
+            with relay.explaining() if relay else contextlib.nullcontext():
+                yield
+        except Error:
+            raise
+        except (ValueError, IndexError, MemoryError) as error:
+            reason = printable(re.split(r" \[\w[\w ]*='", str(error))[0][:400])
+            if self._is_in_doubt and reason.startswith("NOT_FOUND: chunk"):
+                reason += (
+                    f". Early Orbax left out chunks of zeros; if no file was lost, add "
+                    f'"{_HAS_ZEROS}": false to {_TREE}'
+                )
+            raise InvalidValueError(f"tensorstore cannot read it: {reason}") from None
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        import tensorstore
+
+        return tensorstore.Context(_CONTEXT)
 
 
 class _OrbaxArray(Tensor):
-    def __init__(self, store: Any, subject: str, witnesses: list[File]) -> None:
-        self.element_type = primitive_type(store.dtype.numpy_dtype)
-        self.dimensions = tuple(store.shape)
-        self._store, self._subject, self._witnesses = store, subject, witnesses
+    def __init__(self, store: _Store, name: str, array: Any) -> None:
+        self.element_type = primitive_type(array.dtype.numpy_dtype)
+        self.dimensions = tuple(array.shape)
+        self._store, self._name, self._array = store, name, array
         size = format_of(self.element_type).size
-        chunk = tuple(store.chunk_layout.read_chunk.shape or ())
+        chunk = tuple(array.chunk_layout.read_chunk.shape or ())
         check_size(math.prod(chunk) * size, MAX_EXPANDED_BYTES, f"a chunk of {self.shape}")
-        order, is_remote = row_major_order(len(chunk)), witnesses[0].is_remote
+        order, is_remote = row_major_order(len(chunk)), store.folder.is_remote
         self._access = Access(order, chunk, size, is_remote, is_compressed=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_array": None}
 
     @property
     def files(self) -> list[File]:
-        return self._witnesses
+        return self._store.witnesses
 
     @property
     def access(self) -> Access:
@@ -166,9 +250,14 @@ class _OrbaxArray(Tensor):
     def windows(self, box: Box) -> Iterator[Window]:
         import tensorstore
 
+        if self._access.is_remote:
+            for file in self.files:
+                file.read(0, 0)  # which asks no server, but refuses if that tells no versions apart
         # Into memory from our pool: fresh pages would cost as much as the decompression.
         block = allocate_block(box.size * self._access.element_bytes)
         values = np.asarray(block).view(self.element_type.dtype).reshape(box.dimensions)
-        with naming(self._subject), _refusing():
-            tensorstore.array(values, copy=False).write(self._store[box.slices]).result()
+        with naming(self._store.folder), naming_tensor(self._name), self._store.refusing():
+            if self._array is None:
+                self._array = self._store.open(self._name).result()
+            tensorstore.array(values, copy=False).write(self._array[box.slices]).result()
         yield Window.dense(box, self.element_type, block)
