@@ -133,7 +133,6 @@ def test_where_the_report_goes():
     assert not Path("report.html").exists()
     run("report dump")
     assert run("report dump -o -").stdout == Path("report.html").read_text("utf-8")
-    run(f"report dump -o {STEM}.txt.gz", status=2)
     with pytest.raises(xl.Error, match=r"gone/report\.html: No such"):
         run("report dump -o gone/report.html")
 

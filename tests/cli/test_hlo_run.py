@@ -92,6 +92,9 @@ def test_a_name_is_the_prefix_of_a_checkpoints_tensors(run):
         ("m.hlo named --atol nan", "finite"),
         ("m.hlo named -o out.npy", "out.npy"),
         ("m.hlo --find-nan -o out", "takes no --output"),
+        ("m.hlo --find-nan", "a search needs the arguments"),
+        ("m.hlo named --find-nan --atol 1", "takes no tolerance"),
+        ("m.hlo params=weights --seed 0", "'spare', though it would fit parameter 1"),
     ],
 )
 def test_refusals(run, arguments, message):
@@ -217,9 +220,11 @@ def test_tolerances(run, dump, second, options, code):
 
 def test_another_argument_replaces_the_recorded_one_and_nothing_is_compared(run, dump):
     np.save("zeros.npy", 0 * X)
-    code, output, note = run(f"{dump[0]} x=zeros.npy")
-    assert (code, output) == (0, "(\nf32[2]{0} {0, 0},\ns32[2]{0} {1, 1}\n)\n")
-    assert "nothing is compared" in note
+    code, _, refusal = run(f"{dump[0]} x=zeros.npy")
+    assert (code, "nothing can be compared" in refusal) == (2, True)
+    code, _, note = run(f"{dump[0]} x=zeros.npy -o out.safetensors")
+    assert (code, "nothing is compared" in note) == (0, True)
+    assert_same(xl.load("out.safetensors")["0"], np.zeros(2, np.float32))
 
 
 def test_a_snapshot_of_another_module_is_refused(run, dump):

@@ -101,17 +101,13 @@ def folder(tmp_path):
         ("*a.before*", "a_before"),
     ],
 )
-def test_a_folder_means_its_last_optimized_module(folder, glob, name):
+def test_of_modules_that_need_the_same_the_last_optimized_one_is_taken(folder, glob, name):
     assert hlo.load(folder, module=glob).name == name
 
 
-def test_a_folder_that_leaves_it_open(folder):
-    with pytest.raises(xl.Error, match=r"no module matches 'step'; there are module_0011\.jit_c, "):
+def test_a_glob_that_matches_nothing_is_told_what_there_is(folder):
+    with pytest.raises(xl.Error, match="no module matches 'step'; there are jit_c, jit_b, jit_a"):
         hlo.load(folder, module="step")
-    (folder / "module_0010.jit_stale.cpu_after_optimizations.txt").write_text(named("stale"))
-    with pytest.raises(xl.Error, match="of different runs") as refusal:
-        hlo.load(folder)
-    assert hlo.load(folder, module=str(refusal.value).split()[-1]).name == "b"
 
 
 def test_a_cut_module_is_never_taken_for_a_whole_one():

@@ -18,6 +18,24 @@ _PLAIN_ARRAY = re.compile(r"\w++\[[^\]]{0,200}+\](?:\{[0-9:][^{}]{0,200}+\}|(?!\
 parse_array = functools.lru_cache(maxsize=4096)(Shape.parse)
 
 
+class MemberCounts:
+    """Counts the members of tuples at every depth, in time for the distinct ones only."""
+
+    def __init__(self) -> None:
+        # Comparing tuples would visit every member. Keeping the shape keeps its id unique.
+        self._by_id: dict[int, tuple[Shape, int]] = {}
+        self.distinct = 0
+        """The members so far, with those of a tuple that recurs counted once."""
+
+    def of(self, shape: Shape) -> int:
+        if not shape.elements:
+            return 0
+        if id(shape) not in self._by_id:
+            self._by_id[id(shape)] = shape, len(shape.elements) + sum(map(self.of, shape.elements))
+            self.distinct += len(shape.elements)
+        return self._by_id[id(shape)][1]
+
+
 def read_hlo_shape(
     scanner: Scanner, buffers: set[tuple[int, ...]], path: tuple[int, ...] = ()
 ) -> Shape:

@@ -9,9 +9,11 @@ from xlarray.hlo.ir import Module
 from xlarray.hlo.opcodes import OPCODES, is_known, opcode_row, unknown_opcode
 from xlarray.hlo.shape_rules.aliases import check_donations, check_operand_aliases
 from xlarray.hlo.shape_rules.check import Check
+from xlarray.hlo.shape_text import MemberCounts
 from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.arguments import brief
 
+_FREE_MEMBERS, _MOST_USES = 50_000, 100
 _ONLY_SHAPES = {"copy", "parameter", "reshape"} | {
     name for name, row in OPCODES.items() if row.is_elementwise and not row.attributes
 }
@@ -28,6 +30,7 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
         )
     if lenient and module in _CHECKED:
         return
+    check_tuples(module)
     devices = DeviceCounts() if lenient else device_counts(module)
     passed: set[tuple[object, ...]] = set()
     for op in module.instructions():
@@ -55,6 +58,29 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
             raise op._error(f"entry_computation_layout has {shape} for this {op.shape}")
     check_donations(module)
     _CHECKED.add(module)
+
+
+def check_tuples(module: Module) -> None:
+    """Passes walk a tuple wherever it is used, though the text names it there with one word."""
+    counts, total, size = MemberCounts(), 0, 0
+    for computation in module.computations:
+        shapes = [op.shape for op in computation.instructions if op.shape.elements]
+        if shapes:
+            shapes += [
+                operand.shape
+                for op in computation.instructions
+                if op.opcode != "get-tuple-element"
+                for operand in op.operands
+                if operand.shape.elements
+            ]
+        total += sum(map(counts.of, shapes))
+        size += len(computation.instructions)
+    if total > _FREE_MEMBERS + _MOST_USES * (size + counts.distinct):
+        raise InvalidValueError(
+            f"counted wherever they are used, a module's tuples may have {_FREE_MEMBERS:,} "
+            f"members, and {_MOST_USES} more for each instruction and each member that is "
+            f"written; pass on only the members that are needed"
+        )
 
 
 def trust_shapes(module: Module) -> None:

@@ -31,6 +31,15 @@ def test_masks_and_initial_values_are_not_blamed():
     assert search(masked, np.float32([-1, -1])).instruction.opcode == "subtract"
 
 
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_a_constant_that_spoils_the_result_is_blamed(value):
+    module = hlo.parse(f"""ENTRY e {{
+      x = f32[] parameter(0)  folded = f32[] constant({value})
+      y = f32[] custom-call(x), custom_call_target="same"  ROOT both = tuple(y, folded) }}""")
+    found = hlo.find_non_finite(module, 1.0, custom_calls={"same": lambda op, x: x})
+    assert (found.instruction.name, found.in_result) == ("folded", True)
+
+
 def test_infinities_can_be_passed_over():
     def function(x):
         return jnp.exp(x) * 0

@@ -5,8 +5,9 @@ import click
 from xlarray.cli.lazy import LazyCommands
 
 _MODULES = {
-    **dict.fromkeys(("collectives", "diff", "memory", "report"), "reports"),
+    **dict.fromkeys(("collectives", "memory", "report"), "reports"),
     **dict.fromkeys(("explain", "layout"), "layouts"),
+    "diff": "comparing",
     "run": "running",
 }
 

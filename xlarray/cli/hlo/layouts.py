@@ -8,6 +8,7 @@ import click
 
 from xlarray import hlo
 from xlarray.cli.hlo import sources
+from xlarray.cli.messages import show
 from xlarray.cli.options import Command
 from xlarray.hlo import RowMajor
 from xlarray.hlo.formats.dumps import Need
@@ -80,7 +81,7 @@ def layout(
     """
     _one_format(as_json, as_dot)
     constraints = [hlo.RowMajor()] if constraints is None else constraints
-    source = sources.read(sources.find(file, glob, Need.UNOPTIMIZED))
+    source = sources.read(sources.find(file, glob), Need.UNOPTIMIZED)
     module = source.module
     with source.naming():
         places: list[int | Literal["result"]] = [place for place in free if place != "all"]
@@ -99,7 +100,7 @@ def layout(
         text = str(module)
         safe = "\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text
         click.echo(safe, nl=False, color=True)
-        click.echo(f"Changes of layout move {byte_text(explanation.moved_bytes)}.", err=True)
+        show(f"Changes of layout move {byte_text(explanation.moved_bytes)}.")
 
 
 @click.command(epilog=sources.KINDS)

@@ -3,17 +3,25 @@
 import contextlib
 import gc
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import click
 
 from xlarray.checkpoint.naming import naming
+from xlarray.cli.messages import tell
 from xlarray.hlo import Module, parse
-from xlarray.hlo.formats.dumps import Need
-from xlarray.hlo.formats.loading import load_file, locate
+from xlarray.hlo.formats.dump_files import belongs_to_dump, side_files
+from xlarray.hlo.formats.dumps import Dump, DumpedModule, Need
+from xlarray.hlo.formats.files import MOST_TEXT_BYTES, read_stream
+from xlarray.hlo.formats.loading import locate
+from xlarray.hlo.formats.reading import load_file
 from xlarray.shape.arguments import printable
+
+Place: TypeAlias = Dump | Path | None
+"""None is standard input."""
 
 KINDS = (
     "A module is HLO text or a .hlo.pb, either of them with .gz, - for standard input, or a folder "
@@ -24,7 +32,8 @@ module_option = click.option(
     "--module",
     "glob",
     metavar="GLOB",
-    help="Which module of a folder to take, e.g. jit_step or '*0012*'.  [default: the last]",
+    help="Which module of a folder to take, e.g. jit_step or '*0012*'.  [default: the one that "
+    "needs most memory]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 top_option = click.option(
@@ -45,23 +54,42 @@ class ModuleSource(NamedTuple):
         return naming(self.path or "standard input")
 
 
-def find(file: str, glob: str | None, need: Need = Need.TEXT) -> Path | None:
-    """None is standard input."""
-    if file == "-":
-        if glob is not None:
-            raise click.UsageError("--module chooses among a folder's modules")
-        return None
-    path = locate(file, glob, need)
-    if path != Path(file):
-        click.echo(printable(f"xlarray: reading {path.name}"), err=True)
-    return path
+def find(file: str, glob: str | None) -> Place:
+    if file != "-":
+        return locate(file, glob)
+    if glob is not None:
+        raise click.UsageError("--module chooses among a folder's modules")
+    return None
 
 
-def read(path: Path | None) -> ModuleSource:
-    if path:
-        return ModuleSource(load_file(path), path)
-    with naming("standard input"), click.open_file("-", encoding="utf-8", errors="replace") as text:
-        return ModuleSource(parse(text.read()), None)
+def files_of(place: Place) -> list[Path]:
+    """List what a result must never replace."""
+    if isinstance(place, Dump):
+        return list(filter(belongs_to_dump, place.files))
+    return [place, *side_files(place)] if place else [Path("/dev/stdin")]
+
+
+def read(place: Place, need: Need = Need.TEXT) -> ModuleSource:
+    if isinstance(place, Dump):
+        return read_chosen(place, place.largest(), need)
+    if place:
+        return ModuleSource(load_file(place), place)
+    with naming("standard input"):
+        text = read_stream(sys.stdin.buffer, MOST_TEXT_BYTES).decode(errors="replace")
+        return ModuleSource(parse(text), None)
+
+
+def read_chosen(dump: Dump, chosen: DumpedModule, need: Need) -> ModuleSource:
+    announce(dump, chosen, chosen.path(need))
+    return ModuleSource(chosen.load(need), chosen.path(need))
+
+
+def announce(dump: Dump, chosen: DumpedModule, path: Path) -> None:
+    """Say which file a folder stands for, and what else is there."""
+    text = f"reading {path.relative_to(dump.folder)}"
+    if others := [module for module in dump.by_size() if module is not chosen]:
+        text += f"; --module chooses another: {dump.listing(others, shown=5)}"
+    tell(printable(text))
 
 
 @contextlib.contextmanager

@@ -1,13 +1,16 @@
 """The call graph: who calls a computation, and how often it runs."""
 
 import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+from xlarray.errors import InvalidValueError
 from xlarray.hlo.asynchronous import stage_of, synchronous
 from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.shape.arguments import MAX_SIZE
 
+MOST_REPETITION = 1000
 _TRIP_COUNT = re.compile(r"known_trip_count\W{1,12}n\W{1,12}([0-9]{1,18})")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
@@ -95,6 +98,24 @@ def control_callees(op: Instruction) -> tuple[Computation, ...]:
     if op.opcode == "conditional":
         return op.branches
     return (op.callee("to_apply"),) if op.opcode == "call" else ()
+
+
+def check_repetition(
+    sizes: Mapping[Computation, int], callees: Callable[[Instruction], Iterable[Computation]]
+) -> None:
+    """Refuse calls that multiply, as when each computation calls the one before it twice.
+
+    `sizes` has the work of one pass through each computation, with callees before their callers.
+    """
+    most, written_out = MOST_REPETITION * sum(sizes.values()), dict[Computation, int]()
+    for computation, size in sizes.items():
+        inner = (written_out.get(each, 0) for op in computation._callers for each in callees(op))
+        written_out[computation] = size + sum(inner)
+        if written_out[computation] > most:
+            raise InvalidValueError(
+                f"with its calls written out, a module may be at most {MOST_REPETITION:,} times "
+                f"as large; %{computation.name} is larger, so repeat its calls with a loop"
+            )
 
 
 def _counted_trips(loop: Instruction) -> int | None:

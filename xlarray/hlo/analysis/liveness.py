@@ -13,19 +13,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.analysis.aliases import may_overwrite, may_work_in_place
-from xlarray.hlo.analysis.calls import control_callees
+from xlarray.hlo.analysis.calls import check_repetition, control_callees
 from xlarray.hlo.analysis.dataflow import Flow
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import UnionFind, arrays, leaves, subtree
 from xlarray.hlo.asynchronous import result_path, stage_of
 from xlarray.hlo.ir import Computation, Instruction, Module, Path
 from xlarray.shape.arguments import MAX_NESTING
-from xlarray.shape.shape import Shape
+from xlarray.shape.layout import HOST_MEMORY
+from xlarray.shape.shape import Shape, layout_of
 
 MOST_STEPS = 5_000_000
 
@@ -195,6 +196,34 @@ class Liveness:
                     yield Span(max(value.first, reached + 1), last, number)
                     reached = last
 
+    def timeline(self, spans: Iterable[Span]) -> list[int]:
+        """Count the bytes that these spans hold at each step."""
+        changes = [0] * (len(self.steps) + 1)
+        for first, last, value in spans:
+            count = stored_bytes(self.values[value].shape)
+            changes[first] += count
+            changes[last + 1] -= count
+        return list(accumulate(changes[:-1]))
+
+    def constants(self) -> list[int]:
+        """List each constant's value once, however often its computation is called."""
+        found = {
+            (value.instruction, value.path): number
+            for number, value in enumerate(self.values)
+            if self.is_constant(number)
+        }
+        return list(found.values())
+
+    def device_bytes(self) -> int:
+        """Add the constants to the peak of all memory but the host's, as XLA's own total does."""
+        spans = (
+            span
+            for span in self.spans()
+            if layout_of(self.values[span.value].shape).memory_space != HOST_MEMORY
+        )
+        constants = (stored_bytes(self.values[value].shape) for value in self.constants())
+        return max(self.timeline(spans)) + sum(constants)
+
     def _gaps(self, values: list[int]) -> Iterator[Span]:
         """The steps between a buffer's values, each time with the value that comes next."""
         reached = self.values[values[0]].last
@@ -273,3 +302,8 @@ def _check_length(flows: dict[Computation, Flow]) -> None:
             raise InvalidValueError(
                 f"with its calls written out, a module may have at most {MOST_STEPS:,} instructions"
             )
+    sizes = {
+        computation: len(flow.trees) + len(flow.arrays) + sum(map(len, flow.reads.values()))
+        for computation, flow in flows.items()
+    }
+    check_repetition(sizes, control_callees)

@@ -19,9 +19,9 @@ from xlarray.hlo.evaluator.custom_calls import (
 from xlarray.hlo.evaluator.machine.bodies import Body, body_of
 from xlarray.hlo.evaluator.machine.program import Kernel, SlotProgram, Watch
 from xlarray.hlo.evaluator.operations import lanes
-from xlarray.hlo.evaluator.support import Needs, check_support
+from xlarray.hlo.evaluator.support import Needs, check_support, check_work
 from xlarray.hlo.ir import Computation, Instruction, Module
-from xlarray.hlo.shape_verifier import check_shapes
+from xlarray.hlo.shape_verifier import check_shapes, check_tuples
 from xlarray.shape.arguments import brief
 
 
@@ -46,8 +46,10 @@ def prepare(
     is_plain = not (functions or watch)
     if is_plain and module in _PLAIN:
         return _PLAIN[module]
+    check_tuples(module)
     needs = check_support(module, functions)
     check_shapes(module)
+    check_work(module)
     prepared = Prepared(Preparation(module, functions, watch).program(module.entry), needs)
     if is_plain:
         _PLAIN[module] = prepared

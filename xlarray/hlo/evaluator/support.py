@@ -1,11 +1,11 @@
 """What a module needs of the evaluator, and everything in it that the evaluator cannot run."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
-from xlarray.hlo.analysis.calls import control_callees
+from xlarray.hlo.analysis.calls import CallGraph, check_repetition, control_callees
 from xlarray.hlo.asynchronous import stage_of, synchronous
 from xlarray.hlo.evaluator.custom_calls import CustomCalls, built_in, is_debug_callback, target_of
 from xlarray.hlo.evaluator.operations.shard_maps import ENTERING, LEAVING
@@ -18,6 +18,9 @@ from xlarray.shape.element_types import PrimitiveType
 
 MOST_RANK = 32  # a view of windows has twice the axes, and NumPy allows 64
 MOST_ELEMENTS = 2**48
+MOST_JOINED_BYTES = 2**36  # a chain of these would fill memory step by step before it failed
+MOST_RUNS = 10**9
+MOST_NESTED_LOOPS, MOST_NESTED_REDUCERS = 16, 4  # each level multiplies the work
 _WITHOUT_A_KEY = "rng draws from a hidden state, so no run can repeat it; jax.random has keys"
 
 
@@ -55,6 +58,43 @@ def check_support(module: Module, custom_calls: CustomCalls) -> Needs:
         lines = [f"  {some(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         raise InvalidValueError("\n".join([f"cannot evaluate {brief(module.name)}:", *lines]))
     return Needs(next(iter(with_devices), None), has_shard_maps, tuple(skipped))
+
+
+def check_work(module: Module) -> None:
+    """Refuse a module that could not finish. Its shapes must have been checked."""
+    runs = CallGraph(module).runs
+    sizes = {each: len(each.instructions) for each in module.computations if each in runs}
+    check_repetition(sizes, lambda op: op.called)
+    if _depth(sizes, lambda op: op.opcode == "while") > MOST_NESTED_LOOPS:
+        raise InvalidValueError(f"to be evaluated, loops may nest at most {MOST_NESTED_LOOPS} deep")
+    if _depth(sizes, _runs_on_many_elements) > MOST_NESTED_REDUCERS:
+        raise InvalidValueError(
+            f"to be evaluated, reducers and the like may nest at most {MOST_NESTED_REDUCERS} deep"
+        )
+    if sum(size * runs[each].most for each, size in sizes.items()) > MOST_RUNS:
+        raise InvalidValueError(
+            f"cannot evaluate {brief(module.name)}: with the trips of its loops, it may run at "
+            f"most {MOST_RUNS:,} instructions; compile it with fewer trips"
+        )
+
+
+def _depth(computations: Iterable[Computation], counts: Callable[[Instruction], bool]) -> int:
+    """Find the most instructions of one kind in any chain of calls. Callees come first."""
+    depths: dict[Computation, int] = {}
+    for computation in computations:
+        chains = (
+            depths.get(callee, 0) + counts(op)
+            for op in computation._callers
+            for callee in op.called
+        )
+        depths[computation] = max(chains, default=0)
+    return max(depths.values())
+
+
+def _runs_on_many_elements(op: Instruction) -> bool:
+    if stage_of(op.opcode) in ("update", "done") or _run_whole(op):
+        return False
+    return any(operand.shape.element_count > 1 for operand in op.operands)
 
 
 def observable(module: Module) -> Iterator[Instruction]:
@@ -112,3 +152,5 @@ def _obstacles(op: Instruction, custom_calls: CustomCalls) -> Iterator[str]:
             shape.rank > MOST_RANK or max(shape.element_count, *shape.dimensions, 0) > MOST_ELEMENTS
         ):
             yield f"an array may have at most {MOST_RANK} axes and 2**48 elements"
+        elif op.opcode in ("concatenate", "pad") and shape.byte_size > MOST_JOINED_BYTES:
+            yield f"a {op.opcode} may make at most {MOST_JOINED_BYTES >> 30} GiB"

@@ -1,32 +1,26 @@
-"""The folder that `--xla_dump_to` fills. A module has several files there, such as
+"""The modules of a dump folder, and the one that needs most memory, for which the folder stands.
 
-module_0012.jit_step.before_optimizations.txt
-module_0012.jit_step.cpu_after_optimizations.txt
-module_0012.jit_step.cpu_after_optimizations.hlo.pb
-module_0012.jit_step.cpu_after_optimizations-buffer-assignment.txt
+A module needs what XLA's buffer assignment says, or without one our own estimate. An estimate takes
+parsing, so it is made only for the modules that a quick upper bound does not rule out.
 """
 
-import re
+import contextlib
+import filecmp
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
-from xlarray.hlo.formats.files import blaming, read_text
-from xlarray.hlo.meshes import mesh_in
-from xlarray.shape.arguments import brief, some
-from xlarray.shape.layout import HOST_MEMORY
-from xlarray.shape.sharding.mesh import NamedMesh
-
-_MODULE_FILE = re.compile(
-    r"(?!\.)(?P<label>(?:module_(?P<number>[0-9]{1,18})\.)?(?P<name>.*?))\.?"
-    r"(?P<stage>(?:cpu_|(?:sm_|gfx)[0-9a-z.]+_gpu_)?after|before)_optimizations"
-    r"\.(?P<format>txt|hlo\.pb)(?:\.gz)?"
-)
-_ALLOCATION = re.compile(r"^allocation \d+: (?:0x\w+, )?size (\d{1,19})(.*)", re.MULTILINE)
-_TOTAL = re.compile(r"^Total bytes used: (\d{1,19})", re.MULTILINE)
-_ON_THE_HOST = f", color {HOST_MEMORY},"
+from xlarray.hlo.analysis.analysis import Analysis
+from xlarray.hlo.formats.dump_files import DumpFile, Stage, assigned_bytes, dump_file, files_under
+from xlarray.hlo.formats.files import blaming, is_proto
+from xlarray.hlo.formats.reading import least_bytes, load_file, most_bytes
+from xlarray.hlo.ir import Module
+from xlarray.shape.arguments import some
 
 
 class Need(Enum):
@@ -38,83 +32,217 @@ class Need(Enum):
     UNOPTIMIZED = auto()
 
 
-class ModuleFile(NamedTuple):
-    path: Path
+@dataclass(eq=False)
+class DumpedModule:
+    """The files of one compilation."""
+
     label: str
-    """`module_0012.jit_step`."""
-    number: int
-    name: str
-    is_optimized: bool
-    is_proto: bool
+    """The stem of its files, after the subfolders in which they lie."""
+    files: list[DumpFile]
+    _analysis: Analysis | None = field(default=None, init=False)
 
-    def matches(self, glob: str) -> bool:
-        return any(fnmatchcase(text, glob) for text in (self.name, self.label, self.path.name))
+    @property
+    def name(self) -> str:
+        return self.files[0].name
 
+    def has(self, stage: Stage) -> bool:
+        return any(file.stage is stage for file in self.files)
 
-def _module_file(path: Path) -> ModuleFile | None:
-    if not (found := _MODULE_FILE.fullmatch(path.name)):
-        return None
-    number = int(found["number"] or -1)
-    is_optimized, is_proto = found["stage"] != "before", found["format"] != "txt"
-    return ModuleFile(path, found["label"], number, found["name"], is_optimized, is_proto)
+    @property
+    def snapshots(self) -> list[Path]:
+        """They are in the order of their executions."""
+        files = (file for file in self.files if file.stage is Stage.SNAPSHOT)
+        return [file.path for file in sorted(files, key=lambda file: (file.time, file.step))]
 
+    def path(self, need: Need = Need.TEXT) -> Path:
+        def rank(file: DumpFile) -> tuple[bool, int, int, bool]:
+            is_wanted = need is Need.UNOPTIMIZED and file.stage is Stage.UNOPTIMIZED
+            # Snapshots of one name may be of several runs, and the largest is the largest module's.
+            order = file.path.stat().st_size if file.stage is Stage.SNAPSHOT else file.step
+            is_other_format = is_proto(file.path) != (need is Need.PROTO)
+            return not is_wanted, file.stage.value, -order, is_other_format
 
-def module_files(folder: Path) -> list[ModuleFile]:
-    return [file for path in sorted(folder.iterdir()) if (file := _module_file(path))]
+        with blaming(self.files[0].path):
+            best = min(self.files, key=rank)
+        if best.stage is Stage.OPTIONS:
+            raise InvalidValueError(
+                f"{self.label} was compiled, but not dumped; dump with --xla_dump_hlo_as_text"
+            )
+        return best.path
 
+    def load(self, need: Need = Need.TEXT) -> Module:
+        path = self.path(need)
+        return self._analysis.module if self._analysis and path == self.path() else load_file(path)
 
-def choose(files: list[ModuleFile], glob: str | None, need: Need) -> ModuleFile:
-    """The last module that matches and was optimized, or else the last that matches."""
-    if not files:
-        raise InvalidValueError(
-            "this folder has no *after_optimizations.txt, nor any other module; "
-            "XLA writes them under XLA_FLAGS=--xla_dump_to=FOLDER"
-        )
-    matching = [file for file in files if glob is None or file.matches(glob)]
-    if not matching:
-        labels = list(dict.fromkeys(file.label for file in reversed(files)))
-        raise InvalidValueError(
-            f"no module matches {brief(glob)}; there are {some(labels, shown=8)}"
-        )
-    last = max((file.is_optimized, file.number) for file in matching)
-    rivals = [file for file in matching if (file.is_optimized, file.number) == last]
-    if len(labels := list(dict.fromkeys(file.label for file in rivals))) > 1:
-        raise InvalidValueError(
-            f"the last module could be {some(labels, ' or ')}, which are of different runs; "
-            f"choose one, as with --module {labels[0]}"
-        )
-    if need is Need.UNOPTIMIZED:
-        rivals = [f for f in matching if f.label == labels[0] and not f.is_optimized] or rivals
-    return min(rivals, key=lambda file: file.is_proto != (need is Need.PROTO))
+    def analysis(self) -> Analysis:
+        """The result is kept until `forget`."""
+        if self._analysis is None:
+            module = self.load()
+            with blaming(self.path()):
+                self._analysis = Analysis(module)
+        return self._analysis
 
+    def forget(self) -> None:
+        self._analysis = None
 
-def unoptimized_text(path: Path) -> Path | None:
-    """The same module from before optimizations, if it lies beside this file."""
-    file = _module_file(path)
-    return _beside(path, f"{file.label}.before_optimizations.txt") if file else None
+    @cached_property
+    def _assigned_bytes(self) -> int | None:
+        """An assignment that cannot even hold the arguments is cut short, or another module's."""
+        total = assigned_bytes(self.path())
+        return total if total is not None and total >= least_bytes(self.path()) else None
 
+    @cached_property
+    def most_bytes(self) -> float:
+        return most_bytes(self.path()) if self._assigned_bytes is None else self._assigned_bytes
 
-def mesh_of(path: Path) -> NamedMesh | None:
-    """XLA drops the names of a program's mesh, but its unoptimized module has them."""
-    if not (earlier := unoptimized_text(path)):
-        return None
-    with blaming(earlier):
-        return mesh_in(read_text(earlier))
+    @cached_property
+    def needed_bytes(self) -> int:
+        if self._assigned_bytes is not None:
+            return self._assigned_bytes
+        analysis = self.analysis()
+        with blaming(self.path()):
+            return analysis.liveness.device_bytes()
 
-
-def assigned_bytes(path: Path) -> int | None:
-    """What XLA allocates on a device for this module, if its buffer assignment lies beside it."""
-    stem = path.name.removesuffix(".gz").removesuffix(".txt").removesuffix(".hlo.pb")
-    if not (assignment := _beside(path, f"{stem}-buffer-assignment.txt")):
-        return None
-    with blaming(assignment):
-        text = read_text(assignment)
-        if total := _TOTAL.search(text):
-            return int(total[1])
-        if not (allocations := _ALLOCATION.findall(text)):
-            raise InvalidValueError("this buffer assignment lists no allocations; is it cut short?")
-    return sum(int(size) for size, rest in allocations if _ON_THE_HOST not in rest)
+    def is_copy_of(self, other: "DumpedModule") -> bool:
+        """Each process of a job dumps the same modules."""
+        with blaming(self.path()):
+            return filecmp.cmp(self.path(), other.path(), shallow=False)
 
 
-def _beside(path: Path, name: str) -> Path | None:
-    return next(filter(Path.is_file, (path.with_name(name), path.with_name(f"{name}.gz"))), None)
+class Dump:
+    """A folder's modules, or those of them that match a glob."""
+
+    def __init__(self, folder: Path, glob: str | None = None) -> None:
+        self.folder = folder
+        self.files = list(files_under(folder))
+        found = _modules(folder, list(filter(None, map(dump_file, self.files))))
+        if not found:
+            raise InvalidValueError(
+                f"{folder}: this folder has no *after_optimizations.txt, nor any other module; "
+                "XLA writes them under XLA_FLAGS=--xla_dump_to=FOLDER"
+            )
+        self._name_counts = Counter(module.name for module in found)
+        self.modules = _without_twins(found if glob is None else _matching(folder, found, glob))
+        """They are in the order in which they were compiled."""
+        if not self.modules:
+            names = self.listing(reversed(found), shown=8)
+            raise InvalidValueError(f"{folder}: no module matches {glob!r}; there are {names}")
+
+    def listing(self, modules: Iterable[DumpedModule], shown: int = 3) -> str:
+        """Name modules for a message, in words that choose them when given as the glob."""
+        names = (m.name if m.name and self._name_counts[m.name] == 1 else m.label for m in modules)
+        return some(list(dict.fromkeys(names)), shown=shown)
+
+    def largest(self, among: Sequence[DumpedModule] | None = None) -> DumpedModule:
+        """Find the module that needs most memory. Of equals, it is the last optimized one."""
+        best, *others = self.by_bound(self.modules if among is None else among)
+        with self.measuring():
+            previous = best
+            for module in others:
+                if module.most_bytes <= best.needed_bytes:
+                    break
+                if not module.is_copy_of(previous) and module.needed_bytes > best.needed_bytes:
+                    best.forget()
+                    best = module
+                else:
+                    module.forget()
+                previous = module
+        return best
+
+    def by_size(self) -> list[DumpedModule]:
+        """Sort the modules for a message, by the size of their files, which is known at once."""
+        with blaming(self.folder):
+            return sorted(self.modules, key=lambda module: -module.files[0].path.lstat().st_size)
+
+    def by_bound(self, modules: Sequence[DumpedModule]) -> list[DumpedModule]:
+        """Sort modules by the most that they may need, largest first."""
+        if len(modules) == 1:
+            return list(modules)
+        with self.measuring():
+            return sorted(modules, key=lambda m: (m.most_bytes, m.has(Stage.OPTIMIZED)))[::-1]
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidValueError as error:
+            raise InvalidValueError(
+                f"{error}\nSo it is unknown which module of {self.folder} needs most memory. "
+                f"Choose one, as with --module, of {self.listing(reversed(self.modules), shown=8)}"
+            ) from None
+
+
+def _modules(folder: Path, files: list[DumpFile]) -> list[DumpedModule]:
+    by_stem: dict[tuple[Path, str], list[DumpFile]] = defaultdict(list)
+    loose = []
+    for file in files:
+        if file.stage in (Stage.SNAPSHOT, Stage.OPTIONS):
+            loose.append(file)
+        else:
+            by_stem[file.path.parent, file.stem].append(file)
+
+    def module_of(own: list[DumpFile]) -> DumpedModule:
+        place = own[0].path.parent.relative_to(folder)
+        return DumpedModule((place / (own[0].stem or own[0].path.name)).as_posix(), own)
+
+    modules = []
+    for group in by_stem.values():
+        # Runs on two back ends leave two optimized modules with one stem.
+        for backend in sorted({f.backend for f in group if f.stage is Stage.OPTIMIZED} or {""}):
+            own = [f for f in group if f.stage is not Stage.OPTIMIZED or f.backend == backend]
+            modules.append(module_of(own))
+
+    # A snapshot's name may lack its module's timestamp or number, so it goes to all that it fits.
+    fitting: dict[tuple[Path, int, str], list[DumpedModule]] = defaultdict(list)
+    for module in modules:
+        first = module.files[0]
+        for number in {first.number, -1}:
+            fitting[first.path.parent, number, first.name].append(module)
+    for file in loose:
+        if file.stage is Stage.OPTIONS and by_stem:  # then its module was left out on purpose
+            continue
+        owners = fitting[file.path.parent, file.number, file.name]
+        for module in owners:
+            module.files.append(file)
+        if not owners:
+            owners.append(module_of([file]))
+            modules += owners
+    return sorted(modules, key=lambda m: (m.files[0].time, m.files[0].number, m.label))
+
+
+def _without_twins(modules: list[DumpedModule]) -> list[DumpedModule]:
+    """Drop an unoptimized module if its optimized form seems to be here under another number.
+
+    Any other that was never optimized stays, since it may have failed for want of memory.
+    """
+    orphans = {
+        (module.files[0].path.parent, module.name)
+        for module in modules
+        if module.has(Stage.OPTIMIZED) and not module.has(Stage.UNOPTIMIZED)
+    }
+    return [
+        module
+        for module in modules
+        if module.has(Stage.OPTIMIZED)
+        or module.has(Stage.SNAPSHOT)
+        or (module.files[0].path.parent, module.name) not in orphans
+    ]
+
+
+def _matching(folder: Path, modules: list[DumpedModule], glob: str) -> list[DumpedModule]:
+    """Short names are tried first, or `*0012*` would find timestamps and the numbers of passes."""
+    spellings: list[Callable[[DumpFile], Iterable[str]]] = [
+        lambda file: (file.name, file.stem.removeprefix(f"{file.time}.")),
+        lambda file: (file.stem, (file.path.parent.relative_to(folder) / file.stem).as_posix()),
+    ]
+    for spelled in spellings:
+        found = [m for m in modules if any(fnmatchcase(s, glob) for s in spelled(m.files[0]))]
+        if found:
+            return found
+
+    def matches(file: DumpFile) -> bool:
+        texts = file.path.name, file.path.relative_to(folder).as_posix()
+        return any(fnmatchcase(text, glob) for text in texts)
+
+    narrowed = (replace(module, files=list(filter(matches, module.files))) for module in modules)
+    return [module for module in narrowed if module.files]

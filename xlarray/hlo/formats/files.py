@@ -3,9 +3,12 @@
 import contextlib
 import gzip
 import os
+import re
 import zlib
 from collections.abc import Iterator
+from io import BufferedIOBase
 from pathlib import Path
+from typing import BinaryIO
 
 from xlarray.errors import (
     Error,
@@ -18,6 +21,14 @@ from xlarray.errors import (
 from xlarray.shape.arguments import brief, printable
 
 MOST_EXPANDED_BYTES = 512 << 20
+MOST_TEXT_BYTES = 1 << 30
+_PIECE_BYTES = 1 << 20
+# A Path has dropped one of the slashes.
+_URL = re.compile(r"\s*(?:[a-z][a-z0-9+]+://|(?:https?|hf|s3|gs):/)", re.IGNORECASE)
+_NOT_TEXT = (
+    "this is not UTF-8 text; the name of a proto must end in .pb, "
+    "and that of a compressed file in .gz"
+)
 
 
 def as_path(path: object) -> Path:
@@ -25,6 +36,10 @@ def as_path(path: object) -> Path:
         raise InvalidTypeError(f"expected a path; got {brief(path)}")
     if not os.fspath(path):  # which Path would take for the current folder
         raise MissingFileError(2, "an empty path names no file", "''")
+    if _URL.match(os.fsdecode(path)):  # It is not shown, since it may hold a password.
+        raise InvalidValueError(
+            "a module or a snapshot cannot be read from a URL; download it first"
+        )
     return Path(path)
 
 
@@ -46,28 +61,57 @@ def blaming(path: Path) -> Iterator[None]:
         raise InvalidValueError(f"{name}: {error}") from None
 
 
-def read_bytes(path: Path) -> bytes:
-    if path.suffix.lower() != ".gz":
-        return path.read_bytes()
-    try:
-        with gzip.open(path) as file:
-            file.seek(MOST_EXPANDED_BYTES)  # which keeps nothing in memory
-            if file.read(1):
-                raise InvalidValueError(
-                    f"a .gz file may expand to at most {MOST_EXPANDED_BYTES >> 20} MiB; "
-                    f"if this one is meant to be larger, gunzip it first"
-                )
-            file.rewind()
-            return file.read()
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InvalidValueError(f"this is not a whole gzip file: {error}") from None
+def read_bytes(path: Path, most: int) -> bytes:
+    """Read a file that has at most this many bytes."""
+    with _opened(path) as file:
+        if not isinstance(file, gzip.GzipFile):
+            _check_size(path.stat().st_size, most)
+            return file.read() if path.is_file() else read_stream(file, most)
+        file.seek(MOST_EXPANDED_BYTES)  # which keeps nothing in memory
+        if file.read(1):
+            raise InvalidValueError(
+                f"a .gz file may expand to at most {MOST_EXPANDED_BYTES >> 20} MiB; "
+                f"if this one is meant to be larger, gunzip it first"
+            )
+        file.rewind()
+        return file.read()
+
+
+def read_stream(stream: BufferedIOBase | BinaryIO, most: int) -> bytes:
+    """Read a pipe or a device, which may have no end."""
+    pieces, size = [], 0
+    while piece := stream.read(_PIECE_BYTES):
+        size += len(piece)
+        _check_size(size, most)
+        pieces.append(piece)
+    return b"".join(pieces)
 
 
 def read_text(path: Path) -> str:
     try:
-        return read_bytes(path).decode()
+        return read_bytes(path, MOST_TEXT_BYTES).decode()
     except UnicodeDecodeError:
+        raise InvalidValueError(_NOT_TEXT) from None
+
+
+def first_line(path: Path) -> str:
+    """Read the start of a text, up to a megabyte of it."""
+    with _opened(path) as file:
+        return file.readline(_PIECE_BYTES).decode(errors="replace")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BufferedIOBase]:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InvalidValueError(f"this is not a whole gzip file: {error}") from None
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
         raise InvalidValueError(
-            "this is not UTF-8 text; the name of a proto must end in .pb, "
-            "and that of a compressed file in .gz"
-        ) from None
+            f"this has more than the {most / 2**30:.0f} GiB that can be read; if it is a module's "
+            f"text, dump it without --xla_dump_large_constants, or with --xla_dump_hlo_as_proto"
+        )

@@ -14,6 +14,7 @@ from xlarray.shape.algebra.axes import permute_axes
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
+MOST_INFERRED_MEMBERS = 50_000
 # These take their type or their sizes from the result, so they would agree with any guess.
 _READ_THE_RESULT = (
     basic.bitcast_convert,

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.hlo.formats import dumps
-from xlarray.hlo.formats.files import as_path, blaming, is_proto, read_text
+from xlarray.hlo.formats.dumps import Dump
+from xlarray.hlo.formats.files import as_path, blaming
 from xlarray.hlo.formats.parser import parse_text
-from xlarray.hlo.formats.snapshots import load_snapshot, read_snapshot
+from xlarray.hlo.formats.reading import load_file
+from xlarray.hlo.formats.snapshots import read_snapshot
 from xlarray.hlo.ir import Module
 from xlarray.shape.arguments import brief
 
@@ -53,7 +54,7 @@ def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:
     Args:
         path: HLO text; a proto, whose name ends in `.pb`; either of them with `.gz`; or a folder.
         module: which of a folder's modules to take, as a glob such as `"jit_step"` or `"*0012*"`.
-            Of several, the last that XLA has optimized is taken.
+            Of several, the one that needs most memory is taken.
 
     Errors begin with the file's name.
 
@@ -61,26 +62,17 @@ def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:
     >>> hlo.load("add.txt").name
     'add'
     """
-    return load_file(locate(path, module))
+    found = locate(path, module)
+    return found.largest().load() if isinstance(found, Dump) else load_file(found)
 
 
-def locate(path: object, glob: str | None, need: dumps.Need = dumps.Need.TEXT) -> Path:
-    """The file that a path stands for."""
+def locate(path: object, glob: str | None) -> Dump | Path:
+    """Tell a folder from a file."""
     found = as_path(path)
     if not (glob is None or isinstance(glob, str)):
         raise InvalidTypeError(f"module must be a glob such as '*step*'; got {brief(glob)}")
     with blaming(found):
-        if found.is_dir():
-            return dumps.choose(dumps.module_files(found), glob, need).path
-        if glob is not None and found.exists():
-            raise InvalidValueError(
-                f"{brief(glob)} chooses among a folder's modules; this is a file"
-            )
-    return found
-
-
-def load_file(path: Path) -> Module:
-    if is_proto(path):
-        return load_snapshot(path).module
-    with blaming(path):
-        return parse_text(read_text(path))
+        is_folder = found.is_dir()
+        if glob is not None and not is_folder and found.exists():
+            raise InvalidValueError(f"{glob!r} chooses among a folder's modules; this is a file")
+    return Dump(found, glob) if is_folder else found

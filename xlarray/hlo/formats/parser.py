@@ -16,7 +16,7 @@ from functools import cached_property
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.attributes import readers
-from xlarray.hlo.formats.inference import inferred_shape
+from xlarray.hlo.formats.inference import MOST_INFERRED_MEMBERS, inferred_shape
 from xlarray.hlo.ir import (
     ASSIGNED_MARK,
     LISTED_CALLEES,
@@ -28,7 +28,13 @@ from xlarray.hlo.ir import (
     callee_text,
 )
 from xlarray.hlo.names import Names
-from xlarray.hlo.shape_text import STARTS_SHAPE, parse_array, read_entry_layout, read_hlo_shape
+from xlarray.hlo.shape_text import (
+    STARTS_SHAPE,
+    MemberCounts,
+    parse_array,
+    read_entry_layout,
+    read_hlo_shape,
+)
 from xlarray.literal.formats.parsing import skip_values
 from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.arguments import MAX_NESTING, brief
@@ -94,6 +100,7 @@ class _Parser:
         """Callees come before their callers, so this has to look ahead."""
         self.nesting = 0
         self.invented: Names | None = None
+        self.members, self.inferred_members = MemberCounts(), 0
 
     def module(self) -> Module:
         scanner = self.scanner
@@ -255,8 +262,19 @@ class _Parser:
         if shape is None:
             with scanner.blaming(start):
                 shape = inferred_shape(Instruction(name, Shape.from_elements(()), *parts))
+            self.count_inferred(shape, start)
         scope[name] = Instruction(name, shape, *parts)
         return scope[name]
+
+    def count_inferred(self, shape: Shape, start: int) -> None:
+        """A shape that is not written may double with each line, as in `tuple(t, t)`."""
+        self.inferred_members += self.members.of(shape)
+        if self.inferred_members > MOST_INFERRED_MEMBERS:
+            raise self.scanner.error(
+                f"the tuple shapes that a module leaves out may have {MOST_INFERRED_MEMBERS:,} "
+                f"members in all; write this shape, or nest fewer tuples",
+                start,
+            )
 
     def values(self, shape: Shape) -> str:
         scanner = self.scanner

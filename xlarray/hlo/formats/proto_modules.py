@@ -1,10 +1,11 @@
 """An HloModuleProto as a `Module`."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from xlarray.errors import Error, InvalidValueError
 from xlarray.hlo import attributes as declared
@@ -23,6 +24,7 @@ from xlarray.shape.program_shape import program_shape_from_message
 from xlarray.shape.shape import Shape, layout_of, shape_from_message
 
 Item = TypeVar("Item")
+_Payloads: TypeAlias = Callable[[int], str]
 
 _UNFIT_FOR_NAMES = re.compile(r"[^A-Za-z0-9_.\-]|^(?![A-Za-z_])")
 _OPCODE = re.compile(r"[a-z][a-z0-9-]*")
@@ -57,12 +59,14 @@ class _Constant(Instruction):
 def read_module(message: Any) -> Module:
     computations: dict[int, Computation] = {}
     schedule = {each.computation_id: each.sequence for each in message.schedule.sequences}
+    # Many instructions may share one large payload, which is then read once.
+    payloads = functools.cache(lambda number: _payload(message.payloads, number))
     for each, name in zip(message.computations, _names(message.computations), strict=True):
         if each.id in schedule:
             _put_in_order(each.instructions, schedule[each.id].instruction_ids)
         if each.id == message.entry_computation_id:
             _note_shardings(message, each)
-        computations[each.id] = _read_computation(each, name, computations, message.payloads)
+        computations[each.id] = _read_computation(each, name, computations, payloads)
     entry = _find(computations, message.entry_computation_id, "computation")
     tables = _tables(message.stack_frame_index)
     return Module(_name(message), tuple(computations.values()), entry, _header(message), tables)
@@ -129,7 +133,7 @@ def _find(known: Mapping[int, Item], number: int, kind: str) -> Item:
 
 
 def _read_computation(
-    message: Any, name: str, computations: Mapping[int, Computation], payloads: Any
+    message: Any, name: str, computations: Mapping[int, Computation], payloads: _Payloads
 ) -> Computation:
     scope: dict[int, Instruction] = {}
     for each, own in zip(message.instructions, _names(message.instructions), strict=True):
@@ -160,7 +164,7 @@ def _read_instruction(
     shape: Shape,
     scope: Mapping[int, Instruction],
     computations: Mapping[int, Computation],
-    payloads: Any,
+    payloads: _Payloads,
 ) -> Instruction:
     if not _OPCODE.fullmatch(opcode := message.opcode):
         raise InvalidValueError(f"{brief(opcode)} is no opcode")
@@ -170,7 +174,7 @@ def _read_instruction(
     if earlier := [_find(scope, each, "instruction") for each in message.control_predecessor_ids]:
         entries["control-predecessors"] = _TEXT, f"{{{', '.join(f'%{op.name}' for op in earlier)}}}"
     if config := _backend_config(message, payloads):
-        entries["backend_config"] = _TEXT, writers.json_or_quoted(config)
+        entries["backend_config"] = _TEXT, config
     if opcode == "constant":
         return _constant(name, shape, Values(entries), message.literal)
     payload = str(message.parameter_number) if opcode == "parameter" else ""
@@ -203,14 +207,19 @@ def _callees(
     return {key: (callee,) for key, callee in zip(keys, called, strict=False)}
 
 
-def _backend_config(message: Any, payloads: Any) -> bytes:
+def _backend_config(message: Any, payloads: _Payloads) -> str:
     """A large one may be stored once, in the module."""
     payload = message.backend_config_payload
-    if not all(0 <= number < len(payloads) for number in payload.id):
-        raise InvalidValueError(f"the module has no payload {brief(list(payload.id))}")
-    shared = [payloads[number] for number in payload.id]
-    config: bytes = [message.backend_config, *payload.value, *shared][-1]
-    return config
+    if shared := [payloads(number) for number in payload.id]:
+        return shared[-1]
+    config = [message.backend_config, *payload.value][-1]
+    return writers.json_or_quoted(config) if config else ""
+
+
+def _payload(payloads: Any, number: int) -> str:
+    if not 0 <= number < len(payloads):
+        raise InvalidValueError(f"the module has no payload {number}")
+    return writers.json_or_quoted(payloads[number]) if payloads[number] else ""
 
 
 def _with_layout(path: Path, shape: Shape) -> Shape:

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from xlarray.errors import Error, InvalidValueError
 from xlarray.hlo.formats.files import as_path, blaming, read_bytes
@@ -47,11 +48,31 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     >>> hlo.load_snapshot("module.pb").module.entry.root.opcode
     'negate'
     """
+    with blaming(file := as_path(path)):
+        check_not_text_snapshot(file)
+        return read_snapshot(read_proto(file))
+
+
+def check_not_text_snapshot(path: Path) -> None:
+    if path.name.removesuffix(".gz").endswith(".hlo_unoptimized_snapshot.txt"):
+        raise InvalidValueError(
+            "a snapshot in text cannot be read; dump it again without --xla_dump_hlo_as_text"
+        )
+
+
+def read_proto(path: Path) -> bytes:
     from xlarray.shape.proto import messages
 
-    with blaming(file := as_path(path)):
-        messages.check_size(file.stat().st_size)
-        return read_snapshot(read_bytes(file))
+    messages.check_size(path.stat().st_size)
+    return read_bytes(path, messages.MAX_PROTO_BYTES)
+
+
+class Parts(NamedTuple):
+    """A proto's module as a message, and its literals as bytes."""
+
+    module: Any
+    arguments: Sequence[bytes]
+    result: bytes
 
 
 def _unoptimized(message: Any) -> tuple[Any, Sequence[bytes], bytes]:
@@ -69,7 +90,7 @@ _MESSAGES: dict[str, Callable[[Any], tuple[Any, Sequence[bytes], bytes]]] = {
 }
 
 
-def read_snapshot(data: bytes) -> Snapshot:
+def read_parts(data: bytes) -> Parts:
     from xlarray.shape.proto import messages
 
     for name, parts in _MESSAGES.items():
@@ -77,18 +98,19 @@ def read_snapshot(data: bytes) -> Snapshot:
             message = messages.parse(name, data)
         except InvalidValueError:
             continue
-        module, arguments, result = parts(message)
-        if module.computations:
-            return _snapshot(read_module(module), arguments, result)
+        if (found := Parts(*parts(message))).module.computations:
+            return found
     raise InvalidValueError(
         "this is not a whole HloSnapshot or HloProto; beside --xla_dump_to=FOLDER, XLA writes "
         "those under --xla_dump_hlo_snapshots and --xla_dump_hlo_as_proto"
     )
 
 
-def _snapshot(module: Module, arguments: Sequence[bytes], data: bytes) -> Snapshot:
-    given = tuple(_literal(each, f"argument {at}") for at, each in enumerate(arguments))
-    result = _literal(data, "the result") if data else None
+def read_snapshot(data: bytes) -> Snapshot:
+    parts = read_parts(data)
+    module = read_module(parts.module)
+    given = tuple(_literal(each, f"argument {at}") for at, each in enumerate(parts.arguments))
+    result = _literal(parts.result, "the result") if parts.result else None
     # Of a run that was donated an argument, XLA records the result as an empty tuple.
     return Snapshot(module, given, result if result is not None and result.leaves() else None)
 

@@ -15,7 +15,12 @@ TITLES = {
     "collective_bytes": "collectives",
     "flops": "flops",
 }
-_ELSEWHERE = "other_spaces_peak_bytes"
+_CONSTANTS, _ELSEWHERE, _KERNELS = "constant_bytes", "other_spaces_peak_bytes", "uncounted_calls"
+_FURTHER_TITLES = {
+    _CONSTANTS: "constants",
+    _ELSEWHERE: "peaks of other memory spaces",
+    _KERNELS: "calls of unknown flops",
+}
 
 
 class Change(NamedTuple):
@@ -32,18 +37,40 @@ class ProfileComparison:
         self.profiles = before, after
         old, new = before.totals, after.totals
         self.totals = {key: (old[key], new[key]) for key in TITLES}
+        self.totals[_CONSTANTS] = before.constant_bytes, after.constant_bytes
         elsewhere = [sum(use.peak_bytes for use in p.memory.other_spaces) for p in self.profiles]
         if any(elsewhere):
             self.totals[_ELSEWHERE] = elsewhere[0], elsewhere[1]
+        if any(kernels := (_uncounted_calls(before), _uncounted_calls(after))):
+            self.totals[_KERNELS] = kernels
         self.changes = _changes(_by_source(before), _by_source(after))
         self.changes.sort(key=lambda c: -abs(c.after - c.before) / max(self.totals[c.figure]))
 
-    @property
-    def differs(self) -> bool:
-        return any(before != after for before, after in self.totals.values())
+    def fails(self, max_growth: float | None) -> bool:
+        """Tell whether a figure has grown by more than this percentage, or else changed at all."""
+        if max_growth is None:
+            return any(before != after for before, after in self.totals.values())
+        # Constants are judged as a part of memory, or one more scalar would double them.
+        peak, constants = self.totals["peak_bytes"], self.totals[_CONSTANTS]
+        judged = self.totals | {_CONSTANTS: (peak[0] + constants[0], peak[1] + constants[1])}
+        return any(100 * (new - old) > max_growth * old for old, new in judged.values())
 
-    def grows_beyond(self, percent: float) -> bool:
-        return any(100 * (new - old) > percent * old for old, new in self.totals.values())
+    @property
+    def doubt(self) -> str | None:
+        """Say why the figures cannot show that nothing has grown, if they cannot."""
+        before, after = self.profiles
+        if before.module._is_scheduled != after.module._is_scheduled:
+            return (
+                f"XLA has scheduled {after.module.name} only in "
+                f"{'A' if before.module._is_scheduled else 'B'}, so the figures do not compare; "
+                f"give two modules from after optimizations"
+            )
+        if _rests_on_trips(after) and not _rests_on_trips(before):
+            return (
+                f"only B's {after.module.name} does its work in a loop of unknown length, of "
+                f"which one trip is counted; give the loop a fixed length to compare them"
+            )
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -54,7 +81,7 @@ class ProfileComparison:
         }
 
     def to_string(self, limit: int | None) -> str:
-        titles = {**TITLES, _ELSEWHERE: "peaks of other memory spaces"}
+        titles = TITLES | _FURTHER_TITLES
         rows = [(titles[key], *_cells(key, *pair)) for key, pair in self.totals.items()]
         sections = [Table("On one device", ("", "A", "B", "change"), rows).to_string(None)]
         if self.changes:
@@ -74,7 +101,21 @@ class ProfileComparison:
         return "\n\n".join([*sections, "\n".join(notes)]).rstrip()
 
 
+def _uncounted_calls(profile: Profile) -> int:
+    runs = profile.analysis.calls.runs
+    return sum(runs[each.computation].most for each in profile.products if each.flops is None)
+
+
+def _rests_on_trips(profile: Profile) -> bool:
+    runs = profile.analysis.calls.runs
+    return any(runs[each.computation].in_open_loop for each in profile.products) or any(
+        each.in_open_loop for each in profile.collectives
+    )
+
+
 def figure_text(key: str, value: int) -> str:
+    if key == _KERNELS:
+        return f"{value:,}"
     if key != "flops":
         return size_text(value)
     power = min((len(str(value)) - 1) // 3, 6)

@@ -153,14 +153,9 @@ class _Space:
         self.output_buffers = {self.liveness.buffer_of[result] for result in self.liveness.results}
 
     def use(self, donations: list[tuple[int, int]]) -> MemoryUse:
-        liveness, timeline = self.liveness, self.timeline(self.spans)
+        liveness, timeline = self.liveness, self.liveness.timeline(self.spans)
         peak = timeline.index(max(timeline))
         live = [self.buffer(span.value) for span in self.spans if span.first <= peak <= span.last]
-        constants = {
-            (value.instruction, value.path): number
-            for number, value in enumerate(liveness.values)
-            if liveness.is_constant(number)
-        }
         useful, donated_peak = self.useful(donations, timeline)
         return MemoryUse(
             module=liveness.module,
@@ -171,7 +166,7 @@ class _Space:
             argument_bytes=self.total(liveness.arguments),
             output_bytes=self.total(liveness.results),
             aliased_bytes=self.total(list(liveness.donated)),
-            constant_bytes=self.total(list(constants.values())),
+            constant_bytes=self.total(liveness.constants()),
             buffers=tuple(sorted(live, key=lambda buffer: -buffer.byte_size)),
             donations=tuple(sorted(useful, key=lambda donation: -donation.byte_size)),
             donated_peak_bytes=donated_peak,
@@ -183,14 +178,6 @@ class _Space:
         return sum(
             stored_bytes(each) for each in shapes if layout_of(each).memory_space == self.number
         )
-
-    def timeline(self, spans: list[Span]) -> list[int]:
-        changes = [0] * (len(self.liveness.steps) + 1)
-        for first, last, value in spans:
-            count = stored_bytes(self.liveness.values[value].shape)
-            changes[first] += count
-            changes[last + 1] -= count
-        return list(accumulate(changes[:-1]))
 
     def buffer(self, number: int) -> LiveBuffer:
         value = self.liveness.values[number]
@@ -210,7 +197,7 @@ class _Space:
         buffer_of = self.liveness.buffer_of
         argument_of = {buffer: argument for argument, buffer in pairs}
         lowest = max(
-            self.timeline([s for s in self.spans if buffer_of[s.value] not in argument_of])
+            self.liveness.timeline(s for s in self.spans if buffer_of[s.value] not in argument_of)
         )
         higher = [0, *accumulate(count > lowest for count in timeline)]
         arguments = {

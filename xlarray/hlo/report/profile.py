@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.analysis.collectives import Collective
 from xlarray.hlo.analysis.flops import Product, find_products
-from xlarray.hlo.formats import dumps
+from xlarray.hlo.analysis.sizes import stored_bytes
+from xlarray.hlo.analysis.trees import arrays
+from xlarray.hlo.formats import dump_files
 from xlarray.hlo.ir import Module
 from xlarray.hlo.report import explanation, memory, traffic
 from xlarray.hlo.report.tables import UNKNOWN, plain, size_text, total_bytes, total_text
@@ -26,20 +28,21 @@ class Finding(NamedTuple):
 
 
 class Profile:
-    def __init__(self, module: Module, path: Path | None = None) -> None:
+    def __init__(self, module: Module | Analysis, path: Path | None = None) -> None:
         """The files beside `path` may tell what the module does not."""
-        self.module, self.path, self.analysis = module, path, Analysis(module)
+        self.analysis = module if isinstance(module, Analysis) else Analysis(module)
+        self.module, self.path = self.analysis.module, path
 
     @cached_property
     def memory(self) -> memory.MemoryUse:
         return memory.memory_of(
-            self.analysis, dumps.assigned_bytes(self.path) if self.path else None
+            self.analysis, dump_files.assigned_bytes(self.path) if self.path else None
         )
 
     @cached_property
     def collectives(self) -> list[Collective]:
         return traffic.collectives_of(
-            self.analysis, dumps.mesh_of(self.path) if self.path else None
+            self.analysis, dump_files.mesh_of(self.path) if self.path else None
         )
 
     @cached_property
@@ -49,6 +52,21 @@ class Profile:
     @cached_property
     def products(self) -> list[Product]:
         return list(find_products(self.analysis.calls))
+
+    @property
+    def constant_bytes(self) -> int:
+        """They are those of every memory space, and the tables inside fusions and reducers."""
+        inner = (
+            array
+            for computation in self.analysis.calls.runs
+            if computation not in self.analysis.flows
+            for op in computation.instructions
+            if op.opcode == "constant"
+            for array in arrays(op.shape)
+            if array.rank
+        )
+        uses = self.memory, *self.memory.other_spaces
+        return sum(use.constant_bytes for use in uses) + sum(map(stored_bytes, inner))
 
     @property
     def totals(self) -> dict[str, int]:

@@ -16,6 +16,7 @@ from xlarray.hlo.evaluator.machine.values import Value, accept, grouped
 from xlarray.hlo.evaluator.operations.arithmetic import make_complex
 from xlarray.hlo.ir import Instruction, Module, Path
 from xlarray.literal.literal import Literal
+from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.algebra.trees import subshapes
 from xlarray.shape.arguments import brief, some
 from xlarray.shape.element_types import PrimitiveType
@@ -115,6 +116,11 @@ class Arguments:
 
     def missing(self) -> list[str]:
         return [f"{place}, {place.shape.without_layout()}" for place in self._free()]
+
+    def free_place_for(self, value: Literal) -> str | None:
+        """Name a place that has no argument yet, and that has this value's shape."""
+        fitting = (place for place in self._free() if compatible(place.shape, value.shape))
+        return next(map(str, fitting), None)
 
     def values(self) -> list[Value]:
         arrays = (self._values[place] for place in self._places)

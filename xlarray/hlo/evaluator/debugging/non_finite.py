@@ -26,13 +26,13 @@ from xlarray.hlo.evaluator.evaluation import Evaluation, Observer, watching
 from xlarray.hlo.evaluator.machine.arrays import Array, widened
 from xlarray.hlo.evaluator.machine.program import Passing, Teamed, Watch, applied_alone
 from xlarray.hlo.evaluator.machine.teams import Team, Trading, on_device, sharing, varies
-from xlarray.hlo.evaluator.machine.values import Value, leaves, map_leaves, store
+from xlarray.hlo.evaluator.machine.values import Value, leaves, load, map_leaves, store
 from xlarray.hlo.evaluator.operations import movement
 from xlarray.hlo.evaluator.partitioning import Partitioning
 from xlarray.hlo.evaluator.preparation import Preparation
 from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.opcodes import opcode_row
-from xlarray.literal.literal import Literal, wrap
+from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.shape.element_types import PrimitiveType
 
 # The opcodes that only move elements, and which of their operands those come from.
@@ -114,7 +114,7 @@ def find_non_finite(
     Args:
         module: for one device or for many.
         arguments: as for `evaluate` or, if the module is partitioned, for `evaluate_sharded`.
-        custom_calls: as for `evaluate`.
+        custom_calls: as for `evaluate`. If a constant is to blame, they run a second time.
         observe: as for whichever of those two takes these arguments.
         infinities: whether those count too.
 
@@ -139,6 +139,11 @@ def find_non_finite(
         values = [partitioning.accept(*each) for each in enumerate(arguments)]
         count, watch = partitioning.counts.total, watching(observe, with_devices=True)
     return Search(module, custom_calls, watch, infinities).run(values, count)
+
+
+def has_non_finite(value: Literal, infinities: bool) -> bool:
+    shadows = Shadows(infinities)
+    return any(shadows.is_bad(x).any() for x in leaves(load(unwrap(value.to_static()))))
 
 
 class _Event(NamedTuple):
@@ -178,7 +183,7 @@ class Search:
         self.absorptions: Counter[tuple[Instruction, int | None]] = Counter()
         self.reductions: Counter[tuple[Instruction, tuple[int, ...]]] = Counter()
         self.names_devices = False
-        self.may_run_twice, self.blames_constants = not custom_calls, False
+        self.custom_calls, self.blames_constants = custom_calls, False
         self.first_maker: Instruction | None = None
         """Even if what it makes is discarded."""
 
@@ -192,10 +197,11 @@ class Search:
         found = [self.earliest(x, self.shadows.is_bad(x)) for x in arrays if self.shadows.of(x)]
         if blame := _first(found):
             return self.report(blame, in_result=True)
-        if self.may_run_twice and any(Shadows(infinities=False).is_bad(x).any() for x in arrays):
-            # XLA may have folded a computation into a constant NaN.
-            again = Search(self.module, None, None, infinities=False)
-            again.may_run_twice, again.blames_constants = False, True
+        if not self.blames_constants and any(self.shadows.is_bad(x).any() for x in arrays):
+            # XLA may have folded a computation into a constant. Masks are not to blame for a NaN.
+            has_nan = any(Shadows(infinities=False).is_bad(x).any() for x in arrays)
+            again = Search(self.module, self.custom_calls, None, infinities=not has_nan)
+            again.blames_constants = True
             return again.run(arguments, device_count)
         blame = self.absorbed or _first(self.undiscarded)
         return self.report(blame, in_result=False) if blame else None

@@ -1,0 +1,127 @@
+"""Which modules of two dump folders are the same program.
+
+Numbers shift from run to run, and the largest module may be an initialisation that never changes.
+So modules are paired by name, and every program that is more than a helper is compared.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xlarray.hlo.formats.dump_files import dump_file
+from xlarray.hlo.formats.dumps import Dump, DumpedModule
+from xlarray.hlo.formats.files import blaming
+from xlarray.hlo.report.profile import Profile
+
+# A helper needs less than both of these.
+_HELPER_BYTES, _HELPER_SHARE = 1 << 20, 0.01
+_WAY_ON = "choose one program with --module, or give the two files to compare"
+
+
+class Pairing(NamedTuple):
+    pairs: list[tuple[DumpedModule, DumpedModule]]
+    """The first is the one for which the folders stand."""
+    doubts: list[str]
+    """Each is a reason why these pairs cannot show that nothing has changed."""
+
+
+def profile_of(module: DumpedModule) -> Profile:
+    profile = Profile(module.analysis(), module.path())
+    module.forget()
+    return profile
+
+
+def pair_dumps(before: Dump, after: Dump) -> Pairing:
+    largest = before.largest(), after.largest()
+    olds, news = _by_name(before), _by_name(after)
+    if not olds.keys() & news.keys():
+        return Pairing([largest], [_different(largest[0].name, largest[1].name)])
+    if len(before.modules) == len(after.modules) == 1:
+        return Pairing([largest], [])
+
+    least = min(_HELPER_BYTES, _HELPER_SHARE * max(each.needed_bytes for each in largest))
+    ranked = *largest, *before.by_bound(before.modules), *after.by_bound(after.modules)
+    found = Pairing([], [])
+    for name in dict.fromkeys(module.name for module in ranked):
+        old, new = olds.get(name, []), news.get(name, [])
+        is_main = any(module.name == name for module in largest)
+        if found.pairs and not is_main and _are_copies(old, new):
+            continue
+        if not is_main and all(_is_below(module, least) for module in (*old, *new)):
+            continue
+        old, new = _variants(before, old, least), _variants(after, new, least)
+        if len(old) == len(new):
+            found.pairs.extend(zip(old, new, strict=True))
+            continue
+        found.pairs.extend(zip(old[:1], new[:1], strict=False))
+        if (doubt := _unpaired(name, old, new)) and (is_main or _does_work((old or new)[0])):
+            found.doubts.append(doubt)
+    return found if found.pairs else Pairing([largest], found.doubts)
+
+
+def counterpart(dump: Dump, other: Profile, is_before: bool) -> tuple[DumpedModule, list[str]]:
+    """Find a folder's module that is the same program as a lone one, with any doubts about that."""
+    names = {other.module.name}
+    if other.path and (file := dump_file(other.path)):
+        names.add(file.name)
+    if not (named := [module for module in dump.modules if module.name in names]):
+        largest = dump.largest()
+        is_same = largest.analysis().module.name in names
+        return largest, [] if is_same else [_different(largest.name, other.module.name)]
+    largest, *smaller = _variants(dump, named, 0)
+    return largest, [_several(largest.name)] if smaller and is_before else []
+
+
+def _by_name(dump: Dump) -> dict[str, list[DumpedModule]]:
+    found = defaultdict(list)
+    for module in dump.modules:
+        found[module.name].append(module)
+    return dict(found)
+
+
+def _are_copies(old: Sequence[DumpedModule], new: Sequence[DumpedModule]) -> bool:
+    return len(old) == len(new) and all(map(DumpedModule.is_copy_of, old, new))
+
+
+def _is_below(module: DumpedModule, least: float) -> bool:
+    return module.most_bytes < least or module.needed_bytes < least
+
+
+def _variants(dump: Dump, modules: Sequence[DumpedModule], least: float) -> list[DumpedModule]:
+    """Keep one module of each size, largest first. Only the first may be a helper."""
+    if len(modules) < 2:
+        return list(modules)
+    largest = dump.largest(modules)
+    by_size, previous = {largest.needed_bytes: largest}, largest
+    for module in dump.by_bound(modules):
+        if not (module.is_copy_of(previous) or _is_below(module, least)):
+            by_size.setdefault(module.needed_bytes, module)
+        if module is not largest:
+            module.forget()
+        previous = module
+    return [by_size[size] for size in sorted(by_size, reverse=True)]
+
+
+def _unpaired(name: str, old: list[DumpedModule], new: list[DumpedModule]) -> str | None:
+    if not (old and new):
+        return f"only {'A' if old else 'B'} has {name}, so it was compared with nothing; {_WAY_ON}"
+    is_known = {each.needed_bytes for each in new} <= {each.needed_bytes for each in old}
+    return None if len(old) == 1 or is_known else _several(name)
+
+
+def _does_work(module: DumpedModule) -> bool:
+    """JAX's own modules, such as the one behind `jnp.ones`, neither multiply nor communicate."""
+    profile = profile_of(module)
+    with blaming(module.path()):
+        return bool(profile.products or profile.collectives)
+
+
+def _different(one: str, other: str) -> str:
+    return f"{one} and {other} are different programs; to compare them, give their two files"
+
+
+def _several(name: str) -> str:
+    return (
+        f"A has {name} in several sizes, and it is unknown which is B's; "
+        f"dump each run into a new folder, or give the two files to compare"
+    )
