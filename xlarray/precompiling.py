@@ -28,7 +28,10 @@ from xlarray.kernels import compiler, driver
 from xlarray.kernels.codecs import decoding, encoding
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import cache
-from xlarray.kernels.machine import LEVELS, Level
+from xlarray.kernels.copying.convert import converter
+from xlarray.kernels.formats import Rounding
+from xlarray.kernels.machine import LEVELS, VECTOR_BYTES, Level
+from xlarray.kernels.scanning.compare import counter
 from xlarray.kernels.serializing import files
 from xlarray.shape.element_types import format_of, primitive_type
 
@@ -102,10 +105,20 @@ def _compile_codecs() -> None:
             encoding.encoder(name, True)
 
 
+def _compile_casts() -> None:
+    """A cast's values and size decide whether it needs these, so a rehearsal may miss them."""
+    forms = [format_of(primitive_type(name)) for name in _TYPES]
+    for source, target in itertools.permutations(forms, 2):
+        counter(source.size)
+        for streams in False, True:
+            converter(source, target, Rounding.NEAREST, VECTOR_BYTES, streams)
+
+
 def _rehearse(folder: Path) -> None:
     compiler.compile_only()
     driver.leader(), driver.helper(), files.run_writer()
     _compile_codecs()
+    _compile_casts()
     source, target, coded = (folder / f"{name}.safetensors" for name in "abc")
     for own, dimensions in itertools.product(_TYPES, _DIMENSIONS):
         save(source, {"up_proj.weight": np.zeros(dimensions, primitive_type(own).dtype)})

@@ -128,9 +128,10 @@ def test_after_precompiling_the_common_commands_need_no_compiler(tmp_path):
         os.chdir({str(tmp_path)!r})
         sizes = (3000, 1280), (256, 640), (2048, 2048)
         weights = {{f"{{at}}.up_proj.weight": np.ones(size, "f4") for at, size in enumerate(sizes)}}
-        xl.save("a", weights | {{"norm.weight": np.ones(640, "f4")}})
+        xl.save("a", weights | {{"norm.weight": np.zeros(640, "f4")}})
         checkpoint.convert("a", "b", element_type="bf16")
-        checkpoint.convert("b", "c", transpose="*_proj.weight")
+        checkpoint.convert("b", "half", element_type="f16")
+        checkpoint.convert("b", "transposed", transpose="*_proj.weight")
         checkpoint.convert("b", "c", quantize="fp8")
         checkpoint.convert("c", "d", dequantize=True, element_type="bf16")
         assert all(xl.load("d")[name] == value for name, value in xl.load("b").items())

@@ -126,5 +126,5 @@ def test_torch_parameters_and_lazy_views():
     assert np.asarray(xl.asliteral(conjugate.imag)).tolist() == [-2]
     assert xl.asliteral(conjugate).data.readonly
     for tensor in torch.empty(2, device="meta"), torch.eye(2).to_sparse():
-        with pytest.raises(xl.Error, match="host memory|to_dense"):
+        with pytest.raises(xl.Error, match=r"host memory|to_dense"):
             xl.asliteral(tensor)

@@ -48,7 +48,7 @@ def is_viewed(x: Any) -> bool:
 def shards_of(x: Any) -> dict[Box, NDArray[Any]]:
     """One replica of each shard, by its box."""
     check_readable(x)
-    shards = {}
+    shards: dict[Box, Any] = {}
     for shard in x.addressable_shards:
         start = tuple(part.start or 0 for part in shard.index)
         shards.setdefault(Box(start, shard.data.shape), shard.data)
