@@ -5,8 +5,8 @@ import re
 import pytest
 
 import xlarray as xl
-from xlarray.checkpoint.formats import patterns
-from xlarray.checkpoint.formats.patterns import Patterns
+from xlarray.checkpoint import patterns
+from xlarray.checkpoint.patterns import Patterns
 
 ATOMS = [*"ab1_.", r"\.", r"\d", r"\w", "[ab]", "[^.]", "[]a]", "{", "{}", "}"]
 ANCHORS = "^", "$", r"\b"

@@ -40,7 +40,7 @@ def saved(sample, folder="model", **section):
 
 
 def values_of(source):
-    checkpoint.convert(source, OUT, dequantize=True, element_type="f32")
+    checkpoint.convert(source, OUT, dequantize=True, element_type="f32", overwrite=True)
     return read(OUT)
 
 
@@ -55,7 +55,9 @@ def test_values_are_exact_and_rounded_once(rng, monkeypatch, name):
     checkpoint.convert("model", OUT, dequantize=True, element_type="f32")
     assert_holds(OUT, {NAME: sample.values} | OTHERS)
     assert checkpoint.diff("model", OUT, dequantize=True) == []
-    checkpoint.convert("model", OUT, dequantize=True, element_type="f32", transpose=NAME)
+    checkpoint.convert(
+        "model", OUT, dequantize=True, element_type="f32", transpose=NAME, overwrite=True
+    )
     assert_same(read(OUT)[NAME], sample.values.T)
 
 
@@ -79,7 +81,7 @@ def test_no_cast_touches_a_weights_tensors(rng, name):
     for source in "model", "lone/file":
         with pytest.raises(xl.Error, match=r"is quantised .* add --dequantize"):
             checkpoint.convert(source, OUT, element_type="f16")
-        checkpoint.convert(source, OUT, element_type="f16", keep=NAME)
+        checkpoint.convert(source, OUT, element_type="f16", keep=NAME, overwrite=True)
         assert_holds(OUT, tensors | {"head.weight": np.ones((2, 2), np.float16)})
 
 
@@ -98,7 +100,7 @@ def test_each_rank_is_a_model_of_its_own(rng, name, axis):
 
     write_ranks("theirs", read_ranks("ranks"))
     for source, options in ("ranks", {}), ("theirs", {"rules": rule, "config": "model"}):
-        checkpoint.merge(source, OUT, **options)
+        checkpoint.merge(source, OUT, overwrite=True, **options)
         assert_holds(OUT, tensors)
     checkpoint.split("ranks", "again", ways=2)
     assert contents("again") == contents("ranks")
@@ -235,14 +237,19 @@ def test_a_side_file_declares_the_scheme_and_stays_true(rng, name, file, key):
         assert sorted(os.listdir(folder)) == ["config.json", "model.safetensors"]
 
 
-def test_patterns_in_a_list_are_spelt_out_or_reported(rng):
+@pytest.mark.parametrize(
+    ("target", "expected"), [("re:layers.*", f"model.{MODULE}"), ("re:.*_proj$", "re:.*_proj$")]
+)
+def test_a_pattern_is_spelt_out_if_it_would_match_other_modules(rng, target, expected):
     sample = published.packed(rng)
-    sample.section["config_groups"]["0"]["targets"] = ["re:layers.*"]
-    saved(sample, ignore=["re:he.*", "lm_head", "layers"])
-    with pytest.warns(RuntimeWarning, match="cannot be renamed.*re:layers"):
-        checkpoint.convert("model", "new", rename={"*": "model.*"})
-    listed = read_config("new")["quantization_config"]["ignore"]
-    assert listed == ["re:he.*", "lm_head", "model.layers", "model.head"]
+    sample.section["config_groups"]["0"]["targets"] = [target]
+    sample.section["dynamic"] = {"-:head": {}}
+    saved(sample, ignore=["re:he.*", "re:model", "lm_head", "layers"])
+    checkpoint.convert("model", "new", rename={"*": "model.*"})
+    section = read_config("new")["quantization_config"]
+    assert section["config_groups"]["0"]["targets"] == [expected]
+    assert section["dynamic"] == {r"-:model\.head$": {}}
+    assert section["ignore"] == ["re:he.*", "lm_head", "model.layers", "model.head"]
 
 
 def test_a_single_file_with_scaled_fp8(rng):
@@ -294,12 +301,12 @@ def test_without_a_config_shapes_tell_the_cuts_but_not_the_values(rng, name):
         values_of("lone.safetensors")
 
 
-def test_a_glob_for_the_codes_takes_the_weight_and_parting_it_is_announced(rng):
+def test_a_glob_for_the_codes_takes_the_weight_and_parting_it_is_refused(rng):
     sample = published.gptq(rng)
     saved(sample)
     checkpoint.convert("model", OUT, only="*.qweight")
     assert_holds(OUT, sample.tensors(MODULE))
-    with pytest.warns(RuntimeWarning, match="away from the rest"):
+    with pytest.raises(xl.Error, match="away from the rest"):
         checkpoint.convert("model", OUT, rename={"*.scales": "*.s"})
 
 

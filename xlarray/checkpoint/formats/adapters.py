@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import open_origin
-from xlarray.checkpoint.formats.patterns import Patterns
 from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.patterns import Patterns
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.tensors.base import Tensor

@@ -6,15 +6,17 @@ besides or instead: a side file, or another entry of the metadata.
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Notes, Origin
-from xlarray.checkpoint.naming import listing, naming, warn
+from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.patterns import Patterns
 from xlarray.checkpoint.schemes import SCHEMES, fp8
 from xlarray.checkpoint.schemes.weights import SECTION, Section
 from xlarray.checkpoint.storage.json_files import json_bytes, json_object, read_optional
@@ -36,8 +38,9 @@ _SPARED = (
     "exclude_modules",
     "llm_int8_skip_modules",
 )
-_CHOSEN = "targets", "modules_to_convert", "layers", "quantized_layers", "dynamic"
-_PATTERN = re.compile(r"^re:|[*^$\\]")
+_DYNAMIC, _SIGNS = "dynamic", ("+:", "-:")  # GPTQ's, whose keys are expressions after a sign
+_CHOSEN = "targets", "modules_to_convert", "layers", "quantized_layers", _DYNAMIC
+_EXPRESSION = "re:"  # starts a regular expression, which must match the start of a name
 
 
 class Declared(NamedTuple):
@@ -124,13 +127,9 @@ def with_new_names(
     if checkpoint.quantization is None and not any(checkpoint.notes.values()):
         return checkpoint
     renamer = _Renamer(names, plain, gone)
-    section = renamer.rewritten(checkpoint.quantization)
-    notes = {name: renamer.rewritten(note) for name, note in checkpoint.notes.items()}
-    if renamer.doubts:
-        warn(
-            f"{SECTION} chooses modules by patterns, which cannot be renamed; see that these still "
-            f"match the new names: {listing(renamer.doubts)}"
-        )
+    with naming(SECTION):
+        section = renamer.rewritten(checkpoint.quantization)
+        notes = {name: renamer.rewritten(note) for name, note in checkpoint.notes.items()}
     return replace(checkpoint, quantization=section, notes=notes)
 
 
@@ -140,7 +139,7 @@ def _module(name: str) -> str:
 
 class _Renamer:
     def __init__(self, names: Mapping[str, str], plain: Collection[str], gone: Collection[str]):
-        self.doubts: set[str] = set()
+        self._modules = {_module(old): _module(new) for old, new in names.items()}
         # An entry may name a parent, which has a new name if all of its modules agree on one.
         self._places: dict[str, set[str]] = defaultdict(set)
         for old, new in names.items():
@@ -161,9 +160,10 @@ class _Renamer:
             if key in _SPARED and isinstance(value, list):
                 changed[key] = self._spared(value)
             elif key in _CHOSEN and isinstance(value, list):
-                changed[key] = [self._chosen(entry) for entry in value]
+                changed[key] = [new for entry in value for new in self._chosen(key, entry)]
             elif key in _CHOSEN and isinstance(value, dict):
-                changed[key] = {self._chosen(k): v for k, v in value.items() if k not in self._gone}
+                kept = {old: own for old, own in value.items() if old not in self._gone}
+                changed[key] = {new: kept[old] for old in kept for new in self._chosen(key, old)}
         return changed
 
     def _new_name(self, entry: object) -> str | None:
@@ -172,14 +172,37 @@ class _Renamer:
 
     def _spared(self, entries: list[Any]) -> list[Any]:
         """What a pattern stood for is spelt out."""
-        listed = [self._new_name(entry) or entry for entry in entries]
+        listed: list[Any] = []
+        for entry in entries:
+            before, after = self._matches("", entry)
+            listed += [self._new_name(entry) or entry] if after <= before else sorted(before)
         vague = {str(entry) for entry in entries if not self._new_name(entry)}
         if vague - self._gone - {"lm_head"}:  # which has no tensor if it is tied
             known = set(map(str, listed))
             listed += [module for module in self._plain if module not in known]
         return listed
 
-    def _chosen(self, entry: Any) -> Any:
-        if self._has_moved and _PATTERN.search(str(entry)):
-            self.doubts.add(str(entry))
-        return self._new_name(entry) or entry
+    def _chosen(self, key: str, entry: Any) -> list[Any]:
+        """Spell out what a pattern stood for, unless it still stands for just that."""
+        before, after = self._matches(key, entry)
+        if before == after:
+            return [self._new_name(entry) or entry]
+        if key != _DYNAMIC:
+            return sorted(before)
+        sign = entry[:2] if entry.startswith(_SIGNS) else ""
+        return [f"{sign}{re.escape(module)}$" for module in sorted(before)]
+
+    def _matches(self, key: str, entry: Any) -> tuple[set[str], set[str]]:
+        """Give the new names of the modules that a pattern matched, and of those it matches now."""
+        if not (self._has_moved and isinstance(entry, str)):
+            return set(), set()
+        matches: Callable[[str], object]
+        if key == _DYNAMIC or entry.startswith(_EXPRESSION):
+            expression = entry[2:] if entry.startswith(_SIGNS) else entry.removeprefix(_EXPRESSION)
+            matches = Patterns([f"^(?:{expression}).*"]).first_match
+        elif "*" in entry:
+            matches = re.compile(fnmatch.translate(entry)).match
+        else:
+            return set(), set()
+        before = {new for old, new in self._modules.items() if matches(old)}
+        return before, set(filter(matches, self._modules.values()))

@@ -1,4 +1,4 @@
-"""The keys of an adapter's `rank_pattern` or `alpha_pattern`, matched in linear time.
+"""Regular expressions from a config, such as an adapter's `rank_pattern`, matched in linear time.
 
 peft tries the keys in turn, each as a regular expression for all of a module's name or for what
 follows one of its dots. That backtracks, and takes the number of keys times that of modules. Here
