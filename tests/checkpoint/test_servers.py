@@ -31,7 +31,8 @@ class Pauses(list):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_interrupted", pauses := Pauses())
+    pauses = Pauses()
+    monkeypatch.setattr(retries, "next_interrupt", lambda: pauses)
     monkeypatch.setattr(remote.time, "sleep", pauses.wait)
     return pauses
 
@@ -182,7 +183,7 @@ def test_a_bucket_and_the_hub_are_waited_for_from_the_first_request(server, url)
     code = f"""
         from xlarray.checkpoint.storage import retries
         pauses = []
-        retries._interrupted.wait = pauses.append
+        retries.next_interrupt().wait = pauses.append
         print(xl.load("{url}/model.safetensors")["h.0.weight"].hash(), *pauses)
     """
     found, *waited = map(float, run_python(code, **server.environment).split())

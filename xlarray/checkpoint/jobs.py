@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from xlarray.checkpoint.storage.files import File
+from xlarray.checkpoint.storage.interrupts import passing_on_interrupts
 from xlarray.checkpoint.tensors.base import Access, Tensor, common_granule
 from xlarray.checkpoint.tensors.joined import Joined
 from xlarray.checkpoint.tensors.strided import WINDOW_BYTES
@@ -158,7 +159,8 @@ def _in_threads(calls: Iterable[Callable[[], object]], count: int) -> None:
     def fails(numbered: tuple[int, Callable[[], object]]) -> bool:
         number, call = numbered
         try:
-            call()
+            with passing_on_interrupts():
+                call()
         except Exception as error:
             errors[number] = error
         return bool(errors)

@@ -9,15 +9,6 @@ from xlarray.errors import Error, FileError, file_error
 from xlarray.shape.arguments import brief, printable, some
 
 _SHOWN_NAMES = 12
-_URL = re.compile(
-    r"""
-    (?P<start> :// | \b(?:https?|s3):/(?!/) )          # a Path drops one of the slashes
-    (?: [^/?]*@ | [^/:\s]*:(?![0-9]+/)\S*@ )?         # a password may have an unescaped / or ?
-    (?P<place> [^?\#\s]* )
-    (?: [?\#]\S*? (?= ['")\].,:;]{0,3} (?:\s|$) ) )?  # the sentence's punctuation stays
-    """,
-    re.VERBOSE,
-)
 
 
 @contextlib.contextmanager
@@ -49,11 +40,6 @@ def naming_tensor(name: object) -> contextlib.AbstractContextManager[None]:
 
 def warn(message: str) -> None:
     warnings.warn(printable(message), RuntimeWarning, stacklevel=1)
-
-
-def without_secrets(text: str) -> str:
-    """Remove the user, the password and the query from every URL in the text."""
-    return _URL.sub(r"\g<start>\g<place>", text)
 
 
 def listing(names: Iterable[str]) -> str:

@@ -18,7 +18,18 @@ _SIGPIPE = 13
 _NAMES = "convert", "demo", "diff", "hlo", "inspect", "precompile", "shape", "split"
 
 
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        """When a reader such as `head` has left, click would exit with 1, which is a verdict."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            _drop_unwritten_output()
+            sys.exit(_BY_SIGNAL + _SIGPIPE)
+
+
 @click.group(
+    cls=_Commands,
     commands=LazyCommands(__name__, {name: name for name in _NAMES} | {"merge": "split"}),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -37,11 +48,6 @@ def main() -> None:
             signal.signal(number, _exit_on_signal)
     try:
         sys.exit(xlarray.main(standalone_mode=False))
-    except SystemExit as stop:
-        # When a reader such as `head` has left, click exits with 1, which would be a verdict.
-        if isinstance(stop.__context__, BrokenPipeError):
-            sys.exit(_BY_SIGNAL + _SIGPIPE)
-        raise
     except Exception as error:
         messages.show(_describe(error))
         _drop_unwritten_output()
@@ -66,7 +72,7 @@ def _describe(error: Exception) -> str:
         case Error():
             return f"xlarray: {error}"
         case MemoryError():
-            return "xlarray: there is not enough memory"
+            return f"xlarray: {str(error) or 'there is not enough memory'}"
         case UnicodeEncodeError():
             return (
                 f"xlarray: the system's encoding cannot hold "

@@ -10,9 +10,9 @@ import click
 from xlarray import checkpoint
 from xlarray.checkpoint.measures.differences import Difference
 from xlarray.checkpoint.measures.summaries import Differences, Summary
-from xlarray.checkpoint.naming import in_natural_order, without_secrets
+from xlarray.checkpoint.naming import in_natural_order
 from xlarray.cli import options
-from xlarray.shape.arguments import printable
+from xlarray.shape.arguments import printable, without_secrets
 
 _WORST = 5
 

@@ -5,8 +5,7 @@ import sys
 
 import click
 
-from xlarray.checkpoint.naming import without_secrets
-from xlarray.shape.arguments import printable
+from xlarray.shape.arguments import printable, without_secrets
 
 
 def tell(text: str) -> None:

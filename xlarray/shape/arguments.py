@@ -1,6 +1,7 @@
-"""Checks of the numbers that users pass, and the limits on them."""
+"""Checks of what users pass, the limits on it, and how messages show it."""
 
 import operator
+import re
 import reprlib
 from collections.abc import Iterable, Sequence, Set
 from itertools import islice
@@ -11,9 +12,23 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 MAX_RANK = 64
 MAX_NESTING = 64
 MAX_SIZE = 2**63 - 1
+_LONGEST_URL = 1 << 14
+_URL = re.compile(
+    r"""
+    (?P<start> :// | \b(?:https?|s3):/(?!/) )          # a Path drops one of the slashes
+    (?: [^/?]*@ | [^/:\s]*:(?![0-9]+/)\S*@ )?         # a password may have an unescaped / or ?
+    (?P<place> [^?\#\s]* )
+    (?: [?\#]\S*? (?= ['")\].,:;]{0,3} (?:\s|$) ) )?  # the sentence's punctuation stays
+    """,
+    re.VERBOSE,
+)
 
 
 class _Brief(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        # Once its middle is cut out, nothing could tell which part of a URL is secret.
+        return super().repr_str(without_secrets(x[:_LONGEST_URL]) if ":/" in x else x, level)
+
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 256 else f"<an integer of {x.bit_length()} bits>"
 
@@ -26,6 +41,11 @@ _BRIEF.maxtuple = _BRIEF.maxlist = MAX_RANK
 def brief(value: object) -> str:
     """A user's value for a message: short, and with control characters escaped."""
     return _BRIEF.repr(value)
+
+
+def without_secrets(text: str) -> str:
+    """Remove the user, the password and the query from every URL in the text."""
+    return _URL.sub(r"\g<start>\g<place>", text)
 
 
 def some(names: Sequence[str], separator: str = ", ", shown: int = 3) -> str:

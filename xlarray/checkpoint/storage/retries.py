@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import re
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import TypeVar
 
+from xlarray.checkpoint.storage.interrupts import next_interrupt, passing_on_interrupts
 from xlarray.errors import Error
 
 Result = TypeVar("Result")
@@ -20,8 +20,6 @@ PAUSES_SECONDS = 0.25, 0.5, 1, 2, 4
 # For all attempts at one request. The Hub counts requests in windows of five minutes.
 MAX_WAIT_SECONDS = 360
 _TRANSIENT = HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS
-
-_interrupted = threading.Event()  # which is set, and replaced, at each interrupt
 
 
 class StatusError(Exception):
@@ -39,7 +37,7 @@ def patiently(request: Callable[[], Result], is_first: bool = False) -> Result:
 
     If the first request of all gets no answer, that is more likely a mistake than a mishap.
     """
-    interrupted, waited = _interrupted, 0.0
+    interrupted, waited = next_interrupt(), 0.0
     with passing_on_interrupts():
         for pause in PAUSES_SECONDS:
             try:
@@ -55,19 +53,6 @@ def patiently(request: Callable[[], Result], is_first: bool = False) -> Result:
                 if not may_pass or waited > MAX_WAIT_SECONDS or interrupted.wait(pause):
                     raise
         return request()
-
-
-@contextlib.contextmanager
-def passing_on_interrupts() -> Iterator[None]:
-    """Ctrl-C reaches only the main thread, which would then wait minutes for the others."""
-    global _interrupted
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Exception):
-            waiting, _interrupted = _interrupted, threading.Event()
-            waiting.set()
-        raise
 
 
 def _asked_wait(status: int, headers: Mapping[str, str]) -> float:
