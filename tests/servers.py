@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import json
 import re
+import socket
 import threading
 import zlib
 from pathlib import Path
@@ -131,6 +132,7 @@ class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self, folder):
+        self._connections = []
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = Path(folder).absolute(), f"http://127.0.0.1:{self.server_port}"
         self.sent, self.requests, self.authorizations = [], [], set()
@@ -138,6 +140,17 @@ class Server(http.server.ThreadingHTTPServer):
         self.before = lambda file, span: None
         self.intercept = lambda handler, path: False
         self.validators = lambda method, tag: {"ETag": tag}
+
+    def process_request(self, request, address):
+        self._connections.append(request)
+        super().process_request(request, address)
+
+    def server_close(self):
+        """Hang up, or each connection that a client keeps alive would keep its thread."""
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        super().server_close()
 
     def handle_error(self, request, address):
         """A client may hang up on a reply that it does not want."""
