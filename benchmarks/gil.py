@@ -50,7 +50,9 @@ def jobs(folder):
         "hash across layouts": columns.hash,
         "save": lambda: xl.save(target, weights),
         "save column-major": lambda: xl.save(target, dict.fromkeys(weights, columns)),
-        "quantise a file": lambda: checkpoint.convert(source, target, quantize="fp8"),
+        "quantise a file": lambda: checkpoint.convert(
+            source, target, quantize="fp8", overwrite=True
+        ),
     }
 
 

@@ -91,13 +91,14 @@ def start_up_rows(folder):
         # As after `pip install`, bytecode is kept.
         environment = os.environ | {"XLARRAY_CACHE_DIR": str(cache)}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        target.unlink(missing_ok=True)
         start = time.perf_counter()
         subprocess.run(command, env=environment, check=True, capture_output=True)
         return time.perf_counter() - start
 
-    source = folder / "a.safetensors"
+    source, target = folder / "a.safetensors", folder / "b.safetensors"
     xl.save(source, {"up_proj.weight": np.ones((1024, 1024), np.float32)})
-    convert = "convert", source, folder / "b.safetensors"
+    convert = "convert", source, target
     commands = {
         "shape": ("shape", "f32[3,5]{1,0:T(2,2)}"),
         "inspect": ("inspect", source),

@@ -48,7 +48,7 @@ def test_the_sum_is_in_f32_and_rounded_once(rng, monkeypatch, name):
         weight, a, b = drawn(rng, rows, columns, rank, name)
         write_model("model", {NAME: weight}, model_type="llama")
         write_adapter("adapter", a, b)
-        checkpoint.convert("model", OUT, lora="adapter")
+        checkpoint.convert("model", OUT, lora="adapter", overwrite=True)
         assert_same(read(OUT)[NAME], merged(weight, a, b, 3).astype(weight.dtype))
 
 
@@ -105,7 +105,7 @@ def test_one_pass_equals_separate_steps_through_f32(rng):
         ({}, {"peft_type": "IA3"}, "only LoRA"),
         ({}, {"init_lora_weights": "pissa"}, "changed base"),
         ({}, {"layer_replication": [[0, 1]]}, "'layer_replication' is not implemented"),
-        ({}, {"alpha_pattern": {"(a*)*b": 1}}, "none of a group"),
+        ({}, {"alpha_pattern": {"(?!a)": 1}}, "lookarounds"),
         ({}, {"alpha_pattern": {"(": 1}}, "regular expression"),
     ],
 )
@@ -122,7 +122,7 @@ def test_an_adapter_is_not_replaced_by_the_result(rng):
     weight, a, b = drawn(rng, 6, 8, 2)
     write_model("model", {NAME: weight}, model_type="llama")
     write_adapter("adapter", a, b)
-    with pytest.raises(xl.Error, match="one of several files that are read"):
+    with pytest.raises(xl.Error, match="one of the files that are read"):
         checkpoint.convert("model", "adapter/adapter_model.safetensors", lora="adapter")
 
 

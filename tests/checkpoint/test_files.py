@@ -1,13 +1,9 @@
 """safetensors files, against the format's own library."""
 
-import ctypes
-import errno
 import gc
 import json
 import os
 import stat
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -266,30 +262,3 @@ def test_an_interrupted_conversion_in_place_loses_nothing(path):
     with pytest.raises(KeyboardInterrupt):
         checkpoint.convert(path, path, element_type="bf16", progress=interrupt)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [before]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems always sync")
-def test_only_a_file_that_replaces_another_is_synced(tmp_path, monkeypatch):
-    library = SimpleNamespace(sync_file_range=lambda *_: 0)
-    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: library)
-    monkeypatch.setattr(os, "fsync", (synced := []).append)
-    for count in 0, 1:
-        xl.save(tmp_path / "a", {"w": 1})
-        assert len(synced) == count
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems always sync")
-def test_writing_out_reports_the_disk_s_errors_and_syncs_if_it_is_forbidden(tmp_path, monkeypatch):
-    def refuse(*arguments):
-        ctypes.set_errno(number)
-        return -1
-
-    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: SimpleNamespace(sync_file_range=refuse))
-    monkeypatch.setattr(os, "fsync", (synced := []).append)
-    number = errno.ENOSPC
-    with pytest.raises(xl.Error, match="No space left"):
-        xl.save(tmp_path / "a.pb", 1)
-    assert os.listdir(tmp_path) == synced == []
-    number = errno.EPERM
-    xl.save(tmp_path / "a.pb", 1)
-    assert len(synced) == 1

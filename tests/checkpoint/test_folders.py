@@ -72,7 +72,7 @@ def test_an_adapter_beside_its_model_comes_along():
         write(Path("model", name), {"lora": numbered(1)})
     checkpoint.split("model", "ranks", ways=2, rules="head=0")
     checkpoint.merge("ranks", "out")
-    assert contents("out").keys() == contents("model").keys()
+    assert contents("out").keys() == {*contents("model"), INDEX}
 
 
 @pytest.mark.filterwarnings("ignore:.*(came along|skipped)")
@@ -104,7 +104,7 @@ def test_a_name_that_readers_would_refuse_is_not_recorded():
 
 def test_other_files_come_along_but_stale_weights_do_not():
     wanted = ["vocab.txt", ".gitattributes", "2_Dense/model.safetensors", "model_head.safetensors"]
-    stale = """pytorch_model.bin onnx/model.onnx_data .git/HEAD model.fp16.safetensors
+    stale = """pytorch_model.bin onnx/model.onnx_data .git/HEAD .env model.fp16.safetensors
         model.safetensors.index.fp16.json model-00001-of-00002.safetensors"""
     for name in wanted + stale.split():
         write(Path("model", name), {name: numbered(1)})
@@ -120,7 +120,7 @@ def test_other_files_come_along_but_stale_weights_do_not():
         checkpoint.merge("ranks", "out")
     found, original = contents("out"), contents("model")
     assert found == {name: original[name] for name in [*wanted, "config.json"]} | {
-        "model.safetensors": found["model.safetensors"]
+        name: found[name] for name in ("model.safetensors", INDEX)
     }
     assert not Path("out/config.json").is_symlink()
     assert_holds("out/model.safetensors", TENSORS)
@@ -186,7 +186,7 @@ def test_a_folder_appears_whole_or_not_at_all(write_to):
     before = contents("model")
     with pytest.raises(KeyboardInterrupt):
         write_to("out", progress=interrupt)
-    for target, message in ("model", "not empty"), ("a/b", "No such file"):
+    for target, message in ("model", "holds what is read"), ("a/b", "No such file"):
         with pytest.raises(xl.Error, match=message):
             write_to(target)
     assert (os.listdir(), contents("model")) == (["model"], before)

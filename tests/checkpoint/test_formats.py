@@ -125,8 +125,9 @@ def test_npz(rng, monkeypatch, save):
 
 def test_what_an_npz_holds_besides_numbers_is_named():
     np.savez("in.npz", w=np.ones(2), text=np.array(["a"]), code=np.array([Marker()]))
-    with pytest.warns(RuntimeWarning, match="skipped 'code.npy', 'text.npy'"):
-        assert list(xl.load("in.npz")) == ["w"]
+    with pytest.raises(xl.Error, match="'code', 'text' cannot be read"):
+        checkpoint.convert("in.npz", "out.safetensors")
+    assert np.array_equal(xl.load("in.npz")["w"], np.ones(2))
     assert os.listdir() == ["in.npz"]
 
 

@@ -125,7 +125,7 @@ def test_a_block_can_be_given_and_recorded(fp8):
         checkpoint.convert("in", OUT, dequantize=True)
     checkpoint.convert("in", "in", block=(4, 8))
     for source in "in", "fp8/model.safetensors":
-        checkpoint.convert(source, OUT, dequantize=True)
+        checkpoint.convert(source, OUT, dequantize=True, overwrite=True)
         assert_holds(OUT, restored(fp8, (4, 8)))
 
 
@@ -201,7 +201,7 @@ def test_each_rank_dequantises_on_its_own(fp8, rule, held):
     write_ranks("theirs", ranks)
     Path("theirs/config.json").write_bytes(contents("ranks")["config.json"])
     for source, rules in ("ranks", ()), ("theirs", f"{NAME}={rule}"):
-        checkpoint.merge(source, OUT, rules=rules)
+        checkpoint.merge(source, OUT, rules=rules, overwrite=True)
         assert_holds(OUT, fp8)
 
 

@@ -159,7 +159,7 @@ def test_any_part_opens_the_whole_model():
 
 def test_no_part_is_replaced():
     parts = write_parts()
-    with pytest.raises(xl.Error, match="one of several files that are read"):
+    with pytest.raises(xl.Error, match="one of the files that are read"):
         checkpoint.convert(parts[0], parts[1])
     assert not checkpoint.diff(parts[0], "whole.gguf")
 

@@ -1,7 +1,6 @@
 """Tensors that are written side by side behave as if they were written in turn."""
 
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -30,16 +29,9 @@ def test_the_earliest_job_that_fails_is_the_one_reported():
         run_jobs([Job([tensor], first), Job([tensor], second)])
 
 
-def test_warnings_come_in_the_order_of_the_names(tmp_path):
+def test_a_refusal_names_every_spoilt_tensor_in_order_and_leaves_no_result(tmp_path):
     sizes = {"w.2": 3_000_000, "w.10": 1, "w.11": 50_000}
     xl.save(tmp_path / "a", {name: np.full(size, 1e9, np.float32) for name, size in sizes.items()})
-    with pytest.warns(RuntimeWarning) as caught:
+    with pytest.raises(xl.Error, match=r"'w.2': 3,000,000 values .* also spoil 'w.10', 'w.11'$"):
         checkpoint.convert(tmp_path / "a", tmp_path / "b", element_type="f16")
-    assert [str(warning.message).split("'")[1] for warning in caught] == list(sizes)
-
-
-def test_a_warning_that_is_made_an_error_leaves_no_result(tmp_path):
-    xl.save(tmp_path / "a.safetensors", {name: np.full(9, 1e9, np.float32) for name in "abcd"})
-    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="'a'"):
-        checkpoint.convert(tmp_path / "a.safetensors", tmp_path / "b", element_type="f16")
-    assert [path.name for path in tmp_path.iterdir()] == ["a.safetensors"]
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]

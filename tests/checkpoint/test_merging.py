@@ -26,7 +26,7 @@ def test_a_fused_weight_goes_back_in_order():
     assert_holds(OUT, {"qkv.weight": W, "norm": W})
     assert [step.action for step in steps] == ["take one of 2 equal replicas", "join 2 shards"]
     with pytest.warns(RuntimeWarning, match="named like a fused weight"):
-        checkpoint.merge("in", OUT, rules="qkv.weight=0")
+        checkpoint.merge("in", OUT, rules="qkv.weight=0", overwrite=True)
 
 
 def test_uneven_shards_join_in_the_order_of_their_numbers():

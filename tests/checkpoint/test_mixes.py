@@ -74,7 +74,7 @@ def write_older_matrix(path, sums, ending=struct.pack("<ii4s", 3, 4, b"text")): 
 
 
 def ours(mix, **options):
-    checkpoint.convert("in.gguf", "ours.gguf", quantize=mix, **options)
+    checkpoint.convert("in.gguf", "ours.gguf", quantize=mix, overwrite=True, **options)
     return Path("ours.gguf").read_bytes()
 
 
@@ -228,7 +228,7 @@ REFUSALS = {
     "256 columns, but matrix has 3": lambda: ours("q4_0", imatrix=matrix_with([1, 2, 3])),
     "matrix: .* got inf at index 1": lambda: ours("q4_0", imatrix=matrix_with([1, np.inf])),
     "none of the tensors": lambda: ours("q4_0", imatrix=matrix_with([1]), exclude="*attn_q*"),
-    "one of several files": lambda: checkpoint.convert(
+    "one of the files that are read": lambda: checkpoint.convert(
         "in.gguf", "matrix", quantize="q4_0", imatrix=write_matrix("matrix", sums_for("in.gguf"))
     ),
     "it has no sums": lambda: ours("q4_0", imatrix="in.gguf"),
@@ -268,3 +268,24 @@ def test_mutated_matrices_give_a_result_or_a_refusal(rng, save):
         except xl.Error:
             continue
     assert 0 < accepted < 400
+
+
+def test_an_unknown_architecture_is_quantised_only_by_names():
+    write_model("in.gguf", architecture="next-year", layers=1)
+    for mix in "q4_k_m", "bf16":
+        with pytest.raises(xl.Error, match=r"architecture 'next-year'.*--by-names"):
+            ours(mix)
+    assert os.listdir() == ["in.gguf"]
+    ours("q8_0", by_names=True)
+    assert types_in("ours.gguf")["blk.0.attn_q.weight"] == "q8_0"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_norm_that_is_not_finite_is_refused_as_by_llama_quantize(value):
+    tensors = {
+        "blk.0.attn_q.weight": np.ones((2, 32), "f"),
+        "a_norm.weight": np.float32([1, value]),
+    }
+    write("in.gguf", tensors)
+    with pytest.raises(xl.Error, match=rf"'a_norm.weight': it holds {value} at \[1\]"):
+        ours("q8_0")

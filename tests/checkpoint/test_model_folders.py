@@ -10,7 +10,7 @@ import pytest
 import xlarray as xl
 from xlarray import checkpoint
 
-from model_files import assert_holds, contents, numbered, read_config, write, write_model
+from model_files import assert_holds, contents, numbered, read_config, write
 from support import assert_same
 from torch_files import save_torch
 
@@ -123,31 +123,21 @@ def test_a_shard_that_the_index_forgot_is_named(command, forgotten):
         command()
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"rename": {"*": "new.*"}}, {"quantize": "fp8"}, {"transpose": "*"}]
-)
-def test_a_result_inside_its_source_is_not_copied_along(options):
-    write_model("in", {"up.weight": W}, dtype="float32")
-    make({"speech/model.safetensors": {"codec.weight": -W}, "speech/config.json": {"rate": 1}})
-    with pytest.warns(RuntimeWarning, match="'speech/model.safetensors' came along unchanged"):
-        checkpoint.convert("in", "in/half", element_type="f16", **options)
-    with pytest.warns(RuntimeWarning, match="skipped 'half/', 'speech/model.safetensors'"):
-        checkpoint.convert("in", "in/half.safetensors", element_type="f16")
-    with pytest.warns(RuntimeWarning) as caught:
-        checkpoint.convert("in", "out")
-    assert "left out 'half.safetensors', 'half/'" in str(caught[0].message)
-    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors", "speech"]
-
-
-def test_other_weights_with_the_model_s_names_are_not_taken_for_a_result():
-    model = {"a.weight": W, "norm.weight": np.ones(4, np.float32)}
-    others = {"ema/model.safetensors": model | {"a.weight": W + 0.001}, "ema/config.json": {}}
-    others["wider/model.safetensors"] = {"a.weight": numbered(4, 3), "norm.weight": np.ones(6)}
-    others["scales.safetensors"] = {"a.input_scale": np.float32(2)}
+def test_other_weights_come_along_however_like_the_model_s_they_are():
+    model = {"a.weight": W, "b.weight": -W, "c.weight": 2 * W}
+    others = {"best/model.safetensors": model | {"c.weight": W}, "best/config.json": {}}
     make({"model.safetensors": model, "config.json": {}} | others)
+    with pytest.warns(RuntimeWarning, match="'best/model.safetensors' came along unchanged"):
+        checkpoint.convert("in", "out")
+    assert contents("out/best") == contents("in/best")
+    assert contents("out").keys() == contents("in").keys()
+
+
+def test_an_index_tells_the_weights_from_other_safetensors_beside_them():
+    make({"model.safetensors": {"w": W}, "earlier.safetensors": {"w": -W}})
     with pytest.warns(RuntimeWarning, match="came along unchanged"):
         checkpoint.convert("in", "out")
-    assert contents("out").keys() == contents("in").keys()
+    assert json.loads(Path("out", INDEX).read_text())["weight_map"] == {"w": "model.safetensors"}
 
 
 def test_the_routes_of_a_sentence_transformer_are_components_in_one_file_each():
@@ -212,10 +202,10 @@ def test_a_pipeline_is_its_components():
     assert read_config("in/out/text_encoder") == {"dtype": "float16"}
     assert [found.name for found in checkpoint.diff("in", "in/out")] == list(xl.load("in"))
 
-    checkpoint.convert("in/unet", "in/unet16", element_type="f16")
-    with pytest.warns(RuntimeWarning, match="left out 'out/', 'unet16/'"):
-        checkpoint.convert("in", "again")
-    assert contents("again").keys() == contents("in/out").keys()
+    names = contents("in/out").keys()
+    checkpoint.convert("in", "in/out", overwrite=True)  # which does not copy itself along
+    os.rename("in/out", "again")
+    assert contents("again").keys() == names
     checkpoint.convert("again", "one.safetensors")
     assert checkpoint.diff("in", "one.safetensors") == []
 

@@ -56,10 +56,11 @@ def test_a_preset_has_the_values_of_quantize(rng, monkeypatch, preset):
         np.testing.assert_array_equal(read(OUT)[name], expected)
 
 
-def test_scales_have_the_type_of_the_result(rng):
+def test_scales_have_the_type_of_the_result_and_what_is_kept_has_its_own(rng):
     write_llama(rng)
     checkpoint.convert("model", OUT, quantize="w4a16", element_type="f16", keep=NAMES[3])
-    assert read(OUT)[f"{NAMES[0]}_scale"].dtype == read(OUT)[NAMES[3]].dtype == np.float16
+    assert read(OUT)[f"{NAMES[0]}_scale"].dtype == np.float16
+    assert_same(read(OUT)[NAMES[3]], read("model/model.safetensors")[NAMES[3]])
 
 
 def test_a_block_sets_the_group(rng):

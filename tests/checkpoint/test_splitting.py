@@ -86,7 +86,7 @@ def test_any_rule_from_n_ways_to_m_and_back(rng, monkeypatch):
             for path, held in zip(sorted(Path(target).iterdir()), expected, strict=True):
                 assert_holds(path, tensors | {"w": x.take(held, axis)})
             source, rules = target, ()
-        checkpoint.merge(source, "back.safetensors")
+        checkpoint.merge(source, "back.safetensors", overwrite=True)
         assert_holds("back.safetensors", tensors)
         assert xl.load("back.safetensors").metadata == {"k": "v"}
     assert 0 < sum(outcomes) < 30
@@ -203,7 +203,10 @@ def test_ranks_can_be_cast_one_by_one_but_not_transposed():
     for path in Path("out").iterdir():
         checkpoint.convert(path, path, element_type="f16")
     assert_same(xl.load("out")["w"], numbered(4).astype(np.float16))
-    checkpoint.convert(path, path, transpose="w")
+    with pytest.raises(xl.Error, match="one of a model's several files"):
+        checkpoint.convert(path, path, transpose="w")
+    checkpoint.convert(path, "transposed.safetensors", transpose="w")
+    Path("transposed.safetensors").replace(path)
     with pytest.raises(xl.Error, match="is missing"):
         xl.load("out")
 
@@ -314,13 +317,13 @@ def test_a_granule_cannot_break_attention(rule, message):
         checkpoint.split(write_attention(9, 3), "out", ways=2, rules=[rule, *ATTENTION])
 
 
-def test_a_lone_file_is_cut_evenly_with_a_warning():
+def test_a_lone_file_does_not_break_the_heads_of_the_config_beside_it():
     path = Path(write_attention(9, 3), "model.safetensors")
-    with pytest.warns(RuntimeWarning, match="inside an attention head of 4; split the folder"):
+    with pytest.raises(xl.Error, match="inside an attention head of 4; split the folder"):
         checkpoint.split(path, "two", ways=2, rules="*q_proj*=0")
+    checkpoint.split(path, "three", ways=3, rules="*q_proj*=0")
+    checkpoint.split(path.rename("moved.safetensors"), "two", ways=2, rules="*q_proj*=0")
     assert list(map(len, rows_held("two", "attention.q_proj.weight"))) == [18, 18]
-    with warnings.catch_warnings(action="error"):
-        checkpoint.split(path, "three", ways=3, rules="*q_proj*=0")
 
 
 LLAMA = {"num_attention_heads": 3, "head_dim": 4}

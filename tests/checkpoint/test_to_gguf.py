@@ -91,7 +91,7 @@ def write_folder(config=None, tokenizer=None, options=None, change=lambda weight
 
 
 def converted(source="model", **options):
-    checkpoint.convert(source, "out.gguf", **options)
+    checkpoint.convert(source, "out.gguf", overwrite=True, **options)
     return read("out.gguf")
 
 
@@ -227,7 +227,7 @@ def test_an_adapter_is_merged_before_the_gguf_or_into_it(rng):
     checkpoint.convert("model", "base.gguf", element_type="f32")
     checkpoint.convert("merged", "steps.gguf", quantize="q8_0")
     for source in "model", "base.gguf":
-        checkpoint.convert(source, "one.gguf", lora="adapter", quantize="q8_0")
+        checkpoint.convert(source, "one.gguf", lora="adapter", quantize="q8_0", overwrite=True)
         assert checkpoint.diff("one.gguf", "steps.gguf") == []
     with pytest.raises(xl.Error, match="add --dequantize"):
         checkpoint.convert("steps.gguf", "twice.gguf", lora="adapter")

@@ -149,8 +149,10 @@ def test_torchscript_s_constants_are_not_skipped_silently():
     offset = torch.ones(2)
     model.register_forward_hook(lambda module, inputs, output: output + offset)
     torch.jit.trace(model, torch.ones(2)).save("in.pt")
-    with pytest.warns(RuntimeWarning, match="skipped 'constants'"):
-        assert list(xl.load("in.pt")) == ["bias", "weight"]
+    with pytest.raises(xl.Error, match="'constants' cannot be read"):
+        checkpoint.convert("in.pt", "out.safetensors")
+    checkpoint.convert("in.pt", "out.safetensors", exclude="constants")
+    assert list(xl.load("out.safetensors")) == ["bias", "weight"]
 
 
 def test_a_lone_tensor_is_named_after_its_file():
@@ -166,18 +168,20 @@ def test_no_weights_are_skipped_silently():
     tagged = torch.nn.Parameter(torch.ones(2))
     tagged.scale = torch.ones(1)
     skipped = {
-        "array": np.ones(3),
         "inside": argparse.Namespace(ema=torch.ones(2)),
+        "masked": np.ma.array([1, 2], mask=[0, 1]),
         "meta": torch.ones(2, device="meta"),
         "narrow": torch.ones(2, dtype=torch.complex32),
         "quantised": torch.quantize_per_tensor(w, 0.5, 0, torch.qint8),
         "sparse": w.to_sparse(),
+        "text": np.array(["a"]),
     }
     torch.save({"w": w, "again": argparse.Namespace(w=w), "tagged": tagged} | skipped, "in.pt")
-    with pytest.warns(RuntimeWarning) as caught:
-        assert list(xl.load("in.pt")) == ["tagged", "w"]
-    names = ", ".join(map(repr, [*skipped, "the attributes of tagged"]))
-    assert [str(warning.message).split(": ")[1] for warning in caught] == [f"skipped {names}"]
+    names = sorted([*skipped, "tagged.__dict__"])
+    with pytest.raises(xl.Error, match=f"in.pt: {', '.join(map(repr, names))} cannot be read"):
+        checkpoint.convert("in.pt", "out.safetensors")
+    checkpoint.convert("in.pt", "out.safetensors", exclude=names)
+    assert list(xl.load("out.safetensors")) == ["tagged", "w"]
 
 
 def test_torch_is_not_needed_and_nothing_runs():

@@ -40,7 +40,7 @@ def assert_nothing_changed():
 
 
 def test_convert_is_silent_off_a_terminal():
-    done = run("convert in out --type f16 --transpose w")
+    done = run("convert in out --overwrite --type f16 --transpose w")
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert_same(xl.load("out")["w"], X.T.astype(np.float16))
 
@@ -51,7 +51,8 @@ def test_convert_shows_progress_on_a_terminal():
     # Each look at this clock takes a second, so the command is a long one.
     slowly = "import itertools, time; time.monotonic = itertools.count().__next__"
     command = sys.executable, "-c", f"{slowly}; from xlarray.cli import main; main()"
-    subprocess.run([*command, "convert", "in", "out", "--type", "f16"], stderr=terminal, check=True)
+    arguments = "convert", "in", "out", "--overwrite", "--type", "f16"
+    subprocess.run([*command, *arguments], stderr=terminal, check=True)
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as screen:
@@ -65,6 +66,8 @@ def test_convert_shows_progress_on_a_terminal():
     ("arguments", "message"),
     [
         ("convert cut out", "cut: the file is cut short"),
+        ("convert in out", "out: this file exists; --overwrite replaces it"),
+        ("convert in out --overwrite --type f8e4m3fn", "'w': 553,599 values would overflow"),
         ("convert missing out", "missing: No such file"),
         ("convert in out --type s4", "out: tensor 'bias\\x1b[2J': safetensors cannot hold s4"),
         ("convert in out --type half", "no element type is named 'half'"),
@@ -81,9 +84,9 @@ def test_a_refusal_is_one_line(arguments, message):
 
 
 def test_a_warning_is_one_line_and_not_a_failure():
-    done = run("convert in out --type f8e4m3fn")
+    done = run("split in ranks --ways 2")
     (line,) = done.stderr.splitlines()
-    assert line.startswith("xlarray: warning: tensor 'w': 553,599 finite values overflowed")
+    assert line.startswith("xlarray: warning: no tensor has a rule")
     assert done.returncode == 0
 
 
@@ -95,7 +98,9 @@ def test_more_ranks_than_the_usual_limit_of_open_files():
     assert len(os.listdir("ranks")) == 50
 
 
-@pytest.mark.parametrize("arguments", ["convert in out", "split in new --ways 2 --axis *=0"])
+@pytest.mark.parametrize(
+    "arguments", ["convert in out --overwrite", "split in new --ways 2 --axis *=0"]
+)
 def test_a_full_disk_loses_nothing(arguments):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -114,7 +119,7 @@ def test_a_signal_in_the_middle_of_a_write_loses_nothing(number):
         from xlarray.cli import main
         signal.signal(signal.SIGINT, signal.default_int_handler)
         Meter.advance = lambda *_: os.kill(os.getpid(), {int(number)})
-        sys.argv[1:] = "convert", "in", "out"
+        sys.argv[1:] = "convert", "in", "out", "--overwrite"
         main()
     """
     process = start_python(code)

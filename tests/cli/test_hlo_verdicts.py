@@ -231,7 +231,7 @@ def test_a_file_that_is_read_is_never_replaced(run, words, glob):
     for target in file, "link":
         line = f"{words.format(module=module, snapshot=snapshot)} -o {target} --overwrite"
         code, _, errors = run(line)
-        assert (code, "is read" in errors, file.read_bytes()) == (2, True, contents)
+        assert (code, "files that are read" in errors, file.read_bytes()) == (2, True, contents)
 
 
 @pytest.mark.parametrize(

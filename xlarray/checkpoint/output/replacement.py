@@ -126,7 +126,10 @@ def _check_model_stays_true(target: LocalPath, draft: Draft, members: Sequence[C
     if target.name in entries:
         with contextlib.suppress(InvalidValueError):  # a damaged file may be replaced
             old = open_file(target)
-    if _is_indexed(target, entries) or (old and old.metadata.keys() & {RECORD, OFFSETS}):
+    # A rank may be cast on its own, which keeps its record of how it was cut.
+    is_rank = old is not None and not old.metadata.keys().isdisjoint([RECORD, OFFSETS])
+    stays_rank = _is_made_of(members[0], old) and not members[0].is_rearranged
+    if _is_indexed(target, entries) or (is_rank and not stays_rank):
         raise InvalidValueError(
             f"this is one of a model's several files, which must fit each other; {_ANOTHER_NAME}, "
             f"or convert the whole folder to a new one"
@@ -141,7 +144,7 @@ def _check_model_stays_true(target: LocalPath, draft: Draft, members: Sequence[C
         return
     config = read_optional(folder / CONFIG)
     is_only_file = weight_files(visible_files(entries)) == [target.name]
-    if not (usual or is_only_file or config.get(model.WEIGHTS_KEY) == target.name):
+    if not (usual or is_rank or is_only_file or config.get(model.WEIGHTS_KEY) == target.name):
         return
     if change := _untrue_after(draft, members, old, {} if is_variant else config):
         raise InvalidValueError(
@@ -155,6 +158,10 @@ def _is_indexed(file: LocalPath, entries: Mapping[str, EntryKind]) -> bool:
     indices = filter(INDEX_NAME.fullmatch, entries) if file.name in entries else ()
     listed = (set(read_index(file.parent / index).files.values()) for index in indices)
     return any(file.name in files and len(files) > 1 for files in listed)
+
+
+def _is_made_of(result: Checkpoint, old: Origin | None) -> bool:
+    return bool(old and _paths(old.files.values()) & _paths(result.origin.files.values()))
 
 
 def _hidden_weights(file: LocalPath, entries: Mapping[str, EntryKind]) -> Origin | None:
@@ -184,7 +191,6 @@ def _untrue_after(
     before, after = ({t.element_type for t in one.tensors.values()} for one in (old, draft))
     if (declared := model_type(config)) in before - after:
         return f"no weight would be {declared} any more"
-    is_made_of_old = _paths(old.files.values()) & _paths(result.origin.files.values())
-    if result.is_rearranged and is_made_of_old:
+    if result.is_rearranged and _is_made_of(result, old):
         return "its weights would be rearranged"
     return None

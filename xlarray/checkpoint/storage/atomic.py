@@ -28,7 +28,7 @@ def check_target(path: Path, overwrite: bool, read: Iterable[Path] = ()) -> None
     """Refuse a command's result before any work, if it would replace a file that must stay."""
     with naming_file(path):
         if path.exists() and any(file.exists() and path.samefile(file) for file in read):
-            raise OSError(errno.EEXIST, "this file is read to make the result; give another name")
+            raise OSError(errno.EEXIST, "this is one of the files that are read; give another name")
         _replaced_file(Path(os.path.realpath(path)), overwrite)
 
 
