@@ -90,6 +90,7 @@ nav:
       - specifications/hash.md
       - specifications/split-folders.md
   - The project:
+      - CHANGELOG.md
       - performance.md
       - architecture.md
       - guides/write-a-kernel.md

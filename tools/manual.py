@@ -24,6 +24,7 @@ def main() -> None:
     shutil.rmtree(PAGES, ignore_errors=True)
     shutil.copytree(ROOT / "docs", PAGES)
     shutil.copy(ROOT / "LICENSE", PAGES / "LICENSE.txt")
+    shutil.copy(ROOT / "CHANGELOG.md", PAGES)
     (PAGES / "api").mkdir()
     generated = {
         "index.md": front_page(),
