@@ -4,6 +4,7 @@ Numbers shift from run to run, and the largest module may be an initialisation t
 So modules are paired by name, and every program that is more than a helper is compared.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -53,8 +54,9 @@ def pair_dumps(before: Dump, after: Dump) -> Pairing:
         if len(old) == len(new):
             found.pairs.extend(zip(old, new, strict=True))
             continue
-        found.pairs.extend(zip(old[:1], new[:1], strict=False))
-        if (doubt := _unpaired(name, old, new)) and (is_main or _does_work((old or new)[0])):
+        # Where A has one form of a program, each of B's is compared with that.
+        found.pairs.extend(itertools.product(old[:1], new if len(old) == 1 else new[:1]))
+        if doubt := _unpaired(name, old, new):
             found.doubts.append(doubt)
     return found if found.pairs else Pairing([largest], found.doubts)
 
@@ -88,32 +90,30 @@ def _is_below(module: DumpedModule, least: float) -> bool:
 
 
 def _variants(dump: Dump, modules: Sequence[DumpedModule], least: float) -> list[DumpedModule]:
-    """Keep one module of each size, largest first. Only the first may be a helper."""
+    """Keep one module for each set of figures, largest first. Only the first may be a helper."""
     if len(modules) < 2:
         return list(modules)
     largest = dump.largest(modules)
-    by_size, previous = {largest.needed_bytes: largest}, largest
-    for module in dump.by_bound(modules):
-        if not (module.is_copy_of(previous) or _is_below(module, least)):
-            by_size.setdefault(module.needed_bytes, module)
-        if module is not largest:
-            module.forget()
+    by_figures: dict[tuple[int, ...], DumpedModule] = {}
+    previous = None
+    for module in modules:
+        is_new = previous is None or not module.is_copy_of(previous)
+        if module is largest or (is_new and not _is_below(module, least)):
+            by_figures.setdefault(_figures(module), module)
         previous = module
-    return [by_size[size] for size in sorted(by_size, reverse=True)]
+    return [by_figures[figures] for figures in sorted(by_figures, reverse=True)]
+
+
+def _figures(module: DumpedModule) -> tuple[int, ...]:
+    with blaming(module.path()):
+        return module.needed_bytes, *profile_of(module).totals.values()
 
 
 def _unpaired(name: str, old: list[DumpedModule], new: list[DumpedModule]) -> str | None:
     if not (old and new):
         return f"only {'A' if old else 'B'} has {name}, so it was compared with nothing; {_WAY_ON}"
-    is_known = {each.needed_bytes for each in new} <= {each.needed_bytes for each in old}
-    return None if len(old) == 1 or is_known else _several(name)
-
-
-def _does_work(module: DumpedModule) -> bool:
-    """JAX's own modules, such as the one behind `jnp.ones`, neither multiply nor communicate."""
-    profile = profile_of(module)
-    with blaming(module.path()):
-        return bool(profile.products or profile.collectives)
+    is_known = len(old) == 1 or set(map(_figures, new)) <= set(map(_figures, old))
+    return None if is_known else _several(name)
 
 
 def _different(one: str, other: str) -> str:
