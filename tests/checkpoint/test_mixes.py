@@ -289,3 +289,18 @@ def test_a_norm_that_is_not_finite_is_refused_as_by_llama_quantize(value):
     write("in.gguf", tensors)
     with pytest.raises(xl.Error, match=rf"'a_norm.weight': it holds {value} at \[1\]"):
         ours("q8_0")
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("q6_k", 1e-6), ("q8_0", 1e-7), ("q4_k", 1e-6)])
+def test_a_tensor_whose_scales_would_vanish_is_refused(rng, kind, scale):
+    name, x = "blk.0.attn_q.weight", rng.standard_normal((4, 256), np.float32)
+    write("in.gguf", {name: x * np.float32(scale)})
+    with pytest.raises(xl.Error, match=f"too small for the scales of {kind}"):
+        ours(kind)
+    ours(kind, keep=name)
+    for sound in x * np.float32(2e-4), 0 * x:
+        write("in.gguf", {name: sound})
+        ours(kind)
+        assert np.linalg.norm(
+            np.asarray(xl.load("ours.gguf")[name]) - sound
+        ) <= 0.5 * np.linalg.norm(sound)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.naming import naming_tensor
+from xlarray.checkpoint.tensors import counting
 from xlarray.checkpoint.tensors.base import (
     Access,
     Tensor,
@@ -25,6 +26,10 @@ from xlarray.shape.block_types import BlockShape, BlockType
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape
+
+# The scales of blocks are f16, and may vanish if no value of a tensor reaches this power of two.
+_SMALL_EXPONENT = -10
+_LARGEST_ERROR = 0.5  # of such a tensor. With sound scales, two bits a weight give about 0.3.
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,8 @@ class RowEncoder(Encoder):
     source: Tensor
     kind: BlockType
     importance: Callable[[int], NDArray[np.float32]] | None = None
+    # By box: the sums of its squares and of its errors', or None unless all its values are small.
+    _squares: dict[Box, tuple[float, float] | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         *rows, columns = self.source.dimensions
@@ -121,7 +128,33 @@ class RowEncoder(Encoder):
                 with naming_tensor(self.key):
                     raise fault._replace(at=part.moved_by(fault.at).start).error(self.kind.name)
             done += part.size // self.kind.length * self.kind.size
+        if None not in list(self._squares.values()):  # other threads may be adding to it
+            self._squares[box] = self._measure_if_small(values, records)
         return [Window.dense(place, PrimitiveType.U8, records)]
+
+    def loss(self) -> str | None:
+        sums = list(filter(None, self._squares.values()))
+        if not sums or len(sums) < len(self._squares):
+            return None
+        squares, error_squares = map(math.fsum, zip(*sums, strict=True))
+        if error_squares <= _LARGEST_ERROR**2 * squares:
+            return None
+        return (
+            f"its values are too small for the scales of {self.kind}, and would be off by "
+            f"{math.sqrt(error_squares / squares):.0%}; --keep preserves them"
+        )
+
+    def _measure_if_small(self, values: Window, records: Buffer) -> tuple[float, float] | None:
+        from xlarray.engine.operations.coding import decode
+
+        box, form, f32 = values.box, values.view.format, PrimitiveType.F32
+        small = counting.count_near_zero(values.buffer, form, form.power_of_two(_SMALL_EXPONENT))
+        if small < box.size:
+            return None
+        decoded = allocate_block(box.size * format_of(f32).size)
+        decode(self.kind.name, records, format_of(f32), decoded)
+        pair = (np.asarray(one).view(np.float32) for one in (gather([values], box, f32), decoded))
+        return counting.sum_squares(*pair)
 
     def _parts(self, box: Box) -> Iterator[tuple[Box, NDArray[np.float32] | None]]:
         """The whole box or, with importance, each of its matrices with the weights for that."""

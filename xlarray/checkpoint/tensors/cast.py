@@ -14,14 +14,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xlarray.checkpoint.tensors import counting
-from xlarray.checkpoint.tensors.base import Tensor, Window, dense_view, gather
-from xlarray.engine.blocks import Source
+from xlarray.checkpoint.tensors.base import Tensor, Window, gather
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.operations.comparing import count_between
-from xlarray.kernels.formats import FLOAT32, Format, Kind, Specials
+from xlarray.kernels.formats import Format, Kind, Specials
 from xlarray.shape.arguments import counted
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, format_of
@@ -144,9 +142,11 @@ class Cast(Tensor):
         before, after = (np.asarray(one).view(np.float32) for one in (read(_F32, False), result))
         if self.saturate:  # the user has accepted what that does
             before = before.clip(*_range_of(self._form))
-        if not math.isfinite(sum(sums := _squares(before, after))):
+        if not math.isfinite(sum(sums := counting.sum_squares(before, after))):
             is_finite = np.isfinite(before) & np.isfinite(after)
-            sums = _squares(np.where(is_finite, before, 0), np.where(is_finite, after, 0))
+            sums = counting.sum_squares(
+                np.where(is_finite, before, 0), np.where(is_finite, after, 0)
+            )
         return _Damage(*sums, box.size - zeros, vanished)
 
     def _ruin(self) -> str | None:
@@ -167,16 +167,6 @@ def _reader(source: Tensor, box: Box) -> _Reader:
     if source.access.is_mapped:
         return functools.cache(functools.partial(source.read, box))
     return functools.cache(functools.partial(gather, list(source.windows(box)), box))
-
-
-def _squares(before: NDArray[np.float32], after: NDArray[np.float32]) -> tuple[float, float]:
-    """Sum the squares of the values, and those of their errors."""
-    from xlarray.engine.operations.distances import measure_stretches
-
-    view = dense_view(_F32, before.shape)
-    first, second = (Source(view, Buffer.borrow(one), FLOAT32) for one in (before, after))
-    found = measure_stretches(first, second, view.count, None)
-    return found.squares.item(), found.error_squares.item()
 
 
 def _holds(form: Format, own: Format) -> bool:

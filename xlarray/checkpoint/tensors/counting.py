@@ -1,12 +1,17 @@
-"""Counting the elements of a dense block by their kind, from their bits."""
+"""Scans of a dense block, by which a conversion is judged."""
 
 import math
 import struct
 import sys
 
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.engine.blocks import Source
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.operations.comparing import count_between
-from xlarray.kernels.formats import FLOAT64, Format, Kind, Specials
+from xlarray.engine.views import View
+from xlarray.kernels.formats import FLOAT32, FLOAT64, Format, Kind, Specials
 
 
 def count_zeros(block: Buffer, form: Format) -> int:
@@ -47,6 +52,16 @@ def count_beyond(wide: Buffer, form: Format) -> int:
         last = math.copysign(sys.float_info.max, first)
         count += count_between(wide, FLOAT64.size, -1, _bits(first), _bits(last))
     return count
+
+
+def sum_squares(before: NDArray[np.float32], after: NDArray[np.float32]) -> tuple[float, float]:
+    """Sum the squares of some values, and those of their errors."""
+    from xlarray.engine.operations.distances import measure_stretches
+
+    view = View(FLOAT32, before.shape, (1,))
+    first, second = (Source(view, Buffer.borrow(one), FLOAT32) for one in (before, after))
+    found = measure_stretches(first, second, view.count, None)
+    return found.squares.item(), found.error_squares.item()
 
 
 def _first_to_overflow(form: Format) -> tuple[float, float]:

@@ -22,6 +22,10 @@ class Encoder(ABC):
     def encode(self, box: Box) -> list[Window]:
         """Each plane's part for a box of whole blocks, dense and row-major."""
 
+    def loss(self) -> str | None:
+        """Say how the blocks that were encoded are ruined, if they are."""
+        return None
+
     def values(self, box: Box) -> Window:
         return working_values(self.source, box)
 
@@ -60,6 +64,9 @@ class Plane(Tensor):
             minor_to_major=further + access.minor_to_major,
             granule=granule + self.dimensions[len(block) :],
         )
+
+    def loss(self) -> str | None:
+        return self.encoder.loss() or super().loss()
 
     def windows(self, box: Box) -> Iterator[Window]:
         start, limit = [], []
