@@ -1,5 +1,6 @@
 """NumPy's arrays in a torch file, as Python's own pickler writes them."""
 
+import array
 import os
 import pickle
 import zipfile
@@ -33,6 +34,16 @@ ARRAYS = {
 }
 
 
+class Module:
+    """It has the attributes by which a torch module is known."""
+
+    def __init__(self, **attributes):
+        vars(self).update({"_parameters": {}, "_buffers": {}, "_modules": {}} | attributes)
+
+    def __reduce__(self):
+        return SimpleNamespace, (), vars(self)
+
+
 def save(path, root, protocol=2, edit=lambda data: data):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", edit(pickle.dumps(root, protocol)))
@@ -62,6 +73,13 @@ def test_an_array_whose_bytes_are_too_few_is_refused():
         xl.load("in.pt")
 
 
+def test_a_module_s_transient_buffers_are_no_loss():
+    buffers = {"kept": X, "cache": (cache := X + 1)}
+    save("in.pt", Module(_buffers=buffers, _non_persistent_buffers_set={"cache"}, original=cache))
+    checkpoint.convert("in.pt", "out.safetensors")
+    assert_holds("out.safetensors", {"kept": X})
+
+
 def test_diff_sees_them():
     save("a.pt", {"mean": np.ones(4)})
     save("b.pt", {"mean": np.zeros(4)})
@@ -69,7 +87,16 @@ def test_diff_sees_them():
 
 
 @pytest.mark.parametrize(
-    "other", [np.array(["a"]), np.array([X, None], object), SimpleNamespace(x=X + 1), {(1,): X + 1}]
+    "other",
+    [
+        np.array(["a"]),
+        np.array([X, None], object),
+        SimpleNamespace(x=X + 1),
+        {(1,): X + 1},
+        array.array("f", [1]),
+        Module(table=X + 1),
+        {Module(table=X + 1): 1},
+    ],
 )
 def test_no_call_passes_over_an_array_that_it_cannot_read(other):
     save("in.pt", {"w": X, "other": other})

@@ -30,7 +30,7 @@ _MOST_REPEATS = 1_000_000
 _MOST_TRANSIENT_BUFFERS = 1024  # of one module
 _MODULE_PARTS = "_parameters", "_buffers", "_modules"
 _ATTRIBUTES, _ODD_KEY = "__dict__", "__key__"  # in the names of what has none of its own
-_NOT_PLAIN = "it is not a dense array of a type that XLA has"
+_NOT_PLAIN = "it is not a dense array of a type that XLA has, or lies outside a state_dict"
 _HIDDEN = "its arrays lie where they have no names"
 
 
@@ -92,14 +92,19 @@ class _TreeWalk:
     def _enter(self, value: Any, name: str, children: list[tuple[Any, Any]]) -> None:
         if len(self._path) == MAX_NESTING:
             raise InvalidValueError(f"values are nested more than {MAX_NESTING} deep")
-        self._values_left -= len(children)
+        attributes = pickles.fields(value) if isinstance(value, Object) and value.maker else {}
+        self._values_left -= len(children) + len(attributes)
         if self._values_left < 0:
             raise InvalidValueError(f"the pickle repeats more than {_MOST_REPEATS:,} values")
         if isinstance(value, Object) and (value.entries or value.items):
             self.skipped.append((_within(name, _ATTRIBUTES), value.state))
+        if _is_module(attributes):
+            self._pass_over_attributes(attributes, name)
         self.named.add(id(value))
         self._path.append(id(value))
         for key, child in children:
+            if isinstance(key, Object | tuple):
+                self.skipped.append((_within(name, _ODD_KEY), key))
             if not isinstance(child, Object | Persistent | tuple | list):
                 continue
             if isinstance(key, str | float | None) or (isinstance(key, int) and abs(key) < 2**64):
@@ -107,6 +112,14 @@ class _TreeWalk:
             else:
                 self.skipped.append((_within(name, _ODD_KEY), child))
         self._path.pop()
+
+    def _pass_over_attributes(self, attributes: Mapping[str, Any], name: str) -> None:
+        """A module may have arrays outside its `state_dict`. Transient buffers are no loss."""
+        buffers = pickles.fields(attributes["_buffers"])
+        self.named.update(id(buffers[key]) for key in _transient(attributes) if key in buffers)
+        for key, held in attributes.items():
+            if key not in _MODULE_PARTS and isinstance(held, Object | tuple | list):
+                self.skipped.append((_within(name, key), held))
 
 
 def _within(name: str, part: str) -> str:
@@ -124,7 +137,7 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
     if value.kind == "OrderedDict":
         return _listed_pairs(value.arguments[0] if value.arguments else [])
     attributes = pickles.fields(value)
-    if all(part in attributes for part in _MODULE_PARTS):
+    if _is_module(attributes):
         return _module_state(attributes)
     # TorchScript keeps a module's tensors and submodules as plain attributes.
     if isinstance(value.maker, Global) and value.maker.module.startswith("__torch__"):
@@ -139,13 +152,21 @@ def _listed_pairs(pairs: Any) -> list[tuple[Any, Any]] | None:
     return [(p[0], p[1]) if isinstance(p, list) and len(p) == 2 else ((), p) for p in pairs]
 
 
-def _module_state(attributes: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+def _is_module(attributes: Mapping[str, Any]) -> bool:
+    return all(part in attributes for part in _MODULE_PARTS)
+
+
+def _transient(attributes: Mapping[str, Any]) -> set[str]:
+    """Give the names of the buffers that a module leaves out of its `state_dict`."""
     transient = attributes.get("_non_persistent_buffers_set")
     if isinstance(transient, Object) and transient.arguments:  # a set, before protocol 4
         transient = transient.arguments[0]
     names = transient[:_MOST_TRANSIENT_BUFFERS] if isinstance(transient, list) else []
-    left_out = {name for name in names if isinstance(name, str)}
-    state = []
+    return {name for name in names if isinstance(name, str)}
+
+
+def _module_state(attributes: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    left_out, state = _transient(attributes), []
     for part in filter(_is_dict, map(attributes.get, _MODULE_PARTS)):
         for key, value in _children(part) or []:
             state.append((key, None if isinstance(key, str) and key in left_out else value))

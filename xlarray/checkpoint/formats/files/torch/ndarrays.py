@@ -17,8 +17,15 @@ from xlarray.checkpoint.tensors.strided import Strided
 from xlarray.engine.views import View
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 
-# The functions that rebuild an array: NumPy's two, that of its masked arrays, and JAX's.
-_MAKERS = "_reconstruct", "_frombuffer", "_mareconstruct", "_reconstruct_array"
+# The functions that rebuild an array: NumPy's, JAX's, and those of Python's `array` module.
+_MAKERS = (
+    "_reconstruct",
+    "_frombuffer",
+    "_mareconstruct",
+    "_reconstruct_array",
+    "array",
+    "_array_reconstructor",
+)
 _PLAIN_CLASSES = "ndarray", "memmap", "matrix"
 _CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 _BY_NAME = {element_type.dtype.name: element_type for element_type in ARRAY_TYPES}
