@@ -51,8 +51,9 @@ def test_a_long_url_loses_its_secrets_before_it_is_cut():
 @pytest.mark.parametrize(
     "words", ["inspect a {}", "{}", "inspect a --threads {}", "inspect a --only {}", "shape {}"]
 )
-def test_no_message_has_them(words):
-    done = run(*words.format("http://u:secret@127.0.0.1/a?sig=secret").split())
+@pytest.mark.parametrize("path", ["a?sig=secret", 'a b?name="a"; x&sig=secret'])
+def test_no_message_has_them(words, path):
+    done = run(*(word.format(f"http://u:secret@127.0.0.1/{path}") for word in words.split()))
     assert done.returncode == 2
     assert "secret" not in done.stdout + done.stderr
 
@@ -64,6 +65,14 @@ def test_a_full_standard_output(words):
         done = run(*words.split(), stdout=full)
         assert (done.returncode, done.stderr) == (2, "xlarray: No space left on device\n")
         assert run(*words.split(), stdout=full, stderr=full).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "closed", "status"), [("hlo memory -", 0, 2), ("convert a c --type f16", 2, 0)]
+)
+def test_a_closed_stream(words, closed, status):
+    done = run(*words.split(), preexec_fn=lambda: os.close(closed))
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False)
 
 
 def test_a_code_page_and_its_remedy():

@@ -39,6 +39,10 @@ def xlarray() -> None:
 
 
 def main() -> None:
+    # Python has None for a stream that was closed, and our next file would take its number.
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     warnings.showwarning = messages.show_warning
     warnings.filterwarnings("always", category=RuntimeWarning, module="xlarray")
     # Leaving by an exception, rather than at once, removes a half-written file.
@@ -90,7 +94,7 @@ def _describe(error: Exception) -> str:
 
 def _drop_unwritten_output() -> None:
     """Python would try to write it again when it exits, and then fail with another status."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
+    for stream in sys.stdout, sys.stderr:
         try:
             stream.flush()
         except OSError:

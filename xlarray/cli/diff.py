@@ -12,7 +12,7 @@ from xlarray.checkpoint.measures.differences import Difference
 from xlarray.checkpoint.measures.summaries import Differences, Summary
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.cli import options
-from xlarray.shape.arguments import printable, without_secrets
+from xlarray.shape.arguments import printable, url_without_secrets
 
 _WORST = 5
 
@@ -44,7 +44,7 @@ def diff(as_json: bool, **given: Any) -> None:
         fields = {"differences": {found.name: _difference_fields(found) for found in ordered}}
         click.echo(json.dumps(fields | (_summary_fields(summary) if summary else {}), indent=2))
     else:
-        names = without_secrets(given["first"]), without_secrets(given["second"])
+        names = url_without_secrets(given["first"]), url_without_secrets(given["second"])
         # A summary stands for all changes of values, but not for what it could not compare.
         shown = (found for found in ordered if not summary or found.name not in summary.errors)
         for found in shown:

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from xlarray.shape.arguments import printable, without_secrets
+from xlarray.shape.arguments import printable, url_without_secrets, without_secrets
 
 
 def tell(text: str) -> None:
@@ -15,6 +15,8 @@ def tell(text: str) -> None:
 
 def show(text: str) -> None:
     """Print lines as they are, but for secrets and for what a terminal might obey."""
+    for argument in sys.argv[1:]:
+        text = text.replace(argument, url_without_secrets(argument))
     lines = without_secrets(text).split("\n")
     with contextlib.suppress(OSError):  # there is nowhere left to report that
         click.echo("\n".join(map(printable, lines)), err=True)

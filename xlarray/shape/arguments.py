@@ -27,7 +27,7 @@ _URL = re.compile(
 class _Brief(reprlib.Repr):
     def repr_str(self, x: str, level: int) -> str:
         # Once its middle is cut out, nothing could tell which part of a URL is secret.
-        return super().repr_str(without_secrets(x[:_LONGEST_URL]) if ":/" in x else x, level)
+        return super().repr_str(url_without_secrets(x), level)
 
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 256 else f"<an integer of {x.bit_length()} bits>"
@@ -46,6 +46,14 @@ def brief(value: object) -> str:
 def without_secrets(text: str) -> str:
     """Remove the user, the password and the query from every URL in the text."""
     return _URL.sub(r"\g<start>\g<place>", text)
+
+
+def url_without_secrets(value: str) -> str:
+    """Do the same for a value that may be one URL, in which a space then ends nothing."""
+    if not _URL.search(start := value[:_LONGEST_URL]):
+        return value
+    shown = without_secrets(whole := re.sub(r"\s", "%20", start))
+    return value if shown == whole and start == value else shown
 
 
 def some(names: Sequence[str], separator: str = ", ", shown: int = 3) -> str:
