@@ -87,6 +87,7 @@ def test_a_shard_or_a_rank_is_not_replaced_by_its_neighbour():
     [
         ({"quantize": "fp8_dynamic"}, "would gain"),
         ({"element_type": "bf16"}, "no weight would be f32"),
+        ({"element_type": "f8e4m3fn"}, "would become f8e4m3fn"),
         ({"rename": {"model.*": "*"}}, "would gain"),
         ({"transpose": LINEAR}, "rearranged"),
     ],
@@ -110,7 +111,50 @@ def test_a_config_is_found_beside_a_link_and_before_there_are_weights():
     Path(WEIGHTS).symlink_to("../blob")
     assert_refused("would be untrue", WEIGHTS, WEIGHTS, element_type="f16")
     shutil.copytree("model", "new", ignore=shutil.ignore_patterns("*.safetensors"))
-    assert_refused("quantised", "model", "new/model.safetensors", quantize="fp8_dynamic")
+    assert_refused("scheme", "model", "new/model.safetensors", quantize="fp8_dynamic")
+    assert_refused("not be f32", "model", "new/model.safetensors", element_type="f8e4m3fn")
+
+
+def test_weights_in_another_scheme_do_not_fit():
+    checkpoint.convert("model", "int8", quantize="w8a8")
+    assert_refused(
+        "would become f8e4m3fn", "model", "int8/model.safetensors", quantize="fp8_dynamic"
+    )
+    os.remove("int8/model.safetensors")
+    assert_refused("scheme", "model", "int8/model.safetensors", quantize="fp8_dynamic")
+    checkpoint.convert("model", "int8/model.safetensors", quantize="w8a8")
+
+
+def test_a_shard_that_is_yet_to_come_must_fit_its_index():
+    checkpoint.convert("model", "cut", max_size=20)
+    shard = min(Path("cut").glob("*.safetensors"))
+    shard.rename("shard.safetensors")
+    with pytest.warns(RuntimeWarning, match="by their names"):
+        assert_refused("would gain", "shard.safetensors", shard, quantize="fp8_dynamic")
+    checkpoint.convert("shard.safetensors", shard)
+    assert checkpoint.diff("model", "cut") == []
+
+
+def test_no_part_of_another_model_is_replaced():
+    checkpoint.convert("model", "other/", max_size=20)
+    for path in Path("other").iterdir():
+        assert_refused("several files", "lone.safetensors", path)
+    for path in Path("other").glob("*.json"):
+        path.unlink()
+    assert_refused("several files", *Path("other").iterdir())
+
+
+@pytest.mark.parametrize("config", ['{"learning_rate": 0.1}', "{"])
+def test_a_config_that_describes_no_model_forbids_nothing(config):
+    Path("config.json").write_text(config)
+    checkpoint.convert("model", "lone.safetensors", only=LINEAR, overwrite=True)
+    assert list(xl.load("lone.safetensors")) == [LINEAR]
+
+
+def test_a_tied_head_may_be_left_out():
+    write_model("tied", TENSORS | {"lm_head.weight": numbered(4)}, tie_word_embeddings=True)
+    checkpoint.convert("lone.safetensors", "tied/model.safetensors", overwrite=True)
+    assert_holds("tied/model.safetensors", TENSORS)
 
 
 def test_weights_that_fit_may_replace_a_folder_s():
@@ -205,6 +249,28 @@ def test_no_mode_is_widened_in_the_result_or_its_draft():
     checkpoint.convert("model", "new.safetensors")
     checkpoint.convert("model", "lone.safetensors", overwrite=True)
     assert mode_of("new.safetensors") == mode_of("lone.safetensors") == 0o600
+
+
+@on_posix
+def test_a_group_s_permissions_do_not_pass_to_another_group():
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    for path in Path("model").iterdir():
+        os.chown(path, -1, 5678)
+        path.chmod(0o640)
+    os.mkdir("team")
+    os.chown("team", -1, 5678)
+    os.chmod("team", 0o2770)
+    for target, mode in ("out", 0o600), ("team/out", 0o640):
+        checkpoint.convert("model", target)
+        assert set(map(mode_of, Path(target).iterdir())) == {mode}
+
+
+@on_posix
+def test_what_a_private_folder_supplies_stays_private():
+    os.chmod("model", 0o700)
+    checkpoint.convert("lone.safetensors", "out", config="model")
+    assert mode_of("out/config.json") == 0o600
 
 
 @on_posix

@@ -85,6 +85,32 @@ def test_diff_pairs_the_programs_of_two_folders(run, before, after, status):
     assert run("diff a b --max-growth 2")[0] == status
 
 
+def test_diff_tells_programs_of_one_name_and_size_apart(run):
+    def square(name, root):
+        return (
+            f"HloModule {name}, is_scheduled=true ENTRY e {{ x = f32[64,64] parameter(0) {root} }}"
+        )
+
+    negation = "ROOT y = f32[64,64] negate(x)"
+    dot = "ROOT y = f32[64,64] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+    folders = {"a": [("f", negation)] * 2, "b": [("f", dot), ("f", negation)]}
+    folders["c"] = [("f", negation), ("renamed", negation)]
+    for folder, modules in folders.items():
+        Path(folder).mkdir()
+        for number, (name, root) in enumerate(modules):
+            path = Path(folder, f"module_{number:04}.{name}.cpu_after_optimizations.txt")
+            path.write_text(square(name, root))
+    assert [run(f"diff a {other} --max-growth 2")[0] for other in "abc"] == [0, 1, 2]
+
+
+def test_a_run_does_not_replace_a_model_s_weights(run):
+    Path("m.txt").write_text(NEGATE)
+    Path("config.json").write_text("{}")
+    xl.save("model.safetensors", {"w": ONES})
+    assert run("run m.txt -o model.safetensors --overwrite")[0] == 2
+    assert list(xl.load("model.safetensors")) == ["w"]
+
+
 def test_diff_shows_the_program_that_fails(run):
     fill("a", "init:9000 step:100")
     fill("b", "init:9000 step:200")

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xlarray.checkpoint.jobs import check_unchanged
 from xlarray.checkpoint.naming import in_natural_order, listing, naming
-from xlarray.checkpoint.storage.files import PUBLIC, File, Location
+from xlarray.checkpoint.storage.files import File, Location
 from xlarray.checkpoint.storage.json_files import read_optional
+from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
 from xlarray.literal.stored import Stored
@@ -89,8 +90,8 @@ class Origin:
         return self.location if self.is_folder else self.location.parent
 
     @property
-    def folder_mode(self) -> int:
-        return self.location.mode if self.is_folder else PUBLIC
+    def folder_permissions(self) -> Permissions:
+        return self.location.permissions if self.is_folder else PUBLIC
 
     def refuse_pipeline(self, participle: str) -> None:
         if self.is_pipeline:

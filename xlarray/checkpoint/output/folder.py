@@ -22,7 +22,7 @@ from xlarray.checkpoint.naming import listing, naming, naming_file, warn
 from xlarray.checkpoint.output.replacement import check_folder
 from xlarray.checkpoint.output.results import (
     check_written,
-    common_mode,
+    common_permissions,
     named_outputs,
     result_metadata,
 )
@@ -30,8 +30,9 @@ from xlarray.checkpoint.output.writer import Draft, most_open_files, writing
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes.declarations import Declared, declare
 from xlarray.checkpoint.storage.atomic import check_vacant, creating, creating_folder, make_folder
-from xlarray.checkpoint.storage.files import PUBLIC, Location, WholeFile
+from xlarray.checkpoint.storage.files import Location, WholeFile
 from xlarray.checkpoint.storage.json_files import json_bytes
+from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -49,7 +50,7 @@ class Folder:
         # By their paths within the folder:
         self._copies: dict[str, Location] = {}
         self._texts: dict[str, bytes] = {}
-        self._modes: dict[str, int] = {}  # of the subfolders and files that the source has too
+        self._permissions: dict[str, Permissions] = {}  # of what the source has too
         self._left_out: list[str] = []
 
     def other_files(self, origin: Origin) -> OtherFiles:
@@ -98,14 +99,16 @@ class Folder:
         self._drafts += drafts
         self._copies |= {prefix + name: location for name, location in others.copied.items()}
         self._left_out += [prefix + name for name in others.left_out]
-        self._modes |= {prefix + name: mode for name, mode in others.folder_modes.items()}
-        self._modes[prefix.removesuffix("/")] = checkpoint.origin.folder_mode
+        self._permissions |= {prefix + name: own for name, own in others.permissions.items()}
+        self._permissions[prefix.removesuffix("/")] = checkpoint.origin.folder_permissions
         changed = dict(declared.files)
         if declared.config != checkpoint.origin.config:
             changed[CONFIG] = json_bytes(declared.config) if declared.config else None
         for name, text in changed.items():
             if original := self._copies.pop(prefix + name, None):
-                self._modes[prefix + name] = original.mode
+                self._permissions[prefix + name] = original.permissions & self._allowed(
+                    prefix + name
+                )
             if text is not None:
                 self._texts[prefix + name] = text
 
@@ -129,21 +132,29 @@ class Folder:
             return
 
         meter = Meter(sum(draft.layout.tensor_bytes for draft in self._drafts), progress)
-        create = functools.partial(creating, mode=(mode := common_mode(self._members)))
-        with naming_file(self.path), creating_folder(self.path, self._modes[""], replaced) as place:
+        of_weights = common_permissions(self._members)
+        create = functools.partial(creating, permissions=of_weights)
+        with (
+            naming_file(self.path),
+            creating_folder(self.path, self._allowed(""), replaced) as place,
+        ):
             subfolders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
             for name in sorted(subfolders - {"."}):
-                make_folder(place / name, self._modes.get(name, PUBLIC))
-            copies = list(zip(opened, self._copies, strict=True))
-            map_files(lambda copy: _copy(copy[0], place / copy[1]), copies, source.is_remote)
+                make_folder(place / name, self._allowed(name))
+            pairs = zip(opened, self._copies, strict=True)
+            copies = [(file, place / name, self._allowed(name)) for file, name in pairs]
+            map_files(lambda copy: _copy(*copy), copies, source.is_remote)
             for name, text in self._texts.items():
-                with creating(place / name, self._modes.get(name, mode)) as file:
+                with creating(place / name, self._permissions.get(name, of_weights)) as file:
                     file.write(text)
             places, batch = [(place / n, draft) for n, draft in drafts.items()], most_open_files()
             for start in range(0, len(places), batch):
                 with writing(dict(places[start : start + batch]), meter, create=create):
                     pass
             check_written(self._members)
+
+    def _allowed(self, name: str) -> Permissions:
+        return self._permissions.get(name, PUBLIC)
 
     def _warn(self) -> None:
         source = self._source.location
@@ -193,8 +204,8 @@ def _within(name: str, origin: Origin) -> str:
     return name.removeprefix(origin.prefix)
 
 
-def _copy(original: WholeFile, path: Path) -> None:
-    with creating(path, original.mode) as copy:
+def _copy(original: WholeFile, path: Path, allowed: Permissions) -> None:
+    with creating(path, original.permissions & allowed) as copy:
         for start in range(0, original.size, BLOCK_BYTES):
             stop = min(start + BLOCK_BYTES, original.size)
             copy.write(np.asarray(original.read(start, stop)).data)

@@ -6,7 +6,7 @@ from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Output, keys_by_na
 from xlarray.checkpoint.formats.folders.distributed import OFFSETS
 from xlarray.checkpoint.formats.folders.ranks import RECORD
 from xlarray.checkpoint.naming import in_natural_order, listing, naming, naming_tensor
-from xlarray.checkpoint.storage.files import PUBLIC
+from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.errors import InvalidValueError
 
 
@@ -33,23 +33,23 @@ def origins_of(members: Iterable[Checkpoint]) -> list[Origin]:
     return [origin for member in members for origin in (member.origin, *member.adapters)]
 
 
-def common_mode(members: Iterable[Checkpoint]) -> int:
-    """Give the permissions that all of that has, so that private weights stay private."""
-    mode = PUBLIC
+def common_permissions(members: Iterable[Checkpoint]) -> Permissions:
+    """Give those that all their origins have, so that private weights stay private."""
+    permissions = PUBLIC
     for origin in origins_of(members):
-        mode &= origin.folder_mode
+        permissions &= origin.folder_permissions
         for file in origin.files.values():
-            mode &= file.mode
-    return mode
+            permissions &= file.permissions
+    return permissions
 
 
 def check_written(members: Sequence[Checkpoint]) -> None:
-    """Refuse a finished draft if its source has changed, or if a cast has spoilt a tensor."""
+    """Refuse a finished draft if its source has changed, or if any tensor is spoilt."""
     for origin in origins_of(members):
         origin.check_unchanged()
     tensors = (pair for member in members for pair in member.tensors.items())
     if losses := {key: loss for key, tensor in tensors if (loss := tensor.loss())}:
         first, *others = sorted(losses, key=in_natural_order)
-        more = f". The cast would also spoil {listing(others)}" if others else ""
+        more = f". This would also spoil {listing(others)}" if others else ""
         with naming(members[0].origin.location), naming_tensor(first):
             raise InvalidValueError(f"{losses[first]}{more}")

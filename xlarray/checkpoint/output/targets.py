@@ -20,7 +20,7 @@ from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.replacement import check_file
 from xlarray.checkpoint.output.results import (
     check_written,
-    common_mode,
+    common_permissions,
     named_outputs,
     origins_of,
     result_metadata,
@@ -114,7 +114,9 @@ class Target:
         _warn_of_other_weights(members)
         if dry_run:
             return check_replicas(draft.tensors.values())
-        create = functools.partial(replacing, overwrite=overwrite, mode=common_mode(members))
+        create = functools.partial(
+            replacing, overwrite=overwrite, permissions=common_permissions(members)
+        )
         with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress), create=create):
             check_written(members)
 

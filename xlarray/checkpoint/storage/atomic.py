@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from xlarray.checkpoint.naming import naming_file
-from xlarray.checkpoint.storage.files import PUBLIC
 from xlarray.checkpoint.storage.local import check_regular
+from xlarray.checkpoint.storage.permissions import PRIVATE, PUBLIC, Permissions
 from xlarray.shape.arguments import brief
 
-_OWNER = stat.S_IRWXU
 _NOT_EXECUTABLE = 0o666
 
 
@@ -33,18 +32,20 @@ def check_target(path: Path, overwrite: bool, read: Iterable[Path] = ()) -> None
 
 
 @contextlib.contextmanager
-def replacing(path: Path, overwrite: bool = True, mode: int = PUBLIC) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, overwrite: bool = True, permissions: Permissions = PUBLIC
+) -> Iterator[BinaryIO]:
     """Give a new file that takes the place of `path` if, and only if, the block succeeds.
 
     Like `open`, it follows a symbolic link, respects a read-only file, and keeps the owner and the
-    permissions. Other users get no permission that `mode` lacks.
+    mode, as far as `permissions` allows.
     """
     path = Path(os.path.realpath(path))
     old, draft = _replaced_file(path, overwrite), _draft_beside(path)
     try:
-        with creating(draft, _OWNER if old else mode) as file:
+        with creating(draft, PRIVATE if old else permissions) as file:
             if old:
-                _take_after(path, draft, mode)
+                _take_after(path, draft, permissions)
             yield file
             file.flush()
             _sync(file.fileno())
@@ -57,14 +58,14 @@ def replacing(path: Path, overwrite: bool = True, mode: int = PUBLIC) -> Iterato
     _sync_folder(path.parent)
 
 
-def creating(path: Path, mode: int) -> BinaryIO:
-    """Open a new file within a draft. Other users get no permission that `mode` lacks."""
-    permissions = (mode | _OWNER) & _NOT_EXECUTABLE
-    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, permissions))
+def creating(path: Path, permissions: Permissions) -> BinaryIO:
+    """Open a new file within a draft."""
+    mode = permissions.mode_in(path.parent) & _NOT_EXECUTABLE
+    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
 
 
-def make_folder(path: Path, mode: int) -> None:
-    path.mkdir((mode | _OWNER) & PUBLIC)
+def make_folder(path: Path, permissions: Permissions) -> None:
+    path.mkdir(permissions.mode_in(path.parent))
 
 
 def check_vacant(folder: Path, is_replaced: Callable[[str], bool] | None = None) -> None:
@@ -91,16 +92,16 @@ def check_vacant(folder: Path, is_replaced: Callable[[str], bool] | None = None)
 
 @contextlib.contextmanager
 def creating_folder(
-    path: Path, mode: int = PUBLIC, is_replaced: Callable[[str], bool] | None = None
+    path: Path, permissions: Permissions = PUBLIC, is_replaced: Callable[[str], bool] | None = None
 ) -> Iterator[Path]:
     """Give a folder to fill, which appears at `path` if, and only if, the block succeeds."""
     path = Path(os.path.realpath(path))
     draft, exists = _draft_beside(path), path.exists()
     old = draft.with_suffix(".replaced")
     try:
-        make_folder(draft, _OWNER if exists else mode)
+        make_folder(draft, PRIVATE if exists else permissions)
         if exists:
-            _take_after(path, draft, mode)
+            _take_after(path, draft, permissions)
         yield draft
         _sync_tree(draft)
         check_vacant(path, is_replaced)  # something may have been put there meanwhile
@@ -157,7 +158,7 @@ def _check_not_in_use(path: Path) -> None:
         ) from None
 
 
-def _take_after(original: Path, draft: Path, mode: int) -> None:
+def _take_after(original: Path, draft: Path, permissions: Permissions) -> None:
     """Give a draft the owner and the permissions of what it will replace."""
     old, new = original.stat(), draft.stat()
     if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
@@ -170,7 +171,7 @@ def _take_after(original: Path, draft: Path, mode: int) -> None:
             ) from None
     with contextlib.suppress(OSError):  # some file systems have no permissions
         shutil.copystat(original, draft)  # which copies access control lists too
-        withheld = PUBLIC & ~(mode | _OWNER)
+        withheld = PUBLIC.mode & ~permissions.mode_for(old.st_gid)
         draft.chmod(stat.S_IMODE(old.st_mode) & ~withheld)
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 
 MAX_HEADER_BYTES = 100_000_000
 # Of anything that takes more room in memory than in its file.
 MAX_EXPANDED_BYTES = 16 << 30
-PUBLIC = 0o777  # the mode of what anyone may read, as far as we know
 _PAGE_BYTES = 4096
 _KEPT_PAGES = 16
 
@@ -27,7 +27,7 @@ class File(ABC):
 
     label: str  # for messages
     size: int
-    mode = PUBLIC  # its permissions, which no copy of it may exceed
+    permissions = PUBLIC  # as far as we know
     is_remote = False
     is_compressed = False  # then every read starts at the first byte
 
@@ -182,8 +182,7 @@ class Location(ABC):
     def parent(self) -> Location: ...
 
     @property
-    def mode(self) -> int:
-        """Give the permissions of the file or the folder."""
+    def permissions(self) -> Permissions:
         return PUBLIC
 
     @abstractmethod

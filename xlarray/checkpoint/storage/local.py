@@ -6,14 +6,15 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xlarray.checkpoint.naming import naming_file
-from xlarray.checkpoint.storage.files import EntryKind, Location, WholeFile
+from xlarray.checkpoint.storage.files import EntryKind, File, Location, WholeFile
 from xlarray.checkpoint.storage.mapping import Mapping
+from xlarray.checkpoint.storage.permissions import Permissions
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import printable
@@ -35,9 +36,9 @@ class LocalPath(Location):
         return LocalPath(self.path.parent)
 
     @property
-    def mode(self) -> int:
+    def permissions(self) -> Permissions:
         with naming_file(self):
-            return self.path.stat().st_mode
+            return Permissions.of(self.path.stat())
 
     def __truediv__(self, name: str) -> LocalPath:
         return LocalPath(self.path / name)
@@ -78,7 +79,7 @@ class MappedFile(WholeFile):
         with naming_file(path):
             self.path = path.absolute()
         with self._opened() as (descriptor, self._status):
-            self.size, self.mode = self._status.st_size, self._status.st_mode
+            self.size, self.permissions = self._status.st_size, Permissions.of(self._status)
             self._mapping: Mapping | None = Mapping(descriptor, self.size)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,6 +124,11 @@ class MappedFile(WholeFile):
             check_regular(self.path.stat())
             with self.path.open("rb", buffering=0) as file:
                 yield file.fileno(), os.fstat(file.fileno())
+
+
+def local_paths(files: Iterable[File]) -> set[Path]:
+    """Give the real paths of those that are on this machine."""
+    return {file.path.resolve() for file in files if isinstance(file, MappedFile)}
 
 
 def check_regular(status: os.stat_result) -> None:

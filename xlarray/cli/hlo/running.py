@@ -9,8 +9,8 @@ from xlarray import hlo
 from xlarray.checkpoint.commands.save import save
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.proto import PROTO
+from xlarray.checkpoint.output.replacement import check_other_file
 from xlarray.checkpoint.storage import as_path
-from xlarray.checkpoint.storage.atomic import check_target
 from xlarray.cli import options
 from xlarray.cli.hlo import replays
 from xlarray.cli.hlo import sources as modules
@@ -89,7 +89,7 @@ def run(
     target = None if output is None else as_path(output)
     if target:
         read = [*modules.files_of(place), *(path for each in files for path in each.local_files())]
-        check_target(target, overwrite, [*read, Path(snapshot)] if snapshot else read)
+        check_other_file(target, overwrite, [*read, Path(snapshot)] if snapshot else read)
     request = Request(files, seed, show, is_search, find_non_finite, bool(target), atol, rtol)
     record = None if snapshot is None else Record(Path(snapshot), hlo.load_snapshot(snapshot))
 

@@ -11,6 +11,7 @@ from xlarray.checkpoint.formats.folders.components import declared_folders
 from xlarray.checkpoint.formats.folders.filenames import is_stale, visible_files, weight_files
 from xlarray.checkpoint.storage.files import EntryKind, Location
 from xlarray.checkpoint.storage.local import LocalPath
+from xlarray.checkpoint.storage.permissions import Permissions
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import MAX_NESTING, printable
 
@@ -28,7 +29,7 @@ class OtherFiles:
     def __init__(self, origin: Origin, passed_over: Path | None = None) -> None:
         """`passed_over` is the result's own folder, which may lie inside its source."""
         self.copied: dict[str, Location] = {}
-        self.folder_modes: dict[str, int] = {}
+        self.permissions: dict[str, Permissions] = {}  # of the subfolders, and of supplied files
         self.left_out: list[str] = []  # those that hold weights, and linked folders
         self._origin, self._passed_over = origin, passed_over and passed_over.resolve()
         if origin.is_folder:
@@ -40,7 +41,8 @@ class OtherFiles:
         """Take all but its weights, and what describes those."""
         entries = folder.list()
         names = [name for name in visible_files(entries) if not _OF_WEIGHTS.search(name)]
-        self.copied |= {name: folder / name for name in set(names) - set(weight_files(names))}
+        for name in sorted(set(names) - set(weight_files(names))):
+            self.copied[name], self.permissions[name] = folder / name, folder.permissions
         if entries.get(_TEMPLATES) in (EntryKind.FOLDER, EntryKind.LINKED_FOLDER):
             self._walk(folder / _TEMPLATES, f"{_TEMPLATES}/")
 
@@ -48,7 +50,7 @@ class OtherFiles:
         if prefix.count("/") > MAX_NESTING:
             raise InvalidValueError(f"{printable(str(folder))}: folders are nested too deep")
         if prefix:
-            self.folder_modes[prefix.removesuffix("/")] = folder.mode
+            self.permissions[prefix.removesuffix("/")] = folder.permissions
         origin, entries = self._origin, folder.list()
         for name, kind in sorted(entries.items()):
             path, location = prefix + name, folder / name
