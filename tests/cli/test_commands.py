@@ -125,3 +125,16 @@ def test_a_signal_in_the_middle_of_a_write_loses_nothing(number):
     process = start_python(code)
     assert (process.communicate(timeout=120), process.returncode) == (("", ""), 128 + number)
     assert_nothing_changed()
+
+
+def test_a_cast_imports_no_library_that_it_does_not_need():
+    code = """
+        import sys
+        from xlarray.cli import xlarray
+        xlarray(["convert", "in", "new", "--type", "bf16"], standalone_mode=False)
+        print(*{"aiohttp", "fsspec", "gguf", "ml_dtypes"} & set(sys.modules))
+    """
+    for _ in range(2):  # the first may have to compile its kernels
+        printed = start_python(code).communicate(timeout=120)
+        os.remove("new")
+    assert printed == ("\n", "")

@@ -30,9 +30,10 @@ _Reader: TypeAlias = Callable[[PrimitiveType, bool], Buffer]
 _F32 = PrimitiveType.F32
 _LARGEST_ERROR = 0.15
 # An integer, or a float with two bits of mantissa, is off by at most a ninth if it is more than
-# seven codes from zero, and by at most one code otherwise. So the error of a block is below the
-# largest if at most a third of it is that near zero.
-_NEAR_ZERO, _LEAST_MANTISSA_BITS, _SOUND_SHARE = 7, 2, 1 / 3
+# seven codes from zero. Nearer, an integer is off by at most one code, and a float by half of one.
+# So the error of a block is below the largest if at most this share of it is that near zero.
+_NEAR_ZERO, _LEAST_MANTISSA_BITS = 7, 2
+_SOUND_SHARES = {Kind.SIGNED: 1 / 3, Kind.UNSIGNED: 1 / 3, Kind.FLOAT: 2 / 3}
 
 
 class _Damage(NamedTuple):
@@ -123,16 +124,16 @@ class Cast(Tensor):
             self._overflows[box] = not_finite - count(read(self.source.element_type, False), own)
 
     def _is_sound(self, block: Buffer, read: _Reader, finite: int) -> bool:
-        form = self._form
-        if form.kind is Kind.BOOLEAN or (
-            form.kind is Kind.FLOAT and form.mantissa_bits < _LEAST_MANTISSA_BITS
-        ):
+        form, share = self._form, _SOUND_SHARES.get(self._form.kind)
+        if share is None or (form.kind is Kind.FLOAT and form.mantissa_bits < _LEAST_MANTISSA_BITS):
             return False
         near = counting.count_near_zero(block, form, _NEAR_ZERO)
-        if near <= _SOUND_SHARE * finite:
+        zeros = near if 2 * near <= finite else counting.count_zeros(block, form)
+        if near <= share * finite and 2 * zeros <= finite:
             return True
-        zeros = counting.count_zeros(read(self.source.element_type, False), self._own)
-        return near - zeros <= _SOUND_SHARE * (finite - zeros)
+        # The source's own zeros are exact, and a pruned weight has many.
+        exact = counting.count_zeros(read(self.source.element_type, False), self._own)
+        return near - exact <= share * (finite - exact) and 2 * (zeros - exact) <= finite - exact
 
     def _measure(self, box: Box, read: _Reader) -> _Damage:
         block = read(self._real_type, self.saturate)

@@ -28,7 +28,7 @@ _MAKERS = (
 )
 _PLAIN_CLASSES = "ndarray", "memmap", "matrix"
 _CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
-_BY_NAME = {element_type.dtype.name: element_type for element_type in ARRAY_TYPES}
+_BY_NAME = {element_type._numpy_name: element_type for element_type in ARRAY_TYPES}
 
 
 class _Pickled(NamedTuple):
