@@ -103,9 +103,12 @@ def test_ranks_may_have_any_names(saved, name):
     assert checkpoint.diff("in", saved / "whole") == []
 
 
-def test_arrays_inside_other_values_are_named(saved):
-    with pytest.warns(RuntimeWarning, match="skipped 'array', 'pair':"):
-        assert list(xl.load(saved / "odd")) == ["w"]
+def test_arrays_inside_other_values_are_refused_unless_left_out(saved, tmp_path):
+    result = tmp_path / "out.safetensors"
+    with pytest.raises(xl.Error, match="'array', 'pair' cannot be read"):
+        checkpoint.convert(saved / "odd", result)
+    checkpoint.convert(saved / "odd", result, exclude=["array", "pair"])
+    assert list(xl.load(result)) == ["w"]
 
 
 def test_safetensors_shards_cannot_vouch_for_their_last_rank(saved):
