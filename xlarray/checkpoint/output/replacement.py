@@ -7,7 +7,7 @@ of, or spoiling the model in whose folder the result lands.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
@@ -44,20 +44,23 @@ def check_file(
             overwrite, read = True, []
         elif path.exists() and _is_side_file(path, origins):
             read.append(path)
-        # These refusals go first, since `--overwrite` would not lift them.
-        check_target(path, True, read)
-        for place in _places(path):
-            check_model_stays_true(LocalPath(place), members[0], draft)
-        check_target(path, overwrite)
+    _check(path, overwrite, read, lambda place: check_model_stays_true(place, members[0], draft))
     return overwrite
 
 
 def check_other_file(path: Path, overwrite: bool, read: Iterable[Path]) -> None:
     """Refuse a result that is no checkpoint, if it may not be written here."""
+    _check(path, overwrite, read, check_no_part)
+
+
+def _check(
+    path: Path, overwrite: bool, read: Iterable[Path], check_model: Callable[[LocalPath], None]
+) -> None:
+    """Make first the refusals that `--overwrite` would not lift, so that its advice works."""
     check_target(path, True, read)
     with naming(path):
         for place in _places(path):
-            check_no_part(LocalPath(place))
+            check_model(LocalPath(place))
     check_target(path, overwrite)
 
 

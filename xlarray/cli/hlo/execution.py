@@ -25,7 +25,7 @@ from xlarray.hlo.evaluator.partitioning import UNKNOWN_SHARDINGS, Partitioning, 
 from xlarray.hlo.evaluator.support import observable
 from xlarray.hlo.formats.dump_files import unoptimized_text
 from xlarray.literal.literal import Literal, wrap
-from xlarray.shape.arguments import numbers, printable, some
+from xlarray.shape.arguments import brief, numbers, printable, some
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ def _printer(module: hlo.Module, globs: Sequence[str]) -> Watch:
         matches = [op for op in candidates if fnmatchcase(op.name, glob.removeprefix("%"))]
         if not matches:
             raise InvalidValueError(
-                f"no instruction matches {glob!r}, outside reducers and comparators"
+                f"no instruction matches {brief(glob)}, outside reducers and comparators"
             )
         shown.update(matches)
 

@@ -97,8 +97,7 @@ def _is_unrecorded(module: DumpedModule) -> bool:
     """A module that XLA never finished compiling cannot have run."""
     if not module.snapshots:
         return module.has(Stage.OPTIMIZED) or module.has(Stage.OPTIONS)
-    own = module.load()
-    return not any(_is_same_program(own, load_file(path)) for path in module.snapshots)
+    return not own_snapshots(module)
 
 
 def _is_same_program(one: hlo.Module, other: hlo.Module) -> bool:

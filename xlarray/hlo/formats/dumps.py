@@ -20,7 +20,7 @@ from xlarray.hlo.formats.dump_files import DumpFile, Stage, assigned_bytes, dump
 from xlarray.hlo.formats.files import blaming, is_proto
 from xlarray.hlo.formats.reading import least_bytes, load_file, most_bytes
 from xlarray.hlo.ir import Module
-from xlarray.shape.arguments import some
+from xlarray.shape.arguments import brief, some
 
 
 class Need(Enum):
@@ -126,7 +126,7 @@ class Dump:
         """They are in the order in which they were compiled."""
         if not self.modules:
             names = self.listing(reversed(found), shown=8)
-            raise InvalidValueError(f"{folder}: no module matches {glob!r}; there are {names}")
+            raise InvalidValueError(f"{folder}: no module matches {brief(glob)}; there are {names}")
 
     def listing(self, modules: Iterable[DumpedModule], shown: int = 3) -> str:
         """Name modules for a message, in words that choose them when given as the glob."""

@@ -74,5 +74,7 @@ def locate(path: object, glob: str | None) -> Dump | Path:
     with blaming(found):
         is_folder = found.is_dir()
         if glob is not None and not is_folder and found.exists():
-            raise InvalidValueError(f"{glob!r} chooses among a folder's modules; this is a file")
+            raise InvalidValueError(
+                f"{brief(glob)} chooses among a folder's modules; this is a file"
+            )
     return Dump(found, glob) if is_folder else found
