@@ -103,11 +103,12 @@ def test_diff_tells_programs_of_one_name_and_size_apart(run):
     assert [run(f"diff a {other} --max-growth 2")[0] for other in "abc"] == [0, 1, 2]
 
 
-def test_a_run_does_not_replace_a_model_s_weights(run):
+@pytest.mark.parametrize("command", ["run", "report"])
+def test_no_result_replaces_a_model_s_weights(run, command):
     Path("m.txt").write_text(NEGATE)
     Path("config.json").write_text("{}")
     xl.save("model.safetensors", {"w": ONES})
-    assert run("run m.txt -o model.safetensors --overwrite")[0] == 2
+    assert run(f"{command} m.txt -o model.safetensors --overwrite")[0] == 2
     assert list(xl.load("model.safetensors")) == ["w"]
 
 

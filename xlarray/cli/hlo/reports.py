@@ -8,7 +8,7 @@ import click
 
 from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.storage import as_path
-from xlarray.checkpoint.storage.atomic import check_target, replacing
+from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.cli import options
 from xlarray.cli.hlo import sources
 from xlarray.cli.messages import show
@@ -88,7 +88,10 @@ def report(file: str, glob: str | None, output: str | None, overwrite: bool, as_
     place = sources.find(file, glob)
     target = None if output is None or output == "-" else as_path(output)
     if target:
-        check_target(target, overwrite, sources.files_of(place))
+        # Only this command should wait for the formats of checkpoints to be imported.
+        from xlarray.checkpoint.output.replacement import check_other_file
+
+        check_other_file(target, overwrite, sources.files_of(place))
     with _profiling(place) as profile:
         fields = profile.to_dict() if as_json else None
         text = page(profile).encode() if output is not None else b""
