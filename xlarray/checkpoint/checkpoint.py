@@ -241,3 +241,32 @@ class Checkpoint:
             otherwise = "copy" if key in names else "leave out"
             steps.append(Step(key, tensor.listed_shape, ", ".join(words[key]) or otherwise))
         return steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Translated(Checkpoint):
+    """A model whose keys are the names that a container has for its tensors, in their order."""
+
+    original: Checkpoint
+    original_keys: Mapping[str, tuple[str, ...]]  # of the tensors that each is made of
+    properties: Mapping[str, Property]  # which take the place of the config and the tokenizer
+    other_files: tuple[File, ...] = ()  # those that are read besides the weights
+
+    def sources_of(self, key: str) -> tuple[str, ...]:
+        return tuple(s for part in self.original_keys[key] for s in self.original.sources_of(part))
+
+    def plan(self) -> list[Step]:
+        """Give the original's plan, with each tensor's new name and type."""
+        original, words = self.original, dict[str, list[str]]()
+        for name, tensor in self.tensors.items():
+            kind, keys = tensor.listed_shape.element_type, self.original_keys[name]
+            for key in keys:
+                own = words.setdefault(key, [])
+                if name != original.name_of(key):
+                    own.append(f"stack in {name}" if len(keys) > 1 else f"write as {name}")
+                if kind != original.tensors[key].listed_shape.element_type:
+                    verb = "cast" if isinstance(kind, PrimitiveType) else "quantise"
+                    own.append(f"{verb} to {kind}")
+        actions = {key: ", ".join(own) for key, own in words.items() if own}
+        actions |= {key: "leave out" for key in original.tensors if key not in words}
+        return original.changed({}, actions).plan()

@@ -6,24 +6,23 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import replace
 from typing import Any, TypeAlias
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Step
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Step
 from xlarray.checkpoint.formats import open_components, open_origin, with_config
 from xlarray.checkpoint.formats.adapters import open_adapter
+from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.output.targets import Target
+from xlarray.checkpoint.output.targets import Container, Target
 from xlarray.checkpoint.progress import Progress
-from xlarray.checkpoint.schemes import PRESETS
-from xlarray.checkpoint.schemes.presets import Options, Preset
+from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import transposition
 from xlarray.checkpoint.steps.adapting import merge_adapter
 from xlarray.checkpoint.steps.configuring import fit_config
-from xlarray.checkpoint.steps.conversion import Conversion
 from xlarray.checkpoint.steps.experts import FORMS, to_form
 from xlarray.checkpoint.steps.globs import Globs, matching
+from xlarray.checkpoint.steps.policies import Choices, Policy, cast_or_preset
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
@@ -97,12 +96,17 @@ def convert(
     >>> xl.checkpoint.convert("a.safetensors", "b.safetensors", element_type="bf16")[0].action
     'cast to bf16'
     """
-    conversion = Conversion(
-        None if element_type is None else primitive_type(element_type),
-        bool(saturate),
-        None,
-        bool(dequantize),
-        Options(None if block is None else _two_extents(block), scale_format),
+    choices = Choices(
+        element_type=None if element_type is None else primitive_type(element_type),
+        saturate=bool(saturate),
+        quantize=quantize,
+        dequantize=bool(dequantize),
+        scaling=Options(None if block is None else _two_extents(block), scale_format),
+        keeps_some=bool(keep),
+        imatrix=imatrix,
+        tensor_types=tensor_types,
+        pure=bool(pure),
+        by_names=bool(by_names),
     )
     if experts not in (None, *FORMS):
         raise InvalidValueError(f"experts are {' or '.join(FORMS)}; got {brief(experts)}")
@@ -111,19 +115,13 @@ def convert(
     if adapters or experts:
         origin.refuse_pipeline("given an adapter" if adapters else "given other experts")
     output = Target(target, origin, max_size, overwrite)
-    is_cast = conversion.element_type or dequantize or adapters or (output.is_gguf and quantize)
-    if saturate and not is_cast:
+    if quantize:
+        origin.refuse_pipeline("quantised")
+    policy, container = _policy_and_container(choices, origin, output)
+    if saturate and not (policy.can_saturate or adapters):
         raise InvalidValueError("saturating needs a type to convert to")
-    if not output.is_gguf:
-        if imatrix is not None or tensor_types or pure:
-            raise InvalidValueError(
-                "--imatrix, --tensor-type and --pure need a result that ends in .gguf"
-            )
-        conversion = _with_scheme(conversion, quantize, keeps_some=bool(keep))
-    if quantize or output.is_gguf:
-        origin.refuse_pipeline("quantised" if quantize else "made a GGUF")
     components = open_components(origin) if output.is_folder or origin.is_pipeline else []
-    members = [recognise(member, conversion.source_block) for member in (origin, *components)]
+    members = [recognise(member, policy.source_block) for member in (origin, *components)]
     # Globs see a model's own weights or, if it has none, those of its components.
     own, others = (members, []) if origin.is_pipeline else (members[:1], members[1:])
     with naming(origin.location):
@@ -132,38 +130,37 @@ def convert(
         matches = matching(keys, keep)
         kept = {name for member in own for key in matches for name in member.sources_of(key)}
         own = [select(member, selection) for member in own]
-        conversion.check(own + others)
-        # A GGUF's own blocks are decoded only where its mix has another type for them.
-        if not (output.is_gguf and origin.properties is not None):
-            own = [conversion.restore(member) for member in own]
+        policy.check(own + others)
+        own = [policy.restore(member) for member in own]
         if config is not None:
             own[0] = fit_config(own[0])
         for adapter in adapters:
-            own = [merge_adapter(own[0], adapter, conversion.dequantizes)]
-        if experts and not output.is_gguf:  # a GGUF has one form
+            own = [merge_adapter(own[0], adapter, choices.dequantize)]
+        if experts and container.has_forms_of_experts:
             own = [_regrouped(own[0], experts, transposed.keys(), for_quantizing=bool(quantize))]
         own = [transposition.transpose(member, transposed) for member in own]
-    if output.is_gguf:
-        from xlarray.checkpoint.commands.to_gguf import GgufOptions, write_gguf
-
-        spared = own[0].made_of(kept)
-        options = GgufOptions(quantize, bool(pure), tensor_types, spared, imatrix, bool(by_names))
-        return write_gguf(own[0], conversion, options, output, dry_run, progress)
-    with naming(origin.location):
-        results = [conversion.finish(member, kept) for member in own]
-        results += [conversion.for_components.finish(conversion.restore(m)) for m in others]
-    output.write(results, dry_run, progress)
-    return [step for result in results for step in result.plan()]
+        results = [_result(member, policy, container, kept) for member in own]
+        # Components follow the model's type, but their loaders take no scheme of the model's.
+        plain = Policy(choices)
+        results += [_result(plain.restore(member), plain, container, set()) for member in others]
+    return container.write(results, dry_run, progress)
 
 
-def _with_scheme(conversion: Conversion, scheme: str | None, keeps_some: bool) -> Conversion:
-    if scheme is not None:
-        return replace(conversion, preset=_preset_named(scheme))
-    if conversion.options.scale_format is not None:
-        raise InvalidValueError("a scale format is only for quantising")
-    if keeps_some and not conversion.element_type:
-        raise InvalidValueError("tensors to keep are only for quantising or casting")
-    return conversion
+def _policy_and_container(
+    choices: Choices, origin: Origin, target: Target
+) -> tuple[Policy, Container]:
+    if target.file_format is not GGUF:
+        return cast_or_preset(choices), Container(target)
+    # These import the gguf package, which would slow the start of every other command.
+    from xlarray.checkpoint.output.gguf import GgufContainer
+    from xlarray.checkpoint.steps.mixing import MixPolicy
+
+    origin.refuse_pipeline("made a GGUF")
+    return MixPolicy(choices, origin), GgufContainer(target)
+
+
+def _result(model: Checkpoint, policy: Policy, container: Container, kept: Set[str]) -> Checkpoint:
+    return policy.encode(container.translate(policy.cast(model, kept)), kept)
 
 
 def _regrouped(
@@ -186,15 +183,6 @@ def _with_strengths(lora: Adapters | None) -> list[tuple[PathLike, float]]:
         if not isinstance(strength, numbers.Real) or not math.isfinite(strength):
             raise InvalidValueError(f"a strength is a finite number; got {brief(strength)}")
     return [(path, float(strength)) for path, strength in pairs]
-
-
-def _preset_named(name: object) -> Preset:
-    if not isinstance(name, str) or name.lower() not in PRESETS:
-        raise InvalidValueError(
-            f"a checkpoint is quantised to one of {' '.join(PRESETS)}; got {brief(name)}. "
-            f"Types such as q4_k_m need a result that ends in .gguf"
-        )
-    return PRESETS[name.lower()]
 
 
 def _two_extents(block: Iterable[int]) -> tuple[int, int]:

@@ -1,14 +1,14 @@
-"""The DST of `convert` and `merge`: one file, or a model folder."""
+"""The DST of `convert` and `merge`: one file or a model folder, and the container that it is."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Origin
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Step
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.folders.components import PIPELINE
@@ -53,24 +53,11 @@ class Target:
                 or (not is_file and bool(source.has_folder or max_size))
             )
             usual = None if source.properties is None else GGUF  # a GGUF stays one
-            self.is_gguf = not self.is_folder and (format_named(self.path.name) or usual) is GGUF
-            if max_size and self.is_gguf:
+            self.file_format = None if self.is_folder else format_named(self.path.name) or usual
+            if max_size and self.file_format is GGUF:
                 raise InvalidValueError("a GGUF is written as one file; llama-gguf-split cuts it")
             if max_size and not self.is_folder:
                 raise InvalidValueError("output that is cut by size needs the name of a folder")
-
-    def write_gguf(
-        self,
-        model: Checkpoint,
-        properties: Mapping[str, object],
-        importance: Iterable[File],
-        dry_run: bool,
-        progress: Progress | None,
-    ) -> int:
-        """Write a model whose keys are its names in the file, and return the file's size."""
-        draft = Draft.plan(self.path, model.tensors, properties, file_format=GGUF)
-        self._write_draft(draft, [model], dry_run, progress, importance)
-        return draft.layout.byte_size
 
     def write(
         self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
@@ -99,10 +86,10 @@ class Target:
             metadata |= result_metadata(member, declare(member, in_config=False).metadata)
         weights = named_outputs(members).values()
         tensors = {output.name: output.tensor for outputs in weights for output in outputs}
-        draft = Draft.plan(self.path, tensors, metadata, file_format=GGUF if self.is_gguf else None)
-        self._write_draft(draft, members, dry_run, progress)
+        draft = Draft.plan(self.path, tensors, metadata, file_format=self.file_format)
+        self.write_draft(draft, members, dry_run, progress)
 
-    def _write_draft(
+    def write_draft(
         self,
         draft: Draft,
         members: Sequence[Checkpoint],
@@ -119,6 +106,26 @@ class Target:
         )
         with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress), create=create):
             check_written(members)
+
+
+class Container:
+    """A container gives a result its names, settings and files. This one keeps the source's."""
+
+    has_forms_of_experts = True
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def translate(self, model: Checkpoint) -> Checkpoint:
+        """Give the model with the names and settings that it has in the container."""
+        return model
+
+    def write(
+        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
+    ) -> list[Step]:
+        """Write a translated model and its components, and return the plan."""
+        self.target.write(members, dry_run, progress)
+        return [step for member in members for step in member.plan()]
 
 
 def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:

@@ -1,86 +1,96 @@
-"""Giving each tensor of a GGUF the type that a mix, or the user, has for it."""
-
-from __future__ import annotations
+"""The policy that gives each tensor of a GGUF the type that a mix, or the user, has for it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, Keys
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.formats.importance import Importance
-from xlarray.checkpoint.naming import listing, naming_tensor, warn
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Translated
+from xlarray.checkpoint.formats.importance import open_importance
+from xlarray.checkpoint.models.config import model_type
+from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.schemes import mixes
 from xlarray.checkpoint.schemes.mixes import ALIASES, MIXES, PLAIN
-from xlarray.checkpoint.steps.translation import Translation
+from xlarray.checkpoint.schemes.recognition import quantized_weights
+from xlarray.checkpoint.steps.dequantization import readable_weights
+from xlarray.checkpoint.steps.globs import matching
+from xlarray.checkpoint.steps.policies import Choices, Policy
 from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.checkpoint.tensors.blocks import Blocks, RowEncoder
 from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.checkpoint.tensors.checked import checked
 from xlarray.checkpoint.tensors.rearranged import SlicedTensor
 from xlarray.engine.operations.coding import ENCODED, block_type
-from xlarray.errors import InvalidValueError
+from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, primitive_type
 
-KEPT = "kept"  # in place of a type: the one that it has
+_KEPT = "kept"  # in place of a type: the one that it has
 _DEQUANTISED = "bf16"  # unless another type is asked for
 _FILE_TYPE = Keys.General.FILE_TYPE
 _IMPORTANCE_KEYS = "quantize.imatrix."
 _MOST_NOTE_CHARACTERS = 127
 
 
-def mix_named(name: object) -> str | None:
-    lower = name.lower() if isinstance(name, str) else ""
-    return ALIASES.get(lower, lower if lower in MIXES else None)
+class MixPolicy(Policy):
+    """Without a mix, the tensors that the user gives no type keep theirs."""
 
+    def __init__(self, choices: Choices, source: Origin) -> None:
+        super().__init__(choices)
+        self.mix, self._is_from_gguf = _chosen_mix(choices), source.properties is not None
+        if choices.dequantize and not (self.mix or self._is_from_gguf):
+            with naming(source.location):
+                self.mix = str(model_type(source.config) or _DEQUANTISED)
+        self.importance = None if choices.imatrix is None else open_importance(choices.imatrix)
+        self.can_saturate = bool(self.mix or choices.dequantize)
 
-def type_named(name: object) -> str:
-    if not isinstance(name, str) or name.lower() not in (*PLAIN, *ENCODED):
-        raise InvalidValueError(
-            f"a tensor's type is one of {' '.join((*PLAIN, *ENCODED))}; got {brief(name)}"
-        )
-    return name.lower()
+    def restore(self, model: Checkpoint) -> Checkpoint:
+        """A GGUF's own blocks are decoded only where the mix has another type for them."""
+        return model if self._is_from_gguf else super().restore(model)
 
+    def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
+        """Where the mix has a type, that is the only rounding."""
+        if not self._is_from_gguf and (model.quantization is not None or quantized_weights(model)):
+            readable_weights(model)
+            raise InvalidValueError(
+                "this checkpoint is quantised in a way that GGUF lacks; add --dequantize"
+            )
+        return self._rounded(model, set(model.made_of(kept)) if self.mix else model.types)
 
-@dataclass(frozen=True)
-class Mixing:
-    mix: str | None  # without one, tensors keep their types
-    is_pure: bool
-    chosen: Mapping[str, str]  # the user's types, by the source's keys
-    importance: Importance | None
-    dequantizes: bool
-    saturate: bool
-
-    def apply(self, model: Translation) -> Translation:
-        tensors = dict(model.tensors)
+    def encode(self, model: Checkpoint, kept: Collection[str]) -> Translated:
+        assert isinstance(model, Translated)  # a mix knows tensors by llama.cpp's names
+        if self.mix and not self.choices.by_names:
+            mixes.check_architecture(model.properties)
+        chosen = dict.fromkeys(model.original.made_of(kept), _KEPT)
+        chosen |= _chosen_types(model, self.choices.tensor_types)
+        tensors, types = dict(model.tensors), self._new_types(model, chosen)
         if self.mix:
             tensors = {name: _without_leading_ones(tensor) for name, tensor in tensors.items()}
-        types = self._new_types(model)
         for name, kind in types.items():
-            with naming_tensor(next(iter(model.keys[name]), name)):
+            with naming_tensor(next(iter(model.original_keys[name]), name)):
                 tensors[name] = self._converted(name, tensors[name], kind)
         is_quantised = any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
-        if self.mix and is_quantised and not (types or self.dequantizes or self.chosen):
+        if self.mix and is_quantised and not (types or self.choices.dequantize or chosen):
             raise InvalidValueError(
                 f"this is quantised already; --dequantize makes {self.mix} of it all the same"
             )
         if any(kind not in PLAIN for kind in types.values()):
             tensors = {name: checked(name, tensor) for name, tensor in tensors.items()}
         self._check_importance(types)
-        news = (
-            self._notes(tensors) if types or self.mix or _FILE_TYPE not in model.properties else {}
-        )
-        kept = {key: value for key, value in model.properties.items() if key not in news}
-        return model._replace(tensors=tensors, properties=kept | news)
+        is_changed = types or self.mix or _FILE_TYPE not in model.properties
+        news = self._notes(tensors) if is_changed else {}
+        olds = {key: value for key, value in model.properties.items() if key not in news}
+        files = (self.importance.file,) if self.importance else ()
+        return replace(model, tensors=tensors, properties=olds | news, other_files=files)
 
-    def _new_types(self, model: Translation) -> dict[str, str]:
+    def _new_types(self, model: Translated, chosen: Mapping[str, str]) -> dict[str, str]:
         types, narrowed = {}, {}
-        for name, wanted in self._wanted_types(model):
+        for name, wanted in self._wanted_types(model, chosen):
             tensor = model.tensors[name]
             kind = mixes.fitting(wanted, tensor.dimensions[-1])
             if kind != wanted:
@@ -94,37 +104,39 @@ class Mixing:
             )
         return types
 
-    def _wanted_types(self, model: Translation) -> Iterator[tuple[str, str]]:
-        mix = MIXES[self.mix or _DEQUANTISED]
+    def _wanted_types(
+        self, model: Translated, chosen: Mapping[str, str]
+    ) -> Iterator[tuple[str, str]]:
+        """`chosen` has the user's types, by the original's keys."""
+        mix, is_pure = MIXES[self.mix or _DEQUANTISED], self.choices.pure
         chooser = mixes.Chooser(mix, model.properties, model.tensors, self.importance is not None)
         for name, tensor in model.tensors.items():
-            chosen = self._chosen_type(name, model.keys[name])
-            is_restored = self.dequantizes and isinstance(tensor, Blocks)
-            if chosen == KEPT or not tensor.element_type.is_floating:
+            keys = model.original_keys[name]
+            given, *others = {chosen.get(key) for key in keys} or {None}
+            if others:
+                raise InvalidValueError(
+                    f"{brief(name)} is made of {listing(keys)}: give them one type"
+                )
+            is_restored = self.choices.dequantize and isinstance(tensor, Blocks)
+            if given == _KEPT or not tensor.element_type.is_floating:
                 continue
             if not mixes.is_quantisable(name, tensor.dimensions):
                 if is_restored and mix.base in PLAIN:
                     yield name, "f32"
-            elif chosen:
-                yield name, chosen
+            elif given:
+                yield name, given
             elif self.mix or is_restored:
-                yield name, mix.base if self.is_pure else chooser.choose(name, tensor.dimensions)
-
-    def _chosen_type(self, name: str, keys: tuple[str, ...]) -> str | None:
-        given = {self.chosen.get(key) for key in keys}
-        if len(given) > 1:
-            raise InvalidValueError(f"{brief(name)} is made of {listing(keys)}: give them one type")
-        return given.pop() if given else None
+                yield name, mix.base if is_pure else chooser.choose(name, tensor.dimensions)
 
     def _converted(self, name: str, tensor: Tensor, kind: str) -> Tensor:
-        if isinstance(tensor, Blocks) and not self.dequantizes:
+        if isinstance(tensor, Blocks) and not self.choices.dequantize:
             options = "--dequantize" if self.mix else "--dequantize --keep '*'"
             raise InvalidValueError(
                 f"it is {tensor.kind} already, and making {kind} of that gives a worse model than "
                 f"starting from the original; {options} does it all the same"
             )
         if kind in PLAIN:
-            return Cast(tensor, primitive_type(kind), self.saturate)
+            return Cast(tensor, primitive_type(kind), self.choices.saturate)
         if tensor.element_type.bits <= 8:  # so that a job's blocks are sized for what is encoded
             tensor = Cast(tensor, PrimitiveType.F32, False)
         encoder = RowEncoder(name, tensor, block_type(kind), self._weights(name, tensor))
@@ -158,7 +170,7 @@ class Mixing:
     def _notes(self, tensors: Mapping[str, Tensor]) -> dict[str, Property]:
         """The properties that say how the file was quantised."""
         notes: dict[str, object] = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
-        if mix := self.mix or mix_named(_commonest_type(tensors)):
+        if mix := self.mix or _mix_named(_commonest_type(tensors)):
             notes[_FILE_TYPE] = mixes.file_type(mix)
         if found := self.importance:
             facts = {
@@ -169,6 +181,58 @@ class Mixing:
             }
             notes |= {_IMPORTANCE_KEYS + key: fact for key, fact in facts.items() if fact}
         return {key: Property.of(value) for key, value in notes.items()}
+
+
+def _chosen_mix(choices: Choices) -> str | None:
+    kind, (block, scale_format) = choices.element_type, choices.scaling
+    if scale_format is not None or (block and not choices.dequantize):
+        raise InvalidValueError(
+            "a block and a scale format are for fp8; GGUF's types have their own"
+        )
+    if kind and choices.quantize is not None:
+        raise InvalidValueError(
+            "a mix has a type for every tensor; --tensor-type changes that of some"
+        )
+    if kind and str(kind) not in PLAIN:
+        raise InvalidValueError(f"a GGUF's plain types are {' '.join(PLAIN)}; got {kind}")
+    given = str(kind) if kind else choices.quantize
+    if given is not None and _mix_named(given) is None:
+        raise InvalidValueError(
+            f"a GGUF is quantised to one of {' '.join(sorted(MIXES))}; got {brief(given)}"
+        )
+    if choices.pure and given is None:
+        raise InvalidValueError("--pure needs a type to quantise to")
+    return _mix_named(given)
+
+
+def _chosen_types(model: Translated, given: Mapping[str, str] | None) -> dict[str, str]:
+    """Give the user's types by the original's keys. The first glob that matches counts."""
+    if not isinstance(given, Mapping | None):
+        raise InvalidTypeError(f"tensor_types must map globs to types; got {brief(given)}")
+    types = {glob: _type_named(name) for glob, name in (given or {}).items()}
+    keys, usable = [*model.original.source_keys, *model.original.tensors], set[str]()
+    for name, tensor in model.tensors.items():
+        if mixes.is_quantisable(name, tensor.dimensions):
+            usable.update(model.original_keys[name])
+    for glob in types:
+        if usable.isdisjoint(matching(keys, glob)):
+            raise InvalidValueError(
+                f"{brief(glob)} matches only tensors whose type llama.cpp needs as it is"
+            )
+    return {key: types[glob] for key, glob in matching(keys, types).items()}
+
+
+def _mix_named(name: object) -> str | None:
+    lower = name.lower() if isinstance(name, str) else ""
+    return ALIASES.get(lower, lower if lower in MIXES else None)
+
+
+def _type_named(name: object) -> str:
+    if not isinstance(name, str) or name.lower() not in (*PLAIN, *ENCODED):
+        raise InvalidValueError(
+            f"a tensor's type is one of {' '.join((*PLAIN, *ENCODED))}; got {brief(name)}"
+        )
+    return name.lower()
 
 
 def _type_of(tensor: Tensor) -> str:

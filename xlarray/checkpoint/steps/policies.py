@@ -1,0 +1,144 @@
+"""A *policy* gives each tensor its encoding: a cast, a preset, or a mix of `mixing.py`.
+
+Values are exact in f32 from `restore` until the policy rounds them, so none is rounded twice.
+"""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.models.config import with_model_type
+from xlarray.checkpoint.schemes import PRESETS
+from xlarray.checkpoint.schemes.fp8 import Fp8
+from xlarray.checkpoint.schemes.presets import Options
+from xlarray.checkpoint.schemes.weights import Opaque
+from xlarray.checkpoint.steps.dequantization import dequantize, readable_weights
+from xlarray.checkpoint.steps.quantization import quantize
+from xlarray.checkpoint.storage import PathLike
+from xlarray.checkpoint.tensors.cast import Cast
+from xlarray.checkpoint.tensors.checked import checked
+from xlarray.checkpoint.tensors.quantized import Quantized
+from xlarray.errors import InvalidValueError
+from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import PrimitiveType
+
+
+class Choices(NamedTuple):
+    """These are the arguments of `convert` that make a policy."""
+
+    element_type: PrimitiveType | None
+    saturate: bool
+    quantize: str | None
+    dequantize: bool
+    scaling: Options
+    keeps_some: bool
+    imatrix: PathLike | None
+    tensor_types: Mapping[str, str] | None
+    pure: bool
+    by_names: bool
+
+
+class Policy:
+    """The plainest policy only casts. `kept` names stored tensors, which a policy spares."""
+
+    def __init__(self, choices: Choices) -> None:
+        self.choices = choices
+        self.source_block = choices.scaling.block  # of a source in fp8
+        self.can_saturate = bool(choices.element_type or choices.dequantize)
+
+    def check(self, members: Sequence[Checkpoint]) -> None:
+        """Refuse what would do nothing to a model or any of its components, or contradicts them."""
+        kind = self.choices.element_type
+        if self.choices.dequantize and kind and not kind.is_floating:
+            raise InvalidValueError(f"dequantised values need a floating type; got {kind}")
+        if any(member.quantized_keys for member in members):
+            for member in members if self.source_block else ():
+                self._check_block(member)
+        elif self.source_block:
+            raise InvalidValueError("a block is given, but no weight is quantised")
+        elif self.choices.dequantize:
+            for member in members:  # which may have a better reason
+                readable_weights(member)
+            raise InvalidValueError("there is nothing to dequantise: no weight has scales")
+
+    def restore(self, model: Checkpoint) -> Checkpoint:
+        """Undo the source's quantisation, if that is asked for."""
+        return dequantize(model) if self.choices.dequantize else model
+
+    def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
+        """Note the plain types, before the container translates the model."""
+        if not (wanted := self.choices.element_type):
+            return model
+        spared, types = set(model.made_of(kept)), dict(model.types)
+        for key, tensor in model.tensors.items():
+            if key in spared:
+                continue
+            if isinstance(tensor, Quantized):
+                advice = "--keep spares it" if isinstance(tensor, Opaque) else "add --dequantize"
+                raise InvalidValueError(
+                    f"tensor {brief(key)} is quantised ({tensor.describe(key)}), and a plain cast "
+                    f"would ignore its scale; {advice}"
+                )
+            is_changed = key in types or tensor.element_type is not wanted or self.choices.saturate
+            if tensor.element_type.is_floating and is_changed:
+                types[key] = wanted
+        return replace(model, types=types, new_config=with_model_type(model.config, wanted))
+
+    def encode(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
+        """Give the translated model's tensors as they are stored."""
+        return self._rounded(model, model.types)
+
+    def _rounded(self, model: Checkpoint, keys: Collection[str]) -> Checkpoint:
+        """Round these tensors to the types that the steps have noted, and forget the others'."""
+        cast_once = functools.cache(Cast)  # so that tied weights stay tied
+        saturate = self.choices.saturate
+        due = {key: kind for key, kind in model.types.items() if key in keys}
+        tensors = {key: cast_once(model.tensors[key], kind, saturate) for key, kind in due.items()}
+        actions = {key: f"cast to {kind}" for key, kind in due.items()}
+        return replace(model.changed(tensors, actions), types={})
+
+    def _check_block(self, checkpoint: Checkpoint) -> None:
+        """It replaces the one on record, without which the scales cannot be read."""
+        for key, weight in checkpoint.tensors.items():
+            if isinstance(weight, Fp8) and weight.block is None:
+                raise InvalidValueError(
+                    f"tensor {brief(key)} is {weight.codes.shape} with scales "
+                    f"{weight.scales().shape}, so its blocks are not "
+                    f"{'x'.join(map(str, self.source_block or ()))}; to change them, give "
+                    f"--dequantize --quantize fp8"
+                )
+
+
+class PresetPolicy(Policy):
+    """It quantises the linear weights to a scheme, and casts the rest."""
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__(choices)
+        name = choices.quantize
+        if not isinstance(name, str) or name.lower() not in PRESETS:
+            raise InvalidValueError(
+                f"a checkpoint is quantised to one of {' '.join(PRESETS)}; got {brief(name)}. "
+                f"Types such as q4_k_m need a result that ends in .gguf"
+            )
+        self._preset = PRESETS[name.lower()]
+        self.source_block = None  # the block is that of the result
+
+    def encode(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
+        model = super().encode(quantize(model, self._preset, kept, self.choices.scaling), kept)
+        return model.changed({key: checked(key, one) for key, one in model.tensors.items()}, {})
+
+
+def cast_or_preset(choices: Choices) -> Policy:
+    if choices.imatrix is not None or choices.tensor_types or choices.pure:
+        raise InvalidValueError(
+            "--imatrix, --tensor-type and --pure need a result that ends in .gguf"
+        )
+    if choices.quantize is not None:
+        return PresetPolicy(choices)
+    if choices.scaling.scale_format is not None:
+        raise InvalidValueError("a scale format is only for quantising")
+    if choices.keeps_some and not choices.element_type:
+        raise InvalidValueError("tensors to keep are only for quantising or casting")
+    return Policy(choices)
