@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from xlarray.lazy import lazy_names
+from xlarray.names import lazy_names
 
 __version__ = "0.1.0"  # pyproject.toml reads it from here
 
@@ -21,6 +21,7 @@ _MODULES = {
     "GspmdSharding": "runtime.sharding.shardings",
     "HloSharding": "shape.hlo_sharding",
     "Layout": "shape.layout",
+    "Lazy": "literal.lazy",
     "Literal": "literal.literal",
     "Memory": "runtime.client",
     "Mesh": "runtime.sharding.mesh",
@@ -32,11 +33,14 @@ _MODULES = {
     "Sharding": "runtime.sharding.shardings",
     "SingleDeviceSharding": "runtime.sharding.shardings",
     "asliteral": "literal.literal",
-    "concatenate": "literal.literal",
+    "changes": "literal.functions",
+    "concatenate": "literal.functions",
+    "copyto": "literal.functions",
     "decode": "literal.coding",
     "dequantize": "literal.quantization",
     "device_put": "runtime.array",
     "encode": "literal.coding",
+    "lazy": "literal.lazy",
     "load": "checkpoint.commands.load",
     "plan_reshard": "runtime.plans",
     "quantize": "literal.quantization",
@@ -54,9 +58,13 @@ if TYPE_CHECKING:
     from xlarray.errors import Error as Error
     from xlarray.literal.coding import decode as decode
     from xlarray.literal.coding import encode as encode
+    from xlarray.literal.functions import changes as changes
+    from xlarray.literal.functions import concatenate as concatenate
+    from xlarray.literal.functions import copyto as copyto
+    from xlarray.literal.lazy import Lazy as Lazy
+    from xlarray.literal.lazy import lazy as lazy
     from xlarray.literal.literal import Literal as Literal
     from xlarray.literal.literal import asliteral as asliteral
-    from xlarray.literal.literal import concatenate as concatenate
     from xlarray.literal.quantization import dequantize as dequantize
     from xlarray.literal.quantization import quantize as quantize
     from xlarray.runtime.array import Array as Array

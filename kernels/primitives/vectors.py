@@ -185,6 +185,9 @@ class Vector:
     def float_add(self, other: Operand) -> Vector:
         return self._from_floats(self.builder.fadd(self._floats(self), self._floats(other)))
 
+    def float_subtract(self, other: Operand) -> Vector:
+        return self._from_floats(self.builder.fsub(self._floats(self), self._floats(other)))
+
     def float_multiply(self, other: Operand) -> Vector:
         return self._from_floats(self.builder.fmul(self._floats(self), self._floats(other)))
 

@@ -165,7 +165,7 @@ REFUSALS = [
     (lambda a: a.convert("token"), TypeError, "array can hold"),
     (lambda a: a.convert("c64").convert("pred"), TypeError, "imaginary"),
     (lambda a: a.convert("f16", out=a), ValueError, "but out is f32"),
-    (lambda a: a.convert("f32", out=np.zeros((2, 3))), TypeError, "must be a Literal"),
+    (lambda a: a.convert("f32", out=np.zeros((2, 3))), ValueError, "but out is f64"),
     (lambda a: a.relayout("F", out=a), ValueError, "result is f32.2,3..0,1."),
     (lambda a: a.relayout("C", out=a.from_buffer(bytes(24), a.shape)), ValueError, "read-only"),
     (lambda a: a.from_buffer(bytes(25), a.shape), ValueError, "24 bytes"),

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from xlarray.lazy import lazy_names
+from xlarray.names import lazy_names
 
 _MODULES = {
     "Rule": "models.rules",

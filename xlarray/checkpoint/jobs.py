@@ -15,13 +15,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from xlarray.checkpoint.storage.files import File
-from xlarray.checkpoint.storage.interrupts import passing_on_interrupts
 from xlarray.checkpoint.tensors.base import Access, Tensor, common_granule
 from xlarray.checkpoint.tensors.joined import Joined
 from xlarray.checkpoint.tensors.strided import WINDOW_BYTES
 from xlarray.engine import threads
 from xlarray.engine.blocks import row_major_order
 from xlarray.engine.grids import block_grid
+from xlarray.engine.interrupts import passing_on_interrupts
 from xlarray.engine.views import View
 from xlarray.kernels.formats import BYTE
 from xlarray.literal.stored import Stored

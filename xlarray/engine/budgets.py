@@ -8,6 +8,12 @@ BYTES_PER_THREAD = 1 << 20
 """Waking a helper takes about as long as moving this many."""
 RETILING_BYTES = 6 << 20
 """Of scratch memory, between two tilings that have little in common."""
+BAND_BYTES = 64 << 20
+"""Held for a band of a lazy array. This hides Python's share of it."""
+WINDOW_BYTES = 16 << 20
+"""Spanned at a time by elements that lie far apart. All of that may become resident."""
+BLOCK_BYTES = 512 << 10
+"""Of a block that goes from stage to stage in cache."""
 HASHED_BAND_BYTES = 8 << 20
 SAVED_BAND_BYTES = 16 << 20
 ELEMENTWISE_BYTES = 1 << 20

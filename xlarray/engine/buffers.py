@@ -148,6 +148,11 @@ def allocate(size: int) -> Buffer:
     return _pool.lend(size)
 
 
+def allocate_block(size: int) -> Buffer:
+    """Allocate in few sizes, so that the pool can reuse blocks and does not fill up with them."""
+    return allocate(1 << (size - 1).bit_length()).part(0, size)
+
+
 def allocate_zeros(size: int) -> Buffer:
     """Aligned memory that has not been used before."""
     if size < _POOLED_BYTES:

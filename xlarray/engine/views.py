@@ -60,6 +60,30 @@ class View(NamedTuple):
         """Whether strides alone give each element's address, as NumPy needs."""
         return not (self.tiling or self.packed_bits)
 
+    @property
+    def stored_bits(self) -> int:
+        return self.packed_bits or 8 * self.format.size
+
+    @property
+    def byte_span(self) -> range:
+        """Give the bytes that a view without tiles spans. They start where an element does."""
+        first = last = self.offset
+        for size, stride in zip(self.dimensions, self.strides, strict=True):
+            if not size:
+                return range(0)
+            if stride < 0:
+                first += (size - 1) * stride
+            else:
+                last += (size - 1) * stride
+        if self.packed_bits:
+            first -= first % 8
+        return range(first * self.stored_bits // 8, -(-(last + 1) * self.stored_bits // 8))
+
+    def is_block(self, minor_to_major: tuple[int, ...] | None = None) -> bool:
+        """Tell whether it is dense, by default row-major, and has no spare bits to clear."""
+        order = minor_to_major or row_major_order(len(self.dimensions))
+        return self.is_dense(order) and not self.format.has_spare_bits
+
     def is_dense(self, minor_to_major: tuple[int, ...]) -> bool:
         """Whether the elements follow one another in memory, in this order of axes."""
         wanted = 1
@@ -87,6 +111,10 @@ class View(NamedTuple):
         for axis, size, stride in zip(axes, self.dimensions, self.strides, strict=True):
             strides[axis] = 0 if size == 1 else stride
         return self._replace(dimensions=dimensions, strides=tuple(strides))
+
+
+def row_major_order(rank: int) -> tuple[int, ...]:
+    return tuple(reversed(range(rank)))
 
 
 def memory_order(dimensions: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

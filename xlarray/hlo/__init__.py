@@ -14,7 +14,7 @@ from xlarray.hlo.report.memory import memory
 from xlarray.hlo.report.traffic import collectives, flops
 from xlarray.hlo.simplifier import simplify
 from xlarray.hlo.verifier import verify
-from xlarray.lazy import lazy_names
+from xlarray.names import lazy_names
 
 __all__ = [
     "Computation",

@@ -28,6 +28,9 @@ COMMON_ADVICE = {
 }
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _OTHER_OPERATORS = ("lt", "le", "gt", "ge", "neg", "abs")
+_LAZY_OPERATORS = {"__neg__", "__abs__"} | {
+    f"__{r}{name}__" for r in ("", "r") for name in _BINARY[:4]
+}
 
 
 class NumpyHabits:
@@ -52,6 +55,11 @@ class NumpyHabits:
             )
         return bool(np.asarray(self).item())
 
+    def __len__(self: Any) -> int:
+        if not self.dimensions:
+            raise InvalidTypeError(f"{self.shape.without_layout()} has no first axis")
+        return int(self.dimensions[0])
+
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in self._advice]
 
@@ -66,11 +74,13 @@ class _Missing:
 
 def _operator(name: str) -> Callable[..., object]:
     def refuse(self: NumpyHabits, other: object = 0) -> object:
-        # A NumPy array gets its turn, and reads ours through `__array__`.
-        if isinstance(other, NumpyHabits) or type(other) in (bool, int, float, complex):
+        # A lazy array gets its turn, and so does NumPy's, which reads ours through `__array__`.
+        is_ours = isinstance(other, NumpyHabits) and not isinstance(other, LazyHabits)
+        if is_ours or type(other) in (bool, int, float, complex):
+            way = "xl.lazy(x) or " * (name in _LAZY_OPERATORS) + "np.asarray(x)"
+            lacks = "no such operator" if isinstance(self, LazyHabits) else "no arithmetic or order"
             raise InvalidTypeError(
-                f"{self._noun} has no arithmetic or order; for {self._noun} x, compute with "
-                f"np.asarray(x)"
+                f"{self._noun} has {lacks}; for {self._noun} x, compute with {way}"
             )
         return NotImplemented
 
@@ -94,4 +104,16 @@ class LiteralHabits(NumpyHabits):
         "strides": "xl.algebra.byte_strides(x.shape)",
         "to": "x.convert(element_type)",
         "view": "x.bitcast_convert(element_type)",
+    }
+
+
+class LazyHabits(NumpyHabits):
+    __slots__ = ()
+    _noun = "a Lazy"
+    _advice = COMMON_ADVICE | {
+        "astype": "x.convert(element_type)",
+        "copy": "x.compute()",
+        "flatten": "x.reshape([-1])",
+        "ravel": "x.reshape([-1])",
+        "to": "x.convert(element_type)",
     }

@@ -3,17 +3,26 @@
 import itertools
 import operator
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
-from xlarray.literal.interop.adoption import adopt
+from xlarray.graph.bands import reading
+from xlarray.graph.maps import IndexMap
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import broadcast, converted, reshaped, sliced, taken, transposed, viewed
+from xlarray.graph.sinks.memory import stored
+from xlarray.graph.sinks.targets import assign
+from xlarray.literal.interop.adoption import adopt, node_of
 from xlarray.literal.moves import check_convertible, move
-from xlarray.literal.selections import IndexSelection, check_box, check_rank, indexed
-from xlarray.literal.stored import Stored, assign, read_dense
+from xlarray.literal.selections import check_box, check_rank, indexed
+from xlarray.literal.stored import Stored, read_dense
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
 
 Key = tuple[int | range | None, ...]
 
@@ -78,20 +87,77 @@ def element_bytes(source: Stored, index: Any) -> bytes:
     return np.asarray(element).tobytes()
 
 
-def put(target: Stored, key: Any, value: Stored) -> None:
-    """Convert the value and broadcast it as NumPy does."""
-    selection = IndexSelection.of(target.shape, target.sizes)
-    place = indexed(selection, resolve(key, selection.view.dimensions)[0]).view
-    target.check_writable()
-    view = value.view
-    check_convertible(value.shape.element_type, target.shape.element_type)
+def select(node: Node, key: Any) -> Node:
+    """Index a node as NumPy does. The key may have one array of integers among its entries."""
+    entries = list(key) if isinstance(key, tuple) else [key]
+    listed = [at for at, entry in enumerate(entries) if _is_array(entry)]
+    if not listed:
+        return viewed(node, IndexMap.indexing(resolve(key, node.dimensions)[0]))
+    if listed[1:]:
+        raise InvalidTypeError("an index may have one list or array; take one axis at a time")
+    at, given = listed[0], entries[listed[0]]
+    # Beside an array, integers count as arrays too. If anything parts them, their axis goes first.
+    picks = [n for n, one in enumerate(entries) if not isinstance(one, slice | EllipsisType | None)]
+    goes_first = picks[-1] - picks[0] >= len(picks)
+    entries[at] = slice(None)
+    resolved = resolve(tuple(entries), node.dimensions)[0]
+    if any(entry is Ellipsis for entry in entries[:at]):
+        at += len(resolved) - len(entries)
+    along = sum(entry is not None for entry in resolved[:at])
+    axis = sum(not isinstance(entry, int) for entry in resolved[:at])
+    indices = _checked_indices(given, along, node.dimensions[along])
+
+    found = taken(viewed(node, IndexMap.indexing(resolved)), axis, indices.ravel())
+    if goes_first:
+        others = (other for other in range(len(found.dimensions)) if other != axis)
+        found, axis = transposed(found, (axis, *others)), 0
+    sizes = found.dimensions
+    return reshaped(found, (*sizes[:axis], *indices.shape, *sizes[axis + 1 :]))
+
+
+def _is_array(entry: Any) -> bool:
+    sizes = entry.dimensions if hasattr(entry, "dimensions") else getattr(entry, "shape", ())
+    return isinstance(entry, list | tuple | range) or len(sizes) > 0
+
+
+def _checked_indices(given: Any, axis: int, size: int) -> NDArray[np.int64]:
+    """Give a copy without negative ones, so that no later change can mislead a kernel."""
+    node = node_of(given)
+    if node.size and not node.element_type.is_integer:
+        advice = "; for a mask, give np.flatnonzero(mask)" * (
+            node.element_type is PrimitiveType.PRED
+        )
+        raise InvalidTypeError(f"indices are integers; got {node.element_type}{advice}")
+    wide = PrimitiveType.U64 if node.element_type is PrimitiveType.U64 else PrimitiveType.S64
+    with reading(node):
+        indices = stored(converted(node, wide)).numbers
+    least, greatest = int(indices.min(initial=0)), int(indices.max(initial=0))
+    if indices.size and not -size <= least <= greatest < size:
+        index = least if least < -size else indices.max()
+        raise OutOfBoundsError(f"axis {axis} has size {size}; got index {index}")
+    return np.where(indices < 0, indices + size, indices) if least < 0 else indices.view(np.int64)
+
+
+def put(target: Node, value: Any, saturate: bool = False) -> None:
+    """Convert a value, and broadcast it as NumPy does."""
+    node = values_for(value, target.element_type)
+    check_convertible(node.element_type, target.element_type)
     # Axes are paired from the last. The value's may stretch from size 1, or vanish if extra.
-    sizes, shift = view.dimensions, len(place.dimensions) - len(view.dimensions)
-    axes = [axis for axis, size in enumerate(sizes) if size != 1]
-    if any(axis + shift < 0 or sizes[axis] != place.dimensions[axis + shift] for axis in axes):
-        raise InvalidValueError(f"cannot broadcast dimensions {sizes} to {place.dimensions}")
-    view = view.transposed(tuple(axes)).broadcast(place.dimensions, tuple(a + shift for a in axes))
-    assign(view, value.buffer, place, target.buffer)
+    sizes, wanted = node.dimensions, target.dimensions
+    shift = len(wanted) - len(sizes)
+    if any(n != 1 and (a + shift < 0 or n != wanted[a + shift]) for a, n in enumerate(sizes)):
+        raise InvalidValueError(f"cannot broadcast dimensions {sizes} to {wanted}")
+    if sizes != wanted:
+        node = broadcast(reshaped(node, sizes[max(-shift, 0) :]), wanted)
+    with reading(node):
+        assign(target, node, saturate)
+
+
+def values_for(value: Any, element_type: PrimitiveType) -> Node:
+    """Python's integers must fit the type that they are meant for."""
+    if isinstance(value, list | tuple | range | int) and not element_type.is_floating:
+        return adopt(value, element_type).node
+    return node_of(value)
 
 
 def copy_slice(
@@ -101,16 +167,16 @@ def copy_slice(
     start: tuple[int, ...],
     dimensions: tuple[int, ...],
 ) -> None:
-    views = []
-    for stored, corner in (source, source_start), (target, start):
-        view = stored.view
-        check_rank(len(view.dimensions), start=corner, dimensions=dimensions)
-        check_box(corner, tuple(map(operator.add, corner, dimensions)), view.dimensions)
-        views.append(view.sliced(Box(corner, dimensions)))
+    nodes = []
+    for array, corner in (source, source_start), (target, start):
+        node = array.node
+        check_rank(len(node.dimensions), start=corner, dimensions=dimensions)
+        check_box(corner, tuple(map(operator.add, corner, dimensions)), node.dimensions)
+        nodes.append(sliced(node, Box(corner, dimensions)))
     if source.shape.element_type is not target.shape.element_type:
         raise InvalidTypeError(f"{source.shape} and {target.shape} differ in element type")
     target.check_writable()
-    assign(views[0], source.buffer, views[1], target.buffer)
+    assign(nodes[1], nodes[0])
 
 
 def populate(target: Stored, function: Callable[[tuple[int, ...]], Any]) -> None:
@@ -124,5 +190,4 @@ def populate(target: Stored, function: Callable[[tuple[int, ...]], Any]) -> None
         )
         if values.sizes != (view.count,):
             raise InvalidValueError(f"the function must return scalars; got {values.sizes[1:]}")
-        order = tuple(reversed(range(len(view.dimensions))))
-        assign(view.dense(view.format, view.dimensions, order), values.buffer, view, target.buffer)
+        assign(target.node, reshaped(values.node, view.dimensions))

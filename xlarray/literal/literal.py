@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Node, plain_shape
+from xlarray.graph.sinks.targets import assign
 from xlarray.kernels.formats import Kind
 from xlarray.literal import indexing, predicates, reshaping, selections, trees
 from xlarray.literal.formats import parsing, printing
-from xlarray.literal.habits import LiteralHabits
+from xlarray.literal.habits import LazyHabits, LiteralHabits
 from xlarray.literal.interop import exporting
-from xlarray.literal.interop.adoption import adopt
+from xlarray.literal.interop.adoption import adopt, node_of
 from xlarray.literal.interop.borrowing import borrow
-from xlarray.literal.moves import move, prepare
+from xlarray.literal.moves import check_convertible, move, prepare
+from xlarray.literal.selections import IndexSelection
 from xlarray.literal.stored import Stored, check_array, check_sizes, read_dense
 from xlarray.shape.arguments import brief, integer, integers
 from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
@@ -72,7 +75,7 @@ class Literal(LiteralHabits):
         >>> print(xl.Literal.from_elements([np.float32([1, 2]), np.int32(3)]).shape)
         (f32[2]{0}, s32[])
         """
-        return wrap(Stored.of_members(map(unwrap, _iterate(elements, "members"))))
+        return wrap(Stored.of_members(map(unwrap, iterate(elements, "members"))))
 
     @classmethod
     def parse(cls, text: str, shape: ShapeLike | None = None) -> Literal:
@@ -131,7 +134,7 @@ class Literal(LiteralHabits):
         *,
         layout: LayoutLike | None = None,
         saturate: bool = False,
-        out: Literal | None = None,
+        out: Any = None,
     ) -> Literal:
         """Convert the values to another element type, rounding each once.
 
@@ -139,19 +142,19 @@ class Literal(LiteralHabits):
             element_type: XLA's name such as "bf16", a NumPy dtype or a PrimitiveType.
             layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
             saturate: whether overflow gives the largest finite value of that type.
-            out: a writable Literal of the result's type and dimensions, to fill and return.
+            out: a writable array of the result's type and dimensions, to fill and return.
 
         >>> xl.asliteral([0.1, 1e6]).convert("f16", saturate=True)
         f16[2]{0} {0.099976, 65504}
         """
         return self._move(selections.whole, (), primitive_type(element_type), saturate, layout, out)
 
-    def relayout(self, layout: LayoutLike, *, out: Literal | None = None) -> Literal:
+    def relayout(self, layout: LayoutLike, *, out: Any = None) -> Literal:
         """Copy the values into another layout.
 
         Args:
             layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
-            out: a writable Literal of the result's type and dimensions, to fill and return.
+            out: a writable array of the result's type and dimensions, to fill and return.
 
         >>> a = xl.asliteral(np.int32([[1, 2], [3, 4]]))
         >>> np.frombuffer(a.relayout("{0,1}").data, np.int32)
@@ -168,7 +171,7 @@ class Literal(LiteralHabits):
         element_type: TypeLike | None = None,
         saturate: bool = False,
         layout: LayoutLike | None = None,
-        out: Literal | None = None,
+        out: Any = None,
     ) -> Literal:
         """Permute the axes. The result is row-major unless `layout` or `out` says otherwise.
 
@@ -177,7 +180,7 @@ class Literal(LiteralHabits):
             element_type: the type to convert to on the way.
             saturate: whether overflow gives the largest finite value of that type.
             layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
-            out: a writable Literal of the result's type and dimensions, to fill and return.
+            out: a writable array of the result's type and dimensions, to fill and return.
 
         >>> a = xl.asliteral(np.int32([[1, 2], [3, 4]]))
         >>> np.asarray(a.transpose((1, 0))).tolist()
@@ -195,7 +198,7 @@ class Literal(LiteralHabits):
         element_type: TypeLike | None = None,
         saturate: bool = False,
         layout: LayoutLike | None = None,
-        out: Literal | None = None,
+        out: Any = None,
     ) -> Literal:
         """Copy a box of the array. By default the axes keep their order in memory.
 
@@ -206,7 +209,7 @@ class Literal(LiteralHabits):
             element_type: the type to convert to on the way.
             saturate: whether overflow gives the largest finite value of that type.
             layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
-            out: a writable Literal of the result's type and dimensions, to fill and return.
+            out: a writable array of the result's type and dimensions, to fill and return.
 
         >>> xl.asliteral([0, 1, 2, 3, 4]).slice([1], [5], [2])
         s64[2]{0} {1, 3}
@@ -223,7 +226,7 @@ class Literal(LiteralHabits):
         element_type: TypeLike | None = None,
         saturate: bool = False,
         layout: LayoutLike | None = None,
-        out: Literal | None = None,
+        out: Any = None,
     ) -> Literal:
         """Repeat the values along new axes, or along axes of size 1.
 
@@ -233,7 +236,7 @@ class Literal(LiteralHabits):
             element_type: the type to convert to on the way.
             saturate: whether overflow gives the largest finite value of that type.
             layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
-            out: a writable Literal of the result's type and dimensions, to fill and return.
+            out: a writable array of the result's type and dimensions, to fill and return.
 
         >>> np.asarray(xl.asliteral([1, 2]).broadcast((2, 3), axes=[0])).tolist()
         [[1, 1, 1], [2, 2, 2]]
@@ -243,12 +246,12 @@ class Literal(LiteralHabits):
 
     def _move(
         self,
-        select: Callable[..., selections.IndexSelection],
+        select: Callable[..., IndexSelection],
         arguments: tuple[Any, ...],
         element_type: TypeLike | None,
         saturate: bool,
         layout: LayoutLike | None,
-        out: Literal | None,
+        out: Any,
     ) -> Literal:
         chosen_type, stored = element_type, self._stored
         if chosen_type is not None and type(chosen_type) is not PrimitiveType:
@@ -266,10 +269,15 @@ class Literal(LiteralHabits):
                 None,
             )
             literal = object.__new__(Literal)
-            literal._stored = recipe.run(stored.buffer)
+            literal._stored = recipe.run((stored.buffer,))
             return literal
-        target = _checked_options(layout, out)
-        result = move(stored, select, arguments, chosen_type, bool(saturate), layout, target)
+        check_layout(layout)
+        if out is not None and not isinstance(out, Literal):
+            selection = select(
+                IndexSelection.of(stored.shape, stored.sizes, stored.buffer), *arguments
+            )
+            return fill_foreign(out, selection, chosen_type, bool(saturate), layout)
+        result = move(stored, select, arguments, chosen_type, bool(saturate), layout, writable(out))
         return wrap(result) if out is None else out
 
     def reshape(self, dimensions: Integers) -> Literal:
@@ -383,12 +391,15 @@ class Literal(LiteralHabits):
         return wrap(found) if isinstance(found, Stored) else found
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Write to an element or a basic slice, converting and broadcasting the value."""
+        """Write to an element, a slice or a list of them, converting and broadcasting the value."""
         check_array(self.shape)
-        is_numbers = isinstance(value, list | tuple | range | int)
-        indexing.put(
-            self._stored, key, unwrap(value, self.shape.element_type if is_numbers else None)
-        )
+        place = indexing.select(self._stored.node, key)
+        self._stored.check_writable()
+        indexing.put(place, value)
+
+    def __len__(self) -> int:
+        """Give the live size of an array's first axis, or the number of a tuple's members."""
+        return len(self._stored.members) if self.shape.is_tuple else super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
         if self.shape.is_tuple:
@@ -595,6 +606,9 @@ class Literal(LiteralHabits):
     def __dlpack_device__(self) -> tuple[int, int]:
         return exporting.HOST
 
+    def _as_node(self) -> Node:
+        return self._stored.node
+
     def __copy__(self) -> Literal:
         return wrap(trees.clone(self._stored))
 
@@ -620,7 +634,7 @@ def asliteral(x: Any, *, element_type: TypeLike | None = None, copy: bool | None
     """Make a Literal of an array or of numbers, sharing memory where it can.
 
     Args:
-        x: a NumPy, torch, JAX or DLPack array, a Literal, a sequence or a scalar.
+        x: a NumPy, torch, JAX or DLPack array, a Literal, a Lazy, a sequence or a scalar.
         element_type: the type to convert to; by default, that of `x`.
         copy: True always makes a writable copy, and False refuses to make one.
 
@@ -635,35 +649,6 @@ def asliteral(x: Any, *, element_type: TypeLike | None = None, copy: bool | None
     return x if isinstance(x, Literal) and stored is x._stored else wrap(stored)
 
 
-def concatenate(
-    literals: Iterable[Any],
-    axis: int,
-    *,
-    element_type: TypeLike | None = None,
-    saturate: bool = False,
-    layout: LayoutLike | None = None,
-    out: Literal | None = None,
-) -> Literal:
-    """Join arrays along an axis.
-
-    Args:
-        literals: literals, or anything that `asliteral` takes.
-        axis: the only one along which their sizes may differ, counted from 0.
-        element_type: the type to convert to. Without it, all must have the same type.
-        saturate: whether overflow gives the largest finite value of that type.
-        layout: the result's: a Layout, its text, "C", "F", or "K" to keep the order in memory.
-        out: a writable Literal of the result's type and dimensions, to fill and return.
-
-    >>> xl.concatenate([[1, 2], [3]], axis=0)
-    s64[3]{0} {1, 2, 3}
-    """
-    parts = list(map(unwrap, _iterate(literals, "arrays")))
-    chosen_type = None if element_type is None else primitive_type(element_type)
-    options = chosen_type, bool(saturate), layout, _checked_options(layout, out)
-    result = reshaping.concatenate(parts, integer(axis, "the axis", 0), *options)
-    return wrap(result) if out is None else out
-
-
 def wrap(stored: Stored) -> Literal:
     literal = object.__new__(Literal)
     literal._stored = stored
@@ -671,21 +656,48 @@ def wrap(stored: Stored) -> Literal:
 
 
 def unwrap(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None) -> Stored:
-    return adopt(x._stored if isinstance(x, Literal) else x, wanted, copy)
+    if isinstance(x, Literal):
+        x = x._stored
+    elif isinstance(x, LazyHabits):
+        x = node_of(x)
+    return adopt(x, wanted, copy)
 
 
-def _checked_options(layout: object, out: object) -> Stored | None:
+def check_layout(layout: object) -> None:
+    """Refuse what cannot be the key of a cache."""
     if layout is not None and not isinstance(layout, (str, Layout)):
         as_layout(layout, 0)
+
+
+def writable(out: Literal | None) -> Stored | None:
     if out is None:
         return None
-    if not isinstance(out, Literal):
-        raise InvalidTypeError(f"out must be a Literal; got a {type(out).__name__}")
     out._stored.check_writable("out")
     return out._stored
 
 
-def _iterate(items: Iterable[Any], name: str) -> Iterator[Any]:
+def fill_foreign(
+    out: Any,
+    selection: IndexSelection,
+    element_type: PrimitiveType | None,
+    saturate: bool,
+    layout: LayoutLike | None,
+) -> Literal:
+    """Fill and return an `out=` that is another library's array."""
+    node, target = selection.node, node_of(out)
+    wanted = element_type or node.element_type
+    check_convertible(node.element_type, wanted)
+    if layout is not None:
+        raise InvalidValueError(f"out is a {type(out).__name__}, which has its own layout")
+    if (target.element_type, target.dimensions) != (wanted, node.dimensions):
+        raise InvalidValueError(
+            f"the result is {plain_shape(wanted, node.dimensions)}, but out is {target.shape}"
+        )
+    assign(target, node, saturate)
+    return out  # type: ignore[no-any-return]
+
+
+def iterate(items: Iterable[Any], name: str) -> Iterator[Any]:
     try:
         return iter(items)
     except TypeError:

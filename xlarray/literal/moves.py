@@ -1,20 +1,24 @@
-"""The operations that move data, as checked and cached recipes.
+"""A Literal's operations that move data. Each is a lazy array of one step, computed at once.
 
-They differ only in what they select from their source. The result's type and layout, `out=` and
-the one copy are the same for all.
+They differ only in what they select from their source. The checks and the plan are cached together
+by the arguments, since for a small array they would take many times as long as the copy.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from xlarray.engine.buffers import Buffer, allocate_zeros, allocator
-from xlarray.engine.copies import Copy, PaddingFill
-from xlarray.engine.views import View
+from xlarray.engine.copies import PaddingFill, is_large
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.plans import Placeholder, structure_of
+from xlarray.graph.sinks.memory import store
+from xlarray.graph.sinks.targets import assign
+from xlarray.graph.storing import plan_storing
 from xlarray.literal.selections import IndexSelection, whole
 from xlarray.literal.stored import Stored, check_array, live_view, storable
 from xlarray.shape.element_types import PrimitiveType
@@ -24,25 +28,55 @@ from xlarray.shape.shape import Shape
 Out = tuple[Shape, tuple[int, ...]]  # an `out=` argument's shape and live sizes
 
 
+padding_of = functools.lru_cache(maxsize=256)(PaddingFill)
+
+
+def filled(shape: Shape, node: Node, saturate: bool = False, out: Stored | None = None) -> Stored:
+    """Compute a node into the live part of a new array or of `out`, and clear its padding."""
+    if out is not None:
+        assign(out.node, node, saturate)
+    else:
+        is_full = node.dimensions == shape.dimensions
+        out = (
+            Stored.uninitialised(storable(shape))
+            if is_full
+            else Stored.zeros(shape, node.dimensions)
+        )
+        store(node, out.node, saturate)
+    padding_of(out.shape).clear(out.buffer)
+    return out
+
+
 class Move:
-    """Copies a view into the live part of an array, and clears that array's padding."""
+    """It does what `filled` does, for a ready node whose buffers are placeholders."""
 
-    __slots__ = ("_allocate", "_copy", "_padding", "shape", "sizes")
+    __slots__ = ("_allocate", "_padding", "_parts", "_store", "shape", "sizes")
 
-    def __init__(self, source: View, shape: Shape, saturate: bool = False) -> None:
-        self.shape, self.sizes, size = shape, source.dimensions, storable(shape).byte_size
+    def __init__(self, node: Node, shape: Shape, saturate: bool = False) -> None:
+        self.shape, self.sizes, size = shape, node.dimensions, storable(shape).byte_size
         is_full = self.sizes == shape.dimensions
         self._allocate = allocator(size) if is_full else functools.partial(allocate_zeros, size)
-        self._copy = Copy(source, live_view(shape, self.sizes), saturate).run
-        self._padding = PaddingFill(shape) or None
+        self._padding = padding_of(shape) or None
+        self._store: Callable[[Sequence[Buffer]], object] = len  # which does nothing
+        # Each buffer of the plan is some bytes into a source's, unless they are just the same.
+        self._parts: list[tuple[int, int]] | None = None
+        if node.size:
+            target = Source(shape.element_type, live_view(shape, self.sizes), Placeholder(0))
+            structure, (_, *buffers) = structure_of((target, node))
+            self._store = plan_storing(structure, saturate, is_large(size), False).run
+            parts = [(Placeholder.under(buffer).number, buffer.address) for buffer in buffers]
+            self._parts = None if parts == [(n, 0) for n in range(len(parts))] else parts
 
-    def run(self, source: Buffer, target: Buffer | None = None) -> Stored:
+    def run(self, sources: Sequence[Buffer], target: Buffer | None = None) -> Stored:
         if target is None:
             target = self._allocate()
-        elif target.overlaps(source):
-            finished = self.run(source)
-            return Move(finished.view, self.shape).run(finished.buffer, target)
-        self._copy(source, target)
+        elif any(map(target.overlaps, sources)):
+            return filled(
+                self.shape, self.run(sources).node, out=Stored(self.shape, target, self.sizes)
+            )
+        if self._parts is not None:
+            sources = [sources[number].part(offset, 0) for number, offset in self._parts]
+        self._store((target, *sources))
         if self._padding is not None:
             self._padding.clear(target)
         return Stored(self.shape, target, self.sizes)
@@ -61,7 +95,7 @@ def move(
     recipe = prepare(
         source.shape, source.sizes, select, arguments, element_type, saturate, layout, wanted
     )
-    return recipe.run(source.buffer, None if out is None else out.buffer)
+    return recipe.run((source.buffer,), None if out is None else out.buffer)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,9 +110,8 @@ def prepare(
     out: Out | None,
 ) -> Move:
     selection = select(IndexSelection.of(source, sizes), *arguments)
-    return Move(
-        selection.view, result_shape(source, selection, element_type, layout, out), saturate
-    )
+    shape = result_shape(source, selection, element_type, layout, out)
+    return Move(selection.node, shape, saturate)
 
 
 def result_shape(
@@ -104,9 +137,9 @@ def result_shape(
 
     shape, sizes = out
     check_array(shape)
-    fits = (shape.element_type, sizes) == (element_type, selection.view.dimensions)
+    fits = (shape.element_type, sizes) == (element_type, selection.node.dimensions)
     if not fits or (layout is not None and shape.layout != chosen):
-        wanted = Shape(element_type, selection.view.dimensions, None if layout is None else chosen)
+        wanted = Shape(element_type, selection.node.dimensions, None if layout is None else chosen)
         live = f" with live sizes {sizes}" if shape.dynamic_axes else ""
         raise InvalidValueError(f"the result is {wanted}, but out is {shape}{live}")
     return shape

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from xlarray.engine.copies import convert_bits
-from xlarray.engine.operations.comparing import all_match, is_progression
 from xlarray.errors import InvalidTypeError
+from xlarray.graph.sinks.comparing import all_match, is_progression
 from xlarray.kernels.formats import FLOAT64, Format, Kind, Specials
 from xlarray.literal.indexing import element_bytes
 from xlarray.literal.numbers import integer_range, overflow_threshold
@@ -70,15 +70,14 @@ def is_all(root: Stored, value: Any) -> bool:
         raise InvalidTypeError(f"expected a number; got {brief(value)}")
     for leaf in root.leaves():
         data = _encoded(value, leaf.view.format)
-        if leaf.view.count and not (data and all_match(leaf.view, leaf.buffer, data)):
+        if leaf.view.count and not (data and all_match(leaf.node, data)):
             return False
     return True
 
 
 def is_all_first(root: Stored) -> bool:
     return all(
-        leaf.view.count
-        and all_match(leaf.view, leaf.buffer, element_bytes(leaf, (0,) * leaf.shape.rank))
+        leaf.view.count and all_match(leaf.node, element_bytes(leaf, (0,) * leaf.shape.rank))
         for leaf in root.leaves()
     )
 
@@ -95,7 +94,7 @@ def _is_all_zero(leaf: Stored) -> bool:
         return not view.count
     has_negative_zero = form.kind is Kind.FLOAT and form.specials is not Specials.FNUZ
     mask = form.magnitude_mask.to_bytes(form.size, "little") if has_negative_zero else None
-    return all_match(view, leaf.buffer, b"\0", mask)
+    return all_match(leaf.node, b"\0", mask)
 
 
 def is_iota(source: Stored) -> bool:
@@ -119,4 +118,4 @@ def _counts_by(source: Stored, stride: int) -> bool:
         fits = last < overflow_threshold(form) and form.specials is not Specials.FNU
     else:
         fits = last in integer_range(form)
-    return fits and is_progression(view, source.buffer, stride)
+    return fits and is_progression(source.node, stride)

@@ -5,32 +5,43 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xlarray.engine.copies import PaddingFill, is_large
-from xlarray.engine.joins import Join, Link
-from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.literal.moves import Move, Out, check_convertible, move, result_shape
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.plans import Placeholder
+from xlarray.graph.rewrites import concatenated, converted, reshaped
+from xlarray.literal.moves import Move, Out, check_convertible, filled, move, result_shape
 from xlarray.literal.selections import IndexSelection, static
-from xlarray.literal.stored import Stored, live_view, read_dense
-from xlarray.shape.arguments import brief
-from xlarray.shape.boxes import Box
+from xlarray.literal.stored import Stored, read_dense
+from xlarray.shape.arguments import brief, from_start
 from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.layout import Layout, LayoutLike, row_major
 from xlarray.shape.shape import Shape
 
 
 def reshape(source: Stored, dimensions: tuple[int, ...]) -> Stored:
-    selection = IndexSelection.of(source.shape, source.sizes)
+    shape = _reshaped_shape(source.shape, source.sizes, dimensions)
+    if not shape.dynamic_axes:
+        return Stored(shape, read_dense(source.view, source.buffer))
+    return filled(shape, reshaped(source.node, new_dimensions(source.node, dimensions)))
+
+
+@functools.lru_cache(maxsize=256)
+def _reshaped_shape(shape: Shape, sizes: tuple[int, ...], dimensions: tuple[int, ...]) -> Shape:
+    selection = IndexSelection.of(shape, sizes)
+    dimensions = new_dimensions(selection.node, dimensions)
+    return _bounded(shape.element_type, dimensions, _reshaped_bounds(selection, dimensions))
+
+
+def new_dimensions(node: Node, dimensions: tuple[int, ...]) -> tuple[int, ...]:
+    """Check the dimensions that a node is reshaped to, and replace their -1."""
     if -1 in dimensions:
-        dimensions = _inferred(dimensions, selection.view.count)
-    shape = Shape(source.shape.element_type, dimensions)
-    if shape.element_count != selection.view.count:
+        dimensions = _inferred(dimensions, node.size)
+    if (count := Shape(node.element_type, dimensions).element_count) != node.size:
         raise InvalidValueError(
-            f"cannot reshape the {selection.view.count:,} elements of {brief(source.sizes)} "
-            f"to the {shape.element_count:,} of {brief(dimensions)}"
+            f"cannot reshape the {node.size:,} elements of {brief(node.dimensions)} "
+            f"to the {count:,} of {brief(dimensions)}"
         )
-    result = Stored(shape, read_dense(selection.view, source.buffer))
-    return _with_bounds(result, _reshaped_bounds(selection, dimensions))
+    return dimensions
 
 
 def _inferred(dimensions: tuple[int, ...], count: int) -> tuple[int, ...]:
@@ -55,8 +66,8 @@ def _reshaped_bounds(source: IndexSelection, dimensions: tuple[int, ...]) -> dic
     bounds: dict[int, int] = {}
     starts = [math.prod(dimensions[:axis]) for axis in range(len(dimensions))]
     for axis in source.dynamic_axes:
-        size, bound = source.view.dimensions[axis], source.capacity[axis]
-        start = math.prod(source.view.dimensions[:axis])
+        size, bound = source.node.dimensions[axis], source.capacity[axis]
+        start = math.prod(source.node.dimensions[:axis])
         places = list(enumerate(zip(starts, dimensions, strict=True)))
         same = [i for i, place in places if place == (start, size) and i not in bounds]
         around = [i for i, (low, length) in places if low <= start < low * length]
@@ -68,12 +79,9 @@ def _reshaped_bounds(source: IndexSelection, dimensions: tuple[int, ...]) -> dic
     return bounds
 
 
-def _with_bounds(source: Stored, bounds: dict[int, int]) -> Stored:
-    if not bounds:
-        return source
-    capacity = [bounds.get(axis, size) for axis, size in enumerate(source.sizes)]
-    shape = Shape(source.shape.element_type, capacity, dynamic_axes=bounds)
-    return Move(source.view, shape).run(source.buffer)
+def _bounded(element_type: PrimitiveType, sizes: tuple[int, ...], bounds: dict[int, int]) -> Shape:
+    capacity = [bounds.get(axis, size) for axis, size in enumerate(sizes)]
+    return Shape(element_type, capacity, dynamic_axes=bounds)
 
 
 def bitcast(source: Stored, target: PrimitiveType) -> Stored:
@@ -88,7 +96,8 @@ def bitcast(source: Stored, target: PrimitiveType) -> Stored:
     if element_type.bits == target.bits:
         order, axes = Layout(selection.kept_order), selection.dynamic_axes
         shape = Shape(target, selection.capacity, order, dynamic_axes=axes)
-        return Move(selection.view._replace(format=format_of(target)), shape).run(source.buffer)
+        view = source.view._replace(format=format_of(target))
+        return filled(shape, Source(target, view, source.buffer))
 
     ratio, uneven = divmod(max(element_type.bits, target.bits), min(element_type.bits, target.bits))
     if uneven:
@@ -110,7 +119,8 @@ def bitcast(source: Stored, target: PrimitiveType) -> Stored:
     if target.bits < 8:
         result = move(result)
     kept = (axis for axis in selection.dynamic_axes if axis < len(sizes))
-    return _with_bounds(result, {axis: selection.capacity[axis] for axis in kept})
+    bounds = {axis: selection.capacity[axis] for axis in kept}
+    return filled(_bounded(target, sizes, bounds), result.node) if bounds else result
 
 
 def _tight(element_type: PrimitiveType, rank: int) -> Layout:
@@ -129,16 +139,8 @@ def concatenate(
 ) -> Stored:
     wanted = None if out is None else (out.shape, out.sizes)
     forms = tuple((part.shape, part.sizes) for part in parts)
-    shape, sizes, join, padding = _prepare_join(forms, axis, element_type, saturate, layout, wanted)
-    if out is not None and not any(out.buffer.overlaps(part.buffer) for part in parts):
-        result = out
-    elif sizes == shape.dimensions:
-        result = Stored.uninitialised(shape)
-    else:
-        result = Stored.zeros(shape, sizes)
-    join.run([part.buffer for part in parts], [result.buffer])
-    padding.clear(result.buffer)
-    return result if out is None or result is out else move(result, out=out)
+    recipe = _prepare_join(forms, axis, element_type, saturate, layout, wanted)
+    return recipe.run([part.buffer for part in parts], None if out is None else out.buffer)
 
 
 @functools.lru_cache(maxsize=128)
@@ -149,47 +151,38 @@ def _prepare_join(
     saturate: bool,
     layout: LayoutLike | None,
     out: Out | None,
-) -> tuple[Shape, tuple[int, ...], Join, PaddingFill]:
-    """From the parts' shapes and live sizes: those of the result, and the copies that fill it."""
-    selections = [IndexSelection.of(*part) for part in parts]
-    joined, first = _joined(selections, axis), parts[0][0]
-    for index, (part, _) in enumerate(parts):
-        if element_type is None and part.element_type is not first.element_type:
-            raise InvalidTypeError(
-                f"part 0 is {first.element_type} and part {index} is "
-                f"{part.element_type}; give an element_type to convert them"
-            )
-        check_convertible(part.element_type, element_type or part.element_type)
-    shape, sizes = result_shape(first, joined, element_type, layout, out), joined.view.dimensions
-
-    target, start, links = live_view(shape, sizes), [0] * len(sizes), []
-    for index, (view, *_) in enumerate(selections):
-        links.append(Link(index, view, 0, target.sliced(Box(tuple(start), view.dimensions))))
-        start[axis] += view.dimensions[axis]
-    return shape, sizes, Join(links, saturate, is_large(shape.byte_size)), PaddingFill(shape)
+) -> Move:
+    selections = [IndexSelection.of(*part, Placeholder(n)) for n, part in enumerate(parts)]
+    whole = joined(selections, axis, element_type, saturate)
+    return Move(whole.node, result_shape(parts[0][0], whole, element_type, layout, out))
 
 
-def _joined(parts: list[IndexSelection], axis: int) -> IndexSelection:
-    """The dimensions and bounds of a concatenation. Its view has no strides."""
+def joined(
+    parts: Sequence[IndexSelection], axis: int, element_type: PrimitiveType | None, saturate: bool
+) -> IndexSelection:
     if not parts:
         raise InvalidValueError("there must be at least one part to concatenate")
-    first = parts[0].view.dimensions
-    if axis >= len(first):
+    first, kind = parts[0].node.dimensions, parts[0].node.element_type
+    if not -len(first) <= axis < len(first):
         raise InvalidValueError(f"there is no axis {axis} in dimensions {first}")
-    for index, part in enumerate(parts):
-        sizes = part.view.dimensions
+    (axis,) = from_start((axis,), len(first))
+    for index, (node, *_) in enumerate(parts):
+        sizes = node.dimensions
         if len(sizes) != len(first) or any(sizes[a] != n for a, n in enumerate(first) if a != axis):
             raise InvalidValueError(
                 f"parts may differ only along axis {axis}, "
                 f"but part 0 has dimensions {first} and part {index} has {sizes}"
             )
-
-    def combine(each: list[tuple[int, ...]]) -> tuple[int, ...]:
-        columns = enumerate(zip(*each, strict=True))
-        return tuple(sum(column) if a == axis else max(column) for a, column in columns)
+        if element_type is None and node.element_type is not kind:
+            raise InvalidTypeError(
+                f"part 0 is {kind} and part {index} is {node.element_type}; "
+                f"give an element_type to convert them"
+            )
+        check_convertible(node.element_type, element_type or kind)
 
     dynamic = {a for part in parts for a in part.dynamic_axes}
-    capacity = combine([part.capacity for part in parts])
+    columns = enumerate(zip(*(part.capacity for part in parts), strict=True))
+    capacity = [sum(column) if a == axis else max(column) for a, column in columns]
     bounds = tuple(bound if a in dynamic else None for a, bound in enumerate(capacity))
-    view = View(parts[0].view.format, combine([part.view.dimensions for part in parts]), ())
-    return IndexSelection(view, bounds, parts[0].kept_order, False)
+    nodes = [converted(part.node, element_type or kind, saturate) for part in parts]
+    return IndexSelection(concatenated(nodes, axis), bounds, parts[0].kept_order, False)

@@ -4,33 +4,44 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from xlarray.engine.views import View
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError, OutOfBoundsError
+from xlarray.graph.maps import IndexMap
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.plans import Placeholder
+from xlarray.graph.rewrites import viewed
 from xlarray.literal.stored import live_view
-from xlarray.shape.arguments import brief, check_permutation
+from xlarray.shape.arguments import brief, check_permutation, from_start
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 
 
 class IndexSelection(NamedTuple):
-    view: View
+    node: Node
     bounds: tuple[int | None, ...]  # of the dynamic axes
     kept_order: tuple[int, ...]  # the minor_to_major in which the bytes would keep their order
     keeps_order_by_default: bool = True
 
     @classmethod
-    def of(cls, shape: Shape, sizes: tuple[int, ...]) -> IndexSelection:
-        view = live_view(shape, sizes)
+    def of(
+        cls, shape: Shape, sizes: tuple[int, ...], buffer: Buffer | None = None
+    ) -> IndexSelection:
+        """Select all of an array, whose buffer is by default the first placeholder."""
+        node = Source(shape.element_type, live_view(shape, sizes), buffer or Placeholder(0))
         assert shape.layout is not None
         bounds = (
             n if axis in shape.dynamic_axes else None for axis, n in enumerate(shape.dimensions)
         )
-        return cls(view, tuple(bounds), shape.layout.minor_to_major)
+        return cls(node, tuple(bounds), shape.layout.minor_to_major)
+
+    @classmethod
+    def of_node(cls, node: Node) -> IndexSelection:
+        return cls(node, (None,) * len(node.dimensions), node.access.minor_to_major, False)
 
     @property
     def capacity(self) -> tuple[int, ...]:
         """The result's dimensions: bounds where there are any, else the sizes."""
-        pairs = zip(self.view.dimensions, self.bounds, strict=True)
+        pairs = zip(self.node.dimensions, self.bounds, strict=True)
         return tuple(size if bound is None else bound for size, bound in pairs)
 
     @property
@@ -47,11 +58,11 @@ def static(source: IndexSelection) -> IndexSelection:
 
 
 def transposed(source: IndexSelection, axes: tuple[int, ...]) -> IndexSelection:
+    axes = from_start(axes, len(source.bounds))
     check_permutation(axes, len(source.bounds), "axes")
+    node = viewed(source.node, IndexMap.transposing(source.node.dimensions, axes))
     bounds = tuple(source.bounds[axis] for axis in axes)
-    return IndexSelection(
-        source.view.transposed(axes), bounds, tuple(map(axes.index, source.kept_order)), False
-    )
+    return IndexSelection(node, bounds, tuple(map(axes.index, source.kept_order)), False)
 
 
 def check_box(start: tuple[int, ...], limit: tuple[int, ...], dimensions: tuple[int, ...]) -> None:
@@ -83,18 +94,18 @@ def sliced(
     if not all(stride > 0 for stride in strides):
         raise InvalidValueError(f"strides must be positive; got {brief(strides)}")
     check_box(start, limit, source.capacity)
-    sizes = map(len, map(range, start, map(min, limit, source.view.dimensions), strides))
+    sizes = map(len, map(range, start, map(min, limit, source.node.dimensions), strides))
     spans = zip(source.bounds, map(range, start, limit, strides), strict=True)
     bounds = tuple(None if bound is None else len(span) for bound, span in spans)
-    view = source.view.sliced(Box(start, tuple(sizes)), strides)
-    return IndexSelection(view, bounds, source.kept_order)
+    node = viewed(source.node, IndexMap.slicing(Box(start, tuple(sizes)), strides))
+    return IndexSelection(node, bounds, source.kept_order)
 
 
 def broadcast(
     source: IndexSelection, dimensions: tuple[int, ...], axes: tuple[int, ...]
 ) -> IndexSelection:
     """A dynamic axis stays dynamic, and may be given by its bound or by its live size."""
-    rank, sizes = len(dimensions), list(dimensions)
+    rank, sizes, axes = len(dimensions), list(dimensions), from_start(axes, len(dimensions))
     if len(axes) != len(source.bounds) or len(set(axes) & set(range(rank))) != len(axes):
         raise InvalidValueError(
             f"axes must give each of the source's {len(source.bounds)} axes its own place "
@@ -102,7 +113,7 @@ def broadcast(
         )
     bounds: list[int | None] = [None] * rank
     for axis, place in enumerate(axes):
-        size, bounds[place] = source.view.dimensions[axis], source.bounds[axis]
+        size, bounds[place] = source.node.dimensions[axis], source.bounds[axis]
         if bounds[place] is not None and dimensions[place] == bounds[place]:
             sizes[place] = size
         elif size != dimensions[place] and (size != 1 or bounds[place] is not None):
@@ -111,32 +122,25 @@ def broadcast(
                 f"but it becomes the result's axis {place} of size {brief(dimensions[place])}"
             )
     order = _with_new_axes([axes[axis] for axis in source.kept_order], rank)
-    return IndexSelection(source.view.broadcast(tuple(sizes), axes), tuple(bounds), order, False)
+    Shape(source.node.element_type, sizes)  # which refuses impossible dimensions
+    node = viewed(source.node, IndexMap.broadcasting(source.node.dimensions, tuple(sizes), axes))
+    return IndexSelection(node, tuple(bounds), order, False)
 
 
 def indexed(source: IndexSelection, key: tuple[int | range | None, ...]) -> IndexSelection:
     """An integer drops an axis, a range slices one, and None adds one. All are within bounds."""
-    view, axes = source.view, iter(range(len(source.bounds)))
-    offset, sizes, strides, places = view.offset, [], [], {}
-    bounds: list[int | None] = []
+    axes, places, bounds = iter(range(len(source.bounds))), {}, list[int | None]()
     for entry in key:
         if entry is None:
-            sizes.append(1)
-            strides.append(0)
             bounds.append(None)
             continue
         axis = next(axes)
-        if isinstance(entry, int):
-            offset += entry * view.strides[axis]
-            continue
-        places[axis] = len(sizes)
-        offset += entry.start * view.strides[axis]
-        sizes.append(len(entry))
-        strides.append(entry.step * view.strides[axis])
-        bounds.append(source.bounds[axis] if len(entry) == view.dimensions[axis] else None)
-    order = _with_new_axes([places[a] for a in source.kept_order if a in places], len(sizes))
-    view = view._replace(dimensions=tuple(sizes), strides=tuple(strides), offset=offset)
-    return IndexSelection(view, tuple(bounds), order)
+        if isinstance(entry, range):
+            places[axis] = len(bounds)
+            is_whole = len(entry) == source.node.dimensions[axis]
+            bounds.append(source.bounds[axis] if is_whole else None)
+    order = _with_new_axes([places[a] for a in source.kept_order if a in places], len(bounds))
+    return IndexSelection(viewed(source.node, IndexMap.indexing(key)), tuple(bounds), order)
 
 
 def _with_new_axes(order: list[int], rank: int) -> tuple[int, ...]:

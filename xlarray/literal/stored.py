@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.copies import prepared_copy
-from xlarray.engine.views import View
+from xlarray.engine.views import View, row_major_order
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Source
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape, stored_bits
@@ -58,6 +59,10 @@ class Stored:
     def view(self) -> View:
         """The live values."""
         return live_view(self.shape, self.sizes)
+
+    @property
+    def node(self) -> Source:
+        return Source(self.shape.element_type, live_view(self.shape, self.sizes), self.buffer)
 
     def leaves(self) -> Iterator[Stored]:
         """All arrays, depth first."""
@@ -116,8 +121,8 @@ def check_sizes(shape: Shape, sizes: tuple[int, ...]) -> None:
 
 
 def read_dense(view: View, buffer: Buffer, minor_to_major: tuple[int, ...] | None = None) -> Buffer:
-    """A copy of a view's values, row-major unless told otherwise."""
-    order = minor_to_major or tuple(reversed(range(len(view.dimensions))))
+    """Copy a view's values, in row-major order unless another is given."""
+    order = minor_to_major or row_major_order(len(view.dimensions))
     result = allocate(view.count * view.format.size)
     prepared_copy(view, View.dense(view.format, view.dimensions, order)).run(buffer, result)
     return result
@@ -126,12 +131,3 @@ def read_dense(view: View, buffer: Buffer, minor_to_major: tuple[int, ...] | Non
 def read_bits(view: View, buffer: Buffer) -> NDArray[Any]:
     """A view's values as a row-major vector of unsigned integers; two for a complex value."""
     return np.asarray(read_dense(view, buffer)).view(f"u{view.format.part.size}")
-
-
-def assign(source: View, source_buffer: Buffer, target: View, target_buffer: Buffer) -> None:
-    """Copy between views that may overlap."""
-    if source_buffer.overlaps(target_buffer):
-        order = source.minor_to_major
-        source_buffer = read_dense(source, source_buffer, order)
-        source = View.dense(source.format, source.dimensions, order)
-    prepared_copy(source, target).run(source_buffer, target_buffer)

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Iterator
 
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.operations import comparing, hashing
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
+from xlarray.graph.sinks import comparing, hashing
+from xlarray.graph.sinks.targets import assign
 from xlarray.literal import selections
-from xlarray.literal.moves import Move, check_convertible, move
-from xlarray.literal.stored import Stored, assign, check_sizes, live_view
+from xlarray.literal.moves import check_convertible, filled, move
+from xlarray.literal.stored import Stored, check_sizes
 from xlarray.shape.arguments import brief
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
@@ -44,9 +45,7 @@ def equal(first: Stored, second: Stored) -> bool:
         return False
     if not first.shape.is_array:
         return all(map(equal, first.members, second.members))
-    ours, theirs = first.view, second.view
-    same_sizes = ours.dimensions == theirs.dimensions
-    return same_sizes and comparing.equal(ours, first.buffer, theirs, second.buffer)
+    return first.sizes == second.sizes and comparing.equal(first.node, second.node)
 
 
 def hash_values(stored: Stored) -> int:
@@ -58,7 +57,7 @@ def hash_values(stored: Stored) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _hasher(shape: Shape, sizes: tuple[int, ...]) -> Callable[[Buffer], int]:
-    return hashing.hasher(live_view(shape, sizes), str(shape.element_type))
+    return hashing.hasher(Stored(shape, sizes=sizes).node)
 
 
 def clone(stored: Stored) -> Stored:
@@ -89,7 +88,7 @@ def conform(stored: Stored, shape: Shape, *, converts: bool, saturate: bool = Fa
     if shape.layout is None:
         order = Layout(selections.IndexSelection.of(stored.shape, view.dimensions).kept_order)
         shape = Shape(shape.element_type, shape.dimensions, order, dynamic_axes=shape.dynamic_axes)
-    return Move(view, shape, saturate).run(stored.buffer)
+    return filled(shape, stored.node, saturate)
 
 
 def copy_into(target: Stored, source: Stored) -> None:
@@ -105,10 +104,11 @@ def copy_into(target: Stored, source: Stored) -> None:
     ):
         pairs = [(ours, move(theirs)) for ours, theirs in pairs]
     for ours, theirs in pairs:
-        view = theirs.view
-        check_sizes(ours.shape, view.dimensions)
-        assign(view, theirs.buffer, live_view(ours.shape, view.dimensions), ours.buffer)
-        ours.sizes = view.dimensions
+        node = theirs.node
+        sizes = node.dimensions
+        check_sizes(ours.shape, sizes)
+        assign(Stored(ours.shape, ours.buffer, sizes).node, node)
+        ours.sizes = sizes
 
 
 def _any_overlap(first: list[Stored], second: list[Stored]) -> bool:

@@ -99,11 +99,14 @@ def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     return numbers
 
 
+def from_start(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """Count the negative ones from the last axis, as NumPy does. The caller checks their range."""
+    return tuple([axis + rank if -rank <= axis < 0 else axis for axis in axes])
+
+
 def check_permutation(axes: tuple[int, ...], rank: int, name: str) -> None:
     if sorted(axes) != list(range(rank)):
-        raise InvalidValueError(
-            f"{name} must name each of {rank} axes once, counting from 0; got {brief(axes)}"
-        )
+        raise InvalidValueError(f"{name} must name each of {rank} axes once; got {brief(axes)}")
 
 
 def check_callable(value: object, name: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -37,6 +38,30 @@ class Box(NamedTuple):
     def moved_by(self, offset: tuple[int, ...]) -> Box:
         return Box(tuple(map(operator.add, self.start, offset)), self.dimensions)
 
+    def with_axes(self, first: int, count: int, other: Box) -> Box:
+        """Replace some neighbouring axes by those of another box."""
+        pairs = zip(self, other, strict=True)
+        return Box(*((*own[:first], *new, *own[first + count :]) for own, new in pairs))
+
+    def last_cut(self, dimensions: tuple[int, ...]) -> int:
+        """Give the axis from which on it is one stretch of a row-major array of these sizes."""
+        pairs = enumerate(zip(self.dimensions, dimensions, strict=True))
+        return max((axis for axis, (size, whole) in pairs if size < whole), default=0)
+
+    def is_stretch_of(self, dimensions: tuple[int, ...]) -> bool:
+        return math.prod(self.dimensions[: self.last_cut(dimensions)]) == 1
+
+    def halves(self, axis: int) -> tuple[Box, Box]:
+        start, size = self.start[axis], self.dimensions[axis]
+        low, high = Box((start,), (size // 2,)), Box((start + size // 2,), (size - size // 2,))
+        return self.with_axes(axis, 1, low), self.with_axes(axis, 1, high)
+
+    def covering(self, block: tuple[int, ...]) -> Box:
+        """Give the blocks of these extents that it touches, as a box of their grid."""
+        start = tuple(map(operator.floordiv, self.start, block))
+        limit = tuple(-(-high // extent) for high, extent in zip(self.limit, block, strict=True))
+        return Box.between(start, limit)
+
     def intersection(self, other: Box) -> Box | None:
         start, limit = map(max, self.start, other.start), map(min, self.limit, other.limit)
         common = Box.between(tuple(start), tuple(limit))
@@ -54,6 +79,19 @@ class Box(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{part.start}:{part.stop}' for part in self.slices)}]"
+
+
+def flat_range(dimensions: tuple[int, ...], start: int, limit: int) -> Iterator[Box]:
+    """Give the few boxes that hold a range of an array's elements in row-major order, in turn."""
+    strides = [math.prod(dimensions[axis + 1 :]) for axis in range(len(dimensions))]
+    while start < limit:
+        corner = tuple(start // step % size for step, size in zip(strides, dimensions, strict=True))
+        axis = next(
+            i for i, step in enumerate(strides) if not start % step and start + step <= limit
+        )
+        count = min(dimensions[axis] - corner[axis], (limit - start) // strides[axis])
+        yield (box := Box(corner, (*[1] * axis, count, *dimensions[axis + 1 :])))
+        start += box.size
 
 
 class Grid:

@@ -189,6 +189,11 @@ def primitive_type(spelling: object) -> PrimitiveType:
             return element_type
         names = " ".join(map(str, ARRAY_TYPES))
         raise InvalidValueError(f"no element type is named {brief(spelling)}; there are {names}")
+    if type(spelling).__module__ == "torch" and type(spelling).__name__ == "dtype":
+        # Its names are NumPy's, but for the types that pack several values into an element.
+        if element_type := _SPELLINGS.get(str(spelling).removeprefix("torch.")):
+            return element_type
+        raise InvalidTypeError(f"XLA has no element type for {spelling}")
     import numpy as np
 
     if isinstance(spelling, np.dtype | type) or hasattr(spelling, "dtype"):
@@ -202,5 +207,5 @@ def primitive_type(spelling: object) -> PrimitiveType:
                 return element_type
             raise InvalidTypeError(f"XLA has no element type for NumPy's {brief(dtype)}")
     raise InvalidTypeError(
-        f"an element type is a PrimitiveType, a name or a NumPy dtype; got {brief(spelling)}"
+        f"an element type is a PrimitiveType, a name or a dtype; got {brief(spelling)}"
     )

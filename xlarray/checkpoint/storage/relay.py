@@ -29,7 +29,7 @@ from urllib.request import getproxies_environment
 import numpy as np
 
 from xlarray.checkpoint.storage.files import File, Location
-from xlarray.checkpoint.storage.interrupts import passing_on_interrupts
+from xlarray.engine.interrupts import passing_on_interrupts
 from xlarray.errors import Error, MissingFileError
 
 _HOST = "127.0.0.1"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import TypeVar
 
-from xlarray.checkpoint.storage.interrupts import next_interrupt, passing_on_interrupts
+from xlarray.engine.interrupts import next_interrupt, passing_on_interrupts
 from xlarray.errors import Error
 
 Result = TypeVar("Result")

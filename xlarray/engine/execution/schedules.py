@@ -17,6 +17,8 @@ from xlarray.kernels.program import SLOT_BYTES, SLOTS, WORKER_BYTES, Program
 # One number for all of the steps that are added at once, or one for each.
 Numbers: TypeAlias = int | NDArray[np.int64]
 
+_EXTRAS = 3
+
 
 class Place(NamedTuple):
     """An address, as an offset from one of the bases that a schedule is run with."""
@@ -26,7 +28,13 @@ class Place(NamedTuple):
 
     @classmethod
     def in_buffer(cls, index: Numbers, offset: Numbers = 0, in_bits: Numbers = 0) -> Place:
-        return cls(schedule.FIRST_GIVEN + 2 * index + in_bits, offset)
+        return cls(schedule.FIRST_GIVEN + _EXTRAS + 2 * index + in_bits, offset)
+
+    @classmethod
+    def extra(cls, index: int, offset: Numbers = 0) -> Place:
+        """Name one of the few buffers that a job has beside its arrays."""
+        assert index < _EXTRAS
+        return cls(schedule.FIRST_GIVEN + index, offset)
 
     @classmethod
     def slot(cls, index: int) -> Place:
@@ -80,17 +88,21 @@ class ScheduleWriter:
             starts=WordTable(starts.tobytes()),
             stops_early=stops_early,
         )
-        return Schedule(program, most_threads(program.blocks, moved_bytes), self._owners)
+        most = most_threads(program.blocks, moved_bytes)
+        return Schedule(program, most, self._owners, steps.nbytes + starts.nbytes)
 
 
 class Schedule(NamedTuple):
     program: Program
     most_threads: int
     owners: object  # keeps the records alive that steps point to
+    byte_size: int
 
-    def run(self, buffers: Sequence[Buffer]) -> int:
-        """The sum of what the steps return."""
-        bases = [0] * schedule.FIRST_GIVEN
+    def run(self, buffers: Sequence[Buffer], extras: Sequence[Buffer] = ()) -> int:
+        """Give the sum of what the steps return."""
+        bases = [0] * (schedule.FIRST_GIVEN + _EXTRAS)
+        for index, extra in enumerate(extras):
+            bases[schedule.FIRST_GIVEN + index] = extra.address
         for buffer in buffers:
             bases += buffer.address, 8 * buffer.address
-        return drive(self.program, WordTable(bases), 0, self.most_threads, (self, buffers))
+        return drive(self.program, WordTable(bases), 0, self.most_threads, (self, buffers, extras))

@@ -14,6 +14,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xlarray.engine.planning.loops import Loop
 from xlarray.engine.views import View
 from xlarray.shape.storage.tiling import TileStep, row_major_strides
@@ -68,6 +71,23 @@ def pieces(source: View, target: View) -> Iterator[CopyPiece]:
             counts, (origin, destination) = nest.ascending()
             loops = tuple(map(Loop, counts, origin[1:], destination[1:]))
             yield CopyPiece(origin[0], destination[0], loops)
+
+
+def stored_offsets(
+    offsets: NDArray[np.int64], tiling: tuple[TileStep, ...]
+) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
+    """Give the place of each untiled offset in storage, and its indices within all tiles."""
+    phases = []
+    for step in tiling:
+        rank, stored = len(step.tile), np.zeros_like(offsets)
+        leading, *strides = row_major_strides((step.leading, *step.tile_counts, *step.tile))
+        for axis in reversed(range(rank)):
+            offsets, index = np.divmod(offsets, step.sizes[axis])
+            tile, within = np.divmod(index, step.tile[axis])
+            stored += tile * strides[axis] + within * strides[rank + axis]
+            phases.append(within)
+        offsets = stored + offsets * leading
+    return offsets, phases
 
 
 def padding(view: View) -> Iterator[View]:

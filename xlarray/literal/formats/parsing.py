@@ -4,11 +4,12 @@ import functools
 import re
 
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.views import View
 from xlarray.errors import Error
+from xlarray.graph.nodes import Source
+from xlarray.graph.storing import write
 from xlarray.kernels.formats import Format, Kind
 from xlarray.literal.formats.element_text import read_elements, token_pattern
-from xlarray.literal.stored import Stored, assign, check_sizes, storable
+from xlarray.literal.stored import Stored, check_sizes, storable
 from xlarray.shape.arguments import MAX_NESTING, MAX_RANK
 from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.shape import Shape, read_shape
@@ -83,8 +84,7 @@ def read_values(scanner: Scanner, shape: Shape) -> Stored:
     with scanner.blaming(start):
         bits = read_elements(reader.tokens, shape.element_type)
     result = Stored.zeros(shape, sizes)
-    values = View.dense(result.view.format, sizes, tuple(reversed(range(shape.rank))))
-    assign(values, Buffer.borrow(bits), result.view, result.buffer)
+    write(Source.dense(shape.element_type, sizes, Buffer.borrow(bits)), result.node)
     return result
 
 

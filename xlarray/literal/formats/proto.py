@@ -15,11 +15,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
+from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.kernels.formats import Kind
 from xlarray.literal.formats import wire
-from xlarray.literal.stored import Stored, assign, check_sizes, read_dense, storable
+from xlarray.literal.stored import Stored, check_sizes, read_dense, storable
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 from xlarray.shape.proto import messages
 from xlarray.shape.proto.descriptors import (
@@ -216,5 +217,5 @@ def _read(message: Any, shape: Shape, path: _Path, lifted: _Lifted) -> Stored:
     source = View.dense(format_of(element_type), shape.dimensions, shape.layout.minor_to_major)
     is_padded = shape.byte_size != values.nbytes or shape.layout.element_size_in_bits
     buffer = (allocate_zeros if is_padded else allocate)(shape.byte_size)
-    assign(source, Buffer.borrow(values), View.of(shape), buffer)
+    prepared_copy(source, View.of(shape)).run(Buffer.borrow(values), buffer)
     return Stored(shape, buffer, sizes)

@@ -6,29 +6,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.copies import Copy
-from xlarray.engine.views import View, memory_order
+from xlarray.engine.views import memory_order
 from xlarray.errors import InvalidValueError
-from xlarray.kernels.formats import BYTE
-from xlarray.literal.interop.exporting import to_numpy
+from xlarray.graph.bands import reading
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import assembled
+from xlarray.literal.interop import jax_shards
 from xlarray.literal.interop.foreign import check_members, needs_copy, take
-from xlarray.literal.moves import Move, check_convertible, move
+from xlarray.literal.interop.ndarrays import node_of_ndarray
+from xlarray.literal.moves import check_convertible, filled, move
 from xlarray.literal.numbers import array_from_numbers
 from xlarray.literal.stored import Stored
 from xlarray.literal.trees import clone
-from xlarray.shape.element_types import PrimitiveType, format_of, primitive_type
+from xlarray.shape.element_types import PrimitiveType, primitive_type
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
 
+_NUMBERS = list | tuple | range | int | float | complex | np.generic
+
+
+def node_of(x: Any) -> Node:
+    """See any array as a node, without a copy. Each of our own kinds has `_as_node`."""
+    if type(x) is np.ndarray:
+        return node_of_ndarray(x)
+    if hasattr(type(x), "_as_node"):
+        return x._as_node()  # type: ignore[no-any-return]
+    if isinstance(x, _NUMBERS):
+        return adopt(x).read_only().node
+    if jax_shards.is_jax(x):
+        parts = [(box, node_of_ndarray(own)) for box, own in jax_shards.shards_of(x).items()]
+        return assembled(primitive_type(x.dtype), x.shape, parts)
+    found, why_copied = take(x, must_share=False)
+    if isinstance(found, Stored):
+        return found.node
+    return node_of_ndarray(found, is_copy=bool(why_copied))
+
 
 def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None) -> Stored:
-    """What `asliteral` does; `x` may also be what a Literal holds."""
-    if isinstance(x, list | tuple | range | int | float | complex | np.generic):
+    """What `asliteral` does; `x` may also be what a Literal or a Lazy holds."""
+    if isinstance(x, _NUMBERS):
         if copy is False:
             raise InvalidValueError(f"a {type(x).__name__} has no memory to share, but copy=False")
         if isinstance(x, list | tuple):
             check_members(x)
         return adopt(array_from_numbers(x, wanted), wanted, copy=True)
+
+    if isinstance(x, Node):
+        if copy is False:
+            raise needs_copy("it is lazy, and has no memory of its own")
+        check_convertible(x.element_type, wanted or x.element_type)
+        with reading(x):
+            result = filled(Shape(wanted or x.element_type, x.dimensions), x)
+        return result if copy else result.read_only()
 
     if not isinstance(x, Stored):
         x, why_copied = take(x, must_share=copy is False)
@@ -53,7 +82,7 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
             return borrowed.read_only() if why_copied else borrowed
         if copy is False and obstacle:
             raise needs_copy(obstacle)
-        result = _copied(array, actual, shape)
+        result = filled(shape, node_of_ndarray(array))
     return result if copy else result.read_only()
 
 
@@ -66,32 +95,3 @@ def _obstacle(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> str |
     if not array.transpose(shape.layout.minor_to_major).flags.f_contiguous:
         return f"its strides {array.strides} leave gaps, repeat elements or run backwards"
     return None
-
-
-def element_view(array: NDArray[Any]) -> View | None:
-    """None for a foreign byte order, or strides that split elements."""
-    form = format_of(primitive_type(array.dtype))
-    if array.dtype.isnative and all(stride % form.size == 0 for stride in array.strides):
-        return View(form, array.shape, tuple(stride // form.size for stride in array.strides))
-    return None
-
-
-def byte_view(array: NDArray[Any]) -> View:
-    """Any array as bytes in native order, along two more axes: a complex part, and its byte."""
-    width = format_of(primitive_type(array.dtype)).part.size
-    dimensions = *array.shape, array.itemsize // width, width
-    if array.dtype.isnative:
-        return View(BYTE, dimensions, (*array.strides, width, 1))
-    return View(BYTE, dimensions, (*array.strides, width, -1), width - 1)
-
-
-def _copied(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> Stored:
-    memory = Buffer.borrow(array)
-    if view := element_view(array):
-        return Move(view, shape).run(memory)
-    plain = Shape(actual, shape.dimensions, shape.layout)
-    result = Stored.uninitialised(plain)
-    Copy(byte_view(array), byte_view(to_numpy(result, actual.dtype, False))).run(
-        memory, result.buffer
-    )
-    return result if plain == shape else move(result, element_type=shape.element_type)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.errors import ExchangeError, InvalidValueError
+from xlarray.graph.nodes import strided_array
 from xlarray.literal.interop.dlpack import PAIRED, mark_as_copy, relabel
-from xlarray.literal.moves import Move, move
+from xlarray.literal.moves import filled, move
 from xlarray.literal.selections import static
 from xlarray.literal.stored import Stored
 from xlarray.shape.element_types import PrimitiveType
@@ -29,11 +30,6 @@ def to_numpy(source: Stored, dtype: np.dtype[Any], copy: bool | None) -> NDArray
         source = move(source, static) if copy else move(source, static).read_only()
         view = source.view
     return strided_array(view, source.buffer, dtype)
-
-
-def strided_array(view: View, buffer: Buffer, dtype: np.dtype[Any]) -> NDArray[Any]:
-    offset, *strides = (step * view.format.size for step in (view.offset, *view.strides))
-    return np.ndarray(view.dimensions, dtype, np.asarray(buffer), offset, strides)
 
 
 def packed_in_pairs(dimensions: tuple[int, ...]) -> Shape:
@@ -83,7 +79,7 @@ def _pairs_as_bytes(source: Stored, copy: bool | None) -> tuple[Stored, bool]:
     if is_copy := source.view != View.of(wanted):
         if copy is False:
             raise ExchangeError(f"DLPack cannot describe {source.shape} without a copy")
-        source = Move(source.view, wanted).run(source.buffer)
+        source = filled(wanted, source.node)
     return Stored(Shape(PrimitiveType.U8, (*rows, columns // 2)), source.buffer), is_copy
 
 

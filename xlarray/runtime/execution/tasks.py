@@ -16,7 +16,7 @@ from xlarray.engine.joins import Join, Link
 from xlarray.engine.operations import hashing
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
-from xlarray.literal.interop.exporting import strided_array
+from xlarray.graph.nodes import strided_array
 from xlarray.literal.literal import unwrap
 from xlarray.literal.moves import check_convertible
 from xlarray.literal.stored import live_view

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.copies import Copy, PaddingFill, is_large
+from xlarray.engine.copies import PaddingFill, is_large
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.literal.interop.adoption import byte_view, element_view
+from xlarray.graph.nodes import Source
+from xlarray.graph.sinks.targets import assign
 from xlarray.literal.interop.borrowing import bytes_of
+from xlarray.literal.interop.ndarrays import node_of_ndarray
 from xlarray.literal.literal import Literal, wrap
-from xlarray.literal.stored import Stored, check_array, read_dense
+from xlarray.literal.stored import Stored, check_array
 from xlarray.runtime.execution.backend import Allocator, Input, ShardPart
 from xlarray.runtime.execution.scheduler import JobStep
 from xlarray.runtime.execution.tasks import fill
@@ -52,13 +54,9 @@ class _WriteBytes:
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
         for place, (view, buffer) in zip(self.places, inputs, strict=True):
-            dense = read_dense(view, buffer)
-            values = np.ndarray(
-                view.dimensions, self.target.dtype.newbyteorder("="), np.asarray(dense)
-            )
             key: Any = *place.slices, ...
-            part = self.target[key]
-            Copy(byte_view(values), byte_view(part)).run(dense, Buffer.borrow(part))
+            part = node_of_ndarray(self.target[key])
+            assign(part, Source(part.element_type, view, buffer))
 
 
 def new_literal(source: ArrayState) -> Literal:
@@ -97,13 +95,13 @@ def writing_steps(source: ArrayState, out: Any) -> list[JobStep]:
         view, buffer, padding = stored.view, stored.buffer, PaddingFill(stored.shape)
     else:
         array = _as_target(source, out)
-        found, buffer, padding = element_view(array), Buffer.borrow(array), None
-        if found is None:
+        found, padding = node_of_ndarray(array), None
+        if not isinstance(found, Source):
             return [
                 JobStep(None, _WriteBytes(array, [place]), [part])
                 for part, place in zip(*_parts(source), strict=True)
             ]
-        view = found
+        view, buffer = found.view, found.buffer
     parts, places = _parts(source)
     if view.packed_bits or not parts or source.scheduler.backend.shares_memory:
         return [JobStep(None, _Write(view, buffer, places, padding), parts)]

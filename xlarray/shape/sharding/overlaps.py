@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.shape.boxes import Box
+from xlarray.shape.storage.tiling import row_major_strides
 
 Indices: TypeAlias = NDArray[np.int64]
 
@@ -84,6 +85,16 @@ def overlaps(first: Boxes, second: Boxes) -> Overlaps:
     ours, theirs = leaves[found], seekers[which]
     start = np.maximum(starts[ours], low[theirs])
     return Overlaps(ours, theirs, Boxes(start, np.minimum(limits[ours], high[theirs]) - start))
+
+
+def run_starts(box: Box, dimensions: tuple[int, ...]) -> Indices:
+    """Give the positions in a row-major array at which the stretches of a box start."""
+    strides = row_major_strides(dimensions)
+    starts = np.array([sum(map(operator.mul, box.start, strides))], np.int64)
+    for size, stride in zip(box.dimensions[: box.last_cut(dimensions)], strides, strict=False):
+        if size > 1:
+            starts = np.add.outer(starts, np.arange(0, size * stride, stride)).ravel()
+    return starts
 
 
 def expand(begins: Indices, ends: Indices) -> tuple[Indices, Indices]:

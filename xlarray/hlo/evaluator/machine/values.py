@@ -11,10 +11,11 @@ import numpy as np
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.errors import Error, InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Source
 from xlarray.hlo.evaluator.machine.arrays import Array, converted, copied, repeated, view_of
 from xlarray.literal.interop.exporting import to_numpy
 from xlarray.literal.literal import Literal, unwrap
-from xlarray.literal.moves import Move
+from xlarray.literal.moves import filled
 from xlarray.literal.stored import Stored, storable
 from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.arguments import brief
@@ -70,7 +71,7 @@ def store(value: Value, shape: Shape) -> Stored:
     if not shape.is_array:
         return Stored(shape)
     assert (value.dtype, value.shape) == (shape.element_type.dtype, shape.dimensions)
-    return Move(view_of(value), storable(shape)).run(Buffer.borrow(value))
+    return filled(shape, Source(shape.element_type, view_of(value), Buffer.borrow(value)))
 
 
 def share(value: Value, shape: Shape) -> Stored:

@@ -1,0 +1,1 @@
+"""Kernels that work on lists of addresses: arithmetic, gathering and scattering."""

@@ -1,0 +1,230 @@
+"""Making the graph of one band ready: files are mapped or fetched, and the rest is computed ahead.
+
+What no schedule can do, such as a reshape that is not a view, goes through memory of the band's
+size. Where the elements that are wanted lie far apart, they are collected window by window, so the
+memory that a band holds never grows much beyond its own size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Hashable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.engine import budgets
+from xlarray.graph.maps import IndexMap
+from xlarray.graph.nodes import (
+    Arithmetic,
+    Assemble,
+    Cast,
+    FileSource,
+    Merged,
+    Node,
+    Source,
+    Take,
+    Viewed,
+)
+from xlarray.graph.rewrites import assembled, can_gather, converted, sliced, taken, viewed
+from xlarray.graph.storing import held, write
+from xlarray.shape.boxes import Box, flat_range
+from xlarray.shape.element_types import PrimitiveType
+
+Value = TypeVar("Value")
+
+_MOST_OPEN_PARTS = 16  # touching a byte of a file may map megabytes around it
+_WORTH_SKIPPING_BYTES = 256 << 10  # computing or fetching fewer costs less than another call
+
+
+class Band:
+    """It fetches each box of a node once, and keeps that for as long as it lives."""
+
+    def __init__(self, shared: Container[Node] = (), reviews: list[Any] | None = None) -> None:
+        """The nodes in `shared` have several sinks, and are computed once for all of them."""
+        self._shared, self._known = shared, dict[Hashable, Any]()
+        self._reviews: list[Callable[[], object]] = [] if reviews is None else reviews
+
+    def fetch(self, node: Node, box: Box | None = None) -> Node:
+        """Give a ready node for a box, or for the whole."""
+        box = box or Box.whole(node.dimensions)
+        if (found := self._known.get((node, box))) is None:
+            found = sliced(node, box) if node.is_ready or not box.size else self._part(node, box)
+            if node in self._shared and not isinstance(found, Source):
+                found = held(found)
+            self._known[node, box] = found
+        return found
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def numbers(
+        self, node: Node, box: Box | None = None, element_type: PrimitiveType | None = None
+    ) -> NDArray[Any]:
+        """Read a box as a row-major array, which may be the source's own memory."""
+        return held(converted(self.fetch(node, box), element_type or node.element_type)).numbers
+
+    def review(self, judge: Callable[[], object]) -> None:
+        """Have a function called once the band is done. It may refuse, or give a finding."""
+        self._reviews.append(judge)
+
+    def findings(self) -> list[object]:
+        found = [finding for judge in self._reviews if (finding := judge()) is not None]
+        self._reviews.clear()
+        return found
+
+    def window(self) -> Band:
+        """Give a band for a part of this one, whose memory is let go sooner."""
+        return Band((), self._reviews)
+
+    def assemble(
+        self, node: Node, box: Box, parts: list[tuple[Box, Callable[[Band], Node]]]
+    ) -> Node:
+        """Make a box of a node from parts, each with its place in the node and its fetcher."""
+        places = [place.relative_to(box) for place, _ in parts]
+        if len(parts) <= _MOST_OPEN_PARTS:
+            fetched = [fetch(self) for _, fetch in parts]
+            return assembled(node.element_type, box.dimensions, zip(places, fetched, strict=True))
+        result = Source.dense(node.element_type, box.dimensions)
+        for place, (_, fetch) in zip(places, parts, strict=True):
+            write(fetch(self.window()), sliced(result, place))
+        return result
+
+    def _part(self, node: Node, box: Box) -> Node:
+        if isinstance(node, Cast | Arithmetic):
+            operands = tuple([self.fetch(operand, box) for operand in node.operands])
+            return replace(node, dimensions=box.dimensions, operands=operands)
+        if kind := _KINDS.get(type(node)):
+            return kind(self, node, box)
+        return node.part(box, self)
+
+    def _of_assembly(self, node: Assemble, box: Box) -> Node:
+        def fetcher(position: int, common: Box) -> Callable[[Band], Node]:
+            inner = common.relative_to(node.boxes[position])
+            return lambda band: band.fetch(node.operands[position], inner)
+
+        met = [(at, own) for at in node.meeting(box) if (own := box.intersection(node.boxes[at]))]
+        return self.assemble(node, box, [(own, fetcher(at, own)) for at, own in met])
+
+    def _of_file(self, node: FileSource, box: Box) -> Node:
+        def fetch(band: Band, part: Box) -> Node:
+            view = node.view.sliced(part)
+            span = view.byte_span
+            buffer = node.file.read(node.start + span.start, node.start + span.stop)
+            offset = view.offset - 8 * span.start // view.stored_bits
+            return Source(node.element_type, view._replace(offset=offset), buffer)
+
+        if node.file.is_compressed:
+            return fetch(self, box)
+
+        def cost(part: Box) -> float:
+            return len(node.view.sliced(part).byte_span)
+
+        return self._by_windows(node, box, node.view.strides, cost, node.access.held_bytes, fetch)
+
+    def _of_view(self, node: Viewed, box: Box) -> Node:
+        (operand,), mapping = node.operands, node.mapping
+        each = max(operand.access.held_bytes, operand.format.size)
+
+        def fetch(band: Band, part: Box) -> Node:
+            own = mapping.then(IndexMap.slicing(part))
+            inner, own = band.fetch(operand, own.bounds), own.relative_to(own.bounds)
+            found = viewed(inner, own)
+            return found if found.is_ready else viewed(held(inner), own)
+
+        def cost(part: Box) -> float:
+            return each * mapping.then(IndexMap.slicing(part)).bounds.size
+
+        # Halving an axis helps if it skips elements of the operand.
+        steps = tuple(step if abs(step) > 1 else 0 for _, _, step in mapping.axes)
+        return self._by_windows(node, box, steps, cost, each, fetch)
+
+    def _by_windows(
+        self,
+        node: Node,
+        box: Box,
+        steps: tuple[int, ...],
+        cost: Callable[[Box], float],
+        usual_bytes: float,
+        fetch: Callable[[Band, Box], Node],
+    ) -> Node:
+        """Fetch a box at once unless that holds far more than is usual for its elements.
+
+        `cost` gives the bytes that fetching a box holds, and `steps` how fast they grow by axis.
+        """
+        if cost(box) <= max(
+            budgets.WINDOW_BYTES, min(2 * box.size * usual_bytes, 2 * budgets.BAND_BYTES)
+        ):
+            return fetch(self, box)
+
+        def windows(part: Box) -> Iterator[Box]:
+            reaches = [
+                (size - 1) * abs(step) for size, step in zip(part.dimensions, steps, strict=True)
+            ]
+            if not any(reaches) or cost(part) <= budgets.WINDOW_BYTES:
+                yield part
+                return
+            for half in part.halves(reaches.index(max(reaches))):
+                yield from windows(half)
+
+        parts = list(windows(box))
+        if len(parts) == 1:
+            return fetch(self, box)
+        result = Source.dense(node.element_type, box.dimensions)
+        for part in parts:
+            write(fetch(self.window(), part), sliced(result, part.relative_to(box)))
+        return result
+
+    def _of_merged(self, node: Merged, box: Box) -> Node:
+        """A range of the merged axis is a few boxes of the operand, which follow one another."""
+        axis, result, done = node.axis, Source.dense(node.element_type, box.dimensions), 0
+        for inner in flat_range(node.inner, box.start[axis], box.limit[axis]):
+            wanted = box.with_axes(axis, 1, inner)
+            place = Box.whole(box.dimensions).with_axes(axis, 1, Box((done,), (inner.size,)))
+            splitting = IndexMap.splitting(place.dimensions, wanted.dimensions)
+            target = viewed(result, IndexMap.slicing(place).then(splitting))
+            write(self.window().fetch(node.operands[0], wanted), target)
+            done += inner.size
+        return result
+
+    def _of_take(self, node: Take, box: Box) -> Node:
+        """Indices that are near each other share one slab of the operand."""
+        (operand,), axis = node.operands, node.axis
+        wanted = node.indices[box.slices[axis]]
+
+        def fetch(band: Band, indices: NDArray[np.int64]) -> Node:
+            low = int(indices.min())
+            slab = band.fetch(
+                operand, box.with_axes(axis, 1, Box((low,), (int(indices.max()) + 1 - low,)))
+            )
+            return taken(slab if can_gather(slab) else held(slab), axis, indices - low)
+
+        distinct, inverse = np.unique(wanted, return_inverse=True)
+        each = box.size // len(wanted) * max(operand.access.held_bytes, operand.format.size)
+        reach = max(budgets.WINDOW_BYTES // math.ceil(each), 2 * len(wanted))
+        is_cut = np.diff((distinct - distinct[0]) // reach) > 0
+        if not (isinstance(operand, FileSource) and operand.access.is_mapped):
+            gap = max(_WORTH_SKIPPING_BYTES / each, operand.access.granule[axis])
+            is_cut |= np.diff(distinct) > gap
+        if not is_cut.any() or operand.access.granule[axis] >= operand.dimensions[axis]:
+            return fetch(self, wanted)
+        whole = Box.whole(box.dimensions).with_axes(axis, 1, Box.whole(distinct.shape))
+        result, done = Source.dense(node.element_type, whole.dimensions), 0
+        for near in np.split(distinct, np.flatnonzero(is_cut) + 1):
+            place = whole.with_axes(axis, 1, Box((done,), near.shape))
+            write(fetch(self.window(), near), sliced(result, place))
+            done += len(near)
+        return taken(result, axis, inverse)
+
+
+_KINDS: dict[type, Callable[[Band, Any, Box], Node]] = {
+    Assemble: Band._of_assembly,
+    FileSource: Band._of_file,
+    Merged: Band._of_merged,
+    Take: Band._of_take,
+    Viewed: Band._of_view,
+}

@@ -1,0 +1,105 @@
+"""The steps that evaluate arithmetic.
+
+The kernel goes through *runs*, which span the last axes of a block. It reads an operand where that
+lies if it is dense along a run, or has one value for each run. Any other is first copied to a slot,
+without its repetitions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xlarray.engine.execution.schedules import SCRATCH
+from xlarray.graph.lowering.blocks import IN_SCRATCH, Blocks, Located
+from xlarray.graph.lowering.copying import CopyWriter
+from xlarray.graph.maps import IndexMap
+from xlarray.graph.nodes import Arithmetic
+from xlarray.kernels.computing import arithmetic
+from xlarray.kernels.computing.operations import OPERATIONS
+from xlarray.kernels.formats import Format, Kind, Rounding
+from xlarray.kernels.primitives.records import WORD, WordTable
+from xlarray.shape.boxes import Box
+
+_SHORTEST_RUN = 256  # elements
+
+
+def evaluate(
+    writer: CopyWriter,
+    node: Arithmetic,
+    operands: Sequence[Located],
+    blocks: Blocks,
+    target: Located,
+    saturate: bool,
+) -> None:
+    sizes, wide, form = blocks.dimensions, node.format, target.view.format
+    axes = max((a for a in range(len(sizes)) if math.prod(sizes[a:]) >= _SHORTEST_RUN), default=0)
+    in_runs = [one.view.format for one in operands if not _is_constant(one, axes)]
+    narrow = next((own for own in in_runs if own != wide), wide)
+    with writer.scope():
+        prepared = [_prepared(writer, blocks, one, axes, narrow, wide) for one in operands]
+        result = target if target.is_dense(axes) else writer.slot(blocks, form)
+        while axes and result.is_dense(axes - 1) and all(_goes_on(*one, axes) for one in prepared):
+            axes -= 1
+
+        runs = math.prod(sizes[:axes])
+        lists = writer.room((len(prepared) + 1) * runs * WORD)
+        for position, one in enumerate([*(located for located, _ in prepared), result]):
+            writer.list_addresses(blocks, one, axes, lists.moved_by(position * runs * WORD))
+        words = []
+        for operation, position in node.steps:
+            kind = arithmetic.ABSENT if position is None else prepared[position][1]
+            words += [kind, list(OPERATIONS).index(operation), (position or 0) * runs * WORD]
+        formula = arithmetic.Formula(
+            steps=WordTable(words),
+            step_count=len(node.steps),
+            target_list=len(prepared) * runs * WORD,
+            runs=runs,
+            length=math.prod(sizes[axes:]),
+            streams=writer.streams and result.buffer != IN_SCRATCH,
+        )
+        clamps = saturate and form.part.kind is Kind.FLOAT
+        kernel = arithmetic.evaluator(
+            narrow, wide, form, Rounding.SATURATE if clamps else Rounding.NEAREST
+        )
+        writer.call(blocks.numbers, kernel.address, formula, lists, SCRATCH)
+        if result is not target:
+            writer.copy(blocks, result, target)
+
+
+def _varies(operand: Located, axis: int) -> bool:
+    views = operand.view, *(table.view for table, _ in operand.terms)
+    return any(view.dimensions[axis] > 1 and view.strides[axis] for view in views)
+
+
+def _is_constant(operand: Located, axes: int) -> bool:
+    return not any(_varies(operand, axis) for axis in range(axes, len(operand.view.dimensions)))
+
+
+def _goes_on(operand: Located, kind: int, axes: int) -> bool:
+    """Tell whether the runs of an operand could span one more axis."""
+    if kind == arithmetic.SCALAR:
+        return not _varies(operand, axes - 1)
+    return operand.is_dense(axes - 1)
+
+
+def _prepared(
+    writer: CopyWriter, blocks: Blocks, operand: Located, axes: int, narrow: Format, wide: Format
+) -> tuple[Located, int]:
+    """Give an operand as the kernel reads it, and its kind."""
+    sizes, tile = blocks.dimensions, arithmetic.tile_length(wide)
+    if _is_constant(operand, axes):
+        kind, form, is_usable = arithmetic.SCALAR, wide, operand.view.is_plain
+    else:
+        form = narrow if operand.view.format == narrow else wide
+        kind = arithmetic.WIDE if form == wide else arithmetic.NARROW
+        is_usable = operand.is_dense(axes) and math.prod(sizes[axes:]) >= tile
+    if is_usable and operand.view.format == form:
+        return operand, kind
+    distinct = tuple(
+        size if _varies(operand, axis) or (axis >= axes and kind != arithmetic.SCALAR) else 1
+        for axis, size in enumerate(sizes)
+    )
+    slot = writer.slot(blocks, form, distinct, least=math.prod(distinct) + tile)
+    writer.copy(blocks._replace(dimensions=distinct), operand.sliced(Box.whole(distinct)), slot)
+    return slot.viewed(IndexMap.broadcasting(distinct, sizes, range(len(sizes)))), kind

@@ -1,0 +1,405 @@
+"""The steps of a lazy array, each of which gives a graph in normal form. Arguments are trusted.
+
+In that form, views and takes have sunk to the sources, and casts into the parts of an assembly.
+Arithmetic is one formula for as long as it stays in one type. So the order in which a caller
+writes the steps does not change their cost. A cast that rounds is never dropped.
+
+A view that cannot sink stays as a `Viewed`, a reshape as a `Merged`, and a take as a `Take`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.engine.buffers import allocate_zeros
+from xlarray.engine.views import View
+from xlarray.errors import InvalidValueError
+from xlarray.graph.maps import Axis, IndexMap
+from xlarray.graph.nodes import (
+    Arithmetic,
+    Assemble,
+    Cast,
+    FileSource,
+    Gather,
+    Merged,
+    Node,
+    Source,
+    Take,
+    Viewed,
+)
+from xlarray.kernels.computing.operations import MIRRORED
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType, format_of
+from xlarray.shape.storage.tiling import row_major_strides
+
+Item = TypeVar("Item")
+
+MOST_NODES = 100_000
+_LONGEST_FORMULA = 256
+_NOTHING = allocate_zeros(0)
+
+
+def empty(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Source:
+    view = View(format_of(element_type), dimensions, (0,) * len(dimensions))
+    return Source(element_type, view, _NOTHING)
+
+
+def viewed(node: Node, mapping: IndexMap) -> Node:
+    if not mapping.size:
+        return empty(node.element_type, mapping.dimensions)
+    return _Sinking().view(node, mapping)
+
+
+def sliced(node: Node, box: Box) -> Node:
+    return node if box.dimensions == node.dimensions else viewed(node, IndexMap.slicing(box))
+
+
+def transposed(node: Node, axes: Iterable[int]) -> Node:
+    return viewed(node, IndexMap.transposing(node.dimensions, axes))
+
+
+def broadcast(node: Node, dimensions: tuple[int, ...]) -> Node:
+    """Pair the axes from the last, as NumPy does."""
+    places = range(len(dimensions) - len(node.dimensions), len(dimensions))
+    return viewed(node, IndexMap.broadcasting(node.dimensions, dimensions, places))
+
+
+def reshaped(node: Node, dimensions: tuple[int, ...]) -> Node:
+    """Split axes, merge neighbours, and split again. Only merging may fail to be a view."""
+    if dimensions == node.dimensions:
+        return node
+    if not node.size:
+        return empty(node.element_type, dimensions)
+    # An axis is known by its stride, and ends where that of the one before it begins.
+    old, new = ({node.size, *row_major_strides(sizes)} for sizes in (node.dimensions, dimensions))
+    kept = {cut for cut in new if all(max(cut, own) % min(cut, own) == 0 for own in old)}
+    cuts = sorted(old | kept, reverse=True)
+    fine = tuple(high // low for high, low in itertools.pairwise(cuts))
+    node, limit = viewed(node, IndexMap.splitting(node.dimensions, fine)), len(fine)
+    for axis in reversed(range(len(fine))):
+        if cuts[axis] in kept:
+            node, limit = _Sinking().merge(node, axis, limit - axis), axis
+    return viewed(node, IndexMap.splitting(node.dimensions, dimensions))
+
+
+def taken(node: Node, axis: int, indices: NDArray[np.int64]) -> Node:
+    """The indices are within the axis, none is negative, and nobody changes them."""
+    dimensions = _with(node.dimensions, axis, len(indices))
+    if 0 in dimensions:
+        return empty(node.element_type, dimensions)
+    return _Sinking(indices).take(node, axis)
+
+
+def converted(node: Node, element_type: PrimitiveType, saturate: bool = False) -> Node:
+    if element_type is node.element_type and not saturate:
+        return node
+    if not node.size:
+        return empty(element_type, node.dimensions)
+    if type(node) is Assemble:
+        parts = tuple(converted(part, element_type, saturate) for part in node.operands)
+        return Assemble(element_type, node.dimensions, parts, node.boxes)
+    return Cast(element_type, node.dimensions, (node,), saturate)
+
+
+def assembled(
+    element_type: PrimitiveType, dimensions: tuple[int, ...], parts: Iterable[tuple[Box, Node]]
+) -> Node:
+    """The parts have that type, and fill disjoint boxes that cover the result."""
+    boxes, nodes = list[Box](), list[Node]()
+    for box, node in parts:
+        if type(node) is Assemble:
+            boxes += [own.moved_by(box.start) for own in node.boxes]
+            nodes += node.operands
+        elif box.size:
+            boxes.append(box)
+            nodes.append(node)
+    if len(nodes) < 2:
+        return nodes[0] if nodes else empty(element_type, dimensions)
+    return Assemble(element_type, dimensions, tuple(nodes), tuple(boxes))
+
+
+def concatenated(nodes: Sequence[Node], axis: int) -> Node:
+    start, parts = [0] * len(nodes[0].dimensions), []
+    for node in nodes:
+        parts.append((Box(tuple(start), node.dimensions), node))
+        start[axis] += node.dimensions[axis]
+    return assembled(nodes[0].element_type, _with(nodes[0].dimensions, axis, start[axis]), parts)
+
+
+def stacked(nodes: Sequence[Node]) -> Node:
+    """Join nodes of one shape along a new first axis."""
+    return concatenated([reshaped(node, (1, *node.dimensions)) for node in nodes], 0)
+
+
+def padded(node: Node, widths: Sequence[tuple[int, int]], value: Node) -> Node:
+    """Put so many copies of a scalar before and after each axis."""
+    inner = Box(tuple(before for before, _ in widths), node.dimensions)
+    whole = Box.whole(tuple(map(int.__add__, inner.limit, (after for _, after in widths))))
+    borders = [(box, broadcast(value, box.dimensions)) for box in whole.without(inner)]
+    return assembled(node.element_type, whole.dimensions, [(inner, node), *borders])
+
+
+def computed(operation: str, element_type: PrimitiveType, *operands: Node) -> Node:
+    """Apply an operation in f32 or f64, which holds every value of the one or two operands."""
+    first, *others = (_unwidened(operand) for operand in operands)
+    if not first.size:
+        return empty(element_type, first.dimensions)
+
+    def goes_on(node: Node) -> bool:
+        is_formula = isinstance(node, Arithmetic) and len(node.steps) < _LONGEST_FORMULA
+        return is_formula and node.element_type is element_type
+
+    if operation in MIRRORED and goes_on(others[0]) and not goes_on(first):
+        operation, first, others = MIRRORED[operation], others[0], [first]
+    known, steps = (first,), (("load", 0),)
+    if isinstance(first, Arithmetic) and goes_on(first):
+        known, steps = first.operands, first.steps  # type: ignore[assignment]
+    step = operation, len(known) if others else None
+    return Arithmetic(element_type, first.dimensions, (*known, *others), (*steps, step))
+
+
+def is_exact_in_floats(element_type: PrimitiveType) -> bool:
+    """Tell whether f32, or f64 itself, has every value of the type."""
+    return element_type.is_floating or (element_type.bits <= 16 and not element_type.is_complex)
+
+
+def _unwidened(node: Node) -> Node:
+    """A formula widens its operands itself."""
+    if isinstance(node, Cast) and node.element_type is PrimitiveType.F32 and not node.saturate:
+        (narrow,) = node.operands
+        if is_exact_in_floats(narrow.element_type) and narrow.element_type.bits < 32:
+            return narrow
+    return node
+
+
+def _with(items: tuple[Item, ...], axis: int, item: Item, count: int = 1) -> tuple[Item, ...]:
+    return (*items[:axis], item, *items[axis + count :])
+
+
+def _once(rule: Callable[..., Node]) -> Callable[..., Node]:
+    """A node that several others share is rewritten once, and stays shared."""
+
+    @functools.wraps(rule)
+    def remembering(self: _Sinking, node: Node, *arguments: Hashable) -> Node:
+        key = rule, id(node), arguments
+        if key not in self.done:
+            if len(self.done) > MOST_NODES:
+                raise InvalidValueError(
+                    f"a lazy array has at most {MOST_NODES:,} steps; compute() a part of it first"
+                )
+            self.done[key] = node, rule(self, node, *arguments)  # which keeps the id in use
+        return self.done[key][1]
+
+    return remembering
+
+
+class _Sinking:
+    """One view, merge or take on its way to the sources."""
+
+    def __init__(self, indices: Any = None) -> None:
+        self.done: dict[Hashable, tuple[Node, Node]] = {}
+        self._indices: NDArray[np.int64] = indices
+
+    @_once
+    def view(self, node: Node, mapping: IndexMap) -> Node:
+        if mapping.keeps(node.dimensions):
+            return node
+        if isinstance(node, Source | FileSource):
+            return replace(node, view=mapping.applied_to(node.view))
+        if isinstance(node, Cast | Arithmetic | Gather):
+            operands: Any = tuple([self.view(operand, mapping) for operand in node.operands])
+            return replace(node, dimensions=mapping.dimensions, operands=operands)
+        if isinstance(node, Viewed):
+            return self.view(node.operands[0], node.mapping.then(mapping))
+        sunk = None
+        if type(node) is Assemble:
+            sunk = self._view_parts(node, mapping)
+        elif isinstance(node, Merged):
+            sunk = self._view_merged(node, mapping)
+        return sunk or Viewed(node.element_type, mapping.dimensions, (node,), mapping)
+
+    def _view_parts(self, node: Assemble, mapping: IndexMap) -> Node | None:
+        """The parts stay boxes unless an axis along which they lie is split."""
+        bounds, parts = mapping.bounds, []
+        for position in node.meeting(bounds):
+            box, ranges = node.boxes[position], [range(size) for size in mapping.dimensions]
+            for along, (low, high) in enumerate(zip(box.start, box.limit, strict=True)):
+                if low <= bounds.start[along] and bounds.limit[along] <= high:
+                    continue
+                moving = [
+                    at for at, axis in enumerate(mapping.axes) if axis.step and axis.along == along
+                ]
+                if len(moving) > 1:
+                    return None
+                size, _, step = mapping.axes[moving[0]]
+                ranges[moving[0]] = _indices_within(mapping.origin[along], step, size, low, high)
+            if all(ranges):
+                place = Box(tuple(own.start for own in ranges), tuple(map(len, ranges)))
+                inner = mapping.then(IndexMap.slicing(place)).relative_to(box)
+                parts.append((place, self.view(node.operands[position], inner)))
+        return assembled(node.element_type, mapping.dimensions, parts)
+
+    def _view_merged(self, node: Merged, mapping: IndexMap) -> Node | None:
+        """A view passes if it takes the merged axis whole, or crosses no inner one's end."""
+        (operand,), first, inner = node.operands, node.axis, node.inner
+        strides, axes, whole = row_major_strides(inner), [], None
+        for size, along, step in mapping.axes:
+            if along != first or not step:
+                axes.append(Axis(size, along + (len(inner) - 1) * (along > first), step))
+            elif (size, step) == (node.dimensions[first], 1):
+                whole = len(axes)
+                axes += [Axis(length, first + at, 1) for at, length in enumerate(inner)]
+            else:
+                at = next(at for at, stride in enumerate(strides) if stride <= abs(step))
+                if step % strides[at]:
+                    return None
+                axes.append(Axis(size, first + at, step // strides[at]))
+        corner = [
+            mapping.origin[first] // stride % size
+            for stride, size in zip(strides, inner, strict=True)
+        ]
+        sunk = IndexMap.of((*mapping.origin[:first], *corner, *mapping.origin[first + 1 :]), axes)
+        if sunk.bounds.intersection(Box.whole(operand.dimensions)) != sunk.bounds:
+            return None
+        found = self.view(operand, sunk)
+        return found if whole is None else self.merge(found, whole, len(inner))
+
+    @_once
+    def merge(self, node: Node, axis: int, count: int) -> Node:
+        if count == 1:
+            return node
+        inner = node.dimensions[axis : axis + count]
+        dimensions = _with(node.dimensions, axis, math.prod(inner), count)
+        if sum(size > 1 for size in inner) < 2:
+            return self.view(node, IndexMap.splitting(node.dimensions, dimensions))
+        if isinstance(node, Source | FileSource) and not node.view.tiling:
+            if (step := _common_step(inner, node.view.strides[axis : axis + count])) is not None:
+                strides = _with(node.view.strides, axis, step, count)
+                view = node.view._replace(dimensions=dimensions, strides=strides)
+                return replace(node, view=view)
+        elif isinstance(node, Cast | Arithmetic | Gather):
+            operands: Any = tuple([self.merge(operand, axis, count) for operand in node.operands])
+            if not isinstance(node, Gather) or all(type(one) is Source for one in operands):
+                return replace(node, dimensions=dimensions, operands=operands)
+        elif isinstance(node, Viewed):
+            origin, axes = node.mapping
+            _, alongs, steps = zip(*axes[axis : axis + count], strict=True)
+            moved = {along for along, step in zip(alongs, steps, strict=True) if step}
+            if len(moved) < 2 and (step := _common_step(inner, steps)) is not None:
+                merged = Axis(dimensions[axis], max(moved, default=0), step)
+                mapping = IndexMap.of(origin, _with(axes, axis, merged, count))
+                return self.view(node.operands[0], mapping)
+        elif type(node) is Assemble and all(
+            box.dimensions[axis + 1 : axis + count] == inner[1:] for box in node.boxes
+        ):
+            row, parts = math.prod(inner[1:]), []
+            for (start, _), operand in zip(node.boxes, node.operands, strict=True):
+                part = self.merge(operand, axis, count)
+                parts.append(
+                    (Box(_with(start, axis, start[axis] * row, count), part.dimensions), part)
+                )
+            return assembled(node.element_type, dimensions, parts)
+        return Merged(node.element_type, dimensions, (node,), axis, count)
+
+    @_once
+    def take(self, node: Node, axis: int) -> Node:
+        indices = self._indices
+        dimensions = _with(node.dimensions, axis, len(indices))
+        if can_gather(node):
+            return _gathered(node, axis, indices)
+        if isinstance(node, Cast | Arithmetic):
+            operands = tuple([self.take(operand, axis) for operand in node.operands])
+            return replace(node, dimensions=dimensions, operands=operands)
+        if isinstance(node, Take) and node.axis == axis:
+            return replace(node, dimensions=dimensions, indices=node.indices[indices])
+        if isinstance(node, Merged) and node.axis != axis:
+            inner = self.take(node.operands[0], axis + (node.count - 1) * (axis > node.axis))
+            return self.merge(inner, node.axis, node.count)
+        if (
+            isinstance(node, Merged)
+            and type(node.operands[0]) is Source
+            and can_gather(node.operands[0])
+        ):
+            return _gathered_across(node.operands[0], axis, node.count, indices)
+        if type(node) is Assemble and all(
+            box.dimensions[axis] == node.dimensions[axis] for box in node.boxes
+        ):
+            parts = [self.take(operand, axis) for operand in node.operands]
+            boxes = (
+                Box(box.start, part.dimensions) for box, part in zip(node.boxes, parts, strict=True)
+            )
+            return assembled(node.element_type, dimensions, zip(boxes, parts, strict=True))
+        return Take(node.element_type, dimensions, (node,), axis, indices)
+
+
+def _indices_within(origin: int, step: int, size: int, low: int, high: int) -> range:
+    """Give those of an axis that lead from `low` up to `high`."""
+    if step < 0:
+        origin, step, low, high = -origin, -step, 1 - high, 1 - low
+    return range(max(-((origin - low) // step), 0), min(-((origin - high) // step), size))
+
+
+def _common_step(sizes: Sequence[int], steps: Sequence[int]) -> int | None:
+    """Give the step of one axis that runs through all of these, if there is one."""
+    strides = row_major_strides(tuple(sizes))
+    moving = [
+        (step, stride) for size, step, stride in zip(sizes, steps, strides, strict=True) if size > 1
+    ]
+    least = moving[-1][0]
+    return least if all(step == least * stride for step, stride in moving) else None
+
+
+def can_gather(node: Node) -> bool:
+    return isinstance(node, Gather) or (isinstance(node, Source) and not node.view.tiling)
+
+
+def _table(indices: NDArray[np.int64], axis: int, dimensions: tuple[int, ...]) -> Node:
+    places = IndexMap.broadcasting(indices.shape, dimensions, (axis,))
+    return viewed(Source.of_numbers(indices), places)
+
+
+def _repeating(source: Source, axis: int, size: int, count: int = 1) -> Source:
+    """Replace some axes by one that stays at their first element."""
+    view = source.view
+    sizes, strides = _with(view.dimensions, axis, size, count), _with(view.strides, axis, 0, count)
+    return replace(source, view=view._replace(dimensions=sizes, strides=strides))
+
+
+def distinct_indices(table: Source) -> NDArray[np.int64]:
+    """Give a table of a gather with a size of 1 along each axis on which it repeats."""
+    return table.numbers[(*(slice(None if step else 1) for step in table.view.strides), ...)]
+
+
+def _gathered(node: Any, axis: int, indices: NDArray[np.int64]) -> Node:
+    (source, *tables), taken = (
+        (node.operands, node.taken) if isinstance(node, Gather) else ((node,), ())
+    )
+    dimensions = _with(node.dimensions, axis, len(indices))
+    operands: list[Any] = [_repeating(source, axis, len(indices))]
+    for table in tables:
+        if table.view.strides[axis] and node.dimensions[axis] > 1:
+            chosen = Source.of_numbers(distinct_indices(table).take(indices, axis))
+            operands.append(broadcast(chosen, dimensions))
+        else:
+            operands.append(_repeating(table, axis, len(indices)))
+    if source.view.strides[axis] or not tables:
+        operands.append(_table(indices, axis, dimensions))
+        taken = *taken, (node.dimensions[axis], source.view.strides[axis])
+    return Gather(node.element_type, dimensions, tuple(operands), taken)
+
+
+def _gathered_across(source: Source, axis: int, count: int, indices: NDArray[np.int64]) -> Gather:
+    """Take along several axes at once, whose elements the indices count in row-major order."""
+    first = _repeating(source, axis, len(indices), count)
+    sizes, strides = (own[axis : axis + count] for own in (source.dimensions, source.view.strides))
+    tables: Any = [_table(own, axis, first.dimensions) for own in np.unravel_index(indices, sizes)]
+    taken = tuple(zip(sizes, strides, strict=True))
+    return Gather(source.element_type, first.dimensions, (first, *tables), taken)

@@ -1,0 +1,1 @@
+"""What takes the values of a node: memory, several outputs, a hash or a comparison."""

@@ -1,0 +1,205 @@
+"""Writing to a caller's memory, through any view or take of it, whatever else lies there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.grids import block_grid
+from xlarray.engine.planning.pieces import stored_offsets
+from xlarray.engine.views import View, row_major_order
+from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import (
+    Arithmetic,
+    Cast,
+    Gather,
+    Merged,
+    Node,
+    Source,
+    Take,
+    Viewed,
+    dense_view,
+)
+from xlarray.graph.rewrites import broadcast, converted, distinct_indices, reshaped, sliced, taken
+from xlarray.graph.sinks.memory import elementwise_leaves, store, stored
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+
+_LISTED_ELEMENTS = 1 << 18  # at a time, where each gets an offset of its own
+
+
+class Sink(Node):
+    """It lies in memory in a way that no view describes, and can be a target as a whole."""
+
+    def check(self) -> None:
+        """Refuse if it cannot be written."""
+        raise NotImplementedError
+
+    def fill(self, node: Node, saturate: bool) -> None:
+        raise NotImplementedError
+
+
+def assign(target: Node, node: Node, saturate: bool = False) -> None:
+    """Convert a node to a target of the same dimensions. All is checked before any write."""
+    base = check_target(target)
+    if not target.size:
+        return
+    if _reads(node, base) and not _is_in_place(node, target):
+        node, saturate = stored(converted(node, target.element_type, saturate)), False
+    if isinstance(base, Sink):
+        base.fill(node, saturate)
+        return
+    while isinstance(target, Merged):
+        (target,) = target.operands
+        node = reshaped(node, target.dimensions)
+    if isinstance(target, Source):
+        store(node, target, saturate)
+    elif isinstance(target, Gather):
+        store(node, _with_last_writers(target), saturate)
+    else:
+        _assign_by_offsets(target, base, node, saturate)
+
+
+def check_target(target: Node) -> Source | Gather | Sink:
+    """Give the memory under a target's views and takes, if each element there is written once."""
+    if isinstance(target, Sink):
+        target.check()
+        return target
+    while isinstance(target, Viewed | Merged | Take):
+        if isinstance(target, Viewed):
+            check_distinct((size, 0) for size, _, step in target.mapping.axes if not step)
+        (target,) = target.operands
+    if isinstance(target, Sink):
+        raise InvalidTypeError(
+            "this array has the other byte order, or strides that split its elements, so a lazy "
+            "view of it cannot be a target; take the view with NumPy"
+        )
+    if not isinstance(target, Source | Gather):
+        raise InvalidTypeError(
+            "a target is an array in memory, or a view or a take of one; this lazy array is "
+            "computed, joined or read from a file"
+        )
+    (source, *tables), axes = (
+        (target.operands, target.taken) if isinstance(target, Gather) else ((target,), ())
+    )
+    check_writable(source.buffer)
+    if target.size:
+        own = enumerate(zip(source.dimensions, source.view.strides, strict=True))
+        untaken = (pair for axis, pair in own if not any(t.view.strides[axis] for t in tables))
+        check_distinct([*axes, *untaken])
+    return target
+
+
+def check_writable(buffer: Buffer) -> None:
+    if not buffer.writable:
+        raise InvalidValueError(
+            "the target is read-only: its memory is, or it is a copy that stands in for a view"
+        )
+
+
+def check_distinct(axes: Iterable[tuple[int, int]], width: int = 1) -> None:
+    """Refuse these sizes and strides unless they give each element a place of its own."""
+    for size, stride in sorted(axes, key=lambda axis: abs(axis[1])):
+        if size > 1 and abs(stride) < width:
+            raise InvalidValueError(
+                "the target's strides overlap or interleave its elements, as those of a broadcast "
+                "do; write to a copy of it"
+            )
+        width += (size - 1) * abs(stride)
+
+
+def _reads(node: Node, base: Node) -> bool:
+    written = base.memory
+    assert written is not None
+    return any(own.overlaps(written) for one in node.walk() if (own := one.memory))
+
+
+def _is_in_place(node: Node, target: Node) -> bool:
+    """Arithmetic reads an element before it writes it, so an operand may be the target itself."""
+    first = node
+    while isinstance(first, Cast):
+        (first,) = first.operands
+    if not (isinstance(first, Arithmetic) and isinstance(target, Source) and target.view.is_plain):
+        return False
+
+    def placement(source: Source) -> tuple[object, ...]:
+        view = source.view
+        strides = [
+            stride for size, stride in zip(view.dimensions, view.strides, strict=True) if size > 1
+        ]
+        return source.memory.address, view.format.size, view.is_plain, strides
+
+    return all(
+        (isinstance(leaf, Source) and placement(leaf) == placement(target))
+        or not _reads(leaf, target)
+        for leaf in elementwise_leaves(node)
+    )
+
+
+def _with_last_writers(target: Gather) -> Gather:
+    """Make all but the last of repeated indices negative, for which nothing is written."""
+    source, *tables = target.operands
+    groups: dict[tuple[int, ...], list[int]] = {}  # tables that run along the same axes
+    indices = [distinct_indices(table) for table in tables]
+    for position, own in enumerate(indices):
+        groups.setdefault(own.shape, []).append(position)
+    for shape, (first, *others) in groups.items():
+        places = indices[first].ravel()
+        if others:
+            places = sum(indices[at].ravel() * target.taken[at][1] for at in (first, *others))
+        if (places[1:] > places[:-1]).all() or np.diff(np.sort(places)).all():
+            continue
+        last = len(places) - 1 - np.unique(places[::-1], return_index=True)[1]
+        kept = np.full(len(places), -1)
+        kept[last] = indices[first].ravel()[last]
+        tables[first] = broadcast(Source.of_numbers(kept.reshape(shape)), target.dimensions)
+    return replace(target, operands=(source, *tables))
+
+
+@dataclass(frozen=True, eq=False)
+class _Offsets(Node):
+    """It holds the offset of each element of a source or a gather, before any tiling."""
+
+    base: Source | Gather
+    element_type = PrimitiveType.S64
+
+    def __post_init__(self) -> None:
+        vars(self)["dimensions"] = self.base.dimensions
+
+    def part(self, box: Box, band: Band) -> Node:
+        own = sliced(self.base, box)
+        (source, *tables), axes = (
+            (own.operands, own.taken) if isinstance(own, Gather) else ((own,), ())
+        )
+        offsets = np.full(box.dimensions, source.view.offset)
+        for index, stride in zip(
+            np.indices(box.dimensions, sparse=True), source.view.strides, strict=True
+        ):
+            offsets += index * stride
+        for table, (_, stride) in zip(tables, axes, strict=True):
+            offsets += distinct_indices(table) * stride
+        return Source.of_numbers(offsets)
+
+
+def _assign_by_offsets(target: Node, base: Source | Gather, node: Node, saturate: bool) -> None:
+    """Scatter each element on its own, where no strides describe the target."""
+
+    def offsets_of(one: Node) -> Node:
+        if not isinstance(one, Viewed | Merged | Take):
+            return _Offsets(base)
+        return replace(one, element_type=PrimitiveType.S64, operands=(offsets_of(*one.operands),))
+
+    source, offsets = base.operands[0] if isinstance(base, Gather) else base, offsets_of(target)
+    count = 8 * source.buffer.size // source.stored_bits
+    flat = replace(source, view=View(source.format, (count,), (1,), 0, (), source.view.packed_bits))
+    order = row_major_order(len(node.dimensions))
+    grid = block_grid(dense_view(node.element_type, node.dimensions), order, _LISTED_ELEMENTS)
+    for box in map(grid.box, range(len(grid))):  # in order, so that the last index wins
+        places, _ = stored_offsets(Band().numbers(offsets, box).ravel(), source.view.tiling)
+        scatter = taken(flat, 0, places)
+        assert isinstance(scatter, Gather)
+        store(reshaped(sliced(node, box), (box.size,)), _with_last_writers(scatter), saturate)
