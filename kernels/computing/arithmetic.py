@@ -4,8 +4,9 @@ A formula is data: a list of steps, each of which combines a running value with 
 value is a *tile* of several registers, so choosing the next step costs little beside taking it,
 and nothing is stored in between. One kernel serves every formula with the same three formats.
 
-A run's last tile is pulled back to end with the run, and only its new elements are written. So no
-byte beyond a run is touched, and a target may be one of the operands.
+Results queue in the first-level cache, and leave it as whole lines of the target, however its runs
+are aligned. A run's last tile is pulled back to end with the run, and only its new elements join
+the queue. So no byte beyond a run is touched, and a target may be one of the operands.
 """
 
 import contextlib
@@ -31,11 +32,13 @@ from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, co
 from xlarray.kernels.program import LINE
 
 # An operand is a run in the narrow format, a run in the wide one, or one wide number for each run.
-NARROW, WIDE, SCALAR, ABSENT = range(4)
+# An upcoming one is only prefetched, for a later call, and has no operation.
+NARROW, WIDE, SCALAR, UPCOMING, ABSENT = range(5)
 _KIND, _OPERATION, _LIST = range(3)  # the words of a step; the last is an offset among the lists
 _STEP_BYTES = 3 * WORD
 _TILE_REGISTERS = 8
 _ELEMENTS_AHEAD = 2048
+_QUEUE_BYTES = 8 << 10
 
 
 class Formula(Record):
@@ -87,17 +90,26 @@ def _rounded(value: Vector, wide: Format, target: Format, rounding: Rounding) ->
 
 
 @primitive
-def _stream_line(builder: Builder, origin: Value, destination: Value) -> None:
-    Vector.load(builder, origin, 8, LINE).stream(destination)
+def _put_line(builder: Builder, origin: Value, destination: Value, streams: Value) -> None:
+    line = Vector.load(builder, origin, 8, LINE)
+    with builder.if_else(builder.icmp_signed("!=", streams, INT64(0))) as (past, through):
+        with past:
+            line.stream(destination)
+        with through:
+            line.store(destination)
 
 
 @subroutine
-def _put(origin: int, destination: int, size: int, streams: int) -> None:
-    """Write part of a tile. Only whole lines can go past the caches."""
-    while streams and size >= LINE and not to_boundary(destination, LINE):
-        _stream_line(origin, destination)
-        origin, destination, size = origin + LINE, destination + LINE, size - LINE
-    move(origin, destination, size)
+def _send(first: int, limit: int, distance: int, streams: int) -> int:
+    """Write queued bytes to `distance` further on, up to a line's end. Give the first one left."""
+    head = to_boundary(first + distance, LINE)
+    if head and first + head <= limit:
+        move(first, first + distance, head)
+        first += head
+    while first + LINE <= limit:
+        _put_line(first, first + distance, streams)
+        first += LINE
+    return first
 
 
 @kernel
@@ -109,11 +121,12 @@ def evaluator(
     # The tile is taken in parts that fill a register in the narrowest format.
     lanes = min(VECTOR_BYTES // min(narrow.size, size, wide.size // 2), tile)
     starts = range(0, tile, lanes)
-    can_stream = tile * size % LINE == 0
+    # A load waits long for a store that it only overlaps, so the last tile stays in the queue.
+    lag = tile * size
 
     @primitive
     def evaluate(builder: Builder, steps: Value, count: Value, *given: Value) -> None:
-        lists, at, later_lists, later_at, destination, streams = given
+        lists, at, later_lists, later_at, destination = given
         zeros = Vector.repeat(builder, INT64(0), wide.bits, lanes)
         values, operands = ([variable(builder, zeros.value) for _ in starts] for _ in range(2))
 
@@ -140,6 +153,9 @@ def evaluator(
                     for start, place in zip(starts, operands, strict=True):
                         bits = Vector.load(builder, origin, 8 * form.size, lanes, start * form.size)
                         builder.store(_widened(bits, form, wide).value, place)
+                case(UPCOMING)
+                for line in range(0, tile * narrow.size, LINE):
+                    emit_prefetch(builder, address(lists, offset, at, narrow), line, level=2)
                 case(SCALAR)
                 scalar = Vector.load(builder, address(lists, offset, INT64(0), wide), wide.bits, 1)
                 for place in operands:
@@ -150,38 +166,34 @@ def evaluator(
                     for value, operand in zip(values, operands, strict=True):
                         builder.store(combine(held(value), held(operand)).value, value)
 
-        results = [_rounded(held(value), wide, target, rounding) for value in values]
-        with builder.if_else(builder.icmp_signed("!=", streams, INT64(0))) as (past, through):
-            with past:
-                for start, result in zip(starts, results, strict=True):
-                    result.stream(destination, start * size)
-            with through:
-                for start, result in zip(starts, results, strict=True):
-                    result.store(destination, start * size)
+        for start, value in zip(starts, values, strict=True):
+            _rounded(held(value), wide, target, rounding).store(destination, start * size)
 
     def work(formula: Formula, lists: int, scratch: int) -> int:
         steps, count, length = formula.steps, formula.step_count, formula.length
         last_lists, last_tile = lists + (formula.runs - 1) * WORD, length - smaller(tile, length)
-        later_lists, later_at = lists, _ELEMENTS_AHEAD
+        later_lists, later_at, streams = lists, _ELEMENTS_AHEAD, formula.streams
+        first = end = queue = scratch + lag
         while lists <= last_lists:
             destination, done = read(lists + formula.target_list, 0), 0
-            streams = can_stream and formula.streams and not to_boundary(destination, size)
-            part = to_boundary(destination, LINE) // size if streams else 0
-            if streams:  # a partial line must be read before it is written
+            following = read(lists + formula.target_list, 1) if lists < last_lists else -1
+            is_last, distance = following != destination + length * size, destination - end
+            if is_last:  # a partial line must be read before it is written
                 prefetch(destination + length * size - 1)
-            while done < length:
+            while done < length and destination >= 0:
                 while later_at >= length and later_lists < last_lists:
                     later_lists, later_at = later_lists + WORD, later_at - length
-                at, part = smaller(done, last_tile), smaller(part or tile, length - done)
-                is_whole = part == tile
-                if destination >= 0:
-                    place = destination + done * size
-                    result = place if is_whole else scratch
-                    flag = streams and is_whole
-                    evaluate(steps, count, lists, at, later_lists, later_at, result, flag)
-                    if not is_whole:
-                        _put(scratch + (done - at) * size, place, part * size, streams)
-                done, later_at, part = done + part, later_at + part, 0
+                at, new = smaller(done, last_tile), smaller(tile, length - done)
+                evaluate(steps, count, lists, at, later_lists, later_at, end - (done - at) * size)
+                done, later_at, end = done + new, later_at + new, end + new * size
+                first = _send(first, end - lag, distance, streams)
+                if first > queue + _QUEUE_BYTES:
+                    move(first, queue, end - first)
+                    distance, first, end = distance + first - queue, queue, queue + end - first
+            if is_last:
+                first = _send(first, end, distance, streams)
+                move(first, first + distance, end - first)
+                first = end = queue
             lists += WORD
         return 0
 

@@ -64,6 +64,24 @@ def _each_vector(
     return gather
 
 
+def _each_unit(size: int, emit: Callable[..., None]) -> Callable[..., int]:
+    """Make the gatherer for units of a single piece, whose loop has next to nothing else to do."""
+    gather_unit = primitive(emit)
+
+    def gather(job: Gathering) -> int:
+        columns, column_offsets = job.columns, job.column_offsets
+        for row in range(job.rows):
+            origin = job.source + row * job.row_stride
+            destination = job.target + read(job.row_offsets, row)
+            for column in range(columns):
+                gather_unit(
+                    origin + read(column_offsets, column), 0, 0, destination + column * size
+                )
+        return 0
+
+    return gather
+
+
 @kernel
 def runs(piece: int, is_short: bool) -> Callable[..., int]:
     """Units that are contiguous in the source."""
@@ -90,14 +108,14 @@ def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -
 
 
 @kernel
-def strided(width: int, stride: int, piece: int) -> Callable[..., int]:
+def strided(width: int, stride: int, piece: int, is_single: bool) -> Callable[..., int]:
     """Units of every `stride`-th cell: one repeated (0), a reversal (-1), a channel of RGB (3)."""
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         first = builder.add(origin, builder.mul(done, INT64(stride)))
         _pick(builder, first, width, stride, piece // width).store(destination)
 
-    return _each_vector(piece, emit)
+    return _each_unit(piece, emit) if is_single else _each_vector(piece, emit)
 
 
 @kernel
@@ -130,17 +148,7 @@ def interleaved(width: int, ways: int, piece: int) -> Callable[..., int]:
 def cells(width: int) -> Callable[..., int]:
     """Units of one cell, from anywhere: what is left when no vector fits."""
 
-    @primitive
-    def move_cell(builder: Builder, origin: Value, destination: Value) -> None:
+    def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         Vector.load(builder, origin, 8, width).store(destination)
 
-    def gather(job: Gathering) -> int:
-        columns, column_offsets = job.columns, job.column_offsets
-        for row in range(job.rows):
-            origin = job.source + row * job.row_stride
-            destination = job.target + read(job.row_offsets, row)
-            for column in range(columns):
-                move_cell(origin + read(column_offsets, column), destination + column * width)
-        return 0
-
-    return gather
+    return _each_unit(width, emit)

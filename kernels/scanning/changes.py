@@ -68,7 +68,7 @@ def change_finder(size: int) -> Callable[..., int]:
         """Give a bit for each element of a group."""
         for address in addresses:
             for offset in range(0, group_bytes, LINE):
-                emit_prefetch(builder, address, AHEAD_BYTES // 2 + offset)
+                emit_prefetch(builder, address, AHEAD_BYTES + offset, level=2)
         old, new = (Vector.load(builder, a, 8 * size // words, _GROUP * words) for a in addresses)
         flags = old.compare("!=", new)
         each = [flags.shuffle(range(word, flags.lanes, words)) for word in range(words)]

@@ -140,7 +140,9 @@ class _Planner:
         shares_lines = any(0 < abs(loop.source) < stride for loop in outer)
         if self.streaming and is_plain and is_long and not shares_lines:
             return self._direct()
-        gatherer = Gatherer("strided", (self.width, stride, piece))
+        gatherer = Gatherer(
+            "strided", (self.width, stride, piece, piece == inner.length * self.width)
+        )
         return self._around_unit(gatherer, inner, self.cell, outer)
 
     def _transposed(self) -> CopyPlan | None:

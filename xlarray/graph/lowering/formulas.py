@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from xlarray.engine.execution.schedules import SCRATCH
 from xlarray.graph.lowering.blocks import IN_SCRATCH, Blocks, Located
 from xlarray.graph.lowering.copying import CopyWriter
@@ -20,6 +22,7 @@ from xlarray.kernels.computing.operations import OPERATIONS
 from xlarray.kernels.formats import Format, Kind, Rounding
 from xlarray.kernels.primitives.records import WORD, WordTable
 from xlarray.shape.boxes import Box
+from xlarray.shape.storage.tiling import row_major_strides
 
 _SHORTEST_RUN = 256  # elements
 
@@ -42,18 +45,23 @@ def evaluate(
         while axes and result.is_dense(axes - 1) and all(_goes_on(*one, axes) for one in prepared):
             axes -= 1
 
-        runs = math.prod(sizes[:axes])
-        lists = writer.room((len(prepared) + 1) * runs * WORD)
-        for position, one in enumerate([*(located for located, _ in prepared), result]):
-            writer.list_addresses(blocks, one, axes, lists.moved_by(position * runs * WORD))
-        words = []
+        listed, steps = [located for located, _ in prepared], list[tuple[int, int, int]]()
         for operation, position in node.steps:
             kind = arithmetic.ABSENT if position is None else prepared[position][1]
-            words += [kind, list(OPERATIONS).index(operation), (position or 0) * runs * WORD]
+            steps.append((kind, list(OPERATIONS).index(operation), position or 0))
+        for given, (used, _) in zip(operands, prepared, strict=True):
+            if used is not given and (upcoming := _upcoming(given, narrow)):
+                steps.append((arithmetic.UPCOMING, len(OPERATIONS), len(listed)))
+                listed.append(upcoming)
+
+        runs = math.prod(sizes[:axes])
+        pitch, lists = runs * WORD, writer.room((len(listed) + 1) * runs * WORD)
+        for position, one in enumerate([*listed, result]):
+            writer.list_addresses(blocks, one, axes, lists.moved_by(position * pitch))
         formula = arithmetic.Formula(
-            steps=WordTable(words),
-            step_count=len(node.steps),
-            target_list=len(prepared) * runs * WORD,
+            steps=WordTable(word for *codes, at in steps for word in (*codes, at * pitch)),
+            step_count=len(steps),
+            target_list=len(listed) * pitch,
             runs=runs,
             length=math.prod(sizes[axes:]),
             streams=writer.streams and result.buffer != IN_SCRATCH,
@@ -65,6 +73,25 @@ def evaluate(
         writer.call(blocks.numbers, kernel.address, formula, lists, SCRATCH)
         if result is not target:
             writer.copy(blocks, result, target)
+
+
+def _upcoming(operand: Located, narrow: Format) -> Located | None:
+    """See the bytes of the next block as dense runs, if they are nearly that.
+
+    The kernel then prefetches them, since a copy has no arithmetic behind which to hide its waits.
+    """
+    view, count = operand.view, len(operand.offsets)
+    if operand.buffer == IN_SCRATCH or view.format != narrow or not view.is_plain or count < 2:
+        return None
+    is_taken = [not stride and _varies(operand, axis) for axis, stride in enumerate(view.strides)]
+    own = tuple(1 if taken else size for size, taken in zip(view.dimensions, is_taken, strict=True))
+    span = view.byte_span
+    if not 1 <= len(span) / (math.prod(own) * narrow.size) < 1.5:
+        return None
+    pairs = zip(row_major_strides(own), is_taken, strict=True)
+    strides = tuple(0 if taken else stride for stride, taken in pairs)
+    dense = view._replace(strides=strides, offset=span.start // narrow.size)
+    return operand.only(np.minimum(np.arange(count) + 1, count - 1))._replace(view=dense)
 
 
 def _varies(operand: Located, axis: int) -> bool:
