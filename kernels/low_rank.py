@@ -13,24 +13,26 @@ from xlarray.kernels.copying.convert import convert_lanes
 from xlarray.kernels.formats import FLOAT32, Format, Rounding
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.primitives.memory import emit_prefetch, quotient, smaller
+from xlarray.kernels.primitives.records import Record
 from xlarray.kernels.primitives.rounding import widen
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, counting, variable
-from xlarray.kernels.program import LINE, Program
+from xlarray.kernels.program import LINE
 
 LANES = VECTOR_BYTES // 2
-ROWS = 4
+_ROWS = 4
 _SIZE = FLOAT32.size
 _PANEL_BYTES = 128 << 10
 
 
-class LowRankProgram(Program):
-    """`ROWS` rows are a block. Each row is `weight * keep + (left @ right) * strength`."""
+class Update(Record):
+    """Each row becomes `weight * keep + (left @ right) * strength`.
+
+    A row of the left factor has its `rank` numbers, and then `keep` and `strength`.
+    """
 
     rows: int
     columns: int  # at least `LANES`
     rank: int
-    left: int  # each row's: its `rank` numbers, then `keep` and `strength`
-    right: int
     right_pitch: int  # in bytes
 
 
@@ -49,7 +51,7 @@ def updater(source: Format, target: Format, saturate: bool) -> Callable[..., int
         def repeated(address: Value, offset: int = 0) -> Vector:
             return Vector.load(builder, address, 32, 1, offset).shuffle([0] * LANES)
 
-        is_beyond = (builder.icmp_signed(">", INT64(row), last_row) for row in range(ROWS))
+        is_beyond = (builder.icmp_signed(">", INT64(row), last_row) for row in range(_ROWS))
         rows = [builder.select(flag, last_row, INT64(row)) for row, flag in enumerate(is_beyond)]
         lefts = [at(left, builder.mul(row, builder.add(rank, INT64(2))), _SIZE) for row in rows]
         sums = [variable(builder, Vector.repeat(builder, INT64(0), 32, LANES).value) for _ in rows]
@@ -70,22 +72,20 @@ def updater(source: Format, target: Format, saturate: bool) -> Callable[..., int
             result = convert_lanes(updated, FLOAT32, target, rounding)
             result.store(at(destination, start, target_size))
 
-    def work(
-        job: LowRankProgram, weight: int, result: int, scratch: int, first: int, last: int
-    ) -> int:
+    def work(job: Update, weight: int, result: int, lefts: int, right: int) -> int:
         columns, rank = job.columns, job.rank
         panel = (quotient(_PANEL_BYTES, (rank + 1) * _SIZE * LANES) + 1) * LANES
         start = 0
         while start < columns:
-            for row in range(first * ROWS, last * ROWS, ROWS):
-                left, at = job.left + row * (rank + 2) * _SIZE, start
+            for row in range(0, job.rows, _ROWS):
+                left, at = lefts + row * (rank + 2) * _SIZE, start
                 while at < smaller(start + panel, columns):
                     column = smaller(at, columns - LANES)
                     update_tile(
                         weight + (row * columns + column) * source_size,
                         result + (row * columns + column) * target_size,
                         left,
-                        job.right + column * _SIZE,
+                        right + column * _SIZE,
                         job.rows - 1 - row,
                         columns,
                         rank,

@@ -34,8 +34,6 @@ AHEAD_BYTES = 8192  # how far ahead a long run is prefetched
 TABLE_ENTRIES = 4096  # the most columns or rows in a block of a copy
 STAGE_BYTES = 1 << 20  # the most bytes of a batch, in any of its formats
 
-# A thread's scratch memory is what a worker may use, followed by slots for a schedule's blocks.
+# A thread's scratch memory is what a worker may use, followed by room for a schedule's blocks.
 WORKER_BYTES = 2 * STAGE_BYTES + (256 << 10)
-SLOT_BYTES = 2 << 20
-SLOTS = 3
-SCRATCH_BYTES = WORKER_BYTES + SLOTS * SLOT_BYTES
+SCRATCH_BYTES = WORKER_BYTES + (6 << 20)

@@ -21,10 +21,13 @@ def rng(request):
     return np.random.default_rng([seed, zlib.crc32(request.node.name.encode())])
 
 
+_PLANNING_ROOMS = "engine", "graph", "literal", "runtime"
+
+
 def forget_plans():
     """Empty the caches of the rooms that prepare work for the engine."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("xlarray.engine.", "xlarray.literal.", "xlarray.runtime.")):
+        if name.startswith(tuple(f"xlarray.{room}." for room in _PLANNING_ROOMS)):
             for value in list(vars(module).values()):
                 if isinstance(value, type(executor.executable) | SizedCache):
                     value.cache_clear()

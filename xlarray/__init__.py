@@ -42,6 +42,7 @@ _MODULES = {
     "encode": "literal.coding",
     "lazy": "literal.lazy",
     "load": "checkpoint.commands.load",
+    "open": "checkpoint.commands.load",
     "plan_reshard": "runtime.plans",
     "quantize": "literal.quantization",
     "save": "checkpoint.commands.save",
@@ -52,6 +53,7 @@ __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from xlarray.checkpoint.commands.load import load as load
+    from xlarray.checkpoint.commands.load import open as open
     from xlarray.checkpoint.commands.save import save as save
     from xlarray.engine.buffers import set_pool_limit as set_pool_limit
     from xlarray.engine.threads import set_num_threads as set_num_threads

@@ -22,8 +22,8 @@ from xlarray import checkpoint
 from xlarray.checkpoint.commands.save import save
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.engine import threads
-from xlarray.engine.operations.coding import ENCODED
 from xlarray.errors import FileError
+from xlarray.graph.codecs.records import ENCODED
 from xlarray.kernels import compiler, driver
 from xlarray.kernels.codecs import decoding, encoding
 from xlarray.kernels.codecs.table import CODECS

@@ -12,7 +12,7 @@ from xlarray.kernels.formats import BFLOAT16, FLOAT32, Format, Rounding
 from xlarray.kernels.primitives.memory import emit_prefetch
 from xlarray.kernels.primitives.rounding import pair_as_bfloat16, widen
 from xlarray.kernels.primitives.vectors import Builder, Value, Vector
-from xlarray.kernels.program import LINE, Program
+from xlarray.kernels.program import LINE
 
 _STEP = 32  # values at a time
 _AHEAD_BYTES = 2048
@@ -67,7 +67,7 @@ class _RecordReader:
 
 @kernel
 def decoder(name: str, target: Format, saturate: bool, streaming: bool) -> Callable[..., int]:
-    """A worker for which each record is a block. A streaming one needs an aligned target."""
+    """A streaming one needs a target that starts on a line."""
     codec, rounding = CODECS[name], Rounding.SATURATE if saturate else Rounding.NEAREST
     source_size, target_size = codec.size, codec.length * target.size
 
@@ -80,8 +80,8 @@ def decoder(name: str, target: Format, saturate: bool, streaming: bool) -> Calla
             values = record.converted(range(start, start + _STEP), target, rounding)
             (values.stream if streaming else values.store)(destination, start * target.size)
 
-    def work(job: Program, source: int, result: int, scratch: int, first: int, last: int) -> int:
-        for index in range(first, last):
+    def work(source: int, result: int, records: int) -> int:
+        for index in range(records):
             decode(source + index * source_size, result + index * target_size)
         return 0
 

@@ -15,16 +15,17 @@ from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.copying.transpose import transpose_tile
 from xlarray.kernels.formats import FLOAT32, Format
-from xlarray.kernels.primitives.memory import call, emit_prefetch, smaller
+from xlarray.kernels.primitives.memory import call, emit_prefetch, quotient, smaller
+from xlarray.kernels.primitives.records import Record
 from xlarray.kernels.primitives.rounding import widen
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, counting, variable
-from xlarray.kernels.program import LINE, Program, Tile
+from xlarray.kernels.program import LINE, Tile
 
 _LOADED = 32  # values of a row at a time; every record has a multiple of it
 
 
-class EncodingProgram(Program):
-    """Each band is a block. The worker returns 0 unless a value or a scale is too large."""
+class Encoding(Record):
+    """These rows are encoded a band at a time."""
 
     rows: int
     records: int  # in a row
@@ -33,9 +34,7 @@ class EncodingProgram(Program):
     target_size: int
     load: int
     encode: int
-    importance: int  # f32 for each column, or 0
     weighs_by_row: int
-    limit: int  # the bits of the largest magnitude that is taken, as f32
 
 
 def _row(builder: Builder, start: Value, pitch: Value, lane: Value, last_lane: Value) -> Value:
@@ -152,14 +151,18 @@ def _take_mean(builder: Builder, scratch: Value, count: Value) -> None:
 @kernel
 def band_encoder() -> Callable[..., int]:
     def work(
-        job: EncodingProgram, source: int, target: int, scratch: int, first: int, last: int
+        job: Encoding, source: int, target: int, scratch: int, weights: int, limit: int
     ) -> int:
+        """Give 0 unless a scale is too large, or a value's magnitude is beyond the limit.
+
+        That is the bits of an f32. Any weights are an f32 for each column.
+        """
         records, length, source_size = job.records, job.length, job.source_size
         pitch, target_pitch = records * source_size, records * job.target_size
         # Single records follow one another, so the next band is fetched. Else the rows' next ones.
         ahead = source_size * LANES if records == 1 else source_size + 4 * LINE
         faults = 0
-        for band in range(first, last):
+        for band in range(quotient(job.rows + LANES - 1, LANES)):
             origin, destination = (
                 source + band * LANES * pitch,
                 target + band * LANES * target_pitch,
@@ -174,8 +177,8 @@ def band_encoder() -> Callable[..., int]:
             for record in range(records):
                 start, place = origin + record * source_size, destination + record * job.target_size
                 peak = call(job.load, start, pitch, last_lane, length, ahead, scratch)
-                faults += peak > job.limit
-                importance = job.importance + record * length * 4
+                faults += peak > limit
+                importance = weights + record * length * 4
                 faults += call(job.encode, scratch, importance, place, target_pitch, last_lane)
         return faults
 

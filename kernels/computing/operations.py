@@ -17,7 +17,7 @@ def _sign_bit(value: Vector) -> int:
 
 
 def _bounded(value: Vector, relation: str, bound: Vector) -> Vector:
-    """Clamp as NumPy's `clip` does: a NaN on either side is the result, and a tie is the value."""
+    """Keep the value where the relation holds, else the bound. A NaN on either side wins."""
     clamped = bound.where(value.float_compare(relation, bound), value)
     return value.where(value.float_compare("==", value), clamped)
 
@@ -32,6 +32,9 @@ OPERATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
     "divide into": lambda value, operand: operand.float_divide(value),
     "at least": lambda value, operand: _bounded(value, ">=", operand),
     "at most": lambda value, operand: _bounded(value, "<=", operand),
+    # These two differ from those above in a tie of 0 with -0, where they give the operand.
+    "maximum": lambda value, operand: _bounded(value, ">", operand),
+    "minimum": lambda value, operand: _bounded(value, "<", operand),
     "negate": lambda value, _: value ^ _sign_bit(value),
     "absolute": lambda value, _: value & (_sign_bit(value) - 1),
 }

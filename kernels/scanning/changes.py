@@ -79,13 +79,9 @@ def change_finder(size: int) -> Callable[..., int]:
         for run in range(runs.count):
             change = first
             for start in range(0, length, _GROUP):
-                ours, theirs, left, wanted = (
-                    old + start * size,
-                    new + start * size,
-                    length - start,
-                    -1,
-                )
-                if left < _GROUP:
+                ours, theirs = old + start * size, new + start * size
+                left, wanted = length - start, -1
+                if left < _GROUP:  # a whole group would reach past the run, so compare copies
                     move(ours, room, left * size)
                     move(theirs, room + group_bytes, left * size)
                     ours, theirs, wanted = room, room + group_bytes, (1 << left) - 1

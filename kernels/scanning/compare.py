@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from xlarray.kernels.compiler import kernel, primitive
-from xlarray.kernels.primitives.memory import emit_prefetch, move, write
+from xlarray.kernels.primitives.memory import emit_prefetch, fetch_and_add, move, read, write
+from xlarray.kernels.primitives.records import WORD, Record
 from xlarray.kernels.primitives.vectors import (
     INT32,
     INT64,
@@ -54,6 +55,13 @@ def matcher() -> Callable[..., int]:
     return differ
 
 
+class Ranges(Record):
+    """Each range is three words: a mask, and the least and the greatest signed bits under it."""
+
+    count: int
+    table: int
+
+
 @kernel
 def counter(size: int) -> Callable[..., int]:
     bits, lanes = 8 * size, LINE // size
@@ -69,15 +77,19 @@ def counter(size: int) -> Callable[..., int]:
         is_live = ends.compare(">", ends.constant(range(lanes)))
         return (line.compare(">=", least) & line.compare("<=", most) & is_live).count()
 
-    def count(address: int, elements: int, mask: int, low: int, high: int, scratch: int) -> int:
-        """How many elements have bits under the mask that are, as signed, from low to high."""
-        found = 0
-        while elements >= lanes:
-            found += count_line(address, lanes, mask, low, high)
-            address += LINE
-            elements -= lanes
-        move(address, scratch, elements * size)
-        return found + count_line(scratch, elements, mask, low, high)
+    def count(ranges: Ranges, block: int, elements: int, tallies: int, scratch: int) -> int:
+        """Add to the tally of each range how many elements lie in it."""
+        rest = elements % lanes
+        end = block + (elements - rest) * size
+        move(end, scratch, rest * size)
+        for number in range(ranges.count):
+            row = ranges.table + 3 * number * WORD
+            mask, low, high = read(row, 0), read(row, 1), read(row, 2)
+            found = count_line(scratch, rest, mask, low, high)
+            for address in range(block, end, LINE):
+                found += count_line(address, lanes, mask, low, high)
+            fetch_and_add(tallies, number, found)
+        return 0
 
     return count
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from xlarray.kernels.compiler import kernel, primitive
 from xlarray.kernels.formats import FLOAT32, FLOAT64, Format
 from xlarray.kernels.primitives.memory import emit_prefetch, move, smaller
-from xlarray.kernels.primitives.records import WORD
+from xlarray.kernels.primitives.records import WORD, Record
 from xlarray.kernels.primitives.rounding import widen
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, counting, variable
-from xlarray.kernels.program import LINE, Program
+from xlarray.kernels.program import LINE
 
 LANES = 8
 # Each has `LANES` words: the sums of the first run's squares and of the errors' squares, as f64,
@@ -21,15 +21,18 @@ RESULTS = 4
 RESULT_BYTES = RESULTS * LANES * WORD
 
 
-class Distances(Program):
-    """Each stretch is a block. Its results start as zeros."""
+class Tolerances(Record):
+    """These are the bits of two f64."""
 
-    count: int  # of elements
-    length: int  # of a stretch
-    results: int
-    # The bits of two f64.
-    absolute_tolerance: int
-    relative_tolerance: int
+    absolute: int
+    relative: int
+
+
+class Stretching(Record):
+    """Elements are measured in stretches, whose results start as zeros."""
+
+    count: int
+    length: int
 
 
 @kernel
@@ -71,10 +74,12 @@ def distance_measurer(first: Format, second: Format, by_bits: bool) -> Callable[
     def clear(builder: Builder, address: Value) -> None:
         Vector.repeat(builder, INT64(0), 64, 2 * LANES).store(address)
 
-    def work(job: Distances, ours: int, theirs: int, scratch: int, start: int, limit: int) -> int:
-        absolute, relative = job.absolute_tolerance, job.relative_tolerance
-        for block in range(start, limit):
-            at, results = block * job.length, job.results + block * RESULT_BYTES
+    def work(
+        job: Stretching, ours: int, theirs: int, scratch: int, first: int, tolerances: Tolerances
+    ) -> int:
+        absolute, relative = tolerances.absolute, tolerances.relative
+        for at in range(0, job.count, job.length):
+            results = first + at // job.length * RESULT_BYTES
             count = smaller(job.length, job.count - at)
             a, b = ours + at * first_size, theirs + at * second_size
             accumulate(a, b, count // LANES, results, absolute, relative)

@@ -9,7 +9,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 from model_files import read, write, write_model
 from support import assert_same, dtype_of
@@ -43,7 +43,7 @@ def merged(weight, a, b, scale):
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize("name", ["bf16", "f16", "f32"])
 def test_the_sum_is_in_f32_and_rounded_once(rng, monkeypatch, name):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 60_000)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 120_000)
     for rows, columns, rank in (1, 1, 1), (7, 5, 3), (33, 70, 16), (10, 2500, 17):
         weight, a, b = drawn(rng, rows, columns, rank, name)
         write_model("model", {NAME: weight}, model_type="llama")
@@ -64,7 +64,7 @@ def test_adapters_add_up_with_their_strengths(rng):
 
 @pytest.mark.parametrize("strength", [1, 0.25, 0])
 def test_dora_gives_rows_their_lengths(rng, monkeypatch, strength):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 200)
     (weight, a, b), lengths = drawn(rng, 20, 43, 4), rng.random(20, np.float32)
     write_model("model", {NAME: weight}, model_type="llama")
     write_adapter("adapter", a, b, {f"{MODULE}.lora_magnitude_vector": lengths}, use_dora=True)

@@ -9,7 +9,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 from model_files import read, write, write_model
 from support import dtype_of
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 512)
 
 
 def below(number):

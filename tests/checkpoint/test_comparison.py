@@ -5,7 +5,6 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
 from xlarray.engine import budgets
 
 from model_files import numbered, write
@@ -35,7 +34,7 @@ def test_missing_reshaped_and_retyped():
 
 @pytest.mark.usefixtures("as_if_large")
 def test_the_largest_error_and_its_first_place(rng, monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 1_000)
     monkeypatch.setattr(budgets, "MEASURED_ELEMENTS", 50)
     a = rng.integers(-50, 50, (9, 20, 13)).astype(np.float32)
     b = a + np.float32(rng.integers(-4, 5, a.shape) * (rng.random(a.shape) < 0.05))

@@ -11,7 +11,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 from model_files import assert_holds, read, write
 from servers import serving
@@ -44,7 +44,7 @@ def saved(tmp_path_factory):
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize("form", FORMS)
 def test_ranks_open_as_whole_tensors(saved, form, monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 200)
     whole = read(saved / "whole")
     checkpoint.convert(saved / form, "out")
     assert os.listdir("out") == ["model.safetensors"]

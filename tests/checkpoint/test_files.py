@@ -12,11 +12,11 @@ import safetensors.numpy
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
 from xlarray.checkpoint.formats.files import lay_out
 from xlarray.checkpoint.output.files import OutputFile
+from xlarray.engine import budgets
 from xlarray.engine.buffers import Buffer
-from xlarray.engine.operations.files import write_runs
+from xlarray.engine.files import write_runs
 from xlarray.shape.boxes import Box
 
 from support import (
@@ -66,7 +66,7 @@ def test_every_type_both_ways(rng, path):
 
 @pytest.mark.usefixtures("as_if_large")
 def test_any_layout_is_saved_row_major_in_many_blocks(rng, path, monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 2_000)
     arrays = {str(i): random_array(rng, "f32", random_dimensions(rng)) for i in range(30)}
     layouts = {
         n: xl.Layout(permutation(rng, x.ndim), tiles=[(3,)] * (int(n) % 2))
@@ -83,7 +83,7 @@ def test_any_layout_is_saved_row_major_in_many_blocks(rng, path, monkeypatch):
     ("name", "dtype"), [("f4e2m1fn", "F4"), ("f6e2m3fn", "F6_E2M3"), ("f6e3m2fn", "F6_E3M2")]
 )
 def test_packed_floats_whose_rows_start_anywhere_in_a_byte(rng, path, monkeypatch, name, dtype):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 301)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 602)
     for dimensions in (64, 32), (4, 3, 101), (77, 52), (4, 1), (0,):
         x = random_array(rng, name, dimensions)
         for order in "CF":

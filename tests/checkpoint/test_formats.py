@@ -11,7 +11,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 from support import assert_same, dtype_of, mutations, random_array
 
@@ -109,7 +109,7 @@ def test_a_file_is_known_by_its_content():
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz(rng, monkeypatch, save):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 1_000)
     x = random_array(rng, "f32", (30, 50))
     arrays = {"a/b": x, "turned": x.T, "none": x[:0], "one": np.array(True)}
     arrays["complex"] = random_array(rng, "c64", (40, 3))

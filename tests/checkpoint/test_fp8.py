@@ -9,7 +9,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 from model_files import (
     assert_holds,
@@ -70,7 +70,7 @@ def fp8(x):
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
 def test_there_and_back_with_partial_blocks(rng, monkeypatch, scale_format):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 80_000)
     x = rng.standard_normal((300, 330)).astype(BF16)
     others = {"embed_tokens.weight": x, "norm.weight": x[0]}
     write_model("model", {NAME: x} | others, vocab_size=300)

@@ -10,6 +10,7 @@ import pytest
 import xlarray as xl
 from xlarray import checkpoint
 from xlarray.checkpoint.schemes.mixes import MIXES
+from xlarray.engine import budgets
 
 import llama_cpp
 from llama_cpp import digest, noise, read, write, write_model
@@ -202,7 +203,7 @@ def test_chosen_types_alone_give_the_file_its_type():
 
 
 def test_a_transposed_matrix_is_encoded_in_parts_of_rows(monkeypatch):
-    monkeypatch.setattr("xlarray.checkpoint.jobs.BLOCK_BYTES", 700)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 1_400)
     write("in.gguf", {"a.weight": (x := noise(0, 192, 40))})
     ours("q5_1", transpose="*")
     assert_same(read("ours.gguf")[1]["a.weight"].data, xl.encode(x.T, "q5_1"))

@@ -11,8 +11,8 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
+from xlarray.checkpoint.arrays import read_numbers
 from xlarray.checkpoint.formats import open_origin
-from xlarray.checkpoint.tensors.base import read_numbers
 
 from model_files import assert_holds
 from support import assert_same, dtype_of

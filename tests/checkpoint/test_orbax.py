@@ -13,8 +13,8 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
 from xlarray.checkpoint.storage import relay, retries
+from xlarray.engine import budgets
 
 from clusters import local_cluster
 from servers import BUCKET, REPOSITORY, serving
@@ -46,7 +46,7 @@ def saved(tmp_path_factory):
 
 @pytest.mark.parametrize("form", ["ocdbt", "zarr3", "plain", "one/5"])
 def test_arrays_get_dotted_names(saved, form, monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 80)
     found = xl.load(saved / form)
     assert list(found) == list(EXPECTED)
     for name, x in EXPECTED.items():

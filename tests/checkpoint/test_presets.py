@@ -7,7 +7,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 from model_files import read, read_config, write_model
 from support import assert_same, dtype_of
@@ -41,7 +41,7 @@ def write_llama(rng, dimensions=(128, 384)):
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_has_the_values_of_quantize(rng, monkeypatch, preset):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 9000)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 18_000)
     tensors = write_llama(rng, (128, 384) if preset == "fp8_block" else (75, 384))
     checkpoint.convert("model", "small", quantize=preset.upper())
     checkpoint.convert("small", OUT, dequantize=True, element_type="f32")

@@ -9,7 +9,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.engine import budgets
 
 import published
 from model_files import (
@@ -51,7 +51,7 @@ def test_values_are_exact_and_rounded_once(rng, monkeypatch, name):
     checkpoint.convert("model", "plain", dequantize=True)
     assert_holds("plain/model.safetensors", {NAME: sample.values.astype(dtype_of("bf16"))} | OTHERS)
     assert read_config("plain") == {"vocab_size": 2}
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 4 * 52)  # so that boxes start within words
+    monkeypatch.setattr(budgets, "BAND_BYTES", 4 * 52)  # so that boxes start within words
     checkpoint.convert("model", OUT, dequantize=True, element_type="f32")
     assert_holds(OUT, {NAME: sample.values} | OTHERS)
     assert checkpoint.diff("model", OUT, dequantize=True) == []

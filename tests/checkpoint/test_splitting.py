@@ -13,7 +13,8 @@ import safetensors
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import Rule, jobs
+from xlarray.checkpoint import Rule
+from xlarray.engine import budgets
 
 from model_files import assert_holds, contents, numbered, read_ranks, rows_held, write, write_model
 from support import assert_same, random_array
@@ -65,7 +66,7 @@ def dealt(segments, granule, ways):
 
 @pytest.mark.usefixtures("as_if_large")
 def test_any_rule_from_n_ways_to_m_and_back(rng, monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 400)
     outcomes = []
     for case in range(30):
         segments, granule = rng.integers(3, 30, rng.integers(1, 4)).tolist(), rng.integers(1, 4)

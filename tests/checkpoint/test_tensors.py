@@ -8,15 +8,16 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
+from xlarray.checkpoint.arrays import swapped
+from xlarray.checkpoint.casts import judged_cast
+from xlarray.checkpoint.joined import Joined, RankPart
 from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
-from xlarray.checkpoint.tensors.base import InMemory
-from xlarray.checkpoint.tensors.cast import Cast
-from xlarray.checkpoint.tensors.decoded import Decoded
-from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.joined import Joined, RankPart
-from xlarray.checkpoint.tensors.rearranged import reshaped
+from xlarray.engine import budgets
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.nodes import Source
+from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
+from xlarray.literal.lazy import of_node
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import format_of
 from xlarray.shape.sharding.overlaps import Piece
@@ -28,19 +29,19 @@ FP8, F32 = xl.PrimitiveType.F8E4M3FN, xl.PrimitiveType.F32
 
 
 def transposed(rng, tensor, x):
-    return Transposed(tensor), x.T
+    return swapped(tensor), x.T
 
 
 def cast(rng, tensor, x):
     wanted = xl.PrimitiveType(str(rng.choice(["bf16", "f16", "f32"])))
-    return Cast(tensor, wanted, False), x.astype(np.float32).astype(wanted.dtype)
+    return judged_cast(tensor, wanted, False), x.astype(np.float32).astype(wanted.dtype)
 
 
 def requantized(rng, tensor, x):
     block = tuple(int(rng.integers(1, size + 1)) for size in x.shape)
     values = xl.dequantize(*xl.quantize(x, FP8, block=block), block=block)
     encoding = Encoding(Codes(format_of(FP8)), ScaleRule(), FP8, F32)
-    codes, scales = ScalingEncoder("w", tensor, encoding, block).planes()
+    codes, scales = ScalingEncoder(tensor, "w", encoding, block).planes()
     return Decoded(codes, encoding.codes, block, scales), np.asarray(values)
 
 
@@ -62,17 +63,17 @@ def rolled(rng, tensor, x):
 
 @pytest.mark.usefixtures("either_size")
 def test_any_chain_gives_any_box(rng, monkeypatch):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 600)
     for _ in range(40):
         x = rng.standard_normal(rng.integers(2, 20, 2), np.float32)
-        tensor = InMemory.of(xl.asliteral(x)._stored)
+        tensor = Source.of_numbers(x)
         for step in rng.choice([transposed, cast, requantized, rolled, refolded], 4):
             tensor, x = step(rng, tensor, x)
         start = tuple(rng.integers(x.shape).tolist())
         box = Box.between(start, tuple((rng.integers(start, x.shape) + 1).tolist()))
-        found = xl.Literal(xl.Shape(tensor.element_type, box.dimensions))
-        jobs.copy_region(tensor, box, found._stored)
-        assert_same(found, x[box.slices])
+        assert_same(of_node(tensor)[box.slices], x[box.slices])
+        assert_same(of_node(tensor)[::-1, start[1] :: 3], x[::-1, start[1] :: 3])
+        assert_same(of_node(tensor)[rows := rng.integers(len(x), size=5)], x[rows])
 
 
 @pytest.mark.usefixtures("in_empty_folder")

@@ -9,6 +9,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
+from xlarray.engine import budgets
 
 import llama_cpp
 from llama_cpp import noise, read
@@ -190,7 +191,7 @@ def stack(weights):
 @pytest.mark.usefixtures("either_size")
 @pytest.mark.parametrize("changes", [{}, MOE], ids=["llama", "experts"])
 def test_one_pass_from_any_source_gives_the_file_of_two_steps(changes, monkeypatch):
-    monkeypatch.setattr("xlarray.checkpoint.jobs.BLOCK_BYTES", 3000)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 6_000)
     write_folder(changes)
     converted(element_type="f32")
     checkpoint.convert("out.gguf", "expected.gguf", quantize="q5_0", pure=True)

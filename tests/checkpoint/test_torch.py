@@ -11,8 +11,7 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
-from xlarray.checkpoint.tensors import strided
+from xlarray.engine import budgets
 
 from support import assert_same, run_python
 
@@ -61,8 +60,8 @@ def test_every_type(rng, form):
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("form", ["zipped", "legacy", "deflated"])
 def test_any_view_of_a_storage(rng, monkeypatch, form):
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 200)
-    monkeypatch.setattr(strided, "WINDOW_BYTES", 300)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 400)
+    monkeypatch.setattr(budgets, "WINDOW_BYTES", 300)
     storage, views = torch.from_numpy(rng.standard_normal(4000, np.float32)), {}
     for number in range(60):
         dimensions = rng.integers(0 if number % 9 == 0 else 1, 9, rng.integers(0, 5)).tolist()
@@ -82,11 +81,11 @@ def test_any_view_of_a_storage(rng, monkeypatch, form):
     )
 
 
-def test_a_dense_tensor_shares_the_file_in_its_own_layout():
+def test_a_dense_tensor_is_loaded_in_its_own_layout():
     x = torch.arange(24.0).reshape(2, 3, 4)
     torch.save({"x": x, "turned": x.permute(2, 0, 1)}, "in.pt")
     loaded = xl.load("in.pt")
-    assert np.shares_memory(loaded["x"], loaded["turned"])
+    assert bytes(loaded["turned"].data) == bytes(loaded["x"].data) == x.numpy().tobytes()
     assert_same(loaded["turned"], x.permute(2, 0, 1).numpy())
     assert loaded.metadata == {"format": "pt"}
 

@@ -10,8 +10,8 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
 from xlarray.checkpoint.storage import retries
+from xlarray.engine import budgets
 
 from model_files import assert_holds, contents, write, write_model
 from servers import BUCKET, serving
@@ -32,7 +32,7 @@ def tensors(rng):
 @pytest.fixture
 def server(in_empty_folder, tensors, monkeypatch):
     monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 64 << 10)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 256 << 10)
     write_model("far", tensors, dtype="float32")
     with serving("far") as server:
         server.file = f"{server.url}/model.safetensors"

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine.operations import hashing
-from xlarray.engine.views import View
+from xlarray.graph.sinks import hashing
 from xlarray.shape.boxes import Grid
 
 from support import TYPES, permutation, random_array, random_dimensions
@@ -64,8 +63,8 @@ def test_shards_can_be_hashed_apart_and_added(rng):
     shards, total = Grid(x.shape, (13, 512), (1, 0)), 0
     for start, sizes in map(shards.box, range(len(shards))):
         shard = xl.asliteral(x).slice(start, np.add(start, sizes), layout="F")
-        total += hashing.sum_of_leaves(View.of(shard.shape), shard._stored.buffer, start, x.shape)
-    assert hashing.finish(total, "f32", (40, 1000)) == xl.asliteral(x).hash()
+        total += hashing.sum_of_leaves(shard._stored.node, start, x.shape)
+    assert hashing.finish(total, xl.PrimitiveType.F32, (40, 1000)) == xl.asliteral(x).hash()
 
 
 @pytest.mark.parametrize(

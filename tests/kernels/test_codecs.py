@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine.operations.coding import DECODED, ENCODED, block_type
+from xlarray.graph.codecs.records import DECODED, ENCODED, block_type
 
 import llama_cpp
 from llama_cpp import noise

@@ -56,8 +56,8 @@ def test_read_only_memory_is_copied_unless_the_consumer_insists():
 
 def test_torch_is_not_given_memory_that_a_write_would_crash_on(tmp_path):
     torch = pytest.importorskip("torch")
-    xl.save(tmp_path / "a.safetensors", {"w": X})
-    mapped = xl.load(tmp_path / "a.safetensors")["w"]
+    np.save(tmp_path / "a.npy", X)
+    mapped = xl.asliteral(np.load(tmp_path / "a.npy", mmap_mode="r"))
     for a in mapped, xl.asliteral(np.asarray(mapped)), xl.Literal.from_buffer(b"12", "u8[2]"):
         with pytest.raises(BufferError, match="leave out copy=False"):
             torch.from_dlpack(a, copy=False)

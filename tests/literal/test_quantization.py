@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import scans
-from xlarray.engine.operations import scaling
+from xlarray.engine import budgets
+from xlarray.graph.codecs import scaling
 
 from support import (
     assert_same,
@@ -107,10 +107,10 @@ def test_every_size_of_scale_down_to_subnormal_and_zero(rng, code):
 
 
 @pytest.mark.usefixtures("either_size")
-@pytest.mark.parametrize("tile_bytes", [scans.CACHED_BYTES, 300])
+@pytest.mark.parametrize("tile_bytes", [budgets.BLOCK_BYTES, 300])
 @pytest.mark.slow
 def test_any_block_of_any_array_in_any_layout(rng, monkeypatch, tile_bytes):
-    monkeypatch.setattr(scans, "CACHED_BYTES", tile_bytes)
+    monkeypatch.setattr(budgets, "BLOCK_BYTES", tile_bytes)
     monkeypatch.setattr(scaling, "LARGEST_TILE_BYTES", 4 * tile_bytes)
     for _ in range(40):
         x = weights(rng, random_dimensions(rng), rng.choice(["bf16", "f32"]))
@@ -306,7 +306,7 @@ def test_flushing_subnormals_elsewhere_changes_nothing():
 X, CODE = np.ones((4, 6), np.float32), np.ones((4, 6), np.int8)
 REFUSED = {
     "must have a floating type; got s8": lambda: xl.quantize(CODE, "s8"),
-    "floating type; got tuple": lambda: xl.quantize(xl.Literal("()"), "s8"),
+    "needs an array, not a tuple": lambda: xl.quantize(xl.Literal("()"), "s8"),
     "codes cannot be u8": lambda: xl.quantize(X, "u8"),
     "codes cannot be f32": lambda: xl.dequantize(X, 1.0),
     "3 extents, but the rank is 2": lambda: xl.quantize(X, "s8", block=(1, 1, 1)),

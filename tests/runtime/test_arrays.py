@@ -204,6 +204,41 @@ def test_copying_to_the_host_with_any_strides(rng, on):
             array.copy_to_host(out, byte_strides=strides)
 
 
+def test_copying_to_a_lazy_view_or_take(rng, on):
+    x = random_array(rng, "s32", (3, 4))
+    pool, expected = np.zeros((5, 4), x.dtype), np.zeros((5, 4), x.dtype)
+    xl.device_put(x, on("x", "y")).copy_to_host(xl.lazy(pool)[[4, 1, 4], ::-1]).result(60)
+    expected[[1, 4], ::-1] = x[1:]
+    assert_same(pool, expected)
+
+
+def test_torchs_types_and_tensors(client, on):
+    torch = pytest.importorskip("torch")
+    x = torch.arange(24.0).reshape(4, 6)
+    array = xl.device_put(x[:, ::2], on("x"), element_type=torch.float16)
+    array = array.reshard(on("y", "x"), element_type=torch.bfloat16)
+    out = torch.zeros(3, 8, dtype=torch.bfloat16).T[::2]
+    assert array.copy_to_host(out).result(60) is out
+    assert torch.equal(out.float(), x[:, ::2])
+    buffer = torch.zeros(24, dtype=torch.uint8)
+    assert array.copy_to_host(buffer, byte_strides=(2, 8)).result(60) is buffer
+    assert torch.equal(buffer.view(torch.bfloat16).reshape(3, 4).T, out)
+    plan = xl.plan_reshard("f32[4]", *client.devices[:2], element_type=torch.float16)
+    assert plan.bytes_crossing == 8
+    for bad, message in (out[:1].expand(4, 3), "overlap"), (out.float(), "but out is f32"):
+        with pytest.raises(xl.Error, match=message):
+            array.copy_to_host(bad)
+
+
+def test_length_and_negative_axes(on):
+    literal = xl.asliteral(np.ones((3, 2), np.float32)).to_bounded_dynamic("f32[<=8,2]")
+    array = xl.device_put(literal, on("x", "y"))
+    assert len(array) == 3
+    assert str(array.draw([-1])) == str(array.draw([1])) != str(array.draw([0]))
+    with pytest.raises(TypeError, match="no first axis"):
+        len(xl.device_put(1, on()))
+
+
 def test_arrays_can_be_awaited_but_not_cancelled(on):
     async def main():
         array = xl.device_put([1, 2, 3], on("x")).reshard(on("y"))

@@ -8,7 +8,6 @@ import safetensors.numpy
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint import jobs
 from xlarray.checkpoint.commands import load_sharded
 from xlarray.engine import budgets
 from xlarray.runtime.execution.dask_backend import DaskBackend
@@ -23,7 +22,7 @@ SPECS = [("x", "y"), (None, ("y", "x")), (("x", "y"),), ("y",), ()]
 @pytest.fixture
 def small_bands(monkeypatch):
     monkeypatch.setattr(budgets, "SAVED_BAND_BYTES", 64)
-    monkeypatch.setattr(jobs, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(budgets, "BAND_BYTES", 128)
 
 
 @pytest.fixture

@@ -7,13 +7,14 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from xlarray.checkpoint.jobs import check_unchanged
 from xlarray.checkpoint.naming import in_natural_order, listing, naming
+from xlarray.checkpoint.quantized import listed_shape, planes_of
 from xlarray.checkpoint.storage.files import File, Location
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import check_unchanged
+from xlarray.graph.nodes import Node
 from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
 from xlarray.shape.block_types import BlockShape
@@ -43,7 +44,7 @@ class Origin:
     """The files that a checkpoint was opened from, and what their headers say."""
 
     location: Location
-    tensors: Mapping[str, Tensor]  # as stored, in the order of their names
+    tensors: Mapping[str, Node]  # as stored, in the order of their names
     metadata: Mapping[str, str]
     files: Mapping[str, File]  # by name: those that hold the tensors or their index
     is_folder: bool = False
@@ -144,7 +145,7 @@ class Output(NamedTuple):
 
     key: str
     name: str
-    tensor: Tensor
+    tensor: Node
 
 
 def keys_by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -166,7 +167,7 @@ class Checkpoint:
     """
 
     origin: Origin
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Node]
     names: Mapping[str, str] = field(default_factory=dict)  # in the result, if not the key
     actions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # in words, by key
     # By key, unless it is just that one: the stored tensors that each is made of.
@@ -211,14 +212,16 @@ class Checkpoint:
     def outputs(self, key: str) -> list[Output]:
         """The tensors that a result holds for this one."""
         tensor = self.tensors[key]
-        pairs = zip(tensor.planes(key).items(), tensor.planes(self.name_of(key)), strict=True)
+        pairs = zip(
+            planes_of(tensor, key).items(), planes_of(tensor, self.name_of(key)), strict=True
+        )
         return [Output(own, self.names.get(own, name), plane) for (own, plane), name in pairs]
 
     def all_outputs(self) -> Iterator[Output]:
         for key in self.tensors:
             yield from self.outputs(key)
 
-    def changed(self, tensors: Mapping[str, Tensor], actions: Mapping[str, str]) -> Checkpoint:
+    def changed(self, tensors: Mapping[str, Node], actions: Mapping[str, str]) -> Checkpoint:
         """With some tensors replaced, and a note of what was done to each."""
         noted = {key: (*self.actions.get(key, ()), words) for key, words in actions.items()}
         return replace(self, tensors={**self.tensors, **tensors}, actions={**self.actions, **noted})
@@ -239,7 +242,7 @@ class Checkpoint:
             if names.get(key, key) != key:
                 words[key].append(f"rename to {names[key]}")
             otherwise = "copy" if key in names else "leave out"
-            steps.append(Step(key, tensor.listed_shape, ", ".join(words[key]) or otherwise))
+            steps.append(Step(key, listed_shape(tensor), ", ".join(words[key]) or otherwise))
         return steps
 
 
@@ -259,12 +262,12 @@ class Translated(Checkpoint):
         """Give the original's plan, with each tensor's new name and type."""
         original, words = self.original, dict[str, list[str]]()
         for name, tensor in self.tensors.items():
-            kind, keys = tensor.listed_shape.element_type, self.original_keys[name]
+            kind, keys = listed_shape(tensor).element_type, self.original_keys[name]
             for key in keys:
                 own = words.setdefault(key, [])
                 if name != original.name_of(key):
                     own.append(f"stack in {name}" if len(keys) > 1 else f"write as {name}")
-                if kind != original.tensors[key].listed_shape.element_type:
+                if kind != listed_shape(original.tensors[key]).element_type:
                     verb = "cast" if isinstance(kind, PrimitiveType) else "quantise"
                     own.append(f"{verb} to {kind}")
         actions = {key: ", ".join(own) for key, own in words.items() if own}

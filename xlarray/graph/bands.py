@@ -14,17 +14,20 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from numpy.typing import NDArray
 
 from xlarray.engine import budgets, threads
 from xlarray.engine.grids import block_grid
 from xlarray.engine.interrupts import passing_on_interrupts
-from xlarray.engine.views import View
+from xlarray.engine.views import View, row_major_order
 from xlarray.graph.access import Access, common_granule
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import File, Node
 from xlarray.kernels.formats import BYTE
 from xlarray.shape.boxes import Box, Grid
+from xlarray.shape.element_types import PrimitiveType
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,6 +35,7 @@ Result = TypeVar("Result")
 _FETCHED_FRACTION = 4  # a band that is fetched is this much smaller, since more are in flight
 _READY_FACTOR = 2  # one that holds no memory is this much larger, and only bounds its schedule
 _RUN_ELEMENTS = 4096
+_PIECE_ELEMENTS = 1 << 20
 # A job of less than this part of a band is mostly Python, and threads would only take turns.
 _SMALL_FRACTION = 512
 _BYTES_IN_FLIGHT = 240 << 20
@@ -86,6 +90,14 @@ def run_jobs(jobs: Iterable[Job]) -> list[object]:
             count = threads.available(min(count, worthwhile))
         in_threads(visits(group), count)
     return findings
+
+
+def pieces_of(node: Node, element_type: PrimitiveType) -> Iterator[tuple[Box, NDArray[Any]]]:
+    """Give a node's values in row-major order, a little at a time, for NumPy to look through."""
+    rows = row_major_order(len(node.dimensions))
+    grid = block_grid(View.dense(BYTE, node.dimensions, rows), rows, _PIECE_ELEMENTS)
+    for box in map(grid.box, range(len(grid))):
+        yield box, Band().numbers(node, box, element_type)
 
 
 class Survey(Generic[Result]):

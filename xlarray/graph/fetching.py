@@ -8,7 +8,7 @@ memory that a band holds never grows much beyond its own size.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -42,16 +42,19 @@ _WORTH_SKIPPING_BYTES = 256 << 10  # computing or fetching fewer costs less than
 class Band:
     """It fetches each box of a node once, and keeps that for as long as it lives."""
 
-    def __init__(self, shared: Container[Node] = (), reviews: list[Any] | None = None) -> None:
+    def __init__(self, shared: Container[Node] = (), whole: Band | None = None) -> None:
         """The nodes in `shared` have several sinks, and are computed once for all of them."""
         self._shared, self._known = shared, dict[Hashable, Any]()
-        self._reviews: list[Callable[[], object]] = [] if reviews is None else reviews
+        self._reviews: list[Callable[[], object]] = whole._reviews if whole else []
+        self.found: list[object] = whole.found if whole else []
 
     def fetch(self, node: Node, box: Box | None = None) -> Node:
         """Give a ready node for a box, or for the whole."""
         box = box or Box.whole(node.dimensions)
         if (found := self._known.get((node, box))) is None:
-            found = sliced(node, box) if node.is_ready or not box.size else self._part(node, box)
+            may_share = self._shared and isinstance(node, Cast | Arithmetic)
+            is_done = not box.size or (node.is_ready and not may_share)
+            found = sliced(node, box) if is_done else self._part(node, box)
             if node in self._shared and not isinstance(found, Source):
                 found = held(found)
             self._known[node, box] = found
@@ -60,7 +63,8 @@ class Band:
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._known:
             self._known[key] = make()
-        return self._known[key]  # type: ignore[no-any-return]
+        value: Value = self._known[key]
+        return value
 
     def numbers(
         self, node: Node, box: Box | None = None, element_type: PrimitiveType | None = None
@@ -73,16 +77,18 @@ class Band:
         self._reviews.append(judge)
 
     def findings(self) -> list[object]:
-        found = [finding for judge in self._reviews if (finding := judge()) is not None]
-        self._reviews.clear()
-        return found
+        """Call the reviews in order. Each may look at what those before it have `found`."""
+        while self._reviews:
+            if (finding := self._reviews.pop(0)()) is not None:
+                self.found.append(finding)
+        return self.found
 
     def window(self) -> Band:
         """Give a band for a part of this one, whose memory is let go sooner."""
-        return Band((), self._reviews)
+        return Band((), self)
 
     def assemble(
-        self, node: Node, box: Box, parts: list[tuple[Box, Callable[[Band], Node]]]
+        self, node: Node, box: Box, parts: Sequence[tuple[Box, Callable[[Band], Node]]]
     ) -> Node:
         """Make a box of a node from parts, each with its place in the node and its fetcher."""
         places = [place.relative_to(box) for place, _ in parts]
@@ -156,9 +162,8 @@ class Band:
 
         `cost` gives the bytes that fetching a box holds, and `steps` how fast they grow by axis.
         """
-        if cost(box) <= max(
-            budgets.WINDOW_BYTES, min(2 * box.size * usual_bytes, 2 * budgets.BAND_BYTES)
-        ):
+        allowed = 2 * min(box.size * usual_bytes, budgets.BAND_BYTES)
+        if cost(box) <= max(allowed, budgets.WINDOW_BYTES):
             return fetch(self, box)
 
         def windows(part: Box) -> Iterator[Box]:
@@ -197,12 +202,11 @@ class Band:
         wanted = node.indices[box.slices[axis]]
 
         def fetch(band: Band, indices: NDArray[np.int64]) -> Node:
-            low = int(indices.min())
-            slab = band.fetch(
-                operand, box.with_axes(axis, 1, Box((low,), (int(indices.max()) + 1 - low,)))
-            )
+            low, high = int(indices.min()), int(indices.max()) + 1
+            slab = band.fetch(operand, box.with_axes(axis, 1, Box.between((low,), (high,))))
             return taken(slab if can_gather(slab) else held(slab), axis, indices - low)
 
+        # A slab ends where it would outgrow a window, or before a gap that is worth skipping.
         distinct, inverse = np.unique(wanted, return_inverse=True)
         each = box.size // len(wanted) * max(operand.access.held_bytes, operand.format.size)
         reach = max(budgets.WINDOW_BYTES // math.ceil(each), 2 * len(wanted))

@@ -104,6 +104,24 @@ def dense_view(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> View
     return View.dense(format_of(element_type), dimensions, row_major_order(len(dimensions)))
 
 
+@dataclass(frozen=True, eq=False)
+class Derived(Node):
+    """Each box of it is made of the same box of its source, whose type it has by default."""
+
+    source: Node
+
+    def __post_init__(self) -> None:
+        vars(self).setdefault("element_type", self.source.element_type)
+        vars(self)["dimensions"] = self.source.dimensions
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+    def find_access(self) -> Access:
+        return self.source.access
+
+
 # Sources.
 
 
@@ -307,8 +325,7 @@ class Assemble(Stage):
         """List the positions of the boxes that have elements of this one."""
         if (boxes := vars(self).get("_boxes")) is None:
             boxes = vars(self)["_boxes"] = Boxes.of(self.boxes, len(self.dimensions))
-        meets = (boxes.start < box.limit) & (boxes.start + boxes.dimensions > box.start)
-        return np.flatnonzero(meets.all(axis=1)).tolist()
+        return boxes.meeting(box)
 
 
 # What could not sink into its operand.

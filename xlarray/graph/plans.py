@@ -38,7 +38,8 @@ class Placeholder(Buffer):
         return found
 
 
-def number_of(source: Source) -> int:
+def number_of(source: Node) -> int:
+    assert isinstance(source, Source)
     return Placeholder.under(source.buffer).number
 
 
@@ -80,9 +81,10 @@ def _row_of(node: Any, rows: dict[int, tuple[int, Any]], buffers: list[Buffer]) 
         buffers.append(buffer)
         row: Any = Source, node.element_type, view
     else:
+        kind: Any = type(node)
         operands = tuple([_row_of(operand, rows, buffers) for operand in node.operands])
-        others = [getattr(node, name) for name in _own_fields(type(node))]
-        row = type(node), node.element_type, node.dimensions, operands, *others
+        others = [getattr(node, name) for name in _own_fields(kind)]
+        row = kind, node.element_type, node.dimensions, operands, *others
     rows[id(node)] = len(rows), row
     return len(rows) - 1
 

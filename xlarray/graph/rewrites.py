@@ -12,9 +12,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,7 @@ Item = TypeVar("Item")
 MOST_NODES = 100_000
 _LONGEST_FORMULA = 256
 _NOTHING = allocate_zeros(0)
+_NO_INDICES = np.empty(0, np.int64)
 
 
 def empty(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Source:
@@ -78,7 +79,8 @@ def reshaped(node: Node, dimensions: tuple[int, ...]) -> Node:
         return node
     if not node.size:
         return empty(node.element_type, dimensions)
-    # An axis is known by its stride, and ends where that of the one before it begins.
+    # A cut is the row-major stride of an axis. First make the new cuts that fit among the old ones,
+    # then merge the axes between neighbouring such cuts, and last make the other new cuts.
     old, new = ({node.size, *row_major_strides(sizes)} for sizes in (node.dimensions, dimensions))
     kept = {cut for cut in new if all(max(cut, own) % min(cut, own) == 0 for own in old)}
     cuts = sorted(old | kept, reverse=True)
@@ -116,7 +118,8 @@ def assembled(
     boxes, nodes = list[Box](), list[Node]()
     for box, node in parts:
         if type(node) is Assemble:
-            boxes += [own.moved_by(box.start) for own in node.boxes]
+            is_moved = any(box.start)  # the first is not, so appending in a loop stays quick
+            boxes += [own.moved_by(box.start) for own in node.boxes] if is_moved else node.boxes
             nodes += node.operands
         elif box.size:
             boxes.append(box)
@@ -159,9 +162,10 @@ def computed(operation: str, element_type: PrimitiveType, *operands: Node) -> No
 
     if operation in MIRRORED and goes_on(others[0]) and not goes_on(first):
         operation, first, others = MIRRORED[operation], others[0], [first]
-    known, steps = (first,), (("load", 0),)
+    known: tuple[Node, ...] = (first,)
+    steps: tuple[tuple[str, int | None], ...] = (("load", 0),)
     if isinstance(first, Arithmetic) and goes_on(first):
-        known, steps = first.operands, first.steps  # type: ignore[assignment]
+        known, steps = first.operands, first.steps
     step = operation, len(known) if others else None
     return Arithmetic(element_type, first.dimensions, (*known, *others), (*steps, step))
 
@@ -180,6 +184,43 @@ def _unwidened(node: Node) -> Node:
     return node
 
 
+def elementwise_leaves(node: Node) -> Iterator[Node]:
+    """Give the nodes of which casts and arithmetic alone make this one."""
+    seen, waiting = {id(node)}, [node]
+    while waiting:
+        if not isinstance(one := waiting.pop(), Cast | Arithmetic):
+            yield one
+            continue
+        new = {id(operand): operand for operand in one.operands if id(operand) not in seen}
+        seen.update(new)
+        waiting += new.values()
+
+
+def check_reads(node: Node) -> None:
+    """Refuse a new assembly that reads its sources too often.
+
+    Each part of an assembly is computed on its own, even if they share an operand. So the work can
+    double with each level of a graph that has only a few nodes.
+    """
+    if _count_reads(node) > MOST_NODES:
+        raise _too_many_steps()
+
+
+def _count_reads(node: Node) -> int:
+    if isinstance(node, Source):
+        return 1
+    if (count := vars(node).get("_reads")) is None:
+        inputs = elementwise_leaves(node) if isinstance(node, Cast | Arithmetic) else node.inputs
+        count = vars(node)["_reads"] = max(sum(map(_count_reads, inputs)), 1)
+    return count
+
+
+def _too_many_steps() -> InvalidValueError:
+    return InvalidValueError(
+        f"a lazy array has at most {MOST_NODES:,} steps; compute() a part of it first"
+    )
+
+
 def _with(items: tuple[Item, ...], axis: int, item: Item, count: int = 1) -> tuple[Item, ...]:
     return (*items[:axis], item, *items[axis + count :])
 
@@ -192,9 +233,7 @@ def _once(rule: Callable[..., Node]) -> Callable[..., Node]:
         key = rule, id(node), arguments
         if key not in self.done:
             if len(self.done) > MOST_NODES:
-                raise InvalidValueError(
-                    f"a lazy array has at most {MOST_NODES:,} steps; compute() a part of it first"
-                )
+                raise _too_many_steps()
             self.done[key] = node, rule(self, node, *arguments)  # which keeps the id in use
         return self.done[key][1]
 
@@ -204,9 +243,9 @@ def _once(rule: Callable[..., Node]) -> Callable[..., Node]:
 class _Sinking:
     """One view, merge or take on its way to the sources."""
 
-    def __init__(self, indices: Any = None) -> None:
+    def __init__(self, indices: NDArray[np.int64] = _NO_INDICES) -> None:
         self.done: dict[Hashable, tuple[Node, Node]] = {}
-        self._indices: NDArray[np.int64] = indices
+        self._indices = indices
 
     @_once
     def view(self, node: Node, mapping: IndexMap) -> Node:
@@ -248,7 +287,7 @@ class _Sinking:
         return assembled(node.element_type, mapping.dimensions, parts)
 
     def _view_merged(self, node: Merged, mapping: IndexMap) -> Node | None:
-        """A view passes if it takes the merged axis whole, or crosses no inner one's end."""
+        """A view sinks if it takes the merged axis whole, or never carries between inner axes."""
         (operand,), first, inner = node.operands, node.axis, node.inner
         strides, axes, whole = row_major_strides(inner), [], None
         for size, along, step in mapping.axes:
@@ -323,12 +362,10 @@ class _Sinking:
         if isinstance(node, Merged) and node.axis != axis:
             inner = self.take(node.operands[0], axis + (node.count - 1) * (axis > node.axis))
             return self.merge(inner, node.axis, node.count)
-        if (
-            isinstance(node, Merged)
-            and type(node.operands[0]) is Source
-            and can_gather(node.operands[0])
-        ):
-            return _gathered_across(node.operands[0], axis, node.count, indices)
+        if isinstance(node, Merged):
+            (source,) = node.operands
+            if isinstance(source, Source) and not source.view.tiling:
+                return _gathered_across(source, axis, node.count, indices)
         if type(node) is Assemble and all(
             box.dimensions[axis] == node.dimensions[axis] for box in node.boxes
         ):
@@ -341,7 +378,7 @@ class _Sinking:
 
 
 def _indices_within(origin: int, step: int, size: int, low: int, high: int) -> range:
-    """Give those of an axis that lead from `low` up to `high`."""
+    """Give each i below `size` for which `low <= origin + i * step < high`."""
     if step < 0:
         origin, step, low, high = -origin, -step, 1 - high, 1 - low
     return range(max(-((origin - low) // step), 0), min(-((origin - high) // step), size))
@@ -357,13 +394,47 @@ def _common_step(sizes: Sequence[int], steps: Sequence[int]) -> int | None:
     return least if all(step == least * stride for step, stride in moving) else None
 
 
-def can_gather(node: Node) -> bool:
+def can_gather(node: Node) -> TypeGuard[Source | Gather]:
     return isinstance(node, Gather) or (isinstance(node, Source) and not node.view.tiling)
 
 
-def _table(indices: NDArray[np.int64], axis: int, dimensions: tuple[int, ...]) -> Node:
-    places = IndexMap.broadcasting(indices.shape, dimensions, (axis,))
-    return viewed(Source.of_numbers(indices), places)
+class Lookup(NamedTuple):
+    """A gather's table of indices, with the size and stride of the axis that they choose from."""
+
+    table: Source
+    size: int
+    stride: int
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """Give the table with a size of 1 along each axis on which it repeats."""
+        key = (slice(None if step else 1) for step in self.table.view.strides)
+        return self.table.numbers[(*key, ...)]
+
+    def holding(self, indices: NDArray[np.int64], dimensions: tuple[int, ...]) -> Lookup:
+        """Choose from the same axis by other indices, which repeat to fill these dimensions."""
+        table = Source.of_numbers(indices)
+        view = table.view.broadcast(dimensions, tuple(range(len(dimensions))))
+        return self._replace(table=replace(table, view=view))
+
+
+def lookups_of(node: Source | Gather) -> tuple[Source, list[Lookup]]:
+    """Take a gather apart. A source is a gather without lookups."""
+    if isinstance(node, Source):
+        return node, []
+    source, *tables = node.operands
+    return source, [Lookup(table, *axis) for table, axis in zip(tables, node.taken, strict=True)]
+
+
+def gather_of(source: Source, lookups: Sequence[Lookup]) -> Gather:
+    operands = source, *(lookup.table for lookup in lookups)
+    axes = tuple((lookup.size, lookup.stride) for lookup in lookups)
+    return Gather(source.element_type, source.dimensions, operands, axes)
+
+
+def _table(indices: NDArray[np.int64], axis: int, dimensions: tuple[int, ...]) -> Source:
+    vector = Source.of_numbers(indices)
+    return replace(vector, view=vector.view.broadcast(dimensions, (axis,)))
 
 
 def _repeating(source: Source, axis: int, size: int, count: int = 1) -> Source:
@@ -373,33 +444,28 @@ def _repeating(source: Source, axis: int, size: int, count: int = 1) -> Source:
     return replace(source, view=view._replace(dimensions=sizes, strides=strides))
 
 
-def distinct_indices(table: Source) -> NDArray[np.int64]:
-    """Give a table of a gather with a size of 1 along each axis on which it repeats."""
-    return table.numbers[(*(slice(None if step else 1) for step in table.view.strides), ...)]
-
-
-def _gathered(node: Any, axis: int, indices: NDArray[np.int64]) -> Node:
-    (source, *tables), taken = (
-        (node.operands, node.taken) if isinstance(node, Gather) else ((node,), ())
-    )
-    dimensions = _with(node.dimensions, axis, len(indices))
-    operands: list[Any] = [_repeating(source, axis, len(indices))]
-    for table in tables:
-        if table.view.strides[axis] and node.dimensions[axis] > 1:
-            chosen = Source.of_numbers(distinct_indices(table).take(indices, axis))
-            operands.append(broadcast(chosen, dimensions))
+def _gathered(node: Source | Gather, axis: int, indices: NDArray[np.int64]) -> Gather:
+    """An axis that was taken before is taken from its tables. Any other gets a table of its own."""
+    source, lookups = lookups_of(node)
+    size, stride = node.dimensions[axis], source.view.strides[axis]
+    first = _repeating(source, axis, len(indices))
+    # Those that can no longer choose anything would pile up.
+    lookups = [lookup for lookup in lookups if lookup.stride or any(lookup.table.view.strides)]
+    for at, lookup in enumerate(lookups):
+        if lookup.table.view.strides[axis] and size > 1:
+            lookups[at] = lookup.holding(lookup.indices.take(indices, axis), first.dimensions)
         else:
-            operands.append(_repeating(table, axis, len(indices)))
-    if source.view.strides[axis] or not tables:
-        operands.append(_table(indices, axis, dimensions))
-        taken = *taken, (node.dimensions[axis], source.view.strides[axis])
-    return Gather(node.element_type, dimensions, tuple(operands), taken)
+            lookups[at] = lookup._replace(table=_repeating(lookup.table, axis, len(indices)))
+    # Without a table, repeated indices into an axis of size 1 would look like a broadcast, which
+    # cannot be a target.
+    if stride or not lookups or size == 1 < len(indices):
+        lookups.append(Lookup(_table(indices, axis, first.dimensions), size, stride))
+    return gather_of(first, lookups)
 
 
 def _gathered_across(source: Source, axis: int, count: int, indices: NDArray[np.int64]) -> Gather:
     """Take along several axes at once, whose elements the indices count in row-major order."""
     first = _repeating(source, axis, len(indices), count)
     sizes, strides = (own[axis : axis + count] for own in (source.dimensions, source.view.strides))
-    tables: Any = [_table(own, axis, first.dimensions) for own in np.unravel_index(indices, sizes)]
-    taken = tuple(zip(sizes, strides, strict=True))
-    return Gather(source.element_type, first.dimensions, (first, *tables), taken)
+    tables = [_table(own, axis, first.dimensions) for own in np.unravel_index(indices, sizes)]
+    return gather_of(first, list(map(Lookup, tables, sizes, strides)))

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.blocks import Source, read_box
-from xlarray.engine.copies import is_large
-from xlarray.engine.operations import coding
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.kernels.formats import FLOAT32
-from xlarray.literal.literal import Literal, unwrap, wrap
-from xlarray.literal.quantization import unwrap_floats
+from xlarray.graph.bands import reading
+from xlarray.graph.codecs import records
+from xlarray.graph.fetching import Band
+from xlarray.literal.interop.adoption import node_of
+from xlarray.literal.literal import Literal, wrap
+from xlarray.literal.moves import filled
+from xlarray.literal.quantization import floats_of
 from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
 from xlarray.shape.block_types import BlockType
-from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType, TypeLike, format_of, primitive_type
+from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
 from xlarray.shape.shape import Shape
 
 
@@ -34,13 +34,16 @@ def encode(array: Any, block_type: str, *, importance: Any = None) -> Literal:
     >>> xl.encode(np.ones((2, 32), np.float32), "q8_0").dimensions
     (2, 34)
     """
-    source, kind = unwrap_floats(array, "the array"), _named(block_type, coding.ENCODED, "encodes")
-    result = Stored.uninitialised(Shape(PrimitiveType.U8, kind.stored_dimensions(source.sizes)))
-    weights = None if importance is None else _weights(importance, source.sizes[-1])
-    if source.view.count and (
-        fault := coding.encode(kind.name, source.view, source.buffer, weights, result.buffer)
-    ):
-        raise fault.error(kind.name)
+    source, kind = floats_of(array, "the array"), _named(block_type, records.ENCODED, "encodes")
+    result = Stored.uninitialised(
+        Shape(PrimitiveType.U8, kind.stored_dimensions(source.dimensions))
+    )
+    weights = None if importance is None else _weights(importance, source.dimensions[-1])
+    if source.size:
+        with reading(source):
+            fault = records.encode(kind.name, Band().fetch(source), weights, result.buffer)
+        if fault:
+            raise fault.error(kind.name)
     return wrap(result)
 
 
@@ -55,25 +58,19 @@ def decode(blocks: Any, block_type: str, *, element_type: TypeLike = "f32") -> L
     >>> xl.decode(np.zeros((2, 34), np.uint8), "q8_0").dimensions
     (2, 32)
     """
-    source, kind = unwrap(blocks), _named(block_type, coding.DECODED, "decodes")
-    if source.shape.element_type is not PrimitiveType.U8:
-        raise InvalidTypeError(f"blocks are u8; got {source.shape.element_type}")
+    source, kind = node_of(blocks), _named(block_type, records.DECODED, "decodes")
+    if source.element_type is not PrimitiveType.U8:
+        raise InvalidTypeError(f"blocks are u8; got {source.element_type}")
     if not (wanted := primitive_type(element_type)).is_floating:
         raise InvalidTypeError(f"decoded values need a floating type; got {wanted}")
-    if not source.sizes or source.sizes[-1] % kind.size:
+    if not source.dimensions or source.dimensions[-1] % kind.size:
         raise InvalidValueError(
             f"{kind.name} has rows of a multiple of {kind.size} bytes; "
-            f"got the dimensions {list(source.sizes)}"
+            f"got the dimensions {list(source.dimensions)}"
         )
-    dimensions = *source.sizes[:-1], source.sizes[-1] // kind.size * kind.length
-    result = Stored.uninitialised(Shape(wanted, dimensions))
-    if source.view.count:
-        records = read_box(
-            Source(source.view, source.buffer, source.view.format), Box.whole(source.sizes)
-        )
-        streams = is_large(result.buffer.size)
-        coding.decode(kind.name, records, format_of(wanted), result.buffer, streams=streams)
-    return wrap(result)
+    values = records.Records(source, kind)
+    with reading(source):
+        return wrap(filled(Shape(wanted, values.dimensions), Band().fetch(values)))
 
 
 def _named(name: object, known: Collection[str], verb: str) -> BlockType:
@@ -81,18 +78,18 @@ def _named(name: object, known: Collection[str], verb: str) -> BlockType:
         raise InvalidValueError(
             f"xlarray {verb} the block types {' '.join(known)}; got {brief(name)}"
         )
-    return coding.block_type(name.lower())
+    return records.block_type(name.lower())
 
 
 def _weights(importance: Any, columns: int) -> NDArray[np.float32]:
-    given = unwrap_floats(importance, "importance")
-    if given.sizes != (columns,):
+    given = floats_of(importance, "importance")
+    if given.dimensions != (columns,):
         raise InvalidValueError(
             f"importance has one weight for each of the {columns:,} columns; "
-            f"got the dimensions {list(given.sizes)}"
+            f"got the dimensions {list(given.dimensions)}"
         )
-    found = read_box(Source(given.view, given.buffer, FLOAT32), Box.whole(given.sizes))
-    return checked_importance(np.asarray(found).view(np.float32))
+    with reading(given):
+        return checked_importance(Band().numbers(given, None, PrimitiveType.F32))
 
 
 def checked_importance(weights: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import reading
+from xlarray.graph.rewrites import check_reads
 from xlarray.literal import indexing, reshaping
 from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.lazy import Lazy, of_node
@@ -64,7 +65,9 @@ def concatenate(
     wanted = None if element_type is None else primitive_type(element_type)
     if any(isinstance(part, Lazy) for part in parts) or not isinstance(out, Literal | None):
         selections = [IndexSelection.of_node(node_of(part)) for part in parts]
-        whole = of_node(reshaping.joined(selections, axis, wanted, bool(saturate)).node)
+        node = reshaping.joined(selections, axis, wanted, bool(saturate)).node
+        whole = of_node(node)
+        check_reads(node)
         return whole if layout is None and out is None else whole.compute(layout, out)
     check_layout(layout)
     options = wanted, bool(saturate), layout, writable(out)

@@ -75,9 +75,10 @@ class _Missing:
 def _operator(name: str) -> Callable[..., object]:
     def refuse(self: NumpyHabits, other: object = 0) -> object:
         # A lazy array gets its turn, and so does NumPy's, which reads ours through `__array__`.
-        is_ours = isinstance(other, NumpyHabits) and not isinstance(other, LazyHabits)
-        if is_ours or type(other) in (bool, int, float, complex):
-            way = "xl.lazy(x) or " * (name in _LAZY_OPERATORS) + "np.asarray(x)"
+        if name in _LAZY_OPERATORS and isinstance(other, LazyHabits):
+            return NotImplemented
+        if isinstance(other, NumpyHabits) or type(other) in (bool, int, float, complex):
+            way = "xl.lazy(x) or np.asarray(x)" if name in _LAZY_OPERATORS else "np.asarray(x)"
             lacks = "no such operator" if isinstance(self, LazyHabits) else "no arithmetic or order"
             raise InvalidTypeError(
                 f"{self._noun} has {lacks}; for {self._noun} x, compute with {way}"

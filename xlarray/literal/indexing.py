@@ -101,10 +101,10 @@ def select(node: Node, key: Any) -> Node:
     goes_first = picks[-1] - picks[0] >= len(picks)
     entries[at] = slice(None)
     resolved = resolve(tuple(entries), node.dimensions)[0]
-    if any(entry is Ellipsis for entry in entries[:at]):
+    if any(entry is Ellipsis for entry in entries[:at]):  # which has become some slices
         at += len(resolved) - len(entries)
-    along = sum(entry is not None for entry in resolved[:at])
-    axis = sum(not isinstance(entry, int) for entry in resolved[:at])
+    along = sum(entry is not None for entry in resolved[:at])  # the node's axis
+    axis = sum(not isinstance(entry, int) for entry in resolved[:at])  # the result's
     indices = _checked_indices(given, along, node.dimensions[along])
 
     found = taken(viewed(node, IndexMap.indexing(resolved)), axis, indices.ravel())
@@ -117,16 +117,15 @@ def select(node: Node, key: Any) -> Node:
 
 def _is_array(entry: Any) -> bool:
     sizes = entry.dimensions if hasattr(entry, "dimensions") else getattr(entry, "shape", ())
-    return isinstance(entry, list | tuple | range) or len(sizes) > 0
+    return isinstance(entry, list | tuple | range) or (isinstance(sizes, tuple) and sizes != ())
 
 
 def _checked_indices(given: Any, axis: int, size: int) -> NDArray[np.int64]:
     """Give a copy without negative ones, so that no later change can mislead a kernel."""
     node = node_of(given)
     if node.size and not node.element_type.is_integer:
-        advice = "; for a mask, give np.flatnonzero(mask)" * (
-            node.element_type is PrimitiveType.PRED
-        )
+        is_mask = node.element_type is PrimitiveType.PRED
+        advice = "; for a mask, give np.flatnonzero(mask)" if is_mask else ""
         raise InvalidTypeError(f"indices are integers; got {node.element_type}{advice}")
     wide = PrimitiveType.U64 if node.element_type is PrimitiveType.U64 else PrimitiveType.S64
     with reading(node):

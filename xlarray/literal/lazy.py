@@ -81,6 +81,9 @@ class Lazy(LazyHabits):
     def __iter__(self) -> Iterator[Lazy]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return value in np.asarray(self)
+
     def transpose(self, axes: Integers) -> Lazy:
         """Permute the axes.
 
@@ -139,7 +142,9 @@ class Lazy(LazyHabits):
             raise InvalidValueError(f"an array is padded with one number; got {constant.shape}")
         check_convertible(constant.element_type, node.element_type)
         scalar = filled(Shape(node.element_type, ()), constant).node
-        return of_node(rewrites.padded(node, pairs, scalar))
+        result = of_node(rewrites.padded(node, pairs, scalar))
+        rewrites.check_reads(result._node)
+        return result
 
     # Values.
 
@@ -167,10 +172,17 @@ class Lazy(LazyHabits):
         >>> xl.lazy(np.float32([-3, 1, 7])).clip(0, 6).compute()
         f32[3]{0} {0, 1, 6}
         """
-        limits = {"at least": low, "at most": high}
-        given = {name: limit for name, limit in limits.items() if limit is not None}
-        wide, (node, *bounds) = _operands(self, *given.values())
-        for name, bound in zip(given, bounds, strict=True):
+        limits = {
+            name: limit
+            for name, limit in (("maximum", low), ("minimum", high))
+            if limit is not None
+        }
+        wide, operands = _operands(self, *limits.values())
+        # Where 0 meets -0, NumPy keeps the value between two numbers, and else gives the limit.
+        is_between_numbers = [one.size for one in operands[1:]] == [1, 1]
+        names = ["at least", "at most"] if is_between_numbers else list(limits)
+        node, *bounds = _broadcast_together(operands)
+        for name, bound in zip(names, bounds, strict=True):
             node = rewrites.computed(name, wide, node, bound)
         return of_node(rewrites.converted(node, wide))
 
@@ -326,7 +338,8 @@ def _for_numpy(value: Any) -> Any:
 
 def _pairs(widths: Any, rank: int) -> list[tuple[int, int]]:
     try:
-        pairs = np.broadcast_to(widths, (rank, 2))
+        given = np.asarray(widths)
+        pairs = np.broadcast_to(given if given.size else given.reshape(0, 2), (rank, 2))
         checked = [(operator.index(before), operator.index(after)) for before, after in pairs]
     except (TypeError, ValueError):
         raise InvalidValueError(
@@ -339,11 +352,11 @@ def _pairs(widths: Any, rank: int) -> list[tuple[int, int]]:
 
 def _computed(operation: str, *values: Any) -> Lazy:
     wide, nodes = _operands(*values)
-    return of_node(rewrites.computed(operation, wide, *nodes))
+    return of_node(rewrites.computed(operation, wide, *_broadcast_together(nodes)))
 
 
 def _operands(*values: Any) -> tuple[PrimitiveType, list[Node]]:
-    """Give the type that these are computed in, and their nodes with common dimensions."""
+    """Give the type that these are computed in, and a node for each."""
     arrays = {at: node_of(x) for at, x in enumerate(values) if type(x) not in (bool, int, float)}
     for node in arrays.values():
         if not rewrites.is_exact_in_floats(node.element_type):
@@ -358,7 +371,10 @@ def _operands(*values: Any) -> tuple[PrimitiveType, list[Node]]:
             )
     is_wide = any(node.element_type is PrimitiveType.F64 for node in arrays.values())
     wide = PrimitiveType.F64 if is_wide else PrimitiveType.F32
-    nodes = [arrays.get(at) or _number(x, wide) for at, x in enumerate(values)]
+    return wide, [arrays.get(at) or _number(x, wide) for at, x in enumerate(values)]
+
+
+def _broadcast_together(nodes: list[Node]) -> list[Node]:
     rank = max(len(node.dimensions) for node in nodes)
     padded = ((1,) * (rank - len(node.dimensions)) + node.dimensions for node in nodes)
     sizes = [set(own) - {1} or {1} for own in zip(*padded, strict=True)]
@@ -366,7 +382,7 @@ def _operands(*values: Any) -> tuple[PrimitiveType, list[Node]]:
         listed = " and ".join(str(node.dimensions) for node in nodes)
         raise InvalidValueError(f"cannot broadcast dimensions {listed} together")
     dimensions = tuple(own.pop() for own in sizes)
-    return wide, [rewrites.broadcast(node, dimensions) for node in nodes]
+    return [rewrites.broadcast(node, dimensions) for node in nodes]
 
 
 def _number(number: float, wide: PrimitiveType) -> Source:

@@ -9,21 +9,18 @@ from typing import Literal as Exactly
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.blocks import Source, read_box
-from xlarray.engine.buffers import Buffer
-from xlarray.engine.operations.scaling import (
-    Dequantizer,
-    Factors,
-    Quantizer,
-    covering,
-    working_format,
-)
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.kernels.formats import FLOAT32
+from xlarray.graph.bands import reading
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.codecs.scaling import Quantizer
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
-from xlarray.literal.literal import Literal, unwrap, wrap
-from xlarray.literal.moves import move
-from xlarray.literal.stored import Stored, check_array
+from xlarray.literal.interop.adoption import node_of
+from xlarray.literal.literal import Literal, wrap
+from xlarray.literal.moves import filled
+from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import MAX_SIZE, brief, integers
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import (
@@ -102,7 +99,7 @@ def quantize(
     >>> xl.quantize([-254.0, 100.0], "s8")
     (s8[2]{0} {-127, 50}, f32[] 2)
     """
-    source = unwrap_floats(array, "the array")
+    source = floats_of(array, "the array")
     code, kept = primitive_type(element_type), primitive_type(scale_type)
     _check_code(code, CODE_TYPES)
     rule = ScaleRule(format_of(kept), _rounding(code, kept, scale_rounding), bool(full_range))
@@ -110,37 +107,36 @@ def quantize(
         raise InvalidTypeError(f"zero points and the full range need integer codes; got {code}")
     if rule.rounding and global_scale is not None:
         raise InvalidValueError("f8e8m0fnu scales have the range of f32, and take no global scale")
-    extents, divisor = block_extents(block, source.sizes), _divisor(global_scale)
-    counts = () if block is None else scale_dimensions(source.sizes, extents)
+    extents, divisor = block_extents(block, source.dimensions), _divisor(global_scale)
+    counts = () if block is None else scale_dimensions(source.dimensions, extents)
 
-    codes = Stored.uninitialised(Shape(code, source.sizes))
-    if source.view.count:
-        values = Source(source.view, source.buffer, working_format(source.view.format))
+    codes = Stored.uninitialised(Shape(code, source.dimensions))
+    if source.size:
         quantizer = Quantizer(
             Codes(format_of(code), has_zero_points=bool(zero_points)), extents, rule
         )
-        found = quantizer.run(values, codes.buffer, divisor)
+        with reading(source):
+            found = quantizer.run(source := Band().fetch(source), codes.buffer, divisor)
         if math.isnan(found[0].max()):
             _refuse_overflow(source, extents, np.isnan(found[0]), code, kept)
     else:
         found = np.stack([np.ones(counts, np.float32), np.zeros(counts, np.float32)])
     types = (kept, code) if zero_points else (kept,)
-    planes = (unwrap(plane.reshape(counts)) for plane in found[:, None])
-    return wrap(codes), *(
-        wrap(move(p, element_type=t)) for p, t in zip(planes, types, strict=False)
-    )
+    planes = (Source.of_numbers(plane.reshape(counts)) for plane in found[:, None])
+    pairs = zip(types, planes, strict=False)
+    return wrap(codes), *(wrap(filled(Shape(kind, counts), plane)) for kind, plane in pairs)
 
 
 def _refuse_overflow(
-    source: Stored,
+    source: Node,
     extents: tuple[int, ...],
     is_spoilt: NDArray[np.bool_],
     code: PrimitiveType,
     scale_type: PrimitiveType,
 ) -> None:
     """A NaN scale is right only for a block that holds a NaN or an infinity."""
-    is_finite = np.isfinite(np.asarray(wrap(source)))
-    for axis, (size, extent) in enumerate(zip(source.sizes, extents, strict=True)):
+    is_finite = np.isfinite(Band().numbers(source))
+    for axis, (size, extent) in enumerate(zip(source.dimensions, extents, strict=True)):
         is_finite = np.logical_and.reduceat(is_finite, np.arange(0, size, extent), axis)
     if len(overflowed := np.argwhere(is_finite & is_spoilt)):
         corner = [int(index) * extent for index, extent in zip(overflowed[0], extents, strict=True)]
@@ -174,58 +170,49 @@ def dequantize(
     >>> xl.dequantize(np.int8([-127, 50]), np.float32(2))
     f32[2]{0} {-254, 100}
     """
-    codes, factors = unwrap(values), unwrap_floats(scales, "the scales")
-    check_array(codes.shape)
+    codes, factors = node_of(values), floats_of(scales, "the scales")
     has_zero_points = zero_points is not None
     known = CODE_TYPES + _UNSIGNED_CODE_TYPES if has_zero_points else CODE_TYPES
-    _check_code(codes.shape.element_type, known)
+    _check_code(codes.element_type, known)
     if not (wanted := primitive_type(element_type)).is_floating:
         raise InvalidTypeError(f"dequantised values need a floating type; got {wanted}")
-    extents, divisor = block_extents(block, codes.sizes), _divisor(global_scale)
-    planes = [_for_each_block(factors, "scale", codes.sizes, None if block is None else extents)]
+    extents, divisor = block_extents(block, codes.dimensions), _divisor(global_scale)
+    given = None if block is None else extents
+    factors, zeros = _for_each_block(factors, "scale", codes.dimensions, given), None
     if has_zero_points:
-        check_array((zeros := unwrap(zero_points)).shape)
-        if not (zeros.shape.element_type.is_integer or zeros.shape.element_type.is_floating):
-            raise InvalidTypeError(f"zero points are numbers; got {zeros.shape.element_type}")
-        planes += [
-            _for_each_block(zeros, "zero point", codes.sizes, None if block is None else extents)
-        ]
-
-    result = Stored.uninitialised(Shape(wanted, codes.sizes))
-    if result.view.count:
-        dense: list[Buffer] = [read_box(one, Box.whole(one.view.dimensions)) for one in planes]
-        Dequantizer(Codes(codes.view.format, has_zero_points=has_zero_points), extents).run(
-            Source(codes.view, codes.buffer, codes.view.format),
-            Factors(dense[0], dense[-1], divisor=divisor),
-            result.view,
-            result.buffer,
-        )
-    return wrap(result)
+        zeros = node_of(zero_points)
+        if not (zeros.element_type.is_integer or zeros.element_type.is_floating):
+            raise InvalidTypeError(f"zero points are numbers; got {zeros.element_type}")
+        zeros = _for_each_block(zeros, "zero point", codes.dimensions, given)
+    overall = None if divisor == 1 else Source.of_numbers(np.array(divisor, np.float32))
+    decoded = Decoded(codes, Codes(codes.format), extents, factors, zeros, divisor=overall)
+    with reading(*decoded.inputs):
+        return wrap(filled(Shape(wanted, codes.dimensions), Band().fetch(decoded)))
 
 
 def _for_each_block(
-    given: Stored, noun: str, sizes: tuple[int, ...], extents: tuple[int, ...] | None
-) -> Source:
-    view, counts = given.view, scale_dimensions(sizes, block_extents(extents, sizes))
+    given: Node, noun: str, sizes: tuple[int, ...], extents: tuple[int, ...] | None
+) -> Node:
+    counts = scale_dimensions(sizes, block_extents(extents, sizes))
     if extents is None:
-        if view.count != 1:
+        if given.size != 1:
             raise InvalidValueError(
-                f"without `block` there is one {noun}; got dimensions {view.dimensions}"
+                f"without `block` there is one {noun}; got dimensions {given.dimensions}"
             )
-        view = view._replace(dimensions=counts, strides=(0,) * len(counts))
-    elif view.dimensions != counts:
+        return reshaped(given, (1,) * len(counts))
+    if given.dimensions != counts:
         raise InvalidValueError(
             f"dimensions {sizes} in blocks of {extents} need {noun}s of dimensions {counts}; "
-            f"got {view.dimensions}"
+            f"got {given.dimensions}"
         )
-    return Source(view, given.buffer, FLOAT32)
+    return given
 
 
 def _divisor(global_scale: Any) -> float:
     if global_scale is None:
         return 1
     given = float(global_scale) if isinstance(global_scale, numbers.Real) else global_scale
-    found = np.asarray(wrap(move(unwrap_floats(given, "the global scale"), element_type=_F32)))
+    found = Band().numbers(floats_of(given, "the global scale"), None, _F32)
     if found.size != 1 or not 0 < found.item() < math.inf:
         raise InvalidValueError(
             f"the global scale is one positive number that f32 holds; got {brief(global_scale)}"
@@ -253,14 +240,14 @@ def block_extents(block: BlockLike, dimensions: tuple[int, ...]) -> tuple[int, .
 
 
 def scale_dimensions(dimensions: tuple[int, ...], extents: tuple[int, ...]) -> tuple[int, ...]:
-    return covering(Box.whole(dimensions), extents).dimensions
+    return Box.whole(dimensions).covering(extents).dimensions
 
 
-def unwrap_floats(array: Any, name: str) -> Stored:
-    stored = unwrap(array)
-    if not stored.shape.element_type.is_floating:
-        raise InvalidTypeError(f"{name} must have a floating type; got {stored.shape.element_type}")
-    return stored
+def floats_of(array: Any, name: str) -> Node:
+    node = node_of(array)
+    if not node.element_type.is_floating:
+        raise InvalidTypeError(f"{name} must have a floating type; got {node.element_type}")
+    return node
 
 
 def _check_code(code: PrimitiveType, known: tuple[PrimitiveType, ...]) -> None:

@@ -13,18 +13,24 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.literal.habits import COMMON_ADVICE, NumpyHabits
-from xlarray.literal.interop import jax_shards
-from xlarray.literal.literal import Literal, unwrap, wrap
+from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.stored import check_array
 from xlarray.runtime.client import Client, Device
 from xlarray.runtime.execution.futures import when_all
 from xlarray.runtime.execution.scheduler import Work
 from xlarray.runtime.execution.shards import Claim
 from xlarray.runtime.interop import jax_arrays
-from xlarray.runtime.operations import host, making
+from xlarray.runtime.operations import host, lazy, making
 from xlarray.runtime.operations.hashing import hash_array
-from xlarray.runtime.operations.state import ArraySpec, ArrayState, ClaimedState, scheduler_of
+from xlarray.runtime.operations.state import (
+    ArraySpec,
+    ArrayState,
+    ClaimedState,
+    scheduler_of,
+    tokens,
+)
 from xlarray.runtime.plans import array_shape
 from xlarray.runtime.sharding.drawing import Drawing
 from xlarray.runtime.sharding.shardings import Integers, Sharding, as_sharding, known_boxes
@@ -56,11 +62,11 @@ class _ArrayHabits(NumpyHabits):
     __slots__ = ()
     _noun = "an Array"
     _advice = COMMON_ADVICE | {
-        "T": "np.asarray(x).T",
+        "T": "xl.lazy(x).T",
         "astype": "x.reshard(x.sharding, element_type=element_type)",
         "copy": "x.reshard(x.sharding, semantics=xl.CopySemantics.ALWAYS_COPY)",
-        "flatten": "x.to_literal().reshape([-1])",
-        "ravel": "x.to_literal().reshape([-1])",
+        "flatten": "xl.lazy(x).reshape([-1])",
+        "ravel": "xl.lazy(x).reshape([-1])",
         "to": "x.reshard(x.sharding, element_type=element_type)",
     }
 
@@ -306,8 +312,8 @@ class Array(_ArrayHabits):
         """Start a copy to the host, and return a future of `out` filled, or of a new Literal.
 
         Args:
-            out: a Literal in any layout, a NumPy array with any strides or, with `byte_strides`, a
-                buffer of bytes.
+            out: a Literal in any layout, an ndarray or a tensor with any strides or, with
+                `byte_strides`, a buffer of bytes.
             byte_strides: each axis's stride in that buffer.
             semantics: with DONATE_INPUT, this array is deleted.
 
@@ -351,6 +357,9 @@ class Array(_ArrayHabits):
             state.ready.result()
             state.scheduler.run(Work.of(steps))
         return out
+
+    def _as_node(self) -> Node:
+        return lazy.as_node(self._share(self._state.claim()))
 
     def hash(self) -> int:
         """The same as `to_literal().hash()`, computed by the devices.
@@ -475,7 +484,8 @@ def device_put(
     """Put values on devices, as an Array.
 
     Args:
-        x: anything that `asliteral` takes, or an Array of any client.
+        x: anything that `asliteral` takes, or an Array of any client. Of a Lazy, only each
+            device's box is computed.
         sharding: where they are to be, or one device.
         element_type: the type to convert to on the way.
         saturate: whether overflow gives the largest finite value of that type.
@@ -494,22 +504,12 @@ def device_put(
         if x._state.scheduler is scheduler_of(sharding):
             return x.reshard(sharding, element_type=element_type, saturate=saturate, layout=layout)
         x, borrow = x.to_literal(), True
-    if jax_shards.is_jax(x):
-        shards = jax_shards.shards_of(x)
-        sources, boxes = list(map(unwrap, shards.values())), list(shards)
-        whole, sizes = Shape(sources[0].shape.element_type, x.shape), x.shape
-    else:
-        chosen_type = None if element_type is None or saturate else primitive_type(element_type)
-        stored = unwrap(x, chosen_type if isinstance(x, list | tuple | range | int) else None)
-        sources, boxes, whole, sizes = (
-            [stored],
-            [Box.whole(stored.sizes)],
-            stored.shape,
-            stored.sizes,
-        )
+    chosen_type = None if element_type is None or saturate else primitive_type(element_type)
+    whole, node = making.host_values(x, chosen_type)
     shape = making.changed_shape(whole, element_type, layout)
+    sizes = node.dimensions if node else ()
     spec = ArraySpec(shape, sizes, sharding, bool(borrow), bool(saturate), waits=not borrow)
-    return adopt(making.from_host(sources, boxes, spec))
+    return adopt(making.from_host(node, spec) if node else tokens(spec))
 
 
 def adopt(owned: ClaimedState) -> Array:

@@ -10,19 +10,21 @@ from dataclasses import replace
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats import members_of, open_origin
 from xlarray.checkpoint.formats.folders.index import all_unread
-from xlarray.checkpoint.jobs import run_jobs
-from xlarray.checkpoint.measures.differences import Comparison, Difference, Tolerance
+from xlarray.checkpoint.measures.differences import Difference
 from xlarray.checkpoint.measures.summaries import Differences, Size, Summary
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
 from xlarray.checkpoint.steps.dequantization import leftovers, readable_weights
 from xlarray.checkpoint.steps.experts import separated_like
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import run_jobs
+from xlarray.graph.nodes import Node
+from xlarray.graph.sinks.differences import Comparison, Tolerance
 from xlarray.shape.arguments import brief
 
 
@@ -86,7 +88,7 @@ def diff(
     meter = Meter(sum(a.shape.byte_size for a, _ in pairs.values()), progress)
     comparisons = {
         name: Comparison(
-            name, (a, b), None if is_exact and a.shape == b.shape else tolerance, meter, summary
+            (a, b), None if is_exact and a.shape == b.shape else tolerance, summary, meter.advance
         )
         for name, (a, b) in pairs.items()
     }
@@ -96,11 +98,11 @@ def diff(
 
     differences = []
     for name in names:
+        shapes = [listed_shape(side[name]) if name in side else None for side in (ours, theirs)]
         if name not in comparisons:
-            shapes = (side[name].listed_shape if name in side else None for side in (ours, theirs))
-            differences.append(Difference(name, next(shapes), next(shapes)))
+            differences.append(Difference(name, shapes[0], shapes[1]))
             continue
-        found = comparisons[name].found
+        found = Difference(name, shapes[0], shapes[1], *comparisons[name].found)
         if found.changed or not (found.first == found.second or ignore_types or dequantize):
             differences.append(found)
     if not summary:
@@ -126,7 +128,7 @@ def _opened(origin: Origin, dequantize: bool) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def _by_name(members: Iterable[Checkpoint]) -> dict[str, Tensor]:
+def _by_name(members: Iterable[Checkpoint]) -> dict[str, Node]:
     return {one.name_of(key): tensor for one in members for key, tensor in one.tensors.items()}
 
 

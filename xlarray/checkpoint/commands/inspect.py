@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
-from xlarray.checkpoint.measures.hashes import hash_tensors
 from xlarray.checkpoint.naming import listing, naming, warn
 from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.quantized import listed_shape, stored_bytes
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.storage import PathLike
+from xlarray.graph.sinks.hashing import hash_nodes
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 
@@ -62,10 +63,14 @@ def inspect(
     )
     found: Mapping[str, int] = {}
     if hashes:
-        found = hash_tensors(tensors, meter)
+        hashed = hash_nodes(
+            [*tensors.values()], lambda t, box: meter.advance(box.size * t.stored_bits)
+        )
+        found = dict(zip(tensors, hashed, strict=True))
         origin.check_unchanged()
     rows = [
-        Listed(name, t.listed_shape, t.byte_size, found.get(name)) for name, t in tensors.items()
+        Listed(name, listed_shape(t), stored_bytes(t), found.get(name))
+        for name, t in tensors.items()
     ]
     return Listing(rows, dict(origin.metadata), list(origin.files), origin.ways)
 

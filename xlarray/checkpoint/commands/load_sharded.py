@@ -3,47 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 
 from xlarray.checkpoint.formats import as_one, open_members
-from xlarray.checkpoint.jobs import copy_region
+from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.storage import PathLike
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.engine.buffers import Buffer
-from xlarray.errors import FileError, InvalidValueError
-from xlarray.literal.stored import Stored
+from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import sliced
 from xlarray.runtime.array import Array, adopt
 from xlarray.runtime.client import Device
-from xlarray.runtime.execution.backend import Allocator, Input
 from xlarray.runtime.execution.futures import when_all
+from xlarray.runtime.execution.tasks import Compute
 from xlarray.runtime.operations.state import ArraySpec, ShardSpec, make
 from xlarray.runtime.sharding.shardings import Sharding, as_sharding, known_boxes
-from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
-
-
-@dataclass(frozen=True)
-class Load:
-    """Make a shard from a tensor. A worker that is sent this opens the tensor's files itself."""
-
-    tensor: Tensor
-    box: Box
-    device: int
-    conversion = None
-
-    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
-        shape = Shape(self.tensor.element_type, self.box.dimensions)
-        shard = Stored(shape, allocate(shape.byte_size))
-        try:
-            with naming(f"on device {self.device}"):
-                copy_region(self.tensor, self.box, shard)
-        except FileError as error:
-            place = f"{error.filename} on device {self.device}"
-            raise type(error)(error.errno, error.strerror, place) from None
-        return shard.buffer
 
 
 def load_sharded(
@@ -91,12 +67,15 @@ def _choose(
     return {name: as_sharding(shardings[keys[name]]) for name in tensors if name in keys}
 
 
-def _start(tensor: Tensor, sharding: Sharding) -> Array:
+def _start(tensor: Node, sharding: Sharding) -> Array:
     shape = Shape(tensor.element_type, tensor.dimensions)
     shard_specs, seen = [], set()
     for device, box in zip(sharding.devices, known_boxes(sharding, shape.dimensions), strict=True):
-        # The first device with this box compares its replicas, so the others need only one.
-        task = Load(tensor.only_near(box, with_replicas=box not in seen), box, device.id)
+        near = tensor
+        if isinstance(tensor, Joined):
+            # The first device with this box compares its replicas, so the others need only one.
+            near = tensor.only_near(box, with_replicas=box not in seen)
+        task = Compute(Shape(shape.element_type, box.dimensions), sliced(near, box), device.id)
         shard_specs.append(ShardSpec(box.dimensions, box.dimensions, task=task))
         seen.add(box)
     return adopt(make(ArraySpec(shape, shape.dimensions, sharding), shard_specs))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from xlarray.checkpoint.checkpoint import Origin, RuledPlan, Step
 from xlarray.checkpoint.formats import open_components, open_or_list, with_config
+from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.targets import Target
@@ -15,7 +16,6 @@ from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.joining import Choice, Ranks, join_by_rules
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike, locate
-from xlarray.checkpoint.tensors.joined import Joined
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer
 

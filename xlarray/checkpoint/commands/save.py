@@ -1,21 +1,20 @@
 """`save`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from xlarray.checkpoint.commands.load import Tensors
+from xlarray.checkpoint.commands.load import Loaded, Tensors
 from xlarray.checkpoint.formats.files import check_one_value, format_named
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.writer import Draft, writing
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.atomic import replacing
-from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.literal.interop import jax_shards
+from xlarray.graph.bands import reading
+from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.literal import unwrap
 from xlarray.shape.arguments import brief
-from xlarray.shape.sharding.overlaps import Piece
 
 
 def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None) -> None:
@@ -23,9 +22,9 @@ def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None
 
     Args:
         path: the file. The old one stays whole until the new one is complete.
-        tensors: maps names to literals, or to anything that `asliteral` takes. For .npy and .pb it
-            is one value, in a mapping or on its own.
-        metadata: text by key. What `load` returned keeps its own unless this is given.
+        tensors: maps names to lazy arrays, or to anything that `asliteral` takes. For .npy and .pb
+            it is one value, in a mapping or on its own.
+        metadata: text by key. What `open` or `load` returned keeps its own unless this is given.
 
     Equal content gives equal bytes.
 
@@ -50,20 +49,12 @@ def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None
     if metadata is None and isinstance(tensors, Tensors):
         metadata = tensors.metadata
     arrays = {}
-    for name, value in tensors.items():
+    for name, value in (
+        tensors._without_copies() if isinstance(tensors, Loaded) else tensors
+    ).items():
         with naming_tensor(name):
-            arrays[name] = _tensor_of(value)
-    with writing({path: Draft.plan(path, arrays, metadata)}, cached=True):
-        pass
-
-
-def _tensor_of(value: Any) -> Tensor:
-    """A sharded jax.Array is written from its shards, and never gathered."""
-    if not jax_shards.is_jax(value):
-        return InMemory.of(unwrap(value))
-    parts = [
-        RankPart(Piece(box, (0,) * value.ndim), InMemory.of(unwrap(shard)), file="")
-        for box, shard in jax_shards.shards_of(value).items()
-    ]
-    first = parts[0].shard
-    return first if len(parts) == 1 else Joined(first.element_type, value.shape, tuple(parts))
+            arrays[name] = node_of(value)
+    draft, nodes = Draft.plan(path, arrays, metadata), arrays.values()
+    with contextlib.ExitStack() as written, reading(*nodes):
+        # The sources are checked before the new file takes the place of the old.
+        written.enter_context(writing({path: draft}, cached=True))

@@ -25,10 +25,10 @@ from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.output.writer import Sink, write_tensors
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.atomic import check_vacant, creating_folder, replacing
-from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.engine import budgets
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import assembled
 from xlarray.literal.stored import check_array
 from xlarray.runtime.array import Array
 from xlarray.runtime.client import check_client
@@ -39,7 +39,7 @@ from xlarray.runtime.operations.hashing import hash_array
 from xlarray.runtime.operations.state import ArrayState, gathered
 from xlarray.runtime.routing import HOST, Placement
 from xlarray.shape.arguments import brief
-from xlarray.shape.boxes import Box
+from xlarray.shape.boxes import Box, flat_range
 from xlarray.shape.element_types import format_of
 from xlarray.shape.shape import Shape
 from xlarray.shape.sharding.overlaps import Piece
@@ -61,15 +61,11 @@ class Save:
         element_type, remaining = self.entry.shape.element_type, iter(inputs)
         label = f"{self.path} on device {self.device}"
         with naming_file(label), self.path.open("r+b") as file:
-            output, sinks = OutputFile(file, label), dict[Tensor, list[Sink]]()
+            output, sinks = OutputFile(file, label), dict[Node, list[Sink]]()
             for box, places in self.boxes:
-                zeros = (0,) * len(box.start)
-                parts = tuple(
-                    RankPart(Piece(place, zeros), InMemory(element_type, *next(remaining)), "")
-                    for place in places
-                )
+                parts = [(place, next(remaining)) for place in places]
                 piece = Piece(Box.whole(box.dimensions), box.start)
-                sinks[Joined(element_type, box.dimensions, parts)] = [
+                sinks[assembled(element_type, box.dimensions, parts)] = [
                     Sink(output, self.entry, piece)
                 ]
             write_tensors(sinks)
@@ -201,16 +197,7 @@ def _bands(shape: Shape) -> Iterator[list[Box]]:
     unit = _WHOLE_BYTES * next(stride for stride in strides if 0 < _WHOLE_BYTES * stride <= budget)
     length = budget - budget % unit
     for start in range(0, shape.element_count, length):
-        limit, band = min(start + length, shape.element_count), []
-        while start < limit:
-            corner = tuple(
-                start // stride % size for stride, size in zip(strides, sizes, strict=True)
-            )
-            axis = next(i for i, s in enumerate(strides) if start % s == 0 and start + s <= limit)
-            count = min(sizes[axis] - corner[axis], (limit - start) // strides[axis])
-            band.append(Box(corner, (*[1] * axis, count, *sizes[axis + 1 :])))
-            start += band[-1].size
-        yield band
+        yield list(flat_range(sizes, start, min(start + length, shape.element_count)))
 
 
 def _run(states: Mapping[str, ArrayState], steps: Sequence[JobStep]) -> None:

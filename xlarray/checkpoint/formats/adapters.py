@@ -13,8 +13,8 @@ from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.patterns import Patterns
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.storage.json_files import read_optional
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 _CONFIG, _PREFIX = "adapter_config.json", "base_model.model."
@@ -42,12 +42,12 @@ _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 class Update(NamedTuple):
     """A module's weight gains `b @ a * scale`. DoRA then gives each row its magnitude."""
 
-    a: Tensor
-    b: Tensor
+    a: Node
+    b: Node
     scale: float
     is_embedding: bool
-    bias: Tensor | None
-    magnitude: Tensor | None
+    bias: Node | None
+    magnitude: Node | None
 
 
 class Adapter(NamedTuple):
@@ -55,8 +55,8 @@ class Adapter(NamedTuple):
     strength: float
     updates: Mapping[str, Update]  # by module
     # By parameter: what was trained whole, and what was saved from under an update.
-    saved: Mapping[str, Tensor]
-    bases: Mapping[str, Tensor]
+    saved: Mapping[str, Node]
+    bases: Mapping[str, Node]
     has_inputs_first: bool
     keeps_tying: bool
 
@@ -66,7 +66,7 @@ def open_adapter(path: PathLike, strength: float) -> Adapter:
     config = read_optional(origin.nearest_folder / _CONFIG)
     with naming(origin.location):
         _check_settings(config)
-        factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        factors: dict[str, dict[str, Node]] = defaultdict(dict)
         saved, bases, embeddings = {}, {}, set()
         for stored, tensor in origin.tensors.items():
             name = stored.removeprefix(_PREFIX)
@@ -108,7 +108,7 @@ def _check_settings(config: Mapping[str, Any]) -> None:
             )
 
 
-def _check_factors(module: str, parts: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+def _check_factors(module: str, parts: Mapping[str, Node], config: Mapping[str, Any]) -> None:
     wanted = {"a", "b", *(["magnitude"] if config.get("use_dora") else [])}
     if parts.keys() - {"bias"} != wanted:
         raise InvalidValueError(

@@ -16,9 +16,8 @@ from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.checkpoint.storage.files import File, check_fetched
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.strided import Strided
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import FileSource, Node
 from xlarray.literal.coding import checked_importance
 from xlarray.shape.element_types import PrimitiveType
 
@@ -74,7 +73,7 @@ def _read_gguf(file: File) -> Importance:
             size, rows = sums.shape.element_count, counts.shape.element_count
             if size != rows * sums.dimensions[-1]:
                 raise InvalidValueError(f"the sums are {sums.shape}, but the counts {counts.shape}")
-        stored = file.read_bytes(counts.start, counts.start + counts.byte_size)
+        stored = file.read_bytes(counts.start, counts.start + counts.shape.byte_size)
         entries[name] = Sums(file, sums.start, size, np.frombuffer(stored, _FLOAT))
     datasets = properties.get(Keys.IMatrix.DATASETS)
     chunks = properties.get(Keys.IMatrix.CHUNK_COUNT)
@@ -82,10 +81,10 @@ def _read_gguf(file: File) -> Importance:
     return Importance(file, entries, dataset, (chunks.integer if chunks else None) or 0)
 
 
-def _floats(tensor: Tensor | None) -> Strided:
-    if not isinstance(tensor, Strided) or tensor.element_type is not PrimitiveType.F32:
+def _floats(tensor: Node | None) -> FileSource:
+    if not isinstance(tensor, FileSource) or tensor.element_type is not PrimitiveType.F32:
         raise InvalidValueError(f"it needs the f32 tensors {_SUMS} and {_COUNTS}")
-    if not tensor.dimensions or not tensor.byte_size:
+    if not tensor.dimensions or not tensor.size:
         raise InvalidValueError(f"its sums and counts are rows of numbers; got {tensor.shape}")
     return tensor
 

@@ -1,1 +1,1 @@
-"""What is computed from the values of tensors, block by block: hashes and differences."""
+"""What is told of the values of tensors: fingerprints, differences and their summaries."""

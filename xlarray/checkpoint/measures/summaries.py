@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from xlarray.checkpoint.measures.differences import Difference
-from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.checkpoint.quantized import planes_of, stored_bytes
+from xlarray.graph.nodes import Node
 
 
 class Size(NamedTuple):
@@ -13,10 +14,10 @@ class Size(NamedTuple):
     weights: int  # the number of values
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor]) -> "Size":
-        planes = (plane for key, one in tensors.items() for plane in one.planes(key).values())
+    def of(cls, tensors: Mapping[str, Node]) -> "Size":
+        planes = (plane for key, one in tensors.items() for plane in planes_of(one, key).values())
         weights = sum(math.prod(tensor.dimensions) for tensor in tensors.values())
-        return cls(sum(plane.byte_size for plane in planes), weights)
+        return cls(sum(stored_bytes(plane) for plane in planes), weights)
 
     @property
     def bits_per_weight(self) -> float:

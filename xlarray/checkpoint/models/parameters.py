@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from xlarray.checkpoint.arrays import first_elements
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models import conventions
 from xlarray.checkpoint.models.config import towers
 from xlarray.checkpoint.models.roles import Model, Role
-from xlarray.checkpoint.tensors.base import Tensor, first_elements
+from xlarray.graph.nodes import Node
 from xlarray.shape.element_types import PrimitiveType
 
 _TIE = "tie_word_embeddings"
@@ -48,7 +49,7 @@ class ModelParameters:
     def has_inputs_first(self, key: str) -> bool | None:
         return None if self._model.doubt else self._model.roles.get(key) is Role.TRANSPOSED
 
-    def with_stored_rows(self, key: str, tensor: Tensor) -> Tensor:
+    def with_stored_rows(self, key: str, tensor: Node) -> Node:
         """For a tensor that has a row for each of the parameter's outputs."""
         return tensor
 
@@ -60,7 +61,7 @@ def untied(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**config, **nested, _TIE: False}
 
 
-def look_alike(embedding: Tensor, head: Tensor) -> bool:
+def look_alike(embedding: Node, head: Node) -> bool:
     """Whether they start with the same values, but for rounding."""
     if embedding.dimensions != head.dimensions:
         return False

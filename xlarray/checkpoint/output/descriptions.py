@@ -22,8 +22,8 @@ from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.schemes.declarations import section_in
 from xlarray.checkpoint.schemes.recognition import is_fp8_matrix, is_wide_float
 from xlarray.checkpoint.storage.local import LocalPath, local_paths
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 CONFIGS = CONFIG, "adapter_config.json"
@@ -152,7 +152,7 @@ def _untrue_after(place: _Place, result: Checkpoint, draft: Draft) -> str | None
     return None if place.is_variant or not config else _contradiction(place, result, draft)
 
 
-def _is_alike(old: Tensor, new: Tensor) -> bool:
+def _is_alike(old: Node, new: Node) -> bool:
     """Tell whether a loader takes one for the other. It casts among the wide floats."""
     are_floats = is_wide_float(old) and is_wide_float(new)
     return old.dimensions == new.dimensions and (are_floats or old.element_type is new.element_type)

@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from xlarray.checkpoint.formats.files.base import Entry, FileLayout
 from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.progress import Meter
-from xlarray.engine.blocks import run_starts
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy
 from xlarray.engine.views import View
 from xlarray.literal.stored import live_view
 from xlarray.shape.boxes import Box
+from xlarray.shape.sharding.overlaps import run_starts
 
 _LONG_RUN_BYTES = 256 << 10
+_SENT_BYTES = 8 << 20  # to the disk at a time
 _CACHED_RUNS = 16
 _MANY_RUNS = 16
 
@@ -49,13 +50,13 @@ class OutputFile:
     def write(self, entry: Entry, box: Box, block: Buffer) -> None:
         """The block holds the box's elements row-major and unpacked."""
         stored = live_view(entry.shape, entry.shape.dimensions)
-        bits = stored.packed_bits or 8 * stored.format.size
-        # A block of a transposed tensor is not whole rows. Its runs start at its last cut axis.
-        cut = [axis for axis, size in enumerate(stored.dimensions) if box.dimensions[axis] < size]
-        starts = run_starts(box, stored.strides, max(cut, default=0)) * bits + 8 * entry.offset
+        bits = stored.stored_bits
+        starts = run_starts(box, stored.dimensions) * bits + 8 * entry.offset
         runs = np.asarray(block).reshape(len(starts), -1)
         length = box.size // len(starts) * bits
         with naming_file(self._label):
+            if len(starts) == 1 and not stored.packed_bits:
+                return self._write_long_run(int(starts[0]) // 8, runs[0])
             if not stored.packed_bits:
                 self._write_runs(starts // 8, runs)
             elif length % 8 == 0 and not (starts % 8).any():
@@ -69,11 +70,19 @@ class OutputFile:
         if self._meter:
             self._meter.advance(length * len(starts))
 
+    def _write_long_run(self, offset: int, run: NDArray[np.uint8]) -> None:
+        for start in range(0, len(run), _SENT_BYTES):
+            self._write_run(offset + start, part := run[start : start + _SENT_BYTES])
+            if len(part) >= _LONG_RUN_BYTES:
+                self._send_to_disk(offset + start, len(part))
+            if self._meter:
+                self._meter.advance(8 * len(part))
+
     def _write_runs(self, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> None:
         """What the kernel leaves is written here, which also tells why a write fails."""
         done = 0
         if len(offsets) >= _MANY_RUNS and hasattr(os, "pwrite"):
-            from xlarray.engine.operations.files import write_runs  # loads LLVM
+            from xlarray.engine.files import write_runs  # loads LLVM
 
             done = write_runs(self._descriptor, offsets, runs)
         for offset, run in zip(offsets[done:].tolist(), runs[done:], strict=True):

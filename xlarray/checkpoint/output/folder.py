@@ -17,7 +17,7 @@ from xlarray.checkpoint.formats.folders.filenames import is_written_weights, wei
 from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
 from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY
 from xlarray.checkpoint.formats.folders.others import OtherFiles
-from xlarray.checkpoint.jobs import BLOCK_BYTES, check_replicas, map_files
+from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.naming import listing, naming, naming_file, warn
 from xlarray.checkpoint.output.replacement import check_folder
 from xlarray.checkpoint.output.results import (
@@ -33,7 +33,9 @@ from xlarray.checkpoint.storage.atomic import check_vacant, creating, creating_f
 from xlarray.checkpoint.storage.files import Location, WholeFile
 from xlarray.checkpoint.storage.json_files import json_bytes
 from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
+from xlarray.engine.budgets import WINDOW_BYTES
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import map_files
 from xlarray.shape.arguments import brief
 
 
@@ -148,10 +150,11 @@ class Folder:
                 with creating(place / name, self._permissions.get(name, of_weights)) as file:
                     file.write(text)
             places, batch = [(place / n, draft) for n, draft in drafts.items()], most_open_files()
+            findings: list[object] = []
             for start in range(0, len(places), batch):
-                with writing(dict(places[start : start + batch]), meter, create=create):
-                    pass
-            check_written(self._members)
+                with writing(dict(places[start : start + batch]), meter, create=create) as found:
+                    findings += found
+            check_written(self._members, findings)
 
     def _allowed(self, name: str) -> Permissions:
         return self._permissions.get(name, PUBLIC)
@@ -206,8 +209,8 @@ def _within(name: str, origin: Origin) -> str:
 
 def _copy(original: WholeFile, path: Path, allowed: Permissions) -> None:
     with creating(path, original.permissions & allowed) as copy:
-        for start in range(0, original.size, BLOCK_BYTES):
-            stop = min(start + BLOCK_BYTES, original.size)
+        for start in range(0, original.size, WINDOW_BYTES):
+            stop = min(start + WINDOW_BYTES, original.size)
             copy.write(np.asarray(original.read(start, stop)).data)
-        if original.size > BLOCK_BYTES:  # or one reply had all of it
+        if original.size > WINDOW_BYTES:  # or one reply had all of it
             original.check_unchanged()

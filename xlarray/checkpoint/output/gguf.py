@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gguf import GGUFType, Keys
 
+from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint, Plan, Translated, keys_by_name
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
@@ -14,11 +15,11 @@ from xlarray.checkpoint.output.targets import Container
 from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.properties import Property
+from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.mixes import PLAIN, is_quantisable, layer_of
 from xlarray.checkpoint.storage.json_files import read_optional
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.cast import Cast
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 
@@ -57,7 +58,7 @@ class GgufContainer(Container):
 
 
 def _from_transformers(
-    model: Checkpoint, tensors: Mapping[str, Tensor]
+    model: Checkpoint, tensors: Mapping[str, Node]
 ) -> tuple[dict[str, GgufWeight], dict[str, Property]]:
     origin = model.origin
     settings = Settings(model.config or origin.nearest_config)
@@ -68,7 +69,7 @@ def _from_transformers(
             not is_quantisable(name, tensor.dimensions)
             and tensor.element_type is not PrimitiveType.F32
         ):
-            weights[name] = GgufWeight(Cast(tensor, PrimitiveType.F32, False), sources)
+            weights[name] = GgufWeight(judged_cast(tensor, PrimitiveType.F32, False), sources)
     folder = origin.nearest_folder
     values = {
         Keys.General.ARCHITECTURE: settings.family.architecture,
@@ -82,7 +83,7 @@ def _from_transformers(
 
 def _check_runnable(model: Translated) -> None:
     for name, tensor in model.tensors.items():
-        kind = tensor.listed_shape.element_type
+        kind = listed_shape(tensor).element_type
         if isinstance(kind, PrimitiveType) and str(kind) not in PLAIN:
             raise InvalidValueError(
                 f"tensor {brief(model.original_keys[name][0])} is {kind}, which llama.cpp cannot "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Output, keys_by_name
+from xlarray.checkpoint.findings import losses
 from xlarray.checkpoint.formats.folders.distributed import OFFSETS
 from xlarray.checkpoint.formats.folders.ranks import RECORD
 from xlarray.checkpoint.naming import in_natural_order, listing, naming, naming_tensor
@@ -43,13 +44,13 @@ def common_permissions(members: Iterable[Checkpoint]) -> Permissions:
     return permissions
 
 
-def check_written(members: Sequence[Checkpoint]) -> None:
+def check_written(members: Sequence[Checkpoint], findings: Sequence[object]) -> None:
     """Refuse a finished draft if its source has changed, or if any tensor is spoilt."""
     for origin in origins_of(members):
         origin.check_unchanged()
-    tensors = (pair for member in members for pair in member.tensors.items())
-    if losses := {key: loss for key, tensor in tensors if (loss := tensor.loss())}:
-        first, *others = sorted(losses, key=in_natural_order)
+    tensors = {key: tensor for member in members for key, tensor in member.tensors.items()}
+    if spoilt := losses(tensors, findings):
+        first, *others = sorted(spoilt, key=in_natural_order)
         more = f". This would also spoil {listing(others)}" if others else ""
         with naming(members[0].origin.location), naming_tensor(first):
-            raise InvalidValueError(f"{losses[first]}{more}")
+            raise InvalidValueError(f"{spoilt[first]}{more}")

@@ -14,7 +14,7 @@ from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.others import OtherFiles
-from xlarray.checkpoint.jobs import check_replicas
+from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.replacement import check_file
@@ -104,8 +104,10 @@ class Target:
         create = functools.partial(
             replacing, overwrite=overwrite, permissions=common_permissions(members)
         )
-        with writing({self.path: draft}, Meter(draft.layout.tensor_bytes, progress), create=create):
-            check_written(members)
+        with writing(
+            {self.path: draft}, Meter(draft.layout.tensor_bytes, progress), create=create
+        ) as findings:
+            check_written(members, findings)
 
 
 class Container:

@@ -1,6 +1,6 @@
 """Filling files with tensors.
 
-Each tensor is read once, block by block, however many files or names it goes to. Each block is
+Each tensor is read once, band by band, however many files or names it goes to. Each band is
 handed to every *sink* that holds part of it. So all ranks of a split are written side by side.
 """
 
@@ -18,14 +18,18 @@ from xlarray.checkpoint.formats.files import format_named, lay_out
 from xlarray.checkpoint.formats.files.base import Entry, FileFormat, FileLayout
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders.ranks import Cut
-from xlarray.checkpoint.jobs import Job, run_jobs
 from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.progress import Meter
+from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.storage.atomic import replacing
-from xlarray.checkpoint.tensors.base import InMemory, Tensor, Window, gather
-from xlarray.checkpoint.tensors.blocks import Blocks
-from xlarray.checkpoint.tensors.encoded import Encoder, Plane
+from xlarray.engine import threads
+from xlarray.graph.bands import in_threads
+from xlarray.graph.codecs.planes import Plane
+from xlarray.graph.nodes import Node, Source, plain_shape
+from xlarray.graph.rewrites import sliced
+from xlarray.graph.sinks.outputs import produce
+from xlarray.graph.storing import held
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
 
@@ -39,7 +43,7 @@ class Draft(NamedTuple):
 
     path: Path
     layout: FileLayout
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Node]
     cuts: Mapping[str, Cut]
     file_format: FileFormat
 
@@ -47,7 +51,7 @@ class Draft(NamedTuple):
     def plan(
         cls,
         path: Path,
-        tensors: Mapping[str, Tensor],
+        tensors: Mapping[str, Node],
         metadata: object,
         cuts: Mapping[str, Cut] | None = None,
         file_format: FileFormat | None = None,
@@ -56,10 +60,10 @@ class Draft(NamedTuple):
         cuts, file_format = cuts or {}, file_format or format_named(path.name) or SAFETENSORS
         own = {name: cut.shard_of(tensors[name]) for name, cut in cuts.items() if cut.shifts}
         tensors, cuts = {**tensors, **own}, {n: cut for n, cut in cuts.items() if n not in own}
-        shapes = {name: tensor.listed_shape for name, tensor in tensors.items()}
+        shapes = {name: listed_shape(tensor) for name, tensor in tensors.items()}
         for name, cut in cuts.items():
             if not isinstance(tensors[name], Blocks):
-                shapes[name] = tensors[name].shape_with(cut.shard_dimensions)
+                shapes[name] = plain_shape(tensors[name].element_type, cut.shard_dimensions)
         stored = {name: t.records if isinstance(t, Blocks) else t for name, t in tensors.items()}
         with naming(path):
             layout = lay_out(path.name, shapes, metadata, file_format)
@@ -91,17 +95,19 @@ def writing(
     *,
     create: _Creator = replacing,
     cached: bool = False,
-) -> Iterator[None]:
-    """Write each draft to a file that `create` makes at its place, and closes after the block."""
+) -> Iterator[list[object]]:
+    """Write each draft to a file that `create` makes at its place, and give the run's findings.
+
+    The files are closed after the block.
+    """
     with contextlib.ExitStack() as stack:
-        sinks: dict[Tensor, list[Sink]] = defaultdict(list)
+        sinks: dict[Node, list[Sink]] = defaultdict(list)
         for place, draft in drafts.items():
             file = stack.enter_context(_opened(create, place, draft, meter, cached))
             for name, tensor in draft.tensors.items():
                 cut = draft.cuts.get(name) or Cut.whole(tensor.dimensions)
                 sinks[tensor] += [Sink(file, draft.layout.entries[name], p) for p in cut.pieces]
-        write_tensors(sinks)
-        yield
+        yield write_tensors(sinks)
 
 
 @contextlib.contextmanager
@@ -119,20 +125,18 @@ def _opened(
             file.truncate()
 
 
-def write_tensors(sinks: Mapping[Tensor, Sequence[Sink]]) -> None:
-    jobs = []
-    planes: dict[Encoder, list[tuple[Plane, Sequence[Sink]]]] = {}
+def write_tensors(sinks: Mapping[Node, Sequence[Sink]]) -> list[object]:
+    wanted: dict[Node, list[Sink]] = defaultdict(list)
     for tensor, own in sinks.items():
-        if not isinstance(tensor, Plane):
-            visit = functools.partial(_write_block, tensor, own)
-            is_in_place = isinstance(tensor, InMemory) and tensor.is_row_major
-            jobs.append(Job([tensor], visit, region=_region(own), is_in_place=is_in_place))
-            continue
-        if (encoder := tensor.encoder) not in planes:
-            visit = functools.partial(_write_planes, encoder, planes.setdefault(encoder, []))
-            jobs.append(Job([encoder.source], visit, granule=encoder.block))
-        planes[encoder].append((tensor, own))
-    run_jobs(jobs)
+        # Only the box that the sinks hold is read, but an encoder's planes are made whole.
+        region = Box.whole(tensor.dimensions) if isinstance(tensor, Plane) else _region(own)
+        if any(region.start):
+            own = [
+                sink._replace(piece=Piece(sink.piece.box.relative_to(region), sink.piece.offset))
+                for sink in own
+            ]
+        wanted[sliced(tensor, region)] += own
+    return produce({node: functools.partial(_hand_out, own) for node, own in wanted.items()})
 
 
 def _region(sinks: Sequence[Sink]) -> Box:
@@ -144,22 +148,15 @@ def _region(sinks: Sequence[Sink]) -> Box:
     return Box.between(tuple(map(min, starts)), tuple(map(max, limits)))
 
 
-def _write_block(tensor: Tensor, sinks: Sequence[Sink], box: Box) -> None:
-    _hand_out(Window.dense(box, tensor.element_type, tensor.read(box)), sinks)
+def _hand_out(sinks: Sequence[Sink], box: Box, values: Source) -> None:
+    def write(file: OutputFile, entry: Entry, piece: Piece) -> None:
+        if (common := piece.box.intersection(box)) is not None:
+            part = held(sliced(values, common.relative_to(box)))
+            file.write(entry, piece.locate(common), part.memory)
 
-
-def _write_planes(encoder: Encoder, planes: list[tuple[Plane, Sequence[Sink]]], box: Box) -> None:
-    blocks = encoder.encode(box)
-    for plane, sinks in planes:
-        _hand_out(blocks[plane.index], sinks)
-
-
-def _hand_out(block: Window, sinks: Sequence[Sink]) -> None:
-    # Threads start at different files, since the system lets only one write to a file at a time.
-    first = hash(block.box) % len(sinks)
-    for file, entry, piece in [*sinks[first:], *sinks[:first]]:
-        if (common := piece.box.intersection(block.box)) == block.box:
-            file.write(entry, piece.locate(common), block.buffer)
-        elif common is not None:
-            part = gather([block.within(common)], common, entry.shape.element_type)
-            file.write(entry, piece.locate(common), part)
+    if len(sinks) == 1:
+        return write(*sinks[0])
+    # Bands start at different files, since only one thread can write to a file at a time.
+    first = hash(box) % len(sinks)
+    calls = [functools.partial(write, *sink) for sink in (*sinks[first:], *sinks[:first])]
+    in_threads(calls, threads.available(min(len(calls), threads.worthwhile(values.memory.size))))

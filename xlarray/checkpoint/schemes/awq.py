@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from xlarray.checkpoint.schemes.packed import Grouping, InputsFirst, integer_codes
+from xlarray.checkpoint.arrays import swapped
+from xlarray.checkpoint.schemes.packed import Grouping, InputsFirst, integer_codes, unpacked
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
-from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.nodes import Node
 from xlarray.kernels.scaling.codecs import EVENS_FIRST
 from xlarray.shape.arguments import brief
 
@@ -17,7 +17,7 @@ _PACKING = len(EVENS_FIRST)
 
 class Awq(InputsFirst):
     @classmethod
-    def is_one(cls, parts: Mapping[str, Tensor]) -> bool:
+    def is_one(cls, parts: Mapping[str, Node]) -> bool:
         """GPTQ has the same names, but as many columns of codes as of scales."""
         return parts["qweight"].dimensions[1:] != parts["scales"].dimensions[1:]
 
@@ -38,11 +38,11 @@ class Awq(InputsFirst):
         (count, rows), columns = scales.dimensions, words.dimensions[0]
         declared = [section.get("group_size"), section.get("q_group_size")]
         width = Grouping.of(columns, count, declared, None).width
-        values = Decoded(words, _CODES, (width, 1), scales, Unpacked(zeros, _CODES, rows))
+        values = Decoded(words, _CODES, (width, 1), scales, unpacked(zeros, _CODES, rows))
         groups = Axis(0, width) if width else None
         axes: dict[str, Axes] = {
             "qweight": (Axis(1, _PACKING), Axis(0, 1)),
             "scales": (Axis(1, 1), groups),
             "qzeros": (Axis(1, _PACKING), groups),
         }
-        return Structure(Transposed(values), axes)
+        return Structure(swapped(values), axes)

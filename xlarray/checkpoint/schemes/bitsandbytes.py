@@ -7,22 +7,23 @@ a tensor. Nested scales are bytes, which have a table and scales of their own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from xlarray.checkpoint.arrays import read_numbers
+from xlarray.checkpoint.quantized import stored_bytes
 from xlarray.checkpoint.schemes.packed import integer_codes
 from xlarray.checkpoint.schemes.weights import WEIGHT, Structure, Weight
 from xlarray.checkpoint.storage.json_files import json_object
-from xlarray.checkpoint.tensors.base import Tensor, Window, read_numbers
-from xlarray.checkpoint.tensors.decoded import Decoded
-from xlarray.checkpoint.tensors.derived import Derived
-from xlarray.checkpoint.tensors.rearranged import SlicedTensor, reshaped
-from xlarray.engine.buffers import Buffer
-from xlarray.engine.operations.scaling import covering
 from xlarray.errors import InvalidValueError
+from xlarray.graph.access import Access
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Derived, Node, Source
+from xlarray.graph.rewrites import reshaped, sliced
 from xlarray.kernels.scaling.codecs import HIGH_FIRST
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
@@ -55,12 +56,11 @@ class Bitsandbytes(Weight):
             scales = self._nested(scales, state)
         self.require(scales.element_type.is_floating, "codes with floating scales")
         flat = Decoded(reshaped(stored, (size,)), _CODES, (width,), scales, levels=levels)
-        exact = flat if flat.dimensions == (count,) else SlicedTensor(flat, Box.whole((count,)))
-        return Structure(reshaped(exact, dimensions), {})
+        return Structure(reshaped(sliced(flat, Box.whole((count,))), dimensions), {})
 
     def _state(self) -> Mapping[str, Any]:
         found = [self.parts[part] for part in _STATES if part in self.parts]
-        is_small = len(found) == 1 and found[0].byte_size <= _MOST_STATE_BYTES
+        is_small = len(found) == 1 and stored_bytes(found[0]) <= _MOST_STATE_BYTES
         self.require(is_small, "a weight with one quant_state")
         match state := json_object(read_numbers(found[0]).tobytes(), "its quant_state"):
             case {"shape": list(sizes), "blocksize": int(width)} if len(sizes) <= MAX_RANK and all(
@@ -71,7 +71,7 @@ class Bitsandbytes(Weight):
             f"its quant_state needs a shape and a blocksize; got {brief(state)}"
         )
 
-    def _nested(self, codes: Tensor, state: Mapping[str, Any]) -> Tensor:
+    def _nested(self, codes: Node, state: Mapping[str, Any]) -> Node:
         scales, levels = self.parts[_NESTED[0]], self.parts.get(_NESTED[1])
         match state:
             case {"nested_blocksize": int(width), "nested_offset": int(offset) | float(offset)} if (
@@ -86,23 +86,21 @@ class Bitsandbytes(Weight):
         raise InvalidValueError(f"its nested scales do not fit its quant_state, {brief(state)}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _NestedScales(Derived):
-    scales: Tensor
-    levels: Tensor
+    scales: Node
+    levels: Node
     width: int
     offset: float
+    element_type: PrimitiveType = _F32
 
-    def __post_init__(self) -> None:
-        vars(self)["element_type"] = _F32
-        super().__post_init__()
+    def find_access(self) -> Access:
+        return self.source.access.holding(24)  # for NumPy's temporaries
 
-    def windows(self, box: Box) -> Iterator[Window]:
-        blocks = covering(box, (self.width,))
+    def part(self, box: Box, band: Band) -> Node:
+        blocks = box.covering((self.width,))
         places = np.arange(box.start[0], box.limit[0]) // self.width - blocks.start[0]
-        levels = read_numbers(self.levels, _F32)[read_numbers(self.source, box=box)]
+        levels = band.numbers(self.levels, None, _F32)[band.numbers(self.source, box)]
         with np.errstate(all="ignore"):
-            found = levels * read_numbers(self.scales, _F32, blocks)[places] + np.float32(
-                self.offset
-            )
-        yield Window.dense(box, _F32, Buffer.borrow(found))
+            scaled = levels * band.numbers(self.scales, blocks, _F32)[places]
+            return Source.of_numbers(scaled + np.float32(self.offset))

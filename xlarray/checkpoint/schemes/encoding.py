@@ -10,21 +10,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.jobs import Survey
 from xlarray.checkpoint.naming import naming_tensor
-from xlarray.checkpoint.tensors.base import Tensor, Window, allocate_block
-from xlarray.checkpoint.tensors.encoded import Encoder, Plane, working_values
-from xlarray.engine.blocks import Source
-from xlarray.engine.buffers import Buffer
+from xlarray.engine.buffers import Buffer, allocate_block
 from xlarray.engine.copies import convert_bits
-from xlarray.engine.operations.scaling import Quantizer, covering, largest_magnitude
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import Survey
+from xlarray.graph.codecs.planes import Encoder, Plane
+from xlarray.graph.codecs.scaling import Quantizer, largest_magnitude
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node, Source
 from xlarray.kernels.formats import BFLOAT16, FLOAT32
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.literal.quantization import block_extents
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
-from xlarray.shape.shape import Shape
 
 
 class Encoding(NamedTuple):
@@ -45,7 +44,6 @@ class ScalingEncoder(Encoder):
     """Its planes are the codes, the scales and any zero points, which are packed down columns."""
 
     key: str
-    source: Tensor
     encoding: Encoding
     extents: tuple[int | None, ...]  # of what shares a scale, along the last axes
     global_scale: GlobalScale | None = None
@@ -53,6 +51,7 @@ class ScalingEncoder(Encoder):
     _units: list[tuple[int, ...]] = field(init=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         *rows, width = group = block_extents(self.extents, self.source.dimensions)
         ones, packing = (1,) * len(rows), self.encoding.packing
         units = [group if self.encoding.has_group_axis else (*ones, packing), group]
@@ -60,17 +59,17 @@ class ScalingEncoder(Encoder):
             units.append((*rows[:-1], packing, width))
         vars(self).update(_units=units, block=units[-1])
 
-    def planes(self) -> list[Tensor]:
-        whole, planes = Box.whole(self.source.dimensions), list[Tensor]()
+    def planes(self) -> list[Node]:
+        whole, planes = Box.whole(self.source.dimensions), list[Node]()
         for index, (place, element_type) in enumerate(self._places(whole)):
-            extents = covering(Box.whole(self.block), self._units[index]).dimensions
-            planes.append(Plane(self, index, Shape(element_type, place.dimensions, None), extents))
+            extents = Box.whole(self.block).covering(self._units[index]).dimensions
+            planes.append(Plane(element_type, place.dimensions, self, index, extents))
         return planes
 
-    def encode(self, box: Box) -> list[Window]:
+    def encode(self, box: Box, band: Band) -> list[tuple[Box, Source]]:
         codes, rule, *_ = encoding = self.encoding
-        values, target = self.values(box), allocate_block(box.size * codes.stored_bits // 8)
-        source = Source(values.view, values.buffer, values.view.format)
+        source = band.fetch(self.source, box)
+        target = allocate_block(box.size * codes.stored_bits // 8)
         divisor = self.global_scale.value() if self.global_scale else 1
         scales, *zero_points = Quantizer(codes, self._units[1], rule).run(source, target, divisor)
         if np.isnan(scales.max()):
@@ -83,18 +82,18 @@ class ScalingEncoder(Encoder):
         stored = [convert_bits(scales.ravel(), FLOAT32, rule.format)]
         stored += [_packed_down_columns(numbers, encoding) for numbers in zero_points]
         buffers = [target, *map(Buffer.borrow, stored)]
-        places = self._places(box)
-        return [Window.dense(*place, own) for place, own in zip(places, buffers, strict=True)]
+        pairs = zip(self._places(box), buffers, strict=True)
+        return [(place, Source.dense(kind, place.dimensions, own)) for (place, kind), own in pairs]
 
     def _places(self, box: Box) -> Iterator[tuple[Box, PrimitiveType]]:
         """Where in each plane a box of the source goes."""
         encoding, (codes, scales, *zero_points) = self.encoding, self._units
-        start, dimensions = covering(box, codes)
+        start, dimensions = box.covering(codes)
         if encoding.has_group_axis:
             start, dimensions = (*start, 0), (*dimensions, codes[-1] // encoding.packing)
         yield Box(start, dimensions), encoding.code_type
-        yield covering(box, scales), encoding.scale_type
-        yield from ((covering(box, unit), encoding.code_type) for unit in zero_points)
+        yield box.covering(scales), encoding.scale_type
+        yield from ((box.covering(unit), encoding.code_type) for unit in zero_points)
 
 
 def _packed_down_columns(
@@ -111,18 +110,16 @@ def _packed_down_columns(
     return words
 
 
-class GlobalScale(Tensor):
+class GlobalScale(Node):
     """What makes the largest magnitude of some weights need the largest scale that there is."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], reach: float) -> None:
+    def __init__(self, tensors: Mapping[str, Node], reach: float) -> None:
         self.element_type, self.dimensions = PrimitiveType.F32, (1,)
-        self._tensors, self._reach, self._value = list(tensors.items()), reach, 0.0
+        self._keys, self._reach, self._value = list(tensors), reach, 0.0
         self._peaks = Survey(list(tensors.values()), self._measure)
 
-    def windows(self, box: Box) -> Iterator[Window]:
-        yield Window.dense(
-            box, self.element_type, Buffer.borrow(np.array([self.value()], np.float32))
-        )
+    def part(self, box: Box, band: Band) -> Node:
+        return Source.of_numbers(np.array([self.value()], np.float32))
 
     def value(self) -> float:
         if not self._value:
@@ -133,11 +130,9 @@ class GlobalScale(Tensor):
             self._value = convert_bits(narrow, BFLOAT16, FLOAT32).view(np.float32).item()
         return self._value
 
-    def _measure(self, index: int, box: Box) -> float:
-        key, tensor = self._tensors[index]
-        _, view, buffer = working_values(tensor, box)
-        if not math.isfinite(peak := largest_magnitude(Source(view, buffer, view.format))):
-            with naming_tensor(key):
+    def _measure(self, index: int, box: Box, values: Node) -> float:
+        if not math.isfinite(peak := largest_magnitude(values)):
+            with naming_tensor(self._keys[index]):
                 raise InvalidValueError(
                     f"it holds NaN or infinity in {box}, which would spoil all of it"
                 )

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.checkpoint import CONFIG
 from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
 from xlarray.checkpoint.schemes.modelopt import check_not_smoothed
@@ -23,9 +24,8 @@ from xlarray.checkpoint.schemes.weights import (
     Weight,
     part_name,
 )
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.derived import Transposed
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType, format_of
@@ -48,7 +48,7 @@ class Fp8(Scaled):
     )
 
     @classmethod
-    def find(cls, tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Self]:
+    def find(cls, tensors: Mapping[str, Node], section: Section | None) -> dict[str, Self]:
         found = {}
         for key, codes in tensors.items():
             if cls.is_one({WEIGHT: codes}):
@@ -60,7 +60,7 @@ class Fp8(Scaled):
         taken = {part_name(key, weight.scale_part) for key, weight in found.items()}
         return {key: weight for key, weight in found.items() if key not in taken}
 
-    def planes(self, name: str) -> dict[str, Tensor]:
+    def planes(self, name: str) -> dict[str, Node]:
         """Outside a module, scales are named after their weight."""
         parts = list(self.parts)
         if not (parts[1].startswith(WEIGHT) or name.endswith(f".{WEIGHT}")):
@@ -81,7 +81,7 @@ class Fp8(Scaled):
     def block(self) -> Block | None:
         return self.turned_block or super().block
 
-    def scales(self) -> Tensor:
+    def scales(self) -> Node:
         scales, scale_format = super().scales(), (self.section or {}).get("scale_fmt")
         return as_exponents(scales) if scale_format == "ue8m0" else scales
 
@@ -99,9 +99,9 @@ class Fp8(Scaled):
         self.check_readable(key)
         block, scales = self.block or (), self.parts[self.scale_part]
         if any(block):  # a vector could not say that it now runs the other way
-            scales = Transposed(for_blocks(scales, self.dimensions, block))
+            scales = swapped(for_blocks(scales, self.dimensions, block))
         turned = block[:-2] + block[-2:][::-1]
-        parts = {**self.parts, WEIGHT: Transposed(self.codes), self.scale_part: scales}
+        parts = {**self.parts, WEIGHT: swapped(self.codes), self.scale_part: scales}
         return replace(self, parts=parts, turned_block=turned if turned != block else None)
 
 
@@ -109,7 +109,7 @@ def with_block(section: Section | None, block: Iterable[int | None]) -> Section:
     return {**(section or {"quant_method": METHOD}), BLOCK: list(block)}
 
 
-def after_transposing(section: Section | None, tensors: Iterable[Tensor]) -> Section | None:
+def after_transposing(section: Section | None, tensors: Iterable[Node]) -> Section | None:
     """A config has one block for all weights, which transposing may have turned."""
     weights = [one for one in tensors if isinstance(one, Fp8)]
     if not any(weight.turned_block and all(weight.turned_block) for weight in weights):
@@ -145,7 +145,7 @@ class BlockFp8(Preset):
         encoding = Encoding(Codes(format_of(_CODE)), rule, _CODE, scale_type)
         weights: dict[str, Weight] = {}
         for key, tensor in request.tensors.items():
-            codes, scales = ScalingEncoder(key, tensor, encoding, block).planes()
+            codes, scales = ScalingEncoder(tensor, key, encoding, block).planes()
             weights[key] = Fp8({WEIGHT: codes, _SCALE_PARTS[0]: scales}, section)
         return weights, section
 

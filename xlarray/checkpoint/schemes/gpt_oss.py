@@ -4,6 +4,7 @@ Plain, they are [experts, inputs, outputs]. Their codes are [experts, outputs, g
 their scales are the bytes of powers of two.
 """
 
+from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
 from xlarray.checkpoint.schemes.presets import (
     Preset,
@@ -14,10 +15,9 @@ from xlarray.checkpoint.schemes.presets import (
 )
 from xlarray.checkpoint.schemes.scaled import FP4, as_exponents
 from xlarray.checkpoint.schemes.weights import Axis, Section, Structure, Weight
-from xlarray.checkpoint.tensors.decoded import Decoded
-from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.rearranged import Reshaped
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import ScaleRule
 from xlarray.shape.element_types import PrimitiveType, format_of
 
@@ -38,8 +38,8 @@ class GptOss(Weight):
             "MXFP4",
         )
         experts, outputs, groups = scales.dimensions
-        rows = Reshaped(codes, (experts, outputs, groups * _GROUP // 2))
-        values = Transposed(Decoded(rows, FP4, (1, 1, _GROUP), as_exponents(scales)))
+        rows = reshaped(codes, (experts, outputs, groups * _GROUP // 2))
+        values = swapped(Decoded(rows, FP4, (1, 1, _GROUP), as_exponents(scales)))
         axes = Axis(0, 1), Axis(2, _GROUP), Axis(1, 1)
         return Structure(values, dict.fromkeys(self.REQUIRED, axes))
 
@@ -52,11 +52,11 @@ class Mxfp4(Preset):
         refuse_scale_format(request.options)
         if request.options.block not in (None, (1, _GROUP)):
             raise InvalidValueError(f"mxfp4 always has groups of {_GROUP}")
-        tensors = {key: Transposed(tensor) for key, tensor in request.tensors.items()}
+        tensors = {key: swapped(tensor) for key, tensor in request.tensors.items()}
         check_groups(tensors, _GROUP)
         section = {"quant_method": self.method, "modules_to_not_convert": module_list(request)}
         weights: dict[str, Weight] = {}
         for key, tensor in tensors.items():
-            planes = ScalingEncoder(key, tensor, _ENCODING, (_GROUP,)).planes()
+            planes = ScalingEncoder(tensor, key, _ENCODING, (_GROUP,)).planes()
             weights[key] = GptOss(dict(zip(GptOss.REQUIRED, planes, strict=True)), section)
         return weights, section

@@ -1,10 +1,17 @@
 """GPTQ. Its tensors have inputs first. Codes are packed along those, and zero points across."""
 
-from xlarray.checkpoint.schemes.packed import WORD_BITS, Grouping, InputsFirst, integer_codes
+from xlarray.checkpoint.arrays import swapped
+from xlarray.checkpoint.schemes.packed import (
+    WORD_BITS,
+    Grouping,
+    InputsFirst,
+    integer_codes,
+    unpacked,
+)
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Structure
-from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
-from xlarray.checkpoint.tensors.derived import Transposed, shifted
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.codecs.functions import shifted
 from xlarray.shape.arguments import brief
 
 # Whether each format stores a zero point less one.
@@ -42,13 +49,13 @@ class Gptq(InputsFirst):
 
         # Whole words are added to, since a zero point of 0 has borrowed from its neighbour.
         ones = sum(1 << shift for shift in range(0, WORD_BITS, codes.stored_bits))
-        zero_points = Unpacked(shifted(zeros, ones if _FORMATS[form] else 0), codes, rows)
+        zero_points = unpacked(shifted(zeros, ones if _FORMATS[form] else 0), codes, rows)
         values = Decoded(
-            Transposed(words),
+            swapped(words),
             codes,
             (1, width),
-            Transposed(scales),
-            Transposed(zero_points),
+            swapped(scales),
+            swapped(zero_points),
             groups=reordered,
         )
         groups = Axis(0, width) if width else None

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from gguf import Keys, LlamaFileType
 
 from xlarray.checkpoint.properties import Property
-from xlarray.engine.operations.coding import block_type
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.records import block_type
 from xlarray.shape.arguments import brief
 
 PLAIN = "f32", "f16", "bf16"

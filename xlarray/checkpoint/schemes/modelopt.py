@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from xlarray.checkpoint.schemes.scaled import Scaled, fp4_structure
 from xlarray.checkpoint.schemes.weights import SECTION, WEIGHT, Structure, Weight
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.rearranged import reshaped
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import reshaped
 
 _SMOOTHING = "pre_quant_scale"
 
@@ -40,7 +40,7 @@ class ModelOptFp8(Scaled):
     def declared_blocks(self) -> Iterable[tuple[int, int]]:
         return [(128, 128)] if len(self.parts["weight_scale"].dimensions) == 4 else []
 
-    def scales(self) -> Tensor:
+    def scales(self) -> Node:
         """Those of square blocks have an axis of size 1 after each of theirs."""
         scales = self.parts["weight_scale"]
         if scales.dimensions[1::2] == (1, 1) and len(self.codes.dimensions) == 2:

@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xlarray.checkpoint.arrays import read_numbers
 from xlarray.checkpoint.schemes.weights import SECTION, Weight
-from xlarray.checkpoint.tensors.base import Tensor, read_numbers
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.rewrites import sliced
 from xlarray.kernels.formats import Format, Kind
 from xlarray.kernels.scaling.codecs import LOW_FIRST, Codes
 from xlarray.shape.arguments import MAX_SIZE, brief
+from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
 WORD_BITS = 32
@@ -24,6 +28,14 @@ def integer_codes(bits: object, *, is_offset: bool = False) -> Codes:
         raise InvalidValueError(f"its codes have {brief(bits)} bits, and only 4 or 8 are read")
     form = Format(Kind.SIGNED if is_offset else Kind.UNSIGNED, 4 if bits == 4 else 8)
     return Codes(form, LOW_FIRST if bits == 4 else (), is_offset)
+
+
+def unpacked(words: Node, codes: Codes, length: int) -> Node:
+    """Give the unsigned zero points that are packed along the last axis, without its padding."""
+    plain = Codes(Format(Kind.UNSIGNED, codes.stored_bits), codes.nibbles)
+    one = Source.of_numbers(np.ones((1,) * len(words.dimensions), np.float32))
+    values = Decoded(words, plain, (None,) * len(words.dimensions), one)
+    return sliced(values, Box.whole((*words.dimensions[:-1], length)))
 
 
 class InputsFirst(Weight):
@@ -53,10 +65,10 @@ class Grouping(NamedTuple):
     """Which columns share a scale."""
 
     width: int | None  # None for all of them, or if they are reordered
-    reordered: Tensor | None = None  # then the number of each column's group
+    reordered: Node | None = None  # then the number of each column's group
 
     @classmethod
-    def of(cls, columns: int, count: int, declared: list[object], index: Tensor | None) -> Grouping:
+    def of(cls, columns: int, count: int, declared: list[object], index: Node | None) -> Grouping:
         """`count` is the number of groups, and `declared` has the widths that the config names."""
         widths = [*declared, columns // count if count > 1 and columns % count == 0 else None]
         known = (n for n in widths if isinstance(n, int) and 0 < n <= MAX_SIZE)

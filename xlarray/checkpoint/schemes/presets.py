@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple
 
 from xlarray.checkpoint.naming import listing, warn
 from xlarray.checkpoint.schemes.weights import Section, Weight
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 
@@ -26,7 +26,7 @@ class Options(NamedTuple):
 class Request(NamedTuple):
     """What to quantise, by key, and what to say of the rest, by the names that loaders know."""
 
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Node]
     types: Mapping[str, PrimitiveType]  # that each would have in a plain model
     fused: Sequence[Sequence[str]]  # those that a server joins into one matrix
     spared_modules: Sequence[str]
@@ -54,7 +54,7 @@ def refuse_scale_format(options: Options) -> None:
         raise InvalidValueError("a scale format is only for --quantize fp8")
 
 
-def check_square_blocks(tensors: Mapping[str, Tensor], block: tuple[int, int]) -> None:
+def check_square_blocks(tensors: Mapping[str, Node], block: tuple[int, int]) -> None:
     if block[0] * block[1] > _MOST_BLOCK_ELEMENTS:
         raise InvalidValueError(
             f"a block has at most {_MOST_BLOCK_ELEMENTS:,} elements; got {block}"
@@ -76,7 +76,7 @@ def check_square_blocks(tensors: Mapping[str, Tensor], block: tuple[int, int]) -
         )
 
 
-def check_groups(tensors: Mapping[str, Tensor], width: int, choices: Sequence[int] = ()) -> None:
+def check_groups(tensors: Mapping[str, Node], width: int, choices: Sequence[int] = ()) -> None:
     """`choices` are the other widths that the scheme has, the best first."""
     rows = {key: tensor.dimensions[-1] for key, tensor in tensors.items()}
     if misfits := [key for key, size in rows.items() if size % width]:

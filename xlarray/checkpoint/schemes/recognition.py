@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes import SCHEMES, UNDECLARED, Scheme, fp8
 from xlarray.checkpoint.schemes.declarations import read_declarations, whole_section
 from xlarray.checkpoint.schemes.weights import SECTION, WEIGHT, Opaque, Section, part_name
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 # Integer matrices that plain models have: masks and tables of positions.
@@ -56,19 +56,19 @@ def quantized_weights(checkpoint: Checkpoint) -> dict[str, Quantized]:
     return {key: one for key, one in checkpoint.tensors.items() if isinstance(one, Quantized)}
 
 
-def is_fp8_matrix(tensor: Tensor) -> bool:
+def is_fp8_matrix(tensor: Node) -> bool:
     kind = tensor.element_type
     return kind.is_floating and kind.is_signed and kind.bits <= 8 and len(tensor.dimensions) > 1
 
 
-def missing_scales(key: str, tensor: Tensor) -> str:
+def missing_scales(key: str, tensor: Node) -> str:
     return (
         f"it is {tensor.element_type}, but its scales {brief(part_name(key, 'weight_scale_inv'))} "
         f"are missing; if they are in another file, give the whole folder"
     )
 
 
-def _find(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Quantized]:
+def _find(tensors: Mapping[str, Node], section: Section | None) -> dict[str, Quantized]:
     found = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, Quantized)}
     rest = {key: tensor for key, tensor in tensors.items() if key not in found}
     # Every scheme has some tensor of integers or of narrow floats.
@@ -87,9 +87,9 @@ def _find(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Q
     return found | {key: weight for key, weight in unknown.items() if key not in found}
 
 
-def _unknown(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Quantized]:
+def _unknown(tensors: Mapping[str, Node], section: Section | None) -> dict[str, Quantized]:
     """Each module that still has codes is one weight, but for its bias."""
-    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    modules: dict[str, dict[str, Node]] = defaultdict(dict)
     for name, tensor in tensors.items():
         start, word, end = name.rpartition(f".{WEIGHT}.")
         module, _, part = (start, "", word[1:] + end) if word else name.rpartition(".")
@@ -108,18 +108,18 @@ def _unknown(tensors: Mapping[str, Tensor], section: Section | None) -> dict[str
     return found
 
 
-def _are_codes(part: str, tensor: Tensor, section: Section | None) -> bool:
+def _are_codes(part: str, tensor: Node, section: Section | None) -> bool:
     kind = tensor.element_type
     if kind.is_integer and kind.bits < 64 and len(tensor.dimensions) > 1:
         return not _BUFFERS.search(part) and (bool(section) or WEIGHT in part.lower())
     return bool(section) and is_fp8_matrix(tensor)
 
 
-def is_wide_float(tensor: Tensor) -> bool:
+def is_wide_float(tensor: Node) -> bool:
     return tensor.element_type.is_floating and tensor.element_type.bits > 8
 
 
-def _reason(name: str, codes: Tensor, section: Section | None) -> str:
+def _reason(name: str, codes: Node, section: Section | None) -> str:
     method = (section or {}).get("quant_method")
     if method is not None and str(method) not in SCHEMES:
         return f"{SECTION} says {brief(method)}, and only these are read: {' '.join(SCHEMES)}"

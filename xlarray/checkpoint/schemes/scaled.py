@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from xlarray.checkpoint.schemes.weights import WEIGHT, Structure, Weight, in_blocks
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.decoded import Decoded
-from xlarray.checkpoint.tensors.derived import Reinterpreted
-from xlarray.checkpoint.tensors.rearranged import reshaped
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.codecs.functions import reinterpreted
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import LOW_FIRST, Codes
 from xlarray.literal.quantization import block_extents, scale_dimensions
 from xlarray.shape.arguments import MAX_SIZE
@@ -45,14 +45,14 @@ def fitting_block(
     return None
 
 
-def as_exponents(scales: Tensor) -> Tensor:
+def as_exponents(scales: Node) -> Node:
     """Where bytes stand for powers of two."""
     if scales.element_type is PrimitiveType.U8:
-        return Reinterpreted(scales, PrimitiveType.F8E8M0FNU)
+        return reinterpreted(scales, PrimitiveType.F8E8M0FNU)
     return scales
 
 
-def for_blocks(numbers: Tensor, dimensions: tuple[int, ...], block: Block) -> Tensor:
+def for_blocks(numbers: Node, dimensions: tuple[int, ...], block: Block) -> Node:
     """With an axis for each of the weight's."""
     return reshaped(numbers, scale_dimensions(dimensions, block_extents(block, dimensions)))
 
@@ -63,12 +63,12 @@ class Scaled(Weight):
     BLOCK_ADVICE: ClassVar[str] = ""
 
     @classmethod
-    def is_one(cls, parts: Mapping[str, Tensor]) -> bool:
+    def is_one(cls, parts: Mapping[str, Node]) -> bool:
         # Codes of fewer bits may be packed in wider integers.
         return parts[WEIGHT].element_type.bits <= 8 or parts[WEIGHT].element_type.is_integer
 
     @property
-    def codes(self) -> Tensor:
+    def codes(self) -> Node:
         return self.parts[WEIGHT]
 
     @property
@@ -78,7 +78,7 @@ class Scaled(Weight):
     def declared_blocks(self) -> Iterable[tuple[int, int]]:
         return ()
 
-    def scales(self) -> Tensor:
+    def scales(self) -> Node:
         """As floats."""
         return self.parts[self.scale_part]
 
@@ -113,7 +113,7 @@ class Scaled(Weight):
         return Structure(values, axes)
 
 
-def fp4_structure(weight: Weight, group: int, scales: Tensor, **factors: Tensor) -> Structure:
+def fp4_structure(weight: Weight, group: int, scales: Node, **factors: Node) -> Structure:
     """For a weight whose first two parts are fp4 codes, two to a byte, and their scales."""
     (codes_part, codes), (scale_part, _), *_ = weight.parts.items()
     *rows, size = codes.dimensions or (-1,)

@@ -12,13 +12,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from xlarray.checkpoint.tensors.base import Access, Tensor
-from xlarray.checkpoint.tensors.quantized import Quantized
-from xlarray.engine.buffers import Buffer
+from xlarray.checkpoint.quantized import Quantized
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
-from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType
 
 SECTION = "quantization_config"  # in config.json or, for a file on its own, in its metadata
 Section: TypeAlias = Mapping[str, Any]
@@ -69,7 +66,7 @@ def in_blocks(*extents: int | None) -> Axes:
 
 
 class Structure(NamedTuple):
-    values: Tensor
+    values: Node
     axes: Mapping[str, Axes]  # by part. One that is missing belongs whole to every piece.
     sizes: str | None = None  # the part that lists the weight's dimensions
     numbering: tuple[str, int] | None = None  # the part that counts groups of so many columns
@@ -77,14 +74,14 @@ class Structure(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weight(Quantized):
-    parts: Mapping[str, Tensor]  # the codes first
+    parts: Mapping[str, Node]  # the codes first
     section: Section | None = None
 
     REQUIRED: ClassVar[tuple[str, ...]] = ()
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def find(cls, tensors: Mapping[str, Tensor], section: Section | None) -> dict[str, Self]:
+    def find(cls, tensors: Mapping[str, Node], section: Section | None) -> dict[str, Self]:
         found, wanted = {}, cls.REQUIRED + cls.OPTIONAL + ACTIVATION_PARTS
         for name in tensors:
             key = weight_name(name, cls.REQUIRED[0])
@@ -98,7 +95,7 @@ class Weight(Quantized):
         return found
 
     @classmethod
-    def is_one(cls, parts: Mapping[str, Tensor]) -> bool:
+    def is_one(cls, parts: Mapping[str, Node]) -> bool:
         """Where names do not tell."""
         return True
 
@@ -115,14 +112,14 @@ class Weight(Quantized):
         return self.structure.values.dimensions
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Node]:
         return list(self.parts.values())
 
     @property
-    def access(self) -> Access:
-        return self.structure.values.access
+    def values(self) -> Node:
+        return self.structure.values
 
-    def planes(self, name: str) -> dict[str, Tensor]:
+    def planes(self, name: str) -> dict[str, Node]:
         return {part_name(name, part): tensor for part, tensor in self.parts.items()}
 
     def describe(self, key: str) -> str:
@@ -131,16 +128,8 @@ class Weight(Quantized):
             return f"its codes are {brief(codes)}"
         return f"it comes with {brief(others[0])}" if others else f"{SECTION} says so"
 
-    def check_readable(self, key: str) -> None:
-        _ = self.structure
-
     def can_spare(self, part: str) -> bool:
         return part in ACTIVATION_PARTS
-
-    def read(
-        self, box: Box, element_type: PrimitiveType | None = None, saturate: bool = False
-    ) -> Buffer:
-        return self.structure.values.read(box, element_type, saturate)
 
     def require(self, condition: object, expected: str) -> None:
         if not condition:

@@ -9,19 +9,18 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from xlarray.checkpoint.arrays import read_numbers, swapped
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats.adapters import Adapter, Update
-from xlarray.checkpoint.jobs import Survey
 from xlarray.checkpoint.models.parameters import ModelParameters, look_alike, untied
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
+from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import quantized_weights
-from xlarray.checkpoint.tensors.base import InMemory, Tensor, plain_shape, read_numbers
-from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.encoded import working_values
-from xlarray.checkpoint.tensors.rearranged import reshaped
-from xlarray.checkpoint.tensors.updated import Numbers, Updated
-from xlarray.engine.blocks import Source
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import Survey
+from xlarray.graph.codecs.products import Numbers, Updated
+from xlarray.graph.nodes import Node, Source, plain_shape
+from xlarray.graph.rewrites import reshaped
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -67,7 +66,7 @@ class _Merging:
         if len(self._tied) == 2:
             self._tensors.setdefault(parameters.head, self._tensors[self._tied[0]])
 
-    def put(self, name: str, tensor: Tensor, is_under_both: bool) -> None:
+    def put(self, name: str, tensor: Node, is_under_both: bool) -> None:
         key = self._key(name)
         self._check_fit(brief(name), key, tensor.dimensions, tensor.element_type)
         keys = self._tied if is_under_both and key in self._tied else [key]
@@ -97,15 +96,15 @@ class _Merging:
         flat = weight if is_transposed else reshaped(weight, (outputs, a.dimensions[1]))
         strength = self._adapter.strength
         plain = functools.partial(_same_factors, update.scale * strength)
-        merged: Tensor
+        merged: Node
         if update.magnitude:
-            flat = Transposed(flat) if is_transposed else flat
+            flat = swapped(flat) if is_transposed else flat
             direction = Updated(flat, b, a, functools.partial(_same_factors, update.scale), subject)
             lengths = rows(reshaped(update.magnitude, (outputs,)))
             merged = Updated(flat, b, a, _Dora(direction, lengths, update.scale, strength), subject)
-            merged = Transposed(merged) if is_transposed else merged
+            merged = swapped(merged) if is_transposed else merged
         elif is_transposed:
-            merged = Updated(flat, Transposed(a), Transposed(b), plain, subject)
+            merged = Updated(flat, swapped(a), swapped(b), plain, subject)
         else:
             merged = Updated(flat, b, a, plain, subject)
         self._tensors[key] = reshaped(merged, weight.dimensions)
@@ -114,7 +113,7 @@ class _Merging:
         if update.bias:
             key = self._key(f"{module}.bias")
             self._check_fit(f"bias of {brief(module)}", key, (outputs,), update.bias.element_type)
-            one = InMemory.of_numbers(np.ones((1, 1), np.float32))
+            one = Source.of_numbers(np.ones((1, 1), np.float32))
             bias, change = (
                 reshaped(t, (1, outputs)) for t in (self._tensors[key], rows(update.bias))
             )
@@ -202,7 +201,7 @@ class _Merging:
         if tensor.dimensions != dimensions or not is_alike:
             raise InvalidValueError(
                 f"its {subject} is {plain_shape(element_type, dimensions)}, but the model's "
-                f"{brief(key)} is {tensor.listed_shape}; is it for another model?"
+                f"{brief(key)} is {listed_shape(tensor)}; is it for another model?"
             )
 
 
@@ -213,7 +212,7 @@ def _same_factors(strength: float, rows: slice) -> tuple[Numbers, Numbers]:
 class _Dora:
     """The factors that give each row of `direction` its length, as far as the strength goes."""
 
-    def __init__(self, direction: Tensor, lengths: Tensor, scale: float, strength: float) -> None:
+    def __init__(self, direction: Node, lengths: Node, scale: float, strength: float) -> None:
         self._direction, self._lengths, self._scale, self._strength = (
             direction,
             lengths,
@@ -233,9 +232,7 @@ class _Dora:
         keep = 1 + strength * (ratios - 1)
         return keep.astype(np.float32), (strength * ratios * self._scale).astype(np.float32)
 
-    def _measure(self, position: int, box: Box) -> NDArray[np.float64]:
-        from xlarray.engine.operations.distances import measure_stretches
+    def _measure(self, position: int, box: Box, rows: Node) -> NDArray[np.float64]:
+        from xlarray.graph.sinks.distances import measure_stretches
 
-        _, view, buffer = working_values(self._direction, box)
-        rows = Source(view, buffer, view.format)
-        return measure_stretches(rows, rows, box.dimensions[1], None).squares
+        return measure_stretches(rows, rows, by_rows=True).squares

@@ -6,7 +6,7 @@ from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.parameters import ModelParameters, look_alike, untied
 from xlarray.checkpoint.models.roles import Model
 from xlarray.checkpoint.naming import warn
-from xlarray.checkpoint.tensors.quantized import Quantized
+from xlarray.checkpoint.quantized import Quantized
 from xlarray.shape.arguments import brief
 
 

@@ -10,11 +10,12 @@ from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming_tensor
+from xlarray.checkpoint.quantized import planes_of
 from xlarray.checkpoint.schemes.fp8 import Fp8
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Weight
 from xlarray.checkpoint.steps.globs import matching
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
@@ -55,15 +56,15 @@ def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -
     return rules
 
 
-def cuttable(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def cuttable(checkpoint: Checkpoint) -> dict[str, Node]:
     """The checkpoint's tensors. Fp8 in blocks that we cannot tell is its planes."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Node] = {}
     for key, tensor in checkpoint.tensors.items():
-        tensors |= tensor.planes(key) if _has_unknown_blocks(tensor) else {key: tensor}
+        tensors |= planes_of(tensor, key) if _has_unknown_blocks(tensor) else {key: tensor}
     return tensors
 
 
-def _has_unknown_blocks(tensor: Tensor) -> bool:
+def _has_unknown_blocks(tensor: Node) -> bool:
     return isinstance(tensor, Fp8) and (
         tensor.block is None or not tensor.codes.element_type.is_floating
     )
@@ -78,7 +79,7 @@ def for_weights(
     """
     found: dict[str, Rule] = {}
     for key, tensor in checkpoint.tensors.items():
-        codes, *others = planes = list(tensor.planes(key))
+        codes, *others = planes = list(planes_of(tensor, key))
         ruled = [plane for plane in others if plane in rules]
         if ruled and key not in rules and codes not in rules:
             raise InvalidValueError(f"{brief(ruled[0])} is cut only with its weight, {brief(key)}")
@@ -126,13 +127,13 @@ def _axis_of_codes(weight: Weight, axis: int) -> Axis:
     return found
 
 
-def least_granule(tensor: Tensor, axis: int) -> int:
+def least_granule(tensor: Node, axis: int) -> int:
     """Of a cut that keeps quantisation blocks whole."""
     along = (axes[axis] for axes in _axes_of_parts(tensor).values())
     return math.lcm(*(own.extent for own in along if own))
 
 
-def _axes_of_parts(tensor: Tensor) -> dict[str, Axes]:
+def _axes_of_parts(tensor: Node) -> dict[str, Axes]:
     if not isinstance(tensor, Weight):
         return {}
     return {part: axes for part, axes in tensor.structure.axes.items() if part in tensor.parts}
@@ -153,13 +154,13 @@ def cut(checkpoint: Checkpoint, rules: Mapping[str, Rule], ways: int) -> dict[st
     return cuts
 
 
-def cuts_of(key: str, tensor: Tensor, axis: int, size: int, ranks: Ranges) -> dict[str, list[Cut]]:
+def cuts_of(key: str, tensor: Node, axis: int, size: int, ranks: Ranges) -> dict[str, list[Cut]]:
     """Those of its stored tensors. It is the whole or a shard, and the whole axis has this size."""
     if not isinstance(tensor, Weight):
         whole = _with(tensor.dimensions, axis, size)
         return {key: [cut_along(axis, whole, ranges) for ranges in ranks]}
     _axis_of_codes(tensor, axis)
-    cuts, names = {}, dict(zip(tensor.parts, tensor.planes(key), strict=True))
+    cuts, names = {}, dict(zip(tensor.parts, planes_of(tensor, key), strict=True))
     _check_edges(ranks, size, least_granule(tensor, axis))
     for part, axes in _axes_of_parts(tensor).items():
         if along := axes[axis]:
@@ -193,7 +194,7 @@ def _with(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
 
 
 def _ranges(
-    origin: Origin, tensors: Mapping[str, Tensor], rules: Mapping[str, Rule], ways: int
+    origin: Origin, tensors: Mapping[str, Node], rules: Mapping[str, Rule], ways: int
 ) -> dict[str, Ranges]:
     """What each rank holds of each tensor's axis."""
     cuts = {}

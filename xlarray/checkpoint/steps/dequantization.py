@@ -6,9 +6,9 @@ from dataclasses import replace
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.naming import naming_tensor
+from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes.declarations import NO_NOTES
 from xlarray.checkpoint.schemes.recognition import is_fp8_matrix, missing_scales, quantized_weights
-from xlarray.checkpoint.tensors.quantized import Dequantized, Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.element_types import PrimitiveType
 
@@ -43,7 +43,7 @@ def leftovers(checkpoint: Checkpoint) -> list[str]:
 def dequantize(checkpoint: Checkpoint) -> Checkpoint:
     """Exactly. In the result they have the config's type, or else bf16, unless they are cast."""
     weights, dropped = readable_weights(checkpoint), set(leftovers(checkpoint))
-    tensors = {key: Dequantized(weight) for key, weight in weights.items()}
+    tensors = {key: weight.values for key, weight in weights.items()}
     others = [name for key in weights for name in checkpoint.sources_of(key)[1:]]
     actions = dict.fromkeys(others, "multiply into its weight") | dict.fromkeys(
         weights, "dequantise"

@@ -20,9 +20,9 @@ from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.selection import renamed_to
 from xlarray.checkpoint.steps.transposition import transposed
-from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.rearranged import SlicedTensor, Stacked, concatenated
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.rewrites import concatenated, reshaped, sliced, stacked
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 
@@ -31,7 +31,7 @@ _MOST_EXPERTS = 1 << 16
 
 
 class _Regrouped(NamedTuple):
-    tensor: Tensor
+    tensor: Node
     sources: Sequence[str]  # the keys that it is made of
 
 
@@ -97,7 +97,7 @@ def separate(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Che
     return _replaced(checkpoint, new, family.stored_name, "separate into experts")
 
 
-def _share(tensor: Tensor, expert: int, index: int, count: int) -> Tensor:
+def _share(tensor: Node, expert: int, index: int, count: int) -> Node:
     """One of `count` equal shares of an expert's rows."""
     if isinstance(tensor, Weight):
         _check_rows(tensor, tensor.dimensions[1] // count if count > 1 else 0)
@@ -105,9 +105,8 @@ def _share(tensor: Tensor, expert: int, index: int, count: int) -> Tensor:
     _, rows, columns = tensor.dimensions
     if rows % count:
         raise InvalidValueError(f"it is {tensor.shape}, so gate and up cannot have half each")
-    return SlicedTensor(
-        tensor, Box((expert, index * rows // count, 0), (1, rows // count, columns)), 1
-    )
+    share = sliced(tensor, Box((expert, index * rows // count, 0), (1, rows // count, columns)))
+    return reshaped(share, share.dimensions[1:])
 
 
 def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkpoint:
@@ -119,7 +118,7 @@ def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkp
     new = {}
     for group, found in groups.items():
         count = max(expert for expert, _ in found) + 1
-        for stacked, modules in _modules(model).items():
+        for stack, modules in _modules(model).items():
             wanted = ((expert, module) for expert in range(count) for module in modules)
             if missing := next((pair for pair in wanted if pair not in found), None):
                 name = f"{group}.{missing[0]}.{missing[1]}.weight"
@@ -129,11 +128,11 @@ def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkp
                 tensor = _stacked([checkpoint.tensors[key] for key in sources], len(modules))
                 if model.family.experts.transposed:
                     tensor = transposed(sources[0], tensor)
-            new[f"{model.family.loaded_name(group)}.{stacked}"] = _Regrouped(tensor, sources)
+            new[f"{model.family.loaded_name(group)}.{stack}"] = _Regrouped(tensor, sources)
     return _replaced(checkpoint, new, model.family.loaded_name, "stack with the other experts")
 
 
-def _stacked(tensors: Sequence[Tensor], count: int) -> Tensor:
+def _stacked(tensors: Sequence[Node], count: int) -> Node:
     """Each `count` of them are one expert's."""
     forms = {(type(one), *one.parts) if isinstance(one, Weight) else () for one in tensors}
     if len(forms) > 1 or len({one.shape for one in tensors}) > 1:
@@ -141,8 +140,8 @@ def _stacked(tensors: Sequence[Tensor], count: int) -> Tensor:
     if weights := [one for one in tensors if isinstance(one, Weight)]:
         _check_rows(weights[0], weights[0].dimensions[0] if count > 1 else 0)
         return _part_by_part(weights, lambda parts: _stacked(parts, count))
-    experts = (concatenated(tensors[at : at + count]) for at in range(0, len(tensors), count))
-    return Stacked(tuple(experts))
+    experts = (concatenated(tensors[at : at + count], 0) for at in range(0, len(tensors), count))
+    return stacked(list(experts))
 
 
 def _check_rows(weight: Weight, edge: int) -> None:
@@ -158,12 +157,12 @@ def _check_rows(weight: Weight, edge: int) -> None:
             )
 
 
-def _part_by_part(weights: Sequence[Weight], change: Callable[[list[Tensor]], Tensor]) -> Weight:
+def _part_by_part(weights: Sequence[Weight], change: Callable[[list[Node]], Node]) -> Weight:
     first, sizes = weights[0], weights[0].structure.sizes
     parts = {p: change([one.parts[p] for one in weights]) for p in first.parts if p != sizes}
     if sizes:
         dimensions = *next(iter(parts.values())).dimensions[:-1], first.dimensions[-1]
-        parts[sizes] = InMemory.of_numbers(
+        parts[sizes] = Source.of_numbers(
             np.array(dimensions, first.parts[sizes].element_type.dtype)
         )
     return replace(first, parts=parts)

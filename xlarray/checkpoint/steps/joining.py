@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from xlarray.checkpoint.arrays import first_elements
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, Origin
 from xlarray.checkpoint.formats import with_config
 from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin, shards_of
-from xlarray.checkpoint.jobs import check_replicas
+from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes, summarised
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
@@ -30,8 +31,8 @@ from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.storage.files import Location
-from xlarray.checkpoint.tensors.base import Tensor, first_elements
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 _NEEDS_RULE = "; if it was cut, it needs a rule (--axis) that says how"
@@ -97,14 +98,14 @@ def join_by_rules(
 
 def _automatic_rules(
     sample: Checkpoint,
-    shards: Mapping[str, Mapping[str, Tensor]],
+    shards: Mapping[str, Mapping[str, Node]],
     ways: int,
     ruled: Collection[str],
 ) -> dict[str, Rule]:
     """`sample` has the first rank's tensors. The other tool may have left some blocks whole."""
 
     @functools.cache
-    def shares(key: str) -> list[Tensor]:
+    def shares(key: str) -> list[Node]:
         return list(_shares(key, sample.tensors[key], shards).values())
 
     def whole(key: str, axis: int) -> int:
@@ -124,9 +125,7 @@ def _automatic_rules(
     return found
 
 
-def _shares(
-    key: str, sample: Tensor, shards: Mapping[str, Mapping[str, Tensor]]
-) -> Mapping[str, Tensor]:
+def _shares(key: str, sample: Node, shards: Mapping[str, Mapping[str, Node]]) -> Mapping[str, Node]:
     """What each file holds of a tensor, or of a quantised weight."""
     if not isinstance(sample, Weight):
         return shards[key]
@@ -143,7 +142,7 @@ def _cuts(shard: tuple[int, ...], axis: int, size: int, held: Ranges) -> list[Cu
 
 
 def _check_shared_heads(
-    source: Origin, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Tensor]]
+    source: Origin, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Node]]
 ) -> None:
     """Copies of a KV head fit end to end as well as different heads do, so the config must tell.
 
@@ -183,7 +182,7 @@ def _check_shared_heads(
     )
 
 
-def _replicas_agree(source: Origin, name: str, rule: Rule, shards: Mapping[str, Tensor]) -> bool:
+def _replicas_agree(source: Origin, name: str, rule: Rule, shards: Mapping[str, Node]) -> bool:
     parts = list(shards.values())
     cuts = _cuts(parts[0].dimensions, *_ranges(source, name, rule, parts))
     try:
@@ -193,7 +192,7 @@ def _replicas_agree(source: Origin, name: str, rule: Rule, shards: Mapping[str, 
     return True
 
 
-def _ranges(source: Origin, name: str, rule: Rule, shards: list[Tensor]) -> tuple[int, int, Ranges]:
+def _ranges(source: Origin, name: str, rule: Rule, shards: list[Node]) -> tuple[int, int, Ranges]:
     """The axis, its whole size, and what each rank holds of it."""
     axes = [axis_of(rule, shard.dimensions) for shard in shards]
     if rule.segments:

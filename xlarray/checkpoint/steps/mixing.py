@@ -8,26 +8,26 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION, Keys
 from numpy.typing import NDArray
 
+from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Translated
 from xlarray.checkpoint.formats.importance import open_importance
 from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.properties import Property
+from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.schemes import mixes
+from xlarray.checkpoint.schemes.ggml import RowEncoder
 from xlarray.checkpoint.schemes.mixes import ALIASES, MIXES, PLAIN
 from xlarray.checkpoint.schemes.recognition import quantized_weights
+from xlarray.checkpoint.steps.checking import checked
 from xlarray.checkpoint.steps.dequantization import readable_weights
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.steps.policies import Choices, Policy
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.blocks import Blocks, RowEncoder
-from xlarray.checkpoint.tensors.cast import Cast
-from xlarray.checkpoint.tensors.checked import checked
-from xlarray.checkpoint.tensors.rearranged import SlicedTensor
-from xlarray.engine.operations.coding import ENCODED, block_type
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.codecs.records import ENCODED, block_type
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import reshaped
 from xlarray.shape.arguments import brief
-from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, primitive_type
 
 _KEPT = "kept"  # in place of a type: the one that it has
@@ -128,7 +128,7 @@ class MixPolicy(Policy):
             elif self.mix or is_restored:
                 yield name, mix.base if is_pure else chooser.choose(name, tensor.dimensions)
 
-    def _converted(self, name: str, tensor: Tensor, kind: str) -> Tensor:
+    def _converted(self, name: str, tensor: Node, kind: str) -> Node:
         if isinstance(tensor, Blocks) and not self.choices.dequantize:
             options = "--dequantize" if self.mix else "--dequantize --keep '*'"
             raise InvalidValueError(
@@ -136,13 +136,12 @@ class MixPolicy(Policy):
                 f"starting from the original; {options} does it all the same"
             )
         if kind in PLAIN:
-            return Cast(tensor, primitive_type(kind), self.choices.saturate)
+            return judged_cast(tensor, primitive_type(kind), self.choices.saturate)
         if tensor.element_type.bits <= 8:  # so that a job's blocks are sized for what is encoded
-            tensor = Cast(tensor, PrimitiveType.F32, False)
-        encoder = RowEncoder(name, tensor, block_type(kind), self._weights(name, tensor))
-        return Blocks.encoding(encoder)
+            tensor = judged_cast(tensor, PrimitiveType.F32, False)
+        return RowEncoder(tensor, name, block_type(kind), self._weights(name, tensor)).blocks()
 
-    def _weights(self, name: str, tensor: Tensor) -> Callable[[int], NDArray[np.float32]] | None:
+    def _weights(self, name: str, tensor: Node) -> Callable[[int], NDArray[np.float32]] | None:
         if self.importance is None or (sums := self.importance.entries.get(name)) is None:
             return None
         experts, columns = mixes.count_experts(tensor.dimensions), tensor.dimensions[-1]
@@ -167,7 +166,7 @@ class MixPolicy(Policy):
         if missing := missing - {mixes.HEAD, *mixes.EMBEDDINGS}:
             warn(f"{label} has no weights for {listing(missing)}, which are quantised without")
 
-    def _notes(self, tensors: Mapping[str, Tensor]) -> dict[str, Property]:
+    def _notes(self, tensors: Mapping[str, Node]) -> dict[str, Property]:
         """The properties that say how the file was quantised."""
         notes: dict[str, object] = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
         if mix := self.mix or _mix_named(_commonest_type(tensors)):
@@ -235,21 +234,21 @@ def _type_named(name: object) -> str:
     return name.lower()
 
 
-def _type_of(tensor: Tensor) -> str:
-    return str(tensor.listed_shape.element_type)
+def _type_of(tensor: Node) -> str:
+    return str(listed_shape(tensor).element_type)
 
 
-def _commonest_type(tensors: Mapping[str, Tensor]) -> str | None:
+def _commonest_type(tensors: Mapping[str, Node]) -> str | None:
     counts: Counter[str] = Counter()
     for tensor in tensors.values():
         counts[_type_of(tensor)] += tensor.shape.element_count
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def _without_leading_ones(tensor: Tensor) -> Tensor:
+def _without_leading_ones(tensor: Node) -> Node:
     """As llama-quantize lists them."""
     if isinstance(tensor, Blocks):
         return Blocks(_without_leading_ones(tensor.records), tensor.kind)
     dimensions = tensor.dimensions
     count = next((axis for axis, size in enumerate(dimensions) if size != 1), len(dimensions) - 1)
-    return SlicedTensor(tensor, Box.whole(dimensions), count) if count > 0 else tensor
+    return reshaped(tensor, dimensions[max(count, 0) :])

@@ -8,18 +8,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import with_model_type
+from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.fp8 import Fp8
 from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.weights import Opaque
+from xlarray.checkpoint.steps.checking import checked
 from xlarray.checkpoint.steps.dequantization import dequantize, readable_weights
 from xlarray.checkpoint.steps.quantization import quantize
 from xlarray.checkpoint.storage import PathLike
-from xlarray.checkpoint.tensors.cast import Cast
-from xlarray.checkpoint.tensors.checked import checked
-from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
@@ -92,7 +92,7 @@ class Policy:
 
     def _rounded(self, model: Checkpoint, keys: Collection[str]) -> Checkpoint:
         """Round these tensors to the types that the steps have noted, and forget the others'."""
-        cast_once = functools.cache(Cast)  # so that tied weights stay tied
+        cast_once = functools.cache(judged_cast)  # so that tied weights stay tied
         saturate = self.choices.saturate
         due = {key: kind for key, kind in model.types.items() if key in keys}
         tensors = {key: cast_once(model.tensors[key], kind, saturate) for key, kind in due.items()}

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Output
 from xlarray.checkpoint.naming import warn
+from xlarray.checkpoint.quantized import Quantized, planes_of
 from xlarray.checkpoint.schemes.declarations import NO_NOTES, with_new_names
 from xlarray.checkpoint.schemes.weights import Opaque, Weight
 from xlarray.checkpoint.steps.globs import Globs, matching, renamed
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.quantized import Quantized
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 
@@ -41,16 +41,16 @@ class Selection(NamedTuple):
 
 def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
     checkpoint.origin.refuse_unread(selection.kept)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Node] = {}
     sources = dict(checkpoint.sources)
     for key, tensor in checkpoint.tensors.items():
-        planes = tensor.planes(key)
+        planes = planes_of(tensor, key)
         if key in selection.unwanted or all(plane in selection.unwanted for plane in planes):
             continue
         if key in selection.kept or next(iter(planes)) in selection.kept:  # or its codes are
             tensors[key] = _without_unwanted(key, tensor, selection.unwanted)
             if tensors[key] is not tensor:
-                sources[key] = tuple(tensors[key].planes(key))
+                sources[key] = tuple(planes_of(tensors[key], key))
         else:  # scales that were asked for on their own are plain tensors
             tensors |= {
                 plane: stored for plane, stored in planes.items() if plane in selection.kept
@@ -58,7 +58,7 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
 
     has_all = checkpoint.has_all_tensors and tensors.keys() == checkpoint.tensors.keys()
     chosen = replace(checkpoint, tensors=tensors, sources=sources, has_all_tensors=has_all)
-    stored = {name for key, tensor in tensors.items() for name in (key, *tensor.planes(key))}
+    stored = {name for key, tensor in tensors.items() for name in (key, *planes_of(tensor, key))}
     if checkpoint.quantized_keys and checkpoint.quantized_keys.isdisjoint(stored):
         chosen = replace(chosen, quantization=None, notes=NO_NOTES, is_rearranged=True)
     names = {key: name for key, name in selection.names.items() if key in stored}
@@ -84,11 +84,11 @@ def renamed_to(
     return replace(changed, is_rearranged=checkpoint.is_rearranged or bool(names))
 
 
-def _without_unwanted(key: str, tensor: Tensor, unwanted: Mapping[str, str]) -> Tensor:
-    if not isinstance(tensor, Weight) or unwanted.keys().isdisjoint(tensor.planes(key)):
+def _without_unwanted(key: str, tensor: Node, unwanted: Mapping[str, str]) -> Node:
+    if not isinstance(tensor, Weight) or unwanted.keys().isdisjoint(planes_of(tensor, key)):
         return tensor
     parts = {}
-    for part, (plane, stored) in zip(tensor.parts, tensor.planes(key).items(), strict=True):
+    for part, (plane, stored) in zip(tensor.parts, planes_of(tensor, key).items(), strict=True):
         if plane not in unwanted:
             parts[part] = stored
         elif not tensor.can_spare(part):

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.naming import naming_tensor
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.quantized import Quantized
+from xlarray.checkpoint.quantized import Quantized, listed_shape, planes_of
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 
@@ -16,10 +16,10 @@ def transpose(checkpoint: Checkpoint, matches: Mapping[str, str]) -> Checkpoint:
     """`matches` has the glob that chose each key."""
     if not matches:
         return checkpoint
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Node] = {}
     actions: dict[str, str] = {}
     for key, tensor in checkpoint.tensors.items():
-        planes = tensor.planes(key)
+        planes = planes_of(tensor, key)
         if key not in matches:
             if parted := next((plane for plane in planes if plane in matches), None):
                 raise InvalidValueError(f"{brief(parted)} is transposed only with its weight")
@@ -28,7 +28,7 @@ def transpose(checkpoint: Checkpoint, matches: Mapping[str, str]) -> Checkpoint:
             rank = len(tensor.dimensions)
         if rank != 2:
             raise InvalidValueError(
-                f"{brief(matches[key])} matches {brief(key)}, which is {tensor.listed_shape}; "
+                f"{brief(matches[key])} matches {brief(key)}, which is {listed_shape(tensor)}; "
                 f"only matrices can be transposed"
             )
         with naming_tensor(key):
@@ -38,5 +38,5 @@ def transpose(checkpoint: Checkpoint, matches: Mapping[str, str]) -> Checkpoint:
     return replace(checkpoint.changed(tensors, actions), is_rearranged=is_rearranged)
 
 
-def transposed(key: str, tensor: Tensor) -> Tensor:
-    return tensor.transposed(key) if isinstance(tensor, Quantized) else Transposed(tensor)
+def transposed(key: str, tensor: Node) -> Node:
+    return tensor.transposed(key) if isinstance(tensor, Quantized) else swapped(tensor)

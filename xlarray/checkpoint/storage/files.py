@@ -50,10 +50,6 @@ class File(ABC):
         stop = min(stop, self.size)
         return np.asarray(self.read(start, stop)).tobytes() if start < stop else b""
 
-    def shared(self, start: int, stop: int) -> Buffer | None:
-        """A range for the user to keep, if that costs neither time nor memory."""
-        return None
-
 
 class WholeFile(File):
     """No part of another. Parsers read a few bytes at a time, so it keeps some pages."""
@@ -131,9 +127,6 @@ class Slice(File):
 
     def read_bytes(self, start: int, stop: int) -> bytes:
         return self._whole.read_bytes(self._start + start, self._start + min(stop, self.size))
-
-    def shared(self, start: int, stop: int) -> Buffer | None:
-        return self._whole.shared(self._start + start, self._start + stop)
 
 
 class Cursor:

@@ -88,9 +88,6 @@ class MappedFile(WholeFile):
     def read(self, start: int, stop: int) -> Buffer:
         return self._mapped().lend(start, stop)
 
-    def shared(self, start: int, stop: int) -> Buffer:
-        return self._mapped().share(start, stop)
-
     def check_unchanged(self) -> None:
         try:
             status = self.path.stat()

@@ -61,9 +61,6 @@ class Mapping:
         empty = Buffer.borrow(np.empty(0, np.uint8))
         self._pages = _map(self, descriptor, size) if size else empty
 
-    def share(self, start: int, stop: int) -> Buffer:
-        return Buffer(self, self._pages.address + start, stop - start, writable=False)
-
     def lend(self, start: int, stop: int) -> Buffer:
         address, borrower = self._pages.address, _Borrower(self)
         low = max(address, _round_down(address + start))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from xlarray.checkpoint.commands.load import Tensors
+from xlarray.checkpoint.commands.load import Loaded
 from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.naming import naming
@@ -24,7 +24,7 @@ class ArgumentFile(NamedTuple):
     """The `NAME=` before it, or nothing."""
     location: Location
     """It prints without a URL's secrets."""
-    values: Tensors
+    values: Loaded
     parts: tuple[str, ...]
     """The names of the files that hold its values."""
 
@@ -44,7 +44,7 @@ def open_argument(text: str) -> ArgumentFile:
     if not equals or "://" in name or os.path.exists(text):
         name, path = "", text
     origin = as_one(open_members(path))
-    return ArgumentFile(name, origin.location, Tensors(origin), tuple(origin.files))
+    return ArgumentFile(name, origin.location, Loaded(origin), tuple(origin.files))
 
 
 def read_arguments(

@@ -12,7 +12,7 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.execution.driving import drive, most_threads
 from xlarray.kernels import schedule
 from xlarray.kernels.primitives.records import Record, WordTable
-from xlarray.kernels.program import SLOT_BYTES, SLOTS, WORKER_BYTES, Program
+from xlarray.kernels.program import Program
 
 # One number for all of the steps that are added at once, or one for each.
 Numbers: TypeAlias = int | NDArray[np.int64]
@@ -35,12 +35,6 @@ class Place(NamedTuple):
         """Name one of the few buffers that a job has beside its arrays."""
         assert index < _EXTRAS
         return cls(schedule.FIRST_GIVEN + index, offset)
-
-    @classmethod
-    def slot(cls, index: int) -> Place:
-        """Room for a block in the thread's scratch memory, beyond what a kernel uses."""
-        assert index < SLOTS
-        return cls(schedule.SCRATCH, WORKER_BYTES + index * SLOT_BYTES)
 
     def moved_by(self, offset: Numbers) -> Place:
         return Place(self.base, self.offset + offset)

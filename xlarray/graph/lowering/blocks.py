@@ -37,6 +37,11 @@ class Blocks(NamedTuple):
             return self
         return Blocks(self.numbers[rows], self.starts[rows], self.dimensions)
 
+    def divided(self, units: tuple[int, ...]) -> Blocks:
+        """Give the same blocks of a node whose elements each stand for a box of these extents."""
+        sizes = tuple(map(int.__floordiv__, self.dimensions, units))
+        return Blocks(self.numbers, self.starts // np.array(units, np.int64), sizes)
+
     def offsets(self, strides: tuple[int, ...] | list[int]) -> Indices:
         return self.starts @ np.array(strides, np.int64)
 
@@ -107,10 +112,11 @@ def families(dimensions: tuple[int, ...], extents: tuple[int, ...], first: int) 
     They are numbered in row-major order, from `first` on.
     """
     counts = tuple(-(-size // extent) for size, extent in zip(dimensions, extents, strict=True))
-    cuts = []
+    cuts = []  # for each axis, up to two rows of blocks: their first, their count and their extent
     for size, extent in zip(dimensions, extents, strict=True):
         whole, rest = divmod(size, extent)
-        cuts.append([(0, whole, extent)] * (whole > 0) + [(whole, 1, rest)] * (rest > 0))
+        rows = (0, whole, extent), (whole, 1, rest)
+        cuts.append([(start, count, length) for start, count, length in rows if count and length])
     for parts in itertools.product(*cuts):
         places = np.array([[start for start, _, _ in parts]], np.int64)
         for axis, (_, count, _) in enumerate(parts):

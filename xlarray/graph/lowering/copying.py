@@ -51,11 +51,10 @@ class CopyWriter(ScratchWriter):
     def list_addresses(self, blocks: Blocks, located: Located, axes: int, addresses: Place) -> None:
         """List the address of a block's first element for each index of its leading axes."""
         scale = located.view.packed_bits or located.view.format.size
+        # The first call starts the list from the strides, and each further one adds a table.
         for table, stride in (located, None), *located.terms:
-            sizes, step = (
-                table.view.dimensions[:axes],
-                table.view.packed_bits or table.view.format.size,
-            )
+            sizes = table.view.dimensions[:axes]
+            step = table.view.packed_bits or table.view.format.size
             nest = simplify(map(Loop, sizes, table.view.strides, row_major_strides(sizes)))
             listing = Listing(
                 loops=WordTable(
@@ -108,10 +107,8 @@ class CopyWriter(ScratchWriter):
         order = gathering_order(listed.view, ((table.view, step) for table, step in listed.terms))
         mapping = IndexMap.transposing(listed.view.dimensions, order[::-1])
         source, target, listed = (side.viewed(mapping) for side in (source, target, listed))
-        blocks, other = (
-            blocks._replace(dimensions=mapping.dimensions),
-            target if source.terms else source,
-        )
+        blocks = blocks._replace(dimensions=mapping.dimensions)
+        other = target if source.terms else source
         inner = math.prod(blocks.dimensions[listed.listed_axes :]) * listed.view.format.size
         is_long = inner >= _SHORTEST_SLICE_BYTES or listed.view.packed_bits > 0
         is_plain = other.view.is_plain and not other.terms

@@ -36,6 +36,7 @@ def evaluate(
     saturate: bool,
 ) -> None:
     sizes, wide, form = blocks.dimensions, node.format, target.view.format
+    # The first `axes` axes count the runs, and the others lie along them.
     axes = max((a for a in range(len(sizes)) if math.prod(sizes[a:]) >= _SHORTEST_RUN), default=0)
     in_runs = [one.view.format for one in operands if not _is_constant(one, axes)]
     narrow = next((own for own in in_runs if own != wide), wide)

@@ -81,33 +81,29 @@ class Lowering(CopyWriter):
         target: Located,
         saturate: bool,
         unit: int,
-        fits: Callable[[Located], bool],
+        dense_from: int,
         emit: Callable[[Blocks, Located, bool], None],
     ) -> None:
         """Serve a stage whose kernel gives floats, for whole units of the last axis at a time.
 
-        `emit` adds the kernel's steps. It gets the target if that `fits`, and otherwise a slot.
+        `emit` adds the kernel's steps. It gets the target if that is dense from the given axis on,
+        and otherwise a slot.
         """
-        form = target.view.format if target.view.format.kind is Kind.FLOAT else FLOAT32
+        is_float = target.view.format.kind is Kind.FLOAT
+        form = target.view.format if is_float else FLOAT32
         for rows, skipped in alike(blocks.starts[:, -1:] % unit):
             own, place = blocks.only(rows), target.only(rows)
             whole, inside = own, Box.whole(own.dimensions)
             if skipped and (skipped[0] or own.dimensions[-1] % unit):
                 inside = inside._replace(start=(*inside.start[:-1], *skipped))
                 sizes = *own.dimensions[:-1], -(-inside.limit[-1] // unit) * unit
-                whole = Blocks(own.numbers, own.starts - np.array(inside.start), sizes)
+                whole = Blocks(own.numbers, own.starts - np.array(inside.start, np.int64), sizes)
             with self.scope():
-                if whole is own and form == place.view.format and not place.terms and fits(place):
+                if whole is own and is_float and not place.terms and place.is_dense(dense_from):
                     emit(own, place, saturate)
                 else:
-                    emit(
-                        whole,
-                        slot := self.slot(whole, form),
-                        saturate and form == place.view.format,
-                    )
-                    self.copy(
-                        own, slot.sliced(inside), place, saturate and form != place.view.format
-                    )
+                    emit(whole, slot := self.slot(whole, form), saturate and is_float)
+                    self.copy(own, slot.sliced(inside), place, saturate and not is_float)
 
     def _write_parts(self, node: Assemble, blocks: Blocks, target: Located, saturate: bool) -> None:
         limits = blocks.starts + np.array(blocks.dimensions)
@@ -119,7 +115,11 @@ class Lowering(CopyWriter):
             for rows, key in alike(np.hstack([low - blocks.starts, high - low])[met]):
                 chosen, rank = met[rows], len(box.start)
                 inside = Box(tuple(key[:rank]), tuple(key[rank:]))
-                own = Blocks(blocks.numbers[chosen], low[chosen] - box.start, inside.dimensions)
+                own = Blocks(
+                    blocks.numbers[chosen],
+                    low[chosen] - np.array(box.start, np.int64),
+                    inside.dimensions,
+                )
                 with self.scope():
                     place = target.only(chosen).sliced(inside)
                     self.write(node.operands[position], own, place, saturate)

@@ -9,8 +9,8 @@ from xlarray.engine.copies import is_large
 from xlarray.graph.bands import Job, is_one_band, run_jobs
 from xlarray.graph.fetching import Band
 from xlarray.graph.maps import IndexMap
-from xlarray.graph.nodes import Arithmetic, Assemble, Cast, Merged, Node, Source
-from xlarray.graph.rewrites import sliced, viewed
+from xlarray.graph.nodes import Assemble, Merged, Node, Source
+from xlarray.graph.rewrites import elementwise_leaves, sliced, viewed
 from xlarray.graph.storing import placed_parts, write
 from xlarray.shape.boxes import Box
 
@@ -52,15 +52,3 @@ def _unmerged(node: Node, target: Node) -> Iterator[tuple[Node, Node]]:
         yield from _unmerged(viewed(node, splitting), viewed(target, splitting))
     else:
         yield node, target
-
-
-def elementwise_leaves(node: Node) -> Iterator[Node]:
-    """Give the nodes of which casts and arithmetic alone make this one."""
-    seen, waiting = {id(node)}, [node]
-    while waiting:
-        if not isinstance(one := waiting.pop(), Cast | Arithmetic):
-            yield one
-            continue
-        new = {id(operand): operand for operand in one.operands if id(operand) not in seen}
-        seen.update(new)
-        waiting += new.values()

@@ -24,8 +24,16 @@ from xlarray.graph.nodes import (
     Viewed,
     dense_view,
 )
-from xlarray.graph.rewrites import broadcast, converted, distinct_indices, reshaped, sliced, taken
-from xlarray.graph.sinks.memory import elementwise_leaves, store, stored
+from xlarray.graph.rewrites import (
+    converted,
+    elementwise_leaves,
+    gather_of,
+    lookups_of,
+    reshaped,
+    sliced,
+    taken,
+)
+from xlarray.graph.sinks.memory import store, stored
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
@@ -80,17 +88,18 @@ def check_target(target: Node) -> Source | Gather | Sink:
         )
     if not isinstance(target, Source | Gather):
         raise InvalidTypeError(
-            "a target is an array in memory, or a view or a take of one; this lazy array is "
-            "computed, joined or read from a file"
+            "a target is an array in memory, or a view or a take of one; this one is read-only, "
+            "since it is sharded, computed, joined or read from a file"
         )
-    (source, *tables), axes = (
-        (target.operands, target.taken) if isinstance(target, Gather) else ((target,), ())
-    )
+    source, lookups = lookups_of(target)
     check_writable(source.buffer)
     if target.size:
-        own = enumerate(zip(source.dimensions, source.view.strides, strict=True))
-        untaken = (pair for axis, pair in own if not any(t.view.strides[axis] for t in tables))
-        check_distinct([*axes, *untaken])
+        # Indices may repeat, so a taken axis is judged as it was before the take.
+        axes = [(lookup.size, lookup.stride) for lookup in lookups]
+        for axis, size in enumerate(source.dimensions):
+            if not any(lookup.table.view.strides[axis] for lookup in lookups):
+                axes.append((size, source.view.strides[axis]))
+        check_distinct(axes)
     return target
 
 
@@ -142,22 +151,23 @@ def _is_in_place(node: Node, target: Node) -> bool:
 
 def _with_last_writers(target: Gather) -> Gather:
     """Make all but the last of repeated indices negative, for which nothing is written."""
-    source, *tables = target.operands
-    groups: dict[tuple[int, ...], list[int]] = {}  # tables that run along the same axes
-    indices = [distinct_indices(table) for table in tables]
+    source, lookups = lookups_of(target)
+    indices = [lookup.indices for lookup in lookups]
+    groups: dict[tuple[int, ...], list[int]] = {}  # of the tables that run along the same axes
     for position, own in enumerate(indices):
         groups.setdefault(own.shape, []).append(position)
-    for shape, (first, *others) in groups.items():
+    for shape, group in groups.items():
+        first = group[0]
         places = indices[first].ravel()
-        if others:
-            places = sum(indices[at].ravel() * target.taken[at][1] for at in (first, *others))
+        if len(group) > 1:
+            places = np.sum([indices[at].ravel() * lookups[at].stride for at in group], axis=0)
         if (places[1:] > places[:-1]).all() or np.diff(np.sort(places)).all():
             continue
         last = len(places) - 1 - np.unique(places[::-1], return_index=True)[1]
         kept = np.full(len(places), -1)
         kept[last] = indices[first].ravel()[last]
-        tables[first] = broadcast(Source.of_numbers(kept.reshape(shape)), target.dimensions)
-    return replace(target, operands=(source, *tables))
+        lookups[first] = lookups[first].holding(kept.reshape(shape), target.dimensions)
+    return gather_of(source, lookups)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,16 +182,14 @@ class _Offsets(Node):
 
     def part(self, box: Box, band: Band) -> Node:
         own = sliced(self.base, box)
-        (source, *tables), axes = (
-            (own.operands, own.taken) if isinstance(own, Gather) else ((own,), ())
-        )
+        assert isinstance(own, Source | Gather)
+        source, lookups = lookups_of(own)
         offsets = np.full(box.dimensions, source.view.offset)
-        for index, stride in zip(
-            np.indices(box.dimensions, sparse=True), source.view.strides, strict=True
-        ):
-            offsets += index * stride
-        for table, (_, stride) in zip(tables, axes, strict=True):
-            offsets += distinct_indices(table) * stride
+        grid = np.indices(box.dimensions, sparse=True)
+        for indices, stride in zip(grid, source.view.strides, strict=True):
+            offsets += indices * stride
+        for lookup in lookups:
+            offsets += lookup.indices * lookup.stride
         return Source.of_numbers(offsets)
 
 
@@ -193,7 +201,7 @@ def _assign_by_offsets(target: Node, base: Source | Gather, node: Node, saturate
             return _Offsets(base)
         return replace(one, element_type=PrimitiveType.S64, operands=(offsets_of(*one.operands),))
 
-    source, offsets = base.operands[0] if isinstance(base, Gather) else base, offsets_of(target)
+    (source, _), offsets = lookups_of(base), offsets_of(target)
     count = 8 * source.buffer.size // source.stored_bits
     flat = replace(source, view=View(source.format, (count,), (1,), 0, (), source.view.packed_bits))
     order = row_major_order(len(node.dimensions))

@@ -22,7 +22,7 @@ from xlarray.shape.element_types import PrimitiveType, primitive_type
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
 
-_NUMBERS = list | tuple | range | int | float | complex | np.generic
+_NUMBERS = list, tuple, range, int, float, complex, np.generic
 
 
 def node_of(x: Any) -> Node:
@@ -30,7 +30,8 @@ def node_of(x: Any) -> Node:
     if type(x) is np.ndarray:
         return node_of_ndarray(x)
     if hasattr(type(x), "_as_node"):
-        return x._as_node()  # type: ignore[no-any-return]
+        node: Node = x._as_node()
+        return node
     if isinstance(x, _NUMBERS):
         return adopt(x).read_only().node
     if jax_shards.is_jax(x):

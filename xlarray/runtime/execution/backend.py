@@ -12,20 +12,24 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.views import View
-from xlarray.literal.stored import Stored, live_view
+from xlarray.graph.nodes import Node, Source
+from xlarray.literal.stored import live_view
 from xlarray.runtime.execution.shards import Shard
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
-Input: TypeAlias = tuple[View, Buffer]
+Input: TypeAlias = Source  # a part, as a task gets it
 Allocator: TypeAlias = Callable[[int], Buffer]
 
 
 class ShardPart(NamedTuple):
-    """A box of a shard that is ready, or of an array in the caller's memory."""
+    """A box of a shard that is ready, or of a node in the caller's process.
 
-    source: Shard | Stored
+    A backend that shares memory reads a part in place, so it is given no node but a `Source`.
+    """
+
+    source: Shard | Node
     box: Box
 
 
@@ -67,8 +71,13 @@ class ThreadBackend:
 
 def in_place(part: ShardPart) -> Input:
     source, box = part
-    buffer = source.data if isinstance(source, Shard) else source.buffer
-    return view_of_box(source.shape, source.sizes, box), buffer
+    if isinstance(source, Shard):
+        view = view_of_box(source.shape, source.sizes, box)
+        return Source(source.shape.element_type, view, source.data)
+    assert isinstance(source, Source)
+    if box.dimensions == source.dimensions:
+        return source
+    return Source(source.element_type, source.view.sliced(box), source.buffer)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -27,45 +27,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.engine.buffers import Buffer, allocate_zeros
-from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.kernels.formats import Format
+from xlarray.graph.bands import reading
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.rewrites import sliced
+from xlarray.graph.sinks.memory import store
 from xlarray.runtime.execution.backend import ShardPart, Task, view_of_box
 from xlarray.runtime.execution.dask_watch import Watch
 from xlarray.runtime.execution.futures import Promise
 from xlarray.runtime.execution.shards import Shard
 from xlarray.shape.arguments import brief
-from xlarray.shape.element_types import format_of
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType, format_of
 
 Bytes = NDArray[np.uint8]
 
 
-class _CutTask:
-    """Takes a view out of stored bytes. Dask would look inside a tuple or a dataclass."""
+class _Form(NamedTuple):
+    """It says how to read some stored bytes."""
 
-    def __init__(self, view: View, form: Format, saturate: bool) -> None:
-        self.view, self.saturate = view, saturate
-        self.piece = View.dense(form, view.dimensions, view.minor_to_major)
+    element_type: PrimitiveType
+    view: View
+
+    def over(self, data: Bytes) -> Source:
+        return Source(self.element_type, self.view, Buffer.borrow(data))
+
+
+def _cut(node: Node, piece: _Form, saturate: bool) -> Bytes:
+    """Give a node's values as the dense bytes of a piece, which are its own if those will do."""
+    size = piece.view.count * piece.view.format.size
+    if (
+        isinstance(node, Source)
+        and node.element_type is piece.element_type
+        and node.view.is_dense(piece.view.minor_to_major)
+    ):
+        return np.asarray(node.memory)
+    buffer = allocate_zeros(size)
+    with reading(node):
+        store(node, Source(*piece, buffer), saturate)
+    return np.asarray(buffer)
+
+
+class _CutTask:
+    """Takes a piece out of a shard. Dask would look inside a tuple or a dataclass."""
+
+    def __init__(self, held: _Form, piece: _Form, saturate: bool) -> None:
+        self.held, self.piece, self.saturate = held, piece, saturate
 
     def __call__(self, data: Bytes) -> Bytes:
-        view, size = self.view, self.piece.count * self.piece.format.size
-        if view.format == self.piece.format and view.is_dense(view.minor_to_major):
-            return data[view.offset * view.format.size :][:size]
-        piece = allocate_zeros(size)
-        prepared_copy(view, self.piece, self.saturate).run(Buffer.borrow(data), piece)
-        return np.asarray(piece)
+        return _cut(self.held.over(data), self.piece, self.saturate)
 
 
 class _Call:
     """Runs a task on a worker. Its memory is not pooled, so that freeing it really does."""
 
-    def __init__(self, task: Task, views: list[View]) -> None:
-        self.task, self.views = task, views
+    def __init__(self, task: Task, forms: list[_Form]) -> None:
+        self.task, self.forms = task, forms
 
     def __call__(self, *data: Bytes) -> Any:
-        buffers = map(Buffer.borrow, data[: len(self.views)])  # without the fuse
-        result = self.task(list(zip(self.views, buffers, strict=True)), allocate_zeros)
+        inputs = list(map(_Form.over, self.forms, data))  # which leaves out the fuse
+        result = self.task(inputs, allocate_zeros)
         return np.asarray(result) if isinstance(result, Buffer) else result
 
 
@@ -103,12 +125,16 @@ class DaskBackend:
         if self._kept is None:
             raise InvalidValueError("the client is closed, and its workers hold nothing of it")
         prepared = [self._prepare(device, task, part) for part in parts]
-        call, data = _Call(task, [view for view, _ in prepared]), [one for _, one in prepared]
+        call, data = _Call(task, [form for form, _ in prepared]), [one for _, one in prepared]
         holders = {part.source.account.device for part in parts if isinstance(part.source, Shard)}
         if device is None:
             return self._watch.start(functools.partial(self._fetch, call, data), holders)
         compute = functools.partial(self._compute, device, call, data, keeps)
-        return self._watch.start(compute, holders | {device})
+        result = self._watch.start(compute, holders | {device})
+        if any(not isinstance(part.source, Shard | Source) for part in parts):
+            # We computed that part here. Without this wait, we might hold those of all devices.
+            result.exception()
+        return result
 
     def close(self) -> None:
         kept, self._kept = self._kept, None
@@ -116,18 +142,19 @@ class DaskBackend:
             future.release()
         self._watch.close()
 
-    def _prepare(self, device: int | None, task: Task, part: ShardPart) -> tuple[View, Any]:
-        """A view, and the bytes that it is of: on the device, elsewhere, or in this process."""
+    def _prepare(self, device: int | None, task: Task, part: ShardPart) -> tuple[_Form, Any]:
+        """Give a part's form and its bytes: on the device, elsewhere, or in this process."""
         source, box = part
-        view = view_of_box(source.shape, source.sizes, box)
-        if isinstance(source, Shard) and source.account.device == device:
-            return view, source.data
-        cut = _CutTask(view, view.format, False)
-        if task.conversion and format_of(task.conversion[0]).size < view.format.size:
-            cut = _CutTask(view, format_of(task.conversion[0]), task.conversion[1])
-        if isinstance(source, Shard):
-            return cut.piece, _Elsewhere(source.account.device, cut, source.data)
-        return cut.piece, cut(np.asarray(source.buffer))
+        if not isinstance(source, Shard):
+            node = sliced(source, box)
+            piece, saturate = _piece(task, node.element_type, box, node.access.minor_to_major)
+            return piece, _cut(node, piece, saturate)
+        held = _Form(source.shape.element_type, view_of_box(source.shape, source.sizes, box))
+        if source.account.device == device:
+            return held, source.data
+        piece, saturate = _piece(task, held.element_type, box, held.view.minor_to_major)
+        cut = _CutTask(held, piece, saturate)
+        return piece, _Elsewhere(source.account.device, cut, source.data)
 
     # The rest runs on the Dask client's event loop, and gives what to do next on our own threads.
 
@@ -165,6 +192,17 @@ class DaskBackend:
     def _submit(self, device: int, name: str, call: Callable[..., Any], data: list[Any]) -> Any:
         key, worker = f"xlarray_{name.lower()}-{uuid.uuid4().hex}", self.addresses[device]
         return self.dask.submit(_sealed(call), *data, key=key, workers=[worker])
+
+
+def _piece(
+    task: Task, element_type: PrimitiveType, box: Box, minor_to_major: tuple[int, ...]
+) -> tuple[_Form, bool]:
+    """Give the form in which a part is sent, in the narrower type, and whether that saturates."""
+    saturate = False
+    if task.conversion and format_of(task.conversion[0]).size < format_of(element_type).size:
+        element_type, saturate = task.conversion
+    view = View.dense(format_of(element_type), box.dimensions, minor_to_major)
+    return _Form(element_type, view), saturate
 
 
 def _sealed(call: Callable[..., Any]) -> Callable[..., Any]:

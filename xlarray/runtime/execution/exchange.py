@@ -38,12 +38,12 @@ class Exchange:
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> list[Buffer]:
         pairs = list(zip(self.shapes, [box.dimensions for box in self.wanted.boxes], strict=True))
         buffers = [allocate_shard(shape, sizes, allocate) for shape, sizes in pairs]
-        sources = _ExchangeSide(self.held, tuple([view for view, _ in inputs]))
+        sources = _ExchangeSide(self.held, tuple([source.view for source in inputs]))
         targets = _ExchangeSide(
             self.wanted, tuple([live_view(shape, sizes) for shape, sizes in pairs])
         )
         join = _join(sources, targets, self.saturate, self.streams)
-        join.run([buffer for _, buffer in inputs], buffers)
+        join.run([source.buffer for source in inputs], buffers)
         return buffers
 
 

@@ -1,8 +1,10 @@
-"""What devices are asked to do. Each task is a value, which can be sent to another process."""
+"""What devices are asked to do. Each task is a value, which can be sent to another process.
+
+A task makes a node of its inputs, and hands that to a sink.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +14,18 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer, allocate_zeros
 from xlarray.engine.caches import sized_cache
 from xlarray.engine.copies import PaddingFill
-from xlarray.engine.joins import Join, Link
-from xlarray.engine.operations import hashing
 from xlarray.engine.views import View
-from xlarray.errors import InvalidValueError
-from xlarray.graph.nodes import strided_array
-from xlarray.literal.literal import unwrap
-from xlarray.literal.moves import check_convertible
+from xlarray.errors import FileError, InvalidValueError
+from xlarray.graph.bands import reading
+from xlarray.graph.nodes import Node, Source, strided_array
+from xlarray.graph.plans import Placeholder, structure_of
+from xlarray.graph.rewrites import assembled, converted
+from xlarray.graph.sinks.hashing import sum_of_leaves
+from xlarray.graph.sinks.memory import store
+from xlarray.graph.sinks.targets import assign
+from xlarray.graph.storing import Storing, plan_storing
+from xlarray.literal.interop.adoption import adopt, node_of
+from xlarray.literal.moves import check_convertible, padding_of
 from xlarray.literal.stored import live_view
 from xlarray.runtime.execution.backend import Allocator, Input
 from xlarray.runtime.routing import BOX_BYTES, CACHE_BYTES
@@ -26,37 +33,53 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 
-_padding = functools.lru_cache(maxsize=256)(PaddingFill)
+
+def joined(dimensions: tuple[int, ...], places: Sequence[Box], parts: Sequence[Node]) -> Node:
+    """Put each of one or more parts in its place."""
+    return assembled(parts[0].element_type, dimensions, zip(places, parts, strict=True))
 
 
-def fill(
-    target: Input,
-    places: Sequence[Box],
-    inputs: Sequence[Input],
-    saturate: bool = False,
-    streams: bool = False,
+def _copy(
+    inputs: Sequence[Input], places: tuple[Box, ...], target: Source, saturate: bool, streams: bool
 ) -> None:
-    """Copy each input to its place in the target."""
-    views, (view, buffer) = tuple([view for view, _ in inputs]), target
-    _join(views, view, (*places,), saturate, streams).run([own for _, own in inputs], [buffer])
+    """Copy each of one or more inputs to its place in the target."""
+    sources = target, *inputs
+    forms = tuple([(source.element_type, source.view) for source in sources])
+    plan, offsets = _plan_copy(forms, places, saturate, streams)
+    pairs = zip(sources, offsets, strict=True)
+    plan.run([one.buffer.part(offset, 0) if offset else one.buffer for one, offset in pairs])
 
 
-@sized_cache(lambda join, sources, *_: join.byte_size + 2 * BOX_BYTES * len(sources), CACHE_BYTES)
-def _join(
-    sources: tuple[View, ...], target: View, places: tuple[Box, ...], saturate: bool, streams: bool
-) -> Join:
-    pairs = enumerate(zip(sources, places, strict=True))
-    links = (Link(index, source, 0, target.sliced(place)) for index, (source, place) in pairs)
-    return Join(links, saturate, streams)
+# For small shards, even making the graph would take longer than the copy.
+@sized_cache(lambda made, forms, *_: made[0].byte_size + 2 * BOX_BYTES * len(forms), CACHE_BYTES)
+def _plan_copy(
+    forms: tuple[tuple[PrimitiveType, View], ...],
+    places: tuple[Box, ...],
+    saturate: bool,
+    streams: bool,
+) -> tuple[Storing, list[int]]:
+    """Give the plan, and how many bytes into each source's buffer it wants to start."""
+    target, *inputs = (Source(*form, Placeholder(0)) for form in forms)
+    # The inputs that were sent may have been converted already.
+    parts = [converted(part, target.element_type, saturate) for part in inputs]
+    structure, buffers = structure_of((target, joined(target.dimensions, places, parts)))
+    return plan_storing(structure, False, streams, False), [buffer.address for buffer in buffers]
 
 
 def allocate_shard(shape: Shape, sizes: tuple[int, ...], allocate: Allocator) -> Buffer:
-    """With zeros wherever no live element will be written."""
+    """Give memory with zeros wherever no live element will be written."""
     if sizes != shape.dimensions:
         return allocate_zeros(shape.byte_size)
     buffer = allocate(shape.byte_size)
     if shape.is_array:
-        _padding(shape).clear(buffer)
+        padding_of(shape).clear(buffer)
+    return buffer
+
+
+def _computed(shape: Shape, node: Node, allocate: Allocator, saturate: bool = False) -> Buffer:
+    buffer = allocate_shard(shape, node.dimensions, allocate)
+    with reading(node):
+        store(node, Source(shape.element_type, live_view(shape, node.dimensions), buffer), saturate)
     return buffer
 
 
@@ -76,10 +99,30 @@ class Assemble:
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
         buffer = allocate_shard(self.shape, self.sizes, allocate)
-        if inputs:
-            target = live_view(self.shape, self.sizes), buffer
-            fill(target, self.places, inputs, self.saturate, self.streams)
+        if inputs and all(self.sizes):
+            target = Source(self.shape.element_type, live_view(self.shape, self.sizes), buffer)
+            _copy(inputs, self.places, target, self.saturate, self.streams)
         return buffer
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Make a shard from its box of a lazy array. A worker opens that array's files itself."""
+
+    shape: Shape
+    node: Node
+    device: int
+    saturate: bool = False
+    conversion = None
+
+    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
+        try:
+            return _computed(self.shape, self.node, allocate, self.saturate)
+        except FileError as error:
+            place = f"{error.filename} on device {self.device}"
+            raise type(error)(error.errno, error.strerror, place) from None
+        except InvalidValueError as error:
+            raise InvalidValueError(f"on device {self.device}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -94,53 +137,62 @@ class Fill:
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
         element_type, sizes = self.shape.element_type, self.box.dimensions
         if not (self.box.size and self.shape.is_array):
-            return Assemble(self.shape, sizes, ())([], allocate)
+            return allocate_shard(self.shape, sizes, allocate)
         value = self.function(self.box.slices)
-        made = unwrap(
-            value, element_type if isinstance(value, list | tuple | range | int) else None
-        )
-        if not made.shape.is_array or made.sizes != sizes:
+        is_untyped = isinstance(value, list | tuple | range | int)
+        node = adopt(value, element_type).node if is_untyped else node_of(value)
+        if node.dimensions != sizes:
             raise InvalidValueError(
                 f"the box {self.box} has dimensions {list(sizes)}, "
-                f"but the callback gave {made.shape.without_layout()}"
+                f"but the callback gave {node.shape}"
             )
-        check_convertible(made.shape.element_type, element_type)
-        return Assemble(self.shape, sizes, (Box.whole(sizes),))(
-            [(made.view, made.buffer)], allocate
-        )
+        check_convertible(node.element_type, element_type)
+        return _computed(self.shape, node, allocate)
+
+
+@dataclass(frozen=True)
+class Write:
+    """Fill a target in the caller's memory, and clear the padding of its buffer."""
+
+    target: Node
+    places: tuple[Box, ...]
+    streams: bool
+    padding: PaddingFill | None = None
+    conversion = None
+
+    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
+        target = self.target
+        if not isinstance(target, Source):
+            return assign(target, joined(target.dimensions, self.places, inputs))
+        if inputs:
+            _copy(inputs, self.places, target, False, self.streams)
+        if self.padding:
+            self.padding.clear(target.buffer)
 
 
 @dataclass(frozen=True)
 class Hash:
     """Sum the hash's terms over a box of whole leaves, which the inputs make up."""
 
-    element_type: PrimitiveType
     box: Box
     places: tuple[Box, ...]
     dimensions: tuple[int, ...]
     conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> int:
-        if len(inputs) > 1:
-            band = Shape(self.element_type, self.box.dimensions)
-            buffer = Assemble(band, band.dimensions, self.places)(inputs, allocate)
-            inputs = [(View.of(band), buffer)]
-        return hashing.sum_of_leaves(*inputs[0], self.box.start, self.dimensions)
+        band = joined(self.box.dimensions, self.places, inputs)
+        return sum_of_leaves(band, self.box.start, self.dimensions)
 
 
 @dataclass(frozen=True)
 class Expose:
     """Give the input as a read-only NumPy array."""
 
-    element_type: PrimitiveType
     conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> NDArray[Any]:
-        ((view, buffer),) = inputs
-        if not view.is_plain or not view.count:
-            plain = Shape(self.element_type, view.dimensions)
-            buffer = Assemble(plain, view.dimensions, (Box.whole(view.dimensions),))(
-                inputs, allocate
-            )
-            view = View.of(plain)
-        return strided_array(view, buffer.read_only(), self.element_type.dtype)
+        (source,) = inputs
+        if not source.view.is_plain or not source.size:
+            buffer = _computed(Shape(source.element_type, source.dimensions), source, allocate)
+            source = Source.dense(source.element_type, source.dimensions, buffer)
+        return strided_array(source.view, source.buffer.read_only(), source.element_type.dtype)

@@ -52,7 +52,7 @@ def to_dask(source: ArrayState) -> Any:
     steps = [
         JobStep(
             shard.account.device,
-            Expose(element_type),
+            Expose(),
             [ShardPart(shard, Box.whole(shard.sizes))],
             keeps=True,
         )

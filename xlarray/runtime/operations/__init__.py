@@ -1,1 +1,1 @@
-"""Making an array, copying it to the caller, and hashing it."""
+"""Making an array, copying it to the caller, hashing it, and using it in a lazy one."""

@@ -1,7 +1,7 @@
 """The hash of a sharded array, which is a sum over leaves and so can be taken where they are.
 
 A leaf belongs to the shard that has its first element. The leaves that lie wholly in their shard
-are hashed in place. The others are put together on that shard's device, a bounded band at a time.
+are hashed in place. The others are brought to that shard's device, a bounded band at a time.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from xlarray.engine import budgets
 from xlarray.engine.grids import block_grid
-from xlarray.engine.operations import hashing
-from xlarray.engine.views import View
+from xlarray.engine.views import row_major_order
+from xlarray.graph.nodes import dense_view
+from xlarray.graph.sinks.hashing import finish, leaf_extents
 from xlarray.literal.stored import Stored
 from xlarray.literal.trees import hash_values
 from xlarray.runtime.execution.scheduler import JobStep
@@ -25,7 +26,7 @@ from xlarray.shape.element_types import format_of
 def hash_array(source: ArrayState) -> int:
     if not source.shape.is_array:
         return hash_values(Stored(source.shape))
-    element_type, held = source.shape.element_type, source.placement
+    held = source.placement
     whole = Placement((HOST,), (Box.whole(source.sizes),))
     ((origins, places),) = local_routes(held, whole)
     bands = [
@@ -35,23 +36,22 @@ def hash_array(source: ArrayState) -> int:
     ]
     wanted = Placement(tuple(device for device, _ in bands), tuple(band for _, band in bands))
     steps = [
-        JobStep(device, Hash(element_type, band, places, source.sizes), parts)
+        JobStep(device, Hash(band, places, source.sizes), parts)
         for (device, band), (parts, places) in zip(
             bands, gathered(source.shards, held, wanted), strict=True
         )
     ]
-    return hashing.finish(
-        sum(source.scheduler.run_in_rounds(steps)), str(element_type), source.sizes
-    )
+    total = sum(source.scheduler.run_in_rounds(steps))
+    return finish(total, source.shape.element_type, source.sizes)
 
 
 def _bands(box: Box, source: ArrayState) -> Iterator[Box]:
-    """Boxes of whole leaves: those that begin in `box`."""
+    """Give boxes of the whole leaves that begin in `box`."""
     if not source.sizes:
         yield box
         return
-    form = format_of(source.shape.element_type)
-    _, leaf = hashing.leaf_extents(source.sizes, form.size)
+    element_size = format_of(source.shape.element_type).size
+    leaf = leaf_extents(source.sizes, element_size)
 
     def rounded(corner: tuple[int, ...], up: bool) -> tuple[int, ...]:
         return tuple(
@@ -64,10 +64,11 @@ def _bands(box: Box, source: ArrayState) -> Iterator[Box]:
     inside = owned.intersection(Box.between(start, rounded(box.limit, False)))
     if inside:
         yield inside
-    order = tuple(reversed(range(len(leaf))))
+    order, budget = row_major_order(len(leaf)), budgets.HASHED_BAND_BYTES // element_size
     rests = owned.without(inside) if inside else [owned]
     for rest in (each for each in rests if each.size):
-        view = View.dense(form, rest.dimensions, order)
-        grid = block_grid(view, order, budgets.HASHED_BAND_BYTES // form.size, leaf)
+        grid = block_grid(
+            dense_view(source.shape.element_type, rest.dimensions), order, budget, leaf
+        )
         for band in map(grid.box, range(len(grid))):
             yield band.moved_by(rest.start)

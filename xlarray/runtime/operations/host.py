@@ -2,61 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import PaddingFill, is_large
-from xlarray.engine.views import View
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.graph.nodes import Source
-from xlarray.graph.sinks.targets import assign
+from xlarray.graph.nodes import Node, Source
+from xlarray.graph.rewrites import sliced
+from xlarray.graph.sinks.targets import check_target
+from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.interop.borrowing import bytes_of
-from xlarray.literal.interop.ndarrays import node_of_ndarray
-from xlarray.literal.literal import Literal, wrap
+from xlarray.literal.literal import Literal, asliteral, wrap
+from xlarray.literal.moves import padding_of
 from xlarray.literal.stored import Stored, check_array
-from xlarray.runtime.execution.backend import Allocator, Input, ShardPart
 from xlarray.runtime.execution.scheduler import JobStep
-from xlarray.runtime.execution.tasks import fill
-from xlarray.runtime.operations.state import ArrayState, gathered
-from xlarray.runtime.routing import HOST, Placement
+from xlarray.runtime.execution.tasks import Write
+from xlarray.runtime.operations.state import ArrayState
 from xlarray.shape.arguments import brief, integers
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import primitive_type
-from xlarray.shape.shape import Shape
-
-
-@dataclass(frozen=True)
-class _Write:
-    target: View
-    buffer: Buffer
-    places: Sequence[Box]
-    padding: PaddingFill | None
-    conversion = None
-
-    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
-        fill((self.target, self.buffer), self.places, inputs, streams=is_large(self.buffer.size))
-        if self.padding:
-            self.padding.clear(self.buffer)
-
-
-@dataclass(frozen=True)
-class _WriteBytes:
-    """For a foreign byte order, or strides that split elements."""
-
-    target: NDArray[Any]
-    places: Sequence[Box]
-    conversion = None
-
-    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
-        for place, (view, buffer) in zip(self.places, inputs, strict=True):
-            key: Any = *place.slices, ...
-            part = node_of_ndarray(self.target[key])
-            assign(part, Source(part.element_type, view, buffer))
+from xlarray.shape.element_types import PrimitiveType
 
 
 def new_literal(source: ArrayState) -> Literal:
@@ -68,6 +34,8 @@ def new_literal(source: ArrayState) -> Literal:
 def with_strides(source: ArrayState, buffer: Any, byte_strides: Any) -> NDArray[Any]:
     """Negative strides count down from the end of what they span."""
     check_array(source.shape)
+    if hasattr(buffer, "__dlpack__") and not isinstance(buffer, np.ndarray):
+        buffer = np.asarray(asliteral(buffer, copy=False))
     strides, memory = integers(byte_strides, "byte_strides"), bytes_of(buffer)
     if len(strides) != len(source.sizes):
         raise InvalidValueError(
@@ -86,59 +54,48 @@ def with_strides(source: ArrayState, buffer: Any, byte_strides: Any) -> NDArray[
 
 
 def writing_steps(source: ArrayState, out: Any) -> list[JobStep]:
-    """A step for each shard that must be fetched, unless neighbours may share a byte."""
+    """Check a caller's `out`, and give the steps that fill it."""
+    whole = Box.whole(source.sizes)
     if isinstance(out, Literal):
         stored = out._stored
-        _check_fit(source, stored.shape, stored.sizes, stored.buffer.writable)
+        _check_fit(source, stored.shape.element_type, stored.sizes)
+        stored.check_writable("out")
         if not stored.shape.is_array:
             return []
-        view, buffer, padding = stored.view, stored.buffer, PaddingFill(stored.shape)
-    else:
-        array = _as_target(source, out)
-        found, padding = node_of_ndarray(array), None
-        if not isinstance(found, Source):
-            return [
-                JobStep(None, _WriteBytes(array, [place]), [part])
-                for part, place in zip(*_parts(source), strict=True)
-            ]
-        view, buffer = found.view, found.buffer
-    parts, places = _parts(source)
-    if view.packed_bits or not parts or source.scheduler.backend.shares_memory:
-        return [JobStep(None, _Write(view, buffer, places, padding), parts)]
-    return [
-        JobStep(None, _Write(view, buffer, [place], None if index else padding), [part])
-        for index, (part, place) in enumerate(zip(parts, places, strict=True))
-    ]
-
-
-def _parts(source: ArrayState) -> tuple[list[ShardPart], tuple[Box, ...]]:
-    whole = Placement((HOST,), (Box.whole(source.sizes),))
-    return gathered(source.shards, source.placement, whole)[0]
-
-
-def _as_target(source: ArrayState, out: Any) -> NDArray[Any]:
-    if not isinstance(out, np.ndarray):
+        return fetching_steps(source, whole, stored.node, padding_of(stored.shape))
+    if not hasattr(out, "__dlpack__"):
         raise InvalidTypeError(
-            f"out must be a Literal, a NumPy array or, with byte_strides, a buffer; "
+            f"out must be a writable array or, with byte_strides, a buffer; "
             f"got a {type(out).__name__}"
         )
-    array = np.asarray(out)
-    _check_fit(
-        source, Shape(primitive_type(array.dtype), array.shape), array.shape, array.flags.writeable
-    )
-    span = array.itemsize
-    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and array.size and stride < span:
-            raise InvalidValueError(f"the strides {array.strides} overlap or interleave elements")
-        span += (size - 1) * stride
-    return array
+    target = node_of(out)
+    _check_fit(source, target.element_type, target.dimensions)
+    check_target(target)
+    return fetching_steps(source, whole, target) if target.size else []
 
 
-def _check_fit(source: ArrayState, shape: Shape, sizes: tuple[int, ...], writable: bool) -> None:
-    if (shape.element_type, sizes) != (source.shape.element_type, source.sizes):
+def fetching_steps(
+    source: ArrayState, box: Box, target: Node, padding: PaddingFill | None = None
+) -> list[JobStep]:
+    """Give the steps that copy a box of an array to a target of the box's dimensions."""
+    parts, places = source.parts_of(box)
+    streams = is_large(target.size * target.format.size)
+    # Packed neighbours may share a byte, and the writes of a scatter have an order.
+    is_divisible = isinstance(target, Source) and not target.view.packed_bits
+    if source.scheduler.backend.shares_memory or not (parts and is_divisible):
+        return [JobStep(None, Write(target, places, streams, padding), parts)]
+    # Each part is written as it arrives.
+    steps = []
+    for part, place in zip(parts, places, strict=True):
+        task = Write(sliced(target, place), (Box.whole(place.dimensions),), streams, padding)
+        steps.append(JobStep(None, task, [part]))
+        padding = None
+    return steps
+
+
+def _check_fit(source: ArrayState, element_type: PrimitiveType, sizes: tuple[int, ...]) -> None:
+    if (element_type, sizes) != (source.shape.element_type, source.sizes):
         raise InvalidValueError(
             f"the array is {source.shape.element_type}{list(source.sizes)}, "
-            f"but out is {shape.element_type}{list(sizes)}"
+            f"but out is {element_type}{list(sizes)}"
         )
-    if not writable:
-        raise InvalidValueError("out is read-only")

@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.graph.nodes import Assemble, Node, Source
+from xlarray.literal.interop import jax_shards
+from xlarray.literal.interop.adoption import node_of
+from xlarray.literal.lazy import Lazy
+from xlarray.literal.literal import Literal, unwrap
 from xlarray.literal.moves import result_shape
 from xlarray.literal.selections import IndexSelection
-from xlarray.literal.stored import Stored
 from xlarray.runtime.client import check_client
 from xlarray.runtime.execution.futures import when_all
 from xlarray.runtime.execution.tasks import Fill
+from xlarray.runtime.operations.lazy import from_node
 from xlarray.runtime.operations.state import (
     ArraySpec,
     ArrayState,
@@ -27,8 +32,8 @@ from xlarray.runtime.routing import HOST, Placement, live_part
 from xlarray.runtime.sharding.concrete import ConcreteSharding
 from xlarray.runtime.sharding.shardings import Sharding, SingleDeviceSharding, known_boxes
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import TypeLike, primitive_type
-from xlarray.shape.layout import LayoutLike
+from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
+from xlarray.shape.layout import Layout, LayoutLike
 from xlarray.shape.shape import Shape
 
 
@@ -41,8 +46,30 @@ def changed_shape(shape: Shape, element_type: TypeLike | None, layout: LayoutLik
     return result_shape(shape, selection, chosen_type, "K" if layout is None else layout, None)
 
 
-def from_host(sources: Sequence[Stored], boxes: Sequence[Box], spec: ArraySpec) -> ClaimedState:
-    return recut(spec, sources, Placement((HOST,) * len(boxes), (*boxes,)))
+def host_values(x: Any, wanted: PrimitiveType | None) -> tuple[Shape, Node | None]:
+    """Give the shape that devices keep for `x`, and the node of its values if it is an array."""
+    if isinstance(x, Lazy) or jax_shards.is_jax(x):
+        node = node_of(x)
+        return Shape(node.element_type, node.dimensions), node
+    if hasattr(x, "__dlpack__") and not isinstance(x, Literal):
+        node = node_of(x)
+        if isinstance(node, Source) and node.view.is_plain:
+            order = Layout(node.access.minor_to_major)
+            return Shape(node.element_type, node.dimensions, order), node
+    stored = unwrap(x, wanted if isinstance(x, list | tuple | range | int) else None)
+    return stored.shape, stored.node if stored.shape.is_array else None
+
+
+def from_host(node: Node, spec: ArraySpec) -> ClaimedState:
+    """Values that lie in memory are only cut, as in a reshard. Any others are computed."""
+    parts: Sequence[Node] = (node,)
+    boxes: tuple[Box, ...] = (Box.whole(node.dimensions),)
+    if type(node) is Assemble:
+        parts, boxes = node.operands, node.boxes
+    sources = [part for part in parts if isinstance(part, Source)]
+    if len(sources) < len(parts):
+        return from_node(node, spec)
+    return recut(spec, sources, Placement((HOST,) * len(boxes), boxes))
 
 
 def from_callback(shape: Shape, sharding: Sharding, function: Callable[..., Any]) -> ClaimedState:

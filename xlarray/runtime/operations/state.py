@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xlarray.engine.copies import is_large
-from xlarray.literal.stored import Stored, live_view
+from xlarray.graph.nodes import Node, Source
+from xlarray.literal.stored import live_view
 from xlarray.runtime.execution.backend import ShardPart, Task
 from xlarray.runtime.execution.exchange import Exchange
 from xlarray.runtime.execution.futures import READY, Promise, when_all
@@ -15,7 +16,7 @@ from xlarray.runtime.execution.scheduler import JobStep, Scheduler, Work
 from xlarray.runtime.execution.shards import Claim, Shard
 from xlarray.runtime.execution.tasks import Assemble
 from xlarray.runtime.plans import placement
-from xlarray.runtime.routing import Placement, check_covered, local_routes
+from xlarray.runtime.routing import HOST, Placement, check_covered, local_routes
 from xlarray.runtime.sharding.shardings import Sharding, known_boxes
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
@@ -35,6 +36,10 @@ class ArrayState(NamedTuple):
     @property
     def placement(self) -> Placement:
         return placement(self.sharding, self.shape, self.sizes)
+
+    def parts_of(self, box: Box) -> tuple[list[ShardPart], tuple[Box, ...]]:
+        """Give the parts of its shards that make up a box, and their places in that."""
+        return gathered(self.shards, self.placement, Placement((HOST,), (box,)))[0]
 
     def claim(self) -> Claim:
         """One that would own its shards."""
@@ -63,7 +68,7 @@ class ShardSpec(NamedTuple):
 
     bounds: tuple[int, ...]
     sizes: tuple[int, ...]
-    source: Shard | None = None
+    source: Shard | Node | None = None
     task: Task | None = None
 
 
@@ -72,7 +77,7 @@ def scheduler_of(sharding: Sharding) -> Scheduler:
 
 
 def gathered(
-    sources: Sequence[Shard] | Sequence[Stored], held: Placement, wanted: Placement
+    sources: Sequence[Shard] | Sequence[Source], held: Placement, wanted: Placement
 ) -> list[tuple[list[ShardPart], tuple[Box, ...]]]:
     """For each wanted box, the parts of the sources that make it up, and their places in it."""
     return [
@@ -90,7 +95,7 @@ def make(spec: ArraySpec, shard_specs: Sequence[ShardSpec]) -> ClaimedState:
     shards, steps = [], []
     for position, (bounds, sizes, source, task) in enumerate(shard_specs):
         shard = _new_shard(spec, position, bounds, sizes, Promise())
-        if source and _can_share(spec, source, shard):
+        if isinstance(source, Shard) and _can_share(spec, source, shard):
             shard = source
         else:
             parts = [ShardPart(source, Box.whole(sizes))] if source else []
@@ -100,13 +105,17 @@ def make(spec: ArraySpec, shard_specs: Sequence[ShardSpec]) -> ClaimedState:
     return _begin(spec, shards, Work.of(steps))
 
 
+def tokens(spec: ArraySpec) -> ClaimedState:
+    return make(spec, [ShardSpec((), ()) for _ in known_boxes(spec.sharding, ())])
+
+
 def recut(
-    spec: ArraySpec, sources: Sequence[Shard] | Sequence[Stored], held: Placement
+    spec: ArraySpec, sources: Sequence[Shard] | Sequence[Source], held: Placement
 ) -> ClaimedState:
     """From sources in any boxes. The caller's thread does nothing for each overlap."""
     shape, sizes, sharding, *_ = spec
     if not shape.is_array:
-        return make(spec, [ShardSpec((), ()) for _ in known_boxes(sharding, ())])
+        return tokens(spec)
     bounds, wanted = known_boxes(sharding, shape.dimensions), placement(sharding, shape, sizes)
     check_covered(held, wanted, sizes)
 
@@ -139,7 +148,7 @@ def recut(
 
 def _recutting(
     spec: ArraySpec,
-    sources: Sequence[Shard] | Sequence[Stored],
+    sources: Sequence[Shard] | Sequence[Source],
     held: Placement,
     shards: Sequence[Shard],
     wanted: Placement,
@@ -147,7 +156,7 @@ def _recutting(
     """One step for all shards where devices share memory, and otherwise one for each."""
     if scheduler_of(spec.sharding).backend.shares_memory:
         shapes, streams = [shard.shape for shard in shards], is_large(spec.shape.byte_size)
-        wholes = [ShardPart(source, Box.whole(source.sizes)) for source in sources]
+        wholes = list(map(ShardPart, sources, [Box.whole(box.dimensions) for box in held.boxes]))
         return [
             JobStep(None, Exchange(held, wanted, shapes, spec.saturate, streams), wholes, shards)
         ]
@@ -205,10 +214,10 @@ def _can_share(spec: ArraySpec, source: Shard, wanted: Shard) -> bool:
 def _borrow(part: ShardPart, wanted: Shard) -> bool:
     """Give the shard the caller's bytes, if they are already the wanted ones."""
     source, box = part
-    if isinstance(source, Shard) or source.shape.element_type is not wanted.shape.element_type:
+    if not isinstance(source, Source) or source.element_type is not wanted.shape.element_type:
         return False
     view, own = source.view.sliced(box), live_view(wanted.shape, wanted.sizes)
-    if (source.shape, source.sizes, box.dimensions) == (wanted.shape, wanted.sizes, wanted.sizes):
+    if view == own and source.buffer.size == wanted.shape.byte_size:
         buffer = source.buffer
     elif (
         own.is_plain

@@ -9,7 +9,7 @@ from itertools import pairwise, product
 from typing import SupportsIndex
 
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import brief, integers, numbers
+from xlarray.shape.arguments import brief, from_start, integers, numbers
 from xlarray.shape.boxes import Box
 
 _MOST_CELLS = 16  # along one axis
@@ -54,7 +54,7 @@ def draw(
     if axes is None:
         shown = sorted(sorted(range(len(edges)), key=lambda axis: len(edges[axis]) <= 2)[:2])
     else:
-        shown = list(integers(axes, "axes"))
+        shown = list(from_start(integers(axes, "axes"), len(dimensions)))
         if len(shown) > 2 or len(set(shown) & set(range(len(edges)))) < len(shown):
             raise InvalidValueError(
                 f"a drawing shows up to two distinct axes of {list(dimensions)}; got {brief(shown)}"

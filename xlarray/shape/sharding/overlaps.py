@@ -48,6 +48,11 @@ class Boxes(NamedTuple):
     def sizes(self) -> Indices:
         return np.asarray(self.dimensions.prod(axis=1))
 
+    def meeting(self, box: Box) -> list[int]:
+        """List the rows of those that have elements of a box."""
+        meets = (self.start < box.limit) & (self.start + self.dimensions > box.start)
+        return np.flatnonzero(meets.all(axis=1)).tolist()
+
     def listed(self) -> list[Box]:
         return list(map(Box, *(map(tuple, rows.tolist()) for rows in self)))
 

@@ -11,11 +11,11 @@ from xlarray.checkpoint.formats.files.numpy import NPY, NPZ
 from xlarray.checkpoint.formats.files.proto import PROTO
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.files.torch import TORCH
-from xlarray.checkpoint.jobs import map_files
+from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import File, Location, check_fetched
-from xlarray.checkpoint.tensors.joined import Joined
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import map_files
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 

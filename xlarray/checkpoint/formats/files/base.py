@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xlarray.checkpoint.storage.files import File, Location
-from xlarray.checkpoint.tensors.base import Tensor
+from xlarray.graph.nodes import Node
 from xlarray.literal.stored import Stored
 from xlarray.shape.shape import Shape
 
@@ -17,7 +17,7 @@ UNNAMED = ""  # the name of a file's one value, until it gets that of the file
 
 
 class Contents(NamedTuple):
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Node]
     metadata: Mapping[str, str] = {}
     is_one_value: bool = False  # then names are UNNAMED, or follow it
     literal: Stored | None = None  # that value, if it is more than its arrays

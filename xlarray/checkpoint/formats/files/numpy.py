@@ -11,13 +11,13 @@ from numpy.lib import format as npy
 
 from xlarray.checkpoint.formats.files import zips
 from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, Entry, FileFormat, FileLayout
-from xlarray.checkpoint.jobs import map_files
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import Cursor, File, cut_short
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.derived import byte_swapped
-from xlarray.checkpoint.tensors.strided import Strided
+from xlarray.checkpoint.storage.strided import dense_in
 from xlarray.errors import Error, InvalidTypeError, InvalidValueError
+from xlarray.graph.bands import map_files
+from xlarray.graph.codecs.functions import byte_swapped
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import ARRAY_TYPES, primitive_type
 from xlarray.shape.layout import Layout, row_major
@@ -54,7 +54,7 @@ def _read_header(file: File) -> _NpyHeader:
         raise InvalidValueError(f"this is not a valid .npy file: {reason}") from None
 
 
-def _array(file: File, header: _NpyHeader) -> Tensor:
+def _array(file: File, header: _NpyHeader) -> Node:
     dimensions, is_column_major, dtype, start = header
     if dtype.hasobject:
         raise InvalidValueError("this file holds pickled objects, and xlarray never unpickles them")
@@ -74,7 +74,7 @@ def _array(file: File, header: _NpyHeader) -> Tensor:
         raise InvalidValueError(f"{file.size - end:,} bytes follow the array")
     if math.prod(filter(None, dimensions)) * dtype.itemsize > np.iinfo(np.intp).max:
         raise InvalidValueError(f"NumPy cannot hold {shape.without_layout()}")
-    tensor = Strided.dense(shape, file, start)
+    tensor = dense_in(file, shape, start)
     return tensor if dtype.isnative else byte_swapped(tensor)
 
 
@@ -99,7 +99,7 @@ def _lay_out_npy(shapes: Mapping[str, Shape], metadata: object) -> FileLayout:
 def _read_npz(file: File) -> Contents:
     members = zips.read_members(file)
 
-    def read(name: str) -> Tensor | None:
+    def read(name: str) -> Node | None:
         if not name.endswith(_SUFFIX):
             return None
         with naming(brief(name)):

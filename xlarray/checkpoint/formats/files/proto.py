@@ -6,7 +6,6 @@ import numpy as np
 
 from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, Entry, FileFormat, FileLayout
 from xlarray.checkpoint.storage.files import File
-from xlarray.checkpoint.tensors.base import InMemory
 from xlarray.errors import InvalidValueError
 from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.stored import Stored
@@ -21,9 +20,9 @@ def _read(file: File) -> Contents:
     data = np.asarray(file.read(0, file.size)).data
     value = unwrap(Literal.from_proto(data)).read_only()  # type: ignore[arg-type]
     if value.shape.is_array:
-        tensors = {UNNAMED: InMemory.of(value)}
+        tensors = {UNNAMED: value.node}
     else:
-        tensors = {f"{UNNAMED}.{at}": InMemory.of(leaf) for at, leaf in enumerate(value.leaves())}
+        tensors = {f"{UNNAMED}.{at}": leaf.node for at, leaf in enumerate(value.leaves())}
     return Contents(tensors, is_one_value=True, literal=value)
 
 

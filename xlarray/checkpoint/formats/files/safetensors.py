@@ -15,7 +15,7 @@ from xlarray.checkpoint.formats.files.base import Contents, Entry, FileFormat, F
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, check_size, cut_short
 from xlarray.checkpoint.storage.json_files import json_object
-from xlarray.checkpoint.tensors.strided import Strided
+from xlarray.checkpoint.storage.strided import dense_in
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
@@ -76,9 +76,7 @@ def _read(file: File) -> Contents:
         with naming_tensor(name):
             entries[name] = _read_entry(fields[name], data_start)
     _check_coverage(entries, data_start, file_size)
-    tensors = {
-        name: Strided.dense(shape, file, offset) for name, (shape, offset) in entries.items()
-    }
+    tensors = {name: dense_in(file, shape, offset) for name, (shape, offset) in entries.items()}
     return Contents(tensors, metadata)
 
 

@@ -22,8 +22,7 @@ from xlarray.checkpoint.storage.files import (
     WholeFile,
     check_size,
 )
-from xlarray.checkpoint.tensors.base import allocate_block
-from xlarray.engine.buffers import Buffer
+from xlarray.engine.buffers import Buffer, allocate_block
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -103,9 +102,6 @@ class _StoredMember(File):
 
     def read_bytes(self, start: int, stop: int) -> bytes:
         return self._located().read_bytes(start, stop)
-
-    def shared(self, start: int, stop: int) -> Buffer | None:
-        return None if self.is_remote else self._located().shared(start, stop)
 
     def damaged(self, fault: str) -> InvalidValueError:
         return InvalidValueError(f"{self.label}: {brief(self.name)} is damaged: {fault}")

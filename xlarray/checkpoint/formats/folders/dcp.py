@@ -23,7 +23,7 @@ from xlarray.checkpoint.formats.files.torch.rebuilding import element_type_of
 from xlarray.checkpoint.formats.folders.distributed import missing_rank
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.formats.folders.ranks import Joiner
-from xlarray.checkpoint.jobs import map_files
+from xlarray.checkpoint.joined import Joined, RankPart
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import (
     EntryKind,
@@ -33,10 +33,11 @@ from xlarray.checkpoint.storage.files import (
     cut_short,
     is_plain_name,
 )
-from xlarray.checkpoint.tensors.base import Access, Tensor, Window, dense_view, plain_shape
-from xlarray.checkpoint.tensors.joined import Joined, RankPart
-from xlarray.checkpoint.tensors.strided import Strided
 from xlarray.errors import InvalidValueError
+from xlarray.graph.access import Access
+from xlarray.graph.bands import map_files
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import FileSource, Node, plain_shape
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
@@ -66,7 +67,7 @@ def open_dcp(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
     for name in names:
         with naming(folder / name):
             reader.add(name, fields(pickles.load(files[name])))
-    joiner, tensors = Joiner(folder), dict[str, Tensor]()
+    joiner, tensors = Joiner(folder), dict[str, Node]()
     for name in sorted(reader.shapes):
         with naming(folder), naming_tensor(name):
             shape = joiner.common_shape(reader.shapes[name])
@@ -174,7 +175,7 @@ class _Pattern(NamedTuple):
     """An archive that has been parsed: its bytes before the storage, and its tensor."""
 
     head: bytes
-    tensor: Strided
+    tensor: FileSource
 
 
 class _ChunkParser:
@@ -182,12 +183,12 @@ class _ChunkParser:
 
     def __init__(self) -> None:
         self._patterns: dict[tuple[Shape, int], _Pattern] = {}
-        self._safetensors: dict[tuple[File, int], Mapping[str, Tensor]] = {}
+        self._safetensors: dict[tuple[File, int], Mapping[str, Node]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_patterns": {}, "_safetensors": {}}
 
-    def parse(self, name: str, shape: Shape, stored: File) -> Tensor | None:
+    def parse(self, name: str, shape: Shape, stored: File) -> Node | None:
         pattern, position = self._patterns.get((shape, stored.size)), stored.position or 0
         if pattern and stored.read_bytes(0, len(pattern.head)) == pattern.head:
             return replace(pattern.tensor, file=stored, start=len(pattern.head))
@@ -200,33 +201,36 @@ class _ChunkParser:
             return self._safetensors[key].get(name)
 
         tensor = TORCH.read(stored).tensors.get(UNNAMED)
-        start = tensor.file.position if isinstance(tensor, Strided) else None
-        if isinstance(tensor, Strided) and start is not None and start - position <= _LONGEST_HEAD:
+        file = tensor.file if isinstance(tensor, FileSource) else None
+        start = file.position if isinstance(file, File) else None
+        if (
+            isinstance(tensor, FileSource)
+            and start is not None
+            and start - position <= _LONGEST_HEAD
+        ):
             head = stored.read_bytes(0, start - position)
             self._patterns[shape, stored.size] = _Pattern(head, tensor)
         return tensor
 
 
-class _Chunk(Tensor):
+class _Chunk(Node):
     def __init__(self, name: str, shape: Shape, stored: File, parser: _ChunkParser) -> None:
         self.element_type, self.dimensions = shape.element_type, shape.dimensions
         self._name, self._stored, self._parser = name, stored, parser
-        self._tensor: Tensor | None = None
+        self._tensor: Node | None = None
 
     @property
     def files(self) -> tuple[File]:
         return (self._stored,)
 
-    @property
-    def access(self) -> Access:
-        access = Access.of_view(dense_view(self.element_type, self.dimensions))
-        return access._replace(is_remote=True) if self._stored.is_remote else access
+    def find_access(self) -> Access:
+        return super().find_access()._replace(is_remote=self._stored.is_remote)
 
-    def windows(self, box: Box) -> Iterator[Window]:
+    def part(self, box: Box, band: Band) -> Node:
         if self._tensor is None:
             with naming(self._stored.label), naming_tensor(self._name):
                 found = self._parser.parse(self._name, self.shape, self._stored)
                 if found is None or isinstance(found, Joined) or found.shape != self.shape:
                     raise InvalidValueError(f"its chunk is not the {self.shape} of .metadata")
             self._tensor = found
-        return self._tensor.windows(box)
+        return band.fetch(self._tensor, box)

@@ -16,12 +16,12 @@ from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin
+from xlarray.checkpoint.joined import Joined, RankPart, Unreadable
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.json_files import json_object
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.joined import Joined, RankPart, Unreadable
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node, plain_shape
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
@@ -61,7 +61,7 @@ def _open_pickles(folder: Location, files: Sequence[Origin]) -> Origin:
         missing = f"there are {len(names)} of {declared} ranks"
     joiner = Joiner(folder, _ADVICE)
 
-    def join(name: str, shards: Mapping[str, Tensor]) -> Tensor:
+    def join(name: str, shards: Mapping[str, Node]) -> Node:
         try:
             shape = joiner.common_shape({file: shard.shape for file, shard in shards.items()})
         except InvalidValueError as error:
@@ -77,11 +77,11 @@ def _open_pickles(folder: Location, files: Sequence[Origin]) -> Origin:
 def _join_all(
     folder: Location,
     files: Sequence[Origin],
-    join: Callable[[str, Mapping[str, Tensor]], Tensor],
+    join: Callable[[str, Mapping[str, Node]], Node],
     missing: str,
 ) -> Origin:
     """A hole is named if there is one. A missing file may also have held whole tensors."""
-    shards: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    shards: dict[str, dict[str, Node]] = defaultdict(dict)
     for file in files:  # the stages of a pipeline have different tensors
         for name, tensor in file.tensors.items():
             shards[name][file.location.name] = tensor
@@ -95,7 +95,7 @@ def _join_all(
     return joined_origin(folder, files, tensors)
 
 
-def _parts(shard: Tensor, file: str) -> Sequence[RankPart]:
+def _parts(shard: Node, file: str) -> Sequence[RankPart]:
     """A plain tensor among DTensors is a replica."""
     if isinstance(shard, Joined):
         return shard.parts
@@ -115,10 +115,12 @@ def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
         missing = f"the ranks have only {len(numbers)} of the {count} files that a model has"
     joiner = Joiner(folder)
 
-    def join(name: str, shards: Mapping[str, Tensor]) -> Tensor:
+    def join(name: str, shards: Mapping[str, Node]) -> Node:
         parts = [_part(records[file].get(name), shard, file) for file, shard in shards.items()]
         sizes = tuple(map(max, zip(*(part.piece.box.limit for part in parts), strict=False)))
-        shape = joiner.common_shape({file: one.shape_with(sizes) for file, one in shards.items()})
+        shape = joiner.common_shape(
+            {file: plain_shape(one.element_type, sizes) for file, one in shards.items()}
+        )
         return joiner.join(name, shape, parts, missing and f"; {missing}")
 
     found = _join_all(folder, files, join, missing)
@@ -130,7 +132,7 @@ def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
     return replace(found, metadata=metadata, ways=len(ranks), warnings=(warning,))
 
 
-def _part(record: object, shard: Tensor, file: str) -> RankPart:
+def _part(record: object, shard: Node, file: str) -> RankPart:
     try:
         start = pickles.sizes(record.get("saved_offsets") if isinstance(record, dict) else None)
     except InvalidValueError:

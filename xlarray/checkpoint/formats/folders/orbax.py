@@ -14,8 +14,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.folders.filenames import weight_files
 from xlarray.checkpoint.naming import naming, naming_tensor
@@ -28,9 +26,11 @@ from xlarray.checkpoint.storage.files import (
     check_size,
 )
 from xlarray.checkpoint.storage.json_files import read_json
-from xlarray.checkpoint.tensors.base import Access, Tensor, Window, allocate_block
-from xlarray.engine.blocks import row_major_order
+from xlarray.engine.views import row_major_order
 from xlarray.errors import Error, InvalidValueError
+from xlarray.graph.access import Access
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node, Source
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import format_of, primitive_type
@@ -64,7 +64,7 @@ def open_orbax(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
     """If a step has several items, their names start those of their tensors."""
     trees = _find_trees(folder, entries)
     items = [path for path in trees if len(path) <= 1]
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Node] = {}
     files: dict[str, File] = {}
     unread: dict[str, str] = {}
     for path, own in trees.items():
@@ -119,10 +119,10 @@ def _subfolders(entries: Mapping[str, EntryKind]) -> list[str]:
 
 def _open_tree(
     folder: Location, witnesses: Mapping[str, File]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+) -> tuple[dict[str, Node], dict[str, str]]:
     """Give the arrays, and the reason for each leaf whose values cannot be read."""
     metadata = read_json(witnesses[_TREE])
-    arrays: dict[str, Tensor] = {}
+    arrays: dict[str, Node] = {}
     unread: dict[str, str] = {}
     with naming(folder):
         import_extra("tensorstore", "orbax", "reading an Orbax folder")
@@ -225,7 +225,7 @@ class _Store:
         return tensorstore.Context(_CONTEXT)
 
 
-class _OrbaxArray(Tensor):
+class _OrbaxArray(Node):
     def __init__(self, store: _Store, name: str, array: Any) -> None:
         self.element_type = primitive_type(array.dtype.numpy_dtype)
         self.dimensions = tuple(array.shape)
@@ -234,7 +234,7 @@ class _OrbaxArray(Tensor):
         chunk = tuple(array.chunk_layout.read_chunk.shape or ())
         check_size(math.prod(chunk) * size, MAX_EXPANDED_BYTES, f"a chunk of {self.shape}")
         order, is_remote = row_major_order(len(chunk)), store.folder.is_remote
-        self._access = Access(order, chunk, size, is_remote, is_compressed=True)
+        self._stored = Access(order, chunk, size, is_remote, is_compressed=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_array": None}
@@ -243,21 +243,19 @@ class _OrbaxArray(Tensor):
     def files(self) -> list[File]:
         return self._store.witnesses
 
-    @property
-    def access(self) -> Access:
-        return self._access
+    def find_access(self) -> Access:
+        return self._stored
 
-    def windows(self, box: Box) -> Iterator[Window]:
+    def part(self, box: Box, band: Band) -> Node:
         import tensorstore
 
-        if self._access.is_remote:
+        if self._stored.is_remote:
             for file in self.files:
                 file.read(0, 0)  # which asks no server, but refuses if that tells no versions apart
         # Into memory from our pool: fresh pages would cost as much as the decompression.
-        block = allocate_block(box.size * self._access.element_bytes)
-        values = np.asarray(block).view(self.element_type.dtype).reshape(box.dimensions)
+        block = Source.dense(self.element_type, box.dimensions)
         with naming(self._store.folder), naming_tensor(self._name), self._store.refusing():
             if self._array is None:
                 self._array = self._store.open(self._name).result()
-            tensorstore.array(values, copy=False).write(self._array[box.slices]).result()
-        yield Window.dense(box, self.element_type, block)
+            tensorstore.array(block.numbers, copy=False).write(self._array[box.slices]).result()
+        return block

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import STEM, Origin
 from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
-from xlarray.checkpoint.jobs import check_replicas
+from xlarray.checkpoint.joined import Joined, RankPart, check_replicas
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location, is_plain_name
 from xlarray.checkpoint.storage.json_files import json_object
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.derived import shifted
-from xlarray.checkpoint.tensors.joined import Joined, RankPart
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.functions import shifted
+from xlarray.graph.nodes import Node, plain_shape
+from xlarray.graph.rewrites import assembled, sliced
 from xlarray.shape.arguments import MAX_SIZE, brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
@@ -49,7 +49,7 @@ class Cut(NamedTuple):
         limits = [piece.locate(piece.box).limit for piece in self.pieces]
         return tuple(map(max, zip(*limits, strict=True)))
 
-    def parts(self, shard: Tensor, file: str) -> list[RankPart]:
+    def parts(self, shard: Node, file: str) -> list[RankPart]:
         """Those of the whole that a shard holds."""
         if self.shifts and not shard.element_type.is_integer:
             raise InvalidValueError(
@@ -58,12 +58,12 @@ class Cut(NamedTuple):
         pairs = zip(self.pieces, self.shifts or [0] * len(self.pieces), strict=True)
         return [RankPart(piece, shifted(shard, shift), file) for piece, shift in pairs]
 
-    def shard_of(self, whole: Tensor) -> Tensor:
-        parts = tuple(
-            RankPart(Piece(piece.locate(piece.box), piece.box.start), shifted(whole, -shift), "")
+    def shard_of(self, whole: Node) -> Node:
+        parts = (
+            (piece.locate(piece.box), shifted(sliced(whole, piece.box), -shift))
             for piece, shift in zip(self.pieces, self.shifts, strict=True)
         )
-        return Joined(whole.element_type, self.shard_dimensions, parts)
+        return assembled(whole.element_type, self.shard_dimensions, parts)
 
 
 class RankRecord(NamedTuple):
@@ -199,9 +199,7 @@ def open_split(folder: Location, files: Sequence[Origin]) -> Origin:
     return replace(joined_origin(folder, files, tensors), rules=rules, stem=first.stem)
 
 
-def joined_origin(
-    folder: Location, ranks: Sequence[Origin], tensors: Mapping[str, Tensor]
-) -> Origin:
+def joined_origin(folder: Location, ranks: Sequence[Origin], tensors: Mapping[str, Node]) -> Origin:
     """The checkpoint that these files make up, one for each rank."""
     metadata = {key: value for key, value in common_metadata(ranks).items() if key != RECORD}
     files = {name: file for rank in ranks for name, file in rank.files.items()}
@@ -210,7 +208,7 @@ def joined_origin(
     )
 
 
-def shards_of(name: str, ranks: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def shards_of(name: str, ranks: Mapping[str, Mapping[str, Node]]) -> dict[str, Node]:
     """A tensor's shard from each file."""
     for file, tensors in ranks.items():
         if name not in tensors:
@@ -239,15 +237,15 @@ class Joiner(NamedTuple):
             raise InvalidValueError(f"no rank holds {hole}{missing}")
         return tensor
 
-    def join_cuts(self, name: str, shards: Mapping[str, Tensor], cuts: Sequence[Cut]) -> Joined:
+    def join_cuts(self, name: str, shards: Mapping[str, Node], cuts: Sequence[Cut]) -> Joined:
         """From a shard in each file, and what it holds."""
         pairs, parts = list(zip(shards.items(), cuts, strict=True)), []
         shape = self.common_shape(
-            {f: shard.shape_with(cut.dimensions) for (f, shard), cut in pairs}
+            {f: plain_shape(shard.element_type, cut.dimensions) for (f, shard), cut in pairs}
         )
         for (file, shard), cut in pairs:
             if cut.pieces and shard.dimensions != cut.shard_dimensions:
-                expected = shard.shape_with(cut.shard_dimensions)
+                expected = plain_shape(shard.element_type, cut.shard_dimensions)
                 raise InvalidValueError(
                     f"its shard in {file} should be {expected}, but is {shard.shape}"
                 )

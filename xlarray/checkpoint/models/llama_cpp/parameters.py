@@ -4,12 +4,12 @@ import re
 
 import gguf
 
+from xlarray.checkpoint.arrays import interleaved
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
 from xlarray.checkpoint.models.parameters import ModelParameters
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.rearranged import Interleaved
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 _MOST_LAYERS = 4096
@@ -42,13 +42,13 @@ class GgufParameters(ModelParameters):
     def has_inputs_first(self, key: str) -> bool:
         return False
 
-    def with_stored_rows(self, key: str, tensor: Tensor) -> Tensor:
+    def with_stored_rows(self, key: str, tensor: Node) -> Node:
         if not (self._is_interleaved and (match := re.search(r"\.attn_([qk])\.\w+$", key))):
             return tensor
         heads = self._number(_HEADS[match[1]]) or self._number(_HEADS["q"])
         if heads < 1 or tensor.dimensions[0] % (2 * heads):
             raise InvalidValueError(f"{tensor.dimensions[0]} rows are not {heads} heads")
-        return Interleaved(tensor, tensor.dimensions[0] // heads)
+        return interleaved(tensor, tensor.dimensions[0] // heads)
 
     def _number(self, key: str) -> int:
         found = self._properties.get(key.format(arch=self._architecture))

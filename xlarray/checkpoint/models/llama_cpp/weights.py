@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from gguf import MODEL_TENSOR, TENSOR_NAMES
 
+from xlarray.checkpoint.arrays import interleaved
 from xlarray.checkpoint.checkpoint import CONFIG
 from xlarray.checkpoint.models.llama_cpp import unsupported
 from xlarray.checkpoint.models.llama_cpp.settings import Settings
 from xlarray.checkpoint.naming import listing
-from xlarray.checkpoint.tensors.base import InMemory, Tensor
-from xlarray.checkpoint.tensors.rearranged import Interleaved, SlicedTensor, Stacked
 from xlarray.errors import InvalidValueError
-from xlarray.literal.literal import unwrap
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import sliced, stacked
+from xlarray.literal.interop.adoption import node_of
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 
@@ -21,7 +22,7 @@ _RECOMPUTED = ".rotary_emb.inv_freq"
 
 
 class GgufWeight(NamedTuple):
-    tensor: Tensor
+    tensor: Node
     sources: tuple[str, ...]  # the names of those that it is made of
 
 
@@ -32,7 +33,7 @@ class _TranslatedModule(NamedTuple):
 
 
 class _SourceTensors:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Node]) -> None:
         self.tensors = tensors
         self.unused = {name for name in tensors if not name.endswith(_RECOMPUTED)}
 
@@ -48,7 +49,7 @@ class _SourceTensors:
         return GgufWeight(tensor, (name,))
 
 
-def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, GgufWeight]:
+def translate(settings: Settings, tensors: Mapping[str, Node]) -> dict[str, GgufWeight]:
     """By their names in GGUF."""
     source, table = _SourceTensors(tensors), (settings.vocabulary, settings.width)
     is_tied = settings.config.get("tie_word_embeddings")
@@ -70,7 +71,7 @@ def translate(settings: Settings, tensors: Mapping[str, Tensor]) -> dict[str, Gg
     if source.unused:
         raise unsupported(f"llama.cpp has no place in this family for {listing(source.unused)}")
     if (divisors := settings.frequency_divisors()) is not None:
-        weights[_name(MODEL_TENSOR.ROPE_FREQS)] = GgufWeight(InMemory.of(unwrap(divisors)), ())
+        weights[_name(MODEL_TENSOR.ROPE_FREQS)] = GgufWeight(node_of(divisors), ())
     return weights
 
 
@@ -111,7 +112,7 @@ def _layer(
                 MODEL_TENSOR.ATTN_Q,
                 MODEL_TENSOR.ATTN_K,
             ):
-                tensor = Interleaved(tensor, settings.head_width)
+                tensor = interleaved(tensor, settings.head_width)
             yield _name(role, layer, suffix), GgufWeight(tensor, sources)
 
 
@@ -128,7 +129,7 @@ def _experts(
         for name, first in (gate, 0), (up, inner):
             yield (
                 name,
-                GgufWeight(SlicedTensor(both, Box((0, first, 0), (count, inner, width))), sources),
+                GgufWeight(sliced(both, Box((0, first, 0), (count, inner, width))), sources),
             )
         yield down, source.take(f"{prefix}.down_proj", (count, width, inner))
         return
@@ -138,4 +139,4 @@ def _experts(
         parts = tuple(source.take(one, dimensions).tensor for one in names)
         if len({part.element_type for part in parts}) > 1:
             raise InvalidValueError(f"the experts {brief(names[0])} and on have different types")
-        yield name, GgufWeight(Stacked(parts), names)
+        yield name, GgufWeight(stacked(parts), names)

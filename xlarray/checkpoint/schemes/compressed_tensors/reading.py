@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from xlarray.checkpoint.schemes.packed import WORD, WORD_BITS, Grouping, integer_codes
+from xlarray.checkpoint.arrays import read_numbers, swapped
+from xlarray.checkpoint.schemes.packed import WORD, WORD_BITS, Grouping, integer_codes, unpacked
 from xlarray.checkpoint.schemes.scaled import Scaled, as_block, as_exponents, fp4_structure
 from xlarray.checkpoint.schemes.weights import (
     WEIGHT,
@@ -19,11 +20,10 @@ from xlarray.checkpoint.schemes.weights import (
     Weight,
     in_blocks,
 )
-from xlarray.checkpoint.tensors.base import Tensor, read_numbers
-from xlarray.checkpoint.tensors.decoded import Decoded, Unpacked
-from xlarray.checkpoint.tensors.derived import Transposed
-from xlarray.checkpoint.tensors.rearranged import SlicedTensor, reshaped
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import reshaped, sliced
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
@@ -67,7 +67,7 @@ class ByteCodes(_Untransformed, Scaled):
             ):
                 yield block
 
-    def scales(self) -> Tensor:
+    def scales(self) -> Node:
         return as_exponents(self.parts[SCALES])
 
 
@@ -76,7 +76,7 @@ class PackedFp4(_Untransformed):
     OPTIONAL = GLOBAL_SCALE, SIZES
 
     @classmethod
-    def is_one(cls, parts: Mapping[str, Tensor]) -> bool:
+    def is_one(cls, parts: Mapping[str, Node]) -> bool:
         return parts[PACKED].element_type is PrimitiveType.U8
 
     def interpret(self) -> Structure:
@@ -115,12 +115,12 @@ class PackedIntegers(_Untransformed):
             expected = *rows[:-1], -(-rows[-1] // packing), count
             is_packed = zeros.element_type is WORD and zeros.dimensions == expected
             self.require(is_packed and all(height), "zero points that are packed down columns")
-            zeros = Transposed(Unpacked(Transposed(zeros), codes, rows[-1]))
+            zeros = swapped(unpacked(swapped(zeros), codes, rows[-1]))
 
         block = *height, width if count > 1 else None
-        values: Tensor = Decoded(words, codes, block, scales, zeros, groups=reordered)
+        values: Node = Decoded(words, codes, block, scales, zeros, groups=reordered)
         if columns < size * packing:
-            values = SlicedTensor(values, Box.whole((*rows, columns)))
+            values = sliced(values, Box.whole((*rows, columns)))
         axes = {
             PACKED: in_blocks(*ones, packing),
             SCALES: in_blocks(*height, width),

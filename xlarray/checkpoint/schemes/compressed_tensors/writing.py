@@ -31,8 +31,8 @@ from xlarray.checkpoint.schemes.presets import (
 )
 from xlarray.checkpoint.schemes.scaled import FP4
 from xlarray.checkpoint.schemes.weights import Section, Weight
-from xlarray.checkpoint.tensors.base import InMemory
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Source
 from xlarray.kernels.formats import Kind
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.shape.element_types import PrimitiveType, format_of
@@ -80,11 +80,11 @@ class CompressedTensors(Preset):
         weights = {}
         for key, tensor in request.tensors.items():
             encoding = self._encoding(request.types[key])
-            encoder = ScalingEncoder(key, tensor, encoding, block or (None,), shared.get(key))
+            encoder = ScalingEncoder(tensor, key, encoding, block or (None,), shared.get(key))
             names = *self.storage.kind.REQUIRED[:2], ZERO_POINTS
             parts = dict(zip(names, encoder.planes(), strict=False))
             if SIZES in self.storage.kind.REQUIRED:
-                parts[SIZES] = InMemory.of_numbers(np.array(tensor.dimensions, np.int64))
+                parts[SIZES] = Source.of_numbers(np.array(tensor.dimensions, np.int64))
             if key in shared:
                 parts[GLOBAL_SCALE] = shared[key]
             weights[key] = self.storage.kind(parts, section)

@@ -11,9 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import run_jobs
+from xlarray.graph.nodes import Node
+from xlarray.graph.sinks.differences import Comparison, Mismatch, Tolerance
 from xlarray.hlo.evaluator.machine.arrays import Array, converted, type_of, widened
 from xlarray.hlo.evaluator.machine.values import load
 from xlarray.hlo.ir import Instruction, Module, Path
+from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.literal import Literal, unwrap
 from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.algebra.trees import subshapes
@@ -60,17 +64,18 @@ def agreements(
     """Values agree if `abs(ours - theirs) <= atol + rtol * abs(theirs)`, or if both are NaN."""
     rows = zip(_arrays(module), result.leaves(), expected.to_static().leaves(), strict=True)
     for (path, shape), *pair in rows:
+        nodes, where = (
+            (node_of(pair[0]), node_of(pair[1])),
+            (path, shape, _origin(module.entry.root, path)),
+        )
         ours, theirs = (load(unwrap(each)) for each in pair)
-        with np.errstate(all="ignore"):
-            errors = _errors(ours, theirs)
-            is_beyond = (errors > _allowed(theirs, atol, rtol)) | np.isinf(errors)
-        where, count = (path, shape, _origin(module.entry.root, path)), int(is_beyond.sum())
-        if not errors.any():
+        beyond = _mismatch(nodes, _tolerance(theirs, atol, rtol))
+        worst = beyond if beyond.changed else _mismatch(nodes, Tolerance(0, 0))
+        if (index := worst.position) is None:
             yield Agreement(*where, 0, 0, (), None)
-            continue
-        worst = (np.where(is_beyond, errors, 0) if count else errors).argmax()
-        index = tuple(map(int, np.unravel_index(worst, errors.shape)))
-        yield Agreement(*where, count, errors[index].item(), index, (ours[index], theirs[index]))
+        else:
+            values = ours[index], theirs[index]
+            yield Agreement(*where, beyond.changed, worst.largest_error, index, values)
 
 
 def _arrays(module: Module) -> list[tuple[Path, Shape]]:
@@ -92,23 +97,22 @@ def _origin(op: Instruction, path: Path) -> Instruction:
     return op
 
 
-def _errors(ours: Array, theirs: Array) -> Array:
-    a, b = widened(ours), widened(theirs)
-    if a.dtype.kind in "iub":
-        # The difference is exact, though it may not fit the signed type.
-        high, low = (np.asarray(pick(a, b)).view(f"u{a.itemsize}") for pick in (np.fmax, np.fmin))
-        return np.asarray(high - low)
-    errors, is_same = np.abs(a - b), (a == b) | (np.isnan(a) & np.isnan(b))
-    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
+def _mismatch(nodes: tuple[Node, Node], tolerance: Tolerance) -> Mismatch:
+    comparison = Comparison(nodes, tolerance)
+    run_jobs([comparison.job])
+    return comparison.found
 
 
-def _allowed(theirs: Array, atol: float | None, rtol: float | None) -> Array | float:
+def _tolerance(theirs: Array, atol: float | None, rtol: float | None) -> Tolerance:
     element_type = type_of(theirs)
     if not (element_type.is_floating or element_type.is_complex):
-        return 0
-    sizes = converted(np.asarray(np.abs(widened(theirs))), PrimitiveType.F64)
-    sizes = np.where(np.isfinite(sizes), sizes, 0)
-    if atol is None and rtol is None:
-        rtol = _TOLERANCES.get(element_type.real_type, 0)
-        atol = rtol * float(np.median(sizes[sizes > 0])) if sizes.any() else 0
-    return (atol or 0) + (rtol or 0) * sizes
+        return Tolerance(0, 0)
+    if atol is not None or rtol is not None:
+        return Tolerance(atol or 0, rtol or 0)
+    with np.errstate(all="ignore"):
+        sizes = converted(np.asarray(np.abs(widened(theirs))), PrimitiveType.F64)
+    sizes, relative = (
+        sizes[np.isfinite(sizes) & (sizes > 0)],
+        _TOLERANCES.get(element_type.real_type, 0),
+    )
+    return Tolerance(relative * float(np.median(sizes)) if sizes.size else 0, relative)

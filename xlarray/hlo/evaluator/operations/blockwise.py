@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from xlarray.engine import budgets, threads
-from xlarray.engine.blocks import Source, read_box, row_major_order
 from xlarray.engine.buffers import Buffer
+from xlarray.engine.copies import prepared_copy
 from xlarray.engine.grids import block_grid
+from xlarray.engine.views import row_major_order
+from xlarray.graph.nodes import Source
 from xlarray.hlo.evaluator.machine.arrays import (
     Array,
     assign,
@@ -65,16 +67,20 @@ def _in_blocks(
     read = [at for at, x in enumerate(operands) if unrepeated(x).size > MOST_AT_ONCE] or [0]
     small = {at: converted(x, working[at]) for at, x in enumerate(operands) if at not in read}
 
-    sources = {
-        at: Source(view_of(operands[at]), Buffer.borrow(operands[at]), format_of(working[at]))
-        for at in read
-    }
+    sources = {at: (view_of(operands[at]), Buffer.borrow(operands[at])) for at in read}
+
+    def is_in_place(at: int, box: Box) -> bool:
+        view = sources[at][0].sliced(box)
+        return view.format == format_of(working[at]) and view.is_block()
 
     def visit(box: Box) -> None:
         blocks = {at: x[box.slices] for at, x in small.items()}
-        for at, source in sources.items():
-            block = np.asarray(read_box(source, box))
-            blocks[at] = np.ndarray(box.dimensions, working[at].dtype, block)
+        for at, (view, memory) in sources.items():
+            blocks[at] = operands[at][box.slices]
+            if not is_in_place(at, box):
+                block = Source.dense(working[at], box.dimensions)
+                prepared_copy(view.sliced(box), block.view).run(memory, block.buffer)
+                blocks[at] = block.numbers
         arguments = [blocks[at] for at in range(len(operands))]
         with np.errstate(all="ignore"):  # each thread has its own setting
             if fills_result:
@@ -83,13 +89,13 @@ def _in_blocks(
                 assign(result[box.slices], function(*arguments))
 
     order, whole = row_major_order(result.ndim), Box.whole(result.shape)
-    copied = [source for source in sources.values() if source.in_place(whole, order) is None]
-    size = max(source.format.size for source in sources.values())
+    copied = [view for at, (view, _) in sources.items() if not is_in_place(at, whole)]
+    size = max(format_of(working[at]).size for at in read)
     moved = result.size * size * (len(sources) + len(copied))
     count = threads.available(min(threads.worthwhile(moved), _MOST_THREADS))
     budget = budgets.ELEMENTWISE_BYTES
     if not copied:  # nothing needs to stay in cache, and each block costs some Python
         budget = max(budget, min(result.size * size // (4 * count), _IN_PLACE_BYTES))
-    grid = block_grid((copied or [*sources.values()])[-1].view, order, budget // size)
+    grid = block_grid(copied[-1] if copied else sources[read[-1]][0], order, budget // size)
     threads.for_each(map(grid.box, range(len(grid))), visit, min(count, len(grid)))
     return result

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
 
 from xlarray.checkpoint.formats.files.base import Contents
-from xlarray.checkpoint.jobs import map_files
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.properties import LENGTH, NUMBERS, Property
+from xlarray.checkpoint.quantized import Blocks, stored_bytes
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, Location, check_size, cut_short
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.blocks import Blocks
-from xlarray.checkpoint.tensors.strided import Strided
-from xlarray.engine.operations.coding import DECODED, block_type
+from xlarray.checkpoint.storage.strided import dense_in
 from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import map_files
+from xlarray.graph.codecs.records import DECODED, block_type
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
@@ -165,25 +165,25 @@ def _listed(header: _HeaderReader) -> _TensorInfo:
     return _TensorInfo(offset, tuple(dimensions[::-1]), type_number)
 
 
-def _tensors(file: File, listed: Mapping[str, _TensorInfo], start: int) -> dict[str, Tensor]:
+def _tensors(file: File, listed: Mapping[str, _TensorInfo], start: int) -> dict[str, Node]:
     tensors, end = {}, start
     for name in sorted(listed, key=listed.__getitem__):
         position = start + listed[name].offset
         with naming_tensor(name):
             tensors[name] = tensor = _tensor(file, listed[name], position)
-            if position < end and tensor.byte_size:
+            if position < end and stored_bytes(tensor):
                 raise InvalidValueError("it overlaps the one before")
-        end = max(end, position + tensor.byte_size)
+        end = max(end, position + stored_bytes(tensor))
     if tensors and end > file.size:
         raise cut_short(end, file.size)
     return tensors
 
 
-def _tensor(file: File, listed: _TensorInfo, position: int) -> Tensor:
+def _tensor(file: File, listed: _TensorInfo, position: int) -> Node:
     _, dimensions, number = listed
     if number in PLAIN_TYPES:
-        return Strided.dense(
-            Shape(PLAIN_TYPES[GGMLQuantizationType(number)], dimensions), file, position
+        return dense_in(
+            file, Shape(PLAIN_TYPES[GGMLQuantizationType(number)], dimensions), position
         )
     if number not in _BLOCK_TYPES:
         raise InvalidValueError(f"xlarray knows no GGUF type with the number {number:,}")
@@ -191,7 +191,7 @@ def _tensor(file: File, listed: _TensorInfo, position: int) -> Tensor:
     stored = Shape(
         PrimitiveType.U8, kind.stored_dimensions(Shape(PrimitiveType.F32, dimensions).dimensions)
     )
-    return Blocks(Strided.dense(stored, file, position), kind)
+    return Blocks(dense_in(file, stored, position), kind)
 
 
 # A model that is split over several files. The first has its properties.
@@ -219,7 +219,7 @@ def join(location: Location, given: Contents) -> Contents:
         return part
 
     parts = map_files(read_part, range(count), location.is_remote)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Node] = {}
     for part in parts:
         if twice := tensors.keys() & part.tensors.keys():
             raise InvalidValueError(f"tensor {brief(min(twice))} is in more than one part")

@@ -21,8 +21,8 @@ from xlarray.checkpoint.formats.files.torch.rebuilding import (
 )
 from xlarray.checkpoint.naming import listing, naming_tensor
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES
-from xlarray.checkpoint.tensors.base import Tensor
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import MAX_NESTING, brief
 
 # A branch that is shared is walked each time, so a small pickle can have very many paths.
@@ -36,7 +36,7 @@ _HIDDEN = "its arrays lie where they have no names"
 
 def name_tensors(
     root: Any, pickle_bytes: int, storages: Storages
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+) -> tuple[dict[str, Node], dict[str, str]]:
     """Give the tensors by name, and by name why each other array cannot be read."""
     walk = _TreeWalk(storages, most_values=pickle_bytes + _MOST_REPEATS)
     walk.visit(root, UNNAMED)
@@ -56,7 +56,7 @@ def name_tensors(
 
 class _TreeWalk:
     def __init__(self, storages: Storages, most_values: int) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Node] = {}
         self.skipped: list[tuple[str, Any]] = []
         self.named: set[int] = set()  # the ids of those tensors, and of all that was entered
         self._rebuilder, self._ndarrays = Rebuilder(storages), NdarrayReader(storages.label)

@@ -11,10 +11,10 @@ import numpy as np
 from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Global, Object
 from xlarray.checkpoint.storage.files import File, HeldFile
-from xlarray.checkpoint.tensors.base import Tensor, plain_shape
-from xlarray.checkpoint.tensors.derived import byte_swapped
-from xlarray.checkpoint.tensors.strided import Strided
+from xlarray.checkpoint.storage.strided import strided_in
 from xlarray.engine.views import View
+from xlarray.graph.codecs.functions import byte_swapped
+from xlarray.graph.nodes import Node, plain_shape
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 
 # The functions that rebuild an array: NumPy's, JAX's, and those of Python's `array` module.
@@ -49,7 +49,7 @@ class NdarrayReader:
     def __init__(self, label: str) -> None:
         self._label, self._files = label, dict[int, File]()
 
-    def tensor(self, value: Object) -> Tensor | None:
+    def tensor(self, value: Object) -> Node | None:
         """Give None for an array that is not just numbers of a type that XLA has."""
         if (found := _parts(value)) is None or (typed := _element_type(found.dtype)) is None:
             return None
@@ -64,7 +64,7 @@ class NdarrayReader:
             if sorted(order := pickles.sizes(found.axes)) != list(axes):
                 raise pickles.damaged("an array's order does not name each of its axes")
             view = view.transposed(order)
-        tensor = Strided.checked(element_type, view, file)
+        tensor = strided_in(file, element_type, view)
         return byte_swapped(tensor) if is_big_endian else tensor
 
     def _file(self, data: Any) -> File:

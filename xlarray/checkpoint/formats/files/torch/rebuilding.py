@@ -10,11 +10,11 @@ import numpy as np
 from xlarray.checkpoint.formats.files.torch import pickles, shards
 from xlarray.checkpoint.formats.files.torch.pickles import Global, Object, Persistent
 from xlarray.checkpoint.storage.files import File
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.derived import Elementwise, byte_swapped
-from xlarray.checkpoint.tensors.strided import Strided
+from xlarray.checkpoint.storage.strided import strided_in
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.functions import Applied, byte_swapped
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 
@@ -89,11 +89,11 @@ def is_tensor(value: Any) -> bool:
 class Rebuilder:
     def __init__(self, storages: Storages) -> None:
         self._storages = storages
-        self._known: dict[int, Tensor | None] = {}
+        self._known: dict[int, Node | None] = {}
         self._depth = 0
         self.attributes: list[Any] = []  # of tensors: they may hold further ones
 
-    def tensor(self, value: Any) -> Tensor | None:
+    def tensor(self, value: Any) -> Node | None:
         """None if it is not a tensor, or is one whose values are not simply its elements."""
         if not is_tensor(value):
             return None
@@ -101,7 +101,7 @@ class Rebuilder:
             self._known[id(value)] = self._call(value.kind, value.arguments)
         return self._known[id(value)]
 
-    def _call(self, function: str, arguments: tuple[Any, ...]) -> Tensor | None:
+    def _call(self, function: str, arguments: tuple[Any, ...]) -> Node | None:
         if function not in _FUNCTIONS:
             return None
         count, rebuild = _FUNCTIONS[function]
@@ -113,27 +113,27 @@ class Rebuilder:
         finally:
             self._depth -= 1
 
-    def _typed(self, arguments: tuple[Any, ...]) -> Tensor | None:
+    def _typed(self, arguments: tuple[Any, ...]) -> Node | None:
         """A storage, an offset, sizes and strides; then two that are for autograd, and flags."""
         storage = storage_of(arguments[0])
         return storage and self._view(storage, storage.element_type, arguments[1:4], arguments[6:7])
 
-    def _untyped(self, arguments: tuple[Any, ...]) -> Tensor | None:
+    def _untyped(self, arguments: tuple[Any, ...]) -> Node | None:
         """The same, with the type before the flags."""
         storage, element_type = storage_of(arguments[0]), element_type_of(arguments[6])
         if storage is None or element_type is None:
             return None
         return self._view(storage, element_type, arguments[1:4], arguments[7:8])
 
-    def _parameter(self, arguments: tuple[Any, ...]) -> Tensor | None:
+    def _parameter(self, arguments: tuple[Any, ...]) -> Node | None:
         self.attributes += arguments[3:4]
         return self.tensor(arguments[0])
 
-    def _from_device(self, arguments: tuple[Any, ...]) -> Tensor | None:
+    def _from_device(self, arguments: tuple[Any, ...]) -> Node | None:
         tensor = self.tensor(arguments[0])
         return tensor if tensor and tensor.element_type is element_type_of(arguments[1]) else None
 
-    def _subclass(self, arguments: tuple[Any, ...]) -> Tensor | None:
+    def _subclass(self, arguments: tuple[Any, ...]) -> Node | None:
         """The function that makes the tensor, its class, that function's arguments, and a state."""
         function, subclass, inner, state = arguments[:4]
         if not (isinstance(function, Global) and isinstance(subclass, Global)):
@@ -155,7 +155,7 @@ class Rebuilder:
         element_type: PrimitiveType,
         geometry: tuple[Any, ...],
         flags: tuple[Any, ...],
-    ) -> Tensor | None:
+    ) -> Node | None:
         if (file := self._storages.files.get(storage.key)) is None:
             raise InvalidValueError(f"its storage {brief(storage.key)} is not in the file")
         offset, dimensions, strides = pickles.size(geometry[0]), *map(pickles.sizes, geometry[1:])
@@ -166,7 +166,7 @@ class Rebuilder:
             view = _unpaired(view)
         if view is None:
             return None
-        tensor: Tensor = Strided.checked(element_type, view, file)
+        tensor: Node = strided_in(file, element_type, view)
         if file.size != storage.byte_size:
             raise InvalidValueError(
                 f"its storage has {file.size:,} bytes, and the pickle says {storage.byte_size:,}"
@@ -177,7 +177,7 @@ class Rebuilder:
             if flag not in _PENDING or not (element_type.is_floating or element_type.is_complex):
                 return None
             if is_set:
-                tensor = Elementwise(tensor, _PENDING[flag])
+                tensor = Applied(tensor, _PENDING[flag], element_type)
         return tensor
 
 
@@ -191,7 +191,7 @@ def _unpaired(pairs: View) -> View | None:
 
 
 # With the fewest arguments that each has.
-_FUNCTIONS: dict[str, tuple[int, Callable[[Rebuilder, tuple[Any, ...]], Tensor | None]]] = {
+_FUNCTIONS: dict[str, tuple[int, Callable[[Rebuilder, tuple[Any, ...]], Node | None]]] = {
     "_rebuild_tensor": (4, Rebuilder._typed),
     "_rebuild_tensor_v2": (4, Rebuilder._typed),
     "_rebuild_tensor_v3": (7, Rebuilder._untyped),

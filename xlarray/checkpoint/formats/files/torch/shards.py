@@ -15,16 +15,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
-from xlarray.checkpoint.tensors.base import Tensor
-from xlarray.checkpoint.tensors.joined import Joined, RankPart
+from xlarray.checkpoint.joined import Joined, RankPart
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 from xlarray.shape.sharding.overlaps import Piece
 
-Rebuild: TypeAlias = Callable[[Any], Tensor | None]
+Rebuild: TypeAlias = Callable[[Any], Node | None]
 Runs: TypeAlias = list[range]  # the indices of an axis that a rank holds, in its own order
 
 _MOST_PIECES = 1024  # of one shard
@@ -35,7 +35,7 @@ class Whole(NamedTuple):
     dimensions: tuple[int, ...]
     label: str  # of the rank's file
 
-    def holding(self, pieces: list[tuple[Piece, Tensor]]) -> Joined:
+    def holding(self, pieces: list[tuple[Piece, Node]]) -> Joined:
         shape, whole = Shape(self.element_type, self.dimensions, None), Box.whole(self.dimensions)
         for (box, _), shard in pieces:
             is_inside = len(box.start) == shape.rank and box.intersection(whole) == box

@@ -1,19 +1,19 @@
-"""A tensor that is made of boxes of others, such as its shards in the files of several ranks."""
+"""A tensor whose shards lie in the files of several ranks, some of them more than once."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from xlarray.checkpoint.tensors.base import Access, Tensor, Window, gather
-from xlarray.engine.operations.comparing import same_bytes
 from xlarray.errors import InvalidValueError
-from xlarray.literal.stored import Stored
+from xlarray.graph.access import Access
+from xlarray.graph.bands import Job, run_jobs
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import sliced
+from xlarray.graph.sinks.comparing import equal
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
@@ -24,21 +24,19 @@ class RankPart(NamedTuple):
     """A piece of the whole, the shard that holds it, and the name of that shard's file."""
 
     piece: Piece
-    shard: Tensor
+    shard: Node
     file: str
 
-    def windows(self, box: Box) -> Iterator[Window]:
-        """Of a box that is given, like the results, in the whole."""
-        back = Piece(self.piece.locate(self.piece.box), self.piece.box.start)
-        for window in self.shard.windows(self.piece.locate(box)):
-            yield window._replace(box=back.locate(window.box))
+    def fetch(self, box: Box, band: Band) -> Node:
+        """Give a box that is named by its place in the whole."""
+        return band.fetch(self.shard, self.piece.locate(box))
 
 
 @dataclass(frozen=True, eq=False)
-class Joined(Tensor):
-    """Where parts overlap they are replicas. Reading compares them, and refuses if they differ.
+class Joined(Node):
+    """Each band of it is an assembly. Where parts overlap they are replicas, which must be equal.
 
-    `subject` names the tensor in that refusal, and `advice` ends it.
+    `subject` names the tensor in a refusal, and `advice` ends it.
     """
 
     element_type: PrimitiveType
@@ -48,12 +46,13 @@ class Joined(Tensor):
     advice: str = ""
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Node]:
         return [part.shard for part in self.parts]
 
-    @functools.cached_property
-    def access(self) -> Access:
-        return super().access
+    def find_access(self) -> Access:
+        distinct = dict.fromkeys(part.shard.access for part in self.parts)
+        access = Access.of_all(distinct, max) if distinct else super().find_access()
+        return access.holding(access.held_bytes) if self.has_replicas else access
 
     @property
     def stored_bits(self) -> int:
@@ -61,7 +60,7 @@ class Joined(Tensor):
 
     @property
     def has_replicas(self) -> bool:
-        return sum(part.piece.box.size for part in self.parts) > self.shape.element_count
+        return sum(part.piece.box.size for part in self.parts) > self.size
 
     @property
     def is_replicated(self) -> bool:
@@ -74,7 +73,7 @@ class Joined(Tensor):
         boxes = sorted({part.piece.box for part in self.parts})
         return next(iter(cover(Box.whole(self.dimensions), boxes)[1]), None)
 
-    def windows(self, box: Box) -> Iterator[Window]:
+    def part(self, box: Box, band: Band) -> Node:
         parts = self._meeting(box)
         boxes = [part.piece.box for part in parts]
         chosen, _ = cover(box, boxes)
@@ -84,61 +83,62 @@ class Joined(Tensor):
             for at, index, common in overlaps(*sides).listed():
                 if index != chosen[at][0]:
                     holders[at].append((parts[index], common))
-        for (index, own), replicas in zip(chosen, holders, strict=True):
-            if replicas:
-                yield self._compared(parts[index], own, replicas)
-            else:
-                yield from parts[index].windows(own)
-
-    def shared(self) -> Stored | None:
-        """Replicas are not compared here."""
-        if self.parts and self.is_replicated and self.parts[0].shard.dimensions == self.dimensions:
-            return self.parts[0].shard.shared()
-        return None
+        fetchers = [
+            (own, functools.partial(self._compared, parts[index], own, replicas))
+            for (index, own), replicas in zip(chosen, holders, strict=True)
+        ]
+        return band.assemble(self, box, fetchers)
 
     def only_near(self, box: Box, with_replicas: bool) -> Joined:
+        """Give one that is good for this box, and cheaper to send to another process."""
         parts = self._meeting(box)
         if not with_replicas:
             parts = list({part.piece.box: part for part in parts}.values())
         return replace(self, parts=tuple(parts))
 
     @functools.cached_property
-    def _corners(self) -> NDArray[np.int64]:
-        corners = [(part.piece.box.start, part.piece.box.limit) for part in self.parts]
-        return np.array(corners, np.int64).reshape(len(corners), 2, len(self.dimensions))
+    def _boxes(self) -> Boxes:
+        return Boxes.of([part.piece.box for part in self.parts], len(self.dimensions))
 
     def _meeting(self, box: Box) -> list[RankPart]:
-        starts, limits = self._corners[:, 0], self._corners[:, 1]
-        meets = ((starts < box.limit) & (limits > box.start)).all(axis=1)
-        return [self.parts[index] for index in np.flatnonzero(meets)]
+        return [self.parts[index] for index in self._boxes.meeting(box)]
 
     def _compared(
-        self, part: RankPart, box: Box, replicas: Sequence[tuple[RankPart, Box]]
-    ) -> Window:
-        kind = self.element_type
-        window = Window.dense(box, kind, gather(part.windows(box), box, kind))
+        self, part: RankPart, box: Box, replicas: Sequence[tuple[RankPart, Box]], band: Band
+    ) -> Node:
+        found = part.fetch(box, band)
         for other, common in replicas:
-            ours = gather([window.within(common)], common, kind)
-            if not same_bytes(ours, gather(other.windows(common), common, kind)):
+            if not equal(
+                sliced(found, common.relative_to(box)), other.fetch(common, band.window())
+            ):
                 shared = part.piece.box.intersection(other.piece.box)
                 where = "" if shared == Box.whole(self.dimensions) else f" on {shared}"
                 raise InvalidValueError(
                     f"{self.subject}: its replicas in {part.file} and {other.file} "
                     f"disagree{where}{self.advice}"
                 )
-        return window
+        return found
 
 
-class Unreadable(Tensor):
+class Unreadable(Node):
     """Shards that do not fit together. That is an error only if the tensor is wanted."""
 
     def __init__(self, shape: Shape, reason: str) -> None:
         self.element_type, self.dimensions = shape.element_type, shape.dimensions
         self._reason = reason
 
-    @property
-    def access(self) -> Access:
+    def find_access(self) -> Access:
         raise InvalidValueError(self._reason)
 
-    def windows(self, box: Box) -> Iterator[Window]:
+    def part(self, box: Box, band: Band) -> Node:
         raise InvalidValueError(self._reason)
+
+
+def check_replicas(tensors: Iterable[Node]) -> None:
+    """Read whatever is stored more than once, which refuses if the copies differ."""
+
+    def job(node: Node) -> Job:
+        return Job([node], lambda box, band: band.fetch(node, box))
+
+    nodes = dict.fromkeys(node for tensor in tensors for node in tensor.walk())
+    run_jobs(job(node) for node in nodes if isinstance(node, Joined) and node.has_replicas)

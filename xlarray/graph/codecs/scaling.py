@@ -1,4 +1,4 @@
-"""Quantising and dequantising: arrays of codes in which each block has a scale.
+"""Quantising to codes in which each block has a scale, and the sweep that also undoes that.
 
 The kernels see one *tile* at a time: a box of the array, dense and row-major, with the scales of
 the blocks that it touches. Scales and zero points are f32 here, whatever type they are stored in.
@@ -6,6 +6,7 @@ the blocks that it touches. Scales and zero points are f32 here, whatever type t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -14,22 +15,23 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.blocks import Source, row_major_order
 from xlarray.engine.buffers import Buffer, thread_scratch
 from xlarray.engine.copies import convert_bits
-from xlarray.engine.views import View
+from xlarray.graph.nodes import Node
+from xlarray.graph.plans import Structure, planned, structure_of
 from xlarray.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, Format, float_bits
 from xlarray.kernels.primitives.records import Record, WordTable
-from xlarray.kernels.program import SLOT_BYTES
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule, ScalingParameters
 from xlarray.shape.boxes import Box
 from xlarray.shape.storage.tiling import row_major_strides
 
 if TYPE_CHECKING:
-    from xlarray.engine.execution.schedules import Schedule
+    from xlarray.engine.execution.schedules import Place, Schedule
+    from xlarray.graph.lowering.blocks import Blocks
+    from xlarray.graph.lowering.steps import Lowering
     from xlarray.kernels.compiler.loader import Kernel
 
-LARGEST_TILE_BYTES = SLOT_BYTES
+LARGEST_TILE_BYTES = 2 << 20
 _SHORTEST_ROW = 512  # elements
 _GRAINS = 32, 16, 1  # where so many columns always share a scale, the kernels load it once
 _NARROW = 16, 32  # the widths of block that are measured by kernels of their own
@@ -38,13 +40,6 @@ _NARROW = 16, 32  # the widths of block that are measured by kernels of their ow
 def working_format(form: Format) -> Format:
     """What values are read as. Three formats have kernels; the others are converted to f32."""
     return form if form in (BFLOAT16, FLOAT16) else FLOAT32
-
-
-def covering(box: Box, block: tuple[int, ...]) -> Box:
-    """The blocks that a box touches, as a box of the scales."""
-    start = tuple(low // extent for low, extent in zip(box.start, block, strict=True))
-    limit = tuple(-(-high // extent) for high, extent in zip(box.limit, block, strict=True))
-    return Box.between(start, limit)
 
 
 class Factors(NamedTuple):
@@ -58,20 +53,22 @@ class Factors(NamedTuple):
     levels: NDArray[np.float32] | None = None  # what each of 16 codes stands for
     groups: NDArray[np.int64] | None = None  # each column's, if they are in no order
 
-    def parameters(self) -> ScalingParameters:
+    def parameters(self) -> Buffer:
+        """Give the kernels' record of them, which keeps all their memory alive."""
         levels = (
             b"" if self.levels is None else self.levels.view(np.uint8).reshape(16, 4).T.tobytes()
         )
-        return ScalingParameters(
+        record = ScalingParameters(
             zero_points=(self.zero_points or self.scales).address - self.scales.address,
             multiplier=float_bits(self.multiplier),
             divisor=float_bits(self.divisor),
             levels=WordTable(levels) if levels else 0,
             groups=0 if self.groups is None else WordTable(self.groups.tobytes()),
         )
+        return Buffer((record, self), record, 0)
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """What is done to each tile: the addresses of `kernels.scaling`'s steps, or 0."""
 
     source_bits: int
@@ -90,35 +87,34 @@ class Quantizer(NamedTuple):
     block: tuple[int, ...]
     rule: ScaleRule
 
-    def run(self, source: Source, target: Buffer, divisor: float = 1) -> NDArray[np.float32]:
-        """Fill `target`, row-major. Returns the scales and, if any, the zero points, stacked."""
+    def run(self, node: Node, target: Buffer, divisor: float = 1) -> NDArray[np.float32]:
+        """Fill a row-major target from a ready node. Give the scales on top of any zero points."""
+        from xlarray.graph.lowering.scratch import OutOfScratchError
         from xlarray.kernels.scaling import applying, choosing
 
-        form, dimensions = source.format, source.view.dimensions
-        counts = covering(Box.whole(dimensions), self.block).dimensions
+        form = working_format(node.format)
+        counts = Box.whole(node.dimensions).covering(self.block).dimensions
         found = np.zeros((2 if self.codes.has_zero_points else 1, *counts), np.float32)
         factors = Factors(Buffer.borrow(found[:1]), Buffer.borrow(found[-1:]), divisor=divisor)
         choose = choosing.chooser(form, self.codes, self.rule)
-        encode = _Pass(
+        encode = Pass(
             form.bits, self.codes.stored_bits, apply=(applying.encoder, (form, self.codes))
         )
-        results = View.dense(self.codes.format, dimensions, row_major_order(len(dimensions)))
 
-        def sweep(steps: _Pass) -> None:
-            _sweep(source, results, target, self.block, steps, factors)
-
-        if math.prod(_least_tile(dimensions, self.block)) * form.size <= LARGEST_TILE_BYTES:
-            steps = self._measuring(encode, form, is_shared=False)
-            sweep(steps._replace(choose=choose.address))
-            return found
+        if math.prod(_least_tile(node.dimensions, self.block)) * form.size <= LARGEST_TILE_BYTES:
+            steps = self._measuring(encode, form, is_shared=False)._replace(choose=choose.address)
+            with contextlib.suppress(OutOfScratchError):
+                _sweep(node, target, self.block, steps, factors)
+                return found
         # Blocks this large are shared among threads, and read twice.
-        sweep(self._measuring(encode._replace(apply=None), form, is_shared=True))
-        scales, count = factors.scales.address, math.prod(counts)
-        choose.call(scales, count, thread_scratch.address, factors.parameters())
-        sweep(encode)
+        measure = self._measuring(encode._replace(apply=None), form, is_shared=True)
+        _sweep(node, target, self.block, measure, factors)
+        scales, parameters = factors.scales.address, factors.parameters()
+        choose.call(scales, math.prod(counts), thread_scratch.address, parameters.address)
+        _sweep(node, target, self.block, encode, factors)
         return found
 
-    def _measuring(self, steps: _Pass, form: Format, is_shared: bool) -> _Pass:
+    def _measuring(self, steps: Pass, form: Format, is_shared: bool) -> Pass:
         from xlarray.kernels.scaling.measuring import measurer
 
         narrow = self.block[-1] if self.block and self.block[-1] in _NARROW else 0
@@ -128,61 +124,21 @@ class Quantizer(NamedTuple):
         return steps._replace(measure=positive, measure_negative=negative)
 
 
-def largest_magnitude(source: Source) -> float:
-    """Of a view that is not empty. It is NaN if any element is."""
+def largest_magnitude(node: Node) -> float:
+    """Measure a ready node that is not empty. The result is NaN if any element is."""
     from xlarray.kernels.scaling.measuring import measurer
 
-    form, dimensions, found = source.format, source.view.dimensions, np.zeros(1, np.uint32)
-    steps, factors = _Pass(form.bits, 0, measurer(form, 0, True, 0).address), Buffer.borrow(found)
-    nowhere = View.dense(form, dimensions, row_major_order(len(dimensions)))
-    _sweep(source, nowhere, factors, dimensions, steps, Factors(factors))
+    form, found = working_format(node.format), np.zeros(1, np.uint32)
+    steps, peak = Pass(form.bits, 0, measurer(form, 0, True, 0).address), Buffer.borrow(found)
+    _sweep(node, peak, node.dimensions, steps, Factors(peak))
     return float(convert_bits(found.astype(f"u{form.size}"), form, FLOAT32).view(np.float32)[0])
 
 
-class Dequantizer(NamedTuple):
-    codes: Codes
-    block: tuple[int, ...]
-    saturate: bool = False
-
-    def tile(self, box: Box, codes: Buffer, factors: Factors, values: View, target: Buffer) -> None:
-        """Write the values of a box of whole bytes, given the factors of the blocks it touches.
-
-        With `groups`, a block is as wide as the array, and a row has the scales of all groups.
-        """
-        from xlarray.kernels.scaling.sweeping import sweeper
-
-        phases = Box(tuple(map(int.__mod__, box.start, self.block)), box.dimensions)
-        counts = covering(box, self.block).dimensions
-        if is_grouped := factors.groups is not None:
-            phases = phases._replace(start=(*phases.start[:-1], 0))
-            counts = *counts[:-1], factors.scales.size // FLOAT32.size // math.prod(counts[:-1])
-        tile = _tile(phases, self.block, values, counts, self._pass(values), not is_grouped)
-        destination = target.address + values.offset * values.format.size
-        scales, scratch = factors.scales.address, thread_scratch.address
-        sweeper().call(tile, codes.address, destination, scales, scratch, factors.parameters())
-
-    def run(self, codes: Source, factors: Factors, values: View, target: Buffer) -> None:
-        _sweep(codes, values, target, self.block, self._pass(values), factors)
-
-    def _pass(self, values: View) -> _Pass:
-        from xlarray.kernels.scaling.applying import decoder
-
-        decode = decoder, (self.codes, values.format, self.saturate)
-        return _Pass(self.codes.stored_bits, 8 * values.format.size, apply=decode)
-
-
 def _sweep(
-    source: Source,
-    results: View,
-    target: Buffer,
-    block: tuple[int, ...],
-    steps: _Pass,
-    factors: Factors,
+    node: Node, target: Buffer, block: tuple[int, ...], steps: Pass, factors: Factors
 ) -> None:
-    parameters = factors.parameters()
-    record = Buffer((parameters, factors), parameters, 0)
-    schedule = _sweeping(source.view, source.format, results, block, steps)
-    schedule.run([source.buffer, target, factors.scales, record])
+    structure, buffers = structure_of([node])
+    _sweeping(structure, block, steps).run(buffers, [target, factors.scales, factors.parameters()])
 
 
 def _least_tile(dimensions: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
@@ -192,27 +148,63 @@ def _least_tile(dimensions: tuple[int, ...], block: tuple[int, ...]) -> tuple[in
     return *block[:-1], min(-(-_SHORTEST_ROW // block[-1]) * block[-1], dimensions[-1])
 
 
-@functools.lru_cache(maxsize=64)
-def _sweeping(
-    view: View, form: Format, results: View, block: tuple[int, ...], steps: _Pass
-) -> Schedule:
-    """A pass over all tiles. Its buffers hold the view, the results, scales and parameters."""
-    from xlarray.engine.execution.schedules import SCRATCH, Place, ScheduleWriter
-    from xlarray.engine.scans import Reading, scan
-    from xlarray.kernels.scaling.sweeping import sweeper
+@planned
+def _sweeping(structure: Structure, block: tuple[int, ...], steps: Pass) -> Schedule:
+    """Plan a pass over all tiles. Its extra buffers hold codes, scales and parameters."""
+    from xlarray.engine.execution.schedules import Place
+    from xlarray.graph.lowering.steps import Region, lower
 
-    writer, order, bits = ScheduleWriter(), row_major_order(len(block)), steps.target_bits
-    counts = covering(Box.whole(view.dimensions), block).dimensions
-    granule = _least_tile(view.dimensions, block) if steps.choose else None
-    for family, (tiles,) in scan(
-        writer, [Reading(view, form)], order, granule=granule, walls=block
-    ):
-        targets = Place.in_buffer(1, (results.offset + family.offsets(results.strides)) * bits // 8)
-        scales = Place.in_buffer(2, family.offsets(row_major_strides(counts), block) * FLOAT32.size)
-        tile = _tile(family.first, block, results, counts, steps, True)
-        places = tiles, targets, scales, SCRATCH, Place.in_buffer(3)
-        writer.call(family.numbers, sweeper().address, tile, *places)
-    return writer.finish(view.count * (steps.source_bits + bits) // 8)
+    (node,) = structure.nodes()
+    sizes, form = node.dimensions, working_format(node.format)
+    strides, counts = row_major_strides(sizes), Box.whole(sizes).covering(block).dimensions
+    sweep = Sweeping(steps, block, counts, Place.extra(1), Place.extra(2))
+
+    def emit(lowering: Lowering, blocks: Blocks) -> None:
+        targets = Place.extra(0, blocks.offsets(strides) * steps.target_bits // 8)
+        sweep.add(lowering, blocks, lowering.dense(node, blocks, form).place, targets, strides)
+
+    # Two codes may share a byte.
+    granule = _least_tile(sizes, block) if steps.choose else (*[1] * len(sizes), 2)[1:]
+    moved = node.size * (steps.source_bits + steps.target_bits) // 8
+    return lower([Region([node], emit, granule)], moved)
+
+
+class Sweeping(NamedTuple):
+    """It adds the steps for tiles. The scales are row-major, and have the dimensions `counts`."""
+
+    steps: Pass
+    block: tuple[int, ...]
+    counts: tuple[int, ...]
+    scales: Place
+    parameters: Place
+    is_in_order: bool = True  # or else each row has the scales of all groups
+
+    def add(
+        self,
+        lowering: Lowering,
+        tiles: Blocks,
+        sources: Place,
+        targets: Place,
+        strides: tuple[int, ...],
+    ) -> None:
+        """The tiles' starts count from the first block's, and `strides` are the target's."""
+        from xlarray.engine.execution.schedules import SCRATCH
+        from xlarray.graph.lowering.blocks import alike
+        from xlarray.kernels.scaling.sweeping import sweeper
+
+        extents = np.array(self.block, np.int64)
+        firsts, phases = np.divmod(tiles.starts, extents)
+        if self.is_in_order:  # then it does not matter where a tile lies within one block
+            phases[phases + np.array(tiles.dimensions, np.int64) <= extents] = 0
+        offsets = tiles._replace(starts=firsts).offsets(row_major_strides(self.counts))
+        places = sources, targets, self.scales.moved_by(offsets * FLOAT32.size)
+        for rows, phase in alike(phases):
+            box = Box(tuple(phase), tiles.dimensions)
+            tile = _tile(box, self.block, strides, self.counts, self.steps, self.is_in_order)
+            own = (place._replace(offset=np.asarray(place.offset)[rows]) for place in places)
+            lowering.call(
+                tiles.numbers[rows], sweeper().address, tile, *own, SCRATCH, self.parameters
+            )
 
 
 class _BlockedAxis(NamedTuple):
@@ -227,18 +219,15 @@ class _BlockedAxis(NamedTuple):
 def _tile(
     box: Box,
     block: tuple[int, ...],
-    results: View,
+    strides: tuple[int, ...],
     counts: tuple[int, ...],
-    steps: _Pass,
+    steps: Pass,
     is_in_order: bool,
 ) -> Record:
-    """The sweeper's record for a box. The scales are row-major, with the dimensions `counts`."""
+    """Make the sweeper's record for a box that starts in the first block."""
     from xlarray.kernels.scaling.sweeping import Sweep
 
-    phases = map(int.__mod__, box.start, block)
-    axes = map(
-        _BlockedAxis, box.dimensions, block, phases, results.strides, row_major_strides(counts)
-    )
+    axes = map(_BlockedAxis, box.dimensions, block, box.start, strides, row_major_strides(counts))
     *outer, last = _folded(list(axes)) if is_in_order else axes
     targets = scales = np.zeros(1, np.int64)
     for size, extent, phase, target_stride, scale_stride in outer:

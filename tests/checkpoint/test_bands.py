@@ -7,26 +7,26 @@ import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint.jobs import Job, run_jobs
-from xlarray.checkpoint.tensors.base import InMemory
+from xlarray.graph.bands import Job, run_jobs
+from xlarray.graph.nodes import Source
 
 pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 def test_the_earliest_job_that_fails_is_the_one_reported():
     second_has_failed = threading.Event()
-    tensor = InMemory.of(xl.Literal("f32[256,1024]")._stored)
+    tensor = Source.of_numbers(np.zeros((256, 1024), np.float32))
 
-    def first(box):
+    def first(box, band):
         assert second_has_failed.wait(60)
         raise ValueError("first")
 
-    def second(box):
+    def second(box, band):
         second_has_failed.set()
         raise ValueError("second")
 
     with pytest.raises(ValueError, match="first"):
-        run_jobs([Job([tensor], first), Job([tensor], second)])
+        run_jobs([Job([tensor], visit, held_bytes=4) for visit in (first, second)])
 
 
 def test_a_refusal_names_every_spoilt_tensor_in_order_and_leaves_no_result(tmp_path):

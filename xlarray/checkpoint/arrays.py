@@ -1,0 +1,39 @@
+"""Small things that steps do with a checkpoint's tensors, which are nodes of lazy arrays."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from xlarray.graph import rewrites
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+
+
+def read_numbers(tensor: Node, element_type: PrimitiveType | None = None) -> NDArray[Any]:
+    """Read a small tensor."""
+    return Band().numbers(tensor, None, element_type)
+
+
+def first_elements(tensor: Node, count: int, element_type: PrimitiveType | None = None) -> bytes:
+    """Give the bytes of a box in a tensor's first corner, which has at most so many elements."""
+    sizes = []
+    for size in reversed(tensor.dimensions):
+        sizes.append(min(size, count))
+        count //= max(sizes[-1], 1)
+    return Band().numbers(tensor, Box.whole(tuple(sizes[::-1])), element_type).tobytes()
+
+
+def swapped(tensor: Node) -> Node:
+    """Exchange the last two axes."""
+    axes = list(range(len(tensor.dimensions)))
+    return rewrites.transposed(tensor, axes[:-2] + axes[-2:][::-1])
+
+
+def interleaved(tensor: Node, rows: int) -> Node:
+    """In each group of so many rows, let those of its two halves take turns."""
+    count, *rest = tensor.dimensions
+    halves = rewrites.reshaped(tensor, (count // rows, 2, rows // 2, *rest))
+    pairs = rewrites.transposed(halves, (0, 2, 1, *range(3, 3 + len(rest))))
+    return rewrites.reshaped(pairs, tensor.dimensions)

@@ -1,0 +1,102 @@
+"""A quantised weight, which steps treat as one tensor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from xlarray.errors import InvalidValueError
+from xlarray.graph.access import Access
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node
+from xlarray.shape.block_types import BlockShape, BlockType
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
+
+
+class Quantized(Node, ABC):
+    """A weight that is stored as several *planes*, its codes first. Reading it gives its values.
+
+    Its methods take the weight's key, from which the keys of the planes follow.
+    """
+
+    element_type = PrimitiveType.F32
+
+    @property
+    @abstractmethod
+    def values(self) -> Node:
+        """Give it as a plain tensor of f32."""
+
+    @abstractmethod
+    def planes(self, name: str) -> dict[str, Node]: ...
+
+    @abstractmethod
+    def describe(self, key: str) -> str:
+        """Say, for a message, how one can tell that it is quantised."""
+
+    def check_readable(self, key: str) -> None:
+        """Refuse if its values cannot be had. It can be copied and renamed all the same."""
+        _ = self.values
+
+    def transposed(self, key: str) -> Quantized:
+        raise InvalidValueError(
+            f"it is quantised ({self.describe(key)}) in a way that has no transposed form; "
+            f"add --dequantize"
+        )
+
+    def find_access(self) -> Access:
+        return self.values.access
+
+    def part(self, box: Box, band: Band) -> Node:
+        return band.fetch(self.values, box)
+
+
+@dataclass(frozen=True)
+class Blocks(Quantized):
+    """It is in one of ggml's block types: bytes that hold its rows, record by record."""
+
+    records: Node
+    kind: BlockType
+
+    def __post_init__(self) -> None:
+        vars(self)["dimensions"] = self.values.dimensions
+
+    @property
+    def values(self) -> Node:
+        from xlarray.graph.codecs.records import Records  # loads LLVM
+
+        return Records(self.records, self.kind)
+
+    @property
+    def inputs(self) -> tuple[Node]:
+        return (self.records,)
+
+    def planes(self, name: str) -> dict[str, Node]:
+        return {name: self}
+
+    def describe(self, key: str) -> str:
+        return f"it is {self.kind}"
+
+    def transposed(self, key: str) -> Quantized:
+        raise InvalidValueError(
+            f"{self.kind} cannot be transposed; dequantise it in a command of its own first"
+        )
+
+
+def planes_of(tensor: Node, name: str) -> dict[str, Node]:
+    """Give the tensors that a file holds for this one: itself, unless it is quantised."""
+    return tensor.planes(name) if isinstance(tensor, Quantized) else {name: tensor}
+
+
+def listed_shape(tensor: Node) -> Shape | BlockShape:
+    """Give its shape as a file lists it."""
+    return (
+        BlockShape(tensor.kind, tensor.dimensions) if isinstance(tensor, Blocks) else tensor.shape
+    )
+
+
+def stored_bytes(tensor: Node) -> int:
+    """Count those of one copy, in the files that it comes from."""
+    stored = tensor.records if isinstance(tensor, Blocks) else tensor
+    return -(-stored.size * stored.stored_bits // 8)

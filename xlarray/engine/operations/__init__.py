@@ -1,1 +1,0 @@
-"""The jobs that are more than a copy: hashing, comparing, quantising and the like."""
