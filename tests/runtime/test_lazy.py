@@ -213,3 +213,22 @@ def test_a_worker_is_sent_only_its_box_or_a_small_graph(dask, monkeypatch):
         assert_same(xl.device_put(xl.lazy(x[0]) * x[0, :, None], columns), x[0] * x[0, :, None])
         assert scattered() == 0
     assert max(pickled) < 16 << 10
+
+
+def test_saving_takes_arrays_and_devices_read_files(rng, on, tmp_path):
+    x = rng.standard_normal((9, 7), np.float32)
+    array = xl.device_put(x, on("x", "y"), layout="F")
+    xl.save(path := tmp_path / "a.safetensors", {"a": array, "b": xl.lazy(array)[::-1] * 3})
+    opened = xl.open(path)
+    assert_same(xl.device_put((opened["a"] + opened["b"]).T, on("y")), (x + x[::-1] * 3).T)
+
+
+@pytest.mark.slow
+def test_workers_read_a_lazy_arrays_files_themselves(dask, tmp_path, monkeypatch):
+    x = np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
+    xl.save(path := tmp_path / "a.safetensors", {"x": x})
+    monkeypatch.setattr(dask, "scatter", scatter := mock.Mock(wraps=dask.scatter))
+    with xl.Client.from_dask(dask) as client:
+        columns = xl.GspmdSharding(client.devices, "{devices=[1,4]<=[4]}")
+        assert_same(xl.device_put(xl.open(path)["x"].T / 2, columns), x.T / 2)
+    assert sum(call.args[0].nbytes for call in scatter.call_args_list) == 0
