@@ -100,6 +100,7 @@ def test_a_chain_of_other_widths(rng, case, types):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("row", TYPES, ids=str)
+@pytest.mark.parametrize("either_budget", ["usual"], indirect=True)
 def test_a_chain_of_any_type(rng, row):
     for seed in rng.integers(2**32, size=3).tolist():
         for case in CASES:
