@@ -24,6 +24,7 @@ import xlarray as xl
 
 from . import measure
 from .cases import CASES
+from .chains import CHAINS, trial_of
 from .contender import start_up
 
 ATTEMPTS = 4
@@ -51,6 +52,7 @@ CHECKS = [
     ("dequantise block fp8 to bf16", "memcpy", 4),
     ("encode q4_k", "memcpy", 200),
     ("decode q4_k", "memcpy", 3),
+    *((name, "memcpy", 6) for name in CHAINS),
     ("start-up warm", "import", 4.5),
     ("start-up cold", "import", 25),
     ("reshard f32 rows to columns", "memcpy", 3.2),
@@ -66,9 +68,18 @@ def start_up_ratio(name, rounds):
     return seconds["ours"] / seconds["other"]
 
 
+def chain_ratio(name, rounds):
+    trial = trial_of(name)
+    calls = {"ours": trial.ours, "other": measure.memcpy(trial.moved_bytes)}
+    seconds = measure.best_seconds(calls, rounds)
+    return seconds["ours"] / seconds["other"]
+
+
 def ratio(name, reference, rounds):
     if reference == "import":
         return start_up_ratio(name, rounds)
+    if name in CHAINS:
+        return chain_ratio(name, rounds)
     case = CASES[name]
     literal = case.literal()
     ours = case.call(literal)

@@ -16,6 +16,7 @@ import numpy as np
 import xlarray as xl
 
 from .cases import CASES
+from .chains import CHAINS, trial_of
 from .processes import COMMAND
 
 START_UPS = "start-up warm", "start-up cold"
@@ -38,7 +39,12 @@ def start_up(name, folder):
 
 @functools.lru_cache(maxsize=1)
 def _prepared(name, folder):
-    call = start_up(name, folder) if name in START_UPS else CASES[name].call(CASES[name].literal())
+    if name in START_UPS:
+        call = start_up(name, folder)
+    elif name in CHAINS:
+        call = trial_of(name).ours
+    else:
+        call = CASES[name].call(CASES[name].literal())
     call()
     return call
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from . import ceilings
 from .cases import BLOCKS, BOARD, SWEEP
+from .chains import CHAINS
 from .contender import START_UPS
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +27,7 @@ JOBS = [
     *(name for name in BOARD if "s32" not in name),
     *(name for name in SWEEP if name.endswith(("bf16 tiny", "cache")) and "f64" not in name),
     *BLOCKS,
+    *CHAINS,
     *START_UPS,
 ]
 

@@ -1,9 +1,11 @@
 """Timing a case beside memcpy and its peers, all in one run. A missing peer is left out."""
 
 import contextlib
+import ctypes
 import math
 import operator
 import os
+import platform
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +17,12 @@ import xlarray as xl
 from xlarray.engine.buffers import without_pool
 
 from .cases import import_jax
+from .chains import installed_peers
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 PEERS = "NumPy", "torch", "JAX"
 _WORTH_THREADS_BYTES = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _POOL = ThreadPoolExecutor(THREADS)
 
 
@@ -93,6 +97,22 @@ def race(case, rounds=5):
         peer = name.split()[0]
         seconds[peer] = min(seconds[peer], seconds.pop(name))
     return seconds
+
+
+def race_chain(trial, rounds=5):
+    """Seconds for each contender, by name. Our result is checked against NumPy's."""
+    keep_freed_pages()
+    calls = {"ours": trial.ours, "memcpy": memcpy(trial.moved_bytes), **installed_peers(trial)}
+    for ours, expected in zip(trial.ours(), calls["NumPy"](), strict=True):
+        assert xl.asliteral(ours) == xl.asliteral(expected)
+    return best_seconds(calls, rounds)
+
+
+def keep_freed_pages():
+    """From now on malloc reuses its memory, so that a peer's temporaries cost no page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in (_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def fastest_peer(seconds):

@@ -7,7 +7,9 @@ import json
 import math
 from pathlib import Path
 
-from . import measure
+import xlarray as xl
+
+from . import chains, measure
 from .cases import BOARD, CASES, OPERATIONS, SIZES, TYPES
 from .labels import label, over_peer
 
@@ -30,14 +32,27 @@ _FIGURES = {
     "track_over_torch": ("beside torch", over_peer("torch"), "ours", "torch"),
     "track_over_jax": ("beside JAX", over_peer("JAX"), "ours", "JAX"),
 }
+_CHAIN_FIGURES = {
+    "track_existing_memory": ("into existing memory", "seconds", "ours", None),
+    "track_over_memcpy": _FIGURES["track_over_memcpy"],
+    "track_over_numpy": _FIGURES["track_over_numpy"],
+    "track_over_torch": _FIGURES["track_over_torch"],
+    "track_over_torch_compile": (
+        "beside torch.compile",
+        over_peer("torch.compile"),
+        "ours",
+        "torch.compile",
+    ),
+    "track_over_jax": ("beside jax.jit", over_peer("JAX"), "ours", "jax.jit"),
+}
 
 
 class _Races:
     timeout = 300
 
-    def __init_subclass__(cls, title):
+    def __init_subclass__(cls, title, figures=_FIGURES):
         """asv reads a title from the function, so each subclass needs functions of its own."""
-        for name, (ending, unit, contender, reference) in _FIGURES.items():
+        for name, (ending, unit, contender, reference) in figures.items():
             track = _tracker(contender, reference)
             label(track, f"{title}, {ending}", unit)
             setattr(cls, name, track)
@@ -62,6 +77,18 @@ class Board(_Races, title="Large arrays"):
 class Sweep(_Races, title="Each type and size"):
     params = list(OPERATIONS), list(TYPES), list(SIZES)
     param_names = "operation", "type", "size"
+
+
+class Chains(_Races, title="Whole jobs on lazy arrays", figures=_CHAIN_FIGURES):
+    params = (list(chains.CHAINS),)
+    param_names = ("job",)
+
+    def setup(self, name):
+        if not hasattr(xl, "copyto"):  # a commit from before the lazy array
+            raise NotImplementedError
+        if not (path := Path(f"{name}.json")).exists():
+            path.write_text(json.dumps(measure.race_chain(chains.trial_of(name), rounds=3)))
+        self.seconds = json.loads(path.read_text())
 
 
 class Threads:

@@ -45,7 +45,7 @@ class Models:
         self.model.mkdir(), self.adapter.mkdir()
         make_checkpoint(self.model / "model.safetensors", "bf16", gigabytes)
         random, factors = np.random.default_rng(0), {}
-        for name, weight in xl.load(self.model).items():
+        for name, weight in xl.open(self.model).items():
             if name.endswith("_proj.weight"):
                 (rows, columns), module = weight.dimensions, name.removesuffix(".weight")
                 for part, shape in ("A", (RANK, columns)), ("B", (rows, RANK)):
