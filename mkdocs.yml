@@ -55,6 +55,8 @@ markdown_extensions:
 nav:
   - Home: index.md
   - Guides:
+      - guides/feed-a-model.md
+      - guides/edit-a-checkpoint.md
       - guides/make-a-gguf.md
       - guides/quantize-for-vllm.md
       - guides/checkpoint-to-model.md
@@ -69,6 +71,7 @@ nav:
       - reference/schemes.md
       - reference/adapters.md
   - Arrays:
+      - reference/lazy.md
       - reference/literals.md
       - reference/conversion.md
       - reference/quantization.md

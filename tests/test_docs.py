@@ -1,5 +1,6 @@
 import doctest
 import inspect
+import re
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ PAGES = [
 def test_examples_print_what_the_page_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text().replace("```", "")
+    if re.search(r">>> import .*\btorch\b", text):
+        pytest.importorskip("torch")
     test = doctest.DocTestParser().get_doctest(text, {"np": np, "xl": xl}, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
 
