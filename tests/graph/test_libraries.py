@@ -24,6 +24,37 @@ def test_a_view_of_a_tensor_is_a_source_and_a_target(rng):
     assert torch.equal(torch.from_dlpack(x), out)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: xl.copyto(x, 5),
+        lambda x: xl.copyto(xl.lazy(x)[[1]], 5),
+        lambda x: xl.asliteral([5.0, 5.0]).convert("f32", out=x),
+    ],
+)
+def test_autograd_refuses_a_gradient_whose_input_was_written(write):
+    torch = pytest.importorskip("torch")
+    weight, batch = torch.ones(2, requires_grad=True), torch.ones(2)
+    loss = (weight * batch).sum()
+    write(batch)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_tensor_of_inference_mode_is_a_target():
+    torch = pytest.importorskip("torch")
+    with torch.inference_mode():
+        target = torch.zeros(2)
+    xl.copyto(target, 3)
+    assert target.tolist() == [3, 3]
+
+
+def test_a_tensor_of_one_truth_value_is_no_index():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(xl.Error, match="an index is made of"):
+        xl.lazy([1, 2])[torch.tensor(True)]
+
+
 def test_a_tensor_that_cannot_be_written_in_place_is_refused():
     torch = pytest.importorskip("torch")
     for target in torch.zeros(1).expand(3), torch.zeros(3, dtype=torch.complex64).conj():

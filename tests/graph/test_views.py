@@ -147,3 +147,29 @@ def test_spare_bits_are_no_part_of_a_value(rng):
         assert_same(x, expected)
         assert x.hash() == xl.asliteral(expected).hash()
         assert xl.changes(x, expected)[0].dimensions == (0,)
+
+
+def test_sizes_and_axes_may_be_given_one_by_one():
+    x = xl.lazy(np.zeros((2, 3, 4)))
+    assert x.transpose(0, 2, 1).dimensions == (2, 4, 3)
+    assert x.reshape(6, -1).dimensions == (6, 4)
+    assert x.reshape(-1).dimensions == (24,)
+
+
+def test_a_comparison_with_a_number_is_refused():
+    with pytest.raises(xl.Error, match="whole arrays"):
+        _ = xl.lazy([0, 0]) == 0
+
+
+def test_a_huge_range_of_indices_is_refused_before_it_is_listed():
+    with pytest.raises(xl.Error, match="has size 2"):
+        xl.lazy([1, 2])[range(10**12)]
+
+
+def test_takes_with_views_between_them_fuse():
+    values = np.arange(12)
+    x = xl.concatenate([xl.lazy(values[:6]), values[6:]], 0)
+    order = np.roll(np.arange(12), 5)
+    for _ in range(300):
+        x, values = x[order][::-1], values[order][::-1]
+    assert np.array_equal(x, values)

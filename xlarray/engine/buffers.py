@@ -51,6 +51,9 @@ class Buffer:
     def part(self, offset: int, size: int) -> Buffer:
         return Buffer(self, self.address + offset, size, self.writable)
 
+    def announce_write(self) -> None:
+        """Tell the memory's owner, if it needs to know."""
+
     def overlaps(self, other: Buffer) -> bool:
         return other.address - self.size < self.address < other.address + other.size
 

@@ -165,18 +165,7 @@ class Band:
         allowed = 2 * min(box.size * usual_bytes, budgets.BAND_BYTES)
         if cost(box) <= max(allowed, budgets.WINDOW_BYTES):
             return fetch(self, box)
-
-        def windows(part: Box) -> Iterator[Box]:
-            reaches = [
-                (size - 1) * abs(step) for size, step in zip(part.dimensions, steps, strict=True)
-            ]
-            if not any(reaches) or cost(part) <= budgets.WINDOW_BYTES:
-                yield part
-                return
-            for half in part.halves(reaches.index(max(reaches))):
-                yield from windows(half)
-
-        parts = list(windows(box))
+        parts = list(_windows(box, steps, cost))
         if len(parts) == 1:
             return fetch(self, box)
         result = Source.dense(node.element_type, box.dimensions)
@@ -223,6 +212,16 @@ class Band:
             write(fetch(self.window(), near), sliced(result, place))
             done += len(near)
         return taken(result, axis, inverse)
+
+
+def _windows(box: Box, steps: tuple[int, ...], cost: Callable[[Box], float]) -> Iterator[Box]:
+    """Halve a box along the axis that reaches furthest, until each part costs little enough."""
+    reaches = [(size - 1) * abs(step) for size, step in zip(box.dimensions, steps, strict=True)]
+    if not any(reaches) or cost(box) <= budgets.WINDOW_BYTES:
+        yield box
+        return
+    for half in box.halves(reaches.index(max(reaches))):
+        yield from _windows(half, steps, cost)
 
 
 _KINDS: dict[type, Callable[[Band, Any, Box], Node]] = {

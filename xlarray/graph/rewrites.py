@@ -263,6 +263,8 @@ class _Sinking:
             sunk = self._view_parts(node, mapping)
         elif isinstance(node, Merged):
             sunk = self._view_merged(node, mapping)
+        elif isinstance(node, Take):
+            sunk = self._view_taken(node, mapping)
         return sunk or Viewed(node.element_type, mapping.dimensions, (node,), mapping)
 
     def _view_parts(self, node: Assemble, mapping: IndexMap) -> Node | None:
@@ -310,6 +312,21 @@ class _Sinking:
             return None
         found = self.view(operand, sunk)
         return found if whole is None else self.merge(found, whole, len(inner))
+
+    def _view_taken(self, node: Take, mapping: IndexMap) -> Node | None:
+        """A view sinks unless it splits the taken axis. What it does to that, the indices do."""
+        (operand,), (origin, axes), first = node.operands, mapping, mapping.origin[node.axis]
+        moving = [at for at, axis in enumerate(axes) if axis.step and axis.along == node.axis]
+        if not moving:
+            start = _with(origin, node.axis, int(node.indices[first]))
+            return self.view(operand, IndexMap(start, axes))
+        if len(moving) > 1:
+            return None
+        size, _, step = axes[at := moving[0]]
+        whole = Axis(operand.dimensions[node.axis], node.axis, 1)
+        inner = self.view(operand, IndexMap.of(_with(origin, node.axis, 0), _with(axes, at, whole)))
+        indices = node.indices[first::step][:size]
+        return Take(node.element_type, mapping.dimensions, (inner,), at, indices)
 
     @_once
     def merge(self, node: Node, axis: int, count: int) -> Node:

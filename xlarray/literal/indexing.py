@@ -49,15 +49,16 @@ def _entry(entry: Any, axis: int, size: int) -> int | range:
     try:
         if isinstance(entry, slice):
             return range(size)[entry]
-        if isinstance(entry, bool):
+        if isinstance(entry, bool) or str(getattr(entry, "dtype", "")) == "torch.bool":
             raise TypeError
         return range(size)[operator.index(entry)]
     except IndexError:
         raise OutOfBoundsError(f"axis {axis} has size {size}; got index {brief(entry)}") from None
     except (TypeError, ValueError):
+        advice = "; xl.lazy(x) also takes a list or an array" if _is_array(entry) else ""
         raise InvalidTypeError(
             f"an index is made of integers, slices with a step other than 0, `...` and None; "
-            f"got {brief(entry)}"
+            f"got {brief(entry)}{advice}"
         ) from None
 
 
@@ -122,6 +123,8 @@ def _is_array(entry: Any) -> bool:
 
 def _checked_indices(given: Any, axis: int, size: int) -> NDArray[np.int64]:
     """Give a copy without negative ones, so that no later change can mislead a kernel."""
+    if isinstance(given, range) and given:  # which may be too long to list
+        _entry(given[0], axis, size), _entry(given[-1], axis, size)
     node = node_of(given)
     if node.size and not node.element_type.is_integer:
         is_mask = node.element_type is PrimitiveType.PRED

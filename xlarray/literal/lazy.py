@@ -84,32 +84,34 @@ class Lazy(LazyHabits):
     def __contains__(self, value: object) -> bool:
         return value in np.asarray(self)
 
-    def transpose(self, axes: Integers) -> Lazy:
+    def transpose(self, axes: Integers | int, *more: int) -> Lazy:
         """Permute the axes.
 
         Args:
             axes: the result's axis i is the source's `axes[i]`.
+            more: the other axes, if they are given one by one.
 
         >>> xl.lazy(np.zeros((2, 3, 4))).transpose((0, -1, 1)).dimensions
         (2, 4, 3)
         """
-        return of_node(selections.transposed(self._selection, integers(axes, "axes")).node)
+        return of_node(selections.transposed(self._selection, _listed(axes, more, "axes")).node)
 
     @property
     def T(self) -> Lazy:
         """The array with its axes in reverse order."""
         return self.transpose(reversed(range(len(self.dimensions))))
 
-    def reshape(self, dimensions: Integers) -> Lazy:
+    def reshape(self, dimensions: Integers | int, *more: int) -> Lazy:
         """Give the values, in row-major order, other dimensions.
 
         Args:
             dimensions: the new sizes. One may be -1, which stands for the size that is left.
+            more: the other sizes, if they are given one by one.
 
         >>> xl.lazy(np.zeros((2, 3))).reshape((-1, 2)).dimensions
         (3, 2)
         """
-        wanted = new_dimensions(self._node, integers(dimensions, "dimensions"))
+        wanted = new_dimensions(self._node, _listed(dimensions, more, "dimensions"))
         return of_node(rewrites.reshaped(self._node, wanted))
 
     def broadcast(self, dimensions: Integers, axes: Integers) -> Lazy:
@@ -261,6 +263,8 @@ class Lazy(LazyHabits):
 
     def __eq__(self, other: object) -> bool:
         """Tell whether type, dimensions and the bits of each value agree, as a Literal does."""
+        if isinstance(other, int | float | complex):
+            raise InvalidTypeError("== compares whole arrays; for each element, use np.asarray(x)")
         if not isinstance(other, Lazy | Literal):
             return NotImplemented
         if not other.shape.is_array:
@@ -330,6 +334,11 @@ def of_node(node: Node) -> Lazy:
     result = object.__new__(Lazy)
     result._node = node
     return result
+
+
+def _listed(first: Any, more: tuple[int, ...], name: str) -> tuple[int, ...]:
+    is_spread = more or isinstance(first, int | np.integer)
+    return integers((first, *more) if is_spread else first, name)
 
 
 def _for_numpy(value: Any) -> Any:

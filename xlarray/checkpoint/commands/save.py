@@ -1,6 +1,7 @@
 """`save`."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +33,9 @@ def save(path: PathLike, tensors: Any, metadata: Mapping[str, str] | None = None
     >>> xl.load("a.safetensors").metadata
     {'format': 'pt'}
     """
-    path = as_path(path)
+    path, given = as_path(path), os.fsdecode(path)
+    if given.endswith(("/", os.sep)):
+        raise InvalidValueError(f"save writes one file; give {path / 'model.safetensors'}")
     if (file_format := format_named(path.name)) and file_format.holds_one_value:
         with naming(path):
             if metadata is not None:

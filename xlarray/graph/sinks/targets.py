@@ -61,6 +61,7 @@ def assign(target: Node, node: Node, saturate: bool = False) -> None:
     if isinstance(base, Sink):
         base.fill(node, saturate)
         return
+    lookups_of(base)[0].buffer.announce_write()
     while isinstance(target, Merged):
         (target,) = target.operands
         node = reshaped(node, target.dimensions)

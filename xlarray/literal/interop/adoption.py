@@ -9,9 +9,9 @@ from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import memory_order
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import reading
-from xlarray.graph.nodes import Node
+from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import assembled
-from xlarray.literal.interop import jax_shards
+from xlarray.literal.interop import jax_shards, torch_tensors
 from xlarray.literal.interop.foreign import check_members, needs_copy, take
 from xlarray.literal.interop.ndarrays import node_of_ndarray
 from xlarray.literal.moves import check_convertible, filled, move
@@ -38,9 +38,10 @@ def node_of(x: Any) -> Node:
         parts = [(box, node_of_ndarray(own)) for box, own in jax_shards.shards_of(x).items()]
         return assembled(primitive_type(x.dtype), x.shape, parts)
     found, why_copied = take(x, must_share=False)
-    if isinstance(found, Stored):
-        return found.node
-    return node_of_ndarray(found, is_copy=bool(why_copied))
+    node = found.node if isinstance(found, Stored) else node_of_ndarray(found, bool(why_copied))
+    if isinstance(node, Source) and torch_tensors.is_tensor(x):
+        return Source(node.element_type, node.view, torch_tensors.TensorBuffer(node.buffer, x))
+    return node
 
 
 def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None) -> Stored:

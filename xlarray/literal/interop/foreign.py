@@ -27,12 +27,12 @@ def take(x: Any, must_share: bool) -> tuple[NDArray[Any] | Stored, str | None]:
 
     With `must_share`, no copy goes unnoticed.
     """
-    masked, torch = sys.modules.get("numpy.ma"), sys.modules.get("torch")
+    masked = sys.modules.get("numpy.ma")
     if masked and masked.is_masked(x):
         raise InvalidValueError("a masked array would lose its mask; pass x.filled(value)")
     if isinstance(x, np.ndarray):
         return np.asarray(x), None
-    if torch and isinstance(x, torch.Tensor):
+    if torch_tensors.is_tensor(x):
         tensor = torch_tensors.detached(x)
         # torch marks conjugation and negation with a flag, which DLPack cannot carry.
         if tensor.is_conj() or tensor.is_neg():
@@ -54,14 +54,14 @@ def take(x: Any, must_share: bool) -> tuple[NDArray[Any] | Stored, str | None]:
 
 def check_members(sequence: Sequence[Any]) -> None:
     """Refuse arrays in nested lists as they would be refused alone. NumPy would just read them."""
-    torch, rows = sys.modules.get("torch"), [sequence]
+    rows = [sequence]
     for _ in range(MAX_RANK):
         if _NUMBERS.issuperset(map(type, itertools.chain.from_iterable(rows))):
             return
         members = {id(member): member for row in rows for member in row}.values()
         rows = [member for member in members if isinstance(member, _NESTING)]
         for member in members if len(rows) < len(members) else ():
-            if torch and isinstance(member, torch.Tensor):
+            if torch_tensors.is_tensor(member):
                 torch_tensors.detached(member)
             elif not isinstance(member, np.generic) and hasattr(member, "__array_interface__"):
                 take(member, must_share=False)

@@ -1,4 +1,4 @@
-"""Refusing torch's tensors whose values are not in memory that we can read.
+"""The memory of torch's tensors. One whose values are not in memory that we can read is refused.
 
 torch exports any tensor through DLPack, also one whose storage is missing or too short. Its
 consumer then reads whatever lies at that address.
@@ -7,6 +7,7 @@ consumer then reads whatever lies at that address.
 import sys
 from typing import Any
 
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 
 _LOAD_FIRST = "it has a shape but no values; load them into host memory first"
@@ -21,6 +22,24 @@ _WRAPPERS = {
     "MaskedTensor": "it would lose its mask; pass x.to_tensor(value)",
     "UninitializedTensorMixin": "its module is lazy; call that once first",
 }
+
+
+class TensorBuffer(Buffer):
+    """Autograd hears of a write, and then refuses a gradient that needed the old values."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, buffer: Buffer, tensor: Any) -> None:
+        super().__init__(buffer, buffer.address, buffer.size, buffer.writable)
+        self._tensor = tensor.detach()  # which shares the count of writes, and no history
+
+    def announce_write(self) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(self._tensor)
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
 
 
 def detached(tensor: Any) -> Any:
