@@ -52,7 +52,7 @@ CHECKS = [
     ("dequantise block fp8 to bf16", "memcpy", 4),
     ("encode q4_k", "memcpy", 200),
     ("decode q4_k", "memcpy", 3),
-    *((name, "memcpy", 6) for name in CHAINS),
+    *((name, "memcpy", 4) for name in CHAINS),
     ("start-up warm", "import", 4.5),
     ("start-up cold", "import", 25),
     ("reshard f32 rows to columns", "memcpy", 3.2),

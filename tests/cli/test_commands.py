@@ -127,14 +127,16 @@ def test_a_signal_in_the_middle_of_a_write_loses_nothing(number):
     assert_nothing_changed()
 
 
-def test_a_cast_imports_no_library_that_it_does_not_need():
-    code = """
+@pytest.mark.parametrize("job", ["convert --type bf16", "split --ways 2 --axis *=0"])
+def test_a_command_imports_no_library_that_it_does_not_need(job):
+    xl.save("half", {"w": xl.asliteral(X).convert("bf16")})
+    source = "in" if "bf16" in job else "half"
+    code = f"""
         import sys
         from xlarray.cli import xlarray
-        xlarray(["convert", "in", "new", "--type", "bf16"], standalone_mode=False)
-        print(*{"aiohttp", "fsspec", "gguf", "ml_dtypes"} & set(sys.modules))
+        xlarray([*{job!r}.split(), {source!r}, "new", "--overwrite"], standalone_mode=False)
+        print(*{{"aiohttp", "fsspec", "gguf", "ml_dtypes"}} & set(sys.modules))
     """
     for _ in range(2):  # the first may have to compile its kernels
         printed = start_python(code).communicate(timeout=120)
-        os.remove("new")
     assert printed == ("\n", "")

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.graph import rewrites
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node
+from xlarray.graph.storing import held
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
@@ -22,7 +24,10 @@ def first_elements(tensor: Node, count: int, element_type: PrimitiveType | None 
     for size in reversed(tensor.dimensions):
         sizes.append(min(size, count))
         count //= max(sizes[-1], 1)
-    return Band().numbers(tensor, Box.whole(tuple(sizes[::-1])), element_type).tobytes()
+    corner = Band().fetch(tensor, Box.whole(tuple(sizes[::-1])))
+    # Without a NumPy type, since importing ml_dtypes is slow.
+    values = held(rewrites.converted(corner, element_type or tensor.element_type))
+    return np.asarray(values.memory).tobytes()
 
 
 def swapped(tensor: Node) -> Node:

@@ -124,7 +124,7 @@ class Band:
             offset = view.offset - 8 * span.start // view.stored_bits
             return Source(node.element_type, view._replace(offset=offset), buffer)
 
-        if node.file.is_compressed:
+        if node.file.is_compressed or len(node.view.byte_span) <= budgets.WINDOW_BYTES:
             return fetch(self, box)
 
         def cost(part: Box) -> float:

@@ -22,8 +22,7 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import run_starts
 
 _LONG_RUN_BYTES = 256 << 10
-_SENT_BYTES = 8 << 20  # to the disk at a time
-_CACHED_RUNS = 16
+_CACHED_BYTES = 128 << 20  # that are on their way to the disk
 _MANY_RUNS = 16
 
 
@@ -45,38 +44,40 @@ class OutputFile:
         self._meter, self._cached = meter, cached
         self._shared: dict[int, tuple[int, int]] = {}  # by offset: a byte's value, and bits so far
         self._in_flight: collections.deque[tuple[int, int]] = collections.deque()
+        self._bytes_in_flight = 0
         self._lock = threading.RLock()
+        self.is_busy = False  # a hint that a thread is writing, and another would have to wait
 
     def write(self, entry: Entry, box: Box, block: Buffer) -> None:
         """The block holds the box's elements row-major and unpacked."""
+        self.is_busy = True
+        with naming_file(self._label):
+            bits = self._write(entry, box, np.asarray(block))
+        self.is_busy = False
+        if self._meter:
+            self._meter.advance(bits)
+
+    def _write(self, entry: Entry, box: Box, block: NDArray[np.uint8]) -> int:
+        """Give the number of bits that were written."""
         stored = live_view(entry.shape, entry.shape.dimensions)
         bits = stored.stored_bits
+        if box.is_stretch_of(stored.dimensions) and not stored.packed_bits:
+            offset = entry.offset + stored.sliced(box).offset * bits // 8
+            self._write_run(offset, block)
+            self._send_to_disk(offset, len(block))
+            return 8 * len(block)
         starts = run_starts(box, stored.dimensions) * bits + 8 * entry.offset
-        runs = np.asarray(block).reshape(len(starts), -1)
-        length = box.size // len(starts) * bits
-        with naming_file(self._label):
-            if len(starts) == 1 and not stored.packed_bits:
-                return self._write_long_run(int(starts[0]) // 8, runs[0])
-            if not stored.packed_bits:
-                self._write_runs(starts // 8, runs)
-            elif length % 8 == 0 and not (starts % 8).any():
-                packed = _pack(runs.ravel(), stored, 0).reshape(len(starts), -1)
-                self._write_runs(starts // 8, packed)
-            else:
-                for start, run in zip(starts.tolist(), runs, strict=True):
-                    self._write_bits(start, start + length, _pack(run, stored, start % 8))
-        if len(starts) == 1 and length >= 8 * _LONG_RUN_BYTES:
+        runs, length = block.reshape(len(starts), -1), box.size // len(starts) * bits
+        if not stored.packed_bits:
+            self._write_runs(starts // 8, runs)
+        elif length % 8 == 0 and not (starts % 8).any():
+            self._write_runs(starts // 8, _pack(block, stored, 0).reshape(len(starts), -1))
+        else:
+            for start, run in zip(starts.tolist(), runs, strict=True):
+                self._write_bits(start, start + length, _pack(run, stored, start % 8))
+        if len(starts) == 1:
             self._send_to_disk(int(starts[0]) // 8, length // 8)
-        if self._meter:
-            self._meter.advance(length * len(starts))
-
-    def _write_long_run(self, offset: int, run: NDArray[np.uint8]) -> None:
-        for start in range(0, len(run), _SENT_BYTES):
-            self._write_run(offset + start, part := run[start : start + _SENT_BYTES])
-            if len(part) >= _LONG_RUN_BYTES:
-                self._send_to_disk(offset + start, len(part))
-            if self._meter:
-                self._meter.advance(8 * len(part))
+        return length * len(starts)
 
     def _write_runs(self, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> None:
         """What the kernel leaves is written here, which also tells why a write fails."""
@@ -116,14 +117,16 @@ class OutputFile:
         The advice starts to write dirty pages, and frees clean ones. So giving it again a little
         later recycles a few pages, where a large result would push its source out of the cache.
         """
-        if not hasattr(os, "posix_fadvise"):
+        if size < _LONG_RUN_BYTES or not hasattr(os, "posix_fadvise"):
             return
         runs = [(offset, size)]
         if not self._cached:
             with self._lock:
                 self._in_flight += runs
-                if len(self._in_flight) > _CACHED_RUNS:
+                self._bytes_in_flight += size
+                while self._bytes_in_flight > _CACHED_BYTES:
                     runs.append(self._in_flight.popleft())
+                    self._bytes_in_flight -= runs[-1][1]
         with contextlib.suppress(OSError):
             for run in runs:
                 os.posix_fadvise(self._descriptor, *run, os.POSIX_FADV_DONTNEED)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections import defaultdict
+import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -154,9 +155,15 @@ def _hand_out(sinks: Sequence[Sink], box: Box, values: Source) -> None:
             part = held(sliced(values, common.relative_to(box)))
             file.write(entry, piece.locate(common), part.memory)
 
+    def write_next() -> None:
+        # Only one thread can write to a file at a time, so a busy one is put off.
+        with lock:
+            if waiting[0].file.is_busy:
+                waiting.rotate(-1)
+            sink = waiting.popleft()
+        write(*sink)
+
     if len(sinks) == 1:
         return write(*sinks[0])
-    # Bands start at different files, since only one thread can write to a file at a time.
-    first = hash(box) % len(sinks)
-    calls = [functools.partial(write, *sink) for sink in (*sinks[first:], *sinks[:first])]
+    waiting, lock, calls = deque(sinks), threading.Lock(), [write_next] * len(sinks)
     in_threads(calls, threads.available(min(len(calls), threads.worthwhile(values.memory.size))))
