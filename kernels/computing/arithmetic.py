@@ -13,7 +13,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from xlarray.kernels.compiler import kernel, primitive, subroutine
-from xlarray.kernels.computing.operations import OPERATIONS
+from xlarray.kernels.computing.operations import OPERATIONS, UNARY
 from xlarray.kernels.copying.convert import convert_lanes
 from xlarray.kernels.formats import Format, Kind, Rounding
 from xlarray.kernels.machine import VECTOR_BYTES
@@ -22,6 +22,7 @@ from xlarray.kernels.primitives.memory import (
     emit_read,
     move,
     prefetch,
+    quotient,
     read,
     smaller,
     to_boundary,
@@ -34,11 +35,18 @@ from xlarray.kernels.program import LINE
 # An operand is a run in the narrow format, a run in the wide one, or one wide number for each run.
 # An upcoming one is only prefetched, for a later call, and has no operation.
 NARROW, WIDE, SCALAR, UPCOMING, ABSENT = range(5)
-_KIND, _OPERATION, _LIST = range(3)  # the words of a step; the last is an offset among the lists
-_STEP_BYTES = 3 * WORD
+# What a step can do. Each has code of its own, since a second choice would cost as much as it.
+STEPS = [
+    *((kind, name) for kind in (NARROW, WIDE, SCALAR) for name in OPERATIONS if name not in UNARY),
+    *((ABSENT, name) for name in UNARY),
+    (UPCOMING, ""),
+]
+_CODE, _LIST = range(2)  # the words of a step: its place among those, and an offset among the lists
+_STEP_BYTES = 2 * WORD
 _TILE_REGISTERS = 8
 _ELEMENTS_AHEAD = 2048
 _QUEUE_BYTES = 8 << 10
+_BATCH_BYTES = 2 << 10  # that gather in the queue before they are sent
 
 
 class Formula(Record):
@@ -123,12 +131,13 @@ def evaluator(
     starts = range(0, tile, lanes)
     # A load waits long for a store that it only overlaps, so the last tile stays in the queue.
     lag = tile * size
+    batch = max(tile, _BATCH_BYTES // size)
 
     @primitive
     def evaluate(builder: Builder, steps: Value, count: Value, *given: Value) -> None:
         lists, at, later_lists, later_at, destination = given
         zeros = Vector.repeat(builder, INT64(0), wide.bits, lanes)
-        values, operands = ([variable(builder, zeros.value) for _ in starts] for _ in range(2))
+        values = [variable(builder, zeros.value) for _ in starts]
 
         def held(place: Value) -> Vector:
             return Vector(builder, builder.load(place))
@@ -137,34 +146,35 @@ def evaluator(
             run = emit_read(builder, builder.add(table, offset), INT64(0))
             return builder.add(run, builder.mul(index, INT64(form.size)))
 
+        def operands(kind: int, offset: Value) -> Iterator[Vector]:
+            """Each part is loaded when it is needed, so that it takes no register for long."""
+            if kind == ABSENT:
+                yield from [zeros] * len(starts)
+            elif kind == SCALAR:
+                scalar = Vector.load(builder, address(lists, offset, INT64(0), wide), wide.bits, 1)
+                yield from [scalar.shuffle([0] * lanes)] * len(starts)
+            else:
+                form = narrow if kind == NARROW else wide
+                origin = address(lists, offset, at, form)
+                for line in range(0, tile * form.size, LINE):
+                    emit_prefetch(builder, address(later_lists, offset, later_at, form), line)
+                for start in starts:
+                    bits = Vector.load(builder, origin, 8 * form.size, lanes, start * form.size)
+                    yield _widened(bits, form, wide)
+
         with counting(builder, count) as number:
             step = builder.add(steps, builder.mul(number, INT64(_STEP_BYTES)))
-            kind, operation, offset = (
-                emit_read(builder, step, INT64(word)) for word in (_KIND, _OPERATION, _LIST)
-            )
-            for place in operands:  # or they would be kept from step to step
-                builder.store(zeros.value.type(None), place)
-            with _switching(builder, kind) as case:
-                for known, form in (NARROW, narrow), (WIDE, wide):
+            code, offset = (emit_read(builder, step, INT64(word)) for word in (_CODE, _LIST))
+            with _switching(builder, code) as case:
+                for known, (kind, operation) in enumerate(STEPS):
                     case(known)
-                    origin = address(lists, offset, at, form)
-                    for line in range(0, tile * form.size, LINE):
-                        emit_prefetch(builder, address(later_lists, offset, later_at, form), line)
-                    for start, place in zip(starts, operands, strict=True):
-                        bits = Vector.load(builder, origin, 8 * form.size, lanes, start * form.size)
-                        builder.store(_widened(bits, form, wide).value, place)
-                case(UPCOMING)
-                for line in range(0, tile * narrow.size, LINE):
-                    emit_prefetch(builder, address(lists, offset, at, narrow), line, level=2)
-                case(SCALAR)
-                scalar = Vector.load(builder, address(lists, offset, INT64(0), wide), wide.bits, 1)
-                for place in operands:
-                    builder.store(scalar.shuffle([0] * lanes).value, place)
-            with _switching(builder, operation) as case:
-                for known, combine in enumerate(OPERATIONS.values()):
-                    case(known)
-                    for value, operand in zip(values, operands, strict=True):
-                        builder.store(combine(held(value), held(operand)).value, value)
+                    if kind == UPCOMING:
+                        for line in range(0, tile * narrow.size, LINE):
+                            upcoming = address(lists, offset, at, narrow)
+                            emit_prefetch(builder, upcoming, line, level=2)
+                        continue
+                    for value, operand in zip(values, operands(kind, offset), strict=True):
+                        builder.store(OPERATIONS[operation](held(value), operand).value, value)
 
         for start, value in zip(starts, values, strict=True):
             _rounded(held(value), wide, target, rounding).store(destination, start * size)
@@ -173,6 +183,8 @@ def evaluator(
         steps, count, length = formula.steps, formula.step_count, formula.length
         last_lists, last_tile = lists + (formula.runs - 1) * WORD, length - smaller(tile, length)
         later_lists, later_at, streams = lists, _ELEMENTS_AHEAD, formula.streams
+        if length < later_at:  # then a whole run prefetches a whole run
+            later_at = quotient(later_at, length) * length
         first = end = queue = scratch + lag
         while lists <= last_lists:
             destination, done = read(lists + formula.target_list, 0), 0
@@ -183,10 +195,16 @@ def evaluator(
             while done < length and destination >= 0:
                 while later_at >= length and later_lists < last_lists:
                     later_lists, later_at = later_lists + WORD, later_at - length
-                at, new = smaller(done, last_tile), smaller(tile, length - done)
-                evaluate(steps, count, lists, at, later_lists, later_at, end - (done - at) * size)
+                at, new = smaller(done, last_tile), smaller(batch, length - done)
+                if new > tile:
+                    new &= -tile
+                place = end - (done - at) * size
+                for more in range(0, new, tile):
+                    evaluate(steps, count, lists, at + more, later_lists, later_at + more, place)
+                    place += tile * size
                 done, later_at, end = done + new, later_at + new, end + new * size
-                first = _send(first, end - lag, distance, streams)
+                if end - first >= _BATCH_BYTES:
+                    first = _send(first, end - lag, distance, streams)
                 if first > queue + _QUEUE_BYTES:
                     move(first, queue, end - first)
                     distance, first, end = distance + first - queue, queue, queue + end - first

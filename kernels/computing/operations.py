@@ -38,6 +38,7 @@ OPERATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
     "negate": lambda value, _: value ^ _sign_bit(value),
     "absolute": lambda value, _: value & (_sign_bit(value) - 1),
 }
+UNARY = "negate", "absolute"
 # These give the same result when the running value is the second of their two operands.
 MIRRORED = {
     "add": "add",

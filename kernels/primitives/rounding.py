@@ -48,7 +48,7 @@ def convert_float(bits: Vector, source: Format, target: Format, *, saturate: boo
         rounded = (_round_upper_half(bits) >> 16).resize(16)
         return rounded.unless_any(bits.has_nan(), lambda: _round(bits, carrier, target, False))
     if carrier == FLOAT32 and target.size == 1:
-        bits, carrier = (round_to_odd(bits, 16) >> 16).resize(16), BFLOAT16
+        bits, carrier = _sticky_upper_half(bits), BFLOAT16
     if target.specials is Specials.FNU:
         return _round_to_power_of_two(bits, carrier, target, saturate)
     return _round(bits, carrier, target, saturate)
@@ -63,6 +63,13 @@ def pair_as_bfloat16(even: Vector, odd: Vector) -> Vector:
 
 def _round_upper_half(bits: Vector) -> Vector:
     return bits + 0x7FFF + ((bits >> 16) & 1)
+
+
+def _sticky_upper_half(bits: Vector) -> Vector:
+    """The halves are picked, since after a shift LLVM would narrow them anew for each use."""
+    halves = bits.regroup(16)
+    lower, upper = (halves.shuffle(range(first, halves.lanes, 2)) for first in (0, 1))
+    return upper | lower.compare("!=", 0).resize(16)
 
 
 def widen(bits: Vector, source: Format, carrier: Format) -> Vector:

@@ -18,7 +18,6 @@ from xlarray.graph.lowering.copying import CopyWriter
 from xlarray.graph.maps import IndexMap
 from xlarray.graph.nodes import Arithmetic
 from xlarray.kernels.computing import arithmetic
-from xlarray.kernels.computing.operations import OPERATIONS
 from xlarray.kernels.formats import Format, Kind, Rounding
 from xlarray.kernels.primitives.records import WORD, WordTable
 from xlarray.shape.boxes import Box
@@ -46,13 +45,13 @@ def evaluate(
         while axes and result.is_dense(axes - 1) and all(_goes_on(*one, axes) for one in prepared):
             axes -= 1
 
-        listed, steps = [located for located, _ in prepared], list[tuple[int, int, int]]()
+        listed, steps = [located for located, _ in prepared], list[tuple[int, int]]()
         for operation, position in node.steps:
             kind = arithmetic.ABSENT if position is None else prepared[position][1]
-            steps.append((kind, list(OPERATIONS).index(operation), position or 0))
+            steps.append((arithmetic.STEPS.index((kind, operation)), position or 0))
         for given, (used, _) in zip(operands, prepared, strict=True):
             if used is not given and (upcoming := _upcoming(given, narrow)):
-                steps.append((arithmetic.UPCOMING, len(OPERATIONS), len(listed)))
+                steps.append((arithmetic.STEPS.index((arithmetic.UPCOMING, "")), len(listed)))
                 listed.append(upcoming)
 
         runs = math.prod(sizes[:axes])
@@ -60,7 +59,7 @@ def evaluate(
         for position, one in enumerate([*listed, result]):
             writer.list_addresses(blocks, one, axes, lists.moved_by(position * pitch))
         formula = arithmetic.Formula(
-            steps=WordTable(word for *codes, at in steps for word in (*codes, at * pitch)),
+            steps=WordTable(word for code, at in steps for word in (code, at * pitch)),
             step_count=len(steps),
             target_list=len(listed) * pitch,
             runs=runs,
