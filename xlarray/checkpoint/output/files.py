@@ -22,6 +22,7 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import run_starts
 
 _LONG_RUN_BYTES = 256 << 10
+_SENT_BYTES = 16 << 20  # at a time. With more, a slow disk is left waiting in between.
 _CACHED_BYTES = 128 << 20  # that are on their way to the disk
 _MANY_RUNS = 16
 
@@ -63,8 +64,9 @@ class OutputFile:
         bits = stored.stored_bits
         if box.is_stretch_of(stored.dimensions) and not stored.packed_bits:
             offset = entry.offset + stored.sliced(box).offset * bits // 8
-            self._write_run(offset, block)
-            self._send_to_disk(offset, len(block))
+            for start in range(0, len(block), _SENT_BYTES):
+                self._write_run(offset + start, part := block[start : start + _SENT_BYTES])
+                self._send_to_disk(offset + start, len(part))
             return 8 * len(block)
         starts = run_starts(box, stored.dimensions) * bits + 8 * entry.offset
         runs, length = block.reshape(len(starts), -1), box.size // len(starts) * bits
