@@ -72,6 +72,18 @@ def test_runs_of_any_length_and_alignment_in_place(rng, either_size, at_end):
             assert_same(x, before * before + 1)
 
 
+@pytest.mark.parametrize("length", [256, 300, 511, 513, 2049, 9001])
+def test_runs_that_follow_one_another_share_the_queue(rng, either_size, length):
+    x, scales = (rng.normal(size=size).astype(np.float32) for size in [(37, length), (37, 1)])
+    expected = x * scales
+    for dtype in map(np.dtype, ["f2", "c16"]):
+        target = guarded(x.size * dtype.itemsize, True).view(dtype).reshape(x.shape)
+        xl.copyto(target, xl.lazy(x) * scales)
+        assert_same(target, expected.astype(dtype))
+    xl.copyto(x, xl.lazy(x) * scales)
+    assert_same(x, expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("row", REAL, ids=str)
 def test_every_type_as_an_operand_and_as_a_target(rng, row):
