@@ -12,6 +12,8 @@ the queue. So no byte beyond a run is touched, and a target may be one of the op
 import contextlib
 from collections.abc import Callable, Iterator
 
+from llvmlite import ir
+
 from xlarray.kernels.compiler import kernel, primitive, subroutine
 from xlarray.kernels.computing.operations import OPERATIONS, UNARY
 from xlarray.kernels.copying.convert import convert_lanes
@@ -66,9 +68,12 @@ def tile_length(wide: Format) -> int:
 
 @contextlib.contextmanager
 def _switching(builder: Builder, number: Value) -> Iterator[Callable[[int], None]]:
-    """Give a function that starts the code for one value of the number. Any other does nothing."""
+    """Give a function that starts the code for one value of the number. It has no other."""
     after = builder.append_basic_block()
-    switch = builder.switch(number, after)
+    never = builder.append_basic_block()
+    with builder.goto_block(never):
+        builder.unreachable()
+    switch = builder.switch(number, never)
 
     def case(value: int) -> None:
         if not builder.block.is_terminated:
@@ -137,7 +142,9 @@ def evaluator(
     def evaluate(builder: Builder, steps: Value, count: Value, *given: Value) -> None:
         lists, at, later_lists, later_at, destination = given
         zeros = Vector.repeat(builder, INT64(0), wide.bits, lanes)
-        values = [variable(builder, zeros.value) for _ in starts]
+        # There is at least one step, and the first is a load.
+        builder.assume(builder.icmp_signed(">", count, INT64(0)))
+        values = [variable(builder, zeros.value.type(ir.Undefined)) for _ in starts]
 
         def held(place: Value) -> Vector:
             return Vector(builder, builder.load(place))

@@ -137,12 +137,16 @@ class Survey(Generic[Result]):
         return [self._found[index] for index in range(len(self._bands))]
 
 
-@contextlib.contextmanager
-def reading(*nodes: Node) -> Iterator[None]:
+def reading(*nodes: Node) -> contextlib.AbstractContextManager[None]:
     """Refuse if a file of these nodes has changed since it was opened, or does so meanwhile."""
     files = [
         file for node in nodes if not node.is_ready for one in node.walk() for file in one.files
     ]
+    return _unchanged(files) if files else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _unchanged(files: Sequence[File]) -> Iterator[None]:
     # A mapped file that was cut short must not be touched.
     check_unchanged(file for file in files if not file.is_remote)
     yield

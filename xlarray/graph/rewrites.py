@@ -69,6 +69,8 @@ def transposed(node: Node, axes: Iterable[int]) -> Node:
 
 def broadcast(node: Node, dimensions: tuple[int, ...]) -> Node:
     """Pair the axes from the last, as NumPy does."""
+    if dimensions == node.dimensions:
+        return node
     places = range(len(dimensions) - len(node.dimensions), len(dimensions))
     return viewed(node, IndexMap.broadcasting(node.dimensions, dimensions, places))
 
@@ -251,7 +253,9 @@ class _Sinking:
     def view(self, node: Node, mapping: IndexMap) -> Node:
         if mapping.keeps(node.dimensions):
             return node
-        if isinstance(node, Source | FileSource):
+        if isinstance(node, Source):
+            return Source(node.element_type, mapping.applied_to(node.view), node.buffer)
+        if isinstance(node, FileSource):
             return replace(node, view=mapping.applied_to(node.view))
         if isinstance(node, Cast | Arithmetic | Gather):
             operands: Any = tuple([self.view(operand, mapping) for operand in node.operands])
