@@ -59,9 +59,11 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
     help="GGUF: give those that match this type, whatever the mix says.",
 )
 @click.option("--pure", is_flag=True, help="GGUF: give all matrices the mix's base type.")
+@options.by_names
 @click.option(
-    "--by-names", is_flag=True, help="GGUF: quantise an unknown architecture by its tensors' names."
+    "--for", "loader", metavar="LOADER", help="Quantise for transformers, vllm or sglang alone."
 )
+@options.ways
 @click.option(
     "--lora",
     metavar="FOLDER[=STRENGTH]",

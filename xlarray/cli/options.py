@@ -84,6 +84,12 @@ def writing(command: Command) -> Command:
 max_size = click.option(
     "--max-size", metavar="SIZE", help="Make DST a folder of files of at most SIZE, e.g. 5GB."
 )
+by_names = click.option(
+    "--by-names", is_flag=True, help="Go by the tensors' names, for a model that is not known."
+)
+ways = click.option(
+    "--ways", type=int, metavar="N", help="The number of ranks, if the files do not record it."
+)
 config = click.option(
     "--config", metavar="FOLDER", help="Take the config and the tokenizer from this model."
 )

@@ -47,7 +47,7 @@ def split(**given: Any) -> None:
 @click.argument("source", metavar="DIR")
 @click.argument("target", metavar="DST")
 @_axis
-@click.option("--ways", type=int, metavar="N", help="The number of ranks that DIR should have.")
+@options.ways
 @options.writing
 @options.max_size
 @_auto

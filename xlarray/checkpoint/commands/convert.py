@@ -60,6 +60,8 @@ def convert(
     config: PathLike | None = None,
     overwrite: bool = False,
     by_names: bool = False,
+    loader: str | None = None,
+    ways: int | None = None,
 ) -> list[Step]:
     """Copy a checkpoint, and return what happened to each tensor.
 
@@ -88,7 +90,10 @@ def convert(
         experts: the form to give a mixture of experts, "stacked" or "separate".
         config: a model's folder, which supplies the config and the tokenizer.
         overwrite: replace the target if it exists, unless it is read or a part of a model.
-        by_names: quantise a GGUF of an architecture that the mixes do not know, by tensors' names.
+        by_names: go by the tensors' names, for a family or an architecture that is not known.
+        loader: the one that a quantised folder is for: "transformers", "vllm" or "sglang". By
+            default it must be right in all three.
+        ways: how many ranks the source has, if its files do not record that.
 
     Globs match the source's names. A cast that overflows, or that ruins a tensor, is refused.
 
@@ -107,6 +112,7 @@ def convert(
         tensor_types=tensor_types,
         pure=bool(pure),
         by_names=bool(by_names),
+        loader=loader,
     )
     if experts not in (None, *FORMS):
         raise InvalidValueError(f"experts are {' or '.join(FORMS)}; got {brief(experts)}")

@@ -38,6 +38,7 @@ class Choices(NamedTuple):
     tensor_types: Mapping[str, str] | None
     pure: bool
     by_names: bool
+    loader: str | None
 
 
 class Policy:
