@@ -37,10 +37,9 @@ def test_scales_go_with_their_experts(preset):
     assert_same(read("stacked.safetensors")[STACKED], np.stack(expected))
 
 
-@pytest.mark.filterwarnings("ignore:transformers")
 def test_refusals():
     saved("model", "qwen3_moe"), saved("dense", "llama"), saved("oss", "gpt_oss")
-    checkpoint.convert("model", "nvfp4", quantize="nvfp4a16")
+    checkpoint.convert("model", "nvfp4", quantize="nvfp4a16", loader="vllm")
     for source, options, message in [
         ("model", {"exclude": "*.2.up_proj.*"}, "without .*experts.2.up_proj"),
         ("model", {"quantize": "w4a16"}, "only separate"),

@@ -88,14 +88,8 @@ def test_experts_are_kept_all_or_none():
     original = saved("model", "mixtral")
     with pytest.raises(xl.Error, match="must spare all of them or none"):
         checkpoint.convert("model", "small", quantize="w8a16", keep="*.experts.1.*")
-    with pytest.warns(RuntimeWarning, match="whose experts are kept"):
-        checkpoint.convert("model", "packed", quantize="w8a16", keep="*.0.*.experts.*")
-    listed = read_config("packed")["quantization_config"]["ignore"]
-    assert r"re:model\.layers\.0\.mlp\.experts(\.|$)" in listed
     checkpoint.convert("model", "small", quantize="fp8", block=(64, 64), keep="*.0.*.experts.*")
     assert typical_error(logits(loaded("small")), logits(original)) < 0.15
-    with pytest.warns(RuntimeWarning, match="misreads or refuses experts"):
-        checkpoint.convert("model", "other", quantize="nvfp4a16")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "falcon"])
@@ -128,13 +122,19 @@ X = np.ones((128, 128), np.float32)
         ({}, "no config.json"),
         ({"model_type": "new"}, "'new' is not known"),
         ({"model_type": "opt"}, "do not fit"),
+        ({"architectures": ["Mine"]}, "has no model_type"),
     ],
 )
-def test_names_decide_only_with_a_warning(config, reason):
+def test_names_decide_only_without_a_config_or_on_request(config, reason):
     others = ["visual.blocks.0.proj", "h.0.in_proj_a", "h.0.eh_proj", "h.0.mlp.gate", "wte"]
     write_model("model", {f"{name}.weight": X for name in ["h.0.mixer", *others]}, **config)
-    with pytest.warns(RuntimeWarning, match=f"{reason}.* by their names alone"):
-        checkpoint.convert("model", "small", quantize="fp8")
+    if config:
+        with pytest.raises(xl.Error, match=f"{reason}.*--by-names"):
+            checkpoint.convert("model", "small", quantize="fp8")
+        checkpoint.convert("model", "small", quantize="fp8", by_names=True)
+    else:
+        with pytest.warns(RuntimeWarning, match=f"{reason}.* by their names alone"):
+            checkpoint.convert("model", "small", quantize="fp8")
     assert quantized("small") == {"h.0.mixer"}
     listed = read_config("small")["quantization_config"]["modules_to_not_convert"]
     assert listed == sorted([*others, "lm_head"])

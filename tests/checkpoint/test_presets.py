@@ -65,26 +65,12 @@ def test_scales_have_the_type_of_the_result_and_what_is_kept_has_its_own(rng):
 
 def test_a_block_sets_the_group(rng):
     write_llama(rng, (8, 192))
-    with pytest.raises(xl.Error, match=r"k_proj.weight' has rows of 192.*--block 1x64 divides"):
+    with pytest.raises(xl.Error, match=r"k_proj.weight' has rows of 192.*--block 1x64"):
         checkpoint.convert("model", "out", quantize="w4a16")
     checkpoint.convert("model", "out", quantize="w4a16", block=(1, 64))
     (group,) = read_config("out")["quantization_config"]["config_groups"].values()
     assert group["weights"]["group_size"] == 64
     assert_same(read("out/model.safetensors")[f"{NAMES[0]}_shape"], np.int64([8, 192]))
-
-
-@pytest.mark.parametrize("preset", ["fp8", "fp8_block"])
-def test_partial_blocks_are_announced(rng, preset):
-    write_llama(rng, (64, 192))
-    with pytest.warns(RuntimeWarning, match="partial blocks.*--block 64x64 divides them all"):
-        checkpoint.convert("model", "ragged", quantize=preset)
-    checkpoint.convert("model", "out", quantize=preset, block=(64, 64))
-
-
-def test_keeping_part_of_what_a_server_fuses_is_announced(rng):
-    write_llama(rng)
-    with pytest.warns(RuntimeWarning, match="fuse .*k_proj.*q_proj.*v_proj"):
-        checkpoint.convert("model", "out", quantize="nvfp4a16", keep=NAMES[1])
 
 
 @pytest.mark.parametrize(

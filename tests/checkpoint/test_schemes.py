@@ -39,6 +39,11 @@ def saved(sample, folder="model", **section):
     return tensors
 
 
+def transforms(*places):
+    uses = [{"targets": ["Linear"], "location": place} for place in places]
+    return {"config_groups": {"R1": {"type": "hadamard", "apply": uses}}}
+
+
 def values_of(source):
     checkpoint.convert(source, OUT, dequantize=True, element_type="f32", overwrite=True)
     return read(OUT)
@@ -164,9 +169,9 @@ def test_what_would_ruin_a_weight_is_refused(rng, name, options, message):
         ("awq", {}, {"scales": None}, "if some are in another file"),
         ("packed", {}, {"weight_zero_point": None}, "asymmetric"),
         ("packed", {}, {"weight_shape": np.int64([96, COLUMNS])}, "do not fit weight_shape"),
-        ("packed", {"transform_config": {"config_groups": {}}}, {}, "rotated"),
+        ("packed", {"transform_config": transforms("input")}, {}, "rotated"),
         ("nvfp4", {}, {"weight_global_scale": None}, "NVFP4"),
-        ("modelopt nvfp4", {}, {"pre_quant_scale": np.ones(COLUMNS)}, "pre_quant_scale"),
+        ("modelopt nvfp4", {}, {"pre_quant_scale": np.ones(3)}, "pre_quant_scale"),
         ("nf4", {}, {"weight.absmax": np.ones(3, np.float32)}, "in blocks of 64"),
     ],
 )

@@ -204,13 +204,26 @@ def test_one_pass_from_any_source_gives_the_file_of_two_steps(changes, monkeypat
 
 def test_fp8_needs_dequantize_and_is_rounded_once():
     write_folder()
-    checkpoint.convert("model", "fp8", quantize="fp8")
+    checkpoint.convert("model", "fp8", quantize="fp8", block=(32, 32))
     with pytest.raises(xl.Error, match="add --dequantize"):
         converted("fp8", quantize="q8_0")
     checkpoint.convert("fp8", "exact", dequantize=True, element_type="f32")
     checkpoint.convert("exact", "expected.gguf", quantize="q8_0")
-    converted("fp8", quantize="q8_0", dequantize=True, block=(128, 128))
+    converted("fp8", quantize="q8_0", dequantize=True, block=(32, 32))
     assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
+
+
+def test_biases_of_zeros_and_a_stale_section_are_left_behind():
+    write_folder()
+    converted(quantize="q8_0")
+    expected = Path("out.gguf").read_bytes()
+    stale, name = {"quantization_config": {"quant_method": "gptq"}}, f"{LAYER}mlp.up_proj.bias"
+    write_folder(stale, change=lambda weights: weights.update({name: np.zeros(INNER, np.float16)}))
+    converted(quantize="q8_0")
+    assert Path("out.gguf").read_bytes() == expected
+    write_folder(change=lambda weights: weights.update({name: np.ones(INNER, np.float16)}))
+    with pytest.raises(xl.Error, match=r"no place .*up_proj.bias"):
+        converted(quantize="q8_0")
 
 
 def test_an_adapter_is_merged_before_the_gguf_or_into_it(rng):

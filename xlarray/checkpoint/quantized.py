@@ -84,6 +84,31 @@ class Blocks(Quantized):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Corrected(Quantized):
+    """It is stored as another weight is, but more than that one's planes went into its values."""
+
+    stored: Node
+    corrected: Node
+
+    def __post_init__(self) -> None:
+        vars(self)["dimensions"] = self.corrected.dimensions
+
+    @property
+    def values(self) -> Node:
+        return self.corrected
+
+    @property
+    def inputs(self) -> tuple[Node]:
+        return (self.corrected,)
+
+    def planes(self, name: str) -> dict[str, Node]:
+        return planes_of(self.stored, name)
+
+    def describe(self, key: str) -> str:
+        return "its scheme has changed it"
+
+
 def planes_of(tensor: Node, name: str) -> dict[str, Node]:
     """Give the tensors that a file holds for this one: itself, unless it is quantised."""
     return tensor.planes(name) if isinstance(tensor, Quantized) else {name: tensor}

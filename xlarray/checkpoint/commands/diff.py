@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable
-from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats import members_of, open_origin
@@ -16,7 +15,7 @@ from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
-from xlarray.checkpoint.steps.dequantization import leftovers, readable_weights
+from xlarray.checkpoint.steps.dequantization import with_plain_values
 from xlarray.checkpoint.steps.experts import separated_like
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.selection import Selection
@@ -122,10 +121,7 @@ def _opened(origin: Origin, dequantize: bool) -> Checkpoint:
     if not (dequantize and (checkpoint := recognise(origin)).quantized_keys):
         return Checkpoint.of(origin)
     with naming(origin.location):
-        readable_weights(checkpoint)
-    dropped = set(leftovers(checkpoint))
-    tensors = {key: one for key, one in checkpoint.tensors.items() if key not in dropped}
-    return replace(checkpoint, tensors=tensors)
+        return with_plain_values(checkpoint)
 
 
 def _by_name(members: Iterable[Checkpoint]) -> dict[str, Node]:

@@ -26,18 +26,12 @@ _HEAD = re.compile(
     r"(^|\.)(lm_head|embed_out|output|head|proj_out|output_projection)\.(weight|bias)$"
 )
 
-# Neighbours that vLLM and SGLang join into one matrix.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("wq_a", "wkv_a_with_mqa", "wkv"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-)
-_FIRST_OF_FUSED = {name: names[0] for names in _FUSED for name in names}
+# The modules of the families that have transformers' Conv1D.
+CONV1D = "c_attn", "q_attn", "c_proj", "c_fc"
+# The modules of a separate expert, where a family has no names of its own for them.
+EXPERT_PARTS = "gate_proj", "up_proj", "down_proj"
+# What Granite's files call stacked experts, and what its loaded models do.
+OLDER_STACKS = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 
 
 class Projection(StrEnum):
@@ -127,7 +121,9 @@ def has_qkv_in_turn(config: Mapping[str, Any]) -> bool:
     )
 
 
-def fused_name(module: str) -> str:
-    """The same for all modules that a server joins."""
-    parent, dot, own = module.rpartition(".")
-    return parent + dot + _FIRST_OF_FUSED.get(own, own)
+def is_of_diffusers(config: Mapping[str, Any]) -> bool:
+    return "_diffusers_version" in config or ("_class_name" in config and not names_family(config))
+
+
+def names_family(config: Mapping[str, Any]) -> bool:
+    return any(key in config for key in ("model_type", "architectures", "auto_map"))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
+from xlarray.checkpoint.arrays import read_numbers
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint
 from xlarray.checkpoint.models import conventions
 from xlarray.checkpoint.models.families import (
@@ -18,7 +21,9 @@ from xlarray.checkpoint.models.families import (
     table,
 )
 from xlarray.checkpoint.naming import naming_tensor, warn
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import PrimitiveType
 
 # With the layer's experts, and which of their matrices it is.
 STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
@@ -37,6 +42,12 @@ class Role(StrEnum):
 
 
 _OF_LAYERS = Role.LINEAR, Role.EXPERTS, Role.TRANSPOSED, Role.CUSTOM
+
+
+def is_idle_bias(name: str, tensor: Node) -> bool:
+    """Tell whether it is a bias of zeros, which takes reading it."""
+    is_bias = name.endswith(".bias") and len(tensor.dimensions) == 1 and tensor.size > 0
+    return is_bias and not read_numbers(tensor, PrimitiveType.F32).any()
 
 
 class Model:
@@ -59,6 +70,91 @@ class Model:
     @property
     def type(self) -> str:
         return brief(self.config.get("model_type"))
+
+    @property
+    def is_of_diffusers(self) -> bool:
+        return conventions.is_of_diffusers(self.config)
+
+    @property
+    def is_described(self) -> bool:
+        """Tell whether a config names a family, by which a loader could build the model."""
+        return conventions.names_family(self.config)
+
+    def has_no_place_for(self, key: str) -> bool:
+        """Tell whether the model is known to lack this tensor."""
+        return False
+
+    def is_of(self, families: str) -> bool:
+        """Tell whether a regular expression matches the start of its or its text's `model_type`."""
+        configs = self.config, self.config.get("text_config")
+        types = (str(one.get("model_type")) for one in configs if isinstance(one, Mapping))
+        return any(re.match(families, name) for name in types)
+
+    def name_of(self, key: str) -> str:
+        return self._checkpoint.name_of(key)
+
+    def dimensions(self, key: str) -> tuple[int, ...]:
+        return self._checkpoint.tensors[key].dimensions
+
+    def matrices_called(self, module: str) -> Mapping[str, str]:
+        """Give the keys of the weights of all modules with this last name, by their parents."""
+        return self._matrices.get(module, {})
+
+    def matrices_matching(self, modules: str) -> Iterator[str]:
+        """Give the keys of the weights of the modules whose names end in a regular expression."""
+        pattern = re.compile(rf"\.({modules})\.weight$")
+        return (key for key in self.roles if pattern.search(self.name_of(key)))
+
+    @functools.cached_property
+    def _matrices(self) -> Mapping[str, Mapping[str, str]]:
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        for key in self.roles:
+            if (name := self.name_of(key)).endswith(".weight") and len(self.dimensions(key)) == 2:
+                parent, _, own = name.removesuffix(".weight").rpartition(".")
+                found[own][parent] = key
+        return found
+
+    @functools.cached_property
+    def separate_experts(self) -> Mapping[str, Sequence[str]]:
+        """Give the keys of their matrices, by the module that holds a layer's experts."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for key, role in self.roles.items():
+            if role is Role.LINEAR and (match := SEPARATE.fullmatch(self.name_of(key))):
+                found[match[1]].append(key)
+        return found
+
+    @functools.cached_property
+    def stacked_experts(self) -> Mapping[str, Sequence[str]]:
+        """Give the keys of the stacks, by the module that holds a layer's experts."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for key, role in self.roles.items():
+            if role is Role.EXPERTS:
+                stack = self.stack_of(key)
+                found[stack[0] if stack else self.name_of(key)].append(key)
+        return found
+
+    @property
+    def expert_parts(self) -> Sequence[str]:
+        return self.family.experts.parts or conventions.EXPERT_PARTS
+
+    def stack_of(self, key: str) -> tuple[str, str] | None:
+        """Give the module of a tensor of stacked experts, and which of their matrices it is."""
+        if match := STACKED.fullmatch(name := self.name_of(key)):
+            return match[1], match[2]
+        parent, _, own = conventions.module_of(name).rpartition(".")
+        stack = conventions.OLDER_STACKS.get(own)
+        return (f"{parent}.experts", stack) if stack else None
+
+    def has_experts_inputs_first(self, key: str) -> bool:
+        """Tell it of stacked experts by their dimensions, since Qwen3-VL's files have either."""
+        module, _ = self.stack_of(key) or ("", "")
+        stacks = {
+            self.stack_of(k): self.dimensions(k) for k in self.stacked_experts.get(module, ())
+        }
+        both, down = stacks.get((module, "gate_up_proj")), stacks.get((module, "down_proj"))
+        if not (both and down):
+            return self.family.experts.transposed
+        return both[1:] == (down[2], 2 * down[1])
 
     def loaded_names(self, module: str) -> set[str]:
         """Under which loaders know it. vLLM goes by a file's names, transformers by its own."""
@@ -116,6 +212,8 @@ class Model:
             return f"the tensors' names do not fit the family {self.type}"
         if "model_type" in self.config:
             return f"the family {self.type} is not known (as of transformers {table().version})"
+        if conventions.names_family(self.config):
+            return f"{CONFIG} has no model_type"
         return f"there is no {CONFIG} that names the model's family"
 
     def _find_roles(self, is_known: bool) -> dict[str, Role]:
@@ -149,6 +247,8 @@ class Model:
             return Role.GATE
         if tail in family.roles:
             return Role(family.roles[tail])
+        if own in conventions.CONV1D and Role.TRANSPOSED in family.roles.values():
+            return Role.TRANSPOSED  # of a cross-attention, which the table's models lack
         if own in table().gates:
             return Role.GATE
         if is_known and own in table().linear:

@@ -39,7 +39,5 @@ UNDECLARED = Scheme((Bitsandbytes, Awq, Gptq, PackedFp4, PackedIntegers, GptOss,
 
 # By the name that `--quantize` takes.
 PRESETS: dict[str, Preset] = {
-    "fp8": BlockFp8(),
-    **{preset.name: preset for preset in writing.PRESETS},
-    "mxfp4": Mxfp4(),
+    preset.name: preset for preset in (BlockFp8(), *writing.PRESETS, Mxfp4())
 }

@@ -39,6 +39,7 @@ _F32, _U8 = PrimitiveType.F32, PrimitiveType.U8
 class Bitsandbytes(Weight):
     REQUIRED = WEIGHT, "weight.absmax", "weight.quant_map"
     OPTIONAL = *_STATES, *_NESTED
+    TRANSPOSES_CONV1D = True
 
     def interpret(self) -> Structure:
         state, (stored, scales, levels) = self._state(), map(self.parts.__getitem__, self.REQUIRED)

@@ -6,15 +6,24 @@ multiplied by. `quantization_config` gives the block, and lists the modules that
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.checkpoint import CONFIG
+from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
-from xlarray.checkpoint.schemes.modelopt import check_not_smoothed
-from xlarray.checkpoint.schemes.presets import Preset, Request, check_square_blocks, module_list
+from xlarray.checkpoint.schemes.modelopt import SMOOTHING, smoothed
+from xlarray.checkpoint.schemes.presets import (
+    SQUARE_BLOCKS,
+    Extents,
+    Options,
+    Preset,
+    Request,
+    checked_block,
+    module_list,
+)
 from xlarray.checkpoint.schemes.scaled import Block, Scaled, as_block, as_exponents, for_blocks
 from xlarray.checkpoint.schemes.weights import (
     ACTIVATION_PARTS,
@@ -35,7 +44,7 @@ _CODE = PrimitiveType.F8E4M3FN
 _SCALE_TYPES = {"float": PrimitiveType.F32, "ue8m0": PrimitiveType.F8E8M0FNU}
 _DEFAULT_BLOCK = 128, 128
 _SCALE_PARTS = "weight_scale_inv", "weight_scale", "scale", "qscale_weight", "scale_weight"
-_OTHER_PARTS = *ACTIVATION_PARTS, "comfy_quant", "pre_quant_scale"
+_OTHER_PARTS = *ACTIVATION_PARTS, "comfy_quant", SMOOTHING
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +101,11 @@ class Fp8(Scaled):
             raise InvalidValueError(
                 f'its scales are {kind}, but scales are floats, or u8 if scale_fmt is "ue8m0"'
             )
-        check_not_smoothed(self)
-        return super().interpret()
+        return smoothed(self, super().interpret())
 
-    def transposed(self, key: str) -> Fp8:
+    def transposed(self, key: str) -> Quantized:
+        if SMOOTHING in self.parts:
+            return super().transposed(key)
         self.check_readable(key)
         block, scales = self.block or (), self.parts[self.scale_part]
         if any(block):  # a vector could not say that it now runs the other way
@@ -124,14 +134,20 @@ def after_transposing(section: Section | None, tensors: Iterable[Node]) -> Secti
 
 
 class BlockFp8(Preset):
-    method = METHOD
+    name = method = METHOD
+
+    @property
+    def other_blocks(self) -> Sequence[Extents]:
+        return SQUARE_BLOCKS
+
+    def block_for(self, options: Options) -> Extents:
+        if options.scale_format not in (None, *_SCALE_TYPES):
+            raise _unknown_format(options.scale_format)
+        return checked_block(options.block or _DEFAULT_BLOCK)
 
     def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
-        block, scale_format = request.options
-        block, scale_format = block or _DEFAULT_BLOCK, scale_format or "float"
-        if not isinstance(scale_format, str) or scale_format not in _SCALE_TYPES:
-            raise _unknown_format(scale_format)
-        check_square_blocks(request.tensors, block)
+        block = self.block_for(request.options)
+        scale_format = request.options.scale_format or "float"
         section = {
             "quant_method": METHOD,
             "fmt": "e4m3",

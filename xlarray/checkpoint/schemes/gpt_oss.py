@@ -4,19 +4,23 @@ Plain, they are [experts, inputs, outputs]. Their codes are [experts, outputs, g
 their scales are the bytes of powers of two.
 """
 
+from collections.abc import Mapping
+
 from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
 from xlarray.checkpoint.schemes.presets import (
+    Options,
     Preset,
     Request,
-    check_groups,
     module_list,
+    partial_group,
     refuse_scale_format,
 )
 from xlarray.checkpoint.schemes.scaled import FP4, as_exponents
 from xlarray.checkpoint.schemes.weights import Axis, Section, Structure, Weight
 from xlarray.errors import InvalidValueError
 from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import ScaleRule
 from xlarray.shape.element_types import PrimitiveType, format_of
@@ -45,15 +49,19 @@ class GptOss(Weight):
 
 
 class Mxfp4(Preset):
-    method = "mxfp4"
+    name = method = "mxfp4"
     is_for_stacked_experts = True
 
-    def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
-        refuse_scale_format(request.options)
-        if request.options.block not in (None, (1, _GROUP)):
+    def block_for(self, options: Options) -> None:
+        refuse_scale_format(options)
+        if options.block not in (None, (1, _GROUP)):
             raise InvalidValueError(f"mxfp4 always has groups of {_GROUP}")
+
+    def misfit(self, tensors: Mapping[str, Node], options: Options) -> str | None:
+        return partial_group({key: swapped(tensor) for key, tensor in tensors.items()}, _GROUP)
+
+    def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
         tensors = {key: swapped(tensor) for key, tensor in request.tensors.items()}
-        check_groups(tensors, _GROUP)
         section = {"quant_method": self.method, "modules_to_not_convert": module_list(request)}
         weights: dict[str, Weight] = {}
         for key, tensor in tensors.items():

@@ -20,6 +20,7 @@ _FORMATS = {"gptq": True, "gptq_v2": False}
 
 class Gptq(InputsFirst):
     OPTIONAL = ("g_idx",)
+    ADDS_BIAS = True
 
     def interpret(self) -> Structure:
         section = self.section or {}

@@ -3,24 +3,35 @@
 from collections.abc import Iterable
 
 from xlarray.checkpoint.schemes.scaled import Scaled, fp4_structure
-from xlarray.checkpoint.schemes.weights import SECTION, WEIGHT, Structure, Weight
+from xlarray.checkpoint.schemes.weights import (
+    SECTION,
+    WEIGHT,
+    Axis,
+    Structure,
+    Weight,
+    fits_columns,
+    with_scaled_columns,
+)
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import reshaped
 
-_SMOOTHING = "pre_quant_scale"
+SMOOTHING = "pre_quant_scale"
 
 
-def check_not_smoothed(weight: Weight) -> None:
-    if _SMOOTHING in weight.parts:
-        raise InvalidValueError(
-            f"its inputs are multiplied by {_SMOOTHING} first, which a plain weight cannot say"
-        )
+def smoothed(weight: Weight, structure: Structure) -> Structure:
+    """A module may multiply its inputs by a vector first, which belongs to its columns."""
+    if (factors := weight.parts.get(SMOOTHING)) is None:
+        return structure
+    weight.require(fits_columns(structure.values, factors), f"a {SMOOTHING} for each column")
+    values = with_scaled_columns(structure.values, "multiply", factors)
+    axes = {**structure.axes, SMOOTHING: (None, Axis(0, 1))}
+    return structure._replace(values=values, axes=axes)
 
 
 class ModelOptFp4(Weight):
     REQUIRED = WEIGHT, "weight_scale", "weight_scale_2"
-    OPTIONAL = _SMOOTHING, "comfy_quant"
+    OPTIONAL = SMOOTHING, "comfy_quant"
 
     def interpret(self) -> Structure:
         if self.section is None:  # other tools use these names for another order of nibbles
@@ -28,14 +39,13 @@ class ModelOptFp4(Weight):
                 f"it is NVFP4, which is read only if {SECTION} or hf_quant_config.json says that "
                 f"ModelOpt wrote it"
             )
-        check_not_smoothed(self)
         scales, multiplier = self.parts["weight_scale"], self.parts["weight_scale_2"]
-        return fp4_structure(self, 16, scales, multiplier=multiplier)
+        return smoothed(self, fp4_structure(self, 16, scales, multiplier=multiplier))
 
 
 class ModelOptFp8(Scaled):
     REQUIRED = WEIGHT, "weight_scale"
-    OPTIONAL = (_SMOOTHING,)
+    OPTIONAL = (SMOOTHING,)
 
     def declared_blocks(self) -> Iterable[tuple[int, int]]:
         return [(128, 128)] if len(self.parts["weight_scale"].dimensions) == 4 else []
@@ -48,8 +58,7 @@ class ModelOptFp8(Scaled):
         return scales
 
     def interpret(self) -> Structure:
-        check_not_smoothed(self)
-        structure = super().interpret()
+        structure = smoothed(self, super().interpret())
         if self.scales() is self.parts["weight_scale"]:
             return structure
         axes = structure.axes["weight_scale"]

@@ -42,6 +42,7 @@ class InputsFirst(Weight):
     """GPTQ and AWQ. Their shapes tell how to cut them, but only a config what the bits mean."""
 
     REQUIRED = "qweight", "scales", "qzeros"
+    TRANSPOSES_CONV1D = True
 
     def are_matrices(self) -> bool:
         """Of the right types, and not empty."""

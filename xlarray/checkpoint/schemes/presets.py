@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
-from xlarray.checkpoint.naming import listing, warn
 from xlarray.checkpoint.schemes.weights import Section, Weight
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 
+Extents: TypeAlias = tuple[int, int]
+SQUARE_BLOCKS = (128, 128), (64, 64), (32, 32), (16, 16)
 _MOST_BLOCK_ELEMENTS = 1 << 22
 
 
 class Options(NamedTuple):
     """What the user chose. A preset has a default for each."""
 
-    block: tuple[int, int] | None = None
+    block: Extents | None = None
     scale_format: str | None = None
 
 
@@ -35,9 +36,22 @@ class Request(NamedTuple):
 
 
 class Preset(ABC):
+    name: str  # that `--quantize` takes
     method: ClassVar[str]  # the section's `quant_method`
     is_for_stacked_experts: ClassVar[bool] = False  # rather than for linear modules
-    has_experts_in_transformers: bool = True  # whether that joins them rightly on loading
+
+    @property
+    def other_blocks(self) -> Sequence[Extents]:
+        """List those that are worth a try where the default does not fit, the best first."""
+        return ()
+
+    @abstractmethod
+    def block_for(self, options: Options) -> Extents | None:
+        """Give the block of a linear weight, if it has one, or refuse the options."""
+
+    def misfit(self, tensors: Mapping[str, Node], options: Options) -> str | None:
+        """Say why the scheme has no form for one of the weights, whatever loads it."""
+        return None
 
     @abstractmethod
     def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
@@ -54,40 +68,17 @@ def refuse_scale_format(options: Options) -> None:
         raise InvalidValueError("a scale format is only for --quantize fp8")
 
 
-def check_square_blocks(tensors: Mapping[str, Node], block: tuple[int, int]) -> None:
+def checked_block(block: Extents) -> Extents:
     if block[0] * block[1] > _MOST_BLOCK_ELEMENTS:
         raise InvalidValueError(
             f"a block has at most {_MOST_BLOCK_ELEMENTS:,} elements; got {block}"
         )
-    ragged = {
-        key: tensor.dimensions
-        for key, tensor in tensors.items()
-        if any(size % extent for size, extent in zip(tensor.dimensions, block, strict=True))
-    }
-    if ragged:
-        sizes = [size for tensor in tensors.values() for size in tensor.dimensions]
-        side = dividing(sizes, (128, 64, 32, 16))
-        advice = f"; --block {side}x{side} divides them all" if side else ""
-        first = next(iter(ragged))
-        warn(
-            f"{len(ragged):,} of the weights end in partial blocks of {block[0]}x{block[1]}, such "
-            f"as {brief(first)} of {list(ragged[first])}, which transformers misreads or refuses "
-            f"without a GPU{advice}"
-        )
+    return block
 
 
-def check_groups(tensors: Mapping[str, Node], width: int, choices: Sequence[int] = ()) -> None:
-    """`choices` are the other widths that the scheme has, the best first."""
-    rows = {key: tensor.dimensions[-1] for key, tensor in tensors.items()}
-    if misfits := [key for key, size in rows.items() if size % width]:
-        advice = f"--keep can spare {listing(misfits[:3])}{' and the rest' if misfits[3:] else ''}"
-        if other := dividing(list(rows.values()), choices):
-            advice = f"--block 1x{other} divides the rows of all weights"
-        raise InvalidValueError(
-            f"tensor {brief(misfits[0])} has rows of {rows[misfits[0]]}, which groups of {width} "
-            f"do not divide; {advice}"
-        )
-
-
-def dividing(sizes: Sequence[int], choices: Sequence[int]) -> int | None:
-    return next((n for n in choices if all(size % n == 0 for size in sizes)), None)
+def partial_group(tensors: Mapping[str, Node], width: int) -> str | None:
+    """Name a weight whose rows are not whole groups."""
+    for key, tensor in tensors.items():
+        if (size := tensor.dimensions[-1]) % width:
+            return f"tensor {brief(key)} has rows of {size}, which groups of {width} do not divide"
+    return None

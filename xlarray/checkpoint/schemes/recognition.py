@@ -16,6 +16,7 @@ from xlarray.checkpoint.schemes.weights import SECTION, WEIGHT, Opaque, Section,
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import PrimitiveType
 
 # Integer matrices that plain models have: masks and tables of positions.
 _BUFFERS = re.compile(r"(bias|mask|_ids|_idx|_index|_indices)$")
@@ -103,7 +104,7 @@ def _unknown(tensors: Mapping[str, Node], section: Section | None) -> dict[str, 
         is_scaled = bool(section) or (any(map(_SCALE_LIKE.search, parts)) and not is_plain)
         is_named_so = all(part_name(key, part) in tensors for part in parts)
         if codes and is_scaled and is_named_so:
-            reason = _reason(part_name(key, codes), parts[codes], section)
+            reason = _mlx(parts) or _reason(part_name(key, codes), parts[codes], section)
             found[key] = Opaque({codes: parts[codes], **parts}, section, reason)
     return found
 
@@ -117,6 +118,13 @@ def _are_codes(part: str, tensor: Node, section: Section | None) -> bool:
 
 def is_wide_float(tensor: Node) -> bool:
     return tensor.element_type.is_floating and tensor.element_type.bits > 8
+
+
+def _mlx(parts: Mapping[str, Node]) -> str | None:
+    """MLX also renames and rearranges plain tensors, so its values alone would not be the model."""
+    if "scales" in parts and WEIGHT in parts and parts[WEIGHT].element_type is PrimitiveType.U32:
+        return "it is quantised by MLX, which is not read; start from the model that it was made of"
+    return None
 
 
 def _reason(name: str, codes: Node, section: Section | None) -> str:

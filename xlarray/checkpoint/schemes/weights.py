@@ -15,7 +15,9 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.graph.rewrites import broadcast, computed, converted
 from xlarray.shape.arguments import brief
+from xlarray.shape.element_types import PrimitiveType
 
 SECTION = "quantization_config"  # in config.json or, for a file on its own, in its metadata
 Section: TypeAlias = Mapping[str, Any]
@@ -72,6 +74,17 @@ class Structure(NamedTuple):
     numbering: tuple[str, int] | None = None  # the part that counts groups of so many columns
 
 
+def fits_columns(matrix: Node, factors: Node) -> bool:
+    is_one_each = len(matrix.dimensions) == 2 and factors.dimensions == matrix.dimensions[1:]
+    return is_one_each and factors.element_type.is_floating
+
+
+def with_scaled_columns(matrix: Node, operation: str, factors: Node) -> Node:
+    """Multiply or divide each column by its factor, in f32."""
+    spread = broadcast(converted(factors, PrimitiveType.F32), matrix.dimensions)
+    return computed(operation, PrimitiveType.F32, converted(matrix, PrimitiveType.F32), spread)
+
+
 @dataclass(frozen=True, eq=False)
 class Weight(Quantized):
     parts: Mapping[str, Node]  # the codes first
@@ -79,6 +92,9 @@ class Weight(Quantized):
 
     REQUIRED: ClassVar[tuple[str, ...]] = ()
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
+    # Whether its quantiser makes a linear module of a Conv1D, whose weight has inputs first.
+    TRANSPOSES_CONV1D: ClassVar[bool] = False
+    ADDS_BIAS: ClassVar[bool] = False  # whether its quantiser may give a module a bias of zeros
 
     @classmethod
     def find(cls, tensors: Mapping[str, Node], section: Section | None) -> dict[str, Self]:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.models.roles import SEPARATE, STACKED, Model, Role
+from xlarray.checkpoint.models.loading import has_separate_experts_only_in_servers
+from xlarray.checkpoint.models.roles import SEPARATE, Model, Role
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.selection import renamed_to
@@ -67,34 +68,49 @@ def separated_like(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
     model = Model(checkpoint)
     stacked = [k for k, role in model.roles.items() if role is Role.EXPERTS]
     keys = [key for key in stacked if key not in other.tensors]
-    return separate(checkpoint, model, keys) if keys and model.family.experts.parts else checkpoint
+    has_both_forms = model.family.experts.parts or has_separate_experts_only_in_servers(model)
+    return separate(checkpoint, model, keys) if keys and has_both_forms else checkpoint
+
+
+def stacked_again(checkpoint: Checkpoint) -> Checkpoint:
+    """Stack the experts that only quantising made separate, unless some are left out."""
+    if not (checkpoint.config and any(map(SEPARATE.fullmatch, checkpoint.tensors))):
+        return checkpoint
+    if not has_separate_experts_only_in_servers(model := Model(checkpoint)):
+        return checkpoint
+    gone = (key for key in checkpoint.sources if key not in checkpoint.tensors)
+    parted = {match[1] for key in gone if (match := SEPARATE.fullmatch(key))}
+    groups = model.separate_experts.values()
+    keys = [key for own in groups for key in own if key.rsplit(".", 3)[0] not in parted]
+    return stack(checkpoint, model, keys) if keys else checkpoint
+
+
+def _block_names(model: Model, rename: Callable[[str], str]) -> Callable[[str], str]:
+    """Only where transformers has both forms does the block around them have a name for each."""
+    return rename if model.family.experts.parts else str
 
 
 def _modules(model: Model) -> dict[str, Sequence[str]]:
     """For each stacked tensor, the modules of an expert that it joins."""
-    *first, down = model.family.experts.parts
+    *first, down = model.expert_parts
     return {"gate_up_proj" if len(first) == 2 else "up_proj": first, "down_proj": [down]}
 
 
 def separate(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkpoint:
-    new, modules, family = {}, _modules(model), model.family
+    new, modules, rename = {}, _modules(model), _block_names(model, model.family.stored_name)
     for key in keys:
-        tensor, match = checkpoint.tensors[key], STACKED.fullmatch(checkpoint.name_of(key))
+        tensor, (group, which) = checkpoint.tensors[key], model.stack_of(key) or ("", "")
         with naming_tensor(key):
-            if (
-                not match
-                or match[2] not in modules
-                or not 0 < tensor.dimensions[0] <= _MOST_EXPERTS
-            ):
+            if which not in modules or not 0 < tensor.dimensions[0] <= _MOST_EXPERTS:
                 raise InvalidValueError(f"it is not stacked as the experts of {model.type} are")
-            if family.experts.transposed:
+            if model.has_experts_inputs_first(key):
                 tensor = transposed(key, tensor)
-            group, count = family.stored_name(match[1]), len(modules[match[2]])
+            group, count = rename(group), len(modules[which])
             for expert in range(tensor.dimensions[0]):
-                for index, module in enumerate(modules[match[2]]):
+                for index, module in enumerate(modules[which]):
                     part = _share(tensor, expert, index, count)
                     new[f"{group}.{expert}.{module}.weight"] = _Regrouped(part, [key])
-    return _replaced(checkpoint, new, family.stored_name, "separate into experts")
+    return _replaced(checkpoint, new, rename, "separate into experts")
 
 
 def _share(tensor: Node, expert: int, index: int, count: int) -> Node:
@@ -113,9 +129,9 @@ def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkp
     groups: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
     for key in keys:
         match = SEPARATE.fullmatch(checkpoint.name_of(key))
-        if match and match[3] in model.family.experts.parts:
+        if match and match[3] in model.expert_parts:
             groups[match[1]][int(match[2]), match[3]] = key
-    new = {}
+    new, rename = {}, _block_names(model, model.family.loaded_name)
     for group, found in groups.items():
         count = max(expert for expert, _ in found) + 1
         for stack, modules in _modules(model).items():
@@ -128,8 +144,8 @@ def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkp
                 tensor = _stacked([checkpoint.tensors[key] for key in sources], len(modules))
                 if model.family.experts.transposed:
                     tensor = transposed(sources[0], tensor)
-            new[f"{model.family.loaded_name(group)}.{stack}"] = _Regrouped(tensor, sources)
-    return _replaced(checkpoint, new, model.family.loaded_name, "stack with the other experts")
+            new[f"{rename(group)}.{stack}"] = _Regrouped(tensor, sources)
+    return _replaced(checkpoint, new, rename, "stack with the other experts")
 
 
 def _stacked(tensors: Sequence[Node], count: int) -> Node:

@@ -18,9 +18,8 @@ from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.schemes import mixes
 from xlarray.checkpoint.schemes.ggml import RowEncoder
 from xlarray.checkpoint.schemes.mixes import ALIASES, MIXES, PLAIN
-from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.steps.checking import checked
-from xlarray.checkpoint.steps.dequantization import readable_weights
+from xlarray.checkpoint.steps.dequantization import is_quantized
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.steps.policies import Choices, Policy
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -40,8 +39,12 @@ _MOST_NOTE_CHARACTERS = 127
 class MixPolicy(Policy):
     """Without a mix, the tensors that the user gives no type keep theirs."""
 
+    declares_anew = True
+
     def __init__(self, choices: Choices, source: Origin) -> None:
         super().__init__(choices)
+        if choices.loader is not None:
+            raise InvalidValueError("a GGUF is for llama.cpp, so it takes no --for")
         self.mix, self._is_from_gguf = _chosen_mix(choices), source.properties is not None
         if choices.dequantize and not (self.mix or self._is_from_gguf):
             with naming(source.location):
@@ -55,8 +58,7 @@ class MixPolicy(Policy):
 
     def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
         """Where the mix has a type, that is the only rounding."""
-        if not self._is_from_gguf and (model.quantization is not None or quantized_weights(model)):
-            readable_weights(model)
+        if not self._is_from_gguf and is_quantized(model):
             raise InvalidValueError(
                 "this checkpoint is quantised in a way that GGUF lacks; add --dequantize"
             )

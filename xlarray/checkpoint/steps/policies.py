@@ -11,14 +11,15 @@ from typing import NamedTuple
 from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import with_model_type
+from xlarray.checkpoint.models.loaders import loaders_named
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.fp8 import Fp8
 from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.weights import Opaque
 from xlarray.checkpoint.steps.checking import checked
-from xlarray.checkpoint.steps.dequantization import dequantize, readable_weights
-from xlarray.checkpoint.steps.quantization import quantize
+from xlarray.checkpoint.steps.dequantization import dequantize, has_stale_section, readable_weights
+from xlarray.checkpoint.steps.quantization import Wishes, quantize
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -44,6 +45,8 @@ class Choices(NamedTuple):
 class Policy:
     """The plainest policy only casts. `kept` names stored tensors, which a policy spares."""
 
+    declares_anew = False  # whether its result says nothing of the source's scheme
+
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
         self.source_block = choices.scaling.block  # of a source in fp8
@@ -59,14 +62,15 @@ class Policy:
                 self._check_block(member)
         elif self.source_block:
             raise InvalidValueError("a block is given, but no weight is quantised")
-        elif self.choices.dequantize:
+        elif self.choices.dequantize and not any(map(has_stale_section, members)):
             for member in members:  # which may have a better reason
                 readable_weights(member)
             raise InvalidValueError("there is nothing to dequantise: no weight has scales")
 
     def restore(self, model: Checkpoint) -> Checkpoint:
-        """Undo the source's quantisation, if that is asked for."""
-        return dequantize(model) if self.choices.dequantize else model
+        """Undo the source's quantisation, if that is asked for or only a config is left of it."""
+        is_due = self.choices.dequantize or (self.declares_anew and has_stale_section(model))
+        return dequantize(model) if is_due else model
 
     def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
         """Note the plain types, before the container translates the model."""
@@ -115,6 +119,8 @@ class Policy:
 class PresetPolicy(Policy):
     """It quantises the linear weights to a scheme, and casts the rest."""
 
+    declares_anew = True
+
     def __init__(self, choices: Choices) -> None:
         super().__init__(choices)
         name = choices.quantize
@@ -123,11 +129,12 @@ class PresetPolicy(Policy):
                 f"a checkpoint is quantised to one of {' '.join(PRESETS)}; got {brief(name)}. "
                 f"Types such as q4_k_m need a result that ends in .gguf"
             )
-        self._preset = PRESETS[name.lower()]
+        loaders = loaders_named(choices.loader)
+        self._wishes = Wishes(PRESETS[name.lower()], choices.scaling, loaders, choices.by_names)
         self.source_block = None  # the block is that of the result
 
     def encode(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
-        model = super().encode(quantize(model, self._preset, kept, self.choices.scaling), kept)
+        model = super().encode(quantize(model, self._wishes, kept), kept)
         return model.changed({key: checked(key, one) for key, one in model.tensors.items()}, {})
 
 
@@ -140,6 +147,8 @@ def cast_or_preset(choices: Choices) -> Policy:
         return PresetPolicy(choices)
     if choices.scaling.scale_format is not None:
         raise InvalidValueError("a scale format is only for quantising")
+    if choices.loader is not None:
+        raise InvalidValueError("--for is only for quantising")
     if choices.keeps_some and not choices.element_type:
         raise InvalidValueError("tensors to keep are only for quantising or casting")
     return Policy(choices)

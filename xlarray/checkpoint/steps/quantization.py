@@ -1,19 +1,27 @@
-"""Choosing the weights that a preset quantises, and telling loaders of the others."""
+"""Choosing the weights that a preset quantises, such that every loader in question reads them.
 
+Where one would not, the refusal names the options that do work, which are found by trying them.
+"""
+
+from __future__ import annotations
+
+import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.models.conventions import fused_name, module_of
-from xlarray.checkpoint.models.families import table
-from xlarray.checkpoint.models.roles import SEPARATE, STACKED, Model, Role
-from xlarray.checkpoint.naming import listing, warn
-from xlarray.checkpoint.schemes import fp8
+from xlarray.checkpoint.models.loaders import LOADERS, Loader
+from xlarray.checkpoint.models.loading import Form, Loading, served_together, spared_names
+from xlarray.checkpoint.models.roles import Model, Role
+from xlarray.checkpoint.naming import warn
+from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.declarations import NO_NOTES
 from xlarray.checkpoint.schemes.presets import Options, Preset, Request
-from xlarray.checkpoint.schemes.recognition import is_wide_float, quantized_weights
+from xlarray.checkpoint.schemes.recognition import is_wide_float
 from xlarray.checkpoint.steps import experts
+from xlarray.checkpoint.steps.dequantization import is_quantized
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -21,137 +29,208 @@ from xlarray.shape.arguments import brief
 _REASONS = {
     Role.TRANSPOSED: "modules that are not nn.Linear, whose codes loaders would take for weights",
     Role.CUSTOM: "modules that are not plain nn.Linear, whose codes loaders may take for weights",
-    Role.EXPERTS: "stacked experts, which this family's loaders do not take in this scheme",
+    Role.EXPERTS: "stacked experts, which not every loader takes in this scheme",
     Role.STRANGE: "modules that this family is not known to have",
 }
 
 
-def quantize(
-    checkpoint: Checkpoint, preset: Preset, kept: Collection[str], options: Options
-) -> Checkpoint:
+class Wishes(NamedTuple):
+    preset: Preset
+    options: Options
+    loaders: Sequence[Loader]
+    by_names: bool
+
+
+def quantize(checkpoint: Checkpoint, wishes: Wishes, kept: Collection[str]) -> Checkpoint:
     """`kept` has names of stored tensors. What is made of any of them stays as it is."""
-    if quantized_weights(checkpoint) or checkpoint.quantization is not None:
+    if is_quantized(checkpoint):
         raise InvalidValueError("this checkpoint is quantised already; add --dequantize")
-    model = Model(checkpoint)
-    if not preset.is_for_stacked_experts and model.family.experts.only_for in (None, preset.method):
-        needs_all = model.family.experts.only_for is not None  # then it takes none stacked
-        spared = set() if needs_all else set(checkpoint.made_of(kept))
-        stacked = [k for k, role in model.roles.items() if role is Role.EXPERTS and k not in spared]
-        if stacked and model.family.experts.parts:
-            checkpoint = experts.separate(checkpoint, model, stacked)
-            model = Model(checkpoint)
-
-    keys = _chosen(checkpoint, model, preset, set(checkpoint.made_of(kept)))
-    modules, subtrees = _spared(checkpoint, model, keys)
-    tensors = {key: checkpoint.tensors[key] for key in keys}
-    types = {key: checkpoint.type_of(key) for key in keys}
-    weights, section = preset.quantize(
-        Request(tensors, types, _fused(checkpoint, model, keys), modules, subtrees, options)
-    )
-    _warn_of_experts(checkpoint, model, preset, set(keys))
-    actions = {}
-    for key, weight in weights.items():
-        codes, scales, *_ = weight.parts.values()
-        actions[key] = f"quantise to {codes.shape} with scales {scales.shape}"
-    return replace(
-        checkpoint.changed(weights, actions),
-        types={key: kind for key, kind in checkpoint.types.items() if key not in weights},
-        quantization=section,
-        notes=NO_NOTES,
-        is_rearranged=True,
-    )
-
-
-def _chosen(
-    checkpoint: Checkpoint, model: Model, preset: Preset, kept: set[str]
-) -> dict[str, None]:
-    by_role: dict[Role, list[str]] = defaultdict(list)
-    for key, role in model.roles.items():
-        tensor = checkpoint.tensors[key]
-        if key not in kept and is_wide_float(tensor) and all(tensor.dimensions):
-            by_role[role].append(key)
-
-    if preset.is_for_stacked_experts:
-        keys = [key for key in by_role[Role.EXPERTS] if STACKED.fullmatch(checkpoint.name_of(key))]
-        if not (keys and model.family.experts.interleaved):
-            raise InvalidValueError(
-                f"{preset.method} is for the stacked experts of gpt-oss; other models take mxfp4a16"
-            )
-        return dict.fromkeys(keys)
-
-    left = [
-        f"{reason}, such as {brief(keys[0])} ({len(keys):,} in all)"
-        for role, reason in _REASONS.items()
-        if (keys := by_role[role])
-    ]
-    if not by_role[Role.LINEAR]:
-        found = "no floating matrix named *.weight is a linear module of a layer"
-        found = f"it has only {'; and '.join(left)}" if left else found
-        raise InvalidValueError(f"there is nothing to quantise: {found}")
-    if model.doubt:
+    wishes.preset.block_for(wishes.options)
+    source = _Source(checkpoint, kept)
+    _check_known(source.model, checkpoint, wishes.by_names)
+    choice = _Choice(source, wishes)
+    if not choice.keys:
+        raise InvalidValueError(choice.why_empty())
+    fault = choice.fault()
+    # Without a config no loader takes the result as it is, so its user may have other plans.
+    is_for_loaders = source.model.is_described or len(wishes.loaders) == 1
+    if fault and (is_for_loaders or choice.misfit()):
+        raise InvalidValueError(f"{fault}; {_advice(source, wishes)}")
+    if source.model.doubt and not wishes.by_names:
         warn(
-            f"{model.doubt}, so the weights to quantise are chosen by their names alone; "
-            f"--dry-run lists them"
+            f"{source.model.doubt}, so the weights to quantise are chosen by their names alone; "
+            f"--dry-run lists them{f'; {fault}' if fault else ''}"
         )
-    for words in left:
-        advice = "; --quantize mxfp4 is for them" if model.family.experts.interleaved else ""
-        warn(f"not quantised: {words}{advice}")
-    return dict.fromkeys(by_role[Role.LINEAR])
+    elif fault:
+        warn(fault)
+    for words in () if wishes.preset.is_for_stacked_experts else choice.left_out():
+        warn(f"not quantised: {words}")
+    return choice.quantized()
 
 
-def _warn_of_experts(checkpoint: Checkpoint, model: Model, preset: Preset, keys: set[str]) -> None:
-    """transformers joins separate experts on loading, and dequantises them by code of its own."""
-    experts = {key for key in model.roles if SEPARATE.fullmatch(checkpoint.name_of(key))}
-    if not (experts and model.family.experts.parts) or model.family.experts.only_for:
-        return
-    loader = f"transformers {table().version}"
-    if experts & keys and not preset.has_experts_in_transformers:
-        warn(
-            f"{loader} misreads or refuses experts in this scheme, which is for vLLM and SGLang; "
-            f"it loads fp8_dynamic, w8a16, w4a16 and mxfp4a16"
-        )
-    elif experts - keys and preset.method != fp8.METHOD:
-        warn(f"{loader} may refuse a model in this scheme whose experts are kept")
-
-
-def _fused(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> list[list[str]]:
-    """Each of the keys, with those that a server joins it to. Such weights need one scheme."""
-    fused: dict[str, list[str]] = defaultdict(list)
-    joined: dict[str, list[str]] = defaultdict(list)
-    for key in (key for key, role in model.roles.items() if role is Role.LINEAR or key in keys):
-        fused[fused_name(module_of(name := checkpoint.name_of(key)))].append(key)
-        if model.family.experts.parts and (match := SEPARATE.fullmatch(name)):
-            joined[match[1]].append(key)
-
-    def parted(groups: dict[str, list[str]]) -> list[str]:
-        return next((own for own in groups.values() if len({k in keys for k in own}) > 1), [])
-
-    if group := parted(joined):
+def _check_known(model: Model, checkpoint: Checkpoint, by_names: bool) -> None:
+    # A file on its own may be for another program than the config beside it is.
+    if model.is_of_diffusers and (checkpoint.config or not by_names):
         raise InvalidValueError(
-            f"loaders join the experts of a layer, so --keep must spare all of them or none; it "
-            f"spares only {listing(key for key in group if key not in keys)}"
+            "this is a component of diffusers, which loads none of these schemes; --type casts "
+            "it, and its file on its own can be quantised for other programs with --by-names"
         )
-    if group := parted(fused):
-        warn(f"vLLM and SGLang fuse {listing(group)}, and refuse them unless all or none are kept")
-    return [own for group in fused.values() if (own := [key for key in group if key in keys])]
+    if model.doubt and model.is_described and not by_names:
+        raise InvalidValueError(
+            f"{model.doubt}, so nothing tells which weights loaders take quantised; --by-names "
+            f"chooses them by their names, and with --dry-run lists them"
+        )
 
 
-def _spared(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> tuple[list[str], ...]:
-    """The modules with a matrix that stays as it is, and those with many."""
-    modules, subtrees = model.unstored_modules(), set(model.loaded_towers())
-    quantized: set[str] = set()
-    for key, role in model.roles.items():
-        name = checkpoint.name_of(key)
-        module, separate = name.rpartition(".")[0], SEPARATE.fullmatch(name)
-        if key in keys:
-            quantized |= model.loaded_names(module)
-        elif role is Role.EXPERTS or (separate and role is Role.LINEAR):
-            subtrees |= model.loaded_names(separate[1] if separate else module)
-        if key not in keys:
-            modules |= {module} if role is Role.TOWER else model.loaded_names(module)
+class _Source:
+    """It holds a model in the forms that its experts may take, each made once."""
 
-    # Loaders take an entry for the start or the end of a name too.
-    words = [module.split(".") for module in quantized]
-    edges = {".".join(own[:at]) for own in words for at in range(len(own) + 1)}
-    edges |= {".".join(own[at:]) for own in words for at in range(len(own))}
-    return sorted(modules - subtrees - edges), sorted(subtrees - edges)
+    def __init__(self, checkpoint: Checkpoint, kept: Collection[str]) -> None:
+        self.checkpoint, self.model, self.kept = checkpoint, Model(checkpoint), kept
+        self._separated: tuple[Checkpoint, Model] | None = None
+
+    def can_separate(self, preset: Preset, loaders: Sequence[Loader]) -> bool:
+        takers = (Loading(self.model, one).takes_separate_experts(preset.method) for one in loaders)
+        return not preset.is_for_stacked_experts and all(takers)
+
+    def arranged(self, wishes: Wishes) -> tuple[Checkpoint, Model]:
+        checkpoint, model = self.checkpoint, self.model
+        if not self.can_separate(wishes.preset, wishes.loaders):
+            return checkpoint, model
+        if self._separated is None:
+            needs_all = model.family.experts.only_for is not None  # then it takes none stacked
+            spared = set() if needs_all or not self.kept else set(checkpoint.made_of(self.kept))
+            layers = (own for own in model.stacked_experts.values() if not spared.issuperset(own))
+            if stacks := [key for own in layers for key in own]:
+                checkpoint = experts.separate(checkpoint, model, stacks)
+                model = Model(checkpoint)
+            self._separated = checkpoint, model
+        return self._separated
+
+
+class _Choice:
+    """These are the weights that some wishes would have quantised."""
+
+    def __init__(self, source: _Source, wishes: Wishes) -> None:
+        self._source, self._wishes = source, wishes
+        self._checkpoint, self._model = checkpoint, model = source.arranged(wishes)
+        self._loadings = [Loading(model, loader) for loader in wishes.loaders]
+        kept = set(checkpoint.made_of(source.kept)) if source.kept else set()
+        self._by_role: dict[Role, list[str]] = defaultdict(list)
+        for key, role in model.roles.items():
+            tensor = checkpoint.tensors[key]
+            if key not in kept and is_wide_float(tensor) and all(tensor.dimensions):
+                self._by_role[role].append(key)
+
+        # For each weight that stays plain for a loader's sake, the first such loader.
+        self._plain = {
+            key: loading.loader
+            for loading in reversed(self._loadings)
+            for key in loading.needed_plain(wishes.preset.name) - kept
+        }
+        keys = [key for key in self._by_role[Role.LINEAR] if key not in self._plain]
+        if wishes.preset.is_for_stacked_experts:
+            stacks = self._by_role[Role.EXPERTS] if model.family.experts.interleaved else []
+            keys = [key for key in stacks if model.stack_of(key)]
+        self.keys = dict.fromkeys(keys)
+
+    def misfit(self) -> str | None:
+        tensors = {key: self._checkpoint.tensors[key] for key in self.keys}
+        return self._wishes.preset.misfit(tensors, self._wishes.options)
+
+    def fault(self) -> str | None:
+        preset = self._wishes.preset
+        form = Form(preset.name, preset.block_for(self._wishes.options))
+        faults = (fault for one in self._loadings for fault in one.faults(self.keys, form))
+        return self.misfit() or next(faults, None)
+
+    def why_empty(self) -> str:
+        if (preset := self._wishes.preset).is_for_stacked_experts:
+            return (
+                f"{preset.name} is for the stacked experts of gpt-oss; other models take mxfp4a16"
+            )
+        found = "no floating matrix named *.weight is a linear module of a layer"
+        if left := "; and ".join(self.left_out()):
+            found = f"it has only {left}"
+        return f"there is nothing to quantise: {found}"
+
+    def left_out(self) -> Iterator[str]:
+        """Describe the weights that one might expect to be quantised, and that are not."""
+        for role, reason in _REASONS.items():
+            if keys := self._by_role[role]:
+                advice = self._advice_on_stacks() if role is Role.EXPERTS else ""
+                yield f"{reason}, {_examples(keys)}{advice}"
+        for loader in self._wishes.loaders:
+            if keys := [k for k in self._by_role[Role.LINEAR] if self._plain.get(k) is loader]:
+                yield f"modules that {loader.title} needs unquantised, {_examples(keys)}"
+
+    def _advice_on_stacks(self) -> str:
+        if self._model.family.experts.interleaved:
+            return "; --quantize mxfp4 is for them"
+        takers = [
+            f"--for {name}"
+            for name, loader in LOADERS.items()
+            if self._source.can_separate(self._wishes.preset, [loader])
+            and _works(self._source, self._wishes._replace(loaders=[loader]))
+        ]
+        return f"; {' or '.join(takers)} quantises them, for that loader alone" if takers else ""
+
+    def quantized(self) -> Checkpoint:
+        checkpoint, model, keys = self._checkpoint, self._model, self.keys
+        tensors = {key: checkpoint.tensors[key] for key in keys}
+        types = {key: checkpoint.type_of(key) for key in keys}
+        fused, (modules, subtrees) = served_together(model, keys), spared_names(model, keys)
+        weights, section = self._wishes.preset.quantize(
+            Request(tensors, types, fused, modules, subtrees, self._wishes.options)
+        )
+        actions = {}
+        for key, weight in weights.items():
+            codes, scales, *_ = weight.parts.values()
+            actions[key] = f"quantise to {codes.shape} with scales {scales.shape}"
+        return replace(
+            checkpoint.changed(weights, actions),
+            types={key: kind for key, kind in checkpoint.types.items() if key not in weights},
+            quantization=section,
+            notes=NO_NOTES,
+            is_rearranged=True,
+        )
+
+
+def _examples(keys: Sequence[str]) -> str:
+    return f"such as {brief(keys[0])} ({len(keys):,} in all)"
+
+
+def _works(source: _Source, wishes: Wishes) -> bool:
+    try:
+        choice = _Choice(source, wishes)
+        return bool(choice.keys) and choice.fault() is None
+    except InvalidValueError:
+        return False
+
+
+def _advice(source: _Source, wishes: Wishes) -> str:
+    """Name the smallest changes of the options that work."""
+    blocks = {
+        f"--block {rows}x{columns}": wishes._replace(
+            options=wishes.options._replace(block=(rows, columns))
+        )
+        for rows, columns in wishes.preset.other_blocks
+    }
+
+    def for_each_loader(start: str, others: Wishes) -> list[str]:
+        named = {f"{start}--for {n}": others._replace(loaders=[one]) for n, one in LOADERS.items()}
+        return [words for words, own in named.items() if _works(source, own)]
+
+    fitting = (words for words, own in blocks.items() if _works(source, own))
+    block = list(itertools.islice(fitting, 1))
+    found = block + for_each_loader("", wishes)
+    if not found:
+        pairs = (for_each_loader(f"{words} ", own) for words, own in blocks.items())
+        found = next(filter(None, pairs), [])
+    if not block:
+        others = (one for one in PRESETS.values() if not one.is_for_stacked_experts)
+        names = [one.name for one in others if _works(source, wishes._replace(preset=one))]
+        found += [f"--quantize {name}" for name in names]
+    if not found:
+        return "--keep spares weights from quantising"
+    return f"what works: {', or '.join(found)}"

@@ -9,6 +9,7 @@ from xlarray.checkpoint.arrays import interleaved
 from xlarray.checkpoint.checkpoint import CONFIG
 from xlarray.checkpoint.models.llama_cpp import unsupported
 from xlarray.checkpoint.models.llama_cpp.settings import Settings
+from xlarray.checkpoint.models.roles import is_idle_bias
 from xlarray.checkpoint.naming import listing
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
@@ -68,8 +69,9 @@ def translate(settings: Settings, tensors: Mapping[str, Node]) -> dict[str, Gguf
         weights.update(_layer(settings, source, layer))
         if settings.experts:
             weights.update(_experts(settings, source, layer))
-    if source.unused:
-        raise unsupported(f"llama.cpp has no place in this family for {listing(source.unused)}")
+    # AutoGPTQ gives a bias of zeros to each module that has none.
+    if unused := [name for name in source.unused if not is_idle_bias(name, tensors[name])]:
+        raise unsupported(f"llama.cpp has no place in this family for {listing(unused)}")
     if (divisors := settings.frequency_divisors()) is not None:
         weights[_name(MODEL_TENSOR.ROPE_FREQS)] = GgufWeight(node_of(divisors), ())
     return weights

@@ -39,17 +39,26 @@ def _settings(section: Section | None) -> Iterator[Mapping[str, Any]]:
             yield group["weights"]
 
 
-class _Untransformed(Weight):
-    def check_readable(self, key: str) -> None:
-        if (self.section or {}).get("transform_config"):
-            raise InvalidValueError(
-                "transform_config says that the model's weights are rotated, which a plain model "
-                "cannot say"
-            )
-        super().check_readable(key)
+def check_transforms(section: Section | None) -> None:
+    """Refuse those that are applied at run time. The others are in the weights already."""
+    match (section or {}).get("transform_config") or {"config_groups": {}}:
+        case {"config_groups": dict(groups)} if all(map(_is_in_weights, groups.values())):
+            return
+    raise InvalidValueError(
+        "transform_config says that the model's activations are rotated, which a plain model "
+        "cannot say"
+    )
 
 
-class ByteCodes(_Untransformed, Scaled):
+def _is_in_weights(transform: object) -> bool:
+    match transform:
+        case {"apply": list(uses)}:
+            places = (isinstance(use, dict) and use.get("location") for use in uses)
+            return all(place in ("weight_input", "weight_output") for place in places)
+    return False
+
+
+class ByteCodes(Scaled):
     """A byte for each code."""
 
     REQUIRED = WEIGHT, SCALES
@@ -71,7 +80,7 @@ class ByteCodes(_Untransformed, Scaled):
         return as_exponents(self.parts[SCALES])
 
 
-class PackedFp4(_Untransformed):
+class PackedFp4(Weight):
     REQUIRED = PACKED, SCALES
     OPTIONAL = GLOBAL_SCALE, SIZES
 
@@ -86,7 +95,7 @@ class PackedFp4(_Untransformed):
         return fp4_structure(self, 16, scales, divisor=self.parts[GLOBAL_SCALE])
 
 
-class PackedIntegers(_Untransformed):
+class PackedIntegers(Weight):
     REQUIRED = PACKED, SCALES, SIZES
     OPTIONAL = ZERO_POINTS, INDEX
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.schemes.compressed_tensors import METHOD
 from xlarray.checkpoint.schemes.compressed_tensors.reading import (
     GLOBAL_SCALE,
@@ -23,23 +22,26 @@ from xlarray.checkpoint.schemes.compressed_tensors.reading import (
 from xlarray.checkpoint.schemes.encoding import Encoding, GlobalScale, ScalingEncoder
 from xlarray.checkpoint.schemes.packed import WORD, integer_codes
 from xlarray.checkpoint.schemes.presets import (
+    SQUARE_BLOCKS,
+    Extents,
+    Options,
     Preset,
     Request,
-    check_groups,
-    check_square_blocks,
+    checked_block,
+    partial_group,
     refuse_scale_format,
 )
 from xlarray.checkpoint.schemes.scaled import FP4
 from xlarray.checkpoint.schemes.weights import Section, Weight
 from xlarray.errors import InvalidValueError
-from xlarray.graph.nodes import Source
+from xlarray.graph.nodes import Node, Source
 from xlarray.kernels.formats import Kind
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
 from xlarray.shape.element_types import PrimitiveType, format_of
 
 _FP8, _S8, _U8 = PrimitiveType.F8E4M3FN, PrimitiveType.S8, PrimitiveType.U8
 _MODEL_TYPES = PrimitiveType.BF16, PrimitiveType.F16
-_SERVED_GROUPS = 128, 64, 32  # what vLLM's fast kernels take
+_GROUPS = (1, 128), (1, 64), (1, 32), (1, 16), (1, 8)
 _GROUP_STEP, _WIDEST_GROUP = 8, 1 << 16
 
 
@@ -67,15 +69,14 @@ class CompressedTensors(Preset):
     codes: Codes
     storage: CodeStorage
     strategy: str  # what shares a scale: a "channel", a "group", a "tensor_group" or a "block"
-    block: tuple[int, int] | None = None
+    block: Extents | None = None
     activations: str | None = None  # the strategy by which a server quantises them, if it does
     scales: Scales | None = None
-    has_experts_in_transformers: bool = False
 
     method = METHOD
 
     def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
-        block = self._block(request)
+        block = self.block_for(request.options)
         section, shared = self._section(request, block), self._global_scales(request)
         weights = {}
         for key, tensor in request.tensors.items():
@@ -90,12 +91,17 @@ class CompressedTensors(Preset):
             weights[key] = self.storage.kind(parts, section)
         return weights, section
 
-    def _block(self, request: Request) -> tuple[int, int] | None:
-        refuse_scale_format(request.options)
-        block = request.options.block or self.block
+    @property
+    def other_blocks(self) -> Sequence[Extents]:
+        if self.strategy == "block":
+            return SQUARE_BLOCKS
+        return _GROUPS if self.block and not self.scales else ()
+
+    def block_for(self, options: Options) -> Extents | None:
+        refuse_scale_format(options)
+        block = options.block or self.block
         if self.strategy == "block" and block:
-            check_square_blocks(request.tensors, block)
-            return block
+            return checked_block(block)
         if (self.scales or not self.block) and block != self.block:
             own = f"groups of {self.block[1]}" if self.block else "a scale for each row"
             raise InvalidValueError(f"{self.name} always has {own}, so it takes no --block")
@@ -106,10 +112,11 @@ class CompressedTensors(Preset):
                     f"{self.name} has groups within a row, of a multiple of {_GROUP_STEP} up to "
                     f"{_WIDEST_GROUP:,}, as in --block 1x64; got {height}x{width}"
                 )
-            check_groups(request.tensors, width, () if self.scales else (*_SERVED_GROUPS, 16, 8))
-            if not self.scales and width not in _SERVED_GROUPS:
-                warn(f"vLLM's fast kernels take groups of 32, 64 or 128, and these are of {width}")
         return block
+
+    def misfit(self, tensors: Mapping[str, Node], options: Options) -> str | None:
+        block = self.block_for(options)
+        return partial_group(tensors, block[1]) if block and self.strategy != "block" else None
 
     def _encoding(self, model_type: PrimitiveType) -> Encoding:
         if self.scales:
@@ -133,7 +140,7 @@ class CompressedTensors(Preset):
     def _is_integer(self) -> bool:
         return self.codes.format.kind is Kind.SIGNED
 
-    def _section(self, request: Request, block: tuple[int, int] | None) -> Section:
+    def _section(self, request: Request, block: Extents | None) -> Section:
         common: dict[str, Any] = {
             "num_bits": self.codes.format.bits,
             "type": "int" if self._is_integer else "float",
@@ -152,7 +159,7 @@ class CompressedTensors(Preset):
             "input_activations": inputs if self.activations else None,
             "output_activations": None,
         }
-        subtrees = [rf"re:{re.escape(name)}(\.|$)" for name in request.spared_subtrees]
+        subtrees = [rf"re:(.*\.)?{re.escape(name)}(\.|$)" for name in request.spared_subtrees]
         return {
             "quant_method": METHOD,
             "format": self.format,
@@ -175,15 +182,13 @@ _FP8_CODES = functools.partial(
 _FP4_CODES = functools.partial(CompressedTensors, codes=FP4, storage=_NIBBLES)
 
 PRESETS = (
-    _FP8_CODES(
-        "fp8_dynamic", strategy="channel", activations="token", has_experts_in_transformers=True
-    ),
+    _FP8_CODES("fp8_dynamic", strategy="channel", activations="token"),
     _FP8_CODES("fp8_block", strategy="block", block=(128, 128), activations="group"),
     CompressedTensors(
         "w8a8", "int-quantized", Codes(format_of(_S8)), _BYTES, "channel", activations="token"
     ),
-    _PACKED_INTEGERS("w8a16", codes=_INT8, has_experts_in_transformers=True),
-    _PACKED_INTEGERS("w4a16", codes=_INT4, has_experts_in_transformers=True),
+    _PACKED_INTEGERS("w8a16", codes=_INT8),
+    _PACKED_INTEGERS("w4a16", codes=_INT4),
     _PACKED_INTEGERS("w4a16_asym", codes=_INT4._replace(has_zero_points=True)),
     _FP4_CODES(
         "nvfp4a16",
@@ -198,7 +203,6 @@ PRESETS = (
         strategy="group",
         block=(1, 32),
         scales=_exponents("nearest"),
-        has_experts_in_transformers=True,
     ),
     _FP8_CODES(
         "mxfp8",
