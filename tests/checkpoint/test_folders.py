@@ -52,6 +52,7 @@ def test_weights_keep_the_name_that_their_library_looks_for():
     assert sorted(contents("again")) == ["config.json", *names]
 
 
+@pytest.mark.filterwarnings("ignore:.*peft reads an adapter only from one file")
 @pytest.mark.parametrize("max_size", [None, 200])
 def test_an_adapter_keeps_its_name_through_splits(max_size):
     os.rename("model/model.safetensors", "model/adapter_model.safetensors")
@@ -63,6 +64,7 @@ def test_an_adapter_keeps_its_name_through_splits(max_size):
     checkpoint.merge("four", "merged")
     checkpoint.convert("four", "converted", max_size=max_size)
     assert sorted(contents("merged")) == ["adapter_model.safetensors", "config.json"]
+    assert sorted(contents("source")) == sorted(contents("merged"))
     assert contents("converted") == contents("source")
 
 

@@ -1,18 +1,24 @@
 """A merged model must compute what peft's does while the adapter is still apart."""
 
 import contextlib
+import json
+import shutil
+from pathlib import Path
 
 import pytest
 
+import xlarray as xl
 from xlarray import checkpoint
 
 from model_files import read_config
-from tiny_models import QUIET, loaded, logits, saved, torch
+from tiny_models import QUIET, config_of, loaded, logits, randomised, saved, torch, transformers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder"), *QUIET]
 peft = pytest.importorskip("peft")
 
 TIED, BOTH = {"tie_word_embeddings": True}, ["embed_tokens", "lm_head"]
+TOKENS, PARAMETERS = "trainable_token_indices", "target_parameters"
+EXPERTS, SQUARE = ["experts.gate_up_proj", "experts.down_proj"], {"intermediate_size": 128}
 # The family, its config, the adapter's, and whether the head must be untied.
 CASES = {
     "all": ("qwen2", TIED, {"target_modules": "all-linear", "bias": "all"}, False),
@@ -34,21 +40,225 @@ CASES = {
         False,
     ),
     "still tied": ("llama", TIED, {"target_modules": BOTH[:1], "ensure_weight_tying": True}, False),
+    "tokens": ("llama", {}, {TOKENS: [7, 4, 5, 95, 0]}, False),
+    "tied tokens": ("llama", TIED, {TOKENS: [7, 4]}, False),
+    "same tokens": ("llama", TIED, {TOKENS: dict.fromkeys(BOTH, (7, 4))}, False),
+    "other tokens": ("llama", TIED, {TOKENS: {"embed_tokens": [7, 4], "lm_head": [5]}}, True),
+    "tokens of the head": ("llama", TIED, {TOKENS: {"lm_head": [5]}}, True),
+    "tokens and the head": ("llama", TIED, {TOKENS: [7], "target_modules": ["lm_head"]}, True),
+    "experts": ("qwen3_moe", {}, {"target_modules": "all-linear"}, False),
+    "shared experts": ("deepseek_v3", {}, {"target_modules": "all-linear"}, False),
+    "renamed experts": ("mixtral", {}, {"target_modules": ["w1", "w3", "gate"]}, False),
+    "fused experts": ("granitemoe", {}, {PARAMETERS: EXPERTS}, False),
+    "transposed experts": ("gpt_oss", {}, {PARAMETERS: [*EXPERTS, "down_proj_bias"]}, False),
+    "silently transposed": ("llama4_text", {}, {PARAMETERS: EXPERTS}, False),
+    **{
+        f"square {family}": (family, SQUARE, {PARAMETERS: EXPERTS[1:]}, False)
+        for family in ("mixtral", "gpt_oss", "llama4_text")
+    },
 }
+
+
+def adapted(model, **settings):
+    """Give the model with a random adapter."""
+    settings = {"r": 5, "lora_alpha": 7} | settings
+    if PARAMETERS in settings:
+        settings["target_modules"] = []
+    model = peft.get_peft_model(model, peft.LoraConfig(**json.loads(json.dumps(settings))))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.05
+    return model.eval()
+
+
+def assert_computes(merged, model):
+    torch.testing.assert_close(logits(merged), logits(model).detach(), atol=1e-4, rtol=0)
+
+
+def untying(unties):
+    return pytest.warns(RuntimeWarning, match="was tied") if unties else contextlib.nullcontext()
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_merged_model_computes_the_same(case):
     family, config, settings, unties = CASES[case]
     saved("base", family, torch.float32, **config)
-    model = peft.get_peft_model(loaded("base"), peft.LoraConfig(r=5, lora_alpha=7, **settings))
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn_like(parameter) * 0.05
+    model = adapted(loaded("base"), **settings)
+    assert not torch.allclose(logits(loaded("base")), logits(model), atol=1e-2)
+    for folder, with_embeddings in ("adapter", "auto"), ("embeddings", True):
+        model.save_pretrained(folder, save_embedding_layers=with_embeddings)
+        with untying(unties):
+            checkpoint.convert("base", f"{folder}-merged", lora=folder)
+        assert (read_config(f"{folder}-merged") != read_config("base")) == unties
+        assert_computes(loaded(f"{folder}-merged"), model)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_adapter_inside_a_models_state_is_merged(case):
+    family, config, settings, unties = CASES[case]
+    saved("base", family, torch.float32, **config)
+    model = adapted(loaded("base"), **settings)
+    model.peft_config["default"].save_pretrained("step")
+    torch.save({"module": model.state_dict()}, "step/state.pt")
+    with untying(unties):
+        checkpoint.convert("step", "merged", config="base")
+    assert_computes(loaded("merged"), model)
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_experts_are_updated_in_either_form(is_stacked):
+    model = saved("base", "qwen3_moe", torch.float32)
+    model.save_pretrained("base", save_original_format=not is_stacked)
+    model = adapted(loaded("base"), target_modules="all-linear", use_rslora=True)
     model.save_pretrained("adapter")
-    with pytest.warns(RuntimeWarning, match="was tied") if unties else contextlib.nullcontext():
+    checkpoint.convert("base", "merged", lora="adapter", experts="separate")
+    assert_computes(loaded("merged"), model)
+
+
+def edit(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peft_version": None}, "are square"),
+        ({PARAMETERS: EXPERTS}, "has 1 updates, but the model has 2"),
+        ({PARAMETERS: EXPERTS[:1]}, "4 experts of 256 outputs"),
+        ({PARAMETERS: "down_proj"}, "a list of names"),
+        ({"r": 4}, "has rank 5"),
+    ],
+)
+def test_an_update_of_experts_that_is_in_doubt_is_refused(changes, message):
+    saved("base", "mixtral", **SQUARE)
+    adapted(loaded("base"), target_parameters=EXPERTS[1:]).save_pretrained("adapter")
+    edit("adapter/adapter_config.json", **changes)
+    with pytest.raises(xl.Error, match=message):
         checkpoint.convert("base", "merged", lora="adapter")
-    assert (read_config("merged") != read_config("base")) == unties
-    expected = logits(model.eval()).detach()
-    assert not torch.allclose(logits(loaded("base")), expected, atol=1e-2)
-    torch.testing.assert_close(logits(loaded("merged")), expected, atol=1e-4, rtol=0)
+
+
+def vision_model(family, text_family, **text):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "image_size": 28, "patch_size": 14}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1, "num_heads": 2}
+    text = config_of(text_family, **text).to_dict()
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    return randomised(WITH_TOWER.from_config(config), torch.float32)
+
+
+WITH_TOWER = transformers.AutoModelForImageTextToText
+VISION = {"gemma3": "gemma3_text", "llava": "llama", "qwen3_vl_moe": "qwen3_vl_moe_text"}
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_a_vision_model_gains_tokens_and_updates(family):
+    vision_model(family, VISION[family]).save_pretrained("base")
+    model = loaded("base", WITH_TOWER)
+    model.resize_token_embeddings(100, mean_resizing=False)
+    experts = {"target_parameters": EXPERTS} if "moe" in family else {}
+    model = adapted(model, target_modules=["q_proj"], **experts)
+    model.save_pretrained("adapter", save_embedding_layers=True)
+    checkpoint.convert("base", "merged", lora="adapter")
+    assert_computes(loaded("merged", WITH_TOWER), model)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava"])
+def test_an_adapter_of_the_text_model_finds_it_beside_a_tower(family):
+    whole = vision_model(family, VISION[family])
+    whole.save_pretrained("base")
+    text = transformers.AutoModelForCausalLM.from_config(whole.config.text_config)
+    text.model, text.lm_head = whole.model.language_model, whole.lm_head
+    model = adapted(text, target_modules=["q_proj", "up_proj"], trainable_token_indices=[5])
+    model.save_pretrained("adapter")
+    checkpoint.convert("base", "merged", lora="adapter")
+    assert_computes(loaded("merged", WITH_TOWER), model)
+
+
+@pytest.mark.parametrize("size", [90, 99])
+@pytest.mark.parametrize(("family", "config"), [("llama", TIED), ("llama", {}), ("phi", {})])
+def test_the_config_follows_the_number_of_tokens(family, config, size):
+    saved("base", family, torch.float32, **config)
+    model = loaded("base")
+    model.resize_token_embeddings(size, mean_resizing=False)
+    model = adapted(model, trainable_token_indices=[4, size - 1])
+    model.save_pretrained("adapter", save_embedding_layers=True)
+    checkpoint.convert("base", "merged", lora="adapter")
+    assert read_config("merged") == read_config("base") | {"vocab_size": size}
+    assert_computes(loaded("merged"), model)
+
+
+@pytest.mark.parametrize(
+    ("config", "tokens", "message"),
+    [(TIED, [97, 96], None), (TIED, [97], "lacks rows"), ({}, [96, 97], "no such rows .*lm_head")],
+)
+def test_added_tokens_need_all_their_rows(config, tokens, message):
+    saved("base", "llama", torch.float32, **config)
+    model = loaded("base")
+    model.resize_token_embeddings(98, mean_resizing=False)
+    model = adapted(model, trainable_token_indices=tokens)
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    with pytest.raises(xl.Error, match=message) if message else contextlib.nullcontext():
+        checkpoint.convert("base", "merged", lora="adapter")
+        assert_computes(loaded("merged"), model)
+
+
+@pytest.fixture
+def trained(in_empty_folder):
+    """Save a state with an adapter inside, and that adapter on its own."""
+    saved("base", "llama", torch.float32)
+    model = adapted(loaded("base"), modules_to_save=["norm"])
+    model.save_pretrained("adapter")
+    Path("run/global_step5").mkdir(parents=True)
+    torch.save(model.state_dict(), "run/global_step5/state.pt")
+    return model
+
+
+@pytest.mark.parametrize("place", ["run", "run/global_step5/lora_adapter", "given"])
+def test_the_settings_of_an_adapter_inside_are_found(trained, place):
+    Path(place).mkdir(exist_ok=True)
+    shutil.copy("adapter/adapter_config.json", place)
+    lora = place if place == "given" else ()
+    checkpoint.convert("run/global_step5", "merged", config="base", lora=lora)
+    assert_computes(loaded("merged"), trained)
+    assert not list(Path("merged").rglob("*adapter*"))
+
+
+def test_the_advice_for_an_adapter_inside_works(trained):
+    globs = "*.lora_*", "*.modules_to_save.*"
+    with pytest.raises(xl.Error, match="--lora FOLDER") as refusal:
+        checkpoint.convert("run/global_step5", "merged", config="base")
+    assert all(f"--except '{glob}'" in str(refusal.value) for glob in globs)
+    checkpoint.convert("run/global_step5", "merged", config="base", lora="adapter")
+    assert_computes(loaded("merged"), trained)
+    checkpoint.convert("run/global_step5", "plain", config="base", exclude=globs)
+    assert checkpoint.diff("plain", "base") == []
+
+
+def test_another_adapter_does_not_stand_in_for_the_one_inside(trained):
+    adapted(loaded("base")).save_pretrained("other")
+    with pytest.raises(xl.Error, match="another adapter inside"):
+        checkpoint.convert("run/global_step5", "merged", config="base", lora="other")
+    checkpoint.convert("run/global_step5", "merged", config="base", lora=["other", "adapter"])
+    checkpoint.convert("base", "both", lora=["adapter", "other"])
+    assert checkpoint.diff("merged", "both") == []
+
+
+def test_one_of_several_adapters_inside_must_be_chosen(trained):
+    trained.add_adapter("ref", peft.LoraConfig(r=2, init_lora_weights=False))
+    torch.save(trained.state_dict(), "state.pt")
+    with pytest.raises(xl.Error, match=r"--except '\*.ref\*'"):
+        checkpoint.convert("state.pt", "merged", config="base", lora="adapter")
+    checkpoint.convert("state.pt", "merged", config="base", lora="adapter", exclude="*.ref*")
+    assert_computes(loaded("merged"), trained)
+
+
+def test_another_method_inside_is_refused():
+    model = peft.get_peft_model(saved("base", "llama"), peft.IA3Config())
+    torch.save(model.state_dict(), "state.pt")
+    with pytest.raises(xl.Error, match=r"ia3_l.* not plain LoRA"):
+        checkpoint.convert("state.pt", "merged", config="base")
+
+
+def test_an_adapter_is_not_made_a_model_by_a_config(trained):
+    with pytest.raises(xl.Error, match="convert BASE DST --lora ADAPTER"):
+        checkpoint.convert("adapter", "merged", config="base")

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Step
 from xlarray.checkpoint.formats import open_components, open_origin, with_config
-from xlarray.checkpoint.formats.adapters import open_adapter
+from xlarray.checkpoint.formats.adapters import Adapter, open_adapter
+from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
+from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Container, Target
 from xlarray.checkpoint.progress import Progress
@@ -24,6 +26,7 @@ from xlarray.checkpoint.steps.experts import FORMS, to_form
 from xlarray.checkpoint.steps.globs import Globs, matching
 from xlarray.checkpoint.steps.policies import Choices, Policy, cast_or_preset
 from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.steps.unwrapping import unwrap
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer, integers
@@ -87,6 +90,7 @@ def convert(
         tensor_types: for a GGUF, maps globs to types that go before the mix's.
         pure: for a GGUF, give the mix only its base type.
         lora: the folder of a PEFT adapter to merge, several, or a mapping of them to strengths.
+            Its tokenizer goes before the model's.
         experts: the form to give a mixture of experts, "stacked" or "separate".
         config: a model's folder, which supplies the config and the tokenizer.
         overwrite: replace the target if it exists, unless it is read or a part of a model.
@@ -126,6 +130,8 @@ def convert(
     policy, container = _policy_and_container(choices, origin, output)
     if saturate and not (policy.can_saturate or adapters):
         raise InvalidValueError("saturating needs a type to convert to")
+    changes = element_type, quantize, dequantize, transpose, only, exclude, rename, experts
+    is_model = bool(config or adapters) or _keeps_own_config(origin, output, any(changes))
     components = open_components(origin) if output.is_folder or origin.is_pipeline else []
     members = [recognise(member, policy.source_block) for member in (origin, *components)]
     # Globs see a model's own weights or, if it has none, those of its components.
@@ -138,9 +144,12 @@ def convert(
         own = [select(member, selection) for member in own]
         policy.check(own + others)
         own = [policy.restore(member) for member in own]
+        remaining: Sequence[Adapter] = adapters
+        if is_model:
+            own[0], remaining = unwrap(own[0], adapters, choices.dequantize)
         if config is not None:
             own[0] = fit_config(own[0])
-        for adapter in adapters:
+        for adapter in remaining:
             own = [merge_adapter(own[0], adapter, choices.dequantize)]
         if experts and container.has_forms_of_experts:
             own = [_regrouped(own[0], experts, transposed.keys(), for_quantizing=bool(quantize))]
@@ -150,6 +159,16 @@ def convert(
         plain = Policy(choices)
         results += [_result(plain.restore(member), plain, container, set()) for member in others]
     return container.write(results, dry_run, progress)
+
+
+def _keeps_own_config(origin: Origin, target: Target, is_changed: bool) -> bool:
+    """Tell whether the result is a new model under the source's config, and not just a copy."""
+    if target.file_format is GGUF:
+        return True
+    if origin.is_pipeline or not (origin.is_folder and target.is_folder):
+        return False
+    is_copy = not origin.ways and SAFETENSORS in map(format_named, origin.files)
+    return is_changed or not is_copy
 
 
 def _policy_and_container(

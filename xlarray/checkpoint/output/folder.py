@@ -13,12 +13,22 @@ import numpy as np
 from xlarray.checkpoint.checkpoint import CONFIG, STEM, Checkpoint, Origin, Output
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, SUFFIX
-from xlarray.checkpoint.formats.folders.filenames import is_written_weights, weight_files
+from xlarray.checkpoint.formats.folders.filenames import (
+    ADAPTER_STEM,
+    is_written_weights,
+    weight_files,
+)
 from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
-from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY
-from xlarray.checkpoint.formats.folders.others import OtherFiles
+from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY, loaded_stem
 from xlarray.checkpoint.joined import check_replicas
+from xlarray.checkpoint.models.parameters import with_end_token
+from xlarray.checkpoint.models.tokenizers import (
+    GENERATION,
+    TokenizerFiles,
+    tuned_end_token,
+)
 from xlarray.checkpoint.naming import listing, naming, naming_file, warn
+from xlarray.checkpoint.output.others import OtherFiles
 from xlarray.checkpoint.output.replacement import check_folder
 from xlarray.checkpoint.output.results import (
     check_written,
@@ -31,7 +41,7 @@ from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.schemes.declarations import Declared, declare
 from xlarray.checkpoint.storage.atomic import check_vacant, creating, creating_folder, make_folder
 from xlarray.checkpoint.storage.files import Location, WholeFile
-from xlarray.checkpoint.storage.json_files import json_bytes
+from xlarray.checkpoint.storage.json_files import json_bytes, read_optional
 from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.engine.budgets import WINDOW_BYTES
 from xlarray.errors import InvalidValueError
@@ -54,9 +64,10 @@ class Folder:
         self._texts: dict[str, bytes] = {}
         self._permissions: dict[str, Permissions] = {}  # of what the source has too
         self._left_out: list[str] = []
+        self._unmerged: list[str] = []
 
-    def other_files(self, origin: Origin) -> OtherFiles:
-        return OtherFiles(origin, passed_over=self.path)
+    def other_files(self, origin: Origin, adapters: Sequence[Origin] = ()) -> OtherFiles:
+        return OtherFiles(origin, adapters, passed_over=self.path)
 
     def add_model(self, checkpoint: Checkpoint, max_size: int | None) -> None:
         """As a model folder, or as the subfolder of a component."""
@@ -64,13 +75,20 @@ class Folder:
         if origin.prefix and not self._source.is_pipeline:  # then no glob reaches it
             with naming(origin.location):
                 origin.refuse_unread(origin.unread, "save the component again without")
-        declared = declare(checkpoint, in_config=True)
-        others = self.other_files(origin)
+        declared = _ending_as_tuned(checkpoint, declare(checkpoint, in_config=True))
+        others = self.other_files(origin, checkpoint.adapters)
+        stem = loaded_stem(origin, declared.config, others.copied)
         groups = _divide(checkpoint, named_outputs([checkpoint]), max_size, self.path)
-        is_indexed = bool(max_size or origin.index) or _needs_index(others)
-        names = [origin.stem + SUFFIX]
-        if max_size or origin.index:
-            names = [shard_name(origin.stem, at, len(groups)) for at in range(len(groups))]
+        is_indexed, names = _needs_index(others), [stem + SUFFIX]
+        if stem == ADAPTER_STEM:
+            if max_size and len(groups) > 1:
+                warn(
+                    f"{origin.location}: peft reads an adapter only from one file, so it is not cut"
+                )
+            is_indexed, groups = False, [[output for group in groups for output in group]]
+        elif max_size or origin.index:
+            is_indexed = True
+            names = [shard_name(stem, at, len(groups)) for at in range(len(groups))]
         if not checkpoint.tensors and (origin.is_pipeline or origin.prefix):
             names, groups, is_indexed = [], [], False
 
@@ -80,7 +98,9 @@ class Folder:
             path = self.path / origin.prefix / name
             drafts.append(Draft.plan(path, tensors, result_metadata(checkpoint, declared.metadata)))
         if is_indexed:
-            names = [origin.index.name if origin.index else index_name(origin.stem)]
+            names = [
+                origin.index.name if origin.index and stem == origin.stem else index_name(stem)
+            ]
             files = {name: draft.path.name for draft in drafts for name in draft.tensors}
             total = sum(draft.layout.tensor_bytes for draft in drafts)
             has_all = checkpoint.has_all_tensors
@@ -101,6 +121,7 @@ class Folder:
         self._drafts += drafts
         self._copies |= {prefix + name: location for name, location in others.copied.items()}
         self._left_out += [prefix + name for name in others.left_out]
+        self._unmerged += others.unmerged
         self._permissions |= {prefix + name: own for name, own in others.permissions.items()}
         self._permissions[prefix.removesuffix("/")] = checkpoint.origin.folder_permissions
         changed = dict(declared.files)
@@ -164,9 +185,28 @@ class Folder:
         if self._left_out:
             reason = "they seem to be the same weights in another form, or lie behind a link"
             warn(f"{source}: left out {listing(self._left_out)}: {reason}")
+        if self._unmerged:
+            reason = "loaders would apply it on top of the adapters that were merged"
+            warn(f"{source}: left out its own {listing(self._unmerged)}: {reason}")
         if copied := weight_files(self._copies):
             reason = "they are not among the model's own weights"
             warn(f"{source}: {listing(copied)} came along unchanged: {reason}")
+
+
+def _ending_as_tuned(checkpoint: Checkpoint, declared: Declared) -> Declared:
+    """Let the end token of an adapter's tokenizer end a text, as it did in the trainer.
+
+    The trainer changes both configs for that, but saves neither of them with an adapter.
+    """
+    if not declared.config or (token := tuned_end_token(checkpoint)) is None:
+        return declared
+    adapters, files = checkpoint.adapters, dict(declared.files)
+    generation = read_optional(TokenizerFiles.of(checkpoint.origin, adapters) / GENERATION)
+    if generation and not any((one.own_folder / GENERATION).exists() for one in adapters):
+        ending = with_end_token(generation, token, keeps_others=True)
+        files |= {} if ending is generation else {GENERATION: json_bytes(ending)}
+    config = with_end_token(declared.config, token, keeps_others=False)
+    return declared._replace(config=config, files=files)
 
 
 def _divide(

@@ -9,7 +9,9 @@ from xlarray.checkpoint.checkpoint import Checkpoint, Plan, Translated, keys_by_
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
 from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
+from xlarray.checkpoint.models.llama_cpp.tuning import tuned_properties
 from xlarray.checkpoint.models.llama_cpp.weights import GgufWeight, translate
+from xlarray.checkpoint.models.tokenizers import GENERATION, TokenizerFiles
 from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.targets import Container
 from xlarray.checkpoint.output.writer import Draft
@@ -34,6 +36,8 @@ class GgufContainer(Container):
             weights, properties = _from_transformers(model, tensors)
         else:
             weights = {name: GgufWeight(tensor, (name,)) for name, tensor in tensors.items()}
+            if model.adapters:
+                properties = tuned_properties(properties, tensors, model.adapters)
         names = sorted(weights, key=lambda name: (layer_of(name), name))
         return Translated(
             model.origin,
@@ -60,8 +64,7 @@ class GgufContainer(Container):
 def _from_transformers(
     model: Checkpoint, tensors: Mapping[str, Node]
 ) -> tuple[dict[str, GgufWeight], dict[str, Property]]:
-    origin = model.origin
-    settings = Settings(model.config or origin.nearest_config)
+    settings = Settings(model.config or model.origin.nearest_config)
     weights = translate(settings, tensors)
     for name, (tensor, sources) in weights.items():
         # llama.cpp computes with these as they are stored, and only in f32.
@@ -70,11 +73,11 @@ def _from_transformers(
             and tensor.element_type is not PrimitiveType.F32
         ):
             weights[name] = GgufWeight(judged_cast(tensor, PrimitiveType.F32, False), sources)
-    folder = origin.nearest_folder
+    folder = TokenizerFiles.of(model.origin, model.adapters)
     values = {
         Keys.General.ARCHITECTURE: settings.family.architecture,
         Keys.General.TYPE: GGUFType.MODEL,
-        **sampling_properties(read_optional(folder / "generation_config.json")),
+        **sampling_properties(read_optional(folder / GENERATION)),
         **settings.properties(),
         **tokenizer_properties(folder, settings.config, settings.vocabulary),
     }

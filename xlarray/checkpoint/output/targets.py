@@ -13,10 +13,10 @@ from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import weight_files
-from xlarray.checkpoint.formats.folders.others import OtherFiles
 from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
+from xlarray.checkpoint.output.others import OtherFiles
 from xlarray.checkpoint.output.replacement import check_file
 from xlarray.checkpoint.output.results import (
     check_written,
@@ -131,11 +131,11 @@ class Container:
 
 
 def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
-    model = [member.origin for member in members]
-    root, skipped = model[0], []
-    for origin in model:
-        others = OtherFiles(origin)
-        skipped += [origin.prefix + name for name in others.left_out + weight_files(others.copied)]
+    root, skipped = members[0].origin, []
+    for member in members:
+        others = OtherFiles(member.origin, member.adapters)
+        names = others.left_out + others.unmerged + weight_files(others.copied)
+        skipped += [member.origin.prefix + name for name in names]
     if not root.is_pipeline:
         skipped += [f"{name}/" for name in root.components]
     if skipped:

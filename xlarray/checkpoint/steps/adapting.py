@@ -3,49 +3,58 @@
 from __future__ import annotations
 
 import functools
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from xlarray.checkpoint.arrays import read_numbers, swapped
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats.adapters import Adapter, Update
-from xlarray.checkpoint.models.parameters import ModelParameters, look_alike, untied
+from xlarray.checkpoint.formats.folders.filenames import ADAPTER_CONFIG
+from xlarray.checkpoint.models.parameters import (
+    ModelParameters,
+    look_alike,
+    untied,
+    with_vocabulary,
+)
+from xlarray.checkpoint.models.stacks import Stack, in_declared_order
+from xlarray.checkpoint.models.tokenizers import has_vocabulary
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import quantized_weights
+from xlarray.checkpoint.steps import updating
 from xlarray.errors import InvalidValueError
-from xlarray.graph.bands import Survey
-from xlarray.graph.codecs.products import Numbers, Updated
-from xlarray.graph.nodes import Node, Source, plain_shape
+from xlarray.graph.nodes import Node, plain_shape
 from xlarray.graph.rewrites import reshaped
 from xlarray.shape.arguments import brief, printable
-from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
+_SAVE_EMBEDDINGS = "peft saves it with save_embedding_layers=True"
 
-def merge_adapter(checkpoint: Checkpoint, adapter: Adapter, dequantizes: bool) -> Checkpoint:
-    """With `dequantizes`, a GGUF may still have its blocks."""
+
+def merge_adapter(
+    checkpoint: Checkpoint, adapter: Adapter, dequantizes: bool, is_inside: bool = False
+) -> Checkpoint:
+    """With `dequantizes`, a GGUF may still have its blocks.
+
+    `is_inside` tells that the adapter was saved in this checkpoint, with the model that it ran on.
+    """
     if (quantized_weights(checkpoint) or checkpoint.quantization is not None) and not dequantizes:
         raise InvalidValueError(
             "an adapter is added to plain weights, and these are quantised; add --dequantize"
         )
     merging = _Merging(checkpoint, adapter)
     with naming(adapter.origin.location):
-        adapter.origin.refuse_unread(adapter.origin.unread, "save the adapter again without")
-        for name, tensor in adapter.bases.items():
-            merging.put(name, tensor, is_under_both=True)
+        if not adapter.origin.tensors:
+            raise InvalidValueError("this adapter has no tensors")
+        merging.put_bases(adapter.bases)
         for name, tensor in adapter.saved.items():
-            merging.put(name, tensor, is_under_both=False)
-        for module, update in adapter.updates.items():
-            merging.add(module, update)
-        if adapter.saved and adapter.strength != 1:
-            warn(
-                f"a strength scales only LoRA's updates, and {listing(adapter.saved)} count in full"
-            )
-        return merging.result()
+            merging.put(name, tensor, is_shared=False)
+        merging.put_tokens(adapter.tokens)
+        for module, updates in adapter.updates.items():
+            merging.add_to_module(module, updates)
+        biases = [name for name in adapter.bases if name.endswith("bias")]
+        if (whole := [*adapter.saved, *adapter.tokens, *biases]) and adapter.strength != 1:
+            warn(f"a strength scales only LoRA's updates, and {listing(whole)} count in full")
+        return merging.result(is_inside and has_vocabulary(adapter.origin.own_folder))
 
 
 def _parameters(checkpoint: Checkpoint) -> ModelParameters:
@@ -58,69 +67,149 @@ def _parameters(checkpoint: Checkpoint) -> ModelParameters:
 
 class _Merging:
     def __init__(self, checkpoint: Checkpoint, adapter: Adapter) -> None:
-        self._checkpoint, self._adapter = checkpoint, adapter
+        self._checkpoint, self._adapter, self._settings = checkpoint, adapter, adapter.settings
         self._parameters = parameters = _parameters(checkpoint)
         self._tensors, self._actions = dict(checkpoint.tensors), dict[str, str]()
         # The adapter was trained with a head and an embedding that it could change one by one.
         self._tied = [*parameters.embeddings, parameters.head] if parameters.is_tied else []
+        self._alone: set[str] = set()  # the keys that were changed apart from any that is tied
         if len(self._tied) == 2:
-            self._tensors.setdefault(parameters.head, self._tensors[self._tied[0]])
+            embedding = self._tensors[self._tied[0]]
+            head = self._tensors.setdefault(parameters.head, embedding)
+            # Whatever the config says, transformers does not tie a head that has other values.
+            self._tied = self._tied if head is embedding or look_alike(embedding, head) else []
+        self._before = dict(self._tensors)
 
-    def put(self, name: str, tensor: Node, is_under_both: bool) -> None:
-        key = self._key(name)
-        self._check_fit(brief(name), key, tensor.dimensions, tensor.element_type)
-        keys = self._tied if is_under_both and key in self._tied else [key]
-        if any(own in self._checkpoint.adapted for own in keys):
+    def put_bases(self, bases: Mapping[str, Node]) -> None:
+        """Tied weights were one tensor when they were saved, unless their values differ."""
+        tied = [tensor for name, tensor in bases.items() if self._key(name) in self._tied]
+        is_shared = len(tied) < 2 or look_alike(tied[0], tied[1])
+        for name, tensor in bases.items():
+            self.put(name, tensor, is_shared)
+
+    def put(self, name: str, tensor: Node, is_shared: bool) -> None:
+        key, dimensions = self._key(name), tensor.dimensions
+        if key in self._parameters.by_token and dimensions[1:] == self._size(key)[1:]:
+            dimensions = self._size(key)  # tokens may have been added, or spare rows dropped
+        self._check_fit(brief(name), key, dimensions, tensor.element_type)
+        self._check_first(name, key, is_shared)
+        tensor = self._parameters.with_stored_rows(key, tensor)
+        for own in self._sharing(key, is_shared):
+            self._set(own, tensor, "replace by the adapter's", is_shared)
+
+    def put_tokens(self, tokens: Mapping[str, Node]) -> None:
+        """peft gives a tied head the embedding's new rows, unless it has tokens of its own."""
+        modules = {self._key(f"{module}.weight"): module for module in tokens}
+        indices = {
+            key: self._settings.tokens(module, key in self._parameters.embeddings)
+            for key, module in modules.items()
+        }
+        embedding, head = self._tied if len(self._tied) == 2 else ("", "")
+        is_shared = embedding in modules and indices.get(head) in (None, indices[embedding])
+        for key, module in modules.items():
+            if key == head and is_shared:
+                continue
+            rows, own = tokens[module], indices[key]
+            self._check_first(module, key, is_shared)
+            if own is None or rows.dimensions != (len(own), *self._size(key)[1:]):
+                raise InvalidValueError(
+                    f"its new rows for {brief(module)} are {rows.shape}, which does not fit "
+                    f"trainable_token_indices and the model's {listed_shape(self._tensors[key])}"
+                )
+            keys = self._sharing(key, is_shared)
+            tables = {id(self._tensors[one]): self._tensors[one] for one in keys}
+            new = {at: self._with_rows(module, table, own, rows) for at, table in tables.items()}
+            for one in keys:
+                self._set(one, new[id(self._tensors[one])], "take new rows", is_shared)
+
+    def _with_rows(self, module: str, table: Node, indices: Sequence[int], rows: Node) -> Node:
+        count = table.dimensions[0]
+        added = sorted(index for index in indices if index >= count)
+        if added and added[-1] != count + len(added) - 1:
             raise InvalidValueError(
-                f"its {brief(name)} would undo what an earlier adapter did to that; an adapter "
-                f"that replaces a tensor must be the first to change it"
+                f"it was trained with more than the model's {count:,} tokens, and lacks rows of "
+                f"{brief(module)} for some of them; {_SAVE_EMBEDDINGS}"
             )
-        self._tensors |= dict.fromkeys(keys, self._parameters.with_stored_rows(key, tensor))
-        self._actions[key] = "replace by the adapter's"
+        return updating.with_rows(table, indices, rows)
 
-    def add(self, module: str, update: Update) -> None:
-        key = self._key(f"{module}.weight")
-        weight, (rank, *inputs) = self._tensors[key], update.a.dimensions
-        outputs, subject = (
-            update.b.dimensions[0],
-            f"{self._adapter.origin.location}: {brief(module)}",
+    def add_to_module(self, module: str, updates: Sequence[Update]) -> None:
+        parameters = self._parameters
+        stacks = {
+            name: parameters.stack_of(module, name)
+            for name in self._settings.targeted_parameters(module)
+        }
+        names = [name for name in stacks if stacks[name] or parameters.key_of(f"{module}.{name}")]
+        if not names and len(updates) == 1:
+            return self._add(module, f"{module}.weight", updates[0])
+        with naming(brief(module)):
+            if len(names) != len(updates):
+                raise InvalidValueError(
+                    f"it has {len(updates)} updates, but the model has {len(names)} of its "
+                    f"target_parameters there; is it for another model?"
+                )
+            if any(update.bias or update.magnitude for update in updates):
+                raise InvalidValueError("peft has neither DoRA nor lora_bias for target_parameters")
+            by_name = dict(zip(in_declared_order(names), updates, strict=True))
+        experts = {name: (stack, by_name[name]) for name in names if (stack := stacks[name])}
+        for name in by_name.keys() - experts.keys():
+            self._add(f"{module}.{name}", f"{module}.{name}", by_name[name], is_direct=True)
+        if experts:
+            self._add_to_experts(module, experts)
+
+    def _add(self, target: str, name: str, update: Update, is_direct: bool = False) -> None:
+        """`target` is the module that peft adapted or, with `is_direct`, the parameter itself."""
+        key, (rank, *inputs), outputs = self._key(name), update.a.dimensions, update.b.dimensions[0]
+        scaling = self._scaling(target, rank)
+        is_transposed = not is_direct and (
+            update.is_embedding or self._has_inputs_first(key, (outputs, *inputs))
         )
-        is_transposed = update.is_embedding or self._has_inputs_first(key, (outputs, *inputs))
         wanted = (*inputs, outputs) if is_transposed else (outputs, *inputs)
-        self._check_fit(f"update of {brief(module)}", key, wanted, update.a.element_type)
-
+        self._check_fit(f"update of {brief(target)}", key, wanted, update.a.element_type)
         rows = functools.partial(self._parameters.with_stored_rows, key)
         with naming_tensor(key):
             b = rows(reshaped(update.b, (outputs, rank)))
-        a, subject = reshaped(update.a, (rank, math.prod(inputs))), printable(subject)
-        flat = weight if is_transposed else reshaped(weight, (outputs, a.dimensions[1]))
-        strength = self._adapter.strength
-        plain = functools.partial(_same_factors, update.scale * strength)
-        merged: Node
-        if update.magnitude:
-            flat = swapped(flat) if is_transposed else flat
-            direction = Updated(flat, b, a, functools.partial(_same_factors, update.scale), subject)
-            lengths = rows(reshaped(update.magnitude, (outputs,)))
-            merged = Updated(flat, b, a, _Dora(direction, lengths, update.scale, strength), subject)
-            merged = swapped(merged) if is_transposed else merged
-        elif is_transposed:
-            merged = Updated(flat, swapped(a), swapped(b), plain, subject)
-        else:
-            merged = Updated(flat, b, a, plain, subject)
-        self._tensors[key] = reshaped(merged, weight.dimensions)
-        self._actions[key] = f"add an update of rank {rank}"
-
+        lengths = update.magnitude and rows(reshaped(update.magnitude, (outputs,)))
+        weight = self._tensors[key]
+        merged = updating.updated_weight(weight, update.a, b, lengths, is_transposed, scaling)
+        self._set(key, merged, f"add an update of rank {rank}")
         if update.bias:
-            key = self._key(f"{module}.bias")
-            self._check_fit(f"bias of {brief(module)}", key, (outputs,), update.bias.element_type)
-            one = Source.of_numbers(np.ones((1, 1), np.float32))
-            bias, change = (
-                reshaped(t, (1, outputs)) for t in (self._tensors[key], rows(update.bias))
-            )
-            self._tensors[key] = reshaped(Updated(bias, one, change, plain, subject), (outputs,))
-            self._actions[key] = "add the adapter's"
+            key = self._key(f"{target}.bias")
+            self._check_fit(f"bias of {brief(target)}", key, (outputs,), update.bias.element_type)
+            merged = updating.updated_bias(self._tensors[key], rows(update.bias), scaling)
+            self._set(key, merged, "add the adapter's")
 
-    def result(self) -> Checkpoint:
+    def _add_to_experts(self, module: str, experts: Mapping[str, tuple[Stack, Update]]) -> None:
+        """A module's updates all lie the same way round, which any that is not square shows."""
+        ways = {True, False}
+        for name, (stack, update) in experts.items():
+            a, b = update.a.dimensions, update.b.dimensions
+            sizes = {True: (stack.outputs, stack.inputs), False: (stack.inputs, stack.outputs)}
+            ways = {way for way in ways if sizes[way] == (b[0], *a[1:])}
+            if not (ways and stack.experts) or a[0] % stack.experts:
+                raise InvalidValueError(
+                    f"its factors for {brief(f'{module}.{name}')} are {update.a.shape} and "
+                    f"{update.b.shape}, but the model has {stack.experts} experts of "
+                    f"{stack.outputs} outputs and {stack.inputs} inputs; is it for another model?"
+                )
+        usual = self._parameters.first_factor_takes_inputs(self._settings.release)
+        if (takes_inputs := ways.pop() if len(ways) == 1 else usual) is None:
+            raise InvalidValueError(
+                f"the experts of {brief(module)} are square, so only a known family and the "
+                f"peft_version in {ADAPTER_CONFIG} tell which way round their updates lie"
+            )
+        for name, (stack, update) in experts.items():
+            rank = update.a.dimensions[0] // stack.experts
+            scaling = self._scaling(f"{module}.{name}", rank)
+            for key, merged in updating.updated_experts(
+                self._tensors, stack, update.a, update.b, takes_inputs, scaling
+            ).items():
+                self._check_fit(
+                    f"update of {brief(module)}", key, self._size(key), PrimitiveType.F32
+                )
+                self._set(key, merged, f"add an update of rank {rank}")
+
+    def result(self, has_own_tokens: bool) -> Checkpoint:
+        """With `has_own_tokens`, the weights tell the number of tokens even if none is added."""
         checkpoint, tensors, actions = self._checkpoint, self._tensors, self._actions
         stored = {key: key if key in checkpoint.tensors else self._tied[0] for key in tensors}
         changed = {
@@ -128,28 +217,51 @@ class _Merging:
         }
         if len(self._tied) == 2:
             embedding, head = self._tied
-            if self._stays_tied():
-                changed.pop(head, None)
-                if head in checkpoint.tensors and embedding in changed:
-                    changed[head] = changed[embedding]
-            else:
+            if not self._stays_tied():
                 checkpoint = self._untied(embedding, head)
+            elif head not in checkpoint.tensors:
+                del changed[head]
+            elif not self._alone.isdisjoint(self._tied):
+                changed[head] = changed[embedding]
+        if size := self._new_vocabulary(has_own_tokens):
+            checkpoint = replace(with_vocabulary(checkpoint, size), has_all_tensors=False)
         types = {key: self._type_of(stored[key]) for key in changed}
         types = {key: kind for key, kind in types.items() if changed[key].element_type is not kind}
         checkpoint = checkpoint.changed(changed, {k: actions[k] for k in changed if k in actions})
+        # The last adapter's tokenizer counts, but that which goes with new embeddings stays last.
+        adapters = [*checkpoint.adapters]
+        is_after_tokens = not checkpoint.adapted.isdisjoint(self._parameters.embeddings)
+        adapters.insert(len(adapters) - is_after_tokens, self._adapter.origin)
         return replace(
             checkpoint,
             types={**checkpoint.types, **types},
             adapted=checkpoint.adapted | actions.keys(),
-            adapters=(*checkpoint.adapters, self._adapter.origin),
+            adapters=tuple(adapters),
         )
 
+    def _new_vocabulary(self, has_own_tokens: bool) -> int | None:
+        """Give the number of tokens, if the config must follow it."""
+        keys = sorted(self._parameters.by_token & self._tensors.keys())
+        old = {key: self._before[key].dimensions[:1] for key in keys}
+        resized = next((key for key in keys if self._size(key)[:1] != old[key]), None)
+        if resized is None:
+            embeddings = self._parameters.embeddings
+            return self._size(embeddings[0])[0] if has_own_tokens and len(embeddings) == 1 else None
+        size = self._size(resized)[0]
+        for key in keys:
+            if old[key] == old[resized] and self._size(key)[0] != size:
+                raise InvalidValueError(
+                    f"it gives {brief(resized)} {size:,} tokens, but has no such rows for "
+                    f"{brief(key)}; {_SAVE_EMBEDDINGS}"
+                )
+        return size
+
     def _stays_tied(self) -> bool:
-        embedding, head = (self._tensors[key] for key in self._tied)
-        touched = [key in self._actions for key in self._tied]
-        if embedding is head or not any(touched):
+        if self._alone.isdisjoint(self._tied):
             return True
-        return self._adapter.keeps_tying and all(touched) and look_alike(embedding, head)
+        are_changed = all(key in self._actions for key in self._tied)
+        embedding, head = (self._tensors[key] for key in self._tied)
+        return self._settings.keeps_tying and are_changed and look_alike(embedding, head)
 
     def _untied(self, embedding: str, head: str) -> Checkpoint:
         checkpoint = self._checkpoint
@@ -191,7 +303,7 @@ class _Merging:
         if (known := self._parameters.has_inputs_first(key)) is not None:
             return known
         stored = self._tensors[key].dimensions
-        return self._adapter.has_inputs_first and len(stored) == 2 and stored == dimensions[::-1]
+        return self._settings.has_inputs_first and len(stored) == 2 and stored == dimensions[::-1]
 
     def _check_fit(
         self, subject: str, key: str, dimensions: tuple[int, ...], element_type: PrimitiveType
@@ -204,35 +316,23 @@ class _Merging:
                 f"{brief(key)} is {listed_shape(tensor)}; is it for another model?"
             )
 
+    def _check_first(self, name: str, key: str, is_shared: bool) -> None:
+        if not self._checkpoint.adapted.isdisjoint(self._sharing(key, is_shared)):
+            raise InvalidValueError(
+                f"its {brief(name)} would undo what an earlier adapter did to that; an adapter "
+                f"that replaces a tensor must be the first to change it"
+            )
 
-def _same_factors(strength: float, rows: slice) -> tuple[Numbers, Numbers]:
-    return 1, strength
+    def _sharing(self, key: str, is_shared: bool) -> list[str]:
+        return self._tied if is_shared and key in self._tied else [key]
 
+    def _set(self, key: str, tensor: Node, action: str, is_shared: bool = False) -> None:
+        self._tensors[key], self._actions[key] = tensor, action
+        self._alone |= set() if is_shared else {key}
 
-class _Dora:
-    """The factors that give each row of `direction` its length, as far as the strength goes."""
+    def _size(self, key: str) -> tuple[int, ...]:
+        return self._tensors[key].dimensions
 
-    def __init__(self, direction: Node, lengths: Node, scale: float, strength: float) -> None:
-        self._direction, self._lengths, self._scale, self._strength = (
-            direction,
-            lengths,
-            scale,
-            strength,
-        )
-        whole_rows = 1, max(direction.dimensions[1], 1)
-        self._squares = Survey([direction], self._measure, whole_rows)
-        self._ratios: NDArray[np.float64] | None = None
-
-    def __call__(self, rows: slice) -> tuple[Numbers, Numbers]:
-        if self._ratios is None:
-            norms = np.sqrt(np.concatenate(self._squares.results()))
-            lengths = read_numbers(self._lengths, PrimitiveType.F64)
-            self._ratios = lengths / np.where(norms == 0, 1, norms)
-        ratios, strength = self._ratios[rows], self._strength
-        keep = 1 + strength * (ratios - 1)
-        return keep.astype(np.float32), (strength * ratios * self._scale).astype(np.float32)
-
-    def _measure(self, position: int, box: Box, rows: Node) -> NDArray[np.float64]:
-        from xlarray.graph.sinks.distances import measure_stretches
-
-        return measure_stretches(rows, rows, by_rows=True).squares
+    def _scaling(self, target: str, rank: int) -> updating.Scaling:
+        subject = printable(f"{self._adapter.origin.location}: {brief(target)}")
+        return updating.Scaling(self._settings.scale(target, rank), self._adapter.strength, subject)

@@ -15,6 +15,21 @@ _WEIGHTS = (*_FOREIGN, *(suffix for file_format in FORMATS for suffix in file_fo
 _TRAINER_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.\w+"
 )
+# Of those and of other trainers' files, what only serves to resume the training.
+_RESUMING_FILE = re.compile(
+    r"""
+    (rank[0-9]+-of-[0-9]+-)? (optimizer | (lr_)?scheduler | scaler | rng_state | sampler
+        | dl_state_dict) (_[0-9]+)? \.(pth? | bin | safetensors)
+    | (random_states | custom_checkpoint) _[0-9]+ \.pkl
+    | (optim | extra_state) _world_size_\w+ \.pt                # verl's
+    | \w+_optim_states\.pt | latest | zero_to_fp32\.py           # DeepSpeed's
+    """,
+    re.VERBOSE,
+)
+_STEP_FOLDER = re.compile(r"global_step[0-9]+|(optimizer|pytorch_model_fsdp)_[0-9]+")
+
+ADAPTER_CONFIG, ADAPTER_STEM = "adapter_config.json", "adapter_model"
+ADAPTER_WEIGHTS = f"{ADAPTER_STEM}.safetensors", f"{ADAPTER_STEM}.bin"
 
 # Surely the same weights, for another library or in another type.
 _OTHER_FORMS = (
@@ -70,6 +85,16 @@ def weight_files(paths: Iterable[str]) -> list[str]:
     return [
         p for p, name in names if name.endswith(_WEIGHTS) and not _TRAINER_STATE.fullmatch(name)
     ]
+
+
+def is_for_resuming(name: str) -> bool:
+    """Tell whether a file holds an optimiser's, a scheduler's or another such state."""
+    return bool(_RESUMING_FILE.fullmatch(name))
+
+
+def is_step_folder(name: str) -> bool:
+    """Tell whether DeepSpeed or FSDP keeps its own form of a training step in this folder."""
+    return bool(_STEP_FOLDER.fullmatch(name))
 
 
 def further_weights(names: Iterable[str], stem: str) -> tuple[str, ...]:

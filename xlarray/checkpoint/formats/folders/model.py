@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
-from xlarray.checkpoint.checkpoint import CONFIG, Origin
+from xlarray.checkpoint.checkpoint import CONFIG, STEM, Origin
 from xlarray.checkpoint.formats.files import check_whole, format_named, open_file, open_files
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders import distributed, ranks
 from xlarray.checkpoint.formats.folders.components import PIPELINE, declaration, find_components
 from xlarray.checkpoint.formats.folders.filenames import (
+    ADAPTER_STEM,
+    ADAPTER_WEIGHTS,
+    is_for_resuming,
     numbered_count,
     visible_files,
     weight_files,
@@ -44,14 +48,34 @@ _SECOND_CHOICES = (
     "pytorch_model.bin.index.json",
     "diffusion_pytorch_model.bin.index.json",
     "diffusion_pytorch_model.bin",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
+    *ADAPTER_WEIGHTS,
 )
+_DIFFUSERS_STEM = "diffusion_pytorch_model"
+# With one of these, a folder is for Mistral's or AutoGPTQ's loader, which has other names.
+_OTHER_LOADERS = "params.json", "quantize_config.json"
 
 
 def has_usual_weights(entries: Mapping[str, EntryKind]) -> bool:
     """Then a loader reads those, whatever a trainer has saved beside them."""
     return any(name in entries for name in _FIRST_CHOICES + _SECOND_CHOICES)
+
+
+def is_adapter(origin: Origin) -> bool:
+    """Tell whether these weights are named as peft names an adapter's."""
+    return origin.stem == ADAPTER_STEM or origin.location.name in ADAPTER_WEIGHTS
+
+
+def loaded_stem(origin: Origin, config: Mapping[str, Any], beside: Collection[str]) -> str:
+    """Give the stem under which a result's loader looks for its weights, given its other files."""
+    if is_adapter(origin):
+        return ADAPTER_STEM
+    usual = _DIFFUSERS_STEM if "_diffusers_version" in config else STEM
+    if origin.config_folder is not None:
+        return usual
+    is_found = origin.stem.partition(".")[0] in (STEM, _DIFFUSERS_STEM) or WEIGHTS_KEY in config
+    has_loader = "model_type" in config or usual != STEM
+    is_for_another = any(name in beside for name in _OTHER_LOADERS)
+    return usual if has_loader and not (is_found or is_for_another) else origin.stem
 
 
 def open_model(folder: Location, entries: Mapping[str, EntryKind]) -> Origin | list[Origin]:
@@ -96,22 +120,22 @@ def _open_weights(folder: Location, entries: Mapping[str, EntryKind]) -> Origin 
     plain = [n for n, p in indices.items() if p["format"] == "safetensors" and not p["variant"]]
     first = *_named_by_config(folder, entries), *_FIRST_CHOICES, *(plain if len(plain) == 1 else ())
     if name := _first_of(first, folder, names):
-        return _open_one(folder, name)
+        return open_one(folder, name)
 
     # A folder of GGUFs mostly has one model in many types, so none is taken for the folder's.
     readable = [name for name in weight_files(names) if format_named(name) not in (None, GGUF)]
-    weights = without_variants(readable)
+    weights = without_variants([name for name in readable if not is_for_resuming(name)] or readable)
     safetensors = [name for name in weights if format_named(name) is SAFETENSORS]
     files = list(open_files(folder, safetensors).values())
     if recorded := [file for file in files if ranks.RECORD in file.metadata]:
         return ranks.open_split(folder, recorded)
     if name := _first_of(_SECOND_CHOICES, folder, names):
-        return _open_one(folder, name)
+        return open_one(folder, name)
 
     # No loader would find anything here, so we take what there is, if that is one checkpoint.
     usable = [name for name in indices if not _lists_nothing(folder, name, names)]
     if len(usable) == 1 and (not files or indices[usable[0]]["format"] == "safetensors"):
-        return _open_one(folder, usable[0])
+        return open_one(folder, usable[0])
     files = files or list(open_files(folder, distributed.model_ranks(weights)).values())
     if not files:
         raise _no_weights(folder, entries)
@@ -136,7 +160,8 @@ def _lists_nothing(folder: Location, index: str, names: Collection[str]) -> bool
     return set(read_index(folder / index).files.values()).isdisjoint(names)
 
 
-def _open_one(folder: Location, name: str) -> Origin:
+def open_one(folder: Location, name: str) -> Origin:
+    """Open the folder as the weights that this file holds or lists."""
     if INDEX_NAME.fullmatch(name):
         return open_indexed(folder, name)
     return _as_folder(folder, open_file(folder / name))

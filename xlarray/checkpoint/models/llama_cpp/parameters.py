@@ -7,13 +7,15 @@ import gguf
 from xlarray.checkpoint.arrays import interleaved
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
-from xlarray.checkpoint.models.parameters import ModelParameters
+from xlarray.checkpoint.models.parameters import ModelParameters, core_name
+from xlarray.checkpoint.models.stacks import Stack, first_factor_takes_inputs
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 _MOST_LAYERS = 4096
 _HEADS = {"q": gguf.Keys.Attention.HEAD_COUNT, "k": gguf.Keys.Attention.HEAD_COUNT_KV}
+_STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 class GgufParameters(ModelParameters):
@@ -34,10 +36,23 @@ class GgufParameters(ModelParameters):
         self.embeddings = [key for name, key in self._keys.items() if name == "token_embd.weight"]
         self.head = self._keys.get("output.weight", "output.weight")
         self.is_tied = self.head not in checkpoint.tensors
+        self.by_token, self._tensors = {*self.embeddings, self.head}, checkpoint.tensors
 
     def key_of(self, name: str) -> str | None:
-        found = self._names.get_name(name, try_suffixes=(".weight", ".bias"))
+        names = name, core_name(name), f"model.{core_name(name)}"
+        known = (self._names.get_name(one, try_suffixes=(".weight", ".bias")) for one in names)
+        found = next(filter(None, known), None)
         return self.head if found == "output.weight" else self._keys.get(str(found))
+
+    def stack_of(self, module: str, parameter: str) -> Stack | None:
+        match = re.fullmatch(r"layers\.([0-9]+)\.\w+\.experts", core_name(module))
+        parts = _STACKS.get(parameter, ())
+        names = [f"blk.{match[1]}.ffn_{part}_exps.weight" for part in parts] if match else []
+        is_found = names and all(name in self._keys for name in names)
+        return self._stack([[self._keys[name]] for name in names]) if is_found else None
+
+    def first_factor_takes_inputs(self, peft: tuple[int, ...] | None) -> bool | None:
+        return first_factor_takes_inputs(self._architecture, False, peft)
 
     def has_inputs_first(self, key: str) -> bool:
         return False

@@ -12,13 +12,19 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from xlarray.checkpoint.models.llama_cpp import unsupported
+from xlarray.checkpoint.models.tokenizers import (
+    OPTIONS,
+    TEMPLATES,
+    TOKENIZER,
+    TokenizerFiles,
+    read_options,
+    token_text,
+)
 from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, Location, check_size
 from xlarray.checkpoint.storage.json_files import read_json, read_optional
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
-
-TOKENIZER, _OPTIONS = "tokenizer.json", "tokenizer_config.json"
 
 _LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _CASED = (
@@ -38,7 +44,7 @@ _RULES = {
     ): "llama-bpe",
     ((rf"{_CASED}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}", _BYTES), True): "tekken",
 }
-_SPECIAL = {
+SPECIAL_IDS = {
     "bos": Keys.Tokenizer.BOS_ID,
     "eos": Keys.Tokenizer.EOS_ID,
     "unk": Keys.Tokenizer.UNK_ID,
@@ -48,19 +54,21 @@ _SPECIAL = {
 _CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 
 
-def tokenizer_properties(folder: Location, config: Mapping[str, Any], size: int) -> dict[str, Any]:
+def tokenizer_properties(
+    folder: TokenizerFiles, config: Mapping[str, Any], size: int
+) -> dict[str, Any]:
     """`size` is the number of rows in the model's embedding."""
     if not (folder / TOKENIZER).exists():
         raise unsupported(f"a GGUF holds the model's tokenizer, and there is no {TOKENIZER}")
     tokenizer = read_json((folder / TOKENIZER).open())
-    options = read_optional(folder / "special_tokens_map.json") | read_optional(folder / _OPTIONS)
+    options = read_options(folder)
     with naming(TOKENIZER):
         found: dict[str, Any] = {Keys.Tokenizer.MODEL: "gpt2", Keys.Tokenizer.PRE: _rule(tokenizer)}
         tokens, types = _vocabulary(tokenizer, options, size)
         found[Keys.Tokenizer.LIST], found[Keys.Tokenizer.TOKEN_TYPE] = tokens, types
         found[Keys.Tokenizer.MERGES] = list(map(_merge, _list(tokenizer["model"], "merges")))
         found |= _special_tokens(tokenizer, options, config, tokens)
-    return found | _chat_templates(folder, options)
+    return found | chat_templates(folder, options)
 
 
 def _list(fields: Mapping[str, Any], key: str) -> list[Any]:
@@ -124,35 +132,42 @@ def _vocabulary(
     found: dict[int, tuple[str, TokenType]] = {}
 
     def add(number: Any, text: Any, kind: TokenType) -> None:
-        if type(number) is not int or not 0 <= number < size or not isinstance(text, str):
-            raise InvalidValueError(
-                f"the token {brief(text)} has the id {brief(number)}, "
-                f"but the model has {size:,} tokens"
-            )
+        check_token(number, text, size)
         if found.get(number, (text,))[0] != text:
             raise InvalidValueError(f"{brief(found[number][0])} and {brief(text)} have the same id")
         found[number] = text, kind
 
     for text, number in tokenizer["model"]["vocab"].items():
         add(number, text, TokenType.NORMAL)
-    for token in _added_tokens(tokenizer, options):
-        if any(map(token.get, ("lstrip", "rstrip", "single_word"))):
-            raise unsupported(
-                f"llama.cpp would match the token {brief(token.get('content'))} differently"
-            )
-        is_control = token.get("special") or _CONTROL.fullmatch(str(token.get("content")))
-        add(
-            token.get("id"),
-            token.get("content"),
-            TokenType.CONTROL if is_control else TokenType.USER_DEFINED,
-        )
-    rows = [found.get(number) or (f"[PAD{number}]", TokenType.UNUSED) for number in range(size)]
+    for token in added_tokens(tokenizer, options):
+        add(token.get("id"), token.get("content"), type_of_added(token))
+    rows = [found.get(number) or spare_token(number) for number in range(size)]
     if len({text for text, _ in rows}) < size:
         raise unsupported("this tokenizer has one token under two ids, which llama.cpp refuses")
     return [text for text, _ in rows], [kind.value for _, kind in rows]
 
 
-def _added_tokens(tokenizer: Mapping[str, Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+def check_token(number: Any, text: Any, size: int) -> None:
+    if type(number) is not int or not 0 <= number < size or not isinstance(text, str):
+        raise InvalidValueError(
+            f"the token {brief(text)} has the id {brief(number)}, but the model has {size:,} tokens"
+        )
+
+
+def type_of_added(token: Mapping[str, Any]) -> TokenType:
+    text = token.get("content")
+    if any(map(token.get, ("lstrip", "rstrip", "single_word"))):
+        raise unsupported(f"llama.cpp would match the token {brief(text)} differently")
+    is_control = token.get("special") or _CONTROL.fullmatch(str(text))
+    return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+
+
+def spare_token(number: int) -> tuple[str, TokenType]:
+    """Name a row of the embedding that no token has."""
+    return f"[PAD{number}]", TokenType.UNUSED
+
+
+def added_tokens(tokenizer: Mapping[str, Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
     """transformers adds those of the options that the tokenizer lacks."""
     own, more = _list(tokenizer, "added_tokens"), options.get("added_tokens_decoder") or {}
     if not isinstance(more, dict) or not all(
@@ -184,11 +199,10 @@ def _special_tokens(
 ) -> dict[str, Any]:
     numbers = {text: number for number, text in enumerate(tokens)}
     ids: dict[str, int] = {}
-    for role in _SPECIAL:
-        text, given = options.get(f"{role}_token"), config.get(f"{role}_token_id")
-        text = text.get("content") if isinstance(text, dict) else text
+    for role in SPECIAL_IDS:
+        text, given = token_text(options, role), config.get(f"{role}_token_id")
         given = given[0] if isinstance(given, list) and given else given
-        if isinstance(text, str) and text in numbers:
+        if text in numbers:
             ids[role] = numbers[text]
         elif type(given) is int and 0 <= given < len(tokens):
             ids[role] = given
@@ -199,7 +213,7 @@ def _special_tokens(
     if before:
         ids["bos"] = numbers[before[0]]
     if "eos" not in ids:
-        raise InvalidValueError(f"neither {_OPTIONS} nor the model's config names an eos token")
+        raise InvalidValueError(f"neither {OPTIONS} nor the model's config names an eos token")
     if after and numbers[after[0]] != ids["eos"]:
         raise unsupported("this tokenizer ends a text with another token than its eos")
     ids.setdefault("bos", ids["eos"])  # or llama.cpp would take an ordinary token for it
@@ -207,16 +221,14 @@ def _special_tokens(
         Keys.Tokenizer.ADD_BOS: _is_added("bos", bool(before), options),
         Keys.Tokenizer.ADD_EOS: _is_added("eos", bool(after), options),
     }
-    return {_SPECIAL[role]: number for role, number in ids.items()} | flags
+    return {SPECIAL_IDS[role]: number for role, number in ids.items()} | flags
 
 
 def _is_added(role: str, by_tokenizer: bool, options: Mapping[str, Any]) -> bool:
-    """Releases of transformers differ in which file they follow. llama.cpp follows the options."""
-    if not isinstance(given := options.get(f"add_{role}_token"), bool):
-        return by_tokenizer
-    if given != by_tokenizer:
-        warn(f"{TOKENIZER} and {_OPTIONS} disagree on add_{role}_token; it will be {given}")
-    return given
+    """Follow the tokenizer, as transformers 5 does. Earlier releases may follow the options."""
+    if options.get(f"add_{role}_token") is (not by_tokenizer):
+        warn(f"{TOKENIZER} and {OPTIONS} disagree on add_{role}_token; it will be {by_tokenizer}")
+    return by_tokenizer
 
 
 def _added_around(tokenizer: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -239,7 +251,7 @@ def _added_around(tokenizer: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     return sides[0], sides[1] if sides[1:] else []
 
 
-def _chat_templates(folder: Location, options: Mapping[str, Any]) -> dict[str, Any]:
+def chat_templates(folder: TokenizerFiles, options: Mapping[str, Any]) -> dict[str, Any]:
     """A file of its own goes before the options, as in transformers."""
     given = options.get("chat_template") or read_optional(folder / "chat_template.json").get(
         "chat_template"
@@ -247,7 +259,7 @@ def _chat_templates(folder: Location, options: Mapping[str, Any]) -> dict[str, A
     templates: dict[str, str] = {}
     if (path := folder / "chat_template.jinja").exists():
         templates["default"] = _read_text(path)
-        if (others := folder / "additional_chat_templates").exists():
+        if (others := folder / TEMPLATES).exists():
             names = sorted(name for name in others.list() if name.endswith(".jinja"))
             templates |= {name.removesuffix(".jinja"): _read_text(others / name) for name in names}
     elif given:

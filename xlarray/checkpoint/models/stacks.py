@@ -1,0 +1,60 @@
+"""The experts of a layer, which a loaded model has in one parameter, however a file stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from xlarray.checkpoint.naming import listing
+from xlarray.errors import InvalidValueError
+
+# In the order in which transformers' modules of experts declare their parameters.
+_DECLARED = [
+    name + suffix
+    for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+    for suffix in ("", "_bias")
+]
+# The first release of peft to ask a module how it stores its experts. It misread the answer.
+_MISREADING_PEFT = 0, 19, 0
+_SILENTLY_TRANSPOSED = "llama4", "llama4_text"  # they have inputs first, and do not tell peft
+
+
+class Stack(NamedTuple):
+    """These are the tensors that make up such a parameter."""
+
+    experts: int
+    outputs: int
+    inputs: int
+    # For each equal share of the outputs: one key for all the experts, or a key for each.
+    keys: Sequence[Sequence[str]]
+    has_inputs_first: bool = False
+
+
+def in_declared_order(parameters: Collection[str]) -> list[str]:
+    """peft wraps a module once for each targeted parameter, in this order."""
+    if len(parameters) < 2:
+        return list(parameters)
+    if not set(parameters) <= set(_DECLARED):
+        raise InvalidValueError(
+            f"it is not known which of its updates is for which of {listing(parameters)}"
+        )
+    return sorted(parameters, key=_DECLARED.index)
+
+
+def stores_inputs_first(gate_up: Sequence[int], down: Sequence[int]) -> bool | None:
+    """Tell the order of the axes from the dimensions of both stacks, if those show it."""
+    if (gate_up[1], gate_up[2]) == (2 * down[2], down[1]):
+        return False
+    return True if (gate_up[2], gate_up[1]) == (2 * down[1], down[2]) else None
+
+
+def first_factor_takes_inputs(
+    model_type: object, loads_inputs_first: bool, peft: tuple[int, ...] | None
+) -> bool | None:
+    """Tell whether lora_A is as wide as an expert's inputs, rather than as its outputs."""
+    now, before = model_type not in _SILENTLY_TRANSPOSED, loads_inputs_first
+    if peft is None:
+        return now if now == before else None
+    if peft == _MISREADING_PEFT:
+        return not now
+    return now if peft > _MISREADING_PEFT else before
