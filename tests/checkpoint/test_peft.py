@@ -10,7 +10,7 @@ import pytest
 import xlarray as xl
 from xlarray import checkpoint
 
-from model_files import read_config
+from model_files import read, read_config, write
 from tiny_models import QUIET, config_of, loaded, logits, randomised, saved, torch, transformers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder"), *QUIET]
@@ -50,6 +50,7 @@ CASES = {
     "shared experts": ("deepseek_v3", {}, {"target_modules": "all-linear"}, False),
     "renamed experts": ("mixtral", {}, {"target_modules": ["w1", "w3", "gate"]}, False),
     "fused experts": ("granitemoe", {}, {PARAMETERS: EXPERTS}, False),
+    "fused and transposed": ("aria_text", {}, {PARAMETERS: EXPERTS}, False),
     "transposed experts": ("gpt_oss", {}, {PARAMETERS: [*EXPERTS, "down_proj_bias"]}, False),
     "silently transposed": ("llama4_text", {}, {PARAMETERS: EXPERTS}, False),
     **{
@@ -113,6 +114,17 @@ def test_experts_are_updated_in_either_form(is_stacked):
     model.save_pretrained("adapter")
     checkpoint.convert("base", "merged", lora="adapter", experts="separate")
     assert_computes(loaded("merged"), model)
+
+
+def test_experts_may_be_stored_the_other_way_round_than_they_are_loaded():
+    vision_model("qwen3_vl_moe", "qwen3_vl_moe_text").save_pretrained("base")
+    model = adapted(loaded("base", WITH_TOWER), target_parameters=EXPERTS)
+    model.save_pretrained("adapter")
+    tensors = read("base/model.safetensors")
+    tensors |= {name: x.swapaxes(1, 2) for name, x in tensors.items() if ".experts." in name}
+    write(Path(shutil.copytree("base", "turned"), "model.safetensors"), tensors)
+    checkpoint.convert("turned", "merged", lora="adapter")
+    assert_computes(loaded("merged", WITH_TOWER), model)
 
 
 def edit(path, **changes):

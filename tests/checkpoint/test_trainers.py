@@ -226,6 +226,14 @@ def test_a_gguf_is_the_same_whenever_the_adapter_is_merged(family):
         assert llama_cpp.read(other)[0] | bos == fields | bos
 
 
+def test_updated_experts_are_quantised_in_the_same_pass():
+    tune("qwen3_moe", trainable_token_indices=[258, 3])
+    checkpoint.convert("base", "direct", lora="adapter", quantize="fp8_dynamic")
+    checkpoint.convert("base", "merged", lora="adapter")
+    checkpoint.convert("merged", "after", quantize="fp8_dynamic")
+    assert contents("direct") == contents("after")
+
+
 def test_an_adapter_in_a_models_folder_is_applied_once():
     model = tune()
     checkpoint.convert("base", "merged", lora="adapter")

@@ -94,7 +94,7 @@ class AdapterSettings:
 
     def trains_a_copy(self, name: str) -> bool:
         """Tell whether the parameter is in a module of which a copy was trained."""
-        return any(f".{target}." in f".{name}" for target in self._copied)
+        return any(f"{target}." in name for target in self._copied)
 
     def tokens(self, module: str, is_embedding: bool) -> list[int] | None:
         """Give the tokens whose rows were trained in this module, if it is named for any."""

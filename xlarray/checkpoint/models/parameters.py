@@ -25,10 +25,10 @@ _SAMPLED_ELEMENTS = 1 << 16
 _HAS_HEAD = re.compile(r"LM|Generation")
 # The modules around a language model, or a tower, which depend on the class that loaded it.
 _HOLDERS = re.compile(r"^((model|language_model|text_model|thinker|llm)\.)+|(?<=\.)vision_model\.")
-# Granite's files have their stacks of experts under these names.
+# Granite's and Aria's files have their stacks of experts under these names.
 _STACKS = {
-    "experts.gate_up_proj": "input_linear.weight",
-    "experts.down_proj": "output_linear.weight",
+    "experts.gate_up_proj": ("input_linear.weight", "experts.fc1.weight"),
+    "experts.down_proj": ("output_linear.weight", "experts.fc2.weight"),
 }
 
 
@@ -98,7 +98,8 @@ class ModelParameters:
     def _stacked_key(self, module: str, parameter: str) -> str | None:
         block, dot, own = module.rpartition(".")
         name = f"{own}.{parameter}"
-        key = self._find(block + dot + name) or self._find(block + dot + _STACKS.get(name, name))
+        keys = (self._find(block + dot + stored) for stored in (name, *_STACKS.get(name, ())))
+        key = next(filter(None, keys), None)
         return key if key and len(self._tensors[key].dimensions) == 3 else None
 
     def _separate_keys(self, module: str, part: str) -> list[str]:
