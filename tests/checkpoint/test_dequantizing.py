@@ -101,6 +101,19 @@ def test_a_conv1d_has_its_inputs_first_again(rng, name):
     assert_gives(turned | {"lm_head.weight": sample.values})
 
 
+def test_autogptqs_biases_of_zeros_go_where_the_family_has_none(rng):
+    sample, zeros = SAMPLES["gptq"](rng), np.zeros(ROWS, np.float32)
+    biases = {"self_attn.q_proj": zeros, "self_attn.o_proj": zeros, "mlp.up_proj": zeros + 1}
+    tensors = {}
+    for module, bias in biases.items():
+        tensors |= sample.tensors(f"model.layers.0.{module}")
+        tensors[f"model.layers.0.{module}.bias"] = bias
+    write_model("model", tensors, model_type="qwen2", quantization_config=sample.section)
+    checkpoint.convert("model", "plain", dequantize=True)
+    left = {name.split(".")[-2] for name in xl.load("plain") if name.endswith(".bias")}
+    assert left == {"q_proj", "up_proj"}
+
+
 @pytest.mark.parametrize("options", [{}, {"dequantize": True}])
 def test_a_stale_section_is_replaced(options):
     tensors = {"model.layers.0.mlp.up_proj.weight": np.ones((128, 128), np.float32)}

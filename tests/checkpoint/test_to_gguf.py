@@ -293,14 +293,14 @@ def test_the_tokenizer():
     assert converted()[0]["tokenizer.chat_template"] == "c\nd"
 
 
-def test_the_options_decide_on_bos_and_other_files_fill_in():
+def test_the_tokenizer_decides_on_bos_and_other_files_fill_in():
     write_folder({"eos_token_id": 5}, options={"add_bos_token": True, "bos_token": "<s>"})
     Path("model/special_tokens_map.json").write_text(json.dumps({"unk_token": "<think>"}))
     Path("model/generation_config.json").write_text(json.dumps({"temperature": 1, "top_k": 20}))
     with pytest.warns(RuntimeWarning, match="disagree on add_bos_token"):
         fields = converted()[0]
     keys = "add_bos_token", "bos_token_id", "eos_token_id", "unknown_token_id"
-    assert [fields[f"tokenizer.ggml.{key}"] for key in keys] == [True, 257, 258, 259]
+    assert [fields[f"tokenizer.ggml.{key}"] for key in keys] == [False, 257, 258, 259]
     assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (1.0, 20)
 
 

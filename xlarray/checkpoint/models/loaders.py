@@ -90,8 +90,10 @@ _TRANSFORMERS = Loader(
         Refusal("ernie4_5_vl_moe|minimax_m3_vl$|ovis2_5|step3p7", _NOT_FP8),
         # Their types no longer agree once compressed-tensors has decoded them.
         Refusal("ctrl|hy_v4", (*_NOT_FP8, "fp8_dynamic", "fp8_block", "mxfp8")),
-        # They cut a weight in several on loading or, in Ergo's case, lose a router.
-        Refusal("hrm_text|inkling_mm_model|molmo[23]$|nemo_speechlm|(qianfan|unlimited)_ocr|ergo"),
+        # They cut a weight in several on loading.
+        Refusal("hrm_text|inkling_mm_model|molmo[23]$|nemo_speechlm|(qianfan|unlimited)_ocr"),
+        # The table of families lacks the loaded names of modules that have to be listed.
+        Refusal("ergo|pi05?$|shieldgemma2"),
     ),
     without_experts=("fp8_block", "w8a8", "w4a16_asym", "nvfp4a16", "mxfp8"),
     without_plain_experts=_NOT_FP8,

@@ -170,7 +170,7 @@ def has_separate_experts_only_in_servers(model: Model) -> bool:
 
 def spared_names(model: Model, keys: Collection[str]) -> tuple[list[str], list[str]]:
     """List what is not quantised, by every loader's names: modules, and whole trees of them."""
-    modules, subtrees = model.unstored_modules(), set(model.loaded_towers())
+    modules, subtrees = model.unstored_modules(), set[str]()
     quantized: set[str] = set()
     for key, role in model.roles.items():
         name = model.name_of(key)
@@ -198,7 +198,8 @@ def spared_names(model: Model, keys: Collection[str]) -> tuple[list[str], list[s
     parents = {module[: dot.start()] for module in quantized for dot in re.finditer(r"\.", module)}
     edges = {"", *parents, *(end for module in quantized for end in _ends(module))}
     middles = {end for parent in parents for end in _ends(parent)}
-    return sorted(modules - subtrees - edges), sorted(subtrees - edges - middles)
+    subtrees = (subtrees - middles) | set(model.loaded_towers())
+    return sorted(modules - subtrees - edges), sorted(subtrees - edges)
 
 
 def _names_of_module(model: Model, module: str) -> set[str]:

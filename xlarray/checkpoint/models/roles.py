@@ -20,6 +20,7 @@ from xlarray.checkpoint.models.families import (
     starred,
     table,
 )
+from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
 from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
@@ -80,9 +81,11 @@ class Model:
         """Tell whether a config names a family, by which a loader could build the model."""
         return conventions.names_family(self.config)
 
-    def has_no_place_for(self, key: str) -> bool:
-        """Tell whether the model is known to lack this tensor."""
-        return False
+    def lacks_bias(self, key: str) -> bool:
+        """Tell whether the module of this bias is known to have none."""
+        family = FAMILIES.get(str(self.config.get("model_type")))
+        module = conventions.module_of(self.name_of(key)).rpartition(".")[2]
+        return family is not None and not family.has_bias(module, self.config)
 
     def is_of(self, families: str) -> bool:
         """Tell whether a regular expression matches the start of its or its text's `model_type`."""
@@ -164,10 +167,9 @@ class Model:
         return names
 
     def loaded_towers(self) -> list[str]:
-        """Those of the family. Their modules may have other names in a file."""
+        """Those of the family. Their modules may have other names in a file, or be tied."""
         prefixes = {"", f"{self.family.prefix}.".lstrip(".")}
-        towers = self.family.towers if Role.TOWER in self.roles.values() else ()
-        return [prefix + tower for tower in towers for prefix in prefixes]
+        return [prefix + tower for tower in self.family.towers for prefix in prefixes]
 
     def unstored_modules(self) -> set[str]:
         """The linear modules of the loaded model that are tied, or cut out of another's tensor."""

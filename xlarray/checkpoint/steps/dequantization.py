@@ -143,6 +143,6 @@ def _added_biases(checkpoint: Checkpoint, model: Model, weights: Mapping[str, We
         key
         for key in keys
         if key in checkpoint.tensors
-        and model.has_no_place_for(key)
+        and model.lacks_bias(key)
         and is_idle_bias(key, checkpoint.tensors[key])
     }

@@ -13,6 +13,10 @@ class GgufFamily(NamedTuple):
     has_experts: bool = False
     interleaves_rotation: bool = False  # whether llama.cpp rotates neighbours, not halves
 
+    def has_bias(self, module: str, config: Mapping[str, Any]) -> bool:
+        setting = self.biases.get(module)
+        return module in self.biases and (setting is None or bool(config.get(setting)))
+
 
 _ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
 

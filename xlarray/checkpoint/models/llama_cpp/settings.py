@@ -83,10 +83,6 @@ class Settings:
             )
         return value
 
-    def has_bias(self, module: str) -> bool:
-        setting = self.family.biases.get(module)
-        return module in self.family.biases and (setting is None or bool(self.config.get(setting)))
-
     def properties(self) -> dict[str, Any]:
         found: dict[str, Any] = {
             Keys.LLM.BLOCK_COUNT: self.layers,

@@ -106,7 +106,7 @@ def _layer(
 ) -> Iterator[tuple[str, GgufWeight]]:
     for path, role, dimensions in _modules(settings):
         parameters = {"weight": dimensions}
-        if settings.has_bias(path.rpartition(".")[2]):
+        if settings.family.has_bias(path.rpartition(".")[2], settings.config):
             parameters["bias"] = dimensions[:1]
         for suffix, own in parameters.items():
             tensor, sources = source.take(f"model.layers.{layer}.{path}.{suffix}", own)

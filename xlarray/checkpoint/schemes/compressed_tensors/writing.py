@@ -159,7 +159,7 @@ class CompressedTensors(Preset):
             "input_activations": inputs if self.activations else None,
             "output_activations": None,
         }
-        subtrees = [rf"re:(.*\.)?{re.escape(name)}(\.|$)" for name in request.spared_subtrees]
+        subtrees = [rf"re:{re.escape(name)}(\.|$)" for name in request.spared_subtrees]
         return {
             "quant_method": METHOD,
             "format": self.format,
