@@ -57,7 +57,7 @@ compare: environment
 # After a new release of transformers, raise its version in pyproject.toml first.
 families: override EXTRAS := $(EXTRAS),peers
 families: environment
-	$(BIN)/python tools/families.py
+	$(BIN)/python -m tools.families
 
 environment: $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'

@@ -81,9 +81,11 @@ def test_one_pass_equals_separate_steps_through_f32(rng):
     checkpoint.convert("model", "small", quantize="nvfp4a16")
     with pytest.raises(xl.Error, match="add --dequantize"):
         checkpoint.convert("small", "one", lora="adapter")
-    checkpoint.convert("small", "one", dequantize=True, lora="adapter", quantize="w4a16")
+    checkpoint.convert(
+        "small", "one", dequantize=True, lora="adapter", quantize="w4a16", by_names=True
+    )
     checkpoint.convert("small", "plain", dequantize=True, element_type="f32")
-    checkpoint.convert("plain", "sum", lora="adapter")
+    checkpoint.convert("plain", "sum", lora="adapter", by_names=True)
     checkpoint.convert("sum", "steps", quantize="w4a16", element_type="bf16")
     assert checkpoint.diff("one", "steps") == []
 
@@ -114,7 +116,7 @@ def test_refusals_write_nothing(rng, others, settings, message):
     write_model("model", {NAME: weight}, model_type="llama")
     write_adapter("adapter", a, b, others, **settings)
     with pytest.raises(xl.Error, match=message):
-        checkpoint.convert("model", "out", lora="adapter")
+        checkpoint.convert("model", "out", lora="adapter", by_names=True)
     assert sorted(os.listdir()) == ["adapter", "model"]
 
 

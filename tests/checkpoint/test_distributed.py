@@ -123,8 +123,8 @@ def test_sharded_tensors_and_shards_in_several_pieces(saved):
 
 
 def test_the_optimiser_s_ranks_stay_behind(saved):
-    with pytest.warns(RuntimeWarning, match="left out 'optim_world_size_4_rank_0.pt'"):
-        checkpoint.convert(saved / "trainer", "out")
+    checkpoint.convert(saved / "trainer", "out")
+    assert not list(Path("out").glob("optim*"))
     assert checkpoint.diff("out", saved / "whole") == []
 
 

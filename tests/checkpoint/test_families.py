@@ -1,15 +1,10 @@
 """What is known of families, against the models that transformers builds and loads."""
 
-import importlib.util
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint.models.families import table
 from xlarray.checkpoint.schemes import PRESETS
 
 from model_files import read, read_config, write_model
@@ -31,18 +26,6 @@ pytestmark = [pytest.mark.usefixtures("in_empty_folder"), *QUIET]
 def quantized(folder):
     names = xl.load(folder)
     return {name.rpartition(".")[0] for name in names if ".weight_scale" in name}
-
-
-def test_the_table_is_what_the_script_makes():
-    path = Path(__file__).parents[2] / "tools/families.py"
-    specification = importlib.util.spec_from_file_location("families", path)
-    specification.loader.exec_module(script := importlib.util.module_from_spec(specification))
-    assert table().version == transformers.__version__
-    usual = dict.fromkeys(table().linear, "linear") | dict.fromkeys(table().gates, "gate")
-    for family in "llama", "mixtral", "gpt2", "falcon", "llava", "bert", "gpt_oss":
-        models = [script.build(family, name) for name in script.classes_by_family()[family]]
-        row = script.family_row([*map(script.survey, models)], models[0].base_model_prefix, usual)
-        assert json.loads(json.dumps(row)) == table().rows[family]
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "mxfp4"])

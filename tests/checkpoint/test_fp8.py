@@ -201,7 +201,7 @@ def test_each_rank_dequantises_on_its_own(fp8, rule, held):
     write_ranks("theirs", ranks)
     Path("theirs/config.json").write_bytes(contents("ranks")["config.json"])
     for source, rules in ("ranks", ()), ("theirs", f"{NAME}={rule}"):
-        checkpoint.merge(source, OUT, rules=rules, overwrite=True)
+        checkpoint.merge(source, OUT, rules=rules, ways=len(ranks), overwrite=True)
         assert_holds(OUT, fp8)
 
 
@@ -213,7 +213,7 @@ def test_one_scale_goes_to_every_rank_and_must_agree(x):
     write_ranks("theirs", [quantized(half, x.shape) for half in (x, x / 2)])
     Path("theirs/config.json").write_bytes(contents("fp8")["config.json"])
     with pytest.raises(xl.Error, match=r"weight_scale_inv': its replicas .* disagree"):
-        checkpoint.merge("theirs", OUT, rules=f"{NAME}=0")
+        checkpoint.merge("theirs", OUT, rules=f"{NAME}=0", ways=2)
 
 
 def test_no_cut_falls_inside_a_block(x, fp8):

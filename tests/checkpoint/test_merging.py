@@ -19,29 +19,35 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 W, OUT = numbered(12), "out.safetensors"
 
 
+def merge(**options):
+    return checkpoint.merge("in", OUT, ways=len(list(Path("in").glob("part*"))), **options)
+
+
 def test_a_fused_weight_goes_back_in_order():
     held = [0, 1, 2, 3, 8, 10], [4, 5, 6, 7, 9, 11]
     write_ranks("in", [{"qkv.weight": W[rows], "norm": W} for rows in held])
-    steps = checkpoint.merge("in", OUT, rules="qkv.weight=0,segments=8+2+2")
+    steps = merge(rules="qkv.weight=0,segments=8+2+2")
     assert_holds(OUT, {"qkv.weight": W, "norm": W})
     assert [step.action for step in steps] == ["take one of 2 equal replicas", "join 2 shards"]
-    with pytest.warns(RuntimeWarning, match="named like a fused weight"):
-        checkpoint.merge("in", OUT, rules="qkv.weight=0", overwrite=True)
+    with pytest.raises(xl.Error, match=r"named like a fused weight.*qkv.weight=0,segments=12 if"):
+        merge(rules="qkv.weight=0", overwrite=True)
+    merge(rules="qkv.weight=0,segments=12", overwrite=True)
+    assert_holds(OUT, {"qkv.weight": W[np.concatenate(held)], "norm": W})
 
 
 def test_uneven_shards_join_in_the_order_of_their_numbers():
     x = numbered(30).T
     write_ranks("in", [{"w": part} for part in np.array_split(x, 12, 1)])
-    checkpoint.merge("in", OUT, rules={"w": -1})
+    merge(rules={"w": -1})
     assert_holds(OUT, {"w": x})
 
 
 def test_replicated_heads_are_taken_once():
     write_ranks("in", [{"k": W[rank // 2 * 6 :][:6]} for rank in range(4)])
-    checkpoint.merge("in", OUT, rules="k=0,segments=12,granule=6,replicate")
+    merge(rules="k=0,segments=12,granule=6,replicate")
     assert_holds(OUT, {"k": W})
     with pytest.raises(xl.Error, match="replicas hide its whole size"):
-        checkpoint.merge("in", OUT, rules="k=0,granule=6,replicate")
+        merge(rules="k=0,granule=6,replicate")
 
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 3}
@@ -55,7 +61,7 @@ def write_shared(tensors, held, config=HEADS):
 
 def advised_rules(rules):
     with pytest.raises(xl.Error, match=r"KV heads in config\.json") as refusal:
-        checkpoint.merge("in", OUT, rules=rules)
+        merge(rules=rules)
     assert os.listdir() == ["in"]
     return re.findall(r"--axis '(.*?)'", str(refusal.value))
 
@@ -66,7 +72,7 @@ def test_copies_of_kv_heads_are_not_stacked(held, options):
     ends = {"k_proj.weight": W[:6], "v_proj.weight": -W[:6], "v_proj.bias": W[:6, 0]}
     tensors = {f"h.{layer}.{end}": x + layer for layer in (0, 10) for end, x in ends.items()}
     write_shared(tensors, held)
-    checkpoint.merge("in", OUT, rules=advised_rules(f"*=0{options}"))
+    merge(rules=advised_rules(f"*=0{options}"))
     assert_holds(OUT, tensors)
 
 
@@ -76,14 +82,14 @@ def test_copies_in_a_fused_weight_are_not_stacked(held, options):
     tensors = {"h.0.qkv_proj.weight": numbered(24)}
     rows = [np.r_[3 * n : 3 * n + 3, np.add(kv, 12), np.add(kv, 18)] for n, kv in enumerate(held)]
     write_shared(tensors, rows)
-    checkpoint.merge("in", OUT, rules=advised_rules(f"*=0{options}"))
+    merge(rules=advised_rules(f"*=0{options}"))
     assert_holds(OUT, tensors)
 
 
 def test_kv_heads_that_differ_are_joined_with_a_warning():
     write_shared({"k_proj.weight": W}, np.arange(12).reshape(4, 3))
     with pytest.warns(RuntimeWarning, match="values differ.*=0,segments=6,granule=3,replicate=0"):
-        checkpoint.merge("in", OUT, rules="*=0")
+        merge(rules="*=0")
     assert_holds(OUT, {"k_proj.weight": W})
 
 
@@ -93,7 +99,7 @@ def test_another_tower_is_told_from_copies_of_its_size():
     text = {"text.k_proj.weight": W[np.ravel(ONE_EACH)]}
     write_shared(vision | text, np.arange(12).reshape(4, 3), config)
     with warnings.catch_warnings(action="error"):
-        checkpoint.merge("in", OUT, rules=[*advised_rules("*=0"), "*=0"])
+        merge(rules=[*advised_rules("*=0"), "*=0"])
     assert_holds(OUT, vision | {"text.k_proj.weight": W[:6]})
 
 
@@ -122,9 +128,9 @@ def test_a_rule_means_what_it_means_to_split():
 def test_shards_that_do_not_fit_are_refused_unless_left_out(second, rules, message):
     write_ranks("in", [{"w": W, "b": W}, second | {"b": W}])
     with pytest.raises(xl.Error, match=f"in: tensor 'w': .*{message}"):
-        checkpoint.merge("in", OUT, rules=rules)
+        merge(rules=rules)
     assert os.listdir() == ["in"]
-    checkpoint.merge("in", OUT, rules=rules, exclude=iter(["w"]))
+    merge(rules=rules, exclude=iter(["w"]))
     assert_holds(OUT, {"b": W})
 
 
@@ -134,6 +140,7 @@ def test_shards_that_do_not_fit_are_refused_unless_left_out(second, rules, messa
         ("tp{}", [0, 1, 3], None, "rank 2 is missing"),
         ("tp{}", [1, 2], None, "rank 0 is missing.*say --ways 2"),
         ("tp{}", [1, 2], 2, None),
+        ("tp{}", [0, 1], None, "do not record how many ranks.*--ways 2"),
         ("tp{}", [0, 1], 3, "should be 3 ranks, but there are 2"),
         ("tp{}", [0], 2, "2 ranks were expected"),
         ("tp{}-of-2", [1, 2], None, None),

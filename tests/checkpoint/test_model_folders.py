@@ -232,5 +232,5 @@ def test_another_tool_s_torch_ranks_are_merged_by_rules():
     make({f"consolidated.0{rank}.pth": {"w": part} for rank, part in enumerate(np.split(W, 2))})
     with pytest.raises(xl.Error, match="`merge --axis` joins them"):
         xl.load("in")
-    checkpoint.merge("in", "out", rules="w=0")
+    checkpoint.merge("in", "out", rules="w=0", ways=2)
     assert_holds("out/model.safetensors", {"w": W})

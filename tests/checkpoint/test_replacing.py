@@ -70,7 +70,13 @@ def test_nothing_that_is_read_is_replaced():
             assert_refused("one of the files that are read", folder, path)
     Path("link").symlink_to("model/config.json")
     assert_refused("files that are read", WEIGHTS, "link")
-    assert_refused("files that are read", "lone.safetensors", "model/config.json", config="model")
+    assert_refused(
+        "files that are read",
+        "lone.safetensors",
+        "model/config.json",
+        config="model",
+        by_names=True,
+    )
 
 
 def test_a_shard_or_a_rank_is_not_replaced_by_its_neighbour():
@@ -269,7 +275,7 @@ def test_a_group_s_permissions_do_not_pass_to_another_group():
 @on_posix
 def test_what_a_private_folder_supplies_stays_private():
     os.chmod("model", 0o700)
-    checkpoint.convert("lone.safetensors", "out", config="model")
+    checkpoint.convert("lone.safetensors", "out", config="model", by_names=True)
     assert mode_of("out/config.json") == 0o600
 
 

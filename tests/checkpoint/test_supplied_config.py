@@ -23,7 +23,12 @@ def base(in_empty_folder):
 
 
 def test_it_brings_its_files_but_nothing_about_its_own_weights():
-    options = {"only": "state.*", "rename": {"state.*": "*"}, "config": "base"}
+    options = {
+        "only": "state.*",
+        "rename": {"state.*": "*"},
+        "config": "base/config.json",
+        "by_names": True,
+    }
     checkpoint.convert("step.safetensors", "out", **options)
     assert sorted(contents("out")) == ["config.json", "model.safetensors", "tokenizer.json"]
     assert read_config("out") == {"model_type": "llama"}
@@ -31,23 +36,6 @@ def test_it_brings_its_files_but_nothing_about_its_own_weights():
     assert list(xl.load("small")) == [NAME, f"{NAME}_scale"]
 
 
-def test_names_that_do_not_fit_get_a_warning():
-    with pytest.warns(RuntimeWarning, match="do not fit .*'state.model.* is 'model.layers.0'"):
-        checkpoint.convert("step.safetensors", "out", config="base/config.json")
-    with pytest.warns(RuntimeWarning, match="do not fit the family 'llama'"):
-        checkpoint.convert("step.safetensors", "other", config="base", rename={"state.*": "w"})
-
-
 def test_the_folder_must_have_a_config():
     with pytest.raises(xl.Error, match=r"a folder that has a config.json"):
         checkpoint.convert("step.safetensors", "out", config=".")
-
-
-@pytest.mark.filterwarnings("ignore:the config ties")
-@pytest.mark.parametrize("is_tied", [True, False])
-def test_it_does_not_tie_a_head_that_has_values_of_its_own(is_tied):
-    write_model("tied", {NAME: X}, model_type="llama", tie_word_embeddings=True)
-    head = X if is_tied else 2 * X
-    write("own.safetensors", {NAME: X, "model.embed_tokens.weight": X, "lm_head.weight": head})
-    checkpoint.convert("own.safetensors", "out/", config="tied")
-    assert read_config("out")["tie_word_embeddings"] is is_tied

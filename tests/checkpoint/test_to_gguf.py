@@ -338,11 +338,11 @@ REFUSALS = {
         "config": {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8}}
     },
     "architectures": {"config": {"architectures": ["LlamaForSequenceClassification"]}},
-    "no place .*q_proj.bias": {"config": {"model_type": "qwen3", "attention_bias": True}},
+    "no place .*_proj.bias": {"config": {"model_type": "qwen3", "attention_bias": True}},
     "num_hidden_layers .* got '1'": {"config": {"num_hidden_layers": "1"}},
-    "needs a tensor 'model.layers.1": {"config": {"num_hidden_layers": 2}},
-    "needs a tensor 'lm_head.weight'": {"change": lambda weights: weights.pop("lm_head.weight")},
-    r"asks for floats of the dimensions \[64, 64\]": {"config": {"num_key_value_heads": 2}},
+    "missing tensor 'model.layers.1": {"config": {"num_hidden_layers": 2}},
+    "missing tensor 'lm_head.weight'": {"change": lambda weights: weights.pop("lm_head.weight")},
+    r"needs \[64,64\]": {"config": {"num_key_value_heads": 2}},
     f"only byte-level BPE tokenizers{ADVICE}": {"tokenizer": {"model": {"type": "Unigram"}}},
     "none of the rules": {
         "tokenizer": {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}

@@ -70,8 +70,10 @@ def test_a_dry_run_prints_the_familys_rules_and_an_adapters_changes():
     names = {f"model.layers.0.mlp.up_proj.lora_{k}.weight": x for k, x in factors.items()}
     write("lr=2/adapter_model.safetensors", names)
     Path("lr=2/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
-    assert "add an update of rank 1, cast to f64" in run("convert llama out --lora lr=2 --dry-run")
-    run("convert llama out --lora lr=2 --lora lr=2=0.5")
+    assert "add an update of rank 1, cast to f64" in run(
+        "convert llama out --lora lr=2 --dry-run --by-names"
+    )
+    run("convert llama out --lora lr=2 --lora lr=2=0.5 --by-names")
     assert np.asarray(xl.load("out")["model.layers.0.mlp.up_proj.weight"])[0, 0] == 2.5
 
 

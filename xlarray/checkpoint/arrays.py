@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.graph import rewrites
+from xlarray.graph.bands import pieces_of
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node
+from xlarray.graph.sinks.comparing import equal
 from xlarray.graph.storing import held
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -28,6 +30,24 @@ def first_elements(tensor: Node, count: int, element_type: PrimitiveType | None 
     # Without a NumPy type, since importing ml_dtypes is slow.
     values = held(rewrites.converted(corner, element_type or tensor.element_type))
     return np.asarray(values.memory).tobytes()
+
+
+def look_alike(first: Node, second: Node, tolerance: float = 1e-5) -> bool:
+    """Tell whether all their values are the same, but for this relative rounding."""
+    if first.dimensions != second.dimensions:
+        return False
+    if first == second or (first.shape == second.shape and equal(first, second)):
+        return True
+    for box, numbers in pieces_of(first, PrimitiveType.F32):
+        others = Band().numbers(second, box, PrimitiveType.F32)
+        if not np.allclose(numbers, others, rtol=tolerance, atol=1e-6, equal_nan=True):
+            return False
+    return True
+
+
+def is_all_zeros(tensor: Node) -> bool:
+    """Read a small tensor to tell."""
+    return not read_numbers(tensor, PrimitiveType.F32).any()
 
 
 def swapped(tensor: Node) -> Node:

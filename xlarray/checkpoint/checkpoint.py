@@ -51,6 +51,7 @@ class Origin:
     stem: str = STEM  # libraries look for a folder's weights by name, so results keep it
     index: Index | None = None
     ways: int | None = None  # the number of ranks
+    may_lack_ranks: bool = False  # whether nothing records that number
     rules: Mapping[str, str] | None = None  # by which `split` cut each tensor
     components: tuple[str, ...] = ()  # subfolders with weights that belong to the model
     prefix: str = ""  # of a component: its subfolder and a slash, with which its keys start
@@ -66,6 +67,11 @@ class Origin:
     def is_pipeline(self) -> bool:
         """Whether all its weights are those of components."""
         return bool(self.components) and not self.files
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it is a folder that `split` wrote."""
+        return self.rules is not None
 
     @property
     def config(self) -> Mapping[str, Any]:

@@ -33,6 +33,7 @@ _auto = click.option(
 @options.writing
 @_auto
 @options.config
+@options.by_names
 @options.threads
 def split(**given: Any) -> None:
     """Cut a checkpoint into a file for each tensor-parallel rank.
@@ -52,6 +53,7 @@ def split(**given: Any) -> None:
 @options.max_size
 @_auto
 @options.config
+@options.by_names
 @options.threads
 def merge(**given: Any) -> None:
     """Join tensor-parallel ranks, and check that their replicas agree.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Step
-from xlarray.checkpoint.formats import open_components, open_origin, with_config
+from xlarray.checkpoint.formats import open_components, open_origin, with_config, with_ways
 from xlarray.checkpoint.formats.adapters import Adapter, open_adapter
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
@@ -21,8 +21,8 @@ from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import transposition
 from xlarray.checkpoint.steps.adapting import merge_adapter
-from xlarray.checkpoint.steps.configuring import fit_config
 from xlarray.checkpoint.steps.experts import FORMS, to_form
+from xlarray.checkpoint.steps.fitting import fitted
 from xlarray.checkpoint.steps.globs import Globs, matching
 from xlarray.checkpoint.steps.policies import Choices, Policy, cast_or_preset
 from xlarray.checkpoint.steps.selection import Selection, select
@@ -94,7 +94,8 @@ def convert(
         experts: the form to give a mixture of experts, "stacked" or "separate".
         config: a model's folder, which supplies the config and the tokenizer.
         overwrite: replace the target if it exists, unless it is read or a part of a model.
-        by_names: go by the tensors' names, for a family or an architecture that is not known.
+        by_names: go by the tensors' names, for a family or an architecture that is not known, and
+            do not check them against the config.
         loader: the one that a quantised folder is for: "transformers", "vllm" or "sglang". By
             default it must be right in all three.
         ways: how many ranks the source has, if its files do not record that.
@@ -120,7 +121,7 @@ def convert(
     )
     if experts not in (None, *FORMS):
         raise InvalidValueError(f"experts are {' or '.join(FORMS)}; got {brief(experts)}")
-    origin = with_config(open_origin(source), config)
+    origin = with_ways(with_config(open_origin(source), config), ways)
     adapters = [open_adapter(*pair) for pair in _with_strengths(lora)]
     if adapters or experts:
         origin.refuse_pipeline("given an adapter" if adapters else "given other experts")
@@ -142,18 +143,21 @@ def convert(
         matches = matching(keys, keep)
         kept = {name for member in own for key in matches for name in member.sources_of(key)}
         own = [select(member, selection) for member in own]
+        selected = {key for member in own for key in member.tensors}
         policy.check(own + others)
         own = [policy.restore(member) for member in own]
         remaining: Sequence[Adapter] = adapters
         if is_model:
             own[0], remaining = unwrap(own[0], adapters, choices.dequantize)
-        if config is not None:
-            own[0] = fit_config(own[0])
         for adapter in remaining:
             own = [merge_adapter(own[0], adapter, choices.dequantize)]
         if experts and container.has_forms_of_experts:
-            own = [_regrouped(own[0], experts, transposed.keys(), for_quantizing=bool(quantize))]
+            own = [to_form(own[0], experts, for_quantizing=bool(quantize))]
+        _check_still_there(transposed.keys() & selected, own)
         own = [transposition.transpose(member, transposed) for member in own]
+        is_changed = bool(own[0].adapters or experts)
+        has_config = output.is_folder or output.file_format is GGUF
+        own[0] = fitted(own[0], is_changed=is_changed, has_config=has_config, by_names=by_names)
         results = [_result(member, policy, container, kept) for member in own]
         # Components follow the model's type, but their loaders take no scheme of the model's.
         plain = Policy(choices)
@@ -188,15 +192,12 @@ def _result(model: Checkpoint, policy: Policy, container: Container, kept: Set[s
     return policy.encode(container.translate(policy.cast(model, kept)), kept)
 
 
-def _regrouped(
-    checkpoint: Checkpoint, form: str, transposed: Set[str], for_quantizing: bool
-) -> Checkpoint:
-    regrouped = to_form(checkpoint, form, for_quantizing=for_quantizing)
-    if lost := (checkpoint.tensors.keys() - regrouped.tensors.keys()) & transposed:
+def _check_still_there(transposed: Set[str], members: Sequence[Checkpoint]) -> None:
+    keys = {key for member in members for key in member.tensors}
+    if lost := [key for key in transposed - keys if ".experts." in key]:
         raise InvalidValueError(
-            f"--experts regroups {brief(min(lost))}, so it cannot be transposed as well"
+            f"the experts of {brief(min(lost))} are regrouped, so it cannot be transposed as well"
         )
-    return regrouped
 
 
 def _with_strengths(lora: Adapters | None) -> list[tuple[PathLike, float]]:

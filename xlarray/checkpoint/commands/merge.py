@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 
 from xlarray.checkpoint.checkpoint import Origin, RuledPlan, Step
-from xlarray.checkpoint.formats import open_components, open_or_list, with_config
+from xlarray.checkpoint.formats import open_components, open_or_list, with_config, with_ways
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
 from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.recognition import recognise
-from xlarray.checkpoint.steps.configuring import fit_config
 from xlarray.checkpoint.steps.cutting import assign, cuttable, for_weights, recorded_rules
+from xlarray.checkpoint.steps.fitting import fitted
 from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.joining import Choice, Ranks, join_by_rules
 from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.steps.unwrapping import as_model
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer
@@ -35,6 +36,7 @@ def merge(
     auto: bool = False,
     config: PathLike | None = None,
     overwrite: bool = False,
+    by_names: bool = False,
 ) -> list[Step]:
     """Join the ranks in a folder, and return what happened to each tensor.
 
@@ -42,7 +44,7 @@ def merge(
         source: the folder of ranks.
         target: the file or folder to write.
         rules: how another tool's files were cut, as for `split`.
-        ways: how many ranks there should be.
+        ways: how many ranks there are, if neither their files nor a config shows that.
         only: globs of the tensors to take.
         exclude: globs of the tensors to leave out.
         rename: maps globs to new names, in which each `*` is what that `*` of the glob matched.
@@ -52,6 +54,7 @@ def merge(
         auto: take further rules from the model's family.
         config: a model's folder, which supplies the config and the tokenizer.
         overwrite: replace the target if it exists, unless it is read or a part of a model.
+        by_names: take the tensors as they are, without checking them against the config.
 
     What `split` wrote needs no rules. The order of another tool's files is that of the numbers in
     their names.
@@ -69,29 +72,31 @@ def merge(
         ranks = Ranks(location, origin, ways, config)
         origin, used = join_by_rules(ranks, given, auto, Choice(only, exclude, rename))
     else:
-        origin = with_config(origin, config)
+        origin = with_ways(with_config(origin, config), ways)
         origin.refuse_pipeline("merged")
         with naming(location):
-            _check_agreement(origin, given, ways)
-    checkpoint = recognise(origin)
+            _check_agreement(origin, given)
+    checkpoint, output = recognise(origin), Target(target, origin, max_size, overwrite)
     with naming(location):
         checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
-        if config is not None:
-            checkpoint = fit_config(checkpoint)
+        # What `split` wrote comes back as it was, whatever that is.
+        is_changed = not origin.is_split or bool(only or exclude or rename)
+        if config is not None or (is_changed and output.is_folder):
+            checkpoint = as_model(checkpoint)
+        checkpoint = fitted(
+            checkpoint, is_changed=is_changed, has_config=output.is_folder, by_names=by_names
+        )
     joined = {o.key: o.tensor for o in checkpoint.all_outputs() if isinstance(o.tensor, Joined)}
     actions = {key: words for key, tensor in joined.items() if (words := _describe(tensor))}
 
-    output = Target(target, origin, max_size, overwrite)
     components = open_components(origin) if output.is_folder else []
     output.write([checkpoint, *map(recognise, components)], dry_run, progress)
     steps = checkpoint.changed({}, actions).plan()
     return RuledPlan(steps, used) if auto else steps
 
 
-def _check_agreement(origin: Origin, rules: list[Rule], ways: int | None) -> None:
+def _check_agreement(origin: Origin, rules: list[Rule]) -> None:
     """Rules are not needed here, but those that contradict the files point to a mistake."""
-    if ways not in (None, origin.ways or 1):
-        raise InvalidValueError(f"{ways} ranks were expected, but there are {origin.ways or 1}")
     if rules and not origin.ways:
         raise InvalidValueError("there are rules to join ranks by, but this is not several ranks")
     if origin.rules is None or not rules:

@@ -8,6 +8,7 @@ from xlarray.checkpoint.formats import open_components, open_origin, with_config
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
 from xlarray.checkpoint.measures.hashes import fingerprint
 from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.parallelism import summarised
 from xlarray.checkpoint.models.rules import Rules, as_rules
 from xlarray.checkpoint.naming import naming, warn
@@ -18,12 +19,13 @@ from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.declarations import declare
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps import cutting
-from xlarray.checkpoint.steps.configuring import fit_config
+from xlarray.checkpoint.steps.fitting import fitted
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
+from xlarray.checkpoint.steps.unwrapping import as_model
 from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.errors import InvalidValueError
-from xlarray.shape.arguments import integer
+from xlarray.shape.arguments import brief, integer
 
 _SHOWN_RANKS = 16
 
@@ -42,6 +44,7 @@ def split(
     auto: bool = False,
     config: PathLike | None = None,
     overwrite: bool = False,
+    by_names: bool = False,
 ) -> list[Step]:
     """Make a folder with a file for each of `ways` ranks, and return what happened to each tensor.
 
@@ -58,6 +61,7 @@ def split(
         auto: take further rules from the model's family. The result has them as `rules`.
         config: a model's folder, which supplies the config and the tokenizer.
         overwrite: replace the folder if it holds an earlier result, and nothing else.
+        by_names: take the tensors as they are, without checking them against the config.
 
     The first rule that matches a tensor cuts it. Without one, it is cut as its model's family needs
     with `auto`, or as it was if the source is a split folder. Otherwise every rank gets all of it.
@@ -75,18 +79,22 @@ def split(
     with naming(origin.location):
         assigned = cutting.assign(checkpoint, given)
         checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
+        checkpoint = checkpoint if config is None else as_model(checkpoint)
+        checkpoint = fitted(checkpoint, is_changed=False, has_config=True, by_names=by_names)
         fresh = cutting.for_weights(checkpoint, assigned)
-        if config is not None:
-            checkpoint = fit_config(checkpoint)
         if auto:
             others = cutting.automatic_rules(checkpoint, ways, fresh)
         else:
             others = cutting.recorded_rules(checkpoint)
         cuts = cutting.cut(checkpoint, others | fresh, ways)
     if ways > 1:
-        tensors = cutting.cuttable(checkpoint)
-        axes = {key: len(tensors[key].dimensions) for key in fresh}
-        attention.warn_if_fused(origin.nearest_config, fresh, axes)
+        fused = attention.unsegmented(Model(checkpoint), fresh, cutting.cuttable(checkpoint))
+        for rule, name in {rule: name for name, rule in reversed(fused.items())}.items():
+            warn(
+                f"{brief(name)} is named like a fused weight, but {brief(str(rule))} treats it as "
+                f"one matrix; if each rank holds a share of each part, give their sizes as "
+                f"segments=A+B+C"
+            )
         if not cuts:
             advice = "--axis" if auto else "--auto or --axis"
             warn(f"no tensor has a rule, so every rank gets the whole model; give {advice}")

@@ -12,7 +12,8 @@ from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.checkpoint.storage.files import EntryKind, Location
-from xlarray.errors import InvalidValueError
+from xlarray.errors import Error, InvalidValueError
+from xlarray.shape.arguments import integer
 
 
 class FolderFormat(NamedTuple):
@@ -70,6 +71,27 @@ def with_config(origin: Origin, folder: PathLike | None) -> Origin:
     return replace(origin, config_folder=location)
 
 
+def with_ways(origin: Origin, ways: int | None) -> Origin:
+    """Take the user's word for the number of ranks."""
+    if ways is None:
+        return origin
+    if (ways := integer(ways, "the number of ways", 1)) != (origin.ways or 1):
+        with naming(origin.location):
+            raise InvalidValueError(f"{ways} ranks were expected, but there are {origin.ways or 1}")
+    return replace(origin, may_lack_ranks=False)
+
+
+def weights_beside_config(origin: Origin) -> Origin | None:
+    """Open the model that a supplied config was saved with, if that is there."""
+    folder = origin.config_folder
+    if folder is None or not model.has_usual_weights(entries := folder.list()):
+        return None
+    try:
+        return model.whole(model.open_model(folder, entries), folder)
+    except Error:  # such as an index whose files were never downloaded
+        return None
+
+
 def open_components(origin: Origin) -> list[Origin]:
     components = [model.open_component(origin, name) for name in origin.components]
     for component in components:
@@ -85,6 +107,11 @@ def open_members(source: PathLike) -> list[Origin]:
 def members_of(origin: Origin, with_components: bool = False) -> list[Origin]:
     """It warns of any weights in the folder that they lack."""
     components = open_components(origin) if with_components or origin.is_pipeline else []
+    if origin.may_lack_ranks:
+        warn(
+            f"{origin.location}: these files do not record how many ranks wrote them, so a lost "
+            f"last one can go unnoticed; there are {origin.ways or 1}"
+        )
     unread = [] if components else [f"{name}/" for name in origin.components]
     for member in (member for member in (origin, *components) if member.is_folder):
         beside = (

@@ -1,7 +1,7 @@
-"""What the names and the config of a transformer say about where it may be cut.
+"""What the names and the heads of a transformer say about where it may be cut.
 
 A segment of a tensor holds heads if the tensor is named like part of an attention layer and the
-segment's size is what the config implies. Heads set the granule where a rule gives none. Whatever
+segment's size is what its heads imply. Heads set the granule where a rule gives none. Whatever
 the rule, no head may be cut, and a rank must hold the KV heads that its query heads attend to.
 """
 
@@ -10,15 +10,15 @@ import glob
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from xlarray.checkpoint.models.config import attentions
 from xlarray.checkpoint.models.conventions import Projection, module_of, projection_of
 from xlarray.checkpoint.models.families import at_first_index, family_of, starred
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of
-from xlarray.checkpoint.naming import warn
 from xlarray.errors import InvalidValueError
+from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
 _QUERY, _KV, _FUSED = Projection.QUERY, Projection.KV, Projection.QKV
@@ -39,19 +39,19 @@ class Heads(NamedTuple):
         return self.width * (self.number // self.groups if is_grouped else 1)
 
 
-def output_axis(config: Mapping[str, Any], name: str) -> int:
+def output_axis(model: Model, name: str) -> int:
     """Of a linear module's weight. Without a family, GPT-2's names suggest its transposed ones."""
     tail = starred(at_first_index(module_of(name))[2])
     if not name.endswith("bias"):
-        if family := family_of(config):
+        if family := family_of(model.config):
             return int(family.roles.get(tail) == Role.TRANSPOSED)
         return int(bool(re.search(r"(^|\.)c_(attn|proj)$", module_of(name))))
     return 0
 
 
-def _kind(config: Mapping[str, Any], name: str, axis: int) -> Projection | None:
+def _kind(model: Model, name: str, axis: int) -> Projection | None:
     """Of the heads that a tensor's name suggests along an axis."""
-    projection, is_output = projection_of(name), axis == output_axis(config, name)
+    projection, is_output = projection_of(name), axis == output_axis(model, name)
     if projection is Projection.ATTENTION_OUTPUT and not is_output:
         return _QUERY
     if projection is Projection.QKV_BY_HEAD and is_output:
@@ -60,28 +60,36 @@ def _kind(config: Mapping[str, Any], name: str, axis: int) -> Projection | None:
 
 
 def find_heads(
-    config: Mapping[str, Any], name: str, dimensions: tuple[int, ...], rule: Rule
+    model: Model, name: str, dimensions: tuple[int, ...], rule: Rule
 ) -> list[Heads | None]:
     """For each segment."""
     axis = axis_of(rule, dimensions)
-    kind, segments = _kind(config, name, axis), rule.segments or (dimensions[axis],)
+    kind, segments = _kind(model, name, axis), rule.segments or (dimensions[axis],)
     is_qkv = kind == _FUSED and len(segments) == 3
     if kind is None:
         return [None] * len(segments)
+    if projection_of(name) is Projection.QKV_BY_HEAD and len(segments) == 1:
+        # Each KV head lies behind the query heads that attend to it.
+        groups = (
+            Heads(_FUSED, heads.groups, heads.width * heads.number // heads.groups, heads.groups)
+            for heads in _declared(model, name)
+            if heads.kind == _FUSED
+        )
+        return [{one.number * one.width: one for one in groups}.get(segments[0])]
     kinds = [_QUERY, _KV, _KV] if is_qkv else [kind] * len(segments)
-    known = {(heads.kind, heads.number * heads.width): heads for heads in _declared(config)}
+    known = {(heads.kind, heads.number * heads.width): heads for heads in _declared(model, name)}
     return [known.get(pair) for pair in zip(kinds, segments, strict=True)]
 
 
 def sharing_rule(
-    config: Mapping[str, Any], name: str, shard: tuple[int, ...], axis: int, ways: int
+    model: Model, name: str, shard: tuple[int, ...], axis: int, ways: int
 ) -> Rule | None:
     """The rule, for all layers, by which shards of these dimensions hold copies of KV heads."""
     if projection_of(name) is Projection.QKV_BY_HEAD:
         return None
-    kind = _kind(config, name, axis)
+    kind = _kind(model, name, axis)
     layers = re.sub(r"\b[0-9]+\b", "*", glob.escape(name))
-    for heads in reversed([heads for heads in _declared(config) if heads.kind == _QUERY]):
+    for heads in reversed([heads for heads in _declared(model, name) if heads.kind == _QUERY]):
         queries, size = heads.number * heads.width, heads.groups * heads.width
         for held in heads.width, size:  # a rank has one KV head, or all of them
             if size // held >= ways or ways % (size // held):
@@ -98,9 +106,9 @@ def granules(found: list[Heads | None], ways: int) -> list[int | None]:
     return [heads.granule(ways) if heads else None for heads in found]
 
 
-def _declared(config: Mapping[str, Any]) -> Iterator[Heads]:
+def _declared(model: Model, key: str) -> Iterator[Heads]:
     """The language model's come last, to win over another tower's of the same size."""
-    for queries, groups, widths in attentions(config):
+    for queries, groups, widths in model.attentions(key):
         counts = {_QUERY: queries, _KV: groups, _FUSED: queries + 2 * groups}
         for width in widths:
             yield from (Heads(kind, count, width, groups) for kind, count in counts.items())
@@ -137,26 +145,33 @@ def _groups_held(name: str, heads: Heads, held: tuple[range, ...]) -> list[range
     return [range((part.start - start) // step, -((start - part.stop) // step)) for part in held]
 
 
-def _cuts_fused_parts(config: Mapping[str, Any], name: str, rank: int, axis: int) -> bool:
+def _cuts_fused_parts(model: Model, name: str, rank: int, axis: int) -> bool:
     projection = projection_of(name)
     if projection is Projection.GATE_UP and rank == 3:
         return axis != 0  # experts are stacked, and models differ in which other axis is fused
     is_fused = projection in _FUSED_PARTS or module_of(name).rpartition(".")[2] == "in_proj"
-    return is_fused and axis == output_axis(config, name)
+    return is_fused and axis == output_axis(model, name)
 
 
-def warn_if_fused(
-    config: Mapping[str, Any], rules: Mapping[str, Rule], ranks: Mapping[str, int]
-) -> None:
-    """`ranks` has each tensor's number of axes. One warning for each rule is enough."""
-    suspects = {
-        rule: name
-        for name, rule in reversed(list(rules.items()))
+def unsegmented(
+    model: Model, rules: Mapping[str, Rule], tensors: Mapping[str, Node]
+) -> dict[str, Rule]:
+    """Find the tensors that are named like fused weights, and whose rules take them as one."""
+    ranks = {name: len(tensors[name].dimensions) for name in rules}
+    return {
+        name: rule
+        for name, rule in rules.items()
         if not rule.segments
-        and _cuts_fused_parts(config, name, ranks[name], rule.axis % ranks[name])
+        and _cuts_fused_parts(model, name, ranks[name], rule.axis % ranks[name])
     }
-    for rule, name in suspects.items():
-        warn(
-            f"{brief(name)} is named like a fused weight, but {brief(str(rule))} treats it as one "
-            f"matrix; if each rank holds a share of each part, give their sizes as segments=A+B+C"
-        )
+
+
+def fused_segments(model: Model, name: str, size: int) -> list[int] | None:
+    """Give the sizes of a fused weight's parts, if they are known."""
+    if projection_of(name) is Projection.GATE_UP:
+        return [size // 2] * 2
+    for heads in _declared(model, name) if projection_of(name) is _FUSED else ():
+        if heads.kind == _FUSED and heads.number * heads.width == size:
+            shared = heads.groups * heads.width
+            return [size - 2 * shared, shared, shared]
+    return None

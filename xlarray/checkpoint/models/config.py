@@ -1,8 +1,8 @@
-"""What a config says of its model, which may be nested: its type, and its attention heads."""
+"""What a config says of its model, which may be nested: its type and its sizes."""
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from xlarray.checkpoint.models.families import table
 from xlarray.shape.element_types import PrimitiveType, primitive_type
@@ -11,6 +11,7 @@ _TYPE_KEYS = "dtype", "torch_dtype"
 _TYPES = {name: primitive_type(name) for name in ("bfloat16", "float16", "float32")}
 _LANGUAGE = re.compile(r"text|llm|language|thinker|decoder")
 _DEEPEST = 3
+_TIE, _VOCABULARY, _END = "tie_word_embeddings", "vocab_size", "eos_token_id"
 # Keys of configs that come with code of their own, or that transformers does not translate.
 _OTHER_KEYS = {
     "num_key_value_heads": [
@@ -21,12 +22,6 @@ _OTHER_KEYS = {
         "multi_query_group_num",
     ],
 }
-
-
-class Attention(NamedTuple):
-    heads: int
-    kv_heads: int
-    widths: tuple[int, ...]  # of a head, the usual one last. Latent attention has several.
 
 
 def _nested(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -56,22 +51,6 @@ def setting(config: Mapping[str, Any], name: str) -> int:
     return next((int(match[1]) for match in found if match), 0)
 
 
-def attentions(config: Mapping[str, Any]) -> Iterator[Attention]:
-    """Of each tower, the language model's last."""
-    for tower in towers(config):
-        if heads := setting(tower, "num_attention_heads"):
-            kv_heads = setting(tower, "num_key_value_heads") or heads
-            kv_heads = 1 if tower.get("multi_query") and "n_inner" in tower else kv_heads
-            usual = setting(tower, "head_dim") or setting(tower, "hidden_size") // heads
-            plain, rotary, value = (
-                setting(tower, f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v")
-            )
-            others = plain + rotary, plain + value, value, setting(tower, "global_head_dim")
-            widths = tuple(filter(None, [*others, usual]))
-            if heads % kv_heads == 0:
-                yield Attention(heads, kv_heads, widths)
-
-
 def model_type(config: Mapping[str, Any]) -> PrimitiveType | None:
     """Loaders cast the weights to it."""
     configs = config, *reversed(list(towers(config)))
@@ -88,3 +67,43 @@ def with_model_type(
         return config
     nested = {k: with_model_type(v, element_type, depth - 1) for k, v in _nested(config).items()}
     return {**config, **nested, **{key: name for key in _TYPE_KEYS if config.get(key)}}
+
+
+def tying(config: Mapping[str, Any]) -> list[Any]:
+    """Give what it and the configs within it say about tying the head to the embedding."""
+    return [tower[_TIE] for tower in towers(config) if _TIE in tower]
+
+
+def untied(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not config:
+        return config
+    nested = {k: v | {_TIE: False} for k, v in config.items() if isinstance(v, dict) and _TIE in v}
+    return {**config, **nested, _TIE: False}
+
+
+def with_vocabulary(config: Mapping[str, Any], size: int) -> Mapping[str, Any]:
+    return _with_setting(config, _VOCABULARY, size) if config else config
+
+
+def with_end_token(config: Mapping[str, Any], token: int, keeps_others: bool) -> Mapping[str, Any]:
+    """Give a model's config, or its generation config, under which this token ends a text."""
+    given = next((one[_END] for one in reversed(list(towers(config))) if _END in one), None)
+    ends = given if isinstance(given, list) else [] if given is None else [given]
+    if token in ends:
+        return config
+    return _with_setting(config, _END, [token, *ends] if keeps_others and ends else token)
+
+
+def _with_setting(config: Mapping[str, Any], key: str, value: object) -> Mapping[str, Any]:
+    """Set it for the language model, and in any config around that one which repeats it."""
+    language = list(towers(config))[-1]
+
+    def changed(tower: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        if tower is language:
+            return {**tower, key: value}
+        for name, inner in tower.items():
+            if isinstance(inner, dict) and (new := changed(inner)):
+                return {**tower, name: new, **({key: value} if key in tower else {})}
+        return None
+
+    return changed(config) or config

@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from xlarray.checkpoint.models.config import attentions, towers
+from xlarray.checkpoint.models.config import towers
+from xlarray.checkpoint.models.heads import declared_attentions
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
@@ -87,7 +88,7 @@ def is_rotated_and_renamed(key: str, name: str) -> bool:
 def reordered_head_width(config: Mapping[str, Any]) -> int | None:
     """Give the width of a head, or None if transformers keeps the order of its rows."""
     kind = config.get("model_type")
-    family, heads = _FAMILIES.get(str(kind)), list(attentions(config))
+    family, heads = _FAMILIES.get(str(kind)), list(declared_attentions(config))
     if family and not family.is_reordered and config.get("rope_interleave", True):
         return None
     if family and family.is_reordered and heads and heads[-1].widths and _rotates_all(config):

@@ -17,10 +17,12 @@ from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models import conventions
-from xlarray.checkpoint.models.config import Attention, attentions, setting, towers
+from xlarray.checkpoint.models.config import setting, towers
 from xlarray.checkpoint.models.conventions import Projection, module_of, projection_of
 from xlarray.checkpoint.models.families import at_first_index, starred
-from xlarray.checkpoint.models.roles import Model, Role
+from xlarray.checkpoint.models.heads import Attention
+from xlarray.checkpoint.models.model import Model
+from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.rules import Rule
 from xlarray.checkpoint.naming import listing, warn
 from xlarray.errors import InvalidValueError
@@ -64,7 +66,6 @@ class Parallelism:
                 f"{model.doubt}, so --auto cannot tell how to cut it; give rules with --axis"
                 f"{', or the config with --config' if takes_config else ''}"
             )
-        self._heads = [None, *attentions(model.config)][-1]
 
     def blocks(self, ruled: Iterable[str] = ()) -> list[dict[str, Rule]]:
         """The rules of each, by key. Of blocks that have none, it warns unless they are `ruled`."""
@@ -166,9 +167,9 @@ class Parallelism:
 
     def _attention(self, members: list[_Member]) -> dict[str, Rule] | None:
         last = [m for m in members if m.projection is Projection.ATTENTION_OUTPUT and not m.is_bias]
-        if self._heads is None or len(last) != 1:
+        if len(last) != 1 or not (attentions := self._model.attentions(last[0].key)):
             return None
-        heads, kv_heads, widths = self._heads
+        heads, kv_heads, widths = attentions[-1]
         width, remainder = divmod(self._size(last[0]), heads)
         if remainder or width not in widths:
             return None

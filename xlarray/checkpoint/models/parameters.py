@@ -1,27 +1,20 @@
-"""Finding the tensor for a parameter of a loaded model, as an adapter names it."""
+"""The model as an adapter sees it, which may have been trained on a part or another class of it."""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-
-from xlarray.checkpoint.arrays import first_elements
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models import conventions
-from xlarray.checkpoint.models.config import towers
-from xlarray.checkpoint.models.roles import Model, Role
+from xlarray.checkpoint.models.config import tying
+from xlarray.checkpoint.models.model import Model
+from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.stacks import Stack, first_factor_takes_inputs, stores_inputs_first
 from xlarray.graph.nodes import Node
-from xlarray.shape.element_types import PrimitiveType
 
-_TIE, _VOCABULARY, _END = "tie_word_embeddings", "vocab_size", "eos_token_id"
-_SAMPLED_ELEMENTS = 1 << 16
 _HAS_HEAD = re.compile(r"LM|Generation")
 # The modules around a language model, or a tower, which depend on the class that loaded it.
 _HOLDERS = re.compile(r"^((model|language_model|text_model|thinker|llm)\.)+|(?<=\.)vision_model\.")
@@ -50,20 +43,26 @@ class ModelParameters:
         heads = [name for name in model.family.unstored if not name.startswith("*.")]
         self._head = f"{heads[0] if heads else 'lm_head'}.weight"
         self.head = self._find(self._head) or model.family.stored_name(self._head)  # its key
-        # A config may leave out what is its family's default.
-        said = [tower[_TIE] for tower in towers(model.config) if _TIE in tower]
-        is_bare = not _HAS_HEAD.search(str(model.config.get("architectures") or "LM"))
-        is_stored = self.head in checkpoint.tensors
-        self.is_tied = any(said) if is_stored else (any(said) or not said) and not is_bare
+        self.is_tied = self._is_tied(is_stored=self.head in checkpoint.tensors)
         # The keys of all that has a row for each token.
         self.by_token = {*self.embeddings, self.head, *model.of_vocabulary(conventions.is_head)}
+
+    def _is_tied(self, is_stored: bool) -> bool:
+        if (fit := self._model.fit) and not fit.missing:
+            tied = {name for group in fit.ties for name in map(core_name, group)}
+            return core_name(self._head) in tied
+        # A config may leave out what is its family's default.
+        said, classes = tying(self._model.config), self._model.config.get("architectures")
+        is_bare = not _HAS_HEAD.search(str(classes or "LM"))
+        return any(said) if is_stored else (any(said) or not said) and not is_bare
 
     def key_of(self, name: str) -> str | None:
         is_head = core_name(self._model.family.loaded_name(name)) == core_name(self._head)
         return self.head if self.is_tied and is_head else self._find(name)
 
     def _find(self, name: str) -> str | None:
-        if key := self._keys.get(name) or self._keys.get(self._model.family.without_prefix(name)):
+        usual = self._keys.get(name) or self._keys.get(self._model.family.without_prefix(name))
+        if key := self._model.key_of(name) or usual:
             return key
         keys = self._keys_by_core.get(core_name(name), ())
         return next(iter(keys)) if len(keys) == 1 else None
@@ -119,52 +118,3 @@ class ModelParameters:
 def core_name(name: str) -> str:
     """Give what a parameter is called both in a model with towers, and in its part on its own."""
     return _HOLDERS.sub("", name)
-
-
-def untied(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not config:
-        return config
-    nested = {k: v | {_TIE: False} for k, v in config.items() if isinstance(v, dict) and _TIE in v}
-    return {**config, **nested, _TIE: False}
-
-
-def with_vocabulary(checkpoint: Checkpoint, size: int) -> Checkpoint:
-    """Give it a config that has so many tokens."""
-    if not checkpoint.config:
-        return checkpoint
-    return replace(checkpoint, new_config=_with_setting(checkpoint.config, _VOCABULARY, size))
-
-
-def with_end_token(config: Mapping[str, Any], token: int, keeps_others: bool) -> Mapping[str, Any]:
-    """Give a model's config, or its generation config, under which this token ends a text."""
-    given = next((one[_END] for one in reversed(list(towers(config))) if _END in one), None)
-    ends = given if isinstance(given, list) else [] if given is None else [given]
-    if token in ends:
-        return config
-    return _with_setting(config, _END, [token, *ends] if keeps_others and ends else token)
-
-
-def _with_setting(config: Mapping[str, Any], key: str, value: object) -> Mapping[str, Any]:
-    """Set it for the language model, and in any config around that one which repeats it."""
-    language = list(towers(config))[-1]
-
-    def changed(tower: Mapping[str, Any]) -> Mapping[str, Any] | None:
-        if tower is language:
-            return {**tower, key: value}
-        for name, inner in tower.items():
-            if isinstance(inner, dict) and (new := changed(inner)):
-                return {**tower, name: new, **({key: value} if key in tower else {})}
-        return None
-
-    return changed(config) or config
-
-
-def look_alike(first: Node, second: Node, *, tolerance: float = 1e-5) -> bool:
-    """Whether they start with the same values, but for rounding."""
-    if first.dimensions != second.dimensions:
-        return False
-    ours, theirs = (
-        np.frombuffer(first_elements(tensor, _SAMPLED_ELEMENTS, PrimitiveType.F32), np.float32)
-        for tensor in (first, second)
-    )
-    return np.allclose(ours, theirs, rtol=tolerance, atol=1e-6, equal_nan=True)

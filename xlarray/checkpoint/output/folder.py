@@ -21,7 +21,7 @@ from xlarray.checkpoint.formats.folders.filenames import (
 from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
 from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY, loaded_stem
 from xlarray.checkpoint.joined import check_replicas
-from xlarray.checkpoint.models.parameters import with_end_token
+from xlarray.checkpoint.models.config import with_end_token
 from xlarray.checkpoint.models.tokenizers import (
     GENERATION,
     TokenizerFiles,

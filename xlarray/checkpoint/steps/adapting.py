@@ -6,15 +6,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from xlarray.checkpoint.arrays import look_alike
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats.adapters import Adapter, Update
 from xlarray.checkpoint.formats.folders.filenames import ADAPTER_CONFIG
-from xlarray.checkpoint.models.parameters import (
-    ModelParameters,
-    look_alike,
-    untied,
-    with_vocabulary,
-)
+from xlarray.checkpoint.models.config import untied, with_vocabulary
+from xlarray.checkpoint.models.parameters import ModelParameters
 from xlarray.checkpoint.models.stacks import Stack, in_declared_order
 from xlarray.checkpoint.models.tokenizers import has_vocabulary
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
@@ -224,7 +221,8 @@ class _Merging:
             elif not self._alone.isdisjoint(self._tied):
                 changed[head] = changed[embedding]
         if size := self._new_vocabulary(has_own_tokens):
-            checkpoint = replace(with_vocabulary(checkpoint, size), has_all_tensors=False)
+            config = with_vocabulary(checkpoint.config, size)
+            checkpoint = replace(checkpoint, new_config=config, has_all_tensors=False)
         types = {key: self._type_of(stored[key]) for key in changed}
         types = {key: kind for key, kind in types.items() if changed[key].element_type is not kind}
         checkpoint = checkpoint.changed(changed, {k: actions[k] for k in changed if k in actions})

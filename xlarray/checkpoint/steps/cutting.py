@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, Origin
+from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint
 from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming_tensor
@@ -142,7 +143,7 @@ def _axes_of_parts(tensor: Node) -> dict[str, Axes]:
 def cut(checkpoint: Checkpoint, rules: Mapping[str, Rule], ways: int) -> dict[str, list[Cut]]:
     """Each rank's cut of every stored tensor that is not replicated, by its key."""
     tensors, cuts = cuttable(checkpoint), dict[str, list[Cut]]()
-    for key, ranks in _ranges(checkpoint.origin, tensors, rules, ways).items():
+    for key, ranks in _ranges(Model(checkpoint), tensors, rules, ways).items():
         tensor, rule = tensors[key], rules[key]
         axis = axis_of(rule, tensor.dimensions)
         with naming_tensor(key):
@@ -194,15 +195,15 @@ def _with(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
 
 
 def _ranges(
-    origin: Origin, tensors: Mapping[str, Node], rules: Mapping[str, Rule], ways: int
+    model: Model, tensors: Mapping[str, Node], rules: Mapping[str, Rule], ways: int
 ) -> dict[str, Ranges]:
     """What each rank holds of each tensor's axis."""
-    cuts = {}
+    cuts, origin = {}, model.checkpoint.origin
     for key, rule in rules.items():
         dimensions = tensors[key].dimensions
         with naming_tensor(key):
             size = dimensions[axis_of(rule, dimensions)]
-            heads = attention.find_heads(origin.nearest_config, key, dimensions, rule)
+            heads = attention.find_heads(model, key, dimensions, rule)
             granules = attention.granules(heads, ways) if origin.has_folder else [None] * len(heads)
             cuts[key] = heads, ranges_of(rule, size, ways, granules)
     try:

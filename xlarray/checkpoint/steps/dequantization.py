@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from xlarray.checkpoint.arrays import swapped
+from xlarray.checkpoint.arrays import is_all_zeros, swapped
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint
 from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.models.conventions import Projection, block_of, projection_of
-from xlarray.checkpoint.models.roles import Model, Role, is_idle_bias
+from xlarray.checkpoint.models.model import Model
+from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Corrected, Quantized
 from xlarray.checkpoint.schemes import SCHEMES, strays
@@ -144,5 +145,5 @@ def _added_biases(checkpoint: Checkpoint, model: Model, weights: Mapping[str, We
         for key in keys
         if key in checkpoint.tensors
         and model.lacks_bias(key)
-        and is_idle_bias(key, checkpoint.tensors[key])
+        and is_all_zeros(checkpoint.tensors[key])
     }

@@ -16,7 +16,8 @@ import numpy as np
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.loading import has_separate_experts_only_in_servers
-from xlarray.checkpoint.models.roles import SEPARATE, Model, Role
+from xlarray.checkpoint.models.model import SEPARATE, Model
+from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.selection import renamed_to

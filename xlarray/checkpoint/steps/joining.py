@@ -1,8 +1,10 @@
 """Joining another tool's ranks, by the rules that the user says they were cut by."""
 
 import functools
+import glob
 import itertools
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin, shards_of
 from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.models import attention
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes, summarised
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
 from xlarray.checkpoint.naming import naming, naming_tensor, warn
@@ -64,7 +67,7 @@ def join_by_rules(
     origin = with_config(joined_origin(folder, files, tensors.copy()), config)
     first = recognise(origin)
     with naming(folder):
-        _check_numbering(list(by_file), expected)
+        is_counted = _check_numbering(list(by_file), expected)
         shards, wanted = {}, select(first, Selection.of(first.source_keys, *choice))
         for output in wanted.all_outputs():
             with naming_tensor(output.key):
@@ -72,14 +75,16 @@ def join_by_rules(
 
         cuts: dict[str, list[Cut]] = {}
         chosen, samples = for_weights(wanted, assign(first, rules)), cuttable(wanted)
-        fused = dict(chosen)
+        model, given = Model(wanted), dict(chosen)
         if is_automatic:
             chosen = _automatic_rules(wanted, shards, len(files), chosen) | chosen
         shares = {key: _shares(key, samples[key], shards) for key in chosen}
-        _check_shared_heads(origin, chosen, shares)
+        _check_shared_heads(model, chosen, shares)
+        if len(files) > 1:
+            _check_fused(model, attention.unsegmented(model, given, samples), shares)
         for key, rule in chosen.items():
             with naming_tensor(key):
-                axis, size, held = _ranges(origin, key, rule, list(shares[key].values()))
+                axis, size, held = _ranges(model, key, rule, list(shares[key].values()))
                 cuts |= cuts_of(key, samples[key], axis, size, held)
 
         for key, own in shards.items():
@@ -89,10 +94,9 @@ def join_by_rules(
                 else:
                     replicas = [Cut.whole(shard.dimensions) for shard in own.values()]
                     tensors[key] = Joiner(folder, _NEEDS_RULE).join_cuts(key, own, replicas)
-        joined = replace(origin, tensors=tensors)
+        joined = replace(origin, tensors=tensors, may_lack_ranks=not is_counted)
         # Ranks that count their groups from the whole's first, not their own, do not add up.
         for_weights(recognise(joined), chosen)
-    attention.warn_if_fused(origin.config, fused, {k: len(samples[k].dimensions) for k in fused})
     return joined, summarised(chosen, samples) if is_automatic else rules
 
 
@@ -141,8 +145,35 @@ def _cuts(shard: tuple[int, ...], axis: int, size: int, held: Ranges) -> list[Cu
     return [cut_along(axis, whole, ranges) for ranges in held]
 
 
+def _check_fused(
+    model: Model, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Node]]
+) -> None:
+    """Shares of fused parts fit end to end as well as shares of one matrix do."""
+    in_parts, whole = dict[str, Rule](), dict[str, Rule]()
+    for key, rule in rules.items():
+        size = sum(shard.dimensions[rule.axis] for shard in shards[key].values())
+        whole[key] = Rule(glob.escape(key), rule.axis, segments=[size])
+        if segments := attention.fused_segments(model, key, size):
+            in_parts[key] = Rule(glob.escape(key), rule.axis, segments=segments)
+
+    def options(rules: Mapping[str, Rule]) -> str:
+        found = summarised(rules, model.checkpoint.tensors)
+        return " ".join(f"--axis {shlex.quote(str(rule))}" for rule in found)
+
+    if rules:
+        name, rule = next(iter(rules.items()))
+        parts = (
+            options(in_parts) if len(in_parts) == len(rules) else "their sizes, as segments=A+B+C"
+        )
+        raise InvalidValueError(
+            f"{brief(name)} is named like a fused weight, and {brief(str(rule))} does not say how "
+            f"it was cut. Before other rules, give {parts} if each rank holds a share of each "
+            f"part, or {options(whole)} if it was cut as one matrix"
+        )
+
+
 def _check_shared_heads(
-    source: Origin, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Node]]
+    model: Model, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Node]]
 ) -> None:
     """Copies of a KV head fit end to end as well as different heads do, so the config must tell.
 
@@ -155,17 +186,17 @@ def _check_shared_heads(
         sizes = parts[0].dimensions
         with naming_tensor(name):
             axis, ways = axis_of(rule, sizes), len(parts)
-        right = attention.sharing_rule(source.config, name, sizes, axis, ways)
+        right = attention.sharing_rule(model, name, sizes, axis, ways)
         if not right or any(part.shape != parts[0].shape for part in parts):
             continue
         if rule.replicate and sum(rule.segments) == sum(right.segments):
             continue
         stacked = *sizes[:axis], sizes[axis] * ways, *sizes[axis + 1 :]
-        heads = attention.find_heads(source.config, name, stacked, rule)
+        heads = attention.find_heads(model, name, stacked, rule)
         fits_config = all(heads) and sum(rule.segments) in (0, stacked[axis])
         # The shards of another tower's bias may agree by being all zeros.
         if not (fits_config and len(sizes) == 1) and _replicas_agree(
-            source, name, right, shards[name]
+            model, name, right, shards[name]
         ):
             proven.setdefault(right, name)
         elif not fits_config:
@@ -182,22 +213,22 @@ def _check_shared_heads(
     )
 
 
-def _replicas_agree(source: Origin, name: str, rule: Rule, shards: Mapping[str, Node]) -> bool:
+def _replicas_agree(model: Model, name: str, rule: Rule, shards: Mapping[str, Node]) -> bool:
     parts = list(shards.values())
-    cuts = _cuts(parts[0].dimensions, *_ranges(source, name, rule, parts))
+    cuts = _cuts(parts[0].dimensions, *_ranges(model, name, rule, parts))
     try:
-        check_replicas([Joiner(source.location).join_cuts(name, shards, cuts)])
+        check_replicas([Joiner(model.checkpoint.origin.location).join_cuts(name, shards, cuts)])
     except InvalidValueError:
         return False
     return True
 
 
-def _ranges(source: Origin, name: str, rule: Rule, shards: list[Node]) -> tuple[int, int, Ranges]:
+def _ranges(model: Model, name: str, rule: Rule, shards: list[Node]) -> tuple[int, int, Ranges]:
     """The axis, its whole size, and what each rank holds of it."""
     axes = [axis_of(rule, shard.dimensions) for shard in shards]
     if rule.segments:
         size, ways = sum(rule.segments), len(shards)
-        heads = attention.find_heads(source.config, name, shards[0].dimensions, rule)
+        heads = attention.find_heads(model, name, shards[0].dimensions, rule)
         return axes[0], size, ranges_of(rule, size, ways, attention.granules(heads, ways))
     if rule.replicate:
         raise InvalidValueError("replicas hide its whole size; give that as the rule's one segment")
@@ -206,8 +237,8 @@ def _ranges(source: Origin, name: str, rule: Rule, shards: list[Node]) -> tuple[
     return axes[0], edges[-1], [[range(*pair)] for pair in itertools.pairwise(edges)]
 
 
-def _check_numbering(names: list[str], ways: int | None) -> None:
-    """Nothing but the files' names can tell that a rank is missing."""
+def _check_numbering(names: list[str], ways: int | None) -> bool:
+    """Refuse a gap in the files' numbers, and tell whether their count is known."""
     words = [re.split(r"([0-9]+)", name) for name in names]
     varying = [at for at, column in enumerate(zip(*words, strict=False)) if len(set(column)) > 1]
     expected = ways or numbered_count(names[0])
@@ -231,3 +262,4 @@ def _check_numbering(names: list[str], ways: int | None) -> None:
         raise InvalidValueError(
             f"there should be {expected} ranks, but there are {len(names)}, up to {names[-1]}"
         )
+    return expected is not None

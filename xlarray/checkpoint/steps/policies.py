@@ -12,6 +12,7 @@ from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.config import with_model_type
 from xlarray.checkpoint.models.loaders import loaders_named
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.fp8 import Fp8
@@ -77,6 +78,8 @@ class Policy:
         if not (wanted := self.choices.element_type):
             return model
         spared, types = set(model.made_of(kept)), dict(model.types)
+        is_narrow = wanted not in (PrimitiveType.F32, PrimitiveType.F64)
+        precise = Model(model).kept_in_f32(wanted) - spared if is_narrow else set()
         for key, tensor in model.tensors.items():
             if key in spared:
                 continue
@@ -87,7 +90,7 @@ class Policy:
                     f"would ignore its scale; {advice}"
                 )
             is_changed = key in types or tensor.element_type is not wanted or self.choices.saturate
-            if tensor.element_type.is_floating and is_changed:
+            if tensor.element_type.is_floating and is_changed and key not in precise:
                 types[key] = wanted
         return replace(model, types=types, new_config=with_model_type(model.config, wanted))
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.loaders import LOADERS, Loader
 from xlarray.checkpoint.models.loading import Form, Loading, served_together, spared_names
-from xlarray.checkpoint.models.roles import Model, Role
+from xlarray.checkpoint.models.model import Model
+from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.declarations import NO_NOTES

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from xlarray.checkpoint.arrays import look_alike
 from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats import wrappers
@@ -24,7 +25,6 @@ from xlarray.checkpoint.formats.folders.model import is_adapter
 from xlarray.checkpoint.formats.wrappers import Kind, parse_peft_name
 from xlarray.checkpoint.models import native
 from xlarray.checkpoint.models.families import family_of
-from xlarray.checkpoint.models.parameters import look_alike
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.steps.adapting import merge_adapter

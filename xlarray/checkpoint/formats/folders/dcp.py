@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
@@ -78,7 +79,9 @@ def open_dcp(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
     for name in itertools.compress(reader.values, found):
         unread[name] = "its arrays lie inside another value"
     ways = len(ranks) if len(ranks) > 1 else None
-    return Origin(folder, tensors, METADATA, files, is_folder=True, ways=ways, unread=unread)
+    origin = Origin(folder, tensors, METADATA, files, is_folder=True, ways=ways, unread=unread)
+    # Ranks that save without collectives each write their own metadata, and none counts them.
+    return replace(origin, may_lack_ranks=names != [".metadata"])
 
 
 def _metadata_files(

@@ -124,12 +124,8 @@ def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
         return joiner.join(name, shape, parts, missing and f"; {missing}")
 
     found = _join_all(folder, files, join, missing)
-    warning = (
-        f"these files do not record how many ranks wrote them, so a lost last one can go "
-        f"unnoticed; there are {len(ranks)}"
-    )
     metadata = {key: value for key, value in found.metadata.items() if key not in _WRITER_KEYS}
-    return replace(found, metadata=metadata, ways=len(ranks), warnings=(warning,))
+    return replace(found, metadata=metadata, ways=len(ranks), may_lack_ranks=True)
 
 
 def _part(record: object, shard: Node, file: str) -> RankPart:

@@ -7,6 +7,14 @@ import gguf
 from xlarray.checkpoint.arrays import interleaved
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.llama_cpp.families import FAMILIES
+from xlarray.checkpoint.models.llama_cpp.weights import (
+    EMBEDDING,
+    HEAD,
+    ROTATED,
+    STACKS,
+    name_map,
+    stack_name,
+)
 from xlarray.checkpoint.models.parameters import ModelParameters, core_name
 from xlarray.checkpoint.models.stacks import Stack, first_factor_takes_inputs
 from xlarray.errors import InvalidValueError
@@ -15,7 +23,6 @@ from xlarray.shape.arguments import brief
 
 _MOST_LAYERS = 4096
 _HEADS = {"q": gguf.Keys.Attention.HEAD_COUNT, "k": gguf.Keys.Attention.HEAD_COUNT_KV}
-_STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 class GgufParameters(ModelParameters):
@@ -29,12 +36,11 @@ class GgufParameters(ModelParameters):
                 f"got {brief(self._architecture)}"
             )
         self._is_interleaved = families[self._architecture].interleaves_rotation
-        known = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
         layers = min(self._number(gguf.Keys.LLM.BLOCK_COUNT), _MOST_LAYERS)
-        self._names = gguf.get_tensor_name_map(known, layers)
+        self._names = name_map(self._architecture, layers)
         self._keys = {checkpoint.name_of(key): key for key in checkpoint.tensors}
-        self.embeddings = [key for name, key in self._keys.items() if name == "token_embd.weight"]
-        self.head = self._keys.get("output.weight", "output.weight")
+        self.embeddings = [key for name, key in self._keys.items() if name == EMBEDDING]
+        self.head = self._keys.get(HEAD, HEAD)
         self.is_tied = self.head not in checkpoint.tensors
         self.by_token, self._tensors = {*self.embeddings, self.head}, checkpoint.tensors
 
@@ -42,12 +48,12 @@ class GgufParameters(ModelParameters):
         names = name, core_name(name), f"model.{core_name(name)}"
         known = (self._names.get_name(one, try_suffixes=(".weight", ".bias")) for one in names)
         found = next(filter(None, known), None)
-        return self.head if found == "output.weight" else self._keys.get(str(found))
+        return self.head if found == HEAD else self._keys.get(str(found))
 
     def stack_of(self, module: str, parameter: str) -> Stack | None:
         match = re.fullmatch(r"layers\.([0-9]+)\.\w+\.experts", core_name(module))
-        parts = _STACKS.get(parameter, ())
-        names = [f"blk.{match[1]}.ffn_{part}_exps.weight" for part in parts] if match else []
+        parts = STACKS.get(parameter, ())
+        names = [stack_name(match[1], part) for part in parts] if match else []
         is_found = names and all(name in self._keys for name in names)
         return self._stack([[self._keys[name]] for name in names]) if is_found else None
 
@@ -58,7 +64,7 @@ class GgufParameters(ModelParameters):
         return False
 
     def with_stored_rows(self, key: str, tensor: Node) -> Node:
-        if not (self._is_interleaved and (match := re.search(r"\.attn_([qk])\.\w+$", key))):
+        if not (self._is_interleaved and (match := ROTATED.search(key))):
             return tensor
         heads = self._number(_HEADS[match[1]]) or self._number(_HEADS["q"])
         if heads < 1 or tensor.dimensions[0] % (2 * heads):

@@ -1,4 +1,4 @@
-"""Regenerate the table of model families from the installed transformers: `make families`.
+"""The table of families: what each module is, and under which name a file holds it.
 
 Each family's models are built on torch's meta device, which allocates nothing. Their modules show
 what each tensor is. Their conversion mappings show under which name a file holds it.
@@ -10,16 +10,11 @@ its module's own name is in the list `linear`, and a family's row has only what 
 
 import collections
 import json
-import os
 import re
 import sys
 import textwrap
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
-
-os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs would fetch a backbone's
 
 import torch
 import transformers
@@ -29,26 +24,13 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-TABLE = Path(__file__).parent.parent / "xlarray/checkpoint/models/families.json"
+from . import building
+
 _TASKS = (
     "MULTIMODAL_LM IMAGE_TEXT_TO_TEXT SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM"
 )
 _SETTINGS = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 _EXPERT_PARTS = ["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"], ["up_proj", "down_proj"]
-# For configs whose defaults leave these open, so that their models cannot be built.
-_SIZES = {
-    "vocab_size": 1024,
-    "head_dim": 128,
-    "num_key_value_heads": 1,
-    "num_experts": 4,
-    "n_routed_experts": 4,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 2,
-    "top_k_experts": 2,
-    "moe_intermediate_size": 256,
-    "vocabulary_map": {},
-    "layer_types": ["full_attention", "conv"] * 64,
-}
 _NARROW = 128
 
 
@@ -93,18 +75,7 @@ def classes_by_family() -> dict[str, list[str]]:
 
 
 def build(family: str, class_name: str) -> Any:
-    config, kind = transformers.AutoConfig.for_model(family), getattr(transformers, class_name)
-    if isinstance(config.get_text_config(), kind.config_class):
-        config = config.get_text_config()
-    with torch.device("meta"):
-        try:
-            return kind._from_config(config)
-        except (TypeError, AttributeError):
-            for fields in vars(config), vars(config.get_text_config()):
-                fields.update({k: size for k, size in _SIZES.items() if fields.get(k, 0) is None})
-                fields.setdefault("head_dim", _SIZES["head_dim"])
-                fields.setdefault("num_key_value_heads", _SIZES["num_key_value_heads"])
-            return kind._from_config(config)
+    return building.build(getattr(transformers, class_name), transformers.CONFIG_MAPPING[family]())
 
 
 def find_towers(model: Any) -> list[str]:
@@ -337,9 +308,3 @@ def table_lines(table: dict[str, Any]) -> Iterator[str]:
     rows = (",\n".join(field(*pair, " ") for pair in row.items()) for row in table["families"])
     yield ",\n".join("{" + row[1:] + "}" for row in rows)
     yield "]}"
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    TABLE.write_text("\n".join(table_lines(make_table(classes_by_family()))) + "\n")
