@@ -46,11 +46,17 @@ def saved(tmp_path_factory):
 def test_ranks_open_as_whole_tensors(saved, form, monkeypatch):
     monkeypatch.setattr(budgets, "BAND_BYTES", 200)
     whole = read(saved / "whole")
-    checkpoint.convert(saved / form, "out")
+    is_counted = form not in ("apart", "shards")
+    if not is_counted:
+        with pytest.raises(xl.Error, match=r"do not record how many ranks.*--ways 4"):
+            checkpoint.convert(saved / form, "out")
+        with pytest.raises(xl.Error, match="5 ranks were expected"):
+            checkpoint.convert(saved / form, "out", ways=5)
+    checkpoint.convert(saved / form, "out", ways=None if is_counted else 4)
     assert os.listdir("out") == ["model.safetensors"]
     assert_holds("out/model.safetensors", whole)
     assert xl.load("out").metadata == {"format": "pt"}
-    checkpoint.split(saved / form, "ranks", ways=3, rules="grid=1")
+    checkpoint.split(saved / form if is_counted else "out", "ranks", ways=3, rules="grid=1")
     assert checkpoint.diff("ranks", saved / form) == []
     assert checkpoint.inspect(saved / form).ways == 4
     with xl.Client(2) as client, serving(saved) as server:

@@ -175,6 +175,15 @@ def test_experts_are_counted():
         convert(tensors | more)
 
 
+@pytest.mark.parametrize(("family", "scheme"), [("llama4_text", "w8a16"), ("gpt_oss", "mxfp4")])
+def test_a_quantised_model_fits_as_its_plain_one_does(family, scheme):
+    model_and_config(family, **{"intermediate_size_mlp": 256} if "4" in family else {})
+    checkpoint.convert("model", "small", quantize=scheme)
+    checkpoint.convert("small", "out", config="settings")
+    with pytest.raises(xl.Error, match=r"missing tensor '.*1.self_attn.q_proj.weight'"):
+        checkpoint.convert("small", "other", config="settings", exclude="*1.self_attn.q_proj.w*")
+
+
 def test_an_unknown_family_is_compared_with_its_own_weights():
     x = np.ones((4, 2), np.float32)
     write_model("settings", {"a": x, "b": x}, model_type="novel")

@@ -77,7 +77,9 @@ class Conversion(NamedTuple):
                 return []
             elif operation == "concatenate":
                 size = sum(one[axes[0]] for one in tensors)
-                tensors = [[*tensors[0][: axes[0]], size, *tensors[0][axes[0] + 1 :]]]
+                tensors = [[*one[: axes[0]], size, *one[axes[0] + 1 :]] for one in tensors]
+                if tensors.count(tensors[0]) < len(tensors):
+                    return []
             elif operation in ("transpose", "may transpose"):
                 swapped = [tuple(tensors[0])] if operation == "may transpose" else []
                 one = tensors[0]
@@ -132,11 +134,15 @@ class Conversions:
                 first, *others = converter.targets
                 names = [found[0], *(found[0].replace(first, other) for other in others)]
                 route = Route(names, converter, found[1])
-        return [
-            one._replace(parameters=[change(own) for own in one.parameters])
-            for one in (route or Route([renamed]), Route([name]))
-            for change in (lambda own: own.removeprefix(self._prefix), self._prefix.__add__, str)
-        ]
+        found = []
+        for names, conversion, source in route or Route([renamed]), Route([name]):
+            if names[0].startswith(self._prefix):
+                found.append(Route([own[len(self._prefix) :] for own in names], conversion, source))
+            found.append(Route([self._prefix + own for own in names], conversion, source))
+            found.append(Route(names, conversion, source))
+            if names == [name]:
+                break
+        return found
 
 
 def taken(routes: Sequence[Route], parameters: Container[str]) -> Route | None:

@@ -25,8 +25,9 @@ from xlarray.shape.arguments import brief
 
 # Published models lack these, which are not used to predict.
 _OPTIONAL = re.compile(
-    r"(^|\.)(pooler\.|masked_spec_embed$|num_batches_tracked$|position_ids$|inv_freq$)"
+    r"^(encoder\.)?pooler\.|(^|\.)(masked_spec_embed|num_batches_tracked|position_ids|inv_freq)$"
 )
+_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.\w+\.weight")
 # A layer after the last one predicts further tokens. Servers use it, and transformers skips it.
 _PREDICTING = re.compile(r"(.*\.[0-9]+)\.(eh_proj|enorm|hnorm)\.weight")
 
@@ -66,6 +67,7 @@ class Fit:
         self.sources: dict[str, list[str]] = defaultdict(list)  # of each parameter that is filled
         self.unused: dict[str, list[Route]] = {}  # the loader skips these
         self._unknown: set[str] = set()  # the parameters that are filled where the table ends
+        architecture.unknown.update(self._separated(routes))
         for stored, own in routes.items():
             if route := taken(own, architecture.parameters):
                 self.routes[stored] = route
@@ -82,7 +84,7 @@ class Fit:
         self.missing = [
             name
             for name in architecture.parameters
-            if name in absent and not (_OPTIONAL.search(name) or self._matches(name, "optional"))
+            if name in absent and not self._is_optional(name)
         ]
         self.wrong: dict[str, Dimensions] = {}  # with the dimensions that each should have
         self._odd: dict[str, Dimensions] = {}  # the experts among those, unlike their neighbours
@@ -131,6 +133,20 @@ class Fit:
                     group = names.union(*(groups.get(name, ()) for name in names))
                     groups |= dict.fromkeys(group, group)
         return [sorted(group) for name, group in groups.items() if name == min(group)]
+
+    def _separated(self, routes: Mapping[str, list[Route]]) -> Iterator[str]:
+        """Give the stacks of experts that quantising took apart, for loaders that want them so."""
+        for stored, own in routes.items():
+            if self._tensors[stored].is_quantised and not taken(own, self.architecture.parameters):
+                matches = (_EXPERT.fullmatch(route.parameters[0]) for route in own)
+                yield from (match[1] for match in matches if match)
+
+    def _is_optional(self, name: str) -> bool:
+        return (
+            bool(_OPTIONAL.search(name))
+            or self._matches(name, "optional")
+            or self._is_unknown(name)
+        )
 
     def _is_unknown(self, name: str) -> bool:
         return not self.architecture.unknown.isdisjoint(starts_of(name))
@@ -195,9 +211,8 @@ class Fit:
             if self._matches(name, "ignored") or not predicting.isdisjoint(starts_of(name)):
                 continue
             starts = {start for route in routes for start in starts_of(route.parameters[0])}
-            if starts.isdisjoint(architecture.varying) and not starts.isdisjoint(
-                architecture.counts
-            ):
+            is_in_layer = not starts.isdisjoint(architecture.counts)
+            if is_in_layer and starts.isdisjoint(architecture.varying):
                 yield name
 
 
@@ -208,4 +223,4 @@ def best_fit(config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> Fit | 
     prefixes = tuple(f"{one.prefix}." for fit in fits for one in fit.architecture.traits[:1])
     if fits[1:] and any(name.startswith(prefixes) for name in tensors):
         del fits[0]
-    return min(fits, key=lambda fit: (bool(fit.faults), len(fit.unused)), default=None)
+    return min(fits, key=lambda fit: (-len(fit.routes), bool(fit.faults)), default=None)

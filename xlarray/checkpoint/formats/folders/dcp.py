@@ -12,7 +12,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
