@@ -107,10 +107,56 @@ def test_a_config_may_leave_out_or_garble_any_key(value):
             convert(tensors, dry_run=True)
         except xl.Error as error:
             assert "config.json" in str(error)  # noqa: PT017
-    edit_config(without=config.keys() - {"model_type", "architectures"})
+
+
+def test_a_size_that_is_left_out_has_its_default():
+    tensors = model_and_config()
+    edit_config(without=["num_hidden_layers"])
+    with pytest.raises(xl.Error, match=r"missing tensor 'model.layers.2."):
+        convert(tensors)
+
+
+def test_a_key_of_an_earlier_release_may_stand_for_a_size():
+    tensors = model_and_config("bloom")
+    edit_config(without=["hidden_size"], n_embed=128)
+    convert(tensors)
+    assert torch.equal(logits(loaded("out")), logits(loaded("model")))
+
+
+def test_what_the_config_does_not_tell_is_settled_by_the_tensors():
+    tensors = model_and_config("qwen3_next", num_hidden_layers=4)
+    edit_config(without=["layer_types"])
     convert(tensors, dry_run=True)
-    with pytest.raises(xl.Error, match=r"missing tensor '.*1.mlp.gate.weight'"):
-        convert(without(tensors, "1.mlp.gate."))
+    with pytest.raises(xl.Error, match=r"missing tensor '.*3.self_attn.k_proj.weight'"):
+        convert(without(tensors, "3.self_attn.k_proj"))
+
+
+def test_a_family_ties_as_transformers_does():
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_ff=32, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained("settings")
+    edit_config(without=["tie_word_embeddings"])
+    convert(read("settings/model.safetensors"))
+    loaded("out", transformers.T5ForConditionalGeneration)
+
+
+def test_a_classifier_needs_its_own_config():
+    tensors = model_and_config(tie_word_embeddings=True)
+    with pytest.raises(xl.Error, match=r"no place for 'score.weight'"):
+        convert(tensors | {"score.weight": np.ones((3, 128), np.float32)})
+
+
+@pytest.mark.parametrize("scheme", ["fp8_dynamic", "w4a16"])
+def test_codes_need_their_scales_and_their_scheme(scheme):
+    model_and_config()
+    checkpoint.convert("model", "small", quantize=scheme)
+    tensors = dict(xl.load("small"))
+    xl.save("whole.safetensors", tensors)
+    checkpoint.convert("whole.safetensors", "out/", config="small")
+    with pytest.raises(xl.Error, match=r"config.json does not say how|missing tensor"):
+        checkpoint.convert("whole.safetensors", "plain/", config="settings")
+    xl.save("lacking.safetensors", without(tensors, f"{UP}_scale"))
+    with pytest.raises(xl.Error, match="give the whole folder"):
+        checkpoint.convert("lacking.safetensors", "other/", config="small")
 
 
 def test_an_older_config_gets_what_transformers_derives():

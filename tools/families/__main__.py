@@ -25,7 +25,7 @@ FOLDER = Path(product.__file__).parent
 
 def traced(config_kind: type) -> dict[str, Any]:
     """Give the rows of a config's architectures and of those within them, with real samples."""
-    configs, rows, samples = {}, {}, {}
+    configs, names, rows, samples = {}, {}, {}, {}
     for kind in dict.fromkeys(k for kinds in TASKS[config_kind].values() for k in kinds):
         with _or_left_out(kind):
             configs[kind] = default_config(config_kind)
@@ -39,14 +39,14 @@ def traced(config_kind: type) -> dict[str, Any]:
             for kind in todo:
                 done.add(kind)
                 with _or_left_out(kind):
-                    rows[_row_name(kind, configs[kind])] = architectures.row_of(kind, configs[kind])
+                    name = _row_name(kind, configs[kind])
+                    rows[name], names[kind] = architectures.row_of(kind, configs[kind]), name
             for kind, config in patching.MOUNTED.items():
                 if kind not in public or type(config) is not kind.config_class:
                     configs.setdefault(kind, config)
-    for kind, config in configs.items():
-        if row := rows.get(name := _row_name(kind, config)):
-            count = 4 if "each(" in json.dumps(row) else 1
-            samples[name] = list(checking.samples(kind, config, count))
+    for kind, name in names.items():
+        count = 4 if "each(" in json.dumps(rows[name]) else 1
+        samples[name] = list(checking.samples(kind, configs[kind], count))
     return {"rows": rows, "samples": samples, "keys": dict(reading.KEYS)}
 
 

@@ -93,7 +93,7 @@ def _traits(models: list[Any], f32: set[tracing.Path]) -> dict[str, Any]:
         "prefix": model.base_model_prefix,
         "conversions": key,
         "tied": tied,
-        "tied_if": tied and [f"{path}{own}tie_word_embeddings" for own in ("", "text_config.")],
+        "tied_if": tied and f"{path}tie_word_embeddings",
         "optional": patterns("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save"),
         "ignored": patterns("_keys_to_ignore_on_load_unexpected"),
         "f32": globs("_keep_in_fp32_modules_strict") + sorted(rf"(^|\.){one}" for one in exact),

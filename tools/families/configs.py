@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import inspect
+import re
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -28,18 +30,23 @@ def config_row(kind: type, keys: set[str]) -> dict[str, Any]:
     for alias, key in kind.attribute_map.items():
         aliases[key].append(alias)
     given, derived = {**config.to_dict(), "num_labels": config.num_labels}, _derived(kind)
-    defaults = {}
+    defaults, sizes, fixed = {}, {}, {}
     for key in sorted(keys):
-        declared = fields[key].default if key in fields else dataclasses.MISSING
-        value = given.get(key)
-        if type(getattr(kind, key, None)) is bool and key not in fields:
-            defaults[key] = getattr(kind, key)
-            continue
-        if declared is None and value is not None:
+        declared = fields[key].default if key in fields else getattr(kind, key, dataclasses.MISSING)
+        value = given.get(key, declared if type(declared) is bool else None)
+        if _is_fixed(kind, key, value):
+            fixed[key] = value
+        elif declared is None and value is not None:
             derived.setdefault(key, "unknown")
-        elif key == "num_labels" or value is None or (key in fields and type(value) in (bool, str)):
-            is_computed = isinstance(getattr(kind, key, None), property)
-            defaults |= {} if is_computed and key not in vars(PreTrainedConfig) else {key: value}
+        elif key in vars(PreTrainedConfig) or not isinstance(declared, property):
+            if (
+                key == "num_labels"
+                or value is None
+                or (type(value) in (bool, str) and declared == value)
+            ):
+                defaults[key] = value
+            elif type(value) in (int, float) and declared == value:
+                sizes[key] = value
     nested = {}
     for key, own in kind.sub_configs.items():
         is_free = not issubclass(own, PreTrainedConfig) or own is PreTrainedConfig
@@ -48,8 +55,11 @@ def config_row(kind: type, keys: set[str]) -> dict[str, Any]:
         nested[key] = "?" * is_free + name
     row = {
         "aliases": {key: names for key, names in aliases.items() if key in keys},
-        "fixed": {key: own for key, own in defaults.items() if _is_fixed(kind, key, own)},
+        "fixed": fixed,
         "defaults": defaults,
+        "sizes": sizes,
+        "old_keys": _old_keys(kind),
+        "inherited": ["tie_word_embeddings"] * _inherits_tying(kind),
         "derived": {key: formula for key, formula in sorted(derived.items()) if key in keys},
         "nested": nested,
         "flat": [key for key in nested if key == "text_config" and _is_flat(kind)],
@@ -79,6 +89,22 @@ def _is_fixed(kind: type, key: str, default: Any) -> bool:
     """Tell whether a switch is set whatever config.json says."""
     try:
         return type(default) is bool and getattr(kind(**{key: not default}), key) is default
+    except Exception:
+        return False
+
+
+def _old_keys(kind: type) -> list[str]:
+    """Give the keys of earlier releases that it still takes, each in the place of some size."""
+    found = re.findall(r"kwargs\.(?:pop|get)\(\s*.(\w+)|.(\w+). in kwargs", inspect.getsource(kind))
+    keys = {first or second for first, second in found} - kind.__dataclass_fields__.keys()
+    return sorted(key for key in keys if not re.search("rope|rotary|_token_id|^_|tie_", key))
+
+
+def _inherits_tying(kind: type) -> bool:
+    """Tell whether it is tied if its language model's config says so, whatever it says itself."""
+    try:
+        text = kind().text_config.to_dict() | {"tie_word_embeddings": True}
+        return kind(tie_word_embeddings=False, text_config=text).tie_word_embeddings is True
     except Exception:
         return False
 

@@ -146,7 +146,7 @@ class Architecture:
     def _module(self, parts: Mapping[str, Any], path: str, settings: Settings) -> None:
         if traits := parts.get("#traits"):
             fields = dict(table()["modules"][traits] if isinstance(traits, int) else traits)
-            is_tied = any(settings.get(key) for key in fields.pop("tied_if", ()))
+            is_tied = bool(settings.get(fields.pop("tied_if", "None")))
             self.traits.append(Traits(path, is_tied, **fields))
         named = {_joined(path, name): part for name, part in parts.items() if name != "#traits"}
         for name, part in named.items():

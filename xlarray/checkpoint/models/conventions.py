@@ -113,6 +113,11 @@ def is_head(name: str) -> bool:
     return bool(_HEAD.search(name))
 
 
+def is_classifier(name: str) -> bool:
+    """Tell whether it is part of the head of a model that labels, scores or answers."""
+    return bool(re.match(r"(classifier|score|qa_outputs)\.", name))
+
+
 def has_qkv_in_turn(config: Mapping[str, Any]) -> bool:
     """Two families have the usual name for another order of their heads."""
     family = config.get("model_type")

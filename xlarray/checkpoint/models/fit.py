@@ -15,6 +15,7 @@ from xlarray.checkpoint.models.architectures import (
     possible_architectures,
     starts_of,
 )
+from xlarray.checkpoint.models.conventions import is_classifier
 from xlarray.checkpoint.models.conversions import Conversion, Conversions, Route, taken
 from xlarray.checkpoint.models.families import Family, family_of
 from xlarray.checkpoint.naming import in_natural_order
@@ -200,7 +201,7 @@ class Fit:
             self.verified.update(names)
 
     def _surplus(self) -> Iterator[str]:
-        """Give the weights in layers that the loader would skip, and so compute something else."""
+        """Give the weights that the loader would skip, and so compute something else."""
         architecture, unused = self.architecture, self.unused
         predicting = {match[1] for name in unused if (match := _PREDICTING.fullmatch(name))}
         for name, routes in unused.items():
@@ -212,7 +213,7 @@ class Fit:
                 continue
             starts = {start for route in routes for start in starts_of(route.parameters[0])}
             is_in_layer = not starts.isdisjoint(architecture.counts)
-            if is_in_layer and starts.isdisjoint(architecture.varying):
+            if (is_in_layer or is_classifier(name)) and starts.isdisjoint(architecture.varying):
                 yield name
 
 

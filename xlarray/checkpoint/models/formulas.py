@@ -2,8 +2,8 @@
 
 A formula is a Python expression over the config's keys and the indices of the layers around it. It
 is interpreted, and comes only from our own table: a config supplies nothing but values. A config
-may leave keys out, and a size is never guessed. So a formula may be `UNKNOWN`, and one that depends
-on an unknown question has several alternatives.
+may leave keys out, and the table does not have every default. So a formula may be `UNKNOWN`, and
+one that depends on an unknown question has several alternatives.
 """
 
 from __future__ import annotations
@@ -37,7 +37,12 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """A config as transformers reads it, or one that is nested in another."""
+    """A config as transformers reads it, or one that is nested in another.
+
+    The row of its class has, by key: `aliases`; `fixed` values, which no file changes; `defaults`
+    and default `sizes`; formulas that are `derived` where it is null; the classes of `nested`
+    configs; those of them that may lie `flat` in this one; and switches `inherited` from its text.
+    """
 
     values: Mapping[str, Any]
     kind: str  # its class, whose row in `rows` has its aliases and defaults
@@ -60,6 +65,12 @@ class Settings:
             return self._nested(self.values if value is None else value, row["nested"][key])
         if value is None and key in row.get("derived", {}):
             return self._evaluate(_parsed(row["derived"][key]))
+        if not value and key in row.get("inherited", ()) and self.get(f"text_config.{key}"):
+            return True
+        # A key of an earlier release may stand for any size, and then no default is sure.
+        has_defaults = self.values.keys().isdisjoint(row.get("old_keys", ()))
+        if not is_given and has_defaults and key in row.get("sizes", {}):
+            return row["sizes"][key]
         if not is_given and key not in row.get("defaults", {}):
             raise _UnknownError
         if isinstance(value, list) and re.fullmatch("(mtp_)?layer_types|layers_block_type", key):

@@ -11,6 +11,7 @@ from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.formats.adapters import Adapter, Update
 from xlarray.checkpoint.formats.folders.filenames import ADAPTER_CONFIG
 from xlarray.checkpoint.models.config import untied, with_vocabulary
+from xlarray.checkpoint.models.conventions import is_classifier
 from xlarray.checkpoint.models.parameters import ModelParameters
 from xlarray.checkpoint.models.stacks import Stack, in_declared_order
 from xlarray.checkpoint.models.tokenizers import has_vocabulary
@@ -287,6 +288,11 @@ class _Merging:
             raise InvalidValueError(
                 f"it changes {brief(name)}, and it is not known which of {listing(self._tied)} are "
                 f"tied to that"
+            )
+        if key is None and is_classifier(name):
+            raise InvalidValueError(
+                f"it has a classifier's head, {brief(name)}, and the model is none; load the base "
+                f"with the class and labels that it was trained with, save that, and merge into it"
             )
         if key is None or key not in self._tensors:
             example = self._checkpoint.name_of(next(iter(self._checkpoint.tensors), ""))

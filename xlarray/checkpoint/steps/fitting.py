@@ -15,11 +15,14 @@ from xlarray.checkpoint.formats import weights_beside_config
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.models.architectures import kind_of
 from xlarray.checkpoint.models.config import untied
+from xlarray.checkpoint.models.conventions import is_embedding, is_head
 from xlarray.checkpoint.models.fit import Fit
 from xlarray.checkpoint.models.model import Model
-from xlarray.checkpoint.naming import warn
+from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.checkpoint.quantized import Quantized
-from xlarray.checkpoint.schemes.recognition import recognise
+from xlarray.checkpoint.schemes import SCHEMES
+from xlarray.checkpoint.schemes.declarations import whole_section
+from xlarray.checkpoint.schemes.recognition import is_fp8_matrix, missing_scales, recognise
 from xlarray.checkpoint.steps.mending import mending_renames
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
@@ -44,6 +47,8 @@ def fitted(
         # A file of some of the tensors does not claim to be the model.
         needs_all = has_config or checkpoint.has_all_tensors
         verified = _check(model, needs_all) if model.fit else _check_unknown(model, needs_all)
+        if is_due and has_config:
+            _check_scheme(checkpoint)
     if origin.may_lack_ranks and not _shows_all_ranks(checkpoint, model, verified):
         ways = origin.ways or 1
         raise InvalidValueError(
@@ -76,9 +81,32 @@ def _misfit(model: Model, fit: Fit, faults: set[str]) -> str:
         words += "; ZeRO-3 keeps the values in the optimiser's files, which zero_to_fp32.py joins"
     elif model.checkpoint.origin.ways:
         words += "; is a rank missing, or was it cut in another way?"
+    elif all(is_embedding(name) or is_head(name) for name in fit.wrong):
+        words += "; if tokens were added, give a config with that vocab_size, and their tokenizer"
     classes = model.config.get("architectures") or [fit.architecture.name]
     has_own_code = "auto_map" in model.config or classes != [fit.architecture.name]
     return words + ("; for a model with code of its own, add --by-names" if has_own_code else "")
+
+
+def _check_scheme(checkpoint: Checkpoint) -> None:
+    """A loader takes codes for weights unless it has their scales, and the config tells it so."""
+    section = whole_section(checkpoint.quantization, checkpoint.notes)
+    method = None if section is None else section.get("quant_method")
+    if method is not None and str(method) not in SCHEMES:
+        return  # nothing is known of its tensors
+    for key, tensor in checkpoint.tensors.items():
+        with naming_tensor(key):
+            if isinstance(tensor, Quantized) and section is None:
+                raise InvalidValueError(
+                    f"it is quantised ({tensor.describe(key)}), and {CONFIG} does not say how; "
+                    f"give the config of the quantised model, or add --dequantize"
+                )
+            if isinstance(tensor, Quantized):
+                tensor.check_readable(key)
+            elif is_fp8_matrix(tensor):
+                raise InvalidValueError(
+                    f"{missing_scales(key, tensor)}; if it needs none, add --by-names"
+                )
 
 
 def _check_unknown(model: Model, needs_all: bool) -> set[str]:
