@@ -134,15 +134,17 @@ class Conversions:
                 first, *others = converter.targets
                 names = [found[0], *(found[0].replace(first, other) for other in others)]
                 route = Route(names, converter, found[1])
-        found = []
+        routes = []
         for names, conversion, source in route or Route([renamed]), Route([name]):
             if names[0].startswith(self._prefix):
-                found.append(Route([own[len(self._prefix) :] for own in names], conversion, source))
-            found.append(Route([self._prefix + own for own in names], conversion, source))
-            found.append(Route(names, conversion, source))
+                routes.append(
+                    Route([own[len(self._prefix) :] for own in names], conversion, source)
+                )
+            routes.append(Route([self._prefix + own for own in names], conversion, source))
+            routes.append(Route(names, conversion, source))
             if names == [name]:
                 break
-        return found
+        return routes
 
 
 def taken(routes: Sequence[Route], parameters: Container[str]) -> Route | None:
