@@ -93,7 +93,8 @@ def test_one_pass_equals_separate_steps_through_f32(rng):
 @pytest.mark.parametrize(
     ("others", "settings", "message"),
     [
-        ({"score.weight": np.ones((2, 8))}, {}, "no tensor for its 'score.weight'"),
+        ({"value.weight": np.ones((2, 8))}, {}, "no tensor for its 'value.weight'"),
+        ({"score.weight": np.ones((2, 8))}, {}, "a classifier's head"),
         ({NAME: np.ones((9, 8))}, {}, r"is f64\[9,8\], but the model's .* is f32\[6,8\]"),
         ({f"{MODULE}.lora_B.weight": np.ones((7, 2))}, {}, r"is f32\[7,8\], but the model's"),
         ({f"{MODULE}.lora_B.weight": np.ones((6, 3))}, {}, "do not fit each other"),

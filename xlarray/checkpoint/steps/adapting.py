@@ -291,7 +291,7 @@ class _Merging:
             )
         if key is None and is_classifier(name):
             raise InvalidValueError(
-                f"it has a classifier's head, {brief(name)}, and the model is none; load the base "
+                f"it has a classifier's head, {brief(name)}, which the model lacks; load the base "
                 f"with the class and labels that it was trained with, save that, and merge into it"
             )
         if key is None or key not in self._tensors:
