@@ -18,6 +18,10 @@ _NOT_LINEAR = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
+# With the layer's experts, and which of their matrices it is.
+STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
+SEPARATE = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(\w+)\.weight")
+
 _ATTENTION = re.compile(r"(.*\.\w*(?:[Aa]ttention|attn)(?!\w*norm)\w*)\.")
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|(word|tok)_embeddings|embed_in|shared|embed|embeddings?)\.weight$"

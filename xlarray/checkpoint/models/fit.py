@@ -15,7 +15,7 @@ from xlarray.checkpoint.models.architectures import (
     possible_architectures,
     starts_of,
 )
-from xlarray.checkpoint.models.conventions import is_classifier
+from xlarray.checkpoint.models.conventions import SEPARATE, is_classifier
 from xlarray.checkpoint.models.conversions import Conversion, Conversions, Route, taken
 from xlarray.checkpoint.models.families import Family, family_of
 from xlarray.checkpoint.naming import in_natural_order
@@ -28,7 +28,6 @@ from xlarray.shape.arguments import brief
 _OPTIONAL = re.compile(
     r"^(encoder\.)?pooler\.|(^|\.)(masked_spec_embed|num_batches_tracked|position_ids|inv_freq)$"
 )
-_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.\w+\.weight")
 # A layer after the last one predicts further tokens. Servers use it, and transformers skips it.
 _PREDICTING = re.compile(r"(.*\.[0-9]+)\.(eh_proj|enorm|hnorm)\.weight")
 
@@ -139,7 +138,7 @@ class Fit:
         """Give the stacks of experts that quantising took apart, for loaders that want them so."""
         for stored, own in routes.items():
             if self._tensors[stored].is_quantised and not taken(own, self.architecture.parameters):
-                matches = (_EXPERT.fullmatch(route.parameters[0]) for route in own)
+                matches = (SEPARATE.fullmatch(route.parameters[0]) for route in own)
                 yield from (match[1] for match in matches if match)
 
     def _is_optional(self, name: str) -> bool:

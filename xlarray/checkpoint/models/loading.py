@@ -7,9 +7,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from xlarray.checkpoint.models.conventions import EXPERT_PARTS, Projection, block_of, projection_of
+from xlarray.checkpoint.models.conventions import (
+    EXPERT_PARTS,
+    SEPARATE,
+    Projection,
+    block_of,
+    projection_of,
+)
 from xlarray.checkpoint.models.loaders import LOADERS, Fusion, Loader, Plain, Refusal
-from xlarray.checkpoint.models.model import SEPARATE, Model
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.naming import listing
 from xlarray.shape.arguments import brief

@@ -1,8 +1,8 @@
 """The *model*: a checkpoint's tensors, with all that its config and the tables tell of them.
 
-Steps ask it, and neither parse a config nor match a tensor's name themselves. Two generated tables
-stand behind it. `families.py` says what each module is for, and `architectures.py` which parameters
-the loader makes of the config. Each answer is worked out when it is first needed.
+Two generated tables stand behind it. `families.py` says what each module is for, and
+`architectures.py` which parameters the loader makes of the config. Each answer is worked out when
+it is first needed.
 """
 
 from __future__ import annotations
@@ -16,16 +16,13 @@ from typing import Any
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint
 from xlarray.checkpoint.models import conventions
 from xlarray.checkpoint.models.architectures import Architecture, possible_architectures, starts_of
+from xlarray.checkpoint.models.conventions import SEPARATE, STACKED
 from xlarray.checkpoint.models.families import Family, at_first_index, family_of, is_within, table
 from xlarray.checkpoint.models.fit import Fit, Stored, best_fit
 from xlarray.checkpoint.models.heads import Attention, attentions_by_module, declared_attentions
 from xlarray.checkpoint.models.roles import OF_LAYERS, Role, find_roles
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
-
-# With the layer's experts, and which of their matrices it is.
-STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
-SEPARATE = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(\w+)\.weight")
 
 
 class Model:

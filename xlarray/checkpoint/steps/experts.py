@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from xlarray.checkpoint.checkpoint import Checkpoint
+from xlarray.checkpoint.models.conventions import SEPARATE
 from xlarray.checkpoint.models.loading import has_separate_experts_only_in_servers
-from xlarray.checkpoint.models.model import SEPARATE, Model
+from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes.weights import Weight
