@@ -24,7 +24,7 @@ _COMPILER_BYTES = 64 << 20
 _lock = threading.RLock()
 _loaded: dict[str, Kernel] = {}
 _runs_kernels = True
-_DOES_NOTHING = Kernel(lambda *_: 0, address=1)
+_DOES_NOTHING = Kernel(lambda *_: 0, 1, lambda *_: 0)
 
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of a compilation would wait for this lock forever.

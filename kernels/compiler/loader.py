@@ -8,14 +8,30 @@ from typing import Any, NamedTuple
 from xlarray.kernels.llvm import binding, check_room
 from xlarray.kernels.machine import IS_X86, TARGET
 
-# What an object's entry for Python needs from the interpreter. All are in its stable ABI.
+# What an object's entry for Python, and `shortcuts`, need from the interpreter's public interface.
 PYTHON_FUNCTIONS = (
+    "PyByteArray_AsString",
+    "PyByteArray_FromStringAndSize",
+    "PyBytes_FromStringAndSize",
+    "PyDict_GetItem",
     "PyErr_BadArgument",
+    "PyErr_Clear",
     "PyErr_Occurred",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
     "PyLong_AsUnsignedLongLongMask",
+    "PyLong_AsVoidPtr",
     "PyLong_FromLongLong",
+    "PyLong_FromVoidPtr",
+    "PyNumber_AsSsize_t",
+    "PyObject_Vectorcall",
+    "PySequence_GetItem",
+    "PySequence_Size",
+    "PySlice_AdjustIndices",
+    "PySlice_Unpack",
+    "PyType_GenericAlloc",
+    "Py_DecRef",
+    "Py_IncRef",
 )
 _METH_FASTCALL = 0x80
 _LINKER_BYTES = 4 << 20
@@ -24,6 +40,8 @@ _LINKER_BYTES = 4 << 20
 class Kernel(NamedTuple):
     call: Callable[..., int]  # for Python; it releases the GIL
     address: int  # for other kernels, through `memory.call`
+    # For work so brief that winning the GIL back from a busy thread would take far longer.
+    call_with_gil: Callable[..., int]
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -46,9 +64,17 @@ def load(name: str, code: bytes) -> Kernel:
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(entry_name(name))
-    definition = _MethodDefinition(name.encode(), entry, _METH_FASTCALL)
-    # As the function's `self`, the definition lives as long as it is needed.
-    return Kernel(_make_builtin(definition, definition, None), engine.get_function_address(name))
+    # The entry releases the GIL if its function has a `self`.
+    releasing, keeping = built_in(name, entry, name), built_in(name, entry, ctypes.py_object())
+    return Kernel(releasing, engine.get_function_address(name), keeping)
+
+
+def built_in(name: str, address: int, own: object) -> Callable[..., Any]:
+    """Make a function of Python's from code that takes `own`, the arguments and their number."""
+    definition = _MethodDefinition(name.encode(), address, _METH_FASTCALL)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # it must outlive the function
+    function: Callable[..., Any] = _make_builtin(definition, own, None)
+    return function
 
 
 def entry_name(name: str) -> str:

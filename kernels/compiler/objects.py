@@ -43,7 +43,7 @@ def _python_entry(name: str, parameters: int) -> Any:
     module = ir.Module()
     signature = ir.FunctionType(_OBJECT, [_OBJECT, _OBJECT.as_pointer(), INT64])
     entry = ir.Function(module, signature, entry_name(name))
-    builder, (_, objects, count) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    builder, (own, objects, count) = ir.IRBuilder(entry.append_basic_block()), entry.args
     with builder.if_then(builder.icmp_signed("!=", count, INT64(parameters))):
         call_intrinsic(builder, "PyErr_BadArgument", INT32)
         builder.ret(_OBJECT(None))
@@ -55,6 +55,9 @@ def _python_entry(name: str, parameters: int) -> Any:
     with builder.if_then(builder.icmp_unsigned("!=", error, _OBJECT(None))):
         builder.ret(_OBJECT(None))
 
+    with builder.if_then(builder.icmp_unsigned("==", own, _OBJECT(None))):
+        result = call_intrinsic(builder, name, INT64, *numbers)
+        builder.ret(call_intrinsic(builder, "PyLong_FromLongLong", _OBJECT, result))
     thread = call_intrinsic(builder, "PyEval_SaveThread", _OBJECT)
     result = call_intrinsic(builder, name, INT64, *numbers)
     call_intrinsic(builder, "PyEval_RestoreThread", ir.VoidType(), thread)

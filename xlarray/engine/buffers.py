@@ -11,8 +11,8 @@ import functools
 import mmap
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from ctypes import addressof, c_char
+from collections.abc import Iterator
+from ctypes import POINTER, addressof, c_char, c_size_t, cast, sizeof
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,18 @@ _HUGE_PAGE = 2 << 20
 _POOLED_BYTES = 32 << 10
 _POOLED_BLOCKS = 256
 _DEFAULT_LIMIT = 1 << 30
+
+_POINTER_BYTES = sizeof(c_size_t)
+_AFTER_HEADER = cast(object.__basicsize__, POINTER(c_size_t))
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """Give `array.ctypes.data`, in a tenth of its time.
+
+    In NumPy's binary interface, that pointer follows the header that every Python object has.
+    """
+    address: int = _AFTER_HEADER[id(array) // _POINTER_BYTES]
+    return address
 
 
 class Buffer:
@@ -43,13 +55,19 @@ class Buffer:
     @classmethod
     def borrow(cls, array: NDArray[Any]) -> Buffer:
         """The memory of an array that is dense in some order of its axes."""
-        return cls(array, array.ctypes.data, array.nbytes, array.flags.writeable)
+        return cls(array, address_of(array), array.nbytes, array.flags.writeable)
 
     def read_only(self) -> Buffer:
         return Buffer(self, self.address, self.size, writable=False)
 
     def part(self, offset: int, size: int) -> Buffer:
         return Buffer(self, self.address + offset, size, self.writable)
+
+    def as_array(
+        self, dimensions: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
+    ) -> NDArray[Any]:
+        """Give NumPy's view of an array that starts where this does. The strides count bytes."""
+        return np.ndarray(dimensions, dtype, np.asarray(self), 0, strides)
 
     def announce_write(self) -> None:
         """Tell the memory's owner, if it needs to know."""
@@ -147,7 +165,7 @@ def without_pool() -> Iterator[None]:
 def allocate(size: int) -> Buffer:
     """Aligned memory with undefined contents."""
     if size < _POOLED_BYTES:
-        return _small_allocator(size)()
+        return _allocate_small(size)
     return _pool.lend(size)
 
 
@@ -159,7 +177,7 @@ def allocate_block(size: int) -> Buffer:
 def allocate_zeros(size: int) -> Buffer:
     """Aligned memory that has not been used before."""
     if size < _POOLED_BYTES:
-        return _small_allocator(size)()
+        return _allocate_small(size)
     for _ in range(2):
         with contextlib.suppress(OSError, OverflowError):
             return _map(size)
@@ -167,21 +185,10 @@ def allocate_zeros(size: int) -> Buffer:
     raise OutOfMemoryError(f"cannot allocate {size:,} bytes")
 
 
-def allocator(size: int) -> Callable[[], Buffer]:
-    """`allocate`, for a caller that will ask for this size again and again."""
-    return _small_allocator(size) if size < _POOLED_BYTES else functools.partial(allocate, size)
-
-
-@functools.lru_cache(maxsize=1024)
-def _small_allocator(size: int) -> Callable[[], Buffer]:
+def _allocate_small(size: int) -> Buffer:
     """Of all zeroed memory, a ctypes array is the quickest to make and to find the address of."""
-    array_type = _array_type(size // ALIGNMENT + 2)
-
-    def allocate_small() -> Buffer:
-        owner = array_type()
-        return Buffer(owner, (addressof(owner) + ALIGNMENT - 1) & -ALIGNMENT, size)
-
-    return allocate_small
+    owner = _array_type(size // ALIGNMENT + 2)()
+    return Buffer(owner, (addressof(owner) + ALIGNMENT - 1) & -ALIGNMENT, size)
 
 
 @functools.cache

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import reading
 from xlarray.graph.rewrites import check_reads
-from xlarray.literal import indexing, reshaping
-from xlarray.literal.interop.adoption import node_of
+from xlarray.literal import indexing, reshaping, shortcuts
+from xlarray.literal.interop.adoption import locate, node_of
+from xlarray.literal.interop.filling import copy_between, try_copy
 from xlarray.literal.lazy import Lazy, of_node
 from xlarray.literal.literal import Literal, check_layout, iterate, unwrap, wrap, writable
 from xlarray.literal.moves import filled
 from xlarray.literal.selections import IndexSelection
+from xlarray.literal.stored import Placement
 from xlarray.shape.arguments import MAX_RANK, integer
 from xlarray.shape.element_types import TypeLike, primitive_type
 from xlarray.shape.layout import LayoutLike
@@ -34,7 +37,20 @@ def copyto(target: Any, source: Any, saturate: bool = False) -> None:
     >>> x.tolist()
     [2.0, 0.0, 0.0, 0.5]
     """
+    shortcuts.call(_copyto, source, target, (), saturate)
+
+
+def _copyto(source: Any, target: Any, _: tuple[()], saturate: bool) -> None:
+    if (written := _locate(target)) and (read := _locate(source)):
+        copy = copy_between(read[0], written[0], bool(saturate))
+        if try_copy(copy, read[1], written[1], target):
+            shortcuts.learn((_copyto, source, target, (), saturate), copy, read[0], written[0])
+            return
     indexing.put(node_of(target), source, bool(saturate))
+
+
+def _locate(x: Any) -> tuple[Placement, Buffer] | None:
+    return (x._stored.form, x._stored.buffer) if type(x) is Literal else locate(x)
 
 
 def concatenate(

@@ -1,5 +1,6 @@
 """Reading and writing parts of an array."""
 
+import ctypes
 import itertools
 import operator
 from collections.abc import Callable
@@ -13,41 +14,52 @@ from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from xlarray.graph.bands import reading
 from xlarray.graph.maps import IndexMap
 from xlarray.graph.nodes import Node
-from xlarray.graph.rewrites import broadcast, converted, reshaped, sliced, taken, transposed, viewed
+from xlarray.graph.rewrites import converted, reshaped, sliced, taken, transposed, viewed
 from xlarray.graph.sinks.memory import stored
 from xlarray.graph.sinks.targets import assign
 from xlarray.literal.interop.adoption import adopt, node_of
-from xlarray.literal.moves import check_convertible, move
-from xlarray.literal.selections import check_box, check_rank, indexed
+from xlarray.literal.interop.filling import stretched
+from xlarray.literal.selections import Key, check_box, check_rank
 from xlarray.literal.stored import Stored, read_dense
 from xlarray.shape.arguments import MAX_RANK, brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
-Key = tuple[int | range | None, ...]
-
 
 def resolve(key: Any, dimensions: tuple[int, ...]) -> tuple[Key, bool]:
     """NumPy's basic indexing: one entry for each axis, and whether they name one element."""
-    entries = list(key) if isinstance(key, tuple) else [key]
-    dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
-    missing = len(dimensions) + len(dots) - sum(entry is not None for entry in entries)
-    if len(dots) > 1:
+    entries = key if isinstance(key, tuple) else (key,)
+    dots = named = 0
+    for entry in entries[: 2 * MAX_RANK + 1]:
+        if entry is Ellipsis:
+            dots += 1
+        elif entry is not None:
+            named += 1
+    if dots > 1:
         raise OutOfBoundsError("an index may have one ellipsis at most")
-    if missing < 0 or len(entries) > 2 * MAX_RANK:
+    if named > len(dimensions) or len(entries) > 2 * MAX_RANK:
         raise OutOfBoundsError(
             f"index {brief(key)} has too many entries for rank {len(dimensions)}"
         )
-    position = dots[0] if dots else len(entries)
-    entries[position : position + 1] = [slice(None)] * missing
-    axes = iter(enumerate(dimensions))
-    resolved = tuple(None if entry is None else _entry(entry, *next(axes)) for entry in entries)
-    return resolved, not dots and all(isinstance(entry, int) for entry in resolved)
+    resolved, axis, is_element = list[int | range | None](), 0, True
+    for entry in entries if dots or named == len(dimensions) else (*entries, ...):
+        if entry is Ellipsis:
+            first, axis = axis, axis + len(dimensions) - named
+            resolved += map(range, dimensions[first:axis])
+        elif entry is None:
+            resolved.append(None)
+        else:
+            resolved.append(found := _entry(entry, axis, dimensions[axis]))
+            axis += 1
+            if isinstance(found, int):
+                continue
+        is_element = False
+    return tuple(resolved), is_element
 
 
 def _entry(entry: Any, axis: int, size: int) -> int | range:
     try:
-        if isinstance(entry, slice):
+        if type(entry) is int or isinstance(entry, slice):
             return range(size)[entry]
         if isinstance(entry, bool) or str(getattr(entry, "dtype", "")) == "torch.bool":
             raise TypeError
@@ -62,13 +74,8 @@ def _entry(entry: Any, axis: int, size: int) -> int | range:
         ) from None
 
 
-def get(source: Stored, key: Any) -> Stored | np.generic:
-    resolved, is_element = resolve(key, source.view.dimensions)
-    if not is_element:
-        return move(source, indexed, (resolved,)).read_only()
-    scalar: np.generic = np.frombuffer(
-        element_bytes(source, resolved), source.shape.element_type.dtype
-    )[0]
+def element(source: Stored, key: Key) -> np.generic:
+    scalar: np.generic = np.frombuffer(_bytes_at(source, key), source.form.dtype)[0]
     return scalar
 
 
@@ -80,12 +87,16 @@ def element_bytes(source: Stored, index: Any) -> bytes:
     )
     if not is_element:
         raise OutOfBoundsError(f"{brief(index)} is not the index of one element of {source.shape}")
-    offset = sum(map(operator.mul, resolved, view.strides))
+    return _bytes_at(source, resolved)
+
+
+def _bytes_at(source: Stored, index: Any) -> bytes:
+    view = source.view
+    offset = sum(map(operator.mul, index, view.strides))
     if view.is_plain and not view.format.has_spare_bits:
-        element = source.buffer.part(offset * view.format.size, view.format.size)
-    else:
-        element = read_dense(view._replace(dimensions=(), strides=(), offset=offset), source.buffer)
-    return np.asarray(element).tobytes()
+        return ctypes.string_at(source.buffer.address + offset * view.format.size, view.format.size)
+    bits = read_dense(view._replace(dimensions=(), strides=(), offset=offset), source.buffer)
+    return np.asarray(bits).tobytes()
 
 
 def select(node: Node, key: Any) -> Node:
@@ -142,15 +153,7 @@ def _checked_indices(given: Any, axis: int, size: int) -> NDArray[np.int64]:
 
 def put(target: Node, value: Any, saturate: bool = False) -> None:
     """Convert a value, and broadcast it as NumPy does."""
-    node = values_for(value, target.element_type)
-    check_convertible(node.element_type, target.element_type)
-    # Axes are paired from the last. The value's may stretch from size 1, or vanish if extra.
-    sizes, wanted = node.dimensions, target.dimensions
-    shift = len(wanted) - len(sizes)
-    if any(n != 1 and (a + shift < 0 or n != wanted[a + shift]) for a, n in enumerate(sizes)):
-        raise InvalidValueError(f"cannot broadcast dimensions {sizes} to {wanted}")
-    if sizes != wanted:
-        node = broadcast(reshaped(node, sizes[max(-shift, 0) :]), wanted)
+    node = stretched(values_for(value, target.element_type), target)
     with reading(node):
         assign(target, node, saturate)
 

@@ -18,7 +18,8 @@ from xlarray.literal import indexing, selections
 from xlarray.literal.habits import LazyHabits
 from xlarray.literal.interop import exporting
 from xlarray.literal.interop.adoption import node_of
-from xlarray.literal.literal import Integers, Literal, check_layout, fill_foreign, wrap, writable
+from xlarray.literal.interop.filling import fill_foreign
+from xlarray.literal.literal import Integers, Literal, check_layout, wrap, writable
 from xlarray.literal.moves import check_convertible, filled, result_shape
 from xlarray.literal.reshaping import new_dimensions
 from xlarray.literal.selections import IndexSelection
@@ -244,9 +245,10 @@ class Lazy(LazyHabits):
         check_layout(layout)
         with reading(node):
             if out is not None and not isinstance(out, Literal):
-                return fill_foreign(out, selection, None, False, layout)
+                fill_foreign(out, node, None, False, layout)
+                return out  # type: ignore[no-any-return]
             target = writable(out)
-            wanted = None if target is None else (target.shape, target.sizes)
+            wanted = None if target is None else target.form
             result = filled(
                 result_shape(self.shape, selection, None, layout, wanted), node, out=target
             )

@@ -10,18 +10,28 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
-from xlarray.graph.nodes import Node, plain_shape
-from xlarray.graph.sinks.targets import assign
+from xlarray.graph.nodes import Node
 from xlarray.kernels.formats import Kind
-from xlarray.literal import indexing, predicates, reshaping, selections, trees
+from xlarray.literal import indexing, predicates, reshaping, shortcuts, trees
 from xlarray.literal.formats import parsing, printing
 from xlarray.literal.habits import LazyHabits, LiteralHabits
 from xlarray.literal.interop import exporting
-from xlarray.literal.interop.adoption import adopt, node_of
+from xlarray.literal.interop.adoption import adopt, locate, node_of
 from xlarray.literal.interop.borrowing import borrow
-from xlarray.literal.moves import check_convertible, move, prepare
-from xlarray.literal.selections import IndexSelection
-from xlarray.literal.stored import Stored, check_array, check_sizes, read_dense
+from xlarray.literal.interop.filling import fill_selected
+from xlarray.literal.moves import prepare
+from xlarray.literal.selections import (
+    ARGUMENTS,
+    IndexSelection,
+    as_slices,
+    at_origin,
+    broadcast,
+    indexed,
+    sliced,
+    transposed,
+    whole,
+)
+from xlarray.literal.stored import Placement, Stored, check_array, check_sizes, read_dense
 from xlarray.shape.arguments import brief, integer, integers
 from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
 from xlarray.shape.layout import Layout, LayoutLike, as_layout
@@ -147,7 +157,9 @@ class Literal(LiteralHabits):
         >>> xl.asliteral([0.1, 1e6]).convert("f16", saturate=True)
         f16[2]{0} {0.099976, 65504}
         """
-        return self._move(selections.whole, (), primitive_type(element_type), saturate, layout, out)
+        if element_type is None:
+            primitive_type(element_type)
+        return shortcuts.call(_move, self, out, (), element_type, saturate, layout, whole)
 
     def relayout(self, layout: LayoutLike, *, out: Any = None) -> Literal:
         """Copy the values into another layout.
@@ -162,7 +174,7 @@ class Literal(LiteralHabits):
         """
         if layout is None:
             as_layout(layout, self.shape.rank)
-        return self._move(selections.whole, (), None, False, layout, out)
+        return shortcuts.call(_move, self, out, (), None, False, layout, whole)
 
     def transpose(
         self,
@@ -186,8 +198,9 @@ class Literal(LiteralHabits):
         >>> np.asarray(a.transpose((1, 0))).tolist()
         [[1, 3], [2, 4]]
         """
-        arguments = (integers(axes, "axes"),)
-        return self._move(selections.transposed, arguments, element_type, saturate, layout, out)
+        return shortcuts.call(
+            _move, self, out, (), element_type, saturate, layout, transposed, axes
+        )
 
     def slice(
         self,
@@ -214,9 +227,12 @@ class Literal(LiteralHabits):
         >>> xl.asliteral([0, 1, 2, 3, 4]).slice([1], [5], [2])
         s64[2]{0} {1, 3}
         """
-        steps = None if strides is None else integers(strides, "strides")
-        arguments = integers(start, "start"), integers(limit, "limit"), steps
-        return self._move(selections.sliced, arguments, element_type, saturate, layout, out)
+        form = self._stored.form
+        steps = (1,) * len(form.sizes) if strides is None else integers(strides, "strides")
+        box = integers(start, "start"), integers(limit, "limit"), steps
+        if index := as_slices(form, *box):
+            return shortcuts.call(_move, self, out, index, element_type, saturate, layout, indexed)
+        return _move(self, out, (), element_type, saturate, layout, sliced, *box)
 
     def broadcast(
         self,
@@ -241,44 +257,9 @@ class Literal(LiteralHabits):
         >>> np.asarray(xl.asliteral([1, 2]).broadcast((2, 3), axes=[0])).tolist()
         [[1, 1, 1], [2, 2, 2]]
         """
-        arguments = integers(dimensions, "dimensions"), integers(axes, "axes")
-        return self._move(selections.broadcast, arguments, element_type, saturate, layout, out)
-
-    def _move(
-        self,
-        select: Callable[..., IndexSelection],
-        arguments: tuple[Any, ...],
-        element_type: TypeLike | None,
-        saturate: bool,
-        layout: LayoutLike | None,
-        out: Any,
-    ) -> Literal:
-        chosen_type, stored = element_type, self._stored
-        if chosen_type is not None and type(chosen_type) is not PrimitiveType:
-            chosen_type = primitive_type(chosen_type)
-        if out is None and (layout is None or type(layout) is str):
-            # `move` and `wrap`, spelled out: each call is a tenth of a tiny array's time.
-            recipe = prepare(
-                stored.shape,
-                stored.sizes,
-                select,
-                arguments,
-                chosen_type,
-                bool(saturate),
-                layout,
-                None,
-            )
-            literal = object.__new__(Literal)
-            literal._stored = recipe.run((stored.buffer,))
-            return literal
-        check_layout(layout)
-        if out is not None and not isinstance(out, Literal):
-            selection = select(
-                IndexSelection.of(stored.shape, stored.sizes, stored.buffer), *arguments
-            )
-            return fill_foreign(out, selection, chosen_type, bool(saturate), layout)
-        result = move(stored, select, arguments, chosen_type, bool(saturate), layout, writable(out))
-        return wrap(result) if out is None else out
+        return shortcuts.call(
+            _move, self, out, (), element_type, saturate, layout, broadcast, dimensions, axes
+        )
 
     def reshape(self, dimensions: Integers) -> Literal:
         """Copy the live values, in row-major order, into other dimensions.
@@ -385,10 +366,7 @@ class Literal(LiteralHabits):
 
     def __getitem__(self, key: Any) -> Any:
         """A NumPy scalar, a read-only copy of a basic slice, or a tuple's member at a path."""
-        if self.shape.is_tuple:
-            return wrap(trees.subtree(self._stored, _path(key)))
-        found = indexing.get(self._stored, key)
-        return wrap(found) if isinstance(found, Stored) else found
+        return shortcuts.call(_get, self, None, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Write to an element, a slice or a list of them, converting and broadcasting the value."""
@@ -588,8 +566,7 @@ class Literal(LiteralHabits):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """A view of the live values or, if tiled or packed, a read-only copy."""
-        check_array(self.shape)
-        return exporting.to_numpy(self._stored, self.shape.element_type.dtype, copy)
+        return exporting.to_numpy(self._stored, None, copy)
 
     def __dlpack__(
         self,
@@ -644,9 +621,79 @@ def asliteral(x: Any, *, element_type: TypeLike | None = None, copy: bool | None
     >>> xl.asliteral(np.float32([1, 2]))
     f32[2]{0} {1, 2}
     """
+    return shortcuts.call(_adopt, x, None, (), element_type, copy)
+
+
+# These three take their arguments as `shortcuts.call` does.
+
+
+def _adopt(x: Any, _: None, __: tuple[()], element_type: Any, copy: Any) -> Literal:
     wanted = None if element_type is None else primitive_type(element_type)
+    if not copy and (found := locate(x)) is not None:
+        placement, buffer = found
+        if placement.form is not None and wanted in (None, placement.element_type):
+            stored = Stored.of(placement.form, buffer)
+            shortcuts.learn((_adopt, x, None, (), element_type, copy), None, placement, stored)
+            return wrap(stored)
     stored = unwrap(x, wanted, None if copy is None else bool(copy))
     return x if isinstance(x, Literal) and stored is x._stored else wrap(stored)
+
+
+def _get(source: Literal, _: None, key: Any) -> Any:
+    stored = source._stored
+    form = stored.form
+    if form.shape.is_tuple:
+        return wrap(trees.subtree(stored, _path(key)))
+    resolved, is_element = indexing.resolve(key, form.view.dimensions)
+    if is_element:
+        return indexing.element(stored, resolved)
+    offset, resolved = at_origin(form, resolved)
+    recipe = prepare(form, indexed, (resolved,), None, False, None, None)
+    result = recipe.run((stored.buffer.part(offset, 0),))
+    result.buffer.writable = False
+    if recipe.copy:
+        shortcuts.learn((_get, source, None, key), recipe.copy, form, result)
+    return wrap(result)
+
+
+def _move(
+    source: Literal,
+    out: Any,
+    index: tuple[slice, ...],
+    element_type: TypeLike | None,
+    saturate: bool,
+    layout: LayoutLike | None,
+    select: Callable[..., IndexSelection],
+    *given: Integers,
+) -> Literal:
+    """Select by an index or by the given integers, and move that to new memory or to `out`."""
+    form, buffer = source._stored.form, source._stored.buffer
+    arguments: tuple[Any, ...]
+    if index:
+        offset, key = at_origin(form, indexing.resolve(index, form.sizes)[0])
+        arguments, buffer = (key,), buffer.part(offset, buffer.size - offset)
+    else:
+        arguments = tuple(map(integers, given, ARGUMENTS[select])) if given else ()
+    wanted = None if element_type is None else primitive_type(element_type)
+    check_layout(layout)
+    options = select, arguments, wanted, bool(saturate), layout
+
+    result: Placement | Stored | None
+    if out is None:
+        recipe = prepare(form, *options, None)
+        copy, result = recipe.copy, (stored := recipe.run((buffer,)))
+    elif isinstance(out, Literal):
+        stored = out._stored
+        stored.check_writable("out")
+        recipe = prepare(form, *options, stored.form)
+        recipe.run((buffer,), stored.buffer)
+        copy, result = recipe.copy, stored.form
+    else:
+        copy, result = fill_selected(out, form, buffer, *options)
+    if copy and result:
+        called = _move, source, out, index, element_type, saturate, layout, select, *given
+        shortcuts.learn(called, copy, form, result)
+    return wrap(stored) if out is None else out
 
 
 def wrap(stored: Stored) -> Literal:
@@ -674,27 +721,6 @@ def writable(out: Literal | None) -> Stored | None:
         return None
     out._stored.check_writable("out")
     return out._stored
-
-
-def fill_foreign(
-    out: Any,
-    selection: IndexSelection,
-    element_type: PrimitiveType | None,
-    saturate: bool,
-    layout: LayoutLike | None,
-) -> Literal:
-    """Fill and return an `out=` that is another library's array."""
-    node, target = selection.node, node_of(out)
-    wanted = element_type or node.element_type
-    check_convertible(node.element_type, wanted)
-    if layout is not None:
-        raise InvalidValueError(f"out is a {type(out).__name__}, which has its own layout")
-    if (target.element_type, target.dimensions) != (wanted, node.dimensions):
-        raise InvalidValueError(
-            f"the result is {plain_shape(wanted, node.dimensions)}, but out is {target.shape}"
-        )
-    assign(target, node, saturate)
-    return out  # type: ignore[no-any-return]
 
 
 def iterate(items: Iterable[Any], name: str) -> Iterator[Any]:

@@ -11,22 +11,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from xlarray.engine.buffers import Buffer, allocate_zeros, allocator
-from xlarray.engine.copies import PaddingFill, is_large
+from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
+from xlarray.engine.copies import Copy, PaddingFill, is_large, prepared_copy
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.graph.nodes import Node, Source
-from xlarray.graph.plans import Placeholder, structure_of
+from xlarray.graph.plans import Placeholder, number_of, structure_of
 from xlarray.graph.sinks.memory import store
 from xlarray.graph.sinks.targets import assign
 from xlarray.graph.storing import plan_storing
 from xlarray.literal.selections import IndexSelection, whole
-from xlarray.literal.stored import Stored, check_array, live_view, storable
+from xlarray.literal.stored import Form, Stored, check_array, form_of, storable
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout, LayoutLike, as_layout, row_major
 from xlarray.shape.shape import Shape
-
-Out = tuple[Shape, tuple[int, ...]]  # an `out=` argument's shape and live sizes
-
 
 padding_of = functools.lru_cache(maxsize=256)(PaddingFill)
 
@@ -50,36 +47,43 @@ def filled(shape: Shape, node: Node, saturate: bool = False, out: Stored | None 
 class Move:
     """It does what `filled` does, for a ready node whose buffers are placeholders."""
 
-    __slots__ = ("_allocate", "_padding", "_parts", "_store", "shape", "sizes")
+    __slots__ = ("_allocate", "_form", "_padding", "_parts", "_store", "copy")
 
     def __init__(self, node: Node, shape: Shape, saturate: bool = False) -> None:
-        self.shape, self.sizes, size = shape, node.dimensions, storable(shape).byte_size
-        is_full = self.sizes == shape.dimensions
-        self._allocate = allocator(size) if is_full else functools.partial(allocate_zeros, size)
+        self._form, size = form_of(shape, node.dimensions), storable(shape).byte_size
+        is_full = node.dimensions == shape.dimensions
+        self._allocate = allocate if is_full else allocate_zeros
         self._padding = padding_of(shape) or None
         self._store: Callable[[Sequence[Buffer]], object] = len  # which does nothing
         # Each buffer of the plan is some bytes into a source's, unless they are just the same.
         self._parts: list[tuple[int, int]] | None = None
-        if node.size:
-            target = Source(shape.element_type, live_view(shape, self.sizes), Placeholder(0))
-            structure, (_, *buffers) = structure_of((target, node))
-            self._store = plan_storing(structure, saturate, is_large(size), False).run
-            parts = [(Placeholder.under(buffer).number, buffer.address) for buffer in buffers]
-            self._parts = None if parts == [(n, 0) for n in range(len(parts))] else parts
+        self.copy: Copy | None = None  # if that is all of it
+        if not node.size:
+            return
+        target = Source(shape.element_type, self._form.view, Placeholder(0))
+        if isinstance(node, Source) and number_of(node) == 0 and is_full and not self._padding:
+            self.copy = prepared_copy(node.view, target.view, saturate)
+            return
+        structure, (_, *buffers) = structure_of((target, node))
+        self._store = plan_storing(structure, saturate, is_large(size), False).run
+        parts = [(Placeholder.under(buffer).number, buffer.address) for buffer in buffers]
+        self._parts = None if parts == [(n, 0) for n in range(len(parts))] else parts
 
     def run(self, sources: Sequence[Buffer], target: Buffer | None = None) -> Stored:
+        form = self._form
         if target is None:
-            target = self._allocate()
+            target = self._allocate(form.size)
         elif any(map(target.overlaps, sources)):
-            return filled(
-                self.shape, self.run(sources).node, out=Stored(self.shape, target, self.sizes)
-            )
+            return filled(form.shape, self.run(sources).node, out=Stored.of(form, target))
+        if self.copy is not None:
+            self.copy.run(sources[0], target)
+            return Stored.of(form, target)
         if self._parts is not None:
             sources = [sources[number].part(offset, 0) for number, offset in self._parts]
         self._store((target, *sources))
         if self._padding is not None:
             self._padding.clear(target)
-        return Stored(self.shape, target, self.sizes)
+        return Stored.of(form, target)
 
 
 def move(
@@ -87,30 +91,24 @@ def move(
     select: Callable[..., IndexSelection] = whole,
     arguments: tuple[Any, ...] = (),
     element_type: PrimitiveType | None = None,
-    saturate: bool = False,
     layout: LayoutLike | None = None,
-    out: Stored | None = None,
 ) -> Stored:
-    wanted = None if out is None else (out.shape, out.sizes)
-    recipe = prepare(
-        source.shape, source.sizes, select, arguments, element_type, saturate, layout, wanted
-    )
-    return recipe.run((source.buffer,), None if out is None else out.buffer)
+    recipe = prepare(source.form, select, arguments, element_type, False, layout, None)
+    return recipe.run((source.buffer,))
 
 
 @functools.lru_cache(maxsize=1024)
 def prepare(
-    source: Shape,
-    sizes: tuple[int, ...],
+    source: Form,
     select: Callable[..., IndexSelection],
     arguments: tuple[Any, ...],
     element_type: PrimitiveType | None,
     saturate: bool,
     layout: LayoutLike | None,
-    out: Out | None,
+    out: Form | None,
 ) -> Move:
-    selection = select(IndexSelection.of(source, sizes), *arguments)
-    shape = result_shape(source, selection, element_type, layout, out)
+    selection = select(IndexSelection.of(source.shape, source.sizes), *arguments)
+    shape = result_shape(source.shape, selection, element_type, layout, out)
     return Move(selection.node, shape, saturate)
 
 
@@ -119,7 +117,7 @@ def result_shape(
     selection: IndexSelection,
     element_type: PrimitiveType | None,
     layout: LayoutLike | None,
-    out: Out | None,
+    out: Form | None,
 ) -> Shape:
     assert source.layout is not None
     element_type, order = element_type or source.element_type, selection.kept_order
@@ -135,7 +133,7 @@ def result_shape(
     if out is None:
         return storable(result)
 
-    shape, sizes = out
+    shape, sizes = out.shape, out.sizes
     check_array(shape)
     fits = (shape.element_type, sizes) == (element_type, selection.node.dimensions)
     if not fits or (layout is not None and shape.layout != chosen):

@@ -9,9 +9,9 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.plans import Placeholder
 from xlarray.graph.rewrites import concatenated, converted, reshaped
-from xlarray.literal.moves import Move, Out, check_convertible, filled, move, result_shape
+from xlarray.literal.moves import Move, check_convertible, filled, move, result_shape
 from xlarray.literal.selections import IndexSelection, static
-from xlarray.literal.stored import Stored, read_dense
+from xlarray.literal.stored import Form, Stored, read_dense
 from xlarray.shape.arguments import brief, from_start
 from xlarray.shape.element_types import PrimitiveType, format_of
 from xlarray.shape.layout import Layout, LayoutLike, row_major
@@ -19,17 +19,17 @@ from xlarray.shape.shape import Shape
 
 
 def reshape(source: Stored, dimensions: tuple[int, ...]) -> Stored:
-    shape = _reshaped_shape(source.shape, source.sizes, dimensions)
+    shape = _reshaped_shape(source.form, dimensions)
     if not shape.dynamic_axes:
         return Stored(shape, read_dense(source.view, source.buffer))
     return filled(shape, reshaped(source.node, new_dimensions(source.node, dimensions)))
 
 
 @functools.lru_cache(maxsize=256)
-def _reshaped_shape(shape: Shape, sizes: tuple[int, ...], dimensions: tuple[int, ...]) -> Shape:
-    selection = IndexSelection.of(shape, sizes)
+def _reshaped_shape(form: Form, dimensions: tuple[int, ...]) -> Shape:
+    selection = IndexSelection.of(form.shape, form.sizes)
     dimensions = new_dimensions(selection.node, dimensions)
-    return _bounded(shape.element_type, dimensions, _reshaped_bounds(selection, dimensions))
+    return _bounded(form.element_type, dimensions, _reshaped_bounds(selection, dimensions))
 
 
 def new_dimensions(node: Node, dimensions: tuple[int, ...]) -> tuple[int, ...]:
@@ -137,24 +137,25 @@ def concatenate(
     layout: LayoutLike | None,
     out: Stored | None,
 ) -> Stored:
-    wanted = None if out is None else (out.shape, out.sizes)
-    forms = tuple((part.shape, part.sizes) for part in parts)
+    wanted, forms = None if out is None else out.form, tuple([part.form for part in parts])
     recipe = _prepare_join(forms, axis, element_type, saturate, layout, wanted)
     return recipe.run([part.buffer for part in parts], None if out is None else out.buffer)
 
 
 @functools.lru_cache(maxsize=128)
 def _prepare_join(
-    parts: tuple[tuple[Shape, tuple[int, ...]], ...],
+    parts: tuple[Form, ...],
     axis: int,
     element_type: PrimitiveType | None,
     saturate: bool,
     layout: LayoutLike | None,
-    out: Out | None,
+    out: Form | None,
 ) -> Move:
-    selections = [IndexSelection.of(*part, Placeholder(n)) for n, part in enumerate(parts)]
+    selections = [
+        IndexSelection.of(part.shape, part.sizes, Placeholder(n)) for n, part in enumerate(parts)
+    ]
     whole = joined(selections, axis, element_type, saturate)
-    return Move(whole.node, result_shape(parts[0][0], whole, element_type, layout, out))
+    return Move(whole.node, result_shape(parts[0].shape, whole, element_type, layout, out))
 
 
 def joined(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xlarray.engine.buffers import Buffer
@@ -10,10 +11,12 @@ from xlarray.graph.maps import IndexMap
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.plans import Placeholder
 from xlarray.graph.rewrites import viewed
-from xlarray.literal.stored import live_view
+from xlarray.literal.stored import Form, live_view
 from xlarray.shape.arguments import brief, check_permutation, from_start
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
+
+Key = tuple[int | range | None, ...]
 
 
 class IndexSelection(NamedTuple):
@@ -86,10 +89,9 @@ def sliced(
     source: IndexSelection,
     start: tuple[int, ...],
     limit: tuple[int, ...],
-    strides: tuple[int, ...] | None,
+    strides: tuple[int, ...],
 ) -> IndexSelection:
     """As in XLA, a dynamic axis is sliced within its bound, and keeps the live part of that."""
-    strides = (1,) * len(source.bounds) if strides is None else strides
     check_rank(len(source.bounds), start=start, limit=limit, strides=strides)
     if not all(stride > 0 for stride in strides):
         raise InvalidValueError(f"strides must be positive; got {brief(strides)}")
@@ -99,6 +101,20 @@ def sliced(
     bounds = tuple(None if bound is None else len(span) for bound, span in spans)
     node = viewed(source.node, IndexMap.slicing(Box(start, tuple(sizes)), strides))
     return IndexSelection(node, bounds, source.kept_order)
+
+
+def as_slices(
+    source: Form, start: tuple[int, ...], limit: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[slice, ...]:
+    """Give the slices that select what `sliced` would, or none if it may differ or refuse."""
+    if source.shape.dynamic_axes or not len(start) == len(limit) == len(strides) == len(
+        source.sizes
+    ):
+        return ()
+    for axis, size in enumerate(source.sizes):
+        if not (0 <= start[axis] <= limit[axis] <= size and strides[axis] > 0):
+            return ()
+    return tuple(map(slice, start, limit, strides))
 
 
 def broadcast(
@@ -127,7 +143,7 @@ def broadcast(
     return IndexSelection(node, tuple(bounds), order, False)
 
 
-def indexed(source: IndexSelection, key: tuple[int | range | None, ...]) -> IndexSelection:
+def indexed(source: IndexSelection, key: Key) -> IndexSelection:
     """An integer drops an axis, a range slices one, and None adds one. All are within bounds."""
     axes, places, bounds = iter(range(len(source.bounds))), {}, list[int | None]()
     for entry in key:
@@ -143,7 +159,36 @@ def indexed(source: IndexSelection, key: tuple[int | range | None, ...]) -> Inde
     return IndexSelection(viewed(source.node, IndexMap.indexing(key)), tuple(bounds), order)
 
 
+def at_origin(source: Form, key: Key) -> tuple[int, Key]:
+    """Trade where a key starts for an offset in bytes, so that one plan serves wherever that is.
+
+    No offset can stand for a place among tiles or packed elements.
+    """
+    if source.byte_strides is None:
+        return 0, key
+    strides, offset, moved = iter(source.byte_strides), 0, list[int | range | None]()
+    for entry in key:
+        if isinstance(entry, range):
+            offset += entry.start * next(strides)
+            moved.append(range(0, entry.stop - entry.start, entry.step))
+        elif entry is None:
+            moved.append(None)
+        else:
+            offset += entry * next(strides)
+            moved.append(0)
+    return offset, tuple(moved)
+
+
 def _with_new_axes(order: list[int], rank: int) -> tuple[int, ...]:
     """New axes stay where row-major order has them; the ordered ones fill the other places."""
     old = iter(order)
     return tuple(next(old) if axis in order else axis for axis in reversed(range(rank)))
+
+
+# What the methods call the arguments of each.
+ARGUMENTS: dict[Callable[..., IndexSelection], tuple[str, ...]] = {
+    whole: (),
+    transposed: ("axes",),
+    sliced: ("start", "limit", "strides"),
+    broadcast: ("dimensions", "axes"),
+}

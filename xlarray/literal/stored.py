@@ -21,10 +21,60 @@ from xlarray.shape.shape import Shape, stored_bits
 _NO_BYTES = allocate_zeros(0)
 
 
+class Placement:
+    """How an array's values lie in a buffer, wherever that is.
+
+    As a key it counts by identity, which is quick. So each comes from a cache, and serves all the
+    arrays that lie alike.
+    """
+
+    element_type: PrimitiveType
+    view: View
+    size: int  # of the buffer
+    first = 0  # the bytes before the first element
+
+
+class Form(Placement):
+    """A shape and its live sizes. Only an array's has a view."""
+
+    __slots__ = ("axes",)  # for `shortcuts`
+
+    def __init__(self, shape: Shape, sizes: tuple[int, ...]) -> None:
+        self.shape, self.sizes, self.element_type = shape, sizes, shape.element_type
+        self.axes: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Form, (self.shape, self.sizes)
+
+    @functools.cached_property
+    def size(self) -> int:  # type: ignore[override]
+        return self.shape.byte_size
+
+    @functools.cached_property
+    def view(self) -> View:  # type: ignore[override]
+        check_array(self.shape)
+        return View.of(self.shape)._replace(dimensions=self.sizes)
+
+    @functools.cached_property
+    def byte_strides(self) -> tuple[int, ...] | None:
+        """Give them if they alone tell where each element is."""
+        view = self.view
+        return (
+            tuple(stride * view.format.size for stride in view.strides) if view.is_plain else None
+        )
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element_type.dtype
+
+
+form_of = functools.lru_cache(maxsize=1024)(Form)
+
+
 class Stored:
     """An array's memory and live sizes, a tuple's members, or a token."""
 
-    __slots__ = ("buffer", "members", "shape", "sizes")
+    __slots__ = ("buffer", "form", "members")
 
     def __init__(
         self,
@@ -33,10 +83,17 @@ class Stored:
         sizes: tuple[int, ...] | None = None,
         members: tuple[Stored, ...] = (),
     ) -> None:
-        self.shape = shape
+        sizes = shape.dimensions if sizes is None else sizes
+        self.form = Form(shape, sizes) if members else form_of(shape, sizes)
         self.buffer = buffer
-        self.sizes = shape.dimensions if sizes is None else sizes
         self.members = members
+
+    @classmethod
+    def of(cls, form: Form, buffer: Buffer) -> Stored:
+        """Make an array without looking up its form."""
+        array = object.__new__(cls)
+        array.form, array.buffer, array.members = form, buffer, ()
+        return array
 
     @classmethod
     def of_members(cls, members: Iterable[Stored]) -> Stored:
@@ -56,13 +113,26 @@ class Stored:
         return cls(shape, allocate(shape.byte_size))
 
     @property
+    def shape(self) -> Shape:
+        return self.form.shape
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.form.sizes
+
+    @sizes.setter
+    def sizes(self, sizes: tuple[int, ...]) -> None:
+        self.form = form_of(self.form.shape, sizes)
+
+    @property
     def view(self) -> View:
         """The live values."""
-        return live_view(self.shape, self.sizes)
+        return self.form.view
 
     @property
     def node(self) -> Source:
-        return Source(self.shape.element_type, live_view(self.shape, self.sizes), self.buffer)
+        form = self.form
+        return Source(form.element_type, form.view, self.buffer)
 
     def leaves(self) -> Iterator[Stored]:
         """All arrays, depth first."""
@@ -82,10 +152,8 @@ class Stored:
             )
 
 
-@functools.lru_cache(maxsize=1024)
 def live_view(shape: Shape, sizes: tuple[int, ...]) -> View:
-    check_array(shape)
-    return View.of(shape)._replace(dimensions=sizes)
+    return form_of(shape, sizes).view
 
 
 def check_array(shape: Shape) -> None:

@@ -9,7 +9,7 @@ from xlarray.graph.sinks import comparing, hashing
 from xlarray.graph.sinks.targets import assign
 from xlarray.literal import selections
 from xlarray.literal.moves import check_convertible, filled, move
-from xlarray.literal.stored import Stored, check_sizes
+from xlarray.literal.stored import Form, Stored, check_sizes
 from xlarray.shape.arguments import brief
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
@@ -50,14 +50,14 @@ def equal(first: Stored, second: Stored) -> bool:
 
 def hash_values(stored: Stored) -> int:
     if stored.shape.is_array:
-        return _hasher(stored.shape, stored.sizes)(stored.buffer)
+        return _hasher(stored.form)(stored.buffer)
     members = list(map(hash_values, stored.members))
     return hashing.hash_members(str(stored.shape.element_type), members)
 
 
 @functools.lru_cache(maxsize=256)
-def _hasher(shape: Shape, sizes: tuple[int, ...]) -> Callable[[Buffer], int]:
-    return hashing.hasher(Stored(shape, sizes=sizes).node)
+def _hasher(form: Form) -> Callable[[Buffer], int]:
+    return hashing.hasher(Stored(form.shape, sizes=form.sizes).node)
 
 
 def clone(stored: Stored) -> Stored:

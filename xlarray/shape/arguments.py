@@ -86,11 +86,16 @@ def integer(value: SupportsIndex, name: str, least: int) -> int:
 
 def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     """One integer for each axis."""
+    if type(values) is tuple and len(values) <= MAX_RANK:
+        for value in values:
+            if type(value) is not int:
+                break
+        else:
+            return values
     try:
-        is_tuple = type(values) is tuple
-        if not is_tuple and isinstance(values, Set | str | bytes):
+        if type(values) is not list and isinstance(values, Set | str | bytes):
             raise TypeError
-        numbers = (*map(operator.index, values if is_tuple else islice(values, MAX_RANK + 1)),)
+        numbers = (*map(operator.index, islice(values, MAX_RANK + 1)),)
     except TypeError:
         message = f"{name} must be a sequence of integers; got {brief(values)}"
         raise InvalidTypeError(message) from None

@@ -10,8 +10,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.engine.buffers import Buffer, thread_scratch
-from xlarray.engine.execution.driving import drive, most_threads
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.execution.driving import (
+    BRIEF_BYTES,
+    GIL_SCRATCH,
+    drive,
+    most_threads,
+)
 from xlarray.engine.planning.loops import Loop
 from xlarray.engine.planning.planner import plan_copy
 from xlarray.engine.planning.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
@@ -81,16 +86,21 @@ class Executable:
 
     def bound(self, source_offset: int, target_offset: int) -> Callable[[Buffer, Buffer], None]:
         """`run` at these offsets. For a tiny array, each Python call costs as much as the copy."""
-        if self._most_threads > 1 or any(self.plan.packing):
+        if (brief := self.brief(source_offset, target_offset)) is None:
             return lambda source, target: self.run(source, source_offset, target, target_offset)
-        call, program = driver.driver().call, self.program
-        origin, destination = source_offset * self._source_step, target_offset * self._target_step
+        call, scratch = driver.driver().call_with_gil, GIL_SCRATCH.address
+        program, origin, destination = brief
 
         def run(source: Buffer, target: Buffer) -> None:
-            first, second = source.address + origin, target.address + destination
-            call(program, first, second, thread_scratch.address, 0, 1)
+            call(program, source.address + origin, target.address + destination, scratch, 0, 1)
 
         return run
+
+    def brief(self, source_offset: int, target_offset: int) -> tuple[Program, int, int] | None:
+        """Give the program and these offsets in bytes, if it is small enough to keep the GIL."""
+        if self.moved > BRIEF_BYTES or any(self.plan.packing):
+            return None
+        return self.program, source_offset * self._source_step, target_offset * self._target_step
 
     def _direct(self) -> Program:
         plan, vector_bytes = self.plan, self.plan.processor.vector_bytes

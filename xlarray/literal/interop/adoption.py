@@ -11,9 +11,10 @@ from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import reading
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import assembled
-from xlarray.literal.interop import jax_shards, torch_tensors
+from xlarray.literal.interop import jax_shards, ndarrays, torch_tensors
 from xlarray.literal.interop.foreign import check_members, needs_copy, take
 from xlarray.literal.interop.ndarrays import node_of_ndarray
+from xlarray.literal.interop.placements import Strided
 from xlarray.literal.moves import check_convertible, filled, move
 from xlarray.literal.numbers import array_from_numbers
 from xlarray.literal.stored import Stored
@@ -25,6 +26,20 @@ from xlarray.shape.shape import Shape
 _NUMBERS = list, tuple, range, int, float, complex, np.generic
 
 
+def locate(x: Any) -> tuple[Strided, Buffer] | None:
+    """Find the elements of an ordinary ndarray or tensor, which takes under a microsecond."""
+    if type(x) is np.ndarray:
+        return ndarrays.locate(x)
+    return torch_tensors.locate(x) if torch_tensors.is_plain(type(x)) else None
+
+
+def shared(x: Any) -> Stored | None:
+    """Share the memory of such an array, if it is dense in some order of its axes."""
+    if (found := locate(x)) is None or (form := found[0].form) is None:
+        return None
+    return Stored.of(form, found[1])
+
+
 def node_of(x: Any) -> Node:
     """See any array as a node, without a copy. Each of our own kinds has `_as_node`."""
     if type(x) is np.ndarray:
@@ -32,6 +47,9 @@ def node_of(x: Any) -> Node:
     if hasattr(type(x), "_as_node"):
         node: Node = x._as_node()
         return node
+    if located := locate(x):
+        placement, buffer = located
+        return Source(placement.element_type, placement.view, torch_tensors.TensorBuffer(buffer, x))
     if isinstance(x, _NUMBERS):
         return adopt(x).read_only().node
     if jax_shards.is_jax(x):
@@ -62,9 +80,7 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
         return result if copy else result.read_only()
 
     if not isinstance(x, Stored):
-        x, why_copied = take(x, must_share=copy is False)
-        if copy is False and why_copied:
-            raise needs_copy(why_copied)
+        x = shared(x) or _taken(x, must_share=copy is False)
     if isinstance(x, Stored):
         if wanted in (None, x.shape.element_type):
             return clone(x) if copy else x
@@ -72,28 +88,26 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
             raise needs_copy(f"its type is {x.shape.element_type}, not {wanted}")
         result = move(x, element_type=wanted)
     else:
-        array = x
-        actual = primitive_type(array.dtype)
+        actual = primitive_type(x.dtype)
         check_convertible(actual, wanted or actual)
-        shape = Shape(
-            wanted or actual, array.shape, Layout(memory_order(array.shape, array.strides))
-        )
-        obstacle = _obstacle(array, actual, shape)
-        if not copy and not obstacle:
-            borrowed = Stored(shape, Buffer.borrow(array.view()))
-            return borrowed.read_only() if why_copied else borrowed
-        if copy is False and obstacle:
-            raise needs_copy(obstacle)
-        result = filled(shape, node_of_ndarray(array))
+        if copy is False:
+            raise needs_copy(_obstacle(x))
+        shape = Shape(wanted or actual, x.shape, Layout(memory_order(x.shape, x.strides)))
+        result = filled(shape, node_of_ndarray(x))
     return result if copy else result.read_only()
 
 
-def _obstacle(array: NDArray[Any], actual: PrimitiveType, shape: Shape) -> str | None:
-    assert shape.layout is not None
-    if actual is not shape.element_type:
-        return f"its type is {actual}, not {shape.element_type}"
+def _taken(x: Any, must_share: bool) -> Stored | NDArray[Any]:
+    """It stays an ndarray if it is not dense."""
+    found, why_copied = take(x, must_share)
+    if must_share and why_copied:
+        raise needs_copy(why_copied)
+    if isinstance(found, Stored) or (stored := shared(found)) is None:
+        return found
+    return stored.read_only() if why_copied else stored
+
+
+def _obstacle(array: NDArray[Any]) -> str:
     if not array.dtype.isnative:
         return "its bytes are in the other order"
-    if not array.transpose(shape.layout.minor_to_major).flags.f_contiguous:
-        return f"its strides {array.strides} leave gaps, repeat elements or run backwards"
-    return None
+    return f"its strides {array.strides} leave gaps, repeat elements or run backwards"

@@ -21,7 +21,8 @@ _BY_CODE = {
 PAIRED = PrimitiveType.F4E2M1FN
 _PAIR = 17, 4, 2  # its code, bits and lanes
 _IS_COPIED = 2  # a flag
-_UNUSED = b"dltensor", b"dltensor_versioned"  # a consumer renames the capsule, and frees its tensor
+_VERSIONED = b"dltensor_versioned"
+_UNUSED = b"dltensor", _VERSIONED  # a consumer renames the capsule, and frees its tensor
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -58,15 +59,15 @@ class _VersionedTensor(ctypes.Structure):
 
 
 def _versioned(capsule: Any) -> Any:
-    name = _capsule_name(capsule)
-    is_versioned = name == b"dltensor_versioned"
-    return _VersionedTensor.from_address(_capsule_pointer(capsule, name)) if is_versioned else None
+    if _capsule_name(capsule) != _VERSIONED:
+        return None
+    return _VersionedTensor.from_address(_capsule_pointer(capsule, _VERSIONED))
 
 
 def _tensor_in(capsule: Any) -> Any:
-    if versioned := _versioned(capsule):
-        return versioned.tensor
-    return _DLTensor.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
+    name = _capsule_name(capsule)
+    offset = _VersionedTensor.tensor.offset if name == _VERSIONED else 0
+    return _DLTensor.from_address(_capsule_pointer(capsule, name) + offset)
 
 
 def relabel(capsule: Any, element_type: PrimitiveType) -> None:

@@ -1,5 +1,7 @@
 """Handing an array to NumPy, or to any consumer of DLPack."""
 
+import ctypes
+import functools
 import inspect
 import traceback
 from typing import Any
@@ -10,11 +12,10 @@ from numpy.typing import NDArray
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.views import View
 from xlarray.errors import ExchangeError, InvalidValueError
-from xlarray.graph.nodes import strided_array
 from xlarray.literal.interop.dlpack import PAIRED, mark_as_copy, relabel
 from xlarray.literal.moves import filled, move
 from xlarray.literal.selections import static
-from xlarray.literal.stored import Stored
+from xlarray.literal.stored import Form, Stored
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
@@ -22,14 +23,15 @@ from xlarray.shape.shape import Shape
 HOST = 1, 0  # DLPack's CPU device
 
 
-def to_numpy(source: Stored, dtype: np.dtype[Any], copy: bool | None) -> NDArray[Any]:
-    view = source.view
-    if not view.is_plain and copy is False:
+def to_numpy(source: Stored, dtype: np.dtype[Any] | None, copy: bool | None) -> NDArray[Any]:
+    """See the values as NumPy's, by default in their own type."""
+    form = source.form
+    if (strides := form.byte_strides) is not None and not copy:
+        return source.buffer.as_array(form.sizes, form.dtype if dtype is None else dtype, strides)
+    if copy is False:
         raise InvalidValueError(f"NumPy cannot view {source.shape} without a copy")
-    if copy or not view.is_plain:
-        source = move(source, static) if copy else move(source, static).read_only()
-        view = source.view
-    return strided_array(view, source.buffer, dtype)
+    plain = move(source, static)
+    return to_numpy(plain if copy else plain.read_only(), dtype, None)
 
 
 def packed_in_pairs(dimensions: tuple[int, ...]) -> Shape:
@@ -46,26 +48,34 @@ def to_dlpack(source: Stored, copy: bool | None, **options: Any) -> Any:
         raise ExchangeError(
             f"DLPack consumers have no unpacked {element_type}; convert or bitcast it first"
         )
-    view = source.view
-    is_safe = source.buffer.writable and source.buffer.address % view.format.part.size == 0
+    carrier, alignment, is_dense = _exported(source.form)
     if copy is None:
-        copy = not (is_safe and view.is_dense(view.minor_to_major))
-    elif not copy and not view.is_plain:
+        copy = not (is_dense and source.buffer.writable and source.buffer.address % alignment == 0)
+    elif not copy and not source.view.is_plain:
         raise ExchangeError(f"DLPack cannot describe {source.shape} without a copy")
     elif not copy and _may_be_protected(source.buffer) and _is_called_by_torch():
         raise ExchangeError(
             f"this {source.shape} lies in read-only memory, such as a file's. torch ignores that, "
             f"and a write would end the process; leave out copy=False"
         )
-    carrier = np.dtype(f"u{view.format.size}") if element_type.is_floating else element_type.dtype
     try:
         capsule = to_numpy(source, carrier, copy).__dlpack__(**options)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ExchangeError(f"cannot export {source.shape}: {error}") from None
-    relabel(capsule, element_type)
+    if element_type is PAIRED or carrier is not source.form.dtype:
+        relabel(capsule, element_type)
     if copy or is_copy:
         mark_as_copy(capsule)
     return capsule
+
+
+@functools.lru_cache(maxsize=1024)
+def _exported(form: Form) -> tuple[np.dtype[Any], int, bool]:
+    """Give the type in which NumPy carries the values, their alignment, and whether dense."""
+    view = form.view
+    is_numpys = form.dtype.type.__module__ == "numpy"
+    carrier = form.dtype if is_numpys else np.dtype(f"u{view.format.size}")
+    return carrier, view.format.part.size, view.is_dense(view.minor_to_major)
 
 
 def _pairs_as_bytes(source: Stored, copy: bool | None) -> tuple[Stored, bool]:
@@ -89,7 +99,7 @@ def _may_be_protected(memory: object) -> bool:
         if memory.writable if isinstance(memory, Buffer) else memory.flags.writeable:
             return False
         memory = memory.owner if isinstance(memory, Buffer) else memory.base
-    return True
+    return not isinstance(memory, bytearray | ctypes.Array)  # which hold our small results
 
 
 def _is_called_by_torch() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from xlarray.engine.buffers import Buffer
+from xlarray.engine.buffers import Buffer, address_of
 from xlarray.engine.copies import Copy
 from xlarray.engine.views import View
 from xlarray.graph.bands import Job, run_jobs
@@ -20,27 +19,33 @@ from xlarray.graph.rewrites import converted
 from xlarray.graph.sinks.targets import Sink, check_distinct, check_writable
 from xlarray.graph.storing import held
 from xlarray.kernels.formats import BYTE
+from xlarray.literal.interop.placements import Strided, numpy_placement
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import format_of, primitive_type
 
 
+def locate(array: NDArray[Any]) -> tuple[Strided, Buffer] | None:
+    """Give where an array's elements lie, unless no view describes that."""
+    if (placement := numpy_placement(array.dtype, array.shape, array.strides)) is None:
+        return None
+    address = address_of(array) - placement.first
+    return placement, Buffer(array, address, placement.size, array.flags.writeable)
+
+
 def node_of_ndarray(array: NDArray[Any], is_copy: bool = False) -> Node:
     """A copy is read-only, since a write to it would vanish unnoticed."""
-    array = array.view()  # whose shape nobody else can change
     if is_copy:
+        array = array.view()
         array.flags.writeable = False
-    element_type, size = primitive_type(array.dtype), array.itemsize
-    if not array.dtype.isnative or math.gcd(size, *array.strides) < size:
-        return _Misfit(array)
-    memory, first = _memory_of(array)
-    strides = tuple([stride // size for stride in array.strides])
-    view = View(format_of(element_type), array.shape, strides, first // size)
-    return Source(element_type, view, memory)
+    if (found := locate(array)) is None:
+        return _Misfit(array.view())  # whose shape nobody else can change
+    placement, buffer = found
+    return Source(placement.element_type, placement.view, buffer)
 
 
 def _memory_of(array: NDArray[Any]) -> tuple[Buffer, int]:
     """Give the bytes that an array spans, and how far into them its first element lies."""
-    first = array.ctypes.data
+    first = address_of(array)
     low, high = (first, first + array.nbytes) if array.flags.forc else byte_bounds(array)
     return Buffer(array, low, high - low, array.flags.writeable), first - low
 

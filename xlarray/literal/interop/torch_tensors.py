@@ -4,11 +4,14 @@ torch exports any tensor through DLPack, also one whose storage is missing or to
 consumer then reads whatever lies at that address.
 """
 
+import functools
 import sys
 from typing import Any
 
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
+from xlarray.literal.interop.placements import Strided
+from xlarray.shape.element_types import primitive_type
 
 _LOAD_FIRST = "it has a shape but no values; load them into host memory first"
 # By the name of a class, since importing these takes seconds.
@@ -34,7 +37,41 @@ class TensorBuffer(Buffer):
         self._tensor = tensor.detach()  # which shares the count of writes, and no history
 
     def announce_write(self) -> None:
-        sys.modules["torch"].autograd.graph.increment_version(self._tensor)
+        announce_write(self._tensor)
+
+
+def announce_write(tensor: Any) -> None:
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def locate(tensor: Any) -> tuple[Strided, Buffer] | None:
+    """Give where an ordinary tensor's elements lie. Any other takes `detached` and DLPack."""
+    try:
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            return None
+        placement = _placement(tensor.dtype, tensor.shape, tensor.stride())
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        start = storage.data_ptr()
+    except (RuntimeError, TypeError, ValueError):  # it has no storage, no strides or an odd type
+        return None
+    if placement is None or not 0 < start <= address <= start + storage.nbytes() - placement.size:
+        return None
+    return placement, Buffer(storage, address, placement.size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _placement(dtype: Any, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Strided | None:
+    element_type = primitive_type(dtype)
+    if element_type._dlpack_code is None:  # torch does not say how it stores those below a byte
+        return None
+    return Strided(element_type, tuple(map(int, sizes)), tuple(map(int, strides)))
+
+
+@functools.lru_cache(maxsize=64)
+def is_plain(kind: type) -> bool:
+    """Tell whether it is torch's own class. A subclass may say what it likes of its storage."""
+    torch = sys.modules.get("torch")
+    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
 def is_tensor(x: object) -> bool:

@@ -1,0 +1,128 @@
+"""Writing to another library's array.
+
+A copy between two ordinary arrays is checked and planned once for all that lie alike. Anything
+else takes the general way, which has the errors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.copies import Copy
+from xlarray.errors import Error, InvalidValueError
+from xlarray.graph.nodes import Node, Source, plain_shape
+from xlarray.graph.plans import Placeholder
+from xlarray.graph.rewrites import broadcast, reshaped
+from xlarray.graph.sinks.targets import assign, check_target
+from xlarray.literal.interop.adoption import locate, node_of
+from xlarray.literal.interop.torch_tensors import announce_write, is_plain
+from xlarray.literal.moves import check_convertible
+from xlarray.literal.selections import IndexSelection
+from xlarray.literal.stored import Form, Placement
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.layout import LayoutLike
+
+
+def stretched(node: Node, target: Node) -> Node:
+    """Broadcast a node to a target as NumPy does, if its type can be converted to the target's."""
+    check_convertible(node.element_type, target.element_type)
+    # Axes are paired from the last. The value's may stretch from size 1, or vanish if extra.
+    sizes, wanted = node.dimensions, target.dimensions
+    shift = len(wanted) - len(sizes)
+    if any(n != 1 and (a + shift < 0 or n != wanted[a + shift]) for a, n in enumerate(sizes)):
+        raise InvalidValueError(f"cannot broadcast dimensions {sizes} to {wanted}")
+    return node if sizes == wanted else broadcast(reshaped(node, sizes[max(-shift, 0) :]), wanted)
+
+
+@functools.lru_cache(maxsize=1024)
+def copy_between(source: Placement, target: Placement, saturate: bool) -> Copy | None:
+    """Plan `copyto`, if it is one copy and nothing is wrong with it."""
+    try:
+        return _copy(stretched(_node(source), _node(target)), target, saturate)
+    except Error:
+        return None
+
+
+def _node(placement: Placement) -> Source:
+    return Source(placement.element_type, placement.view, Placeholder(0))
+
+
+def _copy(node: Node, target: Placement, saturate: bool) -> Copy | None:
+    check_target(_node(target))
+    return (
+        Copy(node.view, target.view, saturate) if node.size and isinstance(node, Source) else None
+    )
+
+
+def try_copy(copy: Copy | None, source: Buffer, target: Buffer, out: Any) -> bool:
+    """Run it, if these buffers allow that. `out` is the array that has the target."""
+    if copy is None or not target.writable or target.overlaps(source):
+        return False
+    if is_plain(type(out)):
+        announce_write(out)
+    copy.run(source, target)
+    return True
+
+
+def fill_foreign(
+    out: Any,
+    node: Node,
+    element_type: PrimitiveType | None,
+    saturate: bool,
+    layout: LayoutLike | None,
+) -> None:
+    """Fill an `out=` argument."""
+    target = node_of(out)
+    _check_out(node, element_type, target)
+    if layout is not None:
+        raise InvalidValueError(f"out is a {type(out).__name__}, which has its own layout")
+    assign(target, node, saturate)
+
+
+def _check_out(node: Node, element_type: PrimitiveType | None, target: Node) -> None:
+    wanted = element_type or node.element_type
+    check_convertible(node.element_type, wanted)
+    if (target.element_type, target.dimensions) != (wanted, node.dimensions):
+        raise InvalidValueError(
+            f"the result is {plain_shape(wanted, node.dimensions)}, but out is {target.shape}"
+        )
+
+
+def fill_selected(
+    out: Any,
+    form: Form,
+    buffer: Buffer,
+    select: Callable[..., IndexSelection],
+    arguments: tuple[Any, ...],
+    element_type: PrimitiveType | None,
+    saturate: bool,
+    layout: LayoutLike | None,
+) -> tuple[Copy | None, Placement | None]:
+    """Fill an `out=` argument with what one of a Literal's methods selects.
+
+    If that was one copy, it gives that, and how the target lies.
+    """
+    if layout is None and (found := locate(out)):
+        copy = _copy_selected(form, select, arguments, element_type, saturate, found[0])
+        if try_copy(copy, buffer, found[1], out):
+            return copy, found[0]
+    selection = select(IndexSelection.of(form.shape, form.sizes, buffer), *arguments)
+    fill_foreign(out, selection.node, element_type, saturate, layout)
+    return None, None
+
+
+@functools.lru_cache(maxsize=1024)
+def _copy_selected(
+    source: Form,
+    select: Callable[..., IndexSelection],
+    arguments: tuple[Any, ...],
+    element_type: PrimitiveType | None,
+    saturate: bool,
+    target: Placement,
+) -> Copy | None:
+    node = select(IndexSelection.of(source.shape, source.sizes), *arguments).node
+    _check_out(node, element_type, _node(target))
+    return _copy(node, target, saturate)

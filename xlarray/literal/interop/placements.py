@@ -1,0 +1,43 @@
+"""Where the elements of another library's array lie. That is worked out once for all alike."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from xlarray.engine.views import View, memory_order
+from xlarray.literal.stored import Form, Placement, form_of
+from xlarray.shape.element_types import PrimitiveType, format_of, primitive_type
+from xlarray.shape.layout import Layout
+from xlarray.shape.shape import Shape
+
+
+class Strided(Placement):
+    """An array with any strides, in a buffer that is just the bytes that it spans."""
+
+    form: Form | None  # if it is dense in some order of its axes
+
+    def __init__(
+        self, element_type: PrimitiveType, dimensions: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
+        view = View(format_of(element_type), dimensions, strides)
+        span = view.byte_span
+        self.element_type, self.first, self.size = element_type, -span.start, len(span)
+        self.view = view._replace(offset=self.first // view.format.size)
+        order, self.form = memory_order(dimensions, strides), None
+        if not span or view.is_dense(order):
+            self.form = form_of(Shape(element_type, dimensions, Layout(order)), dimensions)
+
+
+@functools.lru_cache(maxsize=1024)
+def numpy_placement(
+    dtype: np.dtype[Any], dimensions: tuple[int, ...], strides: tuple[int, ...]
+) -> Strided | None:
+    """Give None for the other byte order, and for strides that split elements."""
+    element_type, size = primitive_type(dtype), dtype.itemsize
+    splits = any(n > 1 and stride % size for n, stride in zip(dimensions, strides, strict=True))
+    if not dtype.isnative or (splits and 0 not in dimensions):
+        return None
+    return Strided(element_type, dimensions, tuple([stride // size for stride in strides]))

@@ -1,0 +1,145 @@
+"""Small calls that are repeated in native code, since Python would take most of their time.
+
+`call(function, source, target, index, *constants)` calls the function with the other arguments. A
+function that has checked them, and has then run one brief copy, says so with `learn`. Later calls
+that are alike go straight to that copy. `kernels.shortcuts` says which those are.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xlarray.engine.buffers import Buffer
+from xlarray.engine.copies import Copy
+from xlarray.kernels.primitives.records import WORD, WordTable
+from xlarray.literal.stored import Form, Placement, Stored
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.layout import Layout
+
+# Only one call in so many is learned. So a short script never loads the kernel, and arguments that
+# never come again cost little.
+PERIOD = 32
+_MOST_SHORTCUTS = 4096
+# A key knows a constant by its identity, so it must be of a kind that cannot change.
+_IMMUTABLE = bool, str, type, np.dtype, PrimitiveType, Layout, types.NoneType, types.FunctionType
+
+call: Callable[..., Any] = operator.call
+_table: dict[bytes, int] = {}
+_lessons = itertools.count(1)
+
+
+class _BlockBuffer(Buffer):
+    """The kernel's results start so many bytes into a bytearray, which NumPy takes quickly."""
+
+    __slots__ = ("skipped",)
+    owner: bytearray
+    skipped: int
+
+    def as_array(
+        self, dimensions: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
+    ) -> Any:
+        if not self.writable:
+            return super().as_array(dimensions, dtype, strides)
+        return np.ndarray(dimensions, dtype, self.owner, self.skipped, strides)
+
+
+def learn(
+    arguments: tuple[Any, ...], copy: Copy | None, source: Placement, result: Placement | Stored
+) -> None:
+    """Tell what `call(*arguments)` has done.
+
+    Args:
+        arguments: the function, the source, the target, the index and the constants.
+        copy: what it ran from the first element of the index on, or None if it shared the memory.
+        source: how the source lies.
+        result: how the target lies, or else what the Literal holds that it returned.
+    """
+    if (copy is not None and copy.brief is None) or next(_lessons) % PERIOD:
+        return
+    from xlarray.engine.execution.driving import BRIEF_BYTES
+    from xlarray.kernels.shortcuts import Operand, Shortcut
+
+    function, given, target, _, *constants = arguments
+    if not BRIEF_BYTES or not all(map(_is_constant, constants)):
+        return
+    if isinstance(source, Form) and source.byte_strides is not None and source.axes is None:
+        axes = zip(source.sizes, source.byte_strides, strict=True)
+        source.axes = WordTable([len(source.sizes), *itertools.chain(*axes)])
+    if (key := _install()(*arguments)) is None:
+        return
+
+    def operand(placement: Placement, start: int) -> Operand:
+        first = placement.first
+        return Operand(start=start - first, low=-first, high=placement.size - first)
+
+    program, origin, destination = copy.brief if copy and copy.brief else (0, 0, 0)
+    objects: dict[str, object] = {}
+    if isinstance(result, Stored):
+        buffer, result = result.buffer, result.form
+        objects = {"form": result, "size": buffer.size, "writable": buffer.writable}
+        objects["buffer_type"] = _BlockBuffer if program else Buffer
+    shortcut = Shortcut(
+        program=program,
+        source=operand(source, origin),
+        target=operand(result, destination),
+        **{name: id(value) for name, value in objects.items()},
+    )
+    # No other object may take the address of one that the key or the shortcut names.
+    dtypes = [array.dtype for array in (given, target) if type(array) is np.ndarray]
+    vars(shortcut)["kept"] = function, constants, dtypes, source, result, objects
+    if len(_table) >= _MOST_SHORTCUTS:
+        _table.clear()
+    _table[key] = shortcut
+
+
+def _is_constant(value: object) -> bool:
+    """The key has the values of a tuple or a list."""
+    is_torch_type = type(value).__module__ == "torch" and type(value).__name__ == "dtype"
+    return isinstance(value, _IMMUTABLE) or type(value) in (tuple, list) or is_torch_type
+
+
+@functools.cache
+def _install() -> Callable[..., bytes | None]:
+    """Replace `call`, and give the function that finds the key of the same arguments."""
+    from xlarray.engine.execution.driving import GIL_SCRATCH
+    from xlarray.kernels import driver, shortcuts
+    from xlarray.kernels.compiler.loader import built_in
+    from xlarray.literal.literal import Literal
+
+    kinds = np.ndarray, int, np.int64, tuple, list, slice, Literal, Stored
+    fields = {
+        "key": WordTable([0] * shortcuts.KEY_WORDS),
+        "types": shortcuts.Types(**dict(zip(shortcuts.Types.fields, map(id, kinds), strict=True))),
+        "slots": shortcuts.Slots(
+            stored=_word_of(Literal, "_stored"),
+            axes=_word_of(Form, "axes"),
+            **{name: _word_of(Stored, name) for name in Stored.__slots__},
+            **{name: _word_of(_BlockBuffer, name) for name in (*Buffer.__slots__, "skipped")},
+        ),
+        "none": id(None),
+        "ellipsis": id(...),
+        "no_members": id(()),
+        "driver": driver.driver().address,
+        "scratch": GIL_SCRATCH.address,
+    }
+    context = shortcuts.Context(table=id(_table), **fields)
+    vars(context)["kept"] = _table, GIL_SCRATCH
+    global call
+    call = built_in("call", shortcuts.caller().address, context)
+    return built_in("key", shortcuts.caller().address, shortcuts.Context(**fields))
+
+
+def _word_of(kind: type, slot: str) -> int:
+    """Find where in an object a slot is, by looking for what was put there."""
+    probe: object = object.__new__(kind)
+    setattr(probe, slot, marker := object())
+    words = (ctypes.c_size_t * (kind.__basicsize__ // WORD)).from_address(id(probe))
+    return list(words).index(id(marker))
