@@ -3,6 +3,9 @@
 Each thread enters `driver`, which claims ranges of blocks until none are left and hands them to
 the program's worker: `direct` or `staging` for a copy, `hash`, or `schedule` for all else.
 
+Each *seat* at a job has its own stretch of the blocks, and only afterwards takes from the others'.
+So when a job is repeated, a core finds its part in its own cache.
+
 Threads meet at a *board* in memory. Waking one takes as long as copying a megabyte. So a helper
 that has finished watches the board a little longer, and joins the next job within a microsecond.
 
@@ -25,15 +28,16 @@ from xlarray.kernels.primitives.memory import (
     observe,
     quotient,
     smaller,
+    write,
 )
 from xlarray.kernels.primitives.records import Record
 from xlarray.kernels.primitives.vectors import INT32, Builder, call_intrinsic
-from xlarray.kernels.program import Program
+from xlarray.kernels.program import MOST_THREADS, Program
 
 _PATIENCE = 2048  # pauses, which is 30 to 150 microseconds
-# The counters that threads change atomically. Tickets are on a line of their own.
-_SEATS, _ACTIVE, _TOTAL, _TICKETS = 8, 9, 10, 24
-COUNTER_WORDS = 40
+# The counters that threads change atomically. Each seat's tickets are on lines of their own.
+_SEATS, _ACTIVE, _TOTAL, _TICKETS, _SEAT_WORDS = 8, 9, 10, 24, 16
+COUNTER_WORDS = _TICKETS + MOST_THREADS * _SEAT_WORDS
 
 
 class Board(Record):
@@ -66,26 +70,28 @@ def _pause(builder: Builder) -> None:
 @kernel
 def driver() -> Callable[..., int]:
     def drive(
-        program: Program, source: int, target: int, scratch: int, counters: int, threads: int
+        program: Program, source: int, target: int, scratch: int, board: int, seat: int
     ) -> int:
-        mode, total = swap_float_mode(IEEE_MODE), 0
-        if threads == 1:
+        """Without a board, this thread does it all."""
+        mode, total, threads = swap_float_mode(IEEE_MODE), 0, 0
+        if board:
+            threads = Board(board).threads
+        else:
             total = call(program.worker, program, source, target, scratch, 0, program.blocks)
-        while threads > 1:
-            # Each round of tickets shares out half of what is left: long ranges first, for the
+        visited = 0
+        while visited < threads:
+            # A ticket is for half of what is left of a stretch: long ranges first, for the
             # prefetchers, and short ones last, so that all threads finish together.
-            ticket = fetch_and_add(counters, _TICKETS, 1)
-            halvings = quotient(ticket, threads)
-            left = program.blocks >> smaller(halvings, 63)
-            if left == 0:
-                fetch_and_add(counters, _TOTAL, total)
-                break
-            start, size = program.blocks - left, left - (left >> 1)
-            seat = ticket - halvings * threads
-            first = start + quotient(size * seat, threads)
-            last = start + quotient(size * (seat + 1), threads)
-            if first < last:
+            ticket = fetch_and_add(Board(board).counters, _TICKETS + seat * _SEAT_WORDS, 1)
+            end = quotient(program.blocks * (seat + 1), threads)
+            left = (end - quotient(program.blocks * seat, threads)) >> smaller(ticket, 63)
+            if left:
+                first, last = end - left, end - (left >> 1)
                 total += call(program.worker, program, source, target, scratch, first, last)
+            if left <= 1:
+                seat, visited = seat + 1 if seat + 1 < threads else 0, visited + 1
+        if board and total:
+            fetch_and_add(Board(board).counters, _TOTAL, total)
         _fence()
         swap_float_mode(mode)
         return total
@@ -103,10 +109,12 @@ def leader() -> Callable[..., int]:
         if threads:
             board.program, board.source, board.target = program, source, target
             board.threads = threads
-            exchange(counters, _TICKETS, 0)
-            exchange(counters, _TOTAL, 0)
-            exchange(counters, _SEATS, threads - 1)
-            call(board.driver, program, source, target, scratch, counters, threads)
+            while threads:
+                threads -= 1
+                write(counters, _TICKETS + threads * _SEAT_WORDS, 0)
+            write(counters, _TOTAL, 0)
+            exchange(counters, _SEATS, board.threads - 1)
+            call(board.driver, program, source, target, scratch, board, 0)
             exchange(counters, _SEATS, 0)
         waited = 0
         while observe(counters, _ACTIVE):
@@ -127,9 +135,10 @@ def helper() -> Callable[..., int]:
         while waited < _PATIENCE:
             if observe(counters, _SEATS) > 0:
                 fetch_and_add(counters, _ACTIVE, 1)
-                if fetch_and_add(counters, _SEATS, -1) > 0:
+                seat = fetch_and_add(counters, _SEATS, -1)
+                if seat > 0:
                     program, source, target = board.program, board.source, board.target
-                    call(board.driver, program, source, target, scratch, counters, board.threads)
+                    call(board.driver, program, source, target, scratch, board, seat)
                     waited = 0
                 fetch_and_add(counters, _ACTIVE, -1)
             _pause()

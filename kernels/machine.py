@@ -91,4 +91,4 @@ VECTOR_BYTES = _vector_bytes()
 # Without these instructions LLVM would call a runtime library that is not linked.
 HAS_HALF_CONVERSION = IS_ARM or _has("f16c")
 HAS_AVX2 = _has("avx2")
-HAS_ROUNDING = IS_ARM or HAS_AVX2
+HAS_ROUNDING = HAS_BYTE_SHUFFLE = IS_ARM or HAS_AVX2

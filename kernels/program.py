@@ -28,7 +28,9 @@ class Tile(NamedTuple):
     width: int
 
 
+MOST_THREADS = 1024  # at one job
 LINE = 64  # bytes in a cache line
+WINDOW = 16  # bytes among which one instruction picks any
 GRANULE = 64  # converters take whole multiples of this many elements
 AHEAD_BYTES = 8192  # how far ahead a long run is prefetched
 TABLE_ENTRIES = 4096  # the most columns or rows in a block of a copy

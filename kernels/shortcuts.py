@@ -255,7 +255,7 @@ def _new_literal(context: Context, shortcut: Shortcut, source: int, origin: int)
             return 0
         skipped = to_boundary(_block_start(owner), LINE)
         address = _block_start(owner) + skipped
-        call(context.driver, shortcut.program, origin, address, context.scratch, 0, 1)
+        call(context.driver, shortcut.program, origin, address, context.scratch, 0, 0)
     buffer = _holding(shortcut.buffer_type, slots.address, _new_address(address))
     _share(buffer, slots.owner, owner)
     _share(buffer, slots.size, shortcut.size)
@@ -307,7 +307,7 @@ def caller() -> Callable[..., int]:
             low, high = destination + writes.low, destination + writes.high
             if high <= origin + reads.low or origin + reads.high <= low:
                 place = destination + writes.start
-                call(context.driver, shortcut.program, start, place, context.scratch, 0, 1)
+                call(context.driver, shortcut.program, start, place, context.scratch, 0, 0)
                 _retain(target)
                 return target
         return _call_function(read(arguments, 0), arguments + WORD, count - 1, 0)

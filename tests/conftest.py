@@ -39,6 +39,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(executor, "PROCESSOR", executor.PROCESSOR._replace(streaming_bytes=0))
     monkeypatch.setattr(budgets, "BYTES_PER_THREAD", 1)
     monkeypatch.setattr(threads, "cpu_count", lambda: 8)
+    monkeypatch.setattr(threads, "_LIMITS_SECONDS", -1)
     xl.set_num_threads(3)
     forget_plans()
     yield

@@ -29,18 +29,14 @@ class Gathering(Record):
     rows: int
     size: int
     step: int  # between the runs of an interleaved unit, or the elements of a packed one
+    table: int  # for `shuffling`
     target: int
     row_offsets: int
     lookahead: Lookahead
 
 
-def _each_vector(
-    piece: int, emit: Callable[..., None], is_short: bool = False
-) -> Callable[..., int]:
-    """The gatherer in which `emit` makes `piece` bytes of a unit at a time.
-
-    A short unit is more than one piece and at most two.
-    """
+def _each_vector(piece: int, emit: Callable[..., None]) -> Callable[..., int]:
+    """The gatherer in which `emit` makes `piece` bytes of a unit at a time."""
     gather_vector = primitive(emit)
 
     def gather(job: Gathering) -> int:
@@ -52,9 +48,7 @@ def _each_vector(
             for row in range(rows):
                 destination = target + read(row_offsets, row) + column * size
                 done = 0
-                if is_short:
-                    gather_vector(origin, 0, step, destination)
-                while not is_short and done < last:
+                while done < last:
                     gather_vector(origin, done, step, destination + done)
                     done += piece
                 gather_vector(origin, last, step, destination + last)
@@ -83,13 +77,45 @@ def _each_unit(size: int, emit: Callable[..., None]) -> Callable[..., int]:
 
 
 @kernel
-def runs(piece: int, is_short: bool) -> Callable[..., int]:
+def runs(piece: int) -> Callable[..., int]:
     """Units that are contiguous in the source."""
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         Vector.load(builder, builder.add(origin, done), 8, piece).store(destination)
 
-    return _each_vector(piece, emit, is_short)
+    return _each_vector(piece, emit)
+
+
+@kernel
+def short_runs(piece: int) -> Callable[..., int]:
+    """Contiguous units of more than one piece and at most two, such as the pixels of RGB.
+
+    Most are moved as two pieces at once. What that reads beyond the unit lies before the end of
+    the next row's, and what it writes beyond is overwritten by the next column.
+    """
+
+    def mover(size: int) -> Callable[..., int]:
+        return primitive(lambda builder, at, to: Vector.load(builder, at, 8, size).store(to))
+
+    move_one, move_two = mover(piece), mover(2 * piece)
+
+    def gather(job: Gathering) -> int:
+        rows, size, row_offsets, row_stride = job.rows, job.size, job.row_offsets, job.row_stride
+        for column in range(job.columns):
+            origin = job.source + read(job.column_offsets, column)
+            target, row = job.target + column * size, 0
+            loose_rows = rows - 1 if column + 1 < job.columns and row_stride >= size else 0
+            while row < loose_rows:
+                move_two(origin, target + read(row_offsets, row))
+                origin, row = origin + row_stride, row + 1
+            while row < rows:
+                destination = target + read(row_offsets, row)
+                move_one(origin, destination)
+                move_one(origin + size - piece, destination + size - piece)
+                origin, row = origin + row_stride, row + 1
+        return 0
+
+    return gather
 
 
 def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -> Vector:

@@ -21,7 +21,7 @@ from xlarray.kernels.copying.gather import Gathering
 from xlarray.kernels.copying.lookahead import COST, Lookahead, aim
 from xlarray.kernels.copying.store import Storing
 from xlarray.kernels.primitives.loops import LOOP_BYTES, SOURCE, TARGET, offsets, tabulate
-from xlarray.kernels.primitives.memory import call, quotient, read, smaller, to_boundary, write
+from xlarray.kernels.primitives.memory import call, quotient, read, smaller, to_boundary
 from xlarray.kernels.primitives.records import WORD, Record
 from xlarray.kernels.program import GRANULE, LINE, STAGE_BYTES, TABLE_ENTRIES, Program
 
@@ -36,14 +36,14 @@ _COLUMN_OFFSETS, _OTHER_COLUMN_OFFSETS, _ROW_OFFSETS, _STAGED_OFFSETS, _SPAN_OFF
 
 
 class Side(Record):
-    """A block's units, columns or rows. The last block takes what is left, which may be more."""
+    """A block's layers, units, columns or rows. The last block takes what is left, which may be more."""
 
     total: int
     share: int
     blocks: int
     loops: int
-    source_stride: int  # of the rows and the units
-    target_stride: int  # of the columns and the units
+    source_stride: int  # of all but the columns
+    target_stride: int  # of all but the rows
 
 
 class Stages(Record):
@@ -52,6 +52,7 @@ class Stages(Record):
     gather: int
     gather_streaming: int  # takes the place of all others if every row starts on a line
     gather_step: int
+    gather_table: int
     convert: int
     convert_again: int  # the second step of a conversion through a wider format
     store: int
@@ -62,11 +63,14 @@ class Batching(Record):
     rows: int
     least_rows: int  # fewer than this join the batch before
     pitch: int  # elements from one row to the next in scratch memory
+    staged_loops: int  # the rows there, as the target's side of a list of loops
+    is_one_stretch: int  # 1 if a batch lies there as it will in the target, without gaps
     aligns: int  # 1 if a short first batch should align the loads of the others
 
 
 class StagedCopy(Program):
     outer_loops: int
+    layers: Side
     units: Side
     columns: Side
     rows: Side
@@ -80,6 +84,7 @@ class StagedCopy(Program):
 
     overlap: int  # columns that are gathered beyond a block, to complete its last cache lines
     misalignment: int  # not a whole number of lines if some rows start within a line
+    rows_repeat: int  # from a block to the one below in the target, if one table of rows serves all
     rows_first: int  # 1 if the next block is the one below, rather than the one beside
     span_columns: (
         int  # that are prefetched as one: 1, all of the first loop, or 0 for no prefetching
@@ -89,6 +94,7 @@ class StagedCopy(Program):
 class _StagedBlock(Record):
     origin: int
     destination: int
+    layers: int
     units: int
     column: int  # the first
     columns: int
@@ -111,7 +117,8 @@ def _split(index: int, side: Side) -> tuple[int, int, int]:
 
 @subroutine
 def _locate(block: _StagedBlock, index: int, program: StagedCopy, source: int, target: int) -> None:
-    unit, block.units, rest = _split(index, program.units)
+    layer, block.layers, rest = _split(index, program.layers)
+    unit, block.units, rest = _split(rest, program.units)
     if program.rows_first:
         block.row, block.rows, rest = _split(rest, program.rows)
     column, block.columns, rest = _split(rest, program.columns)
@@ -119,8 +126,13 @@ def _locate(block: _StagedBlock, index: int, program: StagedCopy, source: int, t
         block.row, block.rows, rest = _split(rest, program.rows)
 
     origin, destination = offsets(program.outer_loops, rest)
+    origin += layer * program.layers.source_stride
+    destination += layer * program.layers.target_stride
     origin += unit * program.units.source_stride + block.row * program.rows.source_stride
     destination += unit * program.units.target_stride + column * program.columns.target_stride
+    if program.rows_repeat:
+        destination += quotient(block.row, program.rows.share) * program.rows_repeat
+        block.row = 0
     block.origin, block.destination = source + origin, target + destination
 
     gathered = block.columns
@@ -141,10 +153,8 @@ def _copy(block: _StagedBlock, program: StagedCopy, scratch: int, starts_late: i
 
     gathering.column_offsets, gathering.columns = block.column_offsets, block.gathered_columns
     gathering.size = unit_elements * program.source_size
-    storing.target, storing.size = (
-        block.destination,
-        block.columns * unit_elements * program.target_size,
-    )
+    row_bytes = block.columns * unit_elements * program.target_size
+    storing.target, storing.size = block.destination, row_bytes
     storing.starts_late = starts_late
     storing.ends_late = block.gathered_columns - block.columns
     gather, store, batch_rows = stages.gather, stages.store, batching.rows
@@ -166,14 +176,23 @@ def _copy(block: _StagedBlock, program: StagedCopy, scratch: int, starts_late: i
         storing.row_offsets, storing.rows = scratch + _ROW_OFFSETS + done * WORD, rows
         if not store:
             gathering.target, gathering.row_offsets = block.destination, storing.row_offsets
-        call(gather, gathering)
+        first_target, layer = gathering.target, 0
+        while layer < block.layers:  # of which there are several only in a single batch
+            call(gather, gathering)
+            gathering.source += program.layers.source_stride
+            gathering.target += rows * batching.pitch * program.source_size
+            layer += 1
+        gathering.target = first_target
 
-        elements = (rows - 1) * batching.pitch + block.gathered_columns * unit_elements
+        elements = (block.layers * rows - 1) * batching.pitch
+        elements += block.gathered_columns * unit_elements
         elements += to_boundary(elements, GRANULE)
         if stages.convert:
             call(stages.convert, scratch + _FRONT, scratch + _BACK, elements, 0)
         if stages.convert_again:
             call(stages.convert_again, scratch + _BACK, scratch + _FRONT, elements, 0)
+        if batching.is_one_stretch:
+            storing.rows, storing.size = 1, block.layers * rows * row_bytes
         if store:
             call(store, storing)
         done += rows
@@ -189,6 +208,7 @@ def _look_ahead(
         return
     size = (following.rows - 1) * program.rows.source_stride
     size += following.units * program.units.source_stride
+    size += (following.layers - 1) * program.layers.source_stride
     table, spans = following.column_offsets, following.gathered_columns
     if group > 1:
         first, table = quotient(following.column, group), scratch + _SPAN_OFFSETS
@@ -199,7 +219,8 @@ def _look_ahead(
         cached = smaller(block.gathered_columns - block.columns, spans - 1)
         table, spans = table + cached * WORD, spans - cached
     lines = aim(lookahead, following.origin, table, spans, size, program.units.blocks > 1)
-    stored = block.rows * block.columns * block.units * program.unit_elements * program.target_size
+    units = block.layers * block.rows * block.columns * block.units
+    stored = units * program.unit_elements * program.target_size
     lookahead.pace = quotient(lines * COST * LINE, stored)
 
 
@@ -210,11 +231,11 @@ def _prepare(program: StagedCopy, scratch: int) -> None:
 
     gathering = Gathering(scratch + _GATHERING)
     gathering.row_stride, gathering.step = program.rows.source_stride, stages.gather_step
+    gathering.table = stages.gather_table
     gathering.lookahead, lookahead.spare_offsets = lookahead, scratch + _SPARE_OFFSETS
-    row = 0
-    while stages.store and row < smaller(batching.rows + batching.least_rows, program.rows.total):
-        write(scratch + _STAGED_OFFSETS, row, row * batching.pitch * program.source_size)
-        row += 1
+    if stages.store:
+        rows = smaller(batching.rows + batching.least_rows, program.rows.total)
+        tabulate(scratch + _STAGED_OFFSETS, batching.staged_loops, TARGET, 0, rows)
 
     storing = Storing(scratch + _STORING)
     storing.staged = scratch + (_BACK if stages.convert and not stages.convert_again else _FRONT)
@@ -231,7 +252,7 @@ def staged() -> Callable[..., int]:
         block, following = _StagedBlock(scratch + _BLOCK), _StagedBlock(scratch + _OTHER_BLOCK)
         block.column_offsets = scratch + _COLUMN_OFFSETS
         following.column_offsets = scratch + _OTHER_COLUMN_OFFSETS
-        block.column = following.column = tabulated_row = -1
+        block.column = following.column = tabulated_row = tabulated_rows = -1
         is_ragged = to_boundary(target | program.misalignment, LINE)
         overlaps = program.overlap and is_ragged and not to_boundary(target, program.target_size)
 
@@ -242,11 +263,11 @@ def staged() -> Callable[..., int]:
                 _locate(following, index, program, source, target)
             if index > first:
                 _look_ahead(block, following if index < last else block, program, scratch)
-                if block.row != tabulated_row:
+                if block.row != tabulated_row or block.rows > tabulated_rows:
                     tabulate(
                         scratch + _ROW_OFFSETS, program.rows.loops, TARGET, block.row, block.rows
                     )
-                    tabulated_row = block.row
+                    tabulated_row, tabulated_rows = block.row, block.rows
                 _copy(block, program, scratch, block.column if overlaps else 0)
             block, following = following, block
             index += 1

@@ -10,11 +10,12 @@ squares, and the parts are sorted in one of three ways:
 - *Tall* tiles load whole vectors and store 16 bytes at a time, for blocks with few columns.
 - *Wide* tiles load 16 bytes at a time and store whole vectors, for blocks with few rows.
 
-A side of fewer than n cells is taken as its first and its last n/2, which overlap. A block is at
-least one tile each way. While a tile is shuffled it prefetches part of the next block, a line here
+A side of fewer than n cells takes fewer vectors. If its length is no power of two, it is taken as
+its first and its last cells, which overlap. A block is at least one tile each way. While a tile is shuffled it prefetches part of the next block, a line here
 and there among its loads and stores; see `lookahead`.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -40,13 +41,13 @@ class _Places(NamedTuple):
         return self.builder.add(self.base, emit_read(self.builder, self.table, INT64(index)))
 
 
-def _transpose_squares(vectors: list[Vector]) -> list[Vector]:
-    side, lanes = len(vectors), vectors[0].lanes
-    half = side // 2
+def _interleave(vectors: list[Vector], count: int) -> list[Vector]:
+    """Make neighbours, in each part, of `count` cells that are evenly spread over these vectors."""
+    lanes, side, middle = vectors[0].lanes, 8 * _PART // vectors[0].bits, len(vectors) // 2
     low = [lane - lane % side + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
-    high = [pick + half for pick in low]
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
+    high = [pick + side // 2 for pick in low]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(vectors[:middle], vectors[middle:], strict=True)
         vectors = [first.shuffle(picks, second) for first, second in pairs for picks in (low, high)]
     return vectors
 
@@ -68,15 +69,38 @@ def transpose_tile(tile: Tile, load: Callable[[int], Vector]) -> Iterator[tuple[
     side = _PART // tile.width
     if tile.rows == tile.columns:
         starts = range(0, tile.columns, side)
-        groups = [_transpose_squares([load(start + i) for i in range(side)]) for start in starts]
+        groups = [_interleave([load(start + i) for i in range(side)], side) for start in starts]
         for i, vectors in enumerate(map(list, zip(*groups, strict=True))):
             for start, vector in zip(starts, _transpose_parts(vectors), strict=True):
                 yield start + i, vector
-        return
-    vectors = [join([load(c) for c in range(i, tile.columns, side)]) for i in range(side)]
-    for i, vector in enumerate(_transpose_squares(vectors)):
-        for row in range(i, tile.rows, side):
-            yield row, vector.shuffle(range(row - i, row - i + tile.columns))
+    elif tile.rows > tile.columns:
+        vectors = _interleave([*map(load, range(tile.columns))], tile.columns)
+        in_part = side // tile.columns  # rows of each vector
+        for i, vector in enumerate(vectors):
+            for start, row in itertools.product(range(0, tile.rows, side), range(in_part)):
+                lane = start + row * tile.columns
+                yield start + i * in_part + row, vector.shuffle(range(lane, lane + tile.columns))
+    else:
+        in_part, starts = side // tile.rows, range(0, tile.columns, side)
+        vectors = [
+            join(
+                [
+                    load(start + i * in_part + column)
+                    for start in starts
+                    for column in range(in_part)
+                ]
+            )
+            for i in range(tile.rows)
+        ]
+        yield from enumerate(_interleave(vectors, side))
+
+
+def _stretches(count: int, side: int) -> list[range]:
+    """Cover the cells of a tile's side by one vector, or else by two that overlap."""
+    if count >= side or count.bit_count() == 1:
+        return [range(count)]
+    length = 1 << (count.bit_length() - 1)
+    return [range(length), range(count - length, count)]
 
 
 def _prefetches(ahead: _Places, lines: int, chances: int) -> Iterator[None]:
@@ -91,40 +115,50 @@ def _prefetches(ahead: _Places, lines: int, chances: int) -> Iterator[None]:
 
 
 @kernel
-def transposed(tile: Tile, prefetched_bytes: int, streaming: bool) -> Callable[..., int]:
-    """A `streaming` one writes past the caches, and needs the rows of its tiles to be lines."""
+def transposed(
+    tile: Tile, piece: Tile, prefetched_bytes: int, streaming: bool
+) -> Callable[..., int]:
+    """The tile is moved a piece at a time.
+
+    A `streaming` one writes past the caches, and needs the rows of its pieces to be lines.
+    """
     tile_columns, tile_rows, width = tile
     lines = prefetched_bytes // (STREAMS * LINE)  # of each stream
-    side, half = _PART // width, _PART // width // 2
-    column_of, row_of = (
-        [*range(count)] if count >= side else [*range(half), *range(count - half, count)]
-        for count in (tile_columns, tile_rows)
-    )
+    across, down = (_stretches(count, _PART // width) for count in piece[:2])
+    column_of, row_of = [*itertools.chain(*across)], [*itertools.chain(*down)]
     whole = Tile(len(column_of), len(row_of), width)
+    corners = [
+        *itertools.product(range(0, tile_columns, piece.columns), range(0, tile_rows, piece.rows))
+    ]
 
-    @primitive
-    def move_tile(builder: Builder, *tables: Value) -> None:
-        columns, rows, ahead = (_Places(builder, *tables[at : at + 2]) for at in (0, 2, 4))
-        prefetches = _prefetches(ahead, lines, whole.columns + whole.rows)
-
+    def move_piece(
+        columns: _Places, rows: _Places, left: int, top: int, prefetches: Iterator[None]
+    ) -> None:
         def load(index: int) -> Vector:
             next(prefetches)
-            start = columns.at(column_of[index])
-            if tile_rows >= side:
-                return Vector.load(builder, start, 8 * width, tile_rows)
-            halves = (row_of[0] * width, row_of[half] * width)
-            return join([Vector.load(builder, start, 8 * width, half, at) for at in halves])
+            builder, start = columns.builder, columns.at(left + column_of[index])
+            return join(
+                [
+                    Vector.load(builder, start, 8 * width, len(s), (top + s.start) * width)
+                    for s in down
+                ]
+            )
 
         for index, vector in transpose_tile(whole, load):
             next(prefetches)
             if row_of.index(row_of[index]) < index:
                 continue
-            start = rows.at(row_of[index])
-            if tile_columns >= side:
-                (vector.stream if streaming else vector.store)(start)
-                continue
-            for at in 0, half:
-                vector.shuffle(range(at, at + half)).store(start, column_of[at] * width)
+            start = rows.at(top + row_of[index])
+            for n, stretch in enumerate(across):
+                cells = vector.shuffle(range(n * len(stretch), (n + 1) * len(stretch)))
+                (cells.stream if streaming else cells.store)(start, (left + stretch.start) * width)
+
+    @primitive
+    def move_tile(builder: Builder, *tables: Value) -> None:
+        columns, rows, ahead = (_Places(builder, *tables[at : at + 2]) for at in (0, 2, 4))
+        prefetches = _prefetches(ahead, lines, len(corners) * (whole.columns + whole.rows))
+        for corner in corners:
+            move_piece(columns, rows, *corner, prefetches)
 
     def gather(job: Gathering) -> int:
         columns, rows, lookahead = job.columns, job.rows, job.lookahead

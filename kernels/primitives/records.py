@@ -30,9 +30,11 @@ class Record(int):
     """
 
     fields: ClassVar[dict[str, type[int]]] = {}
+    _positions: ClassVar[dict[str, int]] = {}
 
     def __init_subclass__(cls) -> None:
         cls.fields = cls.fields | inspect.get_annotations(cls)
+        cls._positions = {name: position for position, name in enumerate(cls.fields)}
 
     def __new__(cls, address: int = 0, /, **values: int) -> Self:
         assert not address, "only a kernel finds a record at an address"
@@ -44,7 +46,7 @@ class Record(int):
 
     @classmethod
     def offset_of(cls, name: str) -> int:
-        return list(cls.fields).index(name) * WORD
+        return cls._positions[name] * WORD
 
     if not TYPE_CHECKING:
 
@@ -52,4 +54,4 @@ class Record(int):
             """What the field holds now, which a kernel may have changed."""
             if name not in self.fields:
                 raise AttributeError(name)
-            return self._table.words[self.offset_of(name) // WORD]
+            return self._table.words[self._positions[name]]

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from xlarray.kernels.machine import HAS_AVX2, IS_ARM
+from xlarray.kernels.machine import HAS_BYTE_SHUFFLE, IS_ARM
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -242,21 +242,26 @@ class Vector:
         """Each byte's entry in a table of up to 16 bytes."""
         if not isinstance(table, Vector):
             table = self.shuffle(range(16)).constant([*table, *[0] * (16 - len(table))])
-        if not (IS_ARM or HAS_AVX2):
-            found = self.constant(0)
-            for index in range(table.lanes):
-                found = found.where(self.compare("==", index), table.shuffle([index] * self.lanes))
-            return found
+        if HAS_BYTE_SHUFFLE:
+            return table.shuffle(lane % 16 for lane in range(self.lanes)).pick_bytes(self)
+        found = self.constant(0)
+        for index in range(table.lanes):
+            found = found.where(self.compare("==", index), table.shuffle([index] * self.lanes))
+        return found
+
+    def pick_bytes(self, picks: Vector) -> Vector:
+        """Pick within each 16 bytes; 0x80 picks a zero. It needs `HAS_BYTE_SHUFFLE`."""
         if IS_ARM:
             name, lanes = "llvm.aarch64.neon.tbl1.v16i8", 16
         elif self.lanes == 16:
             name, lanes = "llvm.x86.ssse3.pshuf.b.128", 16
         else:
             name, lanes = "llvm.x86.avx2.pshuf.b", 32
-        parts = [self.shuffle(range(at, at + lanes)) for at in range(0, self.lanes, lanes)]
-        entries = table.shuffle(lane % 16 for lane in range(lanes)).value
-        calls = (call_intrinsic(self.builder, name, entries.type, entries, p.value) for p in parts)
-        return join([self._like(value) for value in calls])
+        parts = []
+        for at in range(0, self.lanes, lanes):
+            table, own = (one.shuffle(range(at, at + lanes)).value for one in (self, picks))
+            parts.append(self._like(call_intrinsic(self.builder, name, table.type, table, own)))
+        return join(parts)
 
     def lane(self, index: int) -> Value:
         return self.builder.extract_element(self.value, INT32(index))

@@ -1,5 +1,7 @@
 """Plans, run on guarded memory, against NumPy's strided assignment."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -16,7 +18,7 @@ from xlarray.kernels.copying import staging
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, WORKER_BYTES
 from xlarray.shape.element_types import format_of
-from xlarray.shape.storage.tiling import dense_strides
+from xlarray.shape.storage.tiling import dense_strides, row_major_strides
 
 from support import TYPES, WIDTHS, guarded, permutation, random_dimensions
 
@@ -82,7 +84,8 @@ def test_random_nests_match_numpy(rng, pair):
 
 KINDS = {
     "direct": lambda n: [Loop(5000 + n, 1, 1), Loop(3, 6000, 5100 + n)],
-    "runs": lambda n: [Loop(19, 1, 1), Loop(n, 19 * 40, 19), Loop(40, 19, 19 * n)],
+    "runs": lambda n: [Loop(150, 1, 1), Loop(n, 150 * 9, 150), Loop(9, 150, 150 * n)],
+    "short_runs": lambda n: [Loop(19, 1, 1), Loop(n, 19 * 40, 19), Loop(40, 19, 19 * n)],
     "strided": lambda n: [Loop(70 * n, 3, 1), Loop(3, 1, 70 * n)],
     "interleaved": lambda n: [Loop(3, 70 * n, 1), Loop(70 * n, 1, 3)],
     "transposed": lambda n: [Loop(7 * n, 1024, 1), Loop(700 + n, 1, 7 * n)],
@@ -140,12 +143,51 @@ def test_a_transposition_into_a_narrower_type(rng, pair, vector_bytes):
 @pytest.mark.usefixtures("either_size")
 def test_a_side_that_is_shorter_than_a_vector(rng, name):
     size = xl.PrimitiveType(name).dtype.itemsize
-    for short in range(8 // size + 1, 16 // size):
+    for short in range(2, 16 // size):
         long = int(rng.integers(500, 900))
         few_columns = Loop(short, long + 20, 1), Loop(long, 1, short + 3)
         few_rows = Loop(long, short + 20, 1), Loop(short, 1, long + 3)
         check(rng, few_columns, name, name)
         check(rng, few_rows, name, name)
+
+
+def permuting(dimensions, order):
+    source = row_major_strides(dimensions)
+    target = row_major_strides([dimensions[axis] for axis in order])
+    return tuple(Loop(dimensions[axis], source[axis], target[at]) for at, axis in enumerate(order))
+
+
+@pytest.mark.parametrize("pair", ["u8 u8", "bf16 bf16", "f32 f32", "u8 f32", "f32 bf16"])
+@pytest.mark.usefixtures("either_size")
+def test_batches_of_small_matrices(rng, pair):
+    plans = []
+    for rows, columns in (2, 2), (3, 3), (5, 7), (11, 13), (20, 23), (32, 32):
+        for count in 1, 7, int(rng.integers(300, 2000)):
+            loops = permuting((count, rows, columns), (0, 2, 1))
+            plans.append(check(rng, loops, *pair.split()))
+    assert any(plan.layers.share > 1 for plan in plans)
+    is_shuffled = any(str(plan).startswith("shuffled") for plan in plans)
+    assert is_shuffled == executor.PROCESSOR.shuffles_bytes
+
+
+@pytest.mark.parametrize("pair", ["u8 u8", "bf16 bf16", "f32 f32", "u8 f32", "f32 bf16"])
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
+def test_short_axes_around_a_long_one(rng, pair):
+    for _ in range(150):
+        dimensions = rng.choice([2, 3, 4, 5, 8, 9, 16, 18], rng.integers(2, 5)).tolist()
+        long = max(int(rng.integers(50_000, 400_000)) // math.prod(dimensions), 2)
+        dimensions.insert(rng.integers(len(dimensions) + 1), long)
+        loops = permuting(dimensions, permutation(rng, len(dimensions)))
+        check(rng, loops, *pair.split())
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_these_short_axes_reach_every_arrangement(rng):
+    beside = check(rng, permuting((4, 5, 3000, 6), (2, 1, 3, 0)), "u8", "u8")
+    assert beside.layers.total == 5
+    whole = check(rng, permuting((4, 30, 157, 5), (1, 3, 2, 0)), "u8", "u8")
+    assert whole.is_single_batch and whole.rows_repeat and whole.rows.blocks > 1
 
 
 @pytest.mark.parametrize("name", ["u8", "bf16", "f32", "f64"])
@@ -180,7 +222,9 @@ def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
     for _ in range(4000):
         loops = random_loops(rng, rng.choice(sizes, rng.integers(1, 5)).tolist())
         source, target = (format_of(TYPES[i]) for i in rng.integers(0, len(TYPES), 2))
-        plan = plan_copy(loops, source, target, False, Processor(int(rng.choice([16, 32, 64]))))
+        plan = plan_copy(
+            loops, source, target, False, Processor(int(rng.choice([16, 32, 64])), True)
+        )
         assert plan.elements == iterations(loops)
         if plan.gatherer:
             assert plan.stage_bytes <= STAGE_BYTES

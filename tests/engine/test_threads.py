@@ -1,5 +1,6 @@
 import itertools
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.engine import threads
+from xlarray.engine import cpus, threads
 
 from support import assert_same, random_array, run_python
 
@@ -18,8 +19,9 @@ PRELUDE = """
     def works():
         return np.array_equal(np.asarray(xl.asliteral(x).transpose((1, 0))), x.T)
     def pretend(cpus):
-        import loky
-        loky.cpu_count = lambda: cpus
+        from xlarray.engine import cpus as module
+        os.sched_getaffinity = lambda _: range(64)
+        module.quota = lambda: cpus
     def helpers():
         return sum(thread.name == "xlarray" for thread in threading.enumerate())
 """
@@ -39,10 +41,52 @@ def test_the_user_sets_the_number_of_threads():
 def test_the_default_follows_a_quota():
     code = """
     pretend(cpus=3)
-    os.sched_getaffinity = lambda _: range(64)
     print(works(), helpers())
     """
     assert run_python(PRELUDE + code) == "True 2"
+
+
+V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/\n", {"cpu.max": "250000 100000\n"}, 3),
+        ("0::/\n", {"cpu.max": "max 100000\n"}, None),
+        ("0::/\n", {"cpu.max": "5000 100000\n"}, 1),
+        ("0::/a/b:c\n", {"a/cpu.max": "200000 100000\n", "a/b:c/cpu.max": "max 100000\n"}, 2),
+        ("0::/a/b\n", {"a/cpu.max": "800000 100000\n", "a/b/cpu.max": "200000 50000\n"}, 4),
+        ("3:cpu,cpuacct:/docker/1f\n2:cpuset:/\n", V1 | {"cpu/cpu.cfs_quota_us": "150000\n"}, 2),
+        ("3:cpu,cpuacct:/\n0::/\n", V1 | {"cpu/cpu.cfs_quota_us": "-1\n"}, None),
+        (None, {}, None),
+    ],
+)
+def test_the_quota_is_the_least_of_all_control_groups(
+    tmp_path, monkeypatch, membership, files, expected
+):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    if membership:
+        (tmp_path / "membership").write_text(membership)
+    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cpus, "_GROUPS", tmp_path)
+    assert cpus.quota.__wrapped__() == (expected or sys.maxsize)
+
+
+def test_a_worker_of_a_data_loader_takes_one_thread_unless_it_asks_for_more():
+    pytest.importorskip("torch")
+    code = """
+    from torch.utils.data import DataLoader
+    pretend(cpus=4)
+    xl.set_num_threads(4)
+    assert works()
+    for start in None, lambda _: xl.set_num_threads(2):
+        options = {"num_workers": 1, "worker_init_fn": start, "multiprocessing_context": "fork"}
+        print(*DataLoader([0], collate_fn=lambda _: (works(), helpers()), **options))
+    """
+    assert run_python(PRELUDE + code) == "(True, 0)\n(True, 1)"
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "1.5", "many"])
@@ -56,8 +100,8 @@ def test_a_bad_setting_is_refused(monkeypatch, text):
 def test_the_default_follows_cpu_affinity():
     code = """
     allowed = sorted(os.sched_getaffinity(0))
-    import loky
-    for cpus in allowed[:1], allowed[: min(2, loky.cpu_count())]:
+    from xlarray.engine.cpus import quota
+    for cpus in allowed[:1], allowed[: min(2, quota())]:
         os.sched_setaffinity(0, cpus)
         print(works() and helpers() == len(cpus) - 1)
     """

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from ctypes import POINTER, addressof, c_char, c_size_t, cast, sizeof
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,9 +90,8 @@ class _PooledBuffer(Buffer):
     __slots__ = ("__weakref__",)
 
 
-class _BufferLoan(NamedTuple):
-    block: Buffer
-    borrower: weakref.ref[_PooledBuffer]  # the block is idle once this is gone
+# A block, and its borrower. The block is idle once that is gone.
+_Loan: TypeAlias = tuple[Buffer, weakref.ref[_PooledBuffer]]
 
 
 class _BufferPool:
@@ -105,7 +104,7 @@ class _BufferPool:
 
     def __init__(self) -> None:
         self.limit = _DEFAULT_LIMIT
-        self._loans: list[_BufferLoan] = []
+        self._loans: list[_Loan] = []
 
     @property
     def idle_bytes(self) -> int:
@@ -116,7 +115,7 @@ class _BufferPool:
         block = idle or allocate_zeros(size)
         buffer = _PooledBuffer(block, block.address, size)
         if block.size <= self.limit:
-            self._loans.append(_BufferLoan(block, weakref.ref(buffer)))
+            self._loans.append((block, weakref.ref(buffer)))
             if idle is None:
                 self.trim(self.limit)
         return buffer
@@ -129,12 +128,13 @@ class _BufferPool:
     def _take(self, size: int) -> Buffer | None:
         """The newest block that wastes no more than a quarter: it is the likeliest to be cached."""
         for loan in self._loans[::-1]:
-            if loan.borrower() is None and size <= loan.block.size <= size + size // 4:
+            block, borrower = loan
+            if borrower() is None and size <= block.size <= size + size // 4:
                 try:
                     self._loans.remove(loan)
                 except ValueError:  # another thread was faster
                     continue
-                return loan.block
+                return block
         return None
 
 

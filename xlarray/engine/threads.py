@@ -13,42 +13,50 @@ from __future__ import annotations
 import _thread
 import contextlib
 import functools
+import math
 import os
 import queue
 import re
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from xlarray.engine import budgets
+from xlarray.engine.cpus import cpu_count, is_loader_worker
 from xlarray.errors import InvalidValueError
+from xlarray.kernels.program import MOST_THREADS
 from xlarray.shape.arguments import brief, integer
 
 Item = TypeVar("Item")
 
-_MOST_THREADS = 1024
 _SETTING = "XLARRAY_NUM_THREADS"
+# Asking the system takes as long as copying 100 KB, so its answers serve for this long.
+_LIMITS_SECONDS = 1e-3
 
 _requested: int | None = None
+_was_requested_in_worker = False
 
 
 def set_num_threads(count: int | None) -> None:
     """Use at most `count` threads for one operation, the caller's included.
 
     `None` restores the default: `XLARRAY_NUM_THREADS`, or else one for each CPU that the calling
-    thread may use, within a container's quota. Kernels never take more threads than those CPUs.
+    thread may use, within a container's quota. Kernels never take more threads than those CPUs. A
+    worker of torch's DataLoader takes one thread, unless it calls this itself.
 
     >>> xl.set_num_threads(2)
     >>> xl.set_num_threads(None)
     """
-    global _requested
+    global _requested, _was_requested_in_worker
     _requested = None if count is None else integer(count, "the number of threads", 1)
+    _was_requested_in_worker = count is not None and is_loader_worker()
 
 
 def worthwhile(moved_bytes: int) -> int:
-    return max(1, min(moved_bytes // budgets.BYTES_PER_THREAD, _MOST_THREADS))
+    return max(1, min(moved_bytes // budgets.BYTES_PER_THREAD, MOST_THREADS))
 
 
 def available(wanted: int) -> int:
@@ -57,32 +65,29 @@ def available(wanted: int) -> int:
 
 
 def allowed() -> int:
+    return _setting() or cpu_count()
+
+
+def _setting() -> int | None:
+    if is_loader_worker() and not _was_requested_in_worker:
+        return 1
     if _requested:
         return _requested
     if not (text := os.environ.get(_SETTING, "").strip()):
-        return cpu_count()
+        return None
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
         raise InvalidValueError(f"{_SETTING} must be a positive integer; got {brief(text)}")
     return int(text)
 
 
-def cpu_count() -> int:
-    return _within_quota(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0)
-
-
-@functools.cache
-def _within_quota(affinity: int) -> int:
-    """loky reads files, so it is asked again only for another affinity."""
-    try:
-        import loky
-    except RuntimeError:  # the interpreter is exiting
-        return 1
-    return int(loky.cpu_count())
-
-
 def for_kernels(wanted: int) -> int:
     """They spin as they wait for each other, so more threads than CPUs would only burn time."""
-    return min(available(wanted), cpu_count())
+    state, now = _state, time.monotonic()
+    asked_at, requested, setting, cpus = state.limits
+    if now - asked_at > _LIMITS_SECONDS or requested != _requested:
+        setting, cpus = _setting(), cpu_count()
+        state.limits = now, _requested, setting, cpus
+    return min(wanted, state.share or setting or wanted, cpus)
 
 
 def find_helpers(count: int) -> tuple[Pool, int]:
@@ -161,6 +166,7 @@ class _State(threading.local):
     share = 0  # of the threads, within `for_each`
     home: Pool | None = None  # the pool that this thread belongs to
     lender: Pool | None = None
+    limits: tuple[float, int | None, int | None, int] = -math.inf, None, None, 1  # `for_kernels`
 
 
 class _PoolJob:

@@ -8,7 +8,7 @@ import time
 from xlarray.engine import threads
 from xlarray.engine.buffers import allocate_zeros, thread_scratch
 from xlarray.kernels import driver
-from xlarray.kernels.primitives.records import WordTable
+from xlarray.kernels.primitives.records import WORD, WordTable
 from xlarray.kernels.program import SCRATCH_BYTES, Program
 
 _NAP_SECONDS = 50e-6
@@ -29,7 +29,7 @@ def drive(program: Program, source: int, target: int, most: int, owners: object)
     `owners` keep the memory that it uses alive.
     """
     if most <= 1 or (count := threads.for_kernels(most)) == 1:
-        return driver.driver().call(program, source, target, thread_scratch.address, 0, 1)
+        return driver.driver().call(program, source, target, thread_scratch.address, 0, 0)
 
     pool, helpers = threads.find_helpers(count)
     # If we are interrupted the team is not put back, and stays with its helpers and its owners.
@@ -54,7 +54,7 @@ class _Helpers:
     """One thread's board, and the helpers of one pool that it has invited there."""
 
     def __init__(self) -> None:
-        counters = WordTable([0] * driver.COUNTER_WORDS)
+        counters = WordTable(bytes(driver.COUNTER_WORDS * WORD))
         self.board = driver.Board(counters=counters, driver=driver.driver().address)
         self.lead, self._attend = driver.leader().call, driver.helper().call
         self.wanted = 0

@@ -17,6 +17,7 @@ from xlarray.engine.execution.driving import (
     drive,
     most_threads,
 )
+from xlarray.engine.execution.shuffles import shuffles_for
 from xlarray.engine.planning.loops import Loop
 from xlarray.engine.planning.planner import plan_copy
 from xlarray.engine.planning.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
@@ -24,24 +25,26 @@ from xlarray.engine.planning.processor import Processor
 from xlarray.engine.planning.routes import ConversionStep
 from xlarray.kernels import driver
 from xlarray.kernels.compiler.loader import Kernel
-from xlarray.kernels.copying import direct, gather, packing, staging, store, transpose
+from xlarray.kernels.copying import direct, gather, packing, shuffling, staging, store, transpose
 from xlarray.kernels.copying.convert import converter
 from xlarray.kernels.formats import BYTE, Format
-from xlarray.kernels.machine import VECTOR_BYTES
+from xlarray.kernels.machine import HAS_BYTE_SHUFFLE, VECTOR_BYTES
 from xlarray.kernels.primitives.records import WordTable
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, Program
 
 Offset = TypeVar("Offset", int, NDArray[np.int64], int | NDArray[np.int64])
 
-PROCESSOR = Processor(VECTOR_BYTES)
+PROCESSOR = Processor(VECTOR_BYTES, HAS_BYTE_SHUFFLE)
 
 _NO_LOOP = Loop(1, 0, 0)
 _PLAIN_COPY = ConversionStep(BYTE, BYTE)  # whatever the format
 _GATHERERS: dict[str, Callable[..., Kernel]] = {
     "runs": gather.runs,
+    "short_runs": gather.short_runs,
     "strided": gather.strided,
     "interleaved": gather.interleaved,
     "cells": gather.cells,
+    "shuffled": shuffling.shuffled,
     "unpacked": packing.unpacked,
 }
 
@@ -92,7 +95,7 @@ class Executable:
         program, origin, destination = brief
 
         def run(source: Buffer, target: Buffer) -> None:
-            call(program, source.address + origin, target.address + destination, scratch, 0, 1)
+            call(program, source.address + origin, target.address + destination, scratch, 0, 0)
 
         return run
 
@@ -133,17 +136,26 @@ class Executable:
         assert plan.stage_bytes <= STAGE_BYTES, plan
         assert max(plan.rows.largest, plan.columns.largest + plan.overlap) <= TABLE_ENTRIES, plan
         stages, staged = self._stages(gatherer)
-        (unit,), row = plan.unit.loops, plan.rows.loops[0] if plan.rows.loops else _NO_LOOP
+        unit, row, layer = ((*e.loops, _NO_LOOP)[0] for e in (plan.unit, plan.rows, plan.layers))
+        staged_rows = (
+            plan.rows.loops if plan.is_one_stretch else (Loop(TABLE_ENTRIES, 0, plan.pitch),)
+        )
         return staging.StagedCopy(
             worker=staging.staged().address,
             blocks=plan.blocks,
             outer_loops=self._loops(plan.outer),
+            layers=self._side(plan.layers, layer.source, layer.target),
             units=self._side(plan.unit, unit.source, unit.target),
             columns=self._side(plan.columns, 0, unit.length * unit.target),
             rows=self._side(plan.rows, row.source, 0),
             stages=stages,
             batching=staging.Batching(
-                rows=plan.batch, least_rows=plan.rows.least, pitch=plan.pitch, aligns=plan.aligns
+                rows=plan.batch,
+                least_rows=plan.rows.least,
+                pitch=plan.pitch,
+                staged_loops=_loop_table(staged_rows, 0, plan.source.size),
+                is_one_stretch=plan.is_one_stretch,
+                aligns=plan.aligns,
             ),
             unit_elements=plan.unit_elements,
             source_size=plan.source.size,
@@ -151,6 +163,7 @@ class Executable:
             target_size=plan.target.size,
             overlap=plan.overlap,
             misalignment=plan.misalignment,
+            rows_repeat=plan.rows_repeat * self._target_step,
             rows_first=plan.rows_first,
             span_columns=plan.span_columns,
         )
@@ -173,11 +186,18 @@ class Executable:
             gather=self._gatherer(gatherer, False),
             gather_streaming=self._gatherer(gatherer, True) if plan.streams_tiles else 0,
             gather_step=gatherer.step * self._source_step,
+            gather_table=self._shuffles() if gatherer.name == "shuffled" else 0,
             **dict(zip(("convert", "convert_again"), converters, strict=False)),
             store=storer,
             store_step=plan.spacing * self._target_step,
         )
         return stages, conversions[-1].target if conversions else plan.source
+
+    def _shuffles(self) -> shuffling.Shuffles:
+        plan, size = self.plan, self.plan.source.size
+        group = plan.rows.loops[0]._replace(length=plan.rows.least)
+        loops = *plan.unit.loops, *plan.columns.loops
+        return shuffles_for(loops, group, plan.unit_elements * size, size)
 
     def _gatherer(self, gatherer: Gatherer, streaming: bool) -> int:
         plan = self.plan
@@ -186,7 +206,7 @@ class Executable:
         prefetched = math.prod(plan.tile) if plan.prefetches else 0
         if plan.streaming and not streaming:
             prefetched //= 2  # the store does the rest
-        return transpose.transposed(plan.tile, prefetched, streaming).address
+        return transpose.transposed(plan.tile, plan.piece, prefetched, streaming).address
 
     def _side(self, extent: Extent, source_stride: int, target_stride: int) -> staging.Side:
         return staging.Side(
@@ -199,7 +219,11 @@ class Executable:
         )
 
     def _loops(self, loops: tuple[Loop, ...]) -> WordTable:
-        words = []
-        for length, source, target in (*loops, _NO_LOOP, _NO_LOOP):
-            words += [length, source * self._source_step, target * self._target_step]
-        return WordTable(words)
+        return _loop_table(loops, self._source_step, self._target_step)
+
+
+def _loop_table(loops: tuple[Loop, ...], source_step: int, target_step: int) -> WordTable:
+    words = []
+    for length, source, target in (*loops, _NO_LOOP, _NO_LOOP):
+        words += [length, source * source_step, target * target_step]
+    return WordTable(words)

@@ -7,6 +7,7 @@ runs, interleaved runs or strided runs, a transposition in registers, and last o
 
 from __future__ import annotations
 
+from xlarray.engine.planning.arranging import arranged
 from xlarray.engine.planning.loops import Loop, iterations, simplify
 from xlarray.engine.planning.plans import (
     UNPACKED,
@@ -20,7 +21,7 @@ from xlarray.engine.planning.plans import (
 from xlarray.engine.planning.processor import Goal, Processor
 from xlarray.engine.planning.routes import ConversionStep, route
 from xlarray.kernels.formats import Format, Kind
-from xlarray.kernels.program import LINE, TABLE_ENTRIES, Tile
+from xlarray.kernels.program import LINE, TABLE_ENTRIES, WINDOW, Tile
 
 _SMALLEST_VECTOR = 16
 
@@ -91,8 +92,11 @@ class _Planner:
 
     def _is_nearly_a_tile(self) -> bool:
         inner, processor = self.nest[0], self.processor
-        is_wide_stride = processor.tiled_stride <= inner.source < _SMALLEST_VECTOR
-        has_many_ways = processor.tiled_ways <= inner.length < _SMALLEST_VECTOR
+        stride, ways = processor.tiled_stride, processor.tiled_ways
+        if processor.vector_bytes < LINE:  # which has no shuffle of bytes across a whole vector
+            stride, ways = stride - 1, ways - 2
+        is_wide_stride = stride <= inner.source < _SMALLEST_VECTOR
+        has_many_ways = ways <= inner.length < _SMALLEST_VECTOR
         return self.width == 1 and (is_wide_stride or has_many_ways)
 
     def _direct(self) -> CopyPlan:
@@ -109,8 +113,10 @@ class _Planner:
         if inner.source != self.cell:
             return None
         size = inner.length * self.width
-        gatherer = Gatherer("runs", (piece := self._piece(size), piece < size <= 2 * piece))
-        return self._around_unit(gatherer, inner, self.cell, outer)
+        piece = self._piece(size)
+        gatherer = Gatherer("short_runs" if piece < size <= 2 * piece else "runs", (piece,))
+        plan = self._around_unit(gatherer, inner, self.cell, outer)
+        return (self._shuffled(plan) if size < WINDOW else None) or plan
 
     def _interleaved(self) -> CopyPlan | None:
         ways, *outer = self.nest
@@ -155,11 +161,13 @@ class _Planner:
         )
         columns, rows, outer = self._group(self.nest, unit, self.cell, row, goal)
         across, down = iterations(columns) * self.width, iterations(rows) * self.width
-        if min(across, down) <= _SMALLEST_VECTOR // 2:
+        if min(across, down) <= _SMALLEST_VECTOR // 2 and max(across, down) < _SMALLEST_VECTOR:
             return None
-        if outer and across * iterations(rows) < self.processor.smallest_block_bytes // 2:
+        if not columns:
             return None
-        tile = self._tile(iterations(columns), iterations(rows))
+        if outer and across * iterations(rows) < self.processor.smallest_layer_bytes:
+            return None
+        tile, piece = self._tiles(columns, rows)
         if self.streaming:
             goal = self._streaming_goal(goal, columns)
         # The goals are in the format that is gathered, since only a batch takes any other.
@@ -168,8 +176,10 @@ class _Planner:
             row=goal.row * 2 if self.target.size > self.source.size else goal.row,
             block=goal.block * min(self.widest // self.source.size, batches),
         )
-        gatherer = Gatherer("transposed", tile)
-        return self._blocked(gatherer, unit, self.cell, columns, rows, outer, goal, tile[:2])
+        gatherer = Gatherer("transposed", (*tile, *piece[:2]))
+        plan = self._blocked(gatherer, unit, self.cell, columns, rows, outer, goal, tile[:2])
+        size = plan.layers.largest * across * iterations(rows)
+        return None if outer and size < self.processor.smallest_block_bytes // 2 else plan
 
     def _streaming_goal(self, goal: Goal, columns: list[Loop]) -> Goal:
         row, processor = goal.row, self.processor
@@ -185,6 +195,18 @@ class _Planner:
         # Wide cells make few columns, which are long enough in a smaller block.
         return goal._replace(row=row, block=goal.block // 2 if self.width >= 4 else goal.block)
 
+    def _tiles(self, columns: list[Loop], rows: list[Loop]) -> tuple[Tile, Tile]:
+        """Give the tile, and the piece of it that is in registers at a time."""
+        across, down, width = iterations(columns), iterations(rows), self.width
+        # Half a line that is written in place may have left the cache before its other half comes.
+        is_in_place = not (self.streaming or self.conversions)
+        if is_in_place and self.processor.vector_bytes == LINE // 2:
+            tile = Tile(LINE // width, _SMALLEST_VECTOR // width, width)
+            if across >= tile.columns and down >= tile.rows:
+                return tile, tile._replace(columns=tile.columns // 2)
+        piece = self._tile(across, down)
+        return piece, piece
+
     def _tile(self, columns: int, rows: int) -> Tile:
         """A square if whole vectors fit both ways, else a tall or a wide tile."""
         width, side = self.width, _SMALLEST_VECTOR // self.width
@@ -196,9 +218,26 @@ class _Planner:
         return Tile(across, min(side, rows), width)
 
     def _cells(self) -> CopyPlan:
-        gatherer = Gatherer("cells", (self.width,))
-        return self._tabulated(
-            gatherer, self._single_cell(), self.cell, self.nest, self.processor.cells
+        gatherer, unit = Gatherer("cells", (self.width,)), self._single_cell()
+        plan = self._tabulated(gatherer, unit, self.cell, self.nest, self.processor.cells)
+        return self._shuffled(plan) or plan
+
+    def _shuffled(self, plan: CopyPlan) -> CopyPlan | None:
+        """Move a plan's cells by a table of shuffles, if its blocks all have the same columns."""
+        processor, size = self.processor, plan.unit.total * plan.columns.total * self.width
+        if not processor.shuffles_bytes or plan.columns.blocks > 1 or not plan.rows.loops:
+            return None
+        is_one_loop = plan.is_one_stretch and len(plan.rows.loops) == 1
+        group = max(processor.shuffled_group_bytes // size, 1) if is_one_loop else 1
+        # Wider cells gain only in shorter rows, where a window holds several of a chunk's.
+        if size * self.width**2 > processor.longest_shuffled_bytes or plan.rows.share < 4 * group:
+            return None
+        loops = *plan.unit.loops, *plan.columns.loops, plan.rows.loops[0]._replace(length=group)
+        span = sum((length - 1) * abs(stride) for length, stride, _ in loops) + self.cell
+        if min(group * size, span * self.source.size) < WINDOW:
+            return None
+        return plan._replace(
+            gatherer=Gatherer("shuffled", ()), rows=plan.rows._replace(least=group)
         )
 
     def _single_cell(self) -> Loop:
@@ -209,7 +248,9 @@ class _Planner:
     ) -> CopyPlan:
         step_bytes = elements * self.widest
         if unit.length * step_bytes <= self.processor.units.block // 4:
-            return self._tabulated(gatherer, unit, elements, free, self.processor.units)
+            is_tiny = unit.length * step_bytes < 2 * _SMALLEST_VECTOR
+            goal = self.processor.tiny_units if is_tiny else self.processor.units
+            return self._tabulated(gatherer, unit, elements, free, goal)
         # A long unit is cut up. Loops that read the same cache lines, such as the other channels
         # of an image, become the rows of its blocks.
         rows = [loop for loop in free if 0 < abs(loop.source) < abs(unit.source)][:1]
@@ -310,7 +351,7 @@ class _Planner:
         if self.streaming and rows.loops:
             # Streamed writes may land anywhere, but reads gain from following one another.
             outer = sorted(outer, key=lambda loop: abs(loop.source))
-        return CopyPlan(
+        plan = CopyPlan(
             self.source,
             self.target,
             self.packing,
@@ -326,3 +367,4 @@ class _Planner:
             overlap,
             spacing,
         )
+        return arranged(plan) if gatherer else plan

@@ -8,10 +8,15 @@ each of rows x columns x one unit:
 - The *columns* are the loops that continue it in the target, so a row is written in one piece.
 - The *rows* are the loops that stay close in the source, so its cache lines are used up at once.
 
+The *layers* are one more loop, along which the next block lies. A block may have several of them,
+if each is a small matrix that continues the one before.
+
 A *cell* is what a gatherer moves: one element, or a short run that both sides keep together.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -72,6 +77,12 @@ class Extent(NamedTuple):
     def largest(self) -> int:
         return max(min(self.share, self.total), self.total - (self.blocks - 1) * self.share)
 
+    @property
+    def inside(self) -> int:
+        """Count the loops along which a block extends."""
+        starts = itertools.accumulate((loop.length for loop in self.loops), operator.mul, initial=1)
+        return min(sum(start < self.largest for start in starts), len(self.loops))
+
     def __str__(self) -> str:
         return f"{self.largest} of {' < '.join(map(str, self.loops)) or 1}"
 
@@ -91,23 +102,24 @@ class CopyPlan(NamedTuple):
     unit_elements: int = 1  # elements in one iteration of the unit's loop
     overlap: int = 0  # columns gathered beyond a block's own; see `kernels.staging`
     spacing: int = 1  # between the target's elements within a row
+    layers: Extent = Extent()
 
     @property
     def streaming(self) -> bool:
         return self.traffic is Traffic.STREAMING
 
     @property
-    def extents(self) -> tuple[Extent, Extent, Extent]:
-        return self.unit, self.columns, self.rows
+    def extents(self) -> tuple[Extent, ...]:
+        return self.unit, self.columns, self.rows, self.layers
 
     @property
     def elements(self) -> int:
-        inside = self.unit.total * self.columns.total * self.rows.total
+        inside = math.prod(extent.total for extent in self.extents)
         return self.unit_elements * inside * iterations(self.outer)
 
     @property
     def blocks(self) -> int:
-        return self.unit.blocks * self.columns.blocks * self.rows.blocks * iterations(self.outer)
+        return math.prod(extent.blocks for extent in self.extents) * iterations(self.outer)
 
     @property
     def row_elements(self) -> int:
@@ -119,6 +131,42 @@ class CopyPlan(NamedTuple):
         return bool(self.rows.loops) and self.rows.loops[0].target == self.row_elements
 
     @property
+    def stretch_elements(self) -> int:
+        """Count those that are stored as one, since their rows adjoin in the order of the table."""
+        count = self.row_elements
+        for loop in self.rows.loops:
+            if loop.target != count:
+                break
+            count *= loop.length
+        return count
+
+    @property
+    def is_one_stretch(self) -> bool:
+        """Whether each block fills a stretch of the target, and is staged as it will lie there."""
+        loops, count = self.rows.loops, self.row_elements
+        if not (loops and self.unit.blocks == self.columns.blocks == self.spacing == 1):
+            return False
+        if self.rows.blocks > 1 and self.rows_repeat != self.rows.share * count:
+            return False
+        for loop in sorted(loops, key=lambda loop: loop.target):
+            if loop.target != count:
+                return False
+            count *= loop.length
+        return len(loops) == 1 or self.has_short_stretches
+
+    @property
+    def has_short_stretches(self) -> bool:
+        return self.stretch_elements * self.target.size < self.processor.shortest_streamed_bytes
+
+    @property
+    def rows_repeat(self) -> int:
+        """Give the target's stride from a block to the one below, if all have their rows alike."""
+        if not self.rows.loops:
+            return 0
+        steps, rest = divmod(self.rows.share, iterations(self.rows.loops[:-1]))
+        return 0 if rest else steps * self.rows.loops[-1].target
+
+    @property
     def widest(self) -> int:
         """The bytes of an element, in the widest format that a batch takes."""
         return max([self.source.size, *(step.target.size for step in self.conversions)])
@@ -127,14 +175,14 @@ class CopyPlan(NamedTuple):
     def pitch(self) -> int:
         """Elements from row to row in scratch memory."""
         line = max(LINE // self.source.size, 1)
-        if self.rows_adjoin or self.row_elements < 2 * line:
+        if self.rows_adjoin or self.is_one_stretch or self.row_elements < 2 * line:
             return self.row_elements
         return _spread(self.row_elements, line)
 
     @property
     def stage_bytes(self) -> int:
         rows = min(self.batch + self.rows.least, self.rows.largest)
-        return (rows * self.pitch + GRANULE) * self.widest
+        return (self.layers.largest * rows * self.pitch + GRANULE) * self.widest
 
     @property
     def is_staged(self) -> bool:
@@ -154,7 +202,7 @@ class CopyPlan(NamedTuple):
     @property
     def misalignment(self) -> int:
         """A whole number of lines if all rows of all blocks are aligned like the first."""
-        strides = (loop.target for loop in (*self.rows.loops, *self.outer))
+        strides = (loop.target for loop in (*self.rows.loops, *self.layers.loops, *self.outer))
         return math.gcd(self.columns.share * self.unit_elements, *strides) * self.target.size
 
     @property
@@ -185,7 +233,14 @@ class CopyPlan(NamedTuple):
     def tile(self) -> Tile | None:
         if self.gatherer is None or self.gatherer.name != "transposed":
             return None
-        return Tile(*self.gatherer.arguments)
+        return Tile(*self.gatherer.arguments[:3])
+
+    @property
+    def piece(self) -> Tile:
+        """Give the part of a tile that is in registers at a time."""
+        assert self.gatherer is not None
+        _, _, width, columns, rows = self.gatherer.arguments
+        return Tile(columns, rows, width)
 
     @property
     def streams_tiles(self) -> bool:
@@ -194,7 +249,7 @@ class CopyPlan(NamedTuple):
             self.tile is not None
             and self.streaming
             and not self.conversions
-            and self.tile.columns * self.tile.width == self.tile.rows * self.tile.width == LINE
+            and self.piece.columns * self.piece.width == self.piece.rows * self.piece.width == LINE
             and self.misalignment % LINE == self.columns.total % self.tile.columns == 0
         )
 
@@ -221,6 +276,7 @@ class CopyPlan(NamedTuple):
         return (
             self.tile is not None
             and not (self.rows_adjoin and self.streaming)
+            and not self.is_single_batch
             and (self.streaming or self.columns_alias)
             and self.rows.largest >= 16 * self.rows.least
             and self.rows.least.bit_count() == 1
@@ -228,9 +284,14 @@ class CopyPlan(NamedTuple):
         )
 
     @property
+    def is_single_batch(self) -> bool:
+        """Whether only all rows of a block together are a stretch of the target."""
+        return self.is_one_stretch and (len(self.rows.loops) > 1 or self.layers.share > 1)
+
+    @property
     def batch(self) -> int:
         """Rows to gather, convert and store at a time."""
-        if not (self.tile is not None and self.is_staged):
+        if self.tile is None or not self.is_staged or self.is_single_batch:
             return self.rows.largest
         rows, multiple = (
             max(self.processor.batch_bytes // (self.pitch * self.widest), 1),
@@ -245,7 +306,12 @@ class CopyPlan(NamedTuple):
         steps = [str(self.gatherer or "direct")]
         steps += [f"convert to {step.target.bits} bits" for step in self.conversions]
         steps.append("pack" if self.packing.target else "stream" if self.streaming else "store")
-        parts = {"unit": self.unit, "columns": self.columns, "rows": self.rows}
+        parts = {
+            "unit": self.unit,
+            "columns": self.columns,
+            "rows": self.rows,
+            "layers": self.layers,
+        }
         lines = [f"{name:8} {extent}" for name, extent in parts.items() if extent.loops]
         if self.outer:
             lines.append(f"{'outer':8} {' < '.join(map(str, self.outer))}")

@@ -18,6 +18,7 @@ class Processor(NamedTuple):
     """The figures were found by measuring kinds of shapes beside memcpy."""
 
     vector_bytes: int
+    shuffles_bytes: bool = False  # whether one instruction picks any of 16
     # Smaller results are likely to be read again from cache, so they are written through it.
     streaming_bytes: int = 8 << 20
     core_cache_bytes: int = 1 << 20
@@ -27,6 +28,7 @@ class Processor(NamedTuple):
 
     shortest_direct_bytes: int = 1024
     smallest_block_bytes: int = 1024
+    smallest_layer_bytes: int = 192
     # A streamed row has a partial line at each end, which costs more than short columns do.
     shortest_row_bytes: int = 256
     shortest_column_bytes: int = 32
@@ -34,8 +36,16 @@ class Processor(NamedTuple):
     # From these numbers on, bytes take fewer shuffles as a tile than picked or interleaved.
     tiled_stride: int = 9
     tiled_ways: int = 13
+    # A table of shuffles is for rows of up to this many bytes, in groups of about that many.
+    longest_shuffled_bytes: int = 2048
+    shuffled_group_bytes: int = 128
+    # A streamed row that is shorter is mostly partial lines.
+    shortest_streamed_bytes: int = 128
+    # A block whose pieces are shorter, on either side, shares many of their lines with another.
+    shortest_piece_bytes: int = 512
 
     transposing: Goal = Goal(512, 128 << 10, 4)
     streaming_transposing: Goal = Goal(256, 256 << 10, 2)
     units: Goal = Goal(1024, 16 << 10, 4)
-    cells: Goal = Goal(128, 16 << 10, 2)
+    tiny_units: Goal = Goal(512, 64 << 10, 4)
+    cells: Goal = Goal(128, 32 << 10, 2)
