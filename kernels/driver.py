@@ -35,6 +35,7 @@ from xlarray.kernels.primitives.vectors import INT32, Builder, call_intrinsic
 from xlarray.kernels.program import MOST_THREADS, Program
 
 _PATIENCE = 2048  # pauses, which is 30 to 150 microseconds
+_PARTS = 8  # into which the work that is worth one thread may be cut
 # The counters that threads change atomically. Each seat's tickets are on lines of their own.
 _SEATS, _ACTIVE, _TOTAL, _TICKETS, _SEAT_WORDS = 8, 9, 10, 24, 16
 COUNTER_WORDS = _TICKETS + MOST_THREADS * _SEAT_WORDS
@@ -47,6 +48,7 @@ class Board(Record):
     source: int
     target: int
     threads: int
+    least_blocks: int  # so many are taken at once: moving to another core would take longer
     total: int  # of what the workers returned, once no helper is active
 
 
@@ -84,11 +86,12 @@ def driver() -> Callable[..., int]:
             # prefetchers, and short ones last, so that all threads finish together.
             ticket = fetch_and_add(Board(board).counters, _TICKETS + seat * _SEAT_WORDS, 1)
             end = quotient(program.blocks * (seat + 1), threads)
-            left = (end - quotient(program.blocks * seat, threads)) >> smaller(ticket, 63)
-            if left:
-                first, last = end - left, end - (left >> 1)
-                total += call(program.worker, program, source, target, scratch, first, last)
-            if left <= 1:
+            size = end - quotient(program.blocks * seat, threads)
+            left, least = size >> smaller(ticket, 63), Board(board).least_blocks
+            if left and (ticket == 0 or size >> (ticket - 1) > least):
+                last = end - (left >> 1) if left > least else end
+                total += call(program.worker, program, source, target, scratch, end - left, last)
+            if left <= least:
                 seat, visited = seat + 1 if seat + 1 < threads else 0, visited + 1
         if board and total:
             fetch_and_add(Board(board).counters, _TOTAL, total)
@@ -102,13 +105,22 @@ def driver() -> Callable[..., int]:
 @kernel
 def leader() -> Callable[..., int]:
     def lead(
-        board: Board, program: Program, source: int, target: int, scratch: int, threads: int
+        board: Board,
+        program: Program,
+        source: int,
+        target: int,
+        scratch: int,
+        threads: int,
+        most: int,
     ) -> int:
-        """Whether helpers are still at work. With no threads, it only waits."""
+        """Whether helpers are still at work. With no threads, it only waits.
+
+        `most` is the number of threads that the job's size is worth.
+        """
         counters = board.counters
         if threads:
             board.program, board.source, board.target = program, source, target
-            board.threads = threads
+            board.threads, board.least_blocks = threads, quotient(program.blocks, _PARTS * most) + 1
             while threads:
                 threads -= 1
                 write(counters, _TICKETS + threads * _SEAT_WORDS, 0)

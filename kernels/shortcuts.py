@@ -12,8 +12,8 @@ A key holds all that the function's checks and plan depend on, and no address of
 - of the index, each slice's length and step. Where they start becomes an offset;
 - of a constant, an integer's value, and any other object's identity.
 
-It holds the GIL throughout, and runs no Python code until the copy is done. So its arguments cannot
-change between the key and the copy. Objects are addresses here, and a failed call gives 0.
+It runs no Python code while it makes the key, so its arguments cannot change meanwhile. Objects are
+addresses here, and a failed call gives 0.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from collections.abc import Callable
 from xlarray.kernels.compiler import kernel, primitive, subroutine
 from xlarray.kernels.primitives.memory import call, read, to_boundary, write
 from xlarray.kernels.primitives.records import WORD, Record
-from xlarray.kernels.primitives.vectors import INT64, call_intrinsic
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, call_intrinsic
 from xlarray.kernels.program import LINE
 
 _MOST_AXES = 8
@@ -96,7 +96,10 @@ class Operand(Record):
 
 
 class Shortcut(Record):
-    program: int  # without one, the result shares the source's memory
+    # A brief copy is a program. A longer one is a Python function of the two addresses and their
+    # owners, which may release the GIL. With neither, the result shares the source's memory.
+    program: int
+    function: int
     source: Operand
     target: Operand
     # The objects of a new result. Without a form, it writes to the target and gives that.
@@ -228,6 +231,33 @@ def _put_constant(context: Context, end: int, value: int) -> int:
     return end
 
 
+@primitive
+def _four_words(builder: Builder, *values: Value) -> Value:
+    """Give the address of an array of them, on the stack."""
+    with builder.goto_entry_block():
+        words = builder.alloca(INT64, len(values))
+    for index, value in enumerate(values):
+        builder.store(value, builder.gep(words, [INT64(index)]))
+    return builder.ptrtoint(words, INT64)
+
+
+@subroutine
+def _copy(
+    context: Context, shortcut: Shortcut, origin: int, destination: int, source: int, target: int
+) -> int:
+    """Tell whether it succeeded."""
+    if shortcut.program:
+        call(context.driver, shortcut.program, origin, destination, context.scratch, 0, 0)
+        return 1
+    first, second, result = _new_address(origin), _new_address(destination), 0
+    if first and second:
+        result = _call_function(shortcut.function, _four_words(first, second, source, target), 4, 0)
+    _release(first)
+    _release(second)
+    _release(result)
+    return result != 0
+
+
 @subroutine
 def _holding(kind: int, slot: int, member: int) -> int:
     """Make an object with a member, whose reference it takes over."""
@@ -249,21 +279,24 @@ def _share(holder: int, slot: int, member: int) -> None:
 @subroutine
 def _new_literal(context: Context, shortcut: Shortcut, source: int, origin: int) -> int:
     slots, owner, address, skipped = context.slots, source, origin, 0
-    if shortcut.program:
+    is_copy = shortcut.program or shortcut.function
+    if is_copy:
         owner = _new_block(0, shortcut.target.high + LINE)
         if not owner:
             return 0
         skipped = to_boundary(_block_start(owner), LINE)
         address = _block_start(owner) + skipped
-        call(context.driver, shortcut.program, origin, address, context.scratch, 0, 0)
+        if not _copy(context, shortcut, origin, address, source, owner):
+            _release(owner)
+            return 0
     buffer = _holding(shortcut.buffer_type, slots.address, _new_address(address))
     _share(buffer, slots.owner, owner)
     _share(buffer, slots.size, shortcut.size)
     _share(buffer, slots.writable, shortcut.writable)
-    if shortcut.program:
+    if is_copy:
         _release(owner)
         if buffer:
-            write(buffer, slots.skipped, _new_address(skipped))
+            write(buffer, slots.skipped, _new_address(skipped))  # a small int, which cannot fail
     stored = _holding(context.types.stored, slots.buffer, buffer)
     _share(stored, slots.form, shortcut.form)
     _share(stored, slots.members, context.no_members)
@@ -298,18 +331,17 @@ def caller() -> Callable[..., int]:
         if found:
             shortcut = Shortcut(_as_address(found))
             reads, writes = shortcut.source, shortcut.target
-            start = origin + offset + reads.start
-            if shortcut.form:
-                _retain(found)  # making objects may collect garbage, and so run any code
-                result = _new_literal(context, shortcut, source, start)
+            low, high = destination + writes.low, destination + writes.high
+            if shortcut.form or high <= origin + reads.low or origin + reads.high <= low:
+                _retain(found)  # from here on any code may run, and empty the table
+                result, origin = 0, origin + offset + reads.start
+                if shortcut.form:
+                    result = _new_literal(context, shortcut, source, origin)
+                elif _copy(context, shortcut, origin, destination + writes.start, source, target):
+                    result = target
+                    _retain(result)
                 _release(found)
                 return result
-            low, high = destination + writes.low, destination + writes.high
-            if high <= origin + reads.low or origin + reads.high <= low:
-                place = destination + writes.start
-                call(context.driver, shortcut.program, start, place, context.scratch, 0, 0)
-                _retain(target)
-                return target
         return _call_function(read(arguments, 0), arguments + WORD, count - 1, 0)
 
     return repeat

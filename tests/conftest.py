@@ -9,6 +9,7 @@ import xlarray as xl
 from xlarray.engine import budgets, threads
 from xlarray.engine.caches import SizedCache
 from xlarray.engine.execution import executor
+from xlarray.literal import shortcuts
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 pytest.register_assert_rewrite("support")
@@ -31,6 +32,7 @@ def forget_plans():
             for value in list(vars(module).values()):
                 if isinstance(value, type(executor.executable) | SizedCache):
                     value.cache_clear()
+    shortcuts._table.clear()
 
 
 @pytest.fixture

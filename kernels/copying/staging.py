@@ -36,7 +36,7 @@ _COLUMN_OFFSETS, _OTHER_COLUMN_OFFSETS, _ROW_OFFSETS, _STAGED_OFFSETS, _SPAN_OFF
 
 
 class Side(Record):
-    """A block's layers, units, columns or rows. The last block takes what is left, which may be more."""
+    """A block's layers, units, columns or rows. The last takes what is left, which may be more."""
 
     total: int
     share: int

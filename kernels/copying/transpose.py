@@ -11,8 +11,9 @@ squares, and the parts are sorted in one of three ways:
 - *Wide* tiles load 16 bytes at a time and store whole vectors, for blocks with few rows.
 
 A side of fewer than n cells takes fewer vectors. If its length is no power of two, it is taken as
-its first and its last cells, which overlap. A block is at least one tile each way. While a tile is shuffled it prefetches part of the next block, a line here
-and there among its loads and stores; see `lookahead`.
+its first and its last cells, which overlap. A block is at least one tile each way. While a tile is
+shuffled it prefetches part of the next block, a line here and there among its loads and stores; see
+`lookahead`.
 """
 
 import itertools

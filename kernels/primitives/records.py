@@ -31,6 +31,7 @@ class Record(int):
 
     fields: ClassVar[dict[str, type[int]]] = {}
     _positions: ClassVar[dict[str, int]] = {}
+    _table: WordTable
 
     def __init_subclass__(cls) -> None:
         cls.fields = cls.fields | inspect.get_annotations(cls)
@@ -48,10 +49,13 @@ class Record(int):
     def offset_of(cls, name: str) -> int:
         return cls._positions[name] * WORD
 
+    def read(self, name: str) -> int:
+        """Give what a field holds now, which a kernel may have changed."""
+        return self._table.words[self._positions[name]]
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            """What the field holds now, which a kernel may have changed."""
             if name not in self.fields:
                 raise AttributeError(name)
-            return self._table.words[self._positions[name]]
+            return self.read(name)

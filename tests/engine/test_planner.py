@@ -187,7 +187,8 @@ def test_these_short_axes_reach_every_arrangement(rng):
     beside = check(rng, permuting((4, 5, 3000, 6), (2, 1, 3, 0)), "u8", "u8")
     assert beside.layers.total == 5
     whole = check(rng, permuting((4, 30, 157, 5), (1, 3, 2, 0)), "u8", "u8")
-    assert whole.is_single_batch and whole.rows_repeat and whole.rows.blocks > 1
+    assert whole.is_single_batch
+    assert whole.rows.blocks > 1
 
 
 @pytest.mark.parametrize("name", ["u8", "bf16", "f32", "f64"])

@@ -1,8 +1,11 @@
 """LiteralProto, and the one-line text, against XLA itself."""
 
+import itertools
+
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pool, empty_pb2, unknown_fields
+from google.protobuf.message import DecodeError
 
 import xlarray as xl
 from xlarray.literal.formats import wire
@@ -72,6 +75,52 @@ def test_varints_of_every_length_are_protobufs(name):
     )
     x = x.astype(dtype)
     assert xl.asliteral(x).to_proto() == message(f"{name}[{x.size}]", **{f"{name}s": x.tolist()})
+
+
+@pytest.mark.parametrize("name", ["s32", "u32", "s64", "u64"])
+@pytest.mark.usefixtures("either_size")
+def test_many_varints_are_protobufs_in_both_directions(rng, name):
+    for count, most_bits in itertools.product([1024, 4096, 20_001], [7, 8, 22, 64]):
+        bits = rng.integers(0, 2**64, count, np.uint64)
+        x = bits >> rng.integers(64 - most_bits, 64, count).astype(np.uint64)
+        x[count // 3 : count // 2] %= 128  # so that some blocks have only single bytes
+        x = x.astype(xl.PrimitiveType(name).dtype)
+        data = message(f"{name}[{count}]", **{f"{name}s": x.tolist()})
+        assert xl.asliteral(x).to_proto() == data
+        again = xl.Literal.from_proto(data)
+        assert_same(again, x)
+        again[0] = 1
+
+
+@pytest.mark.parametrize("name", ["pred", "s32", "u64"])
+@pytest.mark.parametrize(
+    "odd",
+    ["8000", "ffffffffff7f", "ff" * 9 + "01", "ff" * 9 + "7f", "80" * 10 + "00", "80" * 5000],
+    ids=lambda text: text[:22],
+)
+def test_an_unusual_varint_is_read_as_protobuf_reads_it(name, odd):
+    for before, after in (0, 9000), (2043, 7000), (2047, 7000), (9000, 0):
+        payload = b"\1" * before + bytes.fromhex(odd) + b"\2" * after
+        field = b"".join(wire.delimited(xl.PrimitiveType(name)._proto_field, [payload]))
+        try:
+            values = getattr(MESSAGES["LiteralProto"].FromString(field), f"{name}s")
+        except DecodeError:
+            with pytest.raises(xl.Error, match="not a whole"):
+                xl.Literal.from_proto(message(f"{name}[9001]") + field)
+        else:
+            read = xl.Literal.from_proto(message(f"{name}[{len(values)}]") + field)
+            assert_same(read, np.array(values, read.dtype))
+
+
+def test_values_that_change_after_they_were_measured_give_a_whole_message(monkeypatch):
+    x, join = np.arange(5000, dtype=np.int32), wire.join
+
+    def change_and_join(pieces):
+        x[:] = -1
+        return join(pieces)
+
+    monkeypatch.setattr(wire, "join", change_and_join)
+    assert xl.asliteral(x).to_proto() == message("s32[5000]", s32s=[-1] * 5000)
 
 
 def test_packed_elements_are_written_unpacked_so_that_xla_can_load_them():

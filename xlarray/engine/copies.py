@@ -54,10 +54,8 @@ class Copy:
             for piece in found
             if not self.needs_scratch
         ]
-        self.brief = None
         if len(self.steps) == 1:
             ((step, *offsets),) = self.steps
-            self.brief = step.brief(*offsets)
             vars(self)["run"] = step.bound(*offsets)
 
     def run(self, source: Buffer, target: Buffer) -> None:

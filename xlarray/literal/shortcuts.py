@@ -1,7 +1,7 @@
-"""Small calls that are repeated in native code, since Python would take most of their time.
+"""Calls that are repeated in native code, since Python would take much of their time.
 
 `call(function, source, target, index, *constants)` calls the function with the other arguments. A
-function that has checked them, and has then run one brief copy, says so with `learn`. Later calls
+function that has checked them, and has then run one copy, says so with `learn`. Later calls
 that are alike go straight to that copy. `kernels.shortcuts` says which those are.
 """
 
@@ -13,7 +13,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,14 +24,22 @@ from xlarray.literal.stored import Form, Placement, Stored
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout
 
+Result = TypeVar("Result")
+
 # Only one call in so many is learned. So a short script never loads the kernel, and arguments that
 # never come again cost little.
 PERIOD = 32
 _MOST_SHORTCUTS = 4096
+_LARGEST_RESULT = 2 << 20  # larger ones gain from the pool and its huge pages
 # A key knows a constant by its identity, so it must be of a kind that cannot change.
 _IMMUTABLE = bool, str, type, np.dtype, PrimitiveType, Layout, types.NoneType, types.FunctionType
 
-call: Callable[..., Any] = operator.call
+
+class _Caller(Protocol):
+    def __call__(self, function: Callable[..., Result], /, *arguments: Any) -> Result: ...
+
+
+call: _Caller = operator.call
 _table: dict[bytes, int] = {}
 _lessons = itertools.count(1)
 
@@ -62,7 +70,11 @@ def learn(
         source: how the source lies.
         result: how the target lies, or else what the Literal holds that it returned.
     """
-    if (copy is not None and copy.brief is None) or next(_lessons) % PERIOD:
+    if next(_lessons) % PERIOD:
+        return
+    if copy is not None and (len(copy.steps) != 1 or any(copy.steps[0][0].plan.packing)):
+        return
+    if copy is not None and isinstance(result, Stored) and result.buffer.size > _LARGEST_RESULT:
         return
     from xlarray.engine.execution.driving import BRIEF_BYTES
     from xlarray.kernels.shortcuts import Operand, Shortcut
@@ -76,18 +88,20 @@ def learn(
     if (key := _install()(*arguments)) is None:
         return
 
-    def operand(placement: Placement, start: int) -> Operand:
-        first = placement.first
+    def operand(placement: Placement, offset: int) -> Operand:
+        start, first = offset * placement.view.format.size, placement.first
         return Operand(start=start - first, low=-first, high=placement.size - first)
 
-    program, origin, destination = copy.brief if copy and copy.brief else (0, 0, 0)
     objects: dict[str, object] = {}
+    step, origin, destination = copy.steps[0] if copy else (None, 0, 0)
+    if step and not step.is_brief:
+        objects["function"] = step.run_at
     if isinstance(result, Stored):
         buffer, result = result.buffer, result.form
-        objects = {"form": result, "size": buffer.size, "writable": buffer.writable}
-        objects["buffer_type"] = _BlockBuffer if program else Buffer
+        objects |= {"form": result, "size": buffer.size, "writable": buffer.writable}
+        objects["buffer_type"] = _BlockBuffer if step else Buffer
     shortcut = Shortcut(
-        program=program,
+        program=step.program if step and step.is_brief else 0,
         source=operand(source, origin),
         target=operand(result, destination),
         **{name: id(value) for name, value in objects.items()},

@@ -33,20 +33,22 @@ def drive(program: Program, source: int, target: int, most: int, owners: object)
 
     pool, helpers = threads.find_helpers(count)
     # If we are interrupted the team is not put back, and stays with its helpers and its owners.
-    team = vars(pool.per_thread).pop("team", None) or _Helpers()
+    kept = pool.per_thread.__dict__
+    team = kept.pop("team", None) or _Helpers()
     team.job, team.wanted = (program, source, owners), helpers
     try:
         for _ in range(helpers - len(team.invited)):
             team.invited.append(None)
             pool.put(team.attend)
-        is_busy = team.lead(team.board, program, source, target, thread_scratch.address, count)
+        scratch = thread_scratch.address
+        is_busy = team.lead(team.board, program, source, target, scratch, count, most)
     finally:
         team.wanted = 0
     while is_busy:
         time.sleep(_NAP_SECONDS)  # a slow helper may need our core
-        is_busy = team.lead(team.board, 0, 0, 0, 0, 0)
-    total = team.board.total
-    team.job, pool.per_thread.team = None, team
+        is_busy = team.lead(team.board, 0, 0, 0, 0, 0, 0)
+    total = team.board.read("total")
+    team.job, kept["team"] = None, team
     return total
 
 

@@ -72,6 +72,7 @@ class Executable:
         self._target_step = plan.packing.target or plan.target.size
         self.program = self._staged(plan.gatherer) if plan.gatherer else self._direct()
         self.moved = plan.elements * (plan.source.size + plan.target.size)
+        self.is_brief = self.moved <= BRIEF_BYTES
         self._most_threads = most_threads(plan.blocks, self.moved)
 
     def source_at(self, offset: Offset) -> tuple[Offset, bool]:
@@ -89,21 +90,19 @@ class Executable:
 
     def bound(self, source_offset: int, target_offset: int) -> Callable[[Buffer, Buffer], None]:
         """`run` at these offsets. For a tiny array, each Python call costs as much as the copy."""
-        if (brief := self.brief(source_offset, target_offset)) is None:
+        if not self.is_brief or any(self.plan.packing):
             return lambda source, target: self.run(source, source_offset, target, target_offset)
-        call, scratch = driver.driver().call_with_gil, GIL_SCRATCH.address
-        program, origin, destination = brief
+        call, program, scratch = driver.driver().call_with_gil, self.program, GIL_SCRATCH.address
+        origin, destination = source_offset * self._source_step, target_offset * self._target_step
 
         def run(source: Buffer, target: Buffer) -> None:
             call(program, source.address + origin, target.address + destination, scratch, 0, 0)
 
         return run
 
-    def brief(self, source_offset: int, target_offset: int) -> tuple[Program, int, int] | None:
-        """Give the program and these offsets in bytes, if it is small enough to keep the GIL."""
-        if self.moved > BRIEF_BYTES or any(self.plan.packing):
-            return None
-        return self.program, source_offset * self._source_step, target_offset * self._target_step
+    def run_at(self, origin: int, destination: int, *owners: object) -> None:
+        """`run` between the addresses of the first elements, which the owners keep alive."""
+        drive(self.program, origin, destination, self._most_threads, owners)
 
     def _direct(self) -> Program:
         plan, vector_bytes = self.plan, self.plan.processor.vector_bytes

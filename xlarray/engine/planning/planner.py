@@ -156,9 +156,11 @@ class _Planner:
         if row is None:
             return None
         unit = self._single_cell()
-        goal = (
-            self.processor.streaming_transposing if self.streaming else self.processor.transposing
-        )
+        goal = {
+            Traffic.CACHED: self.processor.transposing,
+            Traffic.FETCHING: self.processor.fetching_transposing,
+            Traffic.STREAMING: self.processor.streaming_transposing,
+        }[self.traffic]
         columns, rows, outer = self._group(self.nest, unit, self.cell, row, goal)
         across, down = iterations(columns) * self.width, iterations(rows) * self.width
         if min(across, down) <= _SMALLEST_VECTOR // 2 and max(across, down) < _SMALLEST_VECTOR:
@@ -183,8 +185,10 @@ class _Planner:
 
     def _streaming_goal(self, goal: Goal, columns: list[Loop]) -> Goal:
         row, processor = goal.row, self.processor
-        # Narrow cells make many columns, and the caches hold few that alias.
-        if self.width <= 2 and aliases(columns, self.source, processor):
+        # Narrow cells make many columns, and the caches hold few that alias. With narrower
+        # vectors, shorter rows cost more than that.
+        is_crowded = self.width <= 2 and aliases(columns, self.source, processor)
+        if is_crowded and processor.vector_bytes == LINE:
             row //= 2
         elif 1 < self.target.size < self.source.size:
             row //= 2  # as many columns as without the conversion
@@ -198,14 +202,14 @@ class _Planner:
     def _tiles(self, columns: list[Loop], rows: list[Loop]) -> tuple[Tile, Tile]:
         """Give the tile, and the piece of it that is in registers at a time."""
         across, down, width = iterations(columns), iterations(rows), self.width
-        # Half a line that is written in place may have left the cache before its other half comes.
-        is_in_place = not (self.streaming or self.conversions)
-        if is_in_place and self.processor.vector_bytes == LINE // 2:
-            tile = Tile(LINE // width, _SMALLEST_VECTOR // width, width)
-            if across >= tile.columns and down >= tile.rows:
-                return tile, tile._replace(columns=tile.columns // 2)
         piece = self._tile(across, down)
-        return piece, piece
+        is_in_place = self.traffic is Traffic.CACHED and not self.conversions
+        if not is_in_place or across * width < LINE or piece.columns * width != LINE // 2:
+            return piece, piece
+        # Half a line that is written in place may have left the cache before its other half comes.
+        # So a tile's rows are whole lines. Its loads are short, and then straddle none.
+        piece = piece._replace(rows=min(piece.rows, _SMALLEST_VECTOR // width))
+        return piece._replace(columns=2 * piece.columns), piece
 
     def _tile(self, columns: int, rows: int) -> Tile:
         """A square if whole vectors fit both ways, else a tall or a wide tile."""

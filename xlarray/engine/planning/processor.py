@@ -45,6 +45,7 @@ class Processor(NamedTuple):
     shortest_piece_bytes: int = 512
 
     transposing: Goal = Goal(512, 128 << 10, 4)
+    fetching_transposing: Goal = Goal(64, 32 << 10, 4)
     streaming_transposing: Goal = Goal(256, 256 << 10, 2)
     units: Goal = Goal(1024, 16 << 10, 4)
     tiny_units: Goal = Goal(512, 64 << 10, 4)

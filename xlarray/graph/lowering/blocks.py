@@ -15,7 +15,7 @@ from xlarray.graph.maps import IndexMap
 from xlarray.kernels.schedule import SCRATCH
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Indices
-from xlarray.shape.storage.tiling import row_major_strides
+from xlarray.shape.storage.tiling import dense_strides
 
 IN_SCRATCH = -1
 Rows = Indices | slice  # some blocks of a family
@@ -106,10 +106,15 @@ def alike(keys: Indices) -> Iterator[tuple[Rows, list[int]]]:
         yield rows, keys[rows[0]].tolist()
 
 
-def families(dimensions: tuple[int, ...], extents: tuple[int, ...], first: int) -> Iterator[Blocks]:
+def families(
+    dimensions: tuple[int, ...],
+    extents: tuple[int, ...],
+    first: int,
+    minor_to_major: tuple[int, ...],
+) -> Iterator[Blocks]:
     """Cut an array into blocks: whole ones, and those at each ragged edge.
 
-    They are numbered in row-major order, from `first` on.
+    They are numbered in the given order of axes, from `first` on.
     """
     counts = tuple(-(-size // extent) for size, extent in zip(dimensions, extents, strict=True))
     cuts = []  # for each axis, up to two rows of blocks: their first, their count and their extent
@@ -123,5 +128,5 @@ def families(dimensions: tuple[int, ...], extents: tuple[int, ...], first: int) 
             if count > 1:
                 places = np.repeat(places, count, axis=0)
                 places[:, axis] += np.tile(np.arange(count), len(places) // count)
-        numbers = first + places @ np.array(row_major_strides(counts), np.int64)
+        numbers = first + places @ np.array(dense_strides(counts, minor_to_major), np.int64)
         yield Blocks(numbers, places * np.array(extents, np.int64), tuple(own for *_, own in parts))

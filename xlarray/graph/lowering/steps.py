@@ -147,6 +147,7 @@ class Region(NamedTuple):
     granule: tuple[int, ...] | None = None  # blocks are made of whole ones
     block_bytes: int | None = None  # of the widest node, if not the usual
     is_flat: bool = False  # whether each block must be one stretch in row-major order
+    block_order: tuple[int, ...] | None = None  # the blocks' minor_to_major, if not row-major
 
 
 def lower(
@@ -164,7 +165,9 @@ def lower(
         shapes = [_extents(region, shrinking) for region in regions]
         try:
             for region, extents in zip(regions, shapes, strict=True):
-                found = list(families(region.nodes[0].dimensions, extents, first))
+                dimensions = region.nodes[0].dimensions
+                order = region.block_order or row_major_order(len(dimensions))
+                found = list(families(dimensions, extents, first, order))
                 for blocks in found:
                     with lowering.scope():
                         region.emit(lowering, blocks)
@@ -191,7 +194,7 @@ def _extents(region: Region, shrinking: int) -> tuple[int, ...]:
         granule = granule if region.is_flat else wished
     granule = tuple(map(min, granule, dimensions))
     stored = View.dense(BYTE, dimensions, rows if region.is_flat else access.minor_to_major)
-    extents = block_grid(stored, rows, budget, granule).extents
+    extents = block_grid(stored, region.block_order or rows, budget, granule).extents
     # With powers of two, most blocks start alike in a tile, a cache line or a block of scales.
     return tuple(
         size if extent == size else unit << ((extent // unit).bit_length() - 1)

@@ -144,7 +144,10 @@ def _plan_blocks(node: Node, dimensions: tuple[int, ...]) -> _Hashing:
         positions = Place.extra(0, blocks.offsets(_byte_strides(dimensions, size)))
         lowering.run_whole(blocks.numbers, program, block.place, positions)
 
-    schedule = lower([Region([node], emit, leaf_extents(dimensions, size))], 3 * node.size * size)
+    # The terms may come in any order, so the blocks follow the source.
+    order = node.access.minor_to_major
+    region = Region([node], emit, leaf_extents(dimensions, size), block_order=order)
+    schedule = lower([region], 3 * node.size * size)
     # The whole array is a further buffer, as if it lay at address 0.
     return _Hashing(
         lambda buffers, position: schedule.run(buffers, [Buffer(None, position, 0)]),

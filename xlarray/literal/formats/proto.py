@@ -4,7 +4,7 @@ A message holds each array up to its bounds, in the order of its layout's axes, 
 nor packed. Tiles stay in the shape as a label. `E(n)` is left out, since XLA refuses to load it.
 
 Values are copied once. A message is written as pieces, which are joined. Before a large one is
-parsed, the values that lie in it as they do in memory are lifted out.
+parsed, its values are lifted out.
 """
 
 import collections
@@ -18,9 +18,9 @@ from xlarray.engine.buffers import Buffer, allocate, allocate_zeros
 from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
-from xlarray.kernels.formats import Kind
-from xlarray.literal.formats import wire
+from xlarray.literal.formats import varints, wire
 from xlarray.literal.stored import Stored, check_sizes, read_dense, storable
+from xlarray.literal.trees import clone
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 from xlarray.shape.proto import messages
 from xlarray.shape.proto.descriptors import (
@@ -38,22 +38,21 @@ _MOST_DYNAMIC = 2**31 - 1
 # Lifting takes Python's time for each field, so protobuf reads the messages with smaller ones.
 _LIFTED_FIELD_BYTES = 4096
 _LIFTED_DEPTH = 8
-_LIFTED_FIELDS = {
-    element_type._proto_field: element_type
-    for element_type in ARRAY_TYPES
-    if number_type(element_type) in (None, "float", "double")
-}
+_LIFTED_FIELDS = {element_type._proto_field: element_type for element_type in ARRAY_TYPES}
 
 _Path: TypeAlias = tuple[int, ...]  # of a member of nested tuples
 _Lifted: TypeAlias = dict[tuple[_Path, PrimitiveType], memoryview]
 
 
 def to_proto(root: Stored) -> bytes:
-    framing = _framing(root.shape)
-    leaves = list(root.leaves())
-    messages.check_size(framing + sum(_least_bytes(leaf.shape) for leaf in leaves))
-    messages.check_size(framing + sum(map(_exact_bytes, leaves)))
-    return b"".join(_pieces(root))
+    least = sum(_least_bytes(leaf.shape) for leaf in root.leaves())
+    messages.check_size(_framing(root.shape) + least)
+    pieces = _pieces(root)
+    messages.check_size(sum(map(len, pieces)))
+    try:
+        return wire.join(pieces)
+    except varints.ChangedError:
+        return to_proto(clone(root))
 
 
 def _framing(shape: Shape) -> int:
@@ -61,16 +60,13 @@ def _framing(shape: Shape) -> int:
     return own + sum(map(_framing, shape.elements))
 
 
-def _is_varint(shape: Shape) -> bool:
-    return shape.element_type.is_integer and number_type(shape.element_type) is not None
+def _is_varint(element_type: PrimitiveType) -> bool:
+    return element_type.is_integer and number_type(element_type) is not None
 
 
 def _least_bytes(shape: Shape) -> int:
-    return shape.element_count * (1 if _is_varint(shape) else format_of(shape.element_type).size)
-
-
-def _exact_bytes(leaf: Stored) -> int:
-    return _encode(leaf, _in_order(leaf), 0) if _is_varint(leaf.shape) else _least_bytes(leaf.shape)
+    size = 1 if _is_varint(shape.element_type) else format_of(shape.element_type).size
+    return shape.element_count * size
 
 
 def _in_order(leaf: Stored) -> Buffer:
@@ -81,22 +77,10 @@ def _in_order(leaf: Stored) -> Buffer:
     return read_dense(view, leaf.buffer, order)
 
 
-def _encode(leaf: Stored, values: Buffer, target: int) -> int:
-    from xlarray.kernels.serializing.varints import varint_encoder
-
-    form = format_of(leaf.shape.element_type)
-    encode = varint_encoder(form.size, form.kind is Kind.SIGNED).call
-    return encode(values.address, leaf.shape.element_count, target)
-
-
-def _values(leaf: Stored) -> memoryview:
-    from xlarray.kernels.serializing.varints import MOST_BYTES, SLACK_BYTES
-
-    values = _in_order(leaf)
-    if _is_varint(leaf.shape):
-        # Room for the worst case: another thread may change the values after they were measured.
-        encoded = allocate(leaf.shape.element_count * MOST_BYTES + SLACK_BYTES)
-        values = encoded.part(0, _encode(leaf, values, encoded.address))
+def _values(leaf: Stored) -> wire.Piece:
+    values, element_type = _in_order(leaf), leaf.shape.element_type
+    if _is_varint(element_type):
+        return varints.Encoded(values, format_of(element_type))
     return np.asarray(values).data
 
 
@@ -126,7 +110,7 @@ def from_proto(data: Any, allow_empty: bool) -> Stored:
     whole = messages.as_bytes("LiteralProto", data)
     lifted: _Lifted = {}
     pieces = _lift(whole, (), lifted)
-    message = messages.parse("LiteralProto", b"".join(pieces) if lifted else whole)
+    message = messages.parse("LiteralProto", wire.join(pieces) if lifted else whole)
     if not message.HasField("shape"):
         raise InvalidValueError("this LiteralProto has no shape")
     shape = shape_from_message(message.shape)
@@ -149,11 +133,20 @@ def _lift(message: memoryview, path: _Path, lifted: _Lifted) -> list[wire.Piece]
         element_type = _LIFTED_FIELDS.get(number)
         if number == LITERAL_MEMBERS:
             kept += wire.delimited(number, _lift(payload, (*path, next(members)), lifted))
-        elif element_type and counts[number] == 1 and len(payload) % _entry_size(element_type) == 0:
-            lifted[path, element_type] = payload
+        elif element_type and counts[number] == 1 and (values := _as_stored(payload, element_type)):
+            lifted[path, element_type] = values
         else:
             kept += wire.delimited(number, [payload])
     return kept
+
+
+def _as_stored(payload: memoryview, element_type: PrimitiveType) -> memoryview | None:
+    """Give a field's values as they lie in memory, or None if it is unusual."""
+    if _is_varint(element_type):
+        return varints.decode(payload, format_of(element_type))
+    if element_type is PrimitiveType.PRED and np.frombuffer(payload, np.uint8).max(initial=0) > 127:
+        return None  # a varint of several bytes
+    return None if len(payload) % _entry_size(element_type) else payload
 
 
 def _entry_size(element_type: PrimitiveType) -> int:
@@ -216,6 +209,9 @@ def _read(message: Any, shape: Shape, path: _Path, lifted: _Lifted) -> Stored:
         values = np.frombuffer(getattr(message, f"{element_type}s"), np.uint8)
     source = View.dense(format_of(element_type), shape.dimensions, shape.layout.minor_to_major)
     is_padded = shape.byte_size != values.nbytes or shape.layout.element_size_in_bits
+    is_decoded = (path, element_type) in lifted and _is_varint(element_type)
+    if is_decoded and not is_padded and View.of(shape).is_plain:
+        return Stored(shape, Buffer.borrow(values), sizes)
     buffer = (allocate_zeros if is_padded else allocate)(shape.byte_size)
     prepared_copy(source, View.of(shape)).run(Buffer.borrow(values), buffer)
     return Stored(shape, buffer, sizes)

@@ -6,6 +6,7 @@ consumer then reads whatever lies at that address.
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from xlarray.engine.buffers import Buffer
@@ -67,11 +68,13 @@ def _placement(dtype: Any, sizes: tuple[int, ...], strides: tuple[int, ...]) -> 
     return Strided(element_type, tuple(map(int, sizes)), tuple(map(int, strides)))
 
 
-@functools.lru_cache(maxsize=64)
-def is_plain(kind: type) -> bool:
+def _is_plain(kind: type) -> bool:
     """Tell whether it is torch's own class. A subclass may say what it likes of its storage."""
     torch = sys.modules.get("torch")
     return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
+
+
+is_plain: Callable[[type], bool] = functools.lru_cache(maxsize=64)(_is_plain)
 
 
 def is_tensor(x: object) -> bool:
