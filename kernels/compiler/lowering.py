@@ -67,8 +67,15 @@ class _TypingContext(typing.BaseContext):  # type: ignore[misc]
         self.install_registry(_rules)
 
 
+class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: Any) -> None:
+        """A kernel is optimised once, when it is whole."""
+
+
 class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
     """Numba would pass its variables to LLVM as they are, even those that end the process."""
+
+    _library_class = _Library
 
     def _customize_tm_features(self) -> str:
         return TARGET.features

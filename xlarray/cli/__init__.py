@@ -1,5 +1,7 @@
 """The `xlarray` command: arguments and printing, and no logic."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -39,6 +41,7 @@ def xlarray() -> None:
 
 
 def main() -> None:
+    _spare_needless_work()
     # Python has None for a stream that was closed, and our next file would take its number.
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
@@ -56,6 +59,16 @@ def main() -> None:
         messages.show(_describe(error))
         _drop_unwritten_output()
         sys.exit(_FAILURE)
+
+
+def _spare_needless_work() -> None:
+    """These would take a quarter of a short command's time."""
+    # Imports make many objects and no garbage. Neither need the last collections visit them.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    # NumPy starts a thread for each CPU, for products of matrices, which only `hlo` computes.
+    if "hlo" not in sys.argv:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _exit_on_signal(number: int, frame: object) -> None:

@@ -24,7 +24,7 @@ def show(text: str) -> None:
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:
     """Stand in for `warnings.showwarning`, without breaking a progress bar."""
-    from tqdm import tqdm
-
-    with tqdm.external_write_mode(file=sys.stderr, nolock=True):
+    with contextlib.ExitStack() as stack:
+        if bars := getattr(sys.modules.get("tqdm"), "tqdm", None):  # importing it takes 50 ms
+            stack.enter_context(bars.external_write_mode(file=sys.stderr, nolock=True))
         tell(f"warning: {printable(str(message))}")

@@ -2,8 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any, SupportsIndex, TypeAlias, overload
+from typing import Any, overload
 from typing import Literal as Exactly
 
 import numpy as np
@@ -21,8 +20,7 @@ from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.moves import filled
 from xlarray.literal.stored import Stored
-from xlarray.shape.arguments import MAX_SIZE, brief, integers
-from xlarray.shape.boxes import Box
+from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import (
     ARRAY_TYPES,
     PrimitiveType,
@@ -30,9 +28,8 @@ from xlarray.shape.element_types import (
     format_of,
     primitive_type,
 )
+from xlarray.shape.scale_blocks import BlockLike, block_extents, scale_dimensions
 from xlarray.shape.shape import Shape
-
-BlockLike: TypeAlias = Iterable[SupportsIndex | None] | None
 
 CODE_TYPES = tuple(
     element_type
@@ -218,29 +215,6 @@ def _divisor(global_scale: Any) -> float:
             f"the global scale is one positive number that f32 holds; got {brief(global_scale)}"
         )
     return float(found.item())
-
-
-def block_extents(block: BlockLike, dimensions: tuple[int, ...]) -> tuple[int, ...]:
-    """A block's extent along every axis, from 1 up to the axis's size."""
-    if block is None:
-        block = (None,) * len(dimensions)
-    if isinstance(block, tuple | list):
-        block = [MAX_SIZE if extent is None else extent for extent in block]
-    given = integers(block, "block")  # type: ignore[arg-type]
-    if len(given) > len(dimensions):
-        raise InvalidValueError(
-            f"block has {len(given)} extents, but the rank is {len(dimensions)}"
-        )
-    if min(given, default=1) < 1:
-        raise InvalidValueError(
-            f"a block's extents are positive, or None for a whole axis; got {brief(min(given))}"
-        )
-    padded = (1,) * (len(dimensions) - len(given)) + given
-    return tuple(max(min(pair), 1) for pair in zip(padded, dimensions, strict=True))
-
-
-def scale_dimensions(dimensions: tuple[int, ...], extents: tuple[int, ...]) -> tuple[int, ...]:
-    return Box.whole(dimensions).covering(extents).dimensions
 
 
 def floats_of(array: Any, name: str) -> Node:

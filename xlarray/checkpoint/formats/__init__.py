@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import CONFIG, Origin
 from xlarray.checkpoint.formats.files import check_whole, open_file
-from xlarray.checkpoint.formats.folders import dcp, model, orbax
-from xlarray.checkpoint.formats.folders.filenames import further_weights, visible_files
+from xlarray.checkpoint.formats.folders import model, orbax
+from xlarray.checkpoint.formats.folders.filenames import further_weights, is_dcp, visible_files
 from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.storage import PathLike, locate
@@ -21,10 +21,16 @@ class FolderFormat(NamedTuple):
     open: Callable[[Location, Mapping[str, EntryKind]], Origin | list[Origin]]
 
 
+def _open_dcp(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
+    from xlarray.checkpoint.formats.folders import dcp  # which loads the reader of pickles
+
+    return dcp.open_dcp(folder, entries)
+
+
 # The first that recognises a folder opens it.
 FOLDER_FORMATS = (
     FolderFormat(model.has_usual_weights, model.open_model),
-    FolderFormat(dcp.recognises, dcp.open_dcp),
+    FolderFormat(is_dcp, _open_dcp),
     FolderFormat(orbax.recognises, orbax.open_orbax),
     FolderFormat(lambda entries: True, model.open_model),
 )

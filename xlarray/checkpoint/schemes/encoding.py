@@ -21,9 +21,9 @@ from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source
 from xlarray.kernels.formats import BFLOAT16, FLOAT32
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
-from xlarray.literal.quantization import block_extents
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.scale_blocks import block_extents
 
 
 class Encoding(NamedTuple):

@@ -12,9 +12,9 @@ from xlarray.graph.codecs.functions import reinterpreted
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import LOW_FIRST, Codes
-from xlarray.literal.quantization import block_extents, scale_dimensions
 from xlarray.shape.arguments import MAX_SIZE
 from xlarray.shape.element_types import PrimitiveType, format_of
+from xlarray.shape.scale_blocks import block_extents, scale_dimensions
 
 FP4 = Codes(format_of(PrimitiveType.F4E2M1FN), LOW_FIRST)
 Block = tuple[int | None, ...]

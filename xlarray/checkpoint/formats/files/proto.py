@@ -6,8 +6,8 @@ import numpy as np
 
 from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, Entry, FileFormat, FileLayout
 from xlarray.checkpoint.storage.files import File
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
-from xlarray.literal.literal import Literal, unwrap, wrap
 from xlarray.literal.stored import Stored
 from xlarray.shape.shape import Shape
 
@@ -17,8 +17,9 @@ _MOST_BYTES = 2**31 - 1
 def _read(file: File) -> Contents:
     if file.size > _MOST_BYTES:
         raise InvalidValueError(f"a LiteralProto holds under 2 GiB; got {file.size:,} bytes")
-    data = np.asarray(file.read(0, file.size)).data
-    value = unwrap(Literal.from_proto(data)).read_only()  # type: ignore[arg-type]
+    from xlarray.literal.formats.proto import from_proto
+
+    value = from_proto(np.asarray(file.read(0, file.size)).data, allow_empty=False).read_only()
     if value.shape.is_array:
         tensors = {UNNAMED: value.node}
     else:
@@ -33,13 +34,15 @@ def _lay_out(shapes: Mapping[str, Shape], metadata: object) -> FileLayout:
         raise InvalidValueError(f"a LiteralProto holds under 2 GiB; got {shape}")
 
     def rewrite(values: bytes) -> bytes:
-        return Literal.from_buffer(values, shape).to_proto()
+        return _serialize(Stored(shape, Buffer.borrow(np.frombuffer(values, np.uint8))))
 
     return FileLayout(b"", {name: Entry(shape, 0)}, rewrite)
 
 
 def _serialize(value: Stored) -> bytes:
-    return wrap(value).to_proto()
+    from xlarray.literal.formats.proto import to_proto
+
+    return to_proto(value)
 
 
 # A proto has no signature, so only its name tells.

@@ -7,10 +7,9 @@ is not verified, since that would read it twice. A deflated one is inflated when
 from __future__ import annotations
 
 import struct
-import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +25,14 @@ from xlarray.engine.buffers import Buffer, allocate_block
 from xlarray.errors import Error, InvalidValueError
 from xlarray.shape.arguments import brief
 
+if TYPE_CHECKING:
+    import zipfile
+
 SIGNATURE = b"PK\x03\x04"
 # What precedes each member: the signature, and the lengths of the name and the extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 1
+_STORED, _DEFLATED = 0, 8  # methods of compression
 _MOST_INFLATION = 1032  # of deflate, by its format
 _STEP_BYTES = 4 << 20
 _FEED_BYTES = 64 << 10
@@ -46,6 +49,8 @@ def first_name(start: bytes) -> bytes:
 
 def read_members(archive: File) -> dict[str, File]:
     """Only the directory is read."""
+    import zipfile
+
     archive.read_bytes(archive.size - min(archive.size, 1), archive.size)  # zipfile hides OSErrors
     try:
         listed = zipfile.ZipFile(Cursor(archive)).infolist()
@@ -70,9 +75,9 @@ def _member(archive: File, info: zipfile.ZipInfo) -> File:
     if not 0 <= info.header_offset <= archive.size - info.compress_size:
         raise InvalidValueError(f"{brief(info.filename)} lies outside the archive")
     stored = _StoredMember(archive, info.filename, info.header_offset, info.compress_size)
-    if info.compress_type == zipfile.ZIP_STORED:
+    if info.compress_type == _STORED:
         return stored
-    if info.compress_type != zipfile.ZIP_DEFLATED:
+    if info.compress_type != _DEFLATED:
         raise InvalidValueError(
             f"{brief(info.filename)} is compressed, and not by deflate, which is all that we read"
         )

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.files.base import UNNAMED
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
-from xlarray.checkpoint.formats.files.torch import METADATA, TORCH, holds_arrays, pickles
+from xlarray.checkpoint.formats.files.torch import METADATA, TORCH, pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
+from xlarray.checkpoint.formats.files.torch.reading import holds_arrays
 from xlarray.checkpoint.formats.files.torch.rebuilding import element_type_of
 from xlarray.checkpoint.formats.folders.distributed import missing_rank
-from xlarray.checkpoint.formats.folders.filenames import weight_files
+from xlarray.checkpoint.formats.folders.filenames import DCP_METADATA, DCP_SUFFIX
 from xlarray.checkpoint.formats.folders.ranks import Joiner
 from xlarray.checkpoint.joined import Joined, RankPart
 from xlarray.checkpoint.naming import naming, naming_tensor
@@ -43,20 +44,12 @@ from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape
 from xlarray.shape.sharding.overlaps import Piece
 
-_METADATA = re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
 _DATA = re.compile(r"__([0-9]{1,9})_.*")
-_SUFFIX = ".distcp"
 _LONGEST_HEAD = 4096
 
 
-def recognises(entries: Mapping[str, EntryKind]) -> bool:
-    has_metadata = any(map(_METADATA.fullmatch, entries))
-    weights = weight_files(entries)
-    return any(name.endswith(_SUFFIX) for name in weights) or (has_metadata and not weights)
-
-
 def open_dcp(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
-    data = sorted(name for name in entries if name.endswith(_SUFFIX) and is_plain_name(name))
+    data = sorted(name for name in entries if name.endswith(DCP_SUFFIX) and is_plain_name(name))
     ranks = {int(match[1]) for match in map(_DATA.fullmatch, data) if match}
     with naming(folder):
         names = _metadata_files(folder, entries, ranks)
@@ -89,7 +82,7 @@ def _metadata_files(
     # A web server may serve a hidden file without listing it.
     if ".metadata" in entries or (folder / ".metadata").exists():
         return [".metadata"]
-    own = {int(match[1]): match[0] for match in map(_METADATA.fullmatch, entries) if match}
+    own = {int(match[1]): match[0] for match in map(DCP_METADATA.fullmatch, entries) if match}
     if not own:
         raise InvalidValueError(".metadata is missing, so the save did not finish or it was lost")
     if missing := missing_rank(own, max(ranks, default=0) + 1):

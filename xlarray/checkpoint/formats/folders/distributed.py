@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Origin
-from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin
 from xlarray.checkpoint.joined import Joined, RankPart, Unreadable
@@ -129,6 +128,8 @@ def _open_offsets(folder: Location, files: Sequence[Origin]) -> Origin:
 
 
 def _part(record: object, shard: Node, file: str) -> RankPart:
+    from xlarray.checkpoint.formats.files.torch import pickles
+
     try:
         start = pickles.sizes(record.get("saved_offsets") if isinstance(record, dict) else None)
     except InvalidValueError:

@@ -9,7 +9,8 @@ from xlarray.checkpoint.formats.files import FORMATS
 from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.storage.files import EntryKind
 
-_FOREIGN = ".distcp", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
+DCP_SUFFIX, DCP_METADATA = ".distcp", re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
+_FOREIGN = DCP_SUFFIX, ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"
 _WEIGHTS = (*_FOREIGN, *(suffix for file_format in FORMATS for suffix in file_format.suffixes))
 # What the trainers of transformers and accelerate save beside a model.
 _TRAINER_STATE = re.compile(
@@ -131,3 +132,9 @@ def numbered_count(name: str) -> int | None:
 def _matches(path: str, patterns: Iterable[str], stem: str) -> bool:
     globs = (pattern.format(stem=glob.escape(stem)) for pattern in patterns)
     return any(fnmatchcase(path, one) and path.count("/") == one.count("/") for one in globs)
+
+
+def is_dcp(entries: Mapping[str, EntryKind]) -> bool:
+    """Tell whether torch.distributed.checkpoint wrote the folder."""
+    has_metadata, weights = any(map(DCP_METADATA.fullmatch, entries)), weight_files(entries)
+    return any(name.endswith(DCP_SUFFIX) for name in weights) or (has_metadata and not weights)
