@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from llvmlite import ir
 
-from xlarray.kernels.formats import FLOAT32
+from xlarray.kernels.formats import FLOAT32, float_bits
 from xlarray.kernels.machine import HAS_ROUNDING, VECTOR_BYTES
 from xlarray.kernels.primitives.vectors import (
     INT32,
@@ -129,8 +129,13 @@ class Floats:
 
     def to_code(self, codes: range) -> Floats:
         """The nearest one, ties to even, of a magnitude that is known to be below `SAFE`."""
-        # A bound of 0 would take two instructions.
-        within = self.at_least(codes[0] - 0.25).at_most(codes[-1])
+        # The bits are clamped as integers, which leaves the multipliers free. As signed, only
+        # positive numbers exceed the upper bound, and as unsigned only negative ones the lower.
+        bits, lowest = self.bits.at_most(float_bits(codes[-1])), float_bits(codes[0] - 0.25)
+        bound = bits.constant(lowest).value
+        name = f"llvm.umin.v{LANES}i32"
+        clamped = call_intrinsic(self.builder, name, _INTEGERS, bits.value, bound)
+        within = Floats.of_bits(Vector(self.builder, clamped))
         return within._intrinsic("roundeven") if HAS_ROUNDING else (within + _ROUNDER) - _ROUNDER
 
     def any_to_code(self, codes: range) -> Floats:

@@ -78,14 +78,14 @@ class _Moments(NamedTuple):
 
     @classmethod
     def of(
-        cls, group: SearchGroup, code: Callable[[Floats], Floats], by_code: bool = False
+        cls, group: SearchGroup, code: Callable[[Floats], Floats], products: LaneArray | None = None
     ) -> "_Moments":
-        """`by_code` multiplies the weight by the code first, which rounds differently."""
+        """Without each weight's product with its value, it is multiplied by the code first."""
         values, weights, _ = group
         cross, square = values.variable(0), values.variable(0)
         for i in values.indices():
             x, w, q = values[i], weights[i], code(values[i])
-            cross.value += w * q * x if by_code else w * x * q
+            cross.value += w * q * x if products is None else products[i] * q
             square.value += w * q * q
         return cls(cross.value, square.value)
 
@@ -115,9 +115,12 @@ class _BestScale:
 def symmetric(group: SearchGroup, codes: range) -> Fit:
     """The peak goes near the lowest code, give or take 0.9."""
     values, top = group.values, peak(group.values)
+    products = group.codes  # which has room for them until the end
+    for i in values.indices():
+        products[i] = group.weights[i] * values[i]
 
     def moments(multiplier: Floats) -> _Moments:
-        return _Moments.of(group, lambda x: (multiplier * x).to_code(codes))
+        return _Moments.of(group, lambda x: (multiplier * x).to_code(codes), products)
 
     first = moments(codes[0] / top)
     best = _BestScale(values, codes[0] / top, where(first.square.differs(0), first.scale, 0), first)
@@ -302,7 +305,7 @@ class Uneven:
         values, levels, top = group.values, self.levels, peak(group.values)
 
         def moments(multiplier: Floats) -> _Moments:
-            return _Moments.of(group, lambda x: nearest_level(multiplier * x, levels, levels), True)
+            return _Moments.of(group, lambda x: nearest_level(multiplier * x, levels, levels))
 
         opposite = 1 / (-top / levels[0])
         first = moments(opposite)
