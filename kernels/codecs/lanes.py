@@ -207,7 +207,9 @@ class LaneArray:
         return Floats.of_bits(Vector.load(self.builder, self._at(index), 32, LANES))
 
     def __setitem__(self, index: Index, new: Floats) -> None:
-        self.builder.store(new.value, pointer(self.builder, self._at(index), _FLOATS), align=4)
+        # Unfenced, a `where` that keeps old values becomes a masked store, which AMD makes slowly.
+        fenced = new._intrinsic("arithmetic.fence").value
+        self.builder.store(fenced, pointer(self.builder, self._at(index), _FLOATS), align=4)
 
     def indices(self) -> Iterator[Value]:
         return each_index(self.builder, self.length)
