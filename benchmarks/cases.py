@@ -8,10 +8,12 @@ import numpy as np
 
 import xlarray as xl
 
+from .peers import DEVICES, cast, formula, import_jax, movement, widened
+
 MATRIX = 8192, 4096
 LARGE = 8192, 16384
-DEVICES = 8
 BLOCK = 128, 128
+FP8 = xl.PrimitiveType.F8E4M3FN.dtype
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,13 @@ class Case:
     peers: Callable | None = None  # (NumPy array) -> calls by name, for any other job
     prepare: Callable | None = None  # (literal) -> what `ours` takes in its place
     passes: float | None = None  # over the literal's bytes, for a call without `out`
+    spread: float = 2  # of its integers
 
     def literal(self):
         shape = xl.Shape.parse(self.source)
         noise = np.random.default_rng(0).standard_normal(65_537, np.float32)
         if shape.element_type.is_integer:
-            noise = np.abs(noise) * 2
+            noise = np.abs(noise) * self.spread
         pattern = np.asarray(xl.asliteral(noise).convert(shape.element_type))
         return xl.asliteral(np.resize(pattern, shape.dimensions)).relayout(shape.layout)
 
@@ -82,36 +85,47 @@ def broadcast(source, dimensions=MATRIX, axis=0):
 
 def hashed(source, dimensions=MATRIX, layout=""):
     def peers(x):
-        import xxhash
+        from xxhash import xxh3_64_digest
 
-        bits = x.view(f"u{x.itemsize}")
-        return {"NumPy": lambda: xxhash.xxh3_64_digest(np.ascontiguousarray(bits))}
+        bits = x.view(f"i{x.itemsize}")
+        if bits.flags.c_contiguous:
+            return {"NumPy": lambda: xxh3_64_digest(bits)}
+        copies = movement(lambda stored, _: stored.T, bits.T, bits.dtype)
+        return {
+            name: lambda c=copy: xxh3_64_digest(np.asarray(c())) for name, copy in copies.items()
+        }
 
     return Case(text(source, dimensions, layout), xl.Literal.hash, peers=peers, passes=1)
 
 
+def in_pairs(library, codes):
+    return (codes[:, ::2] & 15) | (codes[:, 1::2] << 4)
+
+
 def pack(source):
     def peers(x):
-        codes = x.view(np.uint8)
-        return {"NumPy": lambda: (codes[:, ::2] & 15) | (codes[:, 1::2] << 4)}
+        return formula(in_pairs, x.view(np.uint8))
 
     return Case(text(source, LARGE), lambda a, **k: a.relayout("{1,0:E(4)}", **k), peers=peers)
 
 
 def unpack(source):
     def peers(x):
-        codes = x.view(np.uint8)
-        pairs = (codes[:, ::2] & 15) | (codes[:, 1::2] << 4)
-        return {"NumPy": lambda: np.stack([pairs & 15, pairs >> 4], axis=-1)}
+        pairs = in_pairs(np, x.view(np.uint8))
+        return formula(lambda library, both: library.stack([both & 15, both >> 4], -1), pairs)
 
     return Case(text(source, LARGE, "{1,0:E(4)}"), lambda a, **k: a.relayout("C", **k), peers=peers)
 
 
 def equal(source, layout, other_layout):
     def peers(x):
-        bits = x.view(f"u{x.itemsize}")
+        bits = x.view(f"i{x.itemsize}")
+        if "E(4)" in layout:
+            bits = in_pairs(np, bits)
         other = bits.copy("F" if other_layout == "F" else "C")
-        return {"NumPy": lambda: np.array_equal(bits, other)}
+        if other.flags.c_contiguous:  # then the widest words are quickest
+            bits, other = bits.view(np.int64), other.view(np.int64)
+        return formula(lambda library, first, second: (first == second).all(), bits, other)
 
     def pair(a):
         return a, a.relayout(other_layout)
@@ -119,49 +133,48 @@ def equal(source, layout, other_layout):
     return Case(text(source, MATRIX, layout), lambda both: both[0] == both[1], None, peers, pair, 2)
 
 
-def quantise(source):
-    def peers(x):
-        import torch
+def in_blocks(x):
+    return x.reshape(-1, BLOCK[0], x.shape[1] // BLOCK[1], BLOCK[1])
 
-        blocks = (
-            torch.from_numpy(x.astype(np.float32)).bfloat16().view(-1, 128, MATRIX[1] // 128, 128)
-        )
 
-        def call():
-            scales = blocks.abs().amax((1, 3), keepdim=True).float() / 448
-            return (blocks / scales).to(torch.float8_e4m3fn), scales
-
-        return {"torch": call}
+def quantise(source, dimensions=MATRIX):
+    def steps(library, blocks):
+        wide = widened(blocks)
+        scales = library.amax(abs(wide), (1, 3))[:, None, :, None] / 448
+        return cast(wide / scales, FP8), scales
 
     def ours(a):
         return xl.quantize(a, "f8e4m3fn", block=BLOCK)
 
-    return Case(text(source, MATRIX), ours, None, peers, None, 1.5)
+    return Case(
+        text(source, dimensions), ours, None, lambda x: formula(steps, in_blocks(x)), None, 1.5
+    )
 
 
-def dequantise(target):
-    def peers(x):
-        import torch
-
-        codes = torch.from_numpy(x.astype(np.float32)).to(torch.float8_e4m3fn)
-        blocks = codes.view(-1, 128, MATRIX[1] // 128, 128)
-        scales = torch.ones(len(blocks), 1, MATRIX[1] // 128, 1)
-        return {"torch": lambda: (blocks.float() * scales).bfloat16()}
-
+def dequantise(target, dimensions=MATRIX):
     def prepare(a):
         return xl.quantize(a, "f8e4m3fn", block=BLOCK)
+
+    def peers(x):
+        codes, scales = map(np.array, prepare(x))
+        inputs = in_blocks(codes), scales[:, None, :, None].copy()
+        return formula(lambda _, blocks, by: cast(widened(blocks) * by, x.dtype), *inputs)
 
     def ours(pair):
         return xl.dequantize(*pair, block=BLOCK, element_type=target)
 
-    return Case(text(target, MATRIX), ours, None, peers, prepare, 1.5)
+    return Case(text(target, dimensions), ours, None, peers, prepare, 1.5)
 
 
-def proto(source, ours, prepare=None):
-    def peers(x):
-        return {"NumPy": x.tobytes}
+def protos(name, source, spread=2):
+    def case(ours, prepare):
+        shape = text(source, (5000, 20_000 // xl.PrimitiveType(source).dtype.itemsize))
+        return Case(shape, ours, None, lambda x: {"NumPy": x.tobytes}, prepare, 2, spread)
 
-    return Case(text(source, (5000, 5000)), ours, None, peers, prepare, 2)
+    return {
+        f"to_proto {name}": case(xl.Literal.to_proto, None),
+        f"from_proto {name}": case(xl.Literal.from_proto, xl.Literal.to_proto),
+    }
 
 
 def encode(name, rows, is_weighted=False):
@@ -175,14 +188,6 @@ def decode(name):
         return xl.decode(blocks, name, element_type="bf16")
 
     return Case(text("bf16", MATRIX), ours, prepare=lambda a: xl.encode(a, name), passes=1.3)
-
-
-def import_jax():
-    import jax
-
-    jax.config.update("jax_num_cpu_devices", DEVICES)
-    jax.config.update("jax_enable_x64", True)
-    return jax
 
 
 def reshard(source, before, after):
@@ -229,15 +234,15 @@ BOARD = {
     "transpose u8 NHWC to NCHW": transpose("u8", (256, 224, 224, 3), (0, 3, 1, 2)),
     "transpose f32 rank 6": transpose("f32", (15, 15, 15, 15, 15, 32), (5, 4, 3, 2, 1, 0)),
     "transpose bf16 heads": transpose("bf16", (8, 2048, 32, 64), (0, 2, 1, 3)),
+    "transpose u8 short axes": transpose("u8", (4237, 18, 18, 21, 3), (0, 2, 4, 3, 1)),
+    "transpose u8 11x13 matrices": transpose("u8", (700_000, 11, 13), (0, 2, 1)),
     "relayout bf16 to TPU tiles": tile(*MATRIX),
     "slice f32 box": cut("f32", start=(100, 100), strides=(1, 1)),
     "slice bf16 every other": cut("bf16"),
     "broadcast f32 row": broadcast("f32", axis=1),
     "broadcast bf16 column": broadcast("bf16"),
     "pack s4": pack("s4"),
-    "pack f4e2m1fn": pack("f4e2m1fn"),
     "unpack s4": unpack("s4"),
-    "unpack f4e2m1fn": unpack("f4e2m1fn"),
     "hash f32": hashed("f32"),
     "hash bf16 column-major": hashed("bf16", layout="{0,1}"),
     "equal f32": equal("f32", "", "C"),
@@ -246,10 +251,10 @@ BOARD = {
     "equal s4 packed": equal("s4", "{1,0:E(4)}", "K"),
     "quantise bf16 to block fp8": quantise("bf16"),
     "dequantise block fp8 to bf16": dequantise("bf16"),
-    "to_proto f32": proto("f32", xl.Literal.to_proto),
-    "from_proto f32": proto("f32", xl.Literal.from_proto, xl.Literal.to_proto),
-    "to_proto s32": proto("s32", xl.Literal.to_proto),
-    "from_proto s32": proto("s32", xl.Literal.from_proto, xl.Literal.to_proto),
+    **protos("f32", "f32"),
+    **protos("s32 below 128", "s32"),
+    **protos("s64 below 128", "s64"),
+    **protos("s32 token ids", "s32", spread=30_000),
     "reshard f32 rows to columns": reshard("f32", [("x", "y")], [None, ("x", "y")]),
     "reshard bf16 2x4 to 4x2": reshard("bf16", ["x", "y"], ["y", "x"]),
     "reshard f32 2x4 to the host": reshard("f32", ["x", "y"], None),
@@ -264,7 +269,7 @@ OPERATIONS = {
     "hash": hashed,
 }
 TYPES = "f8e4m3fn", "bf16", "f32", "f64"
-SIZES = {"tiny": (8, 8), "cache": (256, 256), "memory": (4096, 4096)}
+SIZES = {"cache": (256, 256), "memory": (4096, 4096)}
 SWEEP = {
     f"{operation} {element_type} {size}": make(element_type, SIZES[size])
     for operation, make in OPERATIONS.items()

@@ -7,6 +7,7 @@ Each check divides our time on a case by that of a reference, which takes turns 
 - *memcpy* finds a plan that wastes memory traffic.
 - *by hand* is the same call on one thread, made on every core at once. This ratio jumps when our
   own threads are idle, by as much as the machine can really do in parallel.
+- *library* is the same small call in NumPy. This ratio jumps when a call stays in Python.
 - *import* is a process that imports NumPy.
 
 A check over its limit is measured again, later and for longer, and fails only if it stays there.
@@ -34,13 +35,17 @@ CHECKS = [
     ("transpose f8e4m3fn cache", "numpy", 0.65),
     ("transpose bf16 cache", "numpy", 0.75),
     ("slice f8e4m3fn cache", "numpy", 0.9),
-    ("convert f32 tiny", "numpy", 14),
+    ("copyto between ndarrays", "library", 1.5),
+    ("convert a Literal", "library", 2.5),
+    ("a slice with a new start", "library", 2.5),
+    ("ndarray in, cast, ndarray out", "library", 10),
     ("convert f32 to bf16", "memcpy", 2),
     ("convert bf16 to f8e4m3fn", "memcpy", 2.5),
     ("transpose f32", "memcpy", 3.2),
     ("transpose u8", "memcpy", 4),
     ("transpose bf16 to f8e4m3fn", "memcpy", 4),
     ("transpose u8 NHWC to NCHW", "memcpy", 3.2),
+    ("transpose u8 11x13 matrices", "memcpy", 3.2),
     ("relayout bf16 to TPU tiles", "memcpy", 2.5),
     ("slice bf16 every other", "memcpy", 3.2),
     ("broadcast bf16 column", "memcpy", 3.2),
@@ -78,6 +83,9 @@ def chain_ratio(name, rounds):
 def ratio(name, reference, rounds):
     if reference == "import":
         return start_up_ratio(name, rounds)
+    if reference == "library":
+        seconds = measure.race_call(name, rounds)
+        return seconds["ours"] / seconds["library"]
     if name in CHAINS:
         return chain_ratio(name, rounds)
     case = CASES[name]

@@ -15,6 +15,8 @@ import numpy as np
 
 import xlarray as xl
 
+from .peers import tensor_of
+
 PEERS = "NumPy", "torch", "torch.compile", "jax.jit"
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 PAGE = 16, 8, 128  # tokens, heads, and the size of a head
@@ -46,12 +48,6 @@ def noise(dtype, *dimensions, seed=0):
 
 def drawn(count, among, may_repeat=True):
     return np.random.default_rng(0).choice(among, count, replace=may_repeat)
-
-
-def tensor_of(x):
-    import torch
-
-    return torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
 
 
 def chain(steps, inputs, dtype, read_bytes):

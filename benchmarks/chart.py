@@ -14,7 +14,6 @@ CASES = (
 )
 BARS = {
     "ours": ("xlarray", "#0b5fa5"),
-    "fresh": ("xlarray, fresh memory", "#7db7e8"),
     "JAX": ("JAX", "#8e5aa8"),
     "torch": ("torch", "#e8833a"),
     "NumPy": ("NumPy", "#8c8c8c"),
@@ -38,9 +37,9 @@ def draw(races, path):
         }
         axes.barh(list(shares), list(shares.values()), height, label=label, color=colour)
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
-    axes.set_yticks([position + 2 * height for position in range(len(names))], names)
+    axes.set_yticks([position + 1.5 * height for position in range(len(names))], names)
     axes.set_ylim(len(names) - height, -height)
-    axes.set_xlabel("speed, as a share of memcpy's on all cores (longer is faster)")
+    axes.set_xlabel("share of memcpy's speed; every library by its best path, in reused memory")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)

@@ -15,6 +15,7 @@ import numpy as np
 
 import xlarray as xl
 
+from .calls import CALLS, contenders
 from .cases import CASES
 from .chains import CHAINS, trial_of
 from .processes import COMMAND
@@ -41,6 +42,8 @@ def start_up(name, folder):
 def _prepared(name, folder):
     if name in START_UPS:
         call = start_up(name, folder)
+    elif name in CALLS:
+        call = contenders(name)["ours"]
     elif name in CHAINS:
         call = trial_of(name).ours
     else:

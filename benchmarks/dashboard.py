@@ -50,8 +50,9 @@ summary { cursor: pointer }
 <h1>xlarray beside its peers</h1>
 <p>A speed-up is the peer's time over xlarray's in the same run. Below 1&times;,
 <span class="loss">xlarray is slower</span>. Each figure is the latest that was measured on its
-machine. A peer that was never installed there is left out. xlarray's operations on arrays reuse
-the memory of freed results. For hashing, "NumPy" stands for xxhash.</p>
+machine. A peer that was never installed there is left out. Each peer takes its best path,
+compilers included, and reuses the memory of freed results as xlarray does. Only the row with
+malloc's defaults also counts the peers' page faults. For hashing, a peer ends with xxhash.</p>
 <p><a href="history/index.html">The history of every benchmark</a> is on asv's pages, where lower is
 better. They load their scripts from the internet, and they need a web server: run
 <code>python -m http.server --bind 127.0.0.1 --directory .asv/html</code> and open

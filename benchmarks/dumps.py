@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-from .cases import import_jax
 from .evaluation import TOKENS, WIDTH, block, block_weights
 from .labels import label, over_peer
+from .peers import import_jax
 from .processes import COMMAND
 
 LAYERS = 24

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 from . import ceilings
+from .calls import CALLS
 from .cases import BLOCKS, BOARD, SWEEP
 from .chains import CHAINS
 from .contender import START_UPS
@@ -24,8 +25,9 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 1.3
 ATTEMPTS = 4
 JOBS = [
-    *(name for name in BOARD if "s32" not in name),
-    *(name for name in SWEEP if name.endswith(("bf16 tiny", "cache")) and "f64" not in name),
+    *BOARD,
+    *CALLS,
+    *(name for name in SWEEP if name.endswith("cache") and "f64" not in name),
     *BLOCKS,
     *CHAINS,
     *START_UPS,

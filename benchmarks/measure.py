@@ -1,14 +1,19 @@
-"""Timing a case beside memcpy and its peers, all in one run. A missing peer is left out."""
+"""Timing a case beside memcpy and its peers, all in one run. A missing peer is left out.
+
+Our pool reuses the memory of freed results. So that the peers may too, malloc is told to keep its
+pages. With its defaults it gives large blocks back, and most of a peer's time is then page faults.
+"""
 
 import contextlib
 import ctypes
 import math
+import multiprocessing
 import operator
 import os
 import platform
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +21,15 @@ import numpy as np
 import xlarray as xl
 from xlarray.engine.buffers import without_pool
 
-from .cases import import_jax
+from . import calls as small
+from .cases import CASES
 from .chains import installed_peers
+from .peers import movement
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 PEERS = "NumPy", "torch", "JAX"
 _WORTH_THREADS_BYTES = 2 << 20
+_POOLED_BYTES = 8 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _POOL = ThreadPoolExecutor(THREADS)
 
@@ -80,8 +88,20 @@ def on_threads(count, call):
     return run
 
 
-def race(case, rounds=5):
-    """Seconds for each contender, by name. Ours gives a new result from the pool."""
+def race(name, rounds=5):
+    """Seconds for each contender, by name. Each gives a new result, in memory that it reuses."""
+    keep_freed_pages()
+    return _race(name, rounds)
+
+
+def race_with_page_faults(names, rounds=5):
+    """Race each case in a new process, where malloc has its defaults."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return dict(zip(names, process.map(_race, names, [rounds] * len(names)), strict=True))
+
+
+def _race(name, rounds):
+    case = CASES[name]
     literal = case.literal()
     ours = case.call(literal)
     result = ours()
@@ -89,14 +109,22 @@ def race(case, rounds=5):
     calls = {"ours": ours, "memcpy": memcpy(moved), **peers(case, literal, result)}
     if not case.passes:
         calls["into"] = lambda: ours(out=result)
-    # Small results come from Python's own allocator, with or without the pool.
-    if isinstance(result, xl.Literal | xl.Array) and moved > 100_000:
+    # Smaller results come from malloc, with or without the pool.
+    if isinstance(result, xl.Literal | xl.Array) and moved > _POOLED_BYTES:
         calls["fresh"] = on_fresh_memory(ours)
+    for call in calls.values():
+        call()  # which may compile
     seconds = best_seconds(calls, rounds)
-    for name in [name for name in seconds if " " in name]:  # another way of the same peer
-        peer = name.split()[0]
-        seconds[peer] = min(seconds[peer], seconds.pop(name))
+    for way in [way for way in seconds if " " in way]:  # another way of the same peer
+        peer = way.split()[0]
+        seconds[peer] = min(seconds[peer], seconds.pop(way))
     return seconds
+
+
+def race_call(name, rounds=15):
+    """Seconds for one small call: ours, and that of the caller's library."""
+    seconds = best_seconds(small.contenders(name), rounds)
+    return {who: total / small.REPEATS for who, total in seconds.items()}
 
 
 def race_chain(trial, rounds=5):
@@ -109,7 +137,7 @@ def race_chain(trial, rounds=5):
 
 
 def keep_freed_pages():
-    """From now on malloc reuses its memory, so that a peer's temporaries cost no page faults."""
+    """From now on malloc reuses its memory, so that a peer's arrays cost no page faults."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in (_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1):
             ctypes.CDLL(None).mallopt(option, value)
@@ -160,18 +188,5 @@ def peers(case, literal, result):
         with contextlib.suppress(ImportError):
             return case.peers(x)
         return {}
-    dtype = result.shape.element_type.dtype
-    calls = {"NumPy": numpy_call(case, x, result)}
-    with contextlib.suppress(ImportError):
-        import torch
-
-        tensor = torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
-        options = {"memory_format": torch.contiguous_format, "copy": True}
-        torch_type = getattr(torch, dtype.name)
-        calls["torch"] = lambda: case.view(tensor, torch).to(torch_type, **options)
-    with contextlib.suppress(ImportError):
-        jax = import_jax()
-        array = jax.numpy.array(x)
-        compiled = jax.jit(lambda value: case.view(value, jax.numpy).astype(dtype).copy())
-        calls["JAX"] = lambda: compiled(array).block_until_ready()
-    return calls
+    ways = movement(case.view, x, result.shape.element_type.dtype)
+    return ways | {"NumPy": numpy_call(case, x, result)}

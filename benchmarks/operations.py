@@ -9,8 +9,8 @@ from pathlib import Path
 
 import xlarray as xl
 
-from . import chains, measure
-from .cases import BOARD, CASES, OPERATIONS, SIZES, TYPES
+from . import calls, chains, measure
+from .cases import BOARD, OPERATIONS, SIZES, TYPES
 from .labels import label, over_peer
 
 
@@ -31,6 +31,23 @@ _FIGURES = {
     "track_over_numpy": ("beside NumPy", over_peer("NumPy"), "ours", "NumPy"),
     "track_over_torch": ("beside torch", over_peer("torch"), "ours", "torch"),
     "track_over_jax": ("beside JAX", over_peer("JAX"), "ours", "JAX"),
+}
+_BOARD_FIGURES = _FIGURES | {
+    "track_over_default_malloc": (
+        "with malloc's defaults",
+        over_peer("the fastest, page faults included"),
+        "ours with defaults",
+        "peer with defaults",
+    ),
+}
+_CALL_FIGURES = {
+    "track_seconds": ("one call", "seconds", "ours", None),
+    "track_over_library": (
+        "beside the caller's library",
+        over_peer("the caller's library"),
+        "ours",
+        "library",
+    ),
 }
 _CHAIN_FIGURES = {
     "track_existing_memory": ("into existing memory", "seconds", "ours", None),
@@ -55,6 +72,8 @@ class _Races:
         for name, (ending, unit, contender, reference) in figures.items():
             track = _tracker(contender, reference)
             label(track, f"{title}, {ending}", unit)
+            if reference:  # asv keeps a history for each version, and the method is part of it
+                track.version = "peers keep their pages"
             setattr(cls, name, track)
 
     def setup_cache(self):
@@ -63,15 +82,26 @@ class _Races:
     def setup(self, *words):
         name = " ".join(words)
         if not (path := Path(f"{name}.json")).exists():
-            path.write_text(json.dumps(measure.race(CASES[name], rounds=3)))
+            path.write_text(json.dumps(self.race(name)))
         self.seconds = json.loads(path.read_text())
 
+    def race(self, name):
+        return measure.race(name, rounds=3)
 
-class Board(_Races, title="Large arrays"):
+
+class Board(_Races, title="Large arrays", figures=_BOARD_FIGURES):
     """Large arrays, in the shapes that users have."""
 
     params = (list(BOARD),)
     param_names = ("case",)
+
+    def race(self, name):
+        faulting = measure.race_with_page_faults([name], rounds=3)[name]
+        peer = measure.fastest_peer(faulting) or math.nan
+        return super().race(name) | {
+            "ours with defaults": faulting["ours"],
+            "peer with defaults": peer,
+        }
 
 
 class Sweep(_Races, title="Each type and size"):
@@ -83,12 +113,18 @@ class Chains(_Races, title="Whole jobs on lazy arrays", figures=_CHAIN_FIGURES):
     params = (list(chains.CHAINS),)
     param_names = ("job",)
 
-    def setup(self, name):
+    def race(self, name):
         if not hasattr(xl, "copyto"):  # a commit from before the lazy array
             raise NotImplementedError
-        if not (path := Path(f"{name}.json")).exists():
-            path.write_text(json.dumps(measure.race_chain(chains.trial_of(name), rounds=3)))
-        self.seconds = json.loads(path.read_text())
+        return measure.race_chain(chains.trial_of(name), rounds=3)
+
+
+class Calls(_Races, title="Small calls", figures=_CALL_FIGURES):
+    params = (list(calls.CALLS),)
+    param_names = ("call",)
+
+    def race(self, name):
+        return measure.race_call(name)
 
 
 class Threads:

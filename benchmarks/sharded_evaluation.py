@@ -14,8 +14,8 @@ from xlarray import hlo
 from xlarray.hlo.evaluator.evaluation import Evaluation
 
 from . import measure
-from .cases import import_jax
 from .labels import label, over_peer
+from .peers import import_jax
 
 DEVICES = 8
 

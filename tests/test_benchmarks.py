@@ -1,4 +1,4 @@
-"""The benchmarks' jobs on lazy arrays, at a small size. No time is judged."""
+"""The benchmarks' jobs, at a small size. No time is judged."""
 
 import io
 from pathlib import Path
@@ -9,9 +9,11 @@ import pytest
 
 import xlarray as xl
 
+from support import run_python
+
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(Path(__file__).parents[1])
-    from benchmarks import chains, contender, gate
+    from benchmarks import calls, chains, contender, gate
 
 
 def small_trial(name):
@@ -45,6 +47,39 @@ def test_a_peer_does_the_same_job(name, peer):
         # A compiler may fuse a multiplication and an addition, which moves the last bit of bf16.
         values = np.asarray(xl.asliteral(theirs).convert("f64"))
         np.testing.assert_allclose(values, expected.astype(np.float64), rtol=2**-7, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in calls.CALLS if not name.startswith(("hash", "copyto"))]
+)
+def test_a_small_call_is_gated_and_does_what_its_library_does(name):
+    ours, theirs = calls.CALLS[name]()[0](), calls.CALLS[name]()[1]()
+    assert xl.asliteral(ours) == xl.asliteral(theirs)
+    assert set(calls.CALLS) <= set(gate.JOBS)
+
+
+def test_each_way_of_a_peer_gives_our_result():
+    code = """
+    import sys
+    sys.path.insert(0, sys.argv[1])
+    from benchmarks import cases, measure
+    size = 256, 384
+    for case in (
+        cases.transpose("f32", size, target="bf16"),
+        cases.broadcast("bf16", size),
+        cases.quantise("bf16", size),
+        cases.dequantise("bf16", size),
+    ):
+        result = case.call(literal := case.literal())()
+        for way, call in measure.peers(case, literal, result).items():
+            if way != "torch compile":  # which needs a C++ compiler, and minutes
+                pair = [one[0] if isinstance(one, tuple) else one for one in (result, call())]
+                ours, theirs = (np.asarray(xl.asliteral(one).convert("f32")) for one in pair)
+                # A compiler may multiply by a reciprocal, which moves a rare code.
+                same = np.mean(ours.ravel() == theirs.ravel())
+                assert same > 0.99, (case.source, way, same)
+    """
+    run_python(code.replace("sys.argv[1]", repr(str(Path(__file__).parents[1]))))
 
 
 def test_the_gate_goes_on_if_the_base_has_no_lazy_array(monkeypatch, capsys):

@@ -10,7 +10,7 @@ import click
 from xlarray.checkpoint.commands.save import save
 from xlarray.demo import dump, model, timing
 
-_HEADINGS = "GB/s read + written", "xlarray", "on fresh memory", "NumPy", "memcpy", "vs NumPy"
+_HEADINGS = "GB/s read + written", "xlarray", "NumPy", "memcpy", "vs NumPy", "with new arrays"
 
 
 @click.command()
@@ -51,11 +51,14 @@ def _convert(weights: model.Weights) -> None:
     click.echo("Every bit matches NumPy. The same matrices in memory:\n")
 
     rows = []
-    for job, moved, pooled, fresh, numpy, memcpy in timing.time_jobs(weights):
-        speeds = (moved / seconds / 1e9 for seconds in (pooled, fresh, numpy, memcpy))
-        rows.append([job, *speeds, f"{numpy / pooled:.1f}x ({numpy / fresh:.1f}x fresh)"])
+    for job, moved, ours, numpy, memcpy, ours_anew, numpy_anew in timing.time_jobs(weights):
+        speeds = (moved / seconds / 1e9 for seconds in (ours, numpy, memcpy))
+        rows.append([job, *speeds, f"{numpy / ours:.1f}x", f"{numpy_anew / ours_anew:.1f}x"])
     click.echo(tabulate(rows, _HEADINGS, floatfmt=".1f"))
-    click.echo("\nxlarray reuses the memory of freed results; fresh memory costs page faults.")
+    click.echo(
+        "\nAll write to memory that exists. New arrays also cost NumPy page faults, where xlarray\n"
+        "reuses freed results. NumPy has one thread; torch and JAX come closer."
+    )
 
 
 def _heading(text: str) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from xlarray.checkpoint.commands.load import load
 from xlarray.demo.model import Weights
-from xlarray.engine import buffers, threads
+from xlarray.engine import threads
 from xlarray.errors import Error
 from xlarray.literal.literal import Literal, asliteral
 from xlarray.shape.element_types import PrimitiveType, format_of
@@ -29,10 +29,13 @@ class Timing(NamedTuple):
 
     job: str
     moved_bytes: int
-    pooled: float
-    fresh: float
+    # Into memory that exists.
+    ours: float
     numpy: float
     memcpy: float
+    # Into new arrays, for which only we reuse memory.
+    ours_anew: float
+    numpy_anew: float
 
 
 def check_converted(path: Path, weights: Weights) -> None:
@@ -61,13 +64,20 @@ def _time_job(
     def theirs() -> list[NDArray[Any]]:
         return [matrix.transpose(axes).astype(element_type.dtype, order="C") for matrix in matrices]
 
-    for result, expected in zip(ours(), theirs(), strict=True):
-        _check(job, result, expected)
-    pooled = _best_time(ours)
-    with buffers.without_pool():
-        fresh = _best_time(ours)
+    def ours_into() -> None:
+        for literal, result in zip(literals, results, strict=True):
+            literal.transpose(axes, element_type=element_type, out=result)
+
+    def theirs_into() -> None:
+        for matrix, array in zip(matrices, expected, strict=True):
+            np.copyto(array, matrix.transpose(axes), casting="unsafe")
+
+    results, expected = ours(), theirs()
+    for pair in zip(results, expected, strict=True):
+        _check(job, *pair)
     moved = sum(matrix.size * (4 + format_of(element_type).size) for matrix in matrices)
-    return Timing(job, moved, pooled, fresh, _best_time(theirs, 2), _memcpy_time(moved))
+    into = _best_time(ours_into), _best_time(theirs_into, 2), _memcpy_time(moved)
+    return Timing(job, moved, *into, _best_time(ours), _best_time(theirs, 2))
 
 
 def _memcpy_time(moved_bytes: int) -> float:
