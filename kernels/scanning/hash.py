@@ -63,22 +63,21 @@ def _product(stripe: Vector, secret: Vector) -> Vector:
 
 def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
     secret = constant_table(builder, ir.IntType(8), _SECRET)
-    # Into the second cache: into the first, as copies do, a large hash takes 40% longer on Zen 4.
-    emit_prefetch(builder, builder.add(leaf, size), AHEAD_BYTES - _STRIPE, level=2)
-    last = Vector.load(builder, builder.add(leaf, size), 64, 8, -_STRIPE)
-    first_products = last.constant(_START) + _product(
-        last, last.constant(_secret_words(_LAST_STRIPE_SECRET))
-    )
-    products = variable(builder, first_products.value)
-    sums = variable(builder, last.value)
+    zeros = Vector.repeat(builder, INT64(0), 64, 8)
+    products, sums = variable(builder, zeros.constant(_START).value), variable(builder, zeros.value)
 
-    with counting(builder, builder.udiv(builder.sub(size, INT64(1)), INT64(_STRIPE))) as index:
-        address = builder.add(leaf, builder.mul(index, INT64(_STRIPE)))
-        emit_prefetch(builder, address, AHEAD_BYTES, level=2)
-        stripe = Vector.load(builder, address, 64, 8)
-        key = Vector.load(builder, builder.add(secret, builder.mul(index, INT64(8))), 64, 8)
+    def add_stripe(offset: Value, secret_offset: Value) -> None:
+        # Into the second cache: into the first, as copies do, a hash takes 40% longer on Zen 4.
+        emit_prefetch(builder, builder.add(leaf, offset), AHEAD_BYTES, level=2)
+        stripe = Vector.load(builder, builder.add(leaf, offset), 64, 8)
+        key = Vector.load(builder, builder.add(secret, secret_offset), 64, 8)
         builder.store(builder.add(builder.load(products), _product(stripe, key).value), products)
         builder.store(builder.add(builder.load(sums), stripe.value), sums)
+
+    # Any order gives these sums, but the processor's prefetcher follows only the ascending one.
+    with counting(builder, builder.udiv(builder.sub(size, INT64(1)), INT64(_STRIPE))) as index:
+        add_stripe(builder.mul(index, INT64(_STRIPE)), builder.mul(index, INT64(8)))
+    add_stripe(builder.sub(size, INT64(_STRIPE)), INT64(_LAST_STRIPE_SECRET))
 
     # XXH3 adds each word to its neighbour's accumulator. Swapping the sums once is the same.
     swapped = Vector(builder, builder.load(sums)).shuffle(lane ^ 1 for lane in range(8))
