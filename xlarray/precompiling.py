@@ -24,7 +24,7 @@ from xlarray.checkpoint.schemes import PRESETS
 from xlarray.engine import threads
 from xlarray.errors import FileError
 from xlarray.graph.codecs.records import ENCODED
-from xlarray.kernels import compiler, driver
+from xlarray.kernels import compiler, driver, shortcuts
 from xlarray.kernels.codecs import decoding, encoding
 from xlarray.kernels.codecs.table import CODECS
 from xlarray.kernels.compiler import cache
@@ -116,7 +116,7 @@ def _compile_casts() -> None:
 
 def _rehearse(folder: Path) -> None:
     compiler.compile_only()
-    driver.leader(), driver.helper(), files.run_writer()
+    driver.leader(), driver.helper(), shortcuts.caller(), files.run_writer()
     _compile_codecs()
     _compile_casts()
     source, target, coded = (folder / f"{name}.safetensors" for name in "abc")

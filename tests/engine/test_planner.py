@@ -13,7 +13,7 @@ from xlarray.engine.execution.executor import Executable
 from xlarray.engine.planning.loops import Loop, iterations, simplify
 from xlarray.engine.planning.planner import plan_copy
 from xlarray.engine.planning.plans import Traffic
-from xlarray.engine.planning.processor import Processor
+from xlarray.engine.planning.processor import processor_with
 from xlarray.kernels.copying import staging
 from xlarray.kernels.machine import VECTOR_BYTES
 from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, WORKER_BYTES
@@ -44,7 +44,8 @@ def random_loops(rng, dimensions):
 def check(rng, loops, source, target, vector_bytes=VECTOR_BYTES, traffic=Traffic.BY_SIZE):
     """Run the plan, and compare all of the target's memory: what it must skip as well."""
     source, target = xl.PrimitiveType(source), xl.PrimitiveType(target)
-    processor = executor.PROCESSOR._replace(vector_bytes=vector_bytes)
+    processor = processor_with(vector_bytes, executor.PROCESSOR.shuffles_bytes)
+    processor = processor._replace(streaming_bytes=executor.PROCESSOR.streaming_bytes)
     plan = plan_copy(loops, format_of(source), format_of(target), False, processor, traffic=traffic)
     lengths, source_strides, target_strides = np.array([(1, 0, 0), *loops]).T
 
@@ -224,7 +225,7 @@ def test_blocks_cover_the_job_and_fit_in_scratch_memory(rng):
         loops = random_loops(rng, rng.choice(sizes, rng.integers(1, 5)).tolist())
         source, target = (format_of(TYPES[i]) for i in rng.integers(0, len(TYPES), 2))
         plan = plan_copy(
-            loops, source, target, False, Processor(int(rng.choice([16, 32, 64])), True)
+            loops, source, target, False, processor_with(int(rng.choice([16, 32, 64])), True)
         )
         assert plan.elements == iterations(loops)
         if plan.gatherer:

@@ -21,7 +21,7 @@ from xlarray.engine.execution.shuffles import shuffles_for
 from xlarray.engine.planning.loops import Loop
 from xlarray.engine.planning.planner import plan_copy
 from xlarray.engine.planning.plans import CopyPlan, Extent, Gatherer, Packing, Traffic
-from xlarray.engine.planning.processor import Processor
+from xlarray.engine.planning.processor import processor_with
 from xlarray.engine.planning.routes import ConversionStep
 from xlarray.kernels import driver
 from xlarray.kernels.compiler.loader import Kernel
@@ -34,7 +34,7 @@ from xlarray.kernels.program import STAGE_BYTES, TABLE_ENTRIES, Program
 
 Offset = TypeVar("Offset", int, NDArray[np.int64], int | NDArray[np.int64])
 
-PROCESSOR = Processor(VECTOR_BYTES, HAS_BYTE_SHUFFLE)
+PROCESSOR = processor_with(VECTOR_BYTES, HAS_BYTE_SHUFFLE)
 
 _NO_LOOP = Loop(1, 0, 0)
 _PLAIN_COPY = ConversionStep(BYTE, BYTE)  # whatever the format

@@ -5,13 +5,24 @@ import math
 from xlarray.engine.planning.loops import Loop, iterations
 from xlarray.engine.planning.plans import CopyPlan, Extent, Traffic
 
+_MANY_BLOCKS = 8
+
 
 def arranged(plan: CopyPlan) -> CopyPlan:
-    plan = _with_rows_alike(plan)
+    plan = _with_rows_alike(_with_fewest_row_loops(plan))
     # Only whole lines can be streamed, and a short stretch is mostly partial ones.
     if plan.streaming and plan.has_short_stretches and not plan.is_one_stretch:
         plan = plan._replace(traffic=Traffic.FETCHING, overlap=0)
     return _in_layers(plan) or _with_rows_alike(_beside_its_neighbour(plan))
+
+
+def _with_fewest_row_loops(plan: CopyPlan) -> CopyPlan:
+    """If the first loops of the rows fill many blocks, joining the others to them gains nothing."""
+    rows, count = plan.rows, plan.rows.inside
+    if count == len(rows.loops) or iterations(rows.loops[:count]) < _MANY_BLOCKS * rows.share:
+        return plan
+    kept = rows._replace(loops=rows.loops[:count])
+    return plan._replace(rows=kept, outer=(*rows.loops[count:], *plan.outer))
 
 
 def _with_rows_alike(plan: CopyPlan) -> CopyPlan:

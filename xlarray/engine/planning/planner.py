@@ -92,11 +92,8 @@ class _Planner:
 
     def _is_nearly_a_tile(self) -> bool:
         inner, processor = self.nest[0], self.processor
-        stride, ways = processor.tiled_stride, processor.tiled_ways
-        if processor.vector_bytes < LINE:  # which has no shuffle of bytes across a whole vector
-            stride, ways = stride - 1, ways - 2
-        is_wide_stride = stride <= inner.source < _SMALLEST_VECTOR
-        has_many_ways = ways <= inner.length < _SMALLEST_VECTOR
+        is_wide_stride = processor.tiled_stride <= inner.source < _SMALLEST_VECTOR
+        has_many_ways = processor.tiled_ways <= inner.length < _SMALLEST_VECTOR
         return self.width == 1 and (is_wide_stride or has_many_ways)
 
     def _direct(self) -> CopyPlan:
@@ -149,7 +146,9 @@ class _Planner:
         gatherer = Gatherer(
             "strided", (self.width, stride, piece, piece == inner.length * self.width)
         )
-        return self._around_unit(gatherer, inner, self.cell, outer)
+        plan = self._around_unit(gatherer, inner, self.cell, outer)
+        is_ragged = piece == WINDOW < inner.length * self.width < 2 * WINDOW
+        return (self._shuffled(plan) if is_ragged else None) or plan
 
     def _transposed(self) -> CopyPlan | None:
         row = next((loop for loop in self.nest[1:] if loop.source == self.cell), None)
@@ -185,13 +184,11 @@ class _Planner:
 
     def _streaming_goal(self, goal: Goal, columns: list[Loop]) -> Goal:
         row, processor = goal.row, self.processor
-        # Narrow cells make many columns, and the caches hold few that alias. With narrower
-        # vectors, shorter rows cost more than that.
+        # Narrow cells make many columns, and the caches hold few that alias. A narrower target
+        # should have as many columns as it would without the conversion.
         is_crowded = self.width <= 2 and aliases(columns, self.source, processor)
-        if is_crowded and processor.vector_bytes == LINE:
+        if processor.shortens_rows and (is_crowded or 1 < self.target.size < self.source.size):
             row //= 2
-        elif 1 < self.target.size < self.source.size:
-            row //= 2  # as many columns as without the conversion
         if (
             whole := iterations(columns) * self.cell * self.target.size
         ) <= processor.whole_row_bytes:

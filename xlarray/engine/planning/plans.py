@@ -213,6 +213,7 @@ class CopyPlan(NamedTuple):
         return (
             self.traffic is not Traffic.CACHED
             and not self.packing.source
+            and self.layers.share == 1  # else a block is a few stretches, which need no help
             and span > 0
             and all(0 <= loop.source <= close for loop in self.rows.loops[:1])
         )
@@ -293,10 +294,8 @@ class CopyPlan(NamedTuple):
         """Rows to gather, convert and store at a time."""
         if self.tile is None or not self.is_staged or self.is_single_batch:
             return self.rows.largest
-        rows, multiple = (
-            max(self.processor.batch_bytes // (self.pitch * self.widest), 1),
-            self.rows.least,
-        )
+        size = self.processor.streamed_batch_bytes if self.streaming else self.processor.batch_bytes
+        rows, multiple = max(size // (self.pitch * self.widest), 1), self.rows.least
         if self.rows_adjoin:
             # They are stored as one, and a break in them would leave a partial line.
             multiple = max(multiple, LINE // math.gcd(self.pitch * self.target.size, LINE))

@@ -23,7 +23,9 @@ class Processor(NamedTuple):
     streaming_bytes: int = 8 << 20
     core_cache_bytes: int = 1 << 20
     batch_bytes: int = 16 << 10  # what stays in the first-level cache
-    # Lines that lie a multiple of this apart compete for the same few sets of that cache.
+    streamed_batch_bytes: int = 16 << 10
+    shortens_rows: bool = True  # of a streamed block, where it would have many columns
+    # Lines that lie a multiple of this apart compete for the same few sets of the first cache.
     aliasing_bytes: int = 1024
 
     shortest_direct_bytes: int = 1024
@@ -50,3 +52,13 @@ class Processor(NamedTuple):
     units: Goal = Goal(1024, 16 << 10, 4)
     tiny_units: Goal = Goal(512, 64 << 10, 4)
     cells: Goal = Goal(128, 32 << 10, 2)
+
+
+def processor_with(vector_bytes: int, shuffles_bytes: bool) -> Processor:
+    """With narrower vectors, instructions take more of the time, and the caches' misses less."""
+    usual = Processor(vector_bytes, shuffles_bytes)
+    if vector_bytes >= 64:
+        return usual
+    return usual._replace(
+        streamed_batch_bytes=32 << 10, shortens_rows=False, tiled_stride=8, tiled_ways=11
+    )
