@@ -27,6 +27,11 @@ class Tile(NamedTuple):
     rows: int
     width: int
 
+    @property
+    def lane(self) -> int:
+        """Give the bytes that a cell takes in a register, such as 4 for a pixel of RGB."""
+        return 1 << (self.width - 1).bit_length()
+
 
 MOST_THREADS = 1024  # at one job
 LINE = 64  # bytes in a cache line

@@ -208,7 +208,7 @@ class LaneArray:
 
     def __setitem__(self, index: Index, new: Floats) -> None:
         # Unfenced, a `where` that keeps old values becomes a masked store, which AMD makes slowly.
-        fenced = new._intrinsic("arithmetic.fence").value
+        fenced = Floats.of_bits(new.bits.fenced()).value
         self.builder.store(fenced, pointer(self.builder, self._at(index), _FLOATS), align=4)
 
     def indices(self) -> Iterator[Value]:

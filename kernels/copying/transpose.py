@@ -104,6 +104,28 @@ def _stretches(count: int, side: int) -> list[range]:
     return [range(length), range(count - length, count)]
 
 
+def _load(builder: Builder, start: Value, tile: Tile, first: int, count: int) -> Vector:
+    """Read cells, each into a lane."""
+    width, lane = tile.width, tile.lane
+    if width == lane:
+        return Vector.load(builder, start, 8 * width, count, first * width)
+    # Each part of the register is read by itself, and the last one ends with the last cell.
+    size, cells, parts = min(_PART, count * width), _PART // lane, []
+    for cell in range(0, count, cells):
+        offset = min(cell * width, count * width - size)
+        found = Vector.load(builder, start, 8, size, first * width + offset)
+        picks = ((cell + n) * width + byte % width for n in range(cells) for byte in range(lane))
+        parts.append(found.shuffle(pick - offset for pick in picks))
+    return join(parts).regroup(8 * lane).fenced()
+
+
+def _without_padding(cells: Vector, tile: Tile) -> Vector:
+    if tile.width == tile.lane:
+        return cells
+    picks = (cell * tile.lane + byte for cell in range(cells.lanes) for byte in range(tile.width))
+    return cells.fenced().regroup(8).shuffle(picks)
+
+
 def _prefetches(ahead: _Places, lines: int, chances: int) -> Iterator[None]:
     """Each `next` is one of the chances to prefetch so many lines of each stream."""
     streams = [ahead.at(stream) for stream in range(STREAMS)] if lines else []
@@ -125,9 +147,9 @@ def transposed(
     """
     tile_columns, tile_rows, width = tile
     lines = prefetched_bytes // (STREAMS * LINE)  # of each stream
-    across, down = (_stretches(count, _PART // width) for count in piece[:2])
+    across, down = (_stretches(count, _PART // tile.lane) for count in piece[:2])
     column_of, row_of = [*itertools.chain(*across)], [*itertools.chain(*down)]
-    whole = Tile(len(column_of), len(row_of), width)
+    whole = Tile(len(column_of), len(row_of), tile.lane)
     corners = [
         *itertools.product(range(0, tile_columns, piece.columns), range(0, tile_rows, piece.rows))
     ]
@@ -137,13 +159,8 @@ def transposed(
     ) -> None:
         def load(index: int) -> Vector:
             next(prefetches)
-            builder, start = columns.builder, columns.at(left + column_of[index])
-            return join(
-                [
-                    Vector.load(builder, start, 8 * width, len(s), (top + s.start) * width)
-                    for s in down
-                ]
-            )
+            start = columns.at(left + column_of[index])
+            return join([_load(columns.builder, start, tile, top + s.start, len(s)) for s in down])
 
         for index, vector in transpose_tile(whole, load):
             next(prefetches)
@@ -152,6 +169,7 @@ def transposed(
             start = rows.at(top + row_of[index])
             for n, stretch in enumerate(across):
                 cells = vector.shuffle(range(n * len(stretch), (n + 1) * len(stretch)))
+                cells = _without_padding(cells, tile)
                 (cells.stream if streaming else cells.store)(start, (left + stretch.start) * width)
 
     @primitive

@@ -263,6 +263,11 @@ class Vector:
             parts.append(self._like(call_intrinsic(self.builder, name, table.type, table, own)))
         return join(parts)
 
+    def fenced(self) -> Vector:
+        """Give the same lanes of 32 or 64 bits, but keep LLVM from merging steps across them."""
+        floats, name = self._floats(self), f"llvm.arithmetic.fence.v{self.lanes}f{self.bits}"
+        return self._from_floats(call_intrinsic(self.builder, name, floats.type, floats))
+
     def lane(self, index: int) -> Value:
         return self.builder.extract_element(self.value, INT32(index))
 

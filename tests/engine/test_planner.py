@@ -201,6 +201,17 @@ def test_rows_of_whole_cache_lines(rng, name):
         check(rng, loops, name, name, 64)
 
 
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("pair", ["u8 u8", "u8 f32", "bf16 bf16", "bf16 f8e5m2"])
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.slow
+def test_transposing_pixels_of_any_size(rng, pair, vector_bytes):
+    for channels in range(2, 9):
+        for low, high in (2, 20), (20, 300), (300, 700):
+            dimensions = *rng.integers(low, high, 2).tolist(), channels
+            check(rng, permuting(dimensions, (1, 0, 2)), *pair.split(), vector_bytes)
+
+
 @pytest.mark.usefixtures("either_size")
 def test_runs_of_every_short_length(rng):
     for n in range(2, 140):

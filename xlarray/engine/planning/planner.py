@@ -82,9 +82,13 @@ class _Planner:
             is_long = inner.length * self.widest >= self.processor.shortest_direct_bytes
             if (is_long or not outer) and len(self.conversions) < 2 and not self.packing.target:
                 return self._direct()
-            fits_a_lane = inner.length * self.source.size in (2, 4, 8, 16)
-            if fits_a_lane and outer and outer[0].target == inner.length:
+            size = inner.length * self.source.size
+            if outer and outer[0].target == inner.length and (size <= 8 or size == 16):
                 self.cell, self.nest = inner.length, outer
+            if self.width.bit_count() > 1:  # only a tile can pad such cells to fill its lanes
+                if plan := self._transposed():
+                    return plan
+                self.cell, self.nest = 1, [inner, *outer]
         methods = [self._runs, self._interleaved, self._strided, self._transposed]
         if self._is_nearly_a_tile():
             methods.insert(1, methods.pop())
@@ -168,7 +172,9 @@ class _Planner:
             return None
         if outer and across * iterations(rows) < self.processor.smallest_layer_bytes:
             return None
-        tile, piece = self._tiles(columns, rows)
+        if (tiles := self._tiles(iterations(columns), iterations(rows))) is None:
+            return None
+        tile, piece = tiles
         if self.streaming:
             goal = self._streaming_goal(goal, columns)
         # The goals are in the format that is gathered, since only a batch takes any other.
@@ -196,9 +202,14 @@ class _Planner:
         # Wide cells make few columns, which are long enough in a smaller block.
         return goal._replace(row=row, block=goal.block // 2 if self.width >= 4 else goal.block)
 
-    def _tiles(self, columns: list[Loop], rows: list[Loop]) -> tuple[Tile, Tile]:
+    def _tiles(self, across: int, down: int) -> tuple[Tile, Tile] | None:
         """Give the tile, and the piece of it that is in registers at a time."""
-        across, down, width = iterations(columns), iterations(rows), self.width
+        width = self.width
+        if width.bit_count() > 1:
+            lane = Tile(1, 1, width).lane
+            side = self._piece(min(across, down) * lane) // lane
+            square = Tile(side, side, width)
+            return (square, square) if side >= 4 else None
         piece = self._tile(across, down)
         is_in_place = self.traffic is Traffic.CACHED and not self.conversions
         if not is_in_place or across * width < LINE or piece.columns * width != LINE // 2:

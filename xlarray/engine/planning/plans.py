@@ -280,7 +280,7 @@ class CopyPlan(NamedTuple):
             and not self.is_single_batch
             and (self.streaming or self.columns_alias)
             and self.rows.largest >= 16 * self.rows.least
-            and self.rows.least.bit_count() == 1
+            and (self.rows.least * self.tile.width).bit_count() == 1
             and all(loop.source * self.source.size % LINE == 0 for loop in self.columns.loops)
         )
 
