@@ -96,13 +96,13 @@ class Operand(Record):
 
 
 class Shortcut(Record):
-    # A brief copy is a program. A longer one is a Python function of the two addresses and their
-    # owners, which may release the GIL. With neither, the result shares the source's memory.
+    # A brief copy is a program. A longer one is a Python function, which may release the GIL. With
+    # neither, the result shares the source's memory.
     program: int
-    function: int
+    function: int  # it takes both addresses and both arrays, and gives the target or a new Buffer
     source: Operand
     target: Operand
-    # The objects of a new result. Without a form, it writes to the target and gives that.
+    # The objects of a new result. Without a form, it writes to the target.
     form: int
     buffer_type: int
     size: int
@@ -242,20 +242,15 @@ def _four_words(builder: Builder, *values: Value) -> Value:
 
 
 @subroutine
-def _copy(
-    context: Context, shortcut: Shortcut, origin: int, destination: int, source: int, target: int
+def _run_function(
+    shortcut: Shortcut, origin: int, destination: int, source: int, target: int
 ) -> int:
-    """Tell whether it succeeded."""
-    if shortcut.program:
-        call(context.driver, shortcut.program, origin, destination, context.scratch, 0, 0)
-        return 1
     first, second, result = _new_address(origin), _new_address(destination), 0
     if first and second:
         result = _call_function(shortcut.function, _four_words(first, second, source, target), 4, 0)
     _release(first)
     _release(second)
-    _release(result)
-    return result != 0
+    return result
 
 
 @subroutine
@@ -277,27 +272,43 @@ def _share(holder: int, slot: int, member: int) -> None:
 
 
 @subroutine
-def _new_literal(context: Context, shortcut: Shortcut, source: int, origin: int) -> int:
+def _new_buffer(context: Context, shortcut: Shortcut, source: int, origin: int) -> int:
+    """Give the result of a brief copy, or else the source's own memory."""
     slots, owner, address, skipped = context.slots, source, origin, 0
-    is_copy = shortcut.program or shortcut.function
-    if is_copy:
+    if shortcut.program:
         owner = _new_block(0, shortcut.target.high + LINE)
         if not owner:
             return 0
         skipped = to_boundary(_block_start(owner), LINE)
         address = _block_start(owner) + skipped
-        if not _copy(context, shortcut, origin, address, source, owner):
-            _release(owner)
-            return 0
+        call(context.driver, shortcut.program, origin, address, context.scratch, 0, 0)
     buffer = _holding(shortcut.buffer_type, slots.address, _new_address(address))
     _share(buffer, slots.owner, owner)
     _share(buffer, slots.size, shortcut.size)
     _share(buffer, slots.writable, shortcut.writable)
-    if is_copy:
+    if shortcut.program:
         _release(owner)
         if buffer:
             write(buffer, slots.skipped, _new_address(skipped))  # a small int, which cannot fail
-    stored = _holding(context.types.stored, slots.buffer, buffer)
+    return buffer
+
+
+@subroutine
+def _take(
+    context: Context, shortcut: Shortcut, origin: int, destination: int, source: int, target: int
+) -> int:
+    """Give the new Literal, or the target."""
+    slots, made = context.slots, target
+    if shortcut.function:
+        made = _run_function(shortcut, origin, destination, source, target)
+    elif shortcut.form:
+        made = _new_buffer(context, shortcut, source, origin)
+    else:
+        call(context.driver, shortcut.program, origin, destination, context.scratch, 0, 0)
+        _retain(target)
+    if not shortcut.form:
+        return made
+    stored = _holding(context.types.stored, slots.buffer, made)
     _share(stored, slots.form, shortcut.form)
     _share(stored, slots.members, context.no_members)
     return _holding(context.types.literal, slots.stored, stored)
@@ -334,12 +345,8 @@ def caller() -> Callable[..., int]:
             low, high = destination + writes.low, destination + writes.high
             if shortcut.form or high <= origin + reads.low or origin + reads.high <= low:
                 _retain(found)  # from here on any code may run, and empty the table
-                result, origin = 0, origin + offset + reads.start
-                if shortcut.form:
-                    result = _new_literal(context, shortcut, source, origin)
-                elif _copy(context, shortcut, origin, destination + writes.start, source, target):
-                    result = target
-                    _retain(result)
+                origin, destination = origin + offset + reads.start, destination + writes.start
+                result = _take(context, shortcut, origin, destination, source, target)
                 _release(found)
                 return result
         return _call_function(read(arguments, 0), arguments + WORD, count - 1, 0)

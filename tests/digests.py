@@ -27,6 +27,10 @@ def arrays(x):
     yield "transpose", a.transpose((1, 0))
     yield "transpose and convert", half.transpose((1, 0), element_type="f8e5m2")
     yield "interleave", a.convert("s8").reshape((3, x.size // 3)).transpose((1, 0))
+    octets = a.convert("s8")
+    yield "small matrices", octets[:, :429].reshape((-1, 11, 13)).transpose((0, 2, 1))
+    yield "pixels", octets.reshape((128, -1, 3)).transpose((1, 0, 2))
+    yield "repeated calls", np.stack([a[n : n + 4, n].convert("f16") for n in range(100)])
     yield "slice", half[1::2, 3::3]
     yield "broadcast", a[:, 0].broadcast((ROWS, 77), (0,))
     yield "tile", half.relayout("{1,0:T(8,128)(2,1)}")
@@ -35,7 +39,9 @@ def arrays(x):
     yield "concatenate", xl.concatenate([a, a[:, :5]], 1)
     yield "hash", np.uint64([a.hash(), xl.asliteral(x.T).hash(), half[:3, :5].hash()])
     yield "compare", np.array([a == a.relayout("F"), a == half.convert("f32")])
-    yield "proto", np.frombuffer(xl.asliteral(x.view(np.int32)).to_proto(), np.uint8)
+    proto = xl.asliteral(x.view(np.int32)).to_proto()
+    yield "to a proto", np.frombuffer(proto, np.uint8)
+    yield "from a proto", xl.Literal.from_proto(proto)
     for name in BLOCK_TYPES:
         yield f"encode {name}", (blocks := xl.encode(half, name))
         yield f"decode {name}", xl.decode(blocks, name)

@@ -13,16 +13,19 @@ import itertools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from xlarray.engine.buffers import Buffer
+from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.copies import Copy
 from xlarray.kernels.primitives.records import WORD, WordTable
 from xlarray.literal.stored import Form, Placement, Stored
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout
+
+if TYPE_CHECKING:
+    from xlarray.engine.execution.executor import Executable
 
 Result = TypeVar("Result")
 
@@ -30,7 +33,6 @@ Result = TypeVar("Result")
 # never come again cost little.
 PERIOD = 32
 _MOST_SHORTCUTS = 4096
-_LARGEST_RESULT = 2 << 20  # larger ones gain from the pool and its huge pages
 # A key knows a constant by its identity, so it must be of a kind that cannot change.
 _IMMUTABLE = bool, str, type, np.dtype, PrimitiveType, Layout, types.NoneType, types.FunctionType
 
@@ -74,8 +76,6 @@ def learn(
         return
     if copy is not None and (len(copy.steps) != 1 or any(copy.steps[0][0].plan.packing)):
         return
-    if copy is not None and isinstance(result, Stored) and result.buffer.size > _LARGEST_RESULT:
-        return
     from xlarray.engine.execution.driving import BRIEF_BYTES
     from xlarray.kernels.shortcuts import Operand, Shortcut
 
@@ -95,7 +95,7 @@ def learn(
     objects: dict[str, object] = {}
     step, origin, destination = copy.steps[0] if copy else (None, 0, 0)
     if step and not step.is_brief:
-        objects["function"] = step.run_at
+        objects["function"] = _longer_copy(step, result)
     if isinstance(result, Stored):
         buffer, result = result.buffer, result.form
         objects |= {"form": result, "size": buffer.size, "writable": buffer.writable}
@@ -112,6 +112,28 @@ def learn(
     if len(_table) >= _MOST_SHORTCUTS:
         _table.clear()
     _table[key] = shortcut
+
+
+def _longer_copy(step: Executable, result: Placement | Stored) -> Callable[..., object]:
+    from xlarray.engine.execution.driving import drive
+
+    program, most = step.program, step.most_threads
+
+    def into_target(origin: int, destination: int, source: object, target: object) -> object:
+        drive(program, origin, destination, most, (source, target))
+        return target
+
+    if not isinstance(result, Stored):
+        return into_target
+    size, writable = result.buffer.size, result.buffer.writable
+
+    def into_new(origin: int, _: int, source: object, __: None) -> Buffer:
+        buffer = allocate(size)
+        drive(program, origin, buffer.address, most, (source, buffer))
+        buffer.writable = writable
+        return buffer
+
+    return into_new
 
 
 def _is_constant(value: object) -> bool:

@@ -73,7 +73,7 @@ class Executable:
         self.program = self._staged(plan.gatherer) if plan.gatherer else self._direct()
         self.moved = plan.elements * (plan.source.size + plan.target.size)
         self.is_brief = self.moved <= BRIEF_BYTES
-        self._most_threads = most_threads(plan.blocks, self.moved)
+        self.most_threads = most_threads(plan.blocks, self.moved)
 
     def source_at(self, offset: Offset) -> tuple[Offset, bool]:
         """An offset in elements as the kernels take it, and whether that is in bits."""
@@ -86,7 +86,7 @@ class Executable:
         """The offsets count elements."""
         origin = source.address * self._source_scale + source_offset * self._source_step
         destination = target.address * self._target_scale + target_offset * self._target_step
-        drive(self.program, origin, destination, self._most_threads, (source, target))
+        drive(self.program, origin, destination, self.most_threads, (source, target))
 
     def bound(self, source_offset: int, target_offset: int) -> Callable[[Buffer, Buffer], None]:
         """`run` at these offsets. For a tiny array, each Python call costs as much as the copy."""
@@ -99,10 +99,6 @@ class Executable:
             call(program, source.address + origin, target.address + destination, scratch, 0, 0)
 
         return run
-
-    def run_at(self, origin: int, destination: int, *owners: object) -> None:
-        """`run` between the addresses of the first elements, which the owners keep alive."""
-        drive(self.program, origin, destination, self._most_threads, owners)
 
     def _direct(self) -> Program:
         plan, vector_bytes = self.plan, self.plan.processor.vector_bytes
