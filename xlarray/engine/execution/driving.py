@@ -13,7 +13,7 @@ from xlarray.kernels.program import SCRATCH_BYTES, Program
 
 _NAP_SECONDS = 50e-6
 # One helper is often awake already, so it pays for a smaller job than the others do.
-_HEAD_START_BYTES = 1280 << 10
+_HEAD_START_BYTES = 1664 << 10
 # A copy that moves no more keeps the GIL, which a busy thread would not give back for 5 ms.
 BRIEF_BYTES = 64 << 10 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
 GIL_SCRATCH = allocate_zeros(SCRATCH_BYTES)  # for whoever holds it

@@ -265,7 +265,7 @@ class CopyPlan(NamedTuple):
         The block beside needs no new table of rows, and shares the overlap. But if columns alias,
         it would be prefetched into the sets of the cache that this block is using.
         """
-        return self.tile is None or self.columns_alias
+        return self.tile is None or (self.columns_alias and self.traffic is not Traffic.CACHED)
 
     @property
     def aligns(self) -> bool:

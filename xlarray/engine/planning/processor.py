@@ -46,7 +46,7 @@ class Processor(NamedTuple):
     # A block whose pieces are shorter, on either side, shares many of their lines with another.
     shortest_piece_bytes: int = 512
 
-    transposing: Goal = Goal(512, 128 << 10, 4)
+    transposing: Goal = Goal(512, 64 << 10, 4)
     fetching_transposing: Goal = Goal(64, 32 << 10, 4)
     streaming_transposing: Goal = Goal(256, 256 << 10, 2)
     units: Goal = Goal(1024, 16 << 10, 4)
