@@ -29,7 +29,7 @@ from .peers import movement
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 PEERS = "NumPy", "torch", "JAX"
 _WORTH_THREADS_BYTES = 2 << 20
-_POOLED_BYTES = 8 << 20
+_LARGE_BYTES = 8 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _POOL = ThreadPoolExecutor(THREADS)
 
@@ -109,8 +109,8 @@ def _race(name, rounds):
     calls = {"ours": ours, "memcpy": memcpy(moved), **peers(case, literal, result)}
     if not case.passes:
         calls["into"] = lambda: ours(out=result)
-    # Smaller results come from malloc, with or without the pool.
-    if isinstance(result, xl.Literal | xl.Array) and moved > _POOLED_BYTES:
+    # Without the pool, smaller results would be mapped anew, where malloc reuses the peers'.
+    if isinstance(result, xl.Literal | xl.Array) and moved > _LARGE_BYTES:
         calls["fresh"] = on_fresh_memory(ours)
     for call in calls.values():
         call()  # which may compile

@@ -4,6 +4,8 @@ A call's name is its peer's, followed by the way if that is not the plain one.
 """
 
 import contextlib
+import os
+import shutil
 
 import numpy as np
 
@@ -54,7 +56,8 @@ def formula(function, *arrays):
         torch.compiler.reset()
         compiled = torch.compile(lambda *given: function(torch, *given), dynamic=False)
         calls["torch"] = lambda: function(torch, *tensors)
-        calls["torch compile"] = lambda: compiled(*tensors)
+        if shutil.which(os.environ.get("CXX", "g++")):
+            calls["torch compile"] = lambda: compiled(*tensors)
     with contextlib.suppress(ImportError):
         jax = import_jax()
         # JAX keeps its arrays row-major, so one that is not is transposed within the call.

@@ -10,7 +10,7 @@ A key holds all that the function's checks and plan depend on, and no address of
 - of an ndarray, its dtype, dimensions and strides, and whether it is writable;
 - of a Literal, its form, and whether it is writable;
 - of the index, each slice's length and step. Where they start becomes an offset;
-- of a constant, an integer's value, and any other object's identity.
+- of a constant, its identity, or the values of a tuple or list of integers.
 
 It runs no Python code while it makes the key, so its arguments cannot change meanwhile. Objects are
 addresses here, and a failed call gives 0.
@@ -223,7 +223,7 @@ def _put_constant(context: Context, end: int, value: int) -> int:
     count = _length(value)
     if count > _MOST_AXES:
         return 0
-    end = _put(end, kind, count + 1)
+    end = _put(end, count, 1)
     for position in range(count):
         item = _item(value, position)
         end = _put(end, _as_number(item, 0), 0) if _is_integer(context, item) else 0

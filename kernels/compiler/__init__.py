@@ -61,6 +61,10 @@ def compile_only() -> None:
     _runs_kernels = False
 
 
+def runs_kernels() -> bool:
+    return _runs_kernels
+
+
 def _compile(name: str, function: Callable[..., int]) -> bytes:
     check_room(_COMPILER_BYTES, "compile a kernel")
     from xlarray.kernels.compiler.lowering import lower_kernel

@@ -16,7 +16,7 @@ from xlarray.engine.execution import driving
 from xlarray.literal import literal as module
 from xlarray.literal import shortcuts
 
-from support import TYPES, assert_same, guarded, permutation, random_array
+from support import TYPES, assert_same, guarded, permutation, random_array, run_python
 
 pytestmark = pytest.mark.skipif(not driving.BRIEF_BYTES, reason="needs the GIL")
 SIZES = [(8, 8), (3, 5, 7), (), (1,), (300, 400)]
@@ -25,6 +25,7 @@ SIZES = [(8, 8), (3, 5, 7), (), (1,), (300, 400)]
 @pytest.fixture(autouse=True)
 def learns_at_once(monkeypatch):
     monkeypatch.setattr(shortcuts, "PERIOD", 1)
+    shortcuts._install()
     shortcuts._table.clear()
 
 
@@ -199,6 +200,8 @@ def test_what_differs_from_a_known_call_is_still_refused():
         ("read-only", lambda: xl.copyto(frozen, x)),
         ("read-only", lambda: a.convert("f16", out=frozen)),
         ("read-only", lambda: a.convert("f16", out=xl.asliteral(frozen))),
+        ("read-only", lambda: a.convert("f16", out=np.broadcast_to(np.float16(0), (4, 4)))),
+        ("its own layout", lambda: a.convert("f16", out=out[:3], layout="C")),
         ("cannot broadcast", lambda: xl.copyto(out[:3], x)),
         ("mask", lambda: xl.copyto(out, np.ma.masked_equal(x, 1))),
         ("but out is", lambda: a.convert("f16", out=out.view(np.int16))),
@@ -231,6 +234,45 @@ def test_an_argument_that_changes_is_read_again():
     assert_same(bounded.convert("f64"), x.astype(np.float64))
     bounded.set_dynamic_size(0, 1)
     assert_same(bounded.convert("f64"), x[:1].astype(np.float64))
+
+
+def test_an_argument_that_changes_during_the_copy_teaches_nothing_wrong(monkeypatch):
+    x, axes = np.arange(24, dtype=np.int32).reshape(2, 3, 4), [0, 1, 2]
+    bounded, out = xl.asliteral(x).to_bounded_dynamic("s32[<=2,3,4]"), np.zeros_like(x)
+    changes, learn = [], shortcuts.learn
+
+    def change_and_learn(*arguments):
+        while changes:
+            changes.pop()()
+        learn(*arguments)
+
+    monkeypatch.setattr(shortcuts, "learn", change_and_learn)
+    changes.append(axes.reverse)
+    xl.asliteral(x).transpose(axes)
+    assert_same(xl.asliteral(x).transpose([2, 1, 0]), x.T)
+
+    changes.append(lambda: bounded.set_dynamic_size(0, 1))
+    bounded.convert("f32")
+    assert bounded.convert("f32").dimensions == (1, 3, 4)
+
+    changes.append(lambda: out.setflags(write=False))
+    xl.copyto(out, x)
+    with pytest.raises(xl.Error, match="read-only"):
+        xl.copyto(out, x)
+
+
+def test_sharing_loads_no_compiler_and_calls_work_while_the_interpreter_exits():
+    code = """
+    import sys
+    shared = [xl.asliteral(np.ones(3)) for _ in range(200)]
+    print("llvmlite" in sys.modules)
+    class Last:
+        def __del__(self, a=shared[0]):
+            print(len([a.convert("f32") for _ in range(200)]))
+    shared[0].convert("f32")
+    last = Last()
+    """
+    assert run_python(code) == "False\n200"
 
 
 @pytest.mark.parametrize("size", [8, 200])

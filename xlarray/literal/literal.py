@@ -691,7 +691,8 @@ def _move(
     else:
         copy, result = fill_selected(out, form, buffer, *options)
     if copy and result:
-        called = _move, source, out, index, element_type, saturate, layout, select, *given
+        read = () if index else arguments
+        called = _move, source, out, index, element_type, saturate, layout, select, *read
         shortcuts.learn(called, copy, form, result)
     return wrap(stored) if out is None else out
 

@@ -185,7 +185,7 @@ def _with_new_axes(order: list[int], rank: int) -> tuple[int, ...]:
     return tuple(next(old) if axis in order else axis for axis in reversed(range(rank)))
 
 
-# What the methods call the arguments of each.
+# The names of each selection's arguments, for messages.
 ARGUMENTS: dict[Callable[..., IndexSelection], tuple[str, ...]] = {
     whole: (),
     transposed: ("axes",),

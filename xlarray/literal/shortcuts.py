@@ -7,10 +7,12 @@ that are alike go straight to that copy. `kernels.shortcuts` says which those ar
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -20,6 +22,7 @@ import numpy as np
 from xlarray.engine.buffers import Buffer, allocate
 from xlarray.engine.copies import Copy
 from xlarray.kernels.primitives.records import WORD, WordTable
+from xlarray.literal.interop.placements import numpy_placement
 from xlarray.literal.stored import Form, Placement, Stored
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.layout import Layout
@@ -29,12 +32,22 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-# Only one call in so many is learned. So a short script never loads the kernel, and arguments that
-# never come again cost little.
-PERIOD = 32
+# Only one call in so many is learned, so that arguments which never come again cost little.
+# It is a prime, so that each call of a loop gets its turn.
+PERIOD = 37
 _MOST_SHORTCUTS = 4096
-# A key knows a constant by its identity, so it must be of a kind that cannot change.
-_IMMUTABLE = bool, str, type, np.dtype, PrimitiveType, Layout, types.NoneType, types.FunctionType
+# A key knows most constants by their identity, so they must be of kinds that cannot change.
+_IMMUTABLE = (
+    bool,
+    str,
+    tuple,
+    type,
+    np.dtype,
+    PrimitiveType,
+    Layout,
+    types.NoneType,
+    types.FunctionType,
+)
 
 
 class _Caller(Protocol):
@@ -67,25 +80,40 @@ def learn(
     """Tell what `call(*arguments)` has done.
 
     Args:
-        arguments: the function, the source, the target, the index and the constants.
+        arguments: the function, the source, the target, the index and the constants. Lists are
+            given as the tuples that were read from them.
         copy: what it ran from the first element of the index on, or None if it shared the memory.
         source: how the source lies.
         result: how the target lies, or else what the Literal holds that it returned.
     """
-    if next(_lessons) % PERIOD:
+    if copy is None and call is operator.call:  # sharing memory is no reason to load LLVM
         return
-    if copy is not None and (len(copy.steps) != 1 or any(copy.steps[0][0].plan.packing)):
+    if next(_lessons) % PERIOD or sys.is_finalizing():
         return
+    if copy is None or (len(copy.steps) == 1 and not any(copy.steps[0][0].plan.packing)):
+        with contextlib.suppress(MemoryError):  # the call itself has succeeded
+            _learn(arguments, copy, source, result)
+
+
+def _learn(
+    arguments: tuple[Any, ...], copy: Copy | None, source: Placement, result: Placement | Stored
+) -> None:
     from xlarray.engine.execution.driving import BRIEF_BYTES
+    from xlarray.kernels.compiler import runs_kernels
     from xlarray.kernels.shortcuts import Operand, Shortcut
 
-    function, given, target, _, *constants = arguments
-    if not BRIEF_BYTES or not all(map(_is_constant, constants)):
+    function, given, target, index, *constants = arguments
+    if not (BRIEF_BYTES and runs_kernels() and all(map(_is_constant, constants))):
         return
+    # Another thread may have changed an array since it was planned, or may do so now.
+    if isinstance(result, Stored):
+        given = _stand_in(given, source, None if copy else result.buffer.writable)
+    else:
+        given, target = _stand_in(given, source, None), _stand_in(target, result, True)
     if isinstance(source, Form) and source.byte_strides is not None and source.axes is None:
         axes = zip(source.sizes, source.byte_strides, strict=True)
         source.axes = WordTable([len(source.sizes), *itertools.chain(*axes)])
-    if (key := _install()(*arguments)) is None:
+    if (key := _install()(function, given, target, index, *constants)) is None:
         return
 
     def operand(placement: Placement, offset: int) -> Operand:
@@ -114,6 +142,20 @@ def learn(
     _table[key] = shortcut
 
 
+def _stand_in(array: Any, placement: Placement, writable: bool | None) -> object:
+    """Give a private view of an array that still lies so, or else something that has no key."""
+    from xlarray.literal.literal import Literal, wrap
+
+    if type(array) is Literal and isinstance(placement, Form):
+        return wrap(Stored.of(placement, array._stored.buffer))
+    if type(array) is np.ndarray:
+        view = array.view()
+        is_alike = numpy_placement(view.dtype, view.shape, view.strides) is placement
+        if is_alike and writable in (None, view.flags.writeable):
+            return view
+    return object()
+
+
 def _longer_copy(step: Executable, result: Placement | Stored) -> Callable[..., object]:
     from xlarray.engine.execution.driving import drive
 
@@ -137,9 +179,8 @@ def _longer_copy(step: Executable, result: Placement | Stored) -> Callable[..., 
 
 
 def _is_constant(value: object) -> bool:
-    """The key has the values of a tuple or a list."""
     is_torch_type = type(value).__module__ == "torch" and type(value).__name__ == "dtype"
-    return isinstance(value, _IMMUTABLE) or type(value) in (tuple, list) or is_torch_type
+    return isinstance(value, _IMMUTABLE) or is_torch_type
 
 
 @functools.cache

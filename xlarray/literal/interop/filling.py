@@ -76,9 +76,9 @@ def fill_foreign(
 ) -> None:
     """Fill an `out=` argument."""
     target = node_of(out)
-    _check_out(node, element_type, target)
     if layout is not None:
         raise InvalidValueError(f"out is a {type(out).__name__}, which has its own layout")
+    _check_out(node, element_type, target)
     assign(target, node, saturate)
 
 
@@ -123,6 +123,9 @@ def _copy_selected(
     saturate: bool,
     target: Placement,
 ) -> Copy | None:
-    node = select(IndexSelection.of(source.shape, source.sizes), *arguments).node
-    _check_out(node, element_type, _node(target))
-    return _copy(node, target, saturate)
+    try:
+        node = select(IndexSelection.of(source.shape, source.sizes), *arguments).node
+        _check_out(node, element_type, _node(target))
+        return _copy(node, target, saturate)
+    except Error:
+        return None
