@@ -83,6 +83,15 @@ def test_weights_that_the_loader_would_skip_are_refused():
         convert(tensors)
 
 
+def test_one_parameter_under_two_names_is_refused():
+    tensors = model_and_config()
+    tensors["norm.weight"] = tensors["model.norm.weight"] + 1
+    with pytest.raises(xl.Error, match=r"'norm.weight' are one parameter .* --except"):
+        convert(tensors)
+    convert(tensors, exclude="norm.weight")
+    assert torch.equal(logits(loaded("out")), logits(loaded("model")))
+
+
 def test_what_published_models_have_or_lack_is_taken():
     tensors = model_and_config("gpt2")
     bare = {name.removeprefix("transformer."): x for name, x in tensors.items()}

@@ -93,10 +93,16 @@ class Fit:
             if self.routes[sources[0]].parameters[0] == parameter:
                 self._compare(sources)
         self.surplus = list(self._surplus())
+        # Each with another name for the same parameter. Which one a loader takes is chance.
+        self.doubled = {
+            names[1]: names[0]
+            for names in self.sources.values()
+            if names[1:] and not any(self.routes[name].conversion for name in names)
+        }
 
     @property
     def faults(self) -> set[str]:
-        return {*self.missing, *self.wrong, *self.surplus}
+        return {*self.missing, *self.wrong, *self.surplus, *self.doubled}
 
     def describe(self, faults: Set[str]) -> str:
         """Name the first of these faults."""
@@ -109,6 +115,9 @@ class Fit:
         if missing:
             name = (family_of(self._config) or Family()).stored_name(missing[0])
             return f"{subject} needs the missing tensor {brief(name)}{others}"
+        if not (wrong or surplus):
+            name = min(self.doubled, key=in_natural_order)
+            return f"{brief(self.doubled[name])} and {brief(name)} are one parameter of {subject}"
         name = min(wrong or surplus, key=in_natural_order)
         if not wrong:
             return f"{subject} has no place for {brief(name)}{others}"

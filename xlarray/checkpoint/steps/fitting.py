@@ -75,6 +75,8 @@ def _misfit(model: Model, fit: Fit, faults: set[str]) -> str:
             place = ", before any other --rename" if model.checkpoint.names else ""
             return f"{words}; the names fit with {' '.join(options)}{place}"
         words += f", and it has no place for {brief(next(iter(fit.unused)))}" if fit.unused else ""
+    elif faults <= fit.doubled.keys():
+        words += "; leave one of them out with --except"
     elif faults.isdisjoint(fit.wrong):
         words += "; give the right config, or leave that out with --except"
     elif all(model.stored[name].dimensions == (0,) for name in fit.wrong):
