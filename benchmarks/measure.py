@@ -5,15 +5,15 @@ pages. With its defaults it gives large blocks back, and most of a peer's time i
 """
 
 import contextlib
-import ctypes
+import json
 import math
-import multiprocessing
 import operator
 import os
-import platform
+import subprocess
+import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +23,18 @@ from xlarray.engine.buffers import without_pool
 
 from . import calls as small
 from .cases import CASES
-from .chains import installed_peers
+from .chains import installed_peers, trial_of
 from .peers import movement
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 PEERS = "NumPy", "torch", "JAX"
 _WORTH_THREADS_BYTES = 2 << 20
 _LARGE_BYTES = 8 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_KEEPING_PAGES = {  # for glibc
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_ARENA_MAX": "1",
+}
 _POOL = ThreadPoolExecutor(THREADS)
 
 
@@ -88,19 +92,27 @@ def on_threads(count, call):
     return run
 
 
-def race(name, rounds=5):
-    """Seconds for each contender, by name. Each gives a new result, in memory that it reuses."""
-    keep_freed_pages()
-    return _race(name, rounds)
+def races(race, names, rounds=5, keeps_pages=True):
+    """Give one of this module's races for each name, run in a new process.
+
+    malloc must be told before any thread starts. Later, JAX's threads would go on faulting.
+    """
+    environment = {key: value for key, value in os.environ.items() if key not in _KEEPING_PAGES}
+    # The path comes last, since asv may have installed another commit's library.
+    code = (
+        f"import json, sys; sys.path.append({str(Path(__file__).parents[1])!r}); "
+        f"from {__name__} import {race.__name__} as race; "
+        f"print(json.dumps({{name: race(name, {rounds}) for name in sys.argv[1:]}}))"
+    )
+    command = [sys.executable, "-P", "-c", code, *names]
+    output = subprocess.check_output(
+        command, env=environment | (_KEEPING_PAGES if keeps_pages else {})
+    )
+    return json.loads(output.splitlines()[-1])
 
 
-def race_with_page_faults(names, rounds=5):
-    """Race each case in a new process, where malloc has its defaults."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return dict(zip(names, process.map(_race, names, [rounds] * len(names)), strict=True))
-
-
-def _race(name, rounds):
+def race_case(name, rounds):
+    """Seconds for each contender, by name. Each gives a new result."""
     case = CASES[name]
     literal = case.literal()
     ours = case.call(literal)
@@ -127,20 +139,13 @@ def race_call(name, rounds=15):
     return {who: total / small.REPEATS for who, total in seconds.items()}
 
 
-def race_chain(trial, rounds=5):
+def race_chain(name, rounds):
     """Seconds for each contender, by name. Our result is checked against NumPy's."""
-    keep_freed_pages()
+    trial = trial_of(name)
     calls = {"ours": trial.ours, "memcpy": memcpy(trial.moved_bytes), **installed_peers(trial)}
     for ours, expected in zip(trial.ours(), calls["NumPy"](), strict=True):
         assert xl.asliteral(ours) == xl.asliteral(expected)
     return best_seconds(calls, rounds)
-
-
-def keep_freed_pages():
-    """From now on malloc reuses its memory, so that a peer's arrays cost no page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in (_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def fastest_peer(seconds):

@@ -86,7 +86,7 @@ class _Races:
         self.seconds = json.loads(path.read_text())
 
     def race(self, name):
-        return measure.race(name, rounds=3)
+        return measure.races(measure.race_case, [name], 3)[name]
 
 
 class Board(_Races, title="Large arrays", figures=_BOARD_FIGURES):
@@ -96,7 +96,7 @@ class Board(_Races, title="Large arrays", figures=_BOARD_FIGURES):
     param_names = ("case",)
 
     def race(self, name):
-        faulting = measure.race_with_page_faults([name], rounds=3)[name]
+        faulting = measure.races(measure.race_case, [name], 3, keeps_pages=False)[name]
         peer = measure.fastest_peer(faulting) or math.nan
         return super().race(name) | {
             "ours with defaults": faulting["ours"],
@@ -116,7 +116,7 @@ class Chains(_Races, title="Whole jobs on lazy arrays", figures=_CHAIN_FIGURES):
     def race(self, name):
         if not hasattr(xl, "copyto"):  # a commit from before the lazy array
             raise NotImplementedError
-        return measure.race_chain(chains.trial_of(name), rounds=3)
+        return measure.races(measure.race_chain, [name], 3)[name]
 
 
 class Calls(_Races, title="Small calls", figures=_CALL_FIGURES):

@@ -25,7 +25,8 @@ def row(name, seconds, faulting):
         times(fastest / faulting[way]) if fastest and way in faulting else ""
         for way in ("ours", "fresh")
     ]
-    return name, f"{ours * 1e3:.3g}", f"{seconds['memcpy'] / ours:.0%}", *peers, *defaults
+    share = "" if name.endswith("cache") else f"{seconds['memcpy'] / ours:.0%}"
+    return name, f"{ours * 1e3:.3g}", share, *peers, *defaults
 
 
 def call_row(name):
@@ -33,8 +34,7 @@ def call_row(name):
     return name, f"{ours * 1e6:.2f}", f"{theirs * 1e6:.2f}", times(theirs / ours)
 
 
-def chain_row(name):
-    seconds = measure.race_chain(chains.trial_of(name))
+def chain_row(name, seconds):
     ours = seconds["ours"]
     peers = [times(seconds[peer] / ours) if peer in seconds else "" for peer in chains.PEERS]
     return name, f"{ours * 1e3:.3g}", f"{seconds['memcpy'] / ours:.0%}", *peers
@@ -57,13 +57,14 @@ def main(words, chart, wants_chains, wants_calls):
     if chart and (wants_chains or wants_calls):
         raise click.UsageError("only the operations have a chart")
     if wants_chains:
-        show(map(chain_row, chosen(chains.CHAINS)), CHAIN_HEADINGS)
+        races = measure.races(measure.race_chain, chosen(chains.CHAINS))
+        show(map(chain_row, races, races.values()), CHAIN_HEADINGS)
     if wants_calls:
         show(map(call_row, chosen(calls.CALLS)), CALL_HEADINGS)
     if not (wants_chains or wants_calls):
         names = chosen(BOARD | SWEEP) if words else [*BOARD, *IN_CACHE]
-        faulting = measure.race_with_page_faults(names)
-        races = {name: measure.race(name) for name in names}
+        faulting = measure.races(measure.race_case, names, keeps_pages=False)
+        races = measure.races(measure.race_case, names)
         show((row(name, races[name], faulting[name]) for name in names), HEADINGS)
         if chart:
             draw(races, chart)
