@@ -294,7 +294,9 @@ class CopyPlan(NamedTuple):
         """Rows to gather, convert and store at a time."""
         if self.tile is None or not self.is_staged or self.is_single_batch:
             return self.rows.largest
-        size = self.processor.streamed_batch_bytes if self.streaming else self.processor.batch_bytes
+        # A tile of bytes has so many rows that a larger batch only crowds the cache.
+        is_larger = self.streaming and self.tile.width > 1
+        size = self.processor.streamed_batch_bytes if is_larger else self.processor.batch_bytes
         rows, multiple = max(size // (self.pitch * self.widest), 1), self.rows.least
         if self.rows_adjoin:
             # They are stored as one, and a break in them would leave a partial line.
