@@ -158,7 +158,7 @@ class Literal(LiteralHabits):
         f16[2]{0} {0.099976, 65504}
         """
         if element_type is None:
-            primitive_type(element_type)
+            primitive_type(element_type)  # which refuses it; `_move` would keep the type
         return shortcuts.call(_move, self, out, (), element_type, saturate, layout, whole)
 
     def relayout(self, layout: LayoutLike, *, out: Any = None) -> Literal:
@@ -673,7 +673,7 @@ def _move(
         offset, key = at_origin(form, indexing.resolve(index, form.sizes)[0])
         arguments, buffer = (key,), buffer.part(offset, buffer.size - offset)
     else:
-        arguments = tuple(map(integers, given, ARGUMENTS[select])) if given else ()
+        arguments = tuple(map(integers, given, ARGUMENTS[select]))
     wanted = None if element_type is None else primitive_type(element_type)
     check_layout(layout)
     options = select, arguments, wanted, bool(saturate), layout

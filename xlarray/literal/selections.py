@@ -107,9 +107,8 @@ def as_slices(
     source: Form, start: tuple[int, ...], limit: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[slice, ...]:
     """Give the slices that select what `sliced` would, or none if it may differ or refuse."""
-    if source.shape.dynamic_axes or not len(start) == len(limit) == len(strides) == len(
-        source.sizes
-    ):
+    has_rank = len(start) == len(limit) == len(strides) == len(source.sizes)
+    if source.shape.dynamic_axes or not has_rank:
         return ()
     for axis, size in enumerate(source.sizes):
         if not (0 <= start[axis] <= limit[axis] <= size and strides[axis] > 0):

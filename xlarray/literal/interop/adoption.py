@@ -27,7 +27,7 @@ _NUMBERS = list, tuple, range, int, float, complex, np.generic
 
 
 def locate(x: Any) -> tuple[Strided, Buffer] | None:
-    """Find the elements of an ordinary ndarray or tensor, which takes under a microsecond."""
+    """Find the elements of an ordinary ndarray or tensor, by a cached placement."""
     if type(x) is np.ndarray:
         return ndarrays.locate(x)
     return torch_tensors.locate(x) if torch_tensors.is_plain(type(x)) else None

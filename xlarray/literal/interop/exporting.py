@@ -98,8 +98,10 @@ def _may_be_protected(memory: object) -> bool:
     while isinstance(memory, Buffer | np.ndarray):
         if memory.writable if isinstance(memory, Buffer) else memory.flags.writeable:
             return False
+        if isinstance(memory, Buffer) and isinstance(memory.owner, bytearray | ctypes.Array):
+            return False  # one of our small results
         memory = memory.owner if isinstance(memory, Buffer) else memory.base
-    return not isinstance(memory, bytearray | ctypes.Array)  # which hold our small results
+    return True
 
 
 def _is_called_by_torch() -> bool:
