@@ -45,7 +45,9 @@ _MODULES = {
     "open": "checkpoint.commands.load",
     "plan_reshard": "runtime.plans",
     "quantize": "literal.quantization",
+    "restore": "checkpoint.commands.restore",
     "save": "checkpoint.commands.save",
+    "save_async": "checkpoint.commands.save",
     "set_num_threads": "engine.threads",
     "set_pool_limit": "engine.buffers",
 }
@@ -54,7 +56,9 @@ __all__ = list(_MODULES)
 if TYPE_CHECKING:
     from xlarray.checkpoint.commands.load import load as load
     from xlarray.checkpoint.commands.load import open as open
+    from xlarray.checkpoint.commands.restore import restore as restore
     from xlarray.checkpoint.commands.save import save as save
+    from xlarray.checkpoint.commands.save import save_async as save_async
     from xlarray.engine.buffers import set_pool_limit as set_pool_limit
     from xlarray.engine.threads import set_num_threads as set_num_threads
     from xlarray.errors import Error as Error

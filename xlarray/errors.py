@@ -1,5 +1,8 @@
 """Every refusal is an `Error`, and also the built-in exception that Python would raise."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of every exception that xlarray raises on purpose.
@@ -59,6 +62,17 @@ class MissingAttributeError(Error, AttributeError):
 
 class MissingExtraError(Error, ImportError):
     pass
+
+
+@contextlib.contextmanager
+def prefixing(subject: str) -> Iterator[None]:
+    """Put what a refusal is about before its message. One about a file has its subject already."""
+    try:
+        yield
+    except FileError:
+        raise
+    except Error as error:
+        raise type(error)(f"{subject}: {error}") from None
 
 
 def file_error(error: OSError, name: str) -> FileError:

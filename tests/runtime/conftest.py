@@ -60,17 +60,15 @@ def busy(one_thread):
     def hold(client):
         entered, leave = threading.Event(), threading.Event()
 
-        def fill(_):
+        def wait():
             entered.set()
             leave.wait(60)
-            return [0]
 
-        holder = xl.Array.from_callback("u8[1]", client.devices[0], fill)
+        client._scheduler.working.submit(wait)
         assert entered.wait(60)
         try:
             yield
         finally:
             leave.set()
-        holder.block_until_ready().delete()
 
     return hold

@@ -29,7 +29,7 @@ def test_calls_return_while_the_pool_is_busy(client, on, busy):
         assert not moved.ready.cancel()
         assert "pending" in repr(moved)
         moved.delete()
-        assert client.devices[0].memory().bytes_in_use == 32 + 1 + 1  # still to be read
+        assert client.devices[0].memory().bytes_in_use == 32 + 1  # still to be read
         assert np.asarray(borrowed) == 1
     assert fetched.result(60) == xl.asliteral(np.arange(8.0))
     assert client.devices[0].memory().bytes_in_use == 1

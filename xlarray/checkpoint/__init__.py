@@ -9,9 +9,9 @@ _MODULES = {
     "convert": "commands.convert",
     "diff": "commands.diff",
     "inspect": "commands.inspect",
-    "load_sharded": "commands.load_sharded",
+    "load_sharded": "commands.restore",
     "merge": "commands.merge",
-    "save_sharded": "commands.save_sharded",
+    "save_sharded": "commands.save",
     "split": "commands.split",
 }
 __all__ = list(_MODULES)
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from xlarray.checkpoint.commands.convert import convert as convert
     from xlarray.checkpoint.commands.diff import diff as diff
     from xlarray.checkpoint.commands.inspect import inspect as inspect
-    from xlarray.checkpoint.commands.load_sharded import load_sharded as load_sharded
     from xlarray.checkpoint.commands.merge import merge as merge
-    from xlarray.checkpoint.commands.save_sharded import save_sharded as save_sharded
+    from xlarray.checkpoint.commands.restore import load_sharded as load_sharded
+    from xlarray.checkpoint.commands.save import save_sharded as save_sharded
     from xlarray.checkpoint.commands.split import split as split
     from xlarray.checkpoint.models.rules import Rule as Rule
 else:

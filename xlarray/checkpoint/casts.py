@@ -22,6 +22,7 @@ import numpy as np
 
 from xlarray.checkpoint.findings import Finding, Judge, sum_squares
 from xlarray.checkpoint.quantized import Quantized
+from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import Survey
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Derived, Node, Source
@@ -34,6 +35,7 @@ from xlarray.shape.element_types import PrimitiveType, format_of
 
 _F32, _F64 = PrimitiveType.F32, PrimitiveType.F64
 _LARGEST_ERROR = 0.15
+_ROUNDING = 0.99  # so bf16 counts as having the range of f32
 # An integer, or a float with two bits of mantissa, is off by at most a ninth if it is more than
 # seven codes from zero. Nearer, an integer is off by at most one code, and a float by half of one.
 # So the error of a band is below the largest if at most this share of it is that near zero.
@@ -48,6 +50,19 @@ def judged_cast(tensor: Node, element_type: PrimitiveType, saturate: bool) -> No
     if form == own or (form.bits > own.bits and form.specials is Specials.IEEE and is_wider):
         return converted(values, element_type, saturate)
     return _JudgedCast(values, element_type, saturate)
+
+
+def checked_cast(tensor: Node, element_type: PrimitiveType, subject: str) -> Node:
+    """Give a tensor whose values fit the type, or else make a run fail. `subject` names it.
+
+    It has its own type if every value of that fits, since a copy then converts it faster.
+    """
+    if tensor.element_type is element_type or element_type.is_complex:
+        return tensor
+    (low, high), (least, most) = _range_of(tensor.format), _range_of(format_of(element_type))
+    if least <= low * _ROUNDING and high * _ROUNDING <= most:
+        return tensor
+    return _CheckedCast(tensor, element_type, False, subject)
 
 
 class _Census(NamedTuple):
@@ -173,6 +188,19 @@ class _JudgedCast(Derived, Judge):
                 bound = broadcast(Source.of_numbers(np.array(end, np.float32)), source.dimensions)
                 before = computed(operation, _F32, before, bound)
         return _Damage(0, 0, *sum_squares(before, after), source.size - zeros, vanished)
+
+
+@dataclass(frozen=True, eq=False)
+class _CheckedCast(_JudgedCast):
+    subject: str
+
+    def _review(self, source: Node, *counts: int) -> None:
+        values = source if source.element_type.is_floating else converted(source, _F64)
+        if any(self._count_spoilt(values, _Census.of(self.format, *counts).not_finite)):
+            raise InvalidValueError(
+                f"{self.subject}: some of its {self.source.element_type} values do not fit "
+                f"{self.element_type}; give its target a wider type"
+            )
 
 
 def _range_of(form: Format) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from xlarray.graph.access import Access
 from xlarray.graph.bands import Job, run_jobs
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node
-from xlarray.graph.rewrites import sliced
+from xlarray.graph.rewrites import assembled, sliced
 from xlarray.graph.sinks.comparing import equal
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -89,8 +89,16 @@ class Joined(Node):
         ]
         return band.assemble(self, box, fetchers)
 
-    def only_near(self, box: Box, with_replicas: bool) -> Joined:
-        """Give one that is good for this box, and cheaper to send to another process."""
+    def cut(self, box: Box) -> Node:
+        """Give a box. Unless replicas must be compared there, it is just the shards' own boxes."""
+        met = [(part, part.piece.box.intersection(box)) for part in self.parts]
+        held = [(part, common) for part, common in met if common]
+        if sum(common.size for _, common in held) != box.size:
+            return sliced(self, box)
+        parts = ((own.relative_to(box), sliced(p.shard, p.piece.locate(own))) for p, own in held)
+        return assembled(self.element_type, box.dimensions, parts)
+
+    def near(self, box: Box, with_replicas: bool) -> Joined:
         parts = self._meeting(box)
         if not with_replicas:
             parts = list({part.piece.box: part for part in parts}.values())

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
-from xlarray.errors import Error, FileError, file_error
+from xlarray.errors import FileError, file_error, prefixing
 from xlarray.shape.arguments import brief, printable, some
 
 _SHOWN_NAMES = 12
@@ -14,13 +14,8 @@ _SHOWN_NAMES = 12
 @contextlib.contextmanager
 def naming(subject: object) -> Iterator[None]:
     """Put the name of a file or a tensor before the message of any refusal."""
-    try:
-        with naming_file(subject):
-            yield
-    except FileError:
-        raise
-    except Error as error:
-        raise type(error)(f"{printable(str(subject))}: {error}") from None
+    with prefixing(printable(str(subject))), naming_file(subject):
+        yield
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ RETILING_BYTES = 6 << 20
 """Of scratch memory, between two tilings that have little in common."""
 BAND_BYTES = 64 << 20
 """Held for a band of a lazy array. This hides Python's share of it."""
+BATCH_BYTES = 32 << 20
+"""Of a file, mapped at once for the tensors that lie there."""
 WINDOW_BYTES = 16 << 20
 """Spanned at a time by elements that lie far apart. All of that may become resident."""
 BLOCK_BYTES = 512 << 10
@@ -21,3 +23,5 @@ MEASURED_ELEMENTS = 1 << 15
 """NumPy's temporaries for this many stay in cache."""
 WINDOW_ELEMENTS = 1 << 22
 """Of a convolution's windows, which are gathered for a product."""
+WAITING_BYTES = 1 << 30
+"""That earlier saves in the background may hold while another takes its copy."""

@@ -40,7 +40,7 @@ _PIECE_ELEMENTS = 1 << 20
 _SMALL_FRACTION = 512
 _BYTES_IN_FLIGHT = 240 << 20
 _COMPRESSED_BYTES_IN_FLIGHT = 1 << 30  # chunks are often large, and inflating one is slow
-_CONNECTIONS = 8  # threads that wait for a server need no core of their own
+CONNECTIONS = 8  # threads that wait for a server need no core of their own
 
 
 class Job(NamedTuple):
@@ -168,7 +168,7 @@ def map_files(
         results[index] = function(items[index])
 
     calls = (functools.partial(call, index) for index in range(len(items)))
-    in_threads(calls, min(len(items), _CONNECTIONS) if is_remote else 1)
+    in_threads(calls, min(len(items), CONNECTIONS) if is_remote else 1)
     return [results[index] for index in range(len(items))]
 
 
@@ -215,7 +215,7 @@ def _plan_bands(dimensions: tuple[int, ...], access: Access, budget: int) -> _Jo
     in_flight = _COMPRESSED_BYTES_IN_FLIGHT if access.is_compressed else _BYTES_IN_FLIGHT
     most, byte_size = max(int(in_flight / band), 1), int(math.prod(dimensions) * each)
     if access.is_remote:
-        most = min(most, _CONNECTIONS)
+        most = min(most, CONNECTIONS)
     elif byte_size < smallest:
         most = 1
     return _JobPlan(grid, most, access.is_remote, byte_size)

@@ -36,7 +36,7 @@ from xlarray.shape.element_types import PrimitiveType
 Value = TypeVar("Value")
 
 _MOST_OPEN_PARTS = 16  # touching a byte of a file may map megabytes around it
-_WORTH_SKIPPING_BYTES = 256 << 10  # computing or fetching fewer costs less than another call
+WORTH_SKIPPING_BYTES = 256 << 10  # computing or fetching fewer costs less than another call
 
 
 class Band:
@@ -118,11 +118,9 @@ class Band:
 
     def _of_file(self, node: FileSource, box: Box) -> Node:
         def fetch(band: Band, part: Box) -> Node:
-            view = node.view.sliced(part)
-            span = view.byte_span
-            buffer = node.file.read(node.start + span.start, node.start + span.stop)
-            offset = view.offset - 8 * span.start // view.stored_bits
-            return Source(node.element_type, view._replace(offset=offset), buffer)
+            own = FileSource(node.element_type, node.view.sliced(part), node.file, node.start)
+            wanted = own.byte_range
+            return own.over(node.file.read(wanted.start, wanted.stop))
 
         if node.file.is_compressed or len(node.view.byte_span) <= budgets.WINDOW_BYTES:
             return fetch(self, box)
@@ -165,7 +163,7 @@ class Band:
         allowed = 2 * min(box.size * usual_bytes, budgets.BAND_BYTES)
         if cost(box) <= max(allowed, budgets.WINDOW_BYTES):
             return fetch(self, box)
-        parts = list(_windows(box, steps, cost))
+        parts = list(windows(box, steps, cost, budgets.WINDOW_BYTES))
         if len(parts) == 1:
             return fetch(self, box)
         result = Source.dense(node.element_type, box.dimensions)
@@ -201,7 +199,7 @@ class Band:
         reach = max(budgets.WINDOW_BYTES // math.ceil(each), 2 * len(wanted))
         is_cut = np.diff((distinct - distinct[0]) // reach) > 0
         if not (isinstance(operand, FileSource) and operand.access.is_mapped):
-            gap = max(_WORTH_SKIPPING_BYTES / each, operand.access.granule[axis])
+            gap = max(WORTH_SKIPPING_BYTES / each, operand.access.granule[axis])
             is_cut |= np.diff(distinct) > gap
         if not is_cut.any() or operand.access.granule[axis] >= operand.dimensions[axis]:
             return fetch(self, wanted)
@@ -214,14 +212,16 @@ class Band:
         return taken(result, axis, inverse)
 
 
-def _windows(box: Box, steps: tuple[int, ...], cost: Callable[[Box], float]) -> Iterator[Box]:
+def windows(
+    box: Box, steps: tuple[int, ...], cost: Callable[[Box], float], budget: int
+) -> Iterator[Box]:
     """Halve a box along the axis that reaches furthest, until each part costs little enough."""
     reaches = [(size - 1) * abs(step) for size, step in zip(box.dimensions, steps, strict=True)]
-    if not any(reaches) or cost(box) <= budgets.WINDOW_BYTES:
+    if not any(reaches) or cost(box) <= budget:
         yield box
         return
     for half in box.halves(reaches.index(max(reaches))):
-        yield from _windows(half, steps, cost)
+        yield from windows(half, steps, cost, budget)
 
 
 _KINDS: dict[type, Callable[[Band, Any, Box], Node]] = {

@@ -21,7 +21,7 @@ from xlarray.engine.views import View, memory_order, row_major_order
 from xlarray.graph.access import Access
 from xlarray.graph.maps import IndexMap
 from xlarray.kernels.formats import Format
-from xlarray.shape.boxes import Box
+from xlarray.shape.boxes import Box, flat_range
 from xlarray.shape.element_types import PrimitiveType, format_of, primitive_type
 from xlarray.shape.shape import Shape
 from xlarray.shape.sharding.overlaps import Boxes
@@ -83,6 +83,10 @@ class Node:
     def part(self, box: Box, band: Band) -> Node:
         """Give a ready node for a box that is not empty."""
         raise NotImplementedError
+
+    def near(self, box: Box, with_replicas: bool) -> Node:
+        """Give one that is good for this box, and may be cheaper to send to another process."""
+        return self
 
     def walk(self) -> Iterator[Node]:
         """Give every node of its graph once."""
@@ -215,6 +219,18 @@ class FileSource(Strided):
     def files(self) -> tuple[File]:
         return (self.file,)
 
+    @property
+    def byte_range(self) -> range:
+        span = self.view.byte_span
+        return range(self.start + span.start, self.start + span.stop)
+
+    def over(self, buffer: Buffer) -> Source:
+        """Give it as memory, from a buffer that starts with its `byte_range`."""
+        view = self.view
+        if skipped := 8 * view.byte_span.start // view.stored_bits:
+            view = view._replace(offset=view.offset - skipped)
+        return Source(self.element_type, view, buffer)
+
     def find_access(self) -> Access:
         # The gaps between its elements are read with them.
         view, file = self.view, self.file
@@ -257,6 +273,10 @@ class Stage(Node):
     def find_access(self) -> Access:
         return Access.of_all(node.access for node in self.operands)
 
+    def reach(self, box: Box) -> Sequence[Box | None]:
+        """Give for each operand the least box that this box reads, or None if it reads none."""
+        raise NotImplementedError
+
     def write(self, lowering: Lowering, blocks: Blocks, target: Located, saturate: bool) -> None:
         """Add the steps that compute these blocks, and convert them to the target's format."""
         raise NotImplementedError
@@ -266,12 +286,18 @@ class Stage(Node):
 class Cast(Stage):
     saturate: bool
 
+    def reach(self, box: Box) -> list[Box]:
+        return [box]
+
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic(Stage):
     """Each step is one of `kernels.computing.operations`, and the position of any operand."""
 
     steps: tuple[tuple[str, int | None], ...]
+
+    def reach(self, box: Box) -> list[Box]:
+        return [box] * len(self.operands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,6 +347,10 @@ class Assemble(Stage):
             return super().find_access()
         return Access.of_all({node.access: None for node in self.operands}, max)
 
+    def reach(self, box: Box) -> list[Box | None]:
+        pairs = ((box.intersection(own), own) for own in self.boxes)
+        return [common and common.relative_to(own) for common, own in pairs]
+
     def meeting(self, box: Box) -> list[int]:
         """List the positions of the boxes that have elements of this one."""
         if (boxes := vars(self).get("_boxes")) is None:
@@ -338,6 +368,9 @@ class Viewed(Stage):
     @property
     def is_native(self) -> bool:
         return self.mapping.is_permutation
+
+    def reach(self, box: Box) -> list[Box]:
+        return [self.mapping.then(IndexMap.slicing(box)).bounds]
 
     def find_access(self) -> Access:
         access = self.operands[0].access.through(self.mapping)
@@ -358,6 +391,10 @@ class Merged(Stage):
     @property
     def inner(self) -> tuple[int, ...]:
         return self.operands[0].dimensions[self.axis : self.axis + self.count]
+
+    def reach(self, box: Box) -> list[Box]:
+        inner = Box.around(flat_range(self.inner, box.start[self.axis], box.limit[self.axis]))
+        return [box.with_axes(self.axis, 1, inner)]
 
     def find_access(self) -> Access:
         access, first, limit = self.operands[0].access, self.axis, self.axis + self.count
@@ -381,6 +418,11 @@ class Take(Stage):
     @property
     def is_native(self) -> bool:
         return False
+
+    def reach(self, box: Box) -> list[Box]:
+        wanted = self.indices[box.slices[self.axis]]
+        spanned = Box.between((int(wanted.min()),), (int(wanted.max()) + 1,))
+        return [box.with_axes(self.axis, 1, spanned)]
 
     def find_access(self) -> Access:
         return self.operands[0].access.holding(self.format.size)

@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.errors import InvalidTypeError, InvalidValueError, prefixing
 from xlarray.graph.nodes import Node
 from xlarray.literal.habits import COMMON_ADVICE, NumpyHabits
 from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.stored import check_array
+from xlarray.pytrees import Keys, Tree, dotted, is_numbers
 from xlarray.runtime.client import Client, Device
 from xlarray.runtime.execution.futures import when_all
 from xlarray.runtime.execution.scheduler import Work
@@ -24,6 +25,7 @@ from xlarray.runtime.execution.shards import Claim
 from xlarray.runtime.interop import jax_arrays
 from xlarray.runtime.operations import host, lazy, making
 from xlarray.runtime.operations.hashing import hash_array
+from xlarray.runtime.operations.shards import ArrayShard, shards_of
 from xlarray.runtime.operations.state import (
     ArraySpec,
     ArrayState,
@@ -123,7 +125,8 @@ class Array(_ArrayHabits):
         >>> xl.Array.from_buffer(bytes([1, 2]), "u8[2]", xl.Client().devices[0]).to_literal()
         u8[2]{0} {1, 2}
         """
-        return device_put(Literal.from_buffer(buffer, array_shape(shape)), sharding, borrow=borrow)
+        literal = Literal.from_buffer(buffer, array_shape(shape))
+        return _put(literal, as_sharding(sharding), borrow=bool(borrow))
 
     @classmethod
     def from_single_device_arrays(
@@ -169,7 +172,7 @@ class Array(_ArrayHabits):
         >>> xl.Array.from_jax(jnp.zeros(2), xl.Client().devices).dimensions
         (2,)
         """
-        return device_put(array, jax_arrays.sharding_like(array, devices))
+        return _put(array, jax_arrays.sharding_like(array, devices))
 
     @classmethod
     def from_dask(cls, array: Any, sharding: Sharding | Device | Client) -> Array:
@@ -207,6 +210,18 @@ class Array(_ArrayHabits):
         """Which devices hold the array, and which box of it each one has."""
         return self._state.sharding
 
+    @property
+    def shards(self) -> tuple[ArrayShard, ...]:
+        """What each device holds, in the order of the sharding's devices. Nothing is copied.
+
+        >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+        >>> shard = xl.device_put([1, 2, 3, 4], sharding).shards[1]
+        >>> shard.device, shard.index, shard.data
+        (Device(1), (slice(2, 4, None),), s64[2]{0} {3, 4})
+        """
+        with self._held() as state:
+            return shards_of(state)
+
     # Waiting.
 
     @property
@@ -226,9 +241,8 @@ class Array(_ArrayHabits):
         return self
 
     def __await__(self) -> Generator[Any, None, Array]:
-        import asyncio
-
-        yield from asyncio.wrap_future(self.ready).__await__()
+        self._check_alive()
+        yield from self._state.ready.__await__()
         return self
 
     # New arrays. Each of these returns at once.
@@ -474,32 +488,72 @@ class Array(_ArrayHabits):
 
 def device_put(
     x: Any,
-    sharding: Sharding | Device,
+    sharding: Any,
     *,
     element_type: TypeLike | None = None,
     saturate: bool = False,
     layout: LayoutLike | None = None,
     borrow: bool = False,
-) -> Array:
-    """Put values on devices, as an Array.
+) -> Any:
+    """Put values on devices, as an Array or a tree of them.
 
     Args:
-        x: anything that `asliteral` takes, or an Array of any client. Of a Lazy, only each
-            device's box is computed.
-        sharding: where they are to be, or one device.
+        x: anything that `asliteral` takes, an Array of any client, or a tree of those. Of a Lazy,
+            only each device's box is computed. A list of nothing but numbers is one array.
+        sharding: where they are to be, or one device. For a tree it may be a tree too, each of
+            whose shardings serves all that `x` has below that place.
         element_type: the type to convert to on the way.
         saturate: whether overflow gives the largest finite value of that type.
         layout: that of each shard.
         borrow: return at once, and perhaps keep using the memory of `x`. That must not change as
             long as this array or any made from it lives.
 
-    Without `borrow`, it returns once `x` has been read.
+    Without `borrow`, it returns once `x` has been read. A tree's text and None stay as they are.
 
     >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
     >>> xl.device_put([1, 2, 3, 4], sharding, element_type="bf16").to_literal()
     bf16[4]{0} {1, 2, 3, 4}
+    >>> xl.device_put({"images": np.zeros(8), "labels": [3, 1]}, sharding)["labels"].dimensions
+    (2,)
     """
-    sharding = as_sharding(sharding)
+    options = element_type, bool(saturate), layout, bool(borrow)
+    tree = None if hasattr(x, "__dlpack__") else Tree.of(x, is_numbers)
+    if tree is None or () in tree.leaves:
+        return _put(x, as_sharding(sharding), *options)
+    shardings, placed = _by_leaf(tree, sharding), []
+    with contextlib.ExitStack() as on_failure:
+        for keys, leaf in tree.leaves.items():
+            if keys in shardings:
+                with prefixing(brief(dotted(keys))):
+                    leaf = _put(leaf, as_sharding(shardings[keys]), *options)
+                on_failure.callback(leaf.delete)
+            placed.append(leaf)
+        result = tree.holding(placed)
+        on_failure.pop_all()
+    return result
+
+
+def _by_leaf(tree: Tree, shardings: Any) -> dict[Keys, Any]:
+    """Find the sharding of each leaf that is an array."""
+    given, found = Tree.of(shardings).leaves, {}
+    for keys, leaf in tree.leaves.items():
+        if leaf is None or isinstance(leaf, str):
+            continue
+        above = [keys[:depth] for depth in range(len(keys) + 1) if keys[:depth] in given]
+        if not above:
+            raise InvalidValueError(f"the tree of shardings has none for {brief(dotted(keys))}")
+        found[keys] = given[above[0]]
+    return found
+
+
+def _put(
+    x: Any,
+    sharding: Sharding,
+    element_type: TypeLike | None = None,
+    saturate: bool = False,
+    layout: LayoutLike | None = None,
+    borrow: bool = False,
+) -> Array:
     if isinstance(x, Array):
         if x._state.scheduler is scheduler_of(sharding):
             return x.reshard(sharding, element_type=element_type, saturate=saturate, layout=layout)
@@ -508,7 +562,7 @@ def device_put(
     whole, node = making.host_values(x, chosen_type)
     shape = making.changed_shape(whole, element_type, layout)
     sizes = node.dimensions if node else ()
-    spec = ArraySpec(shape, sizes, sharding, bool(borrow), bool(saturate), waits=not borrow)
+    spec = ArraySpec(shape, sizes, sharding, borrow, saturate, waits=not borrow)
     return adopt(making.from_host(node, spec) if node else tokens(spec))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -19,6 +19,13 @@ class Box(NamedTuple):
     @classmethod
     def between(cls, start: tuple[int, ...], limit: tuple[int, ...]) -> Box:
         return cls(start, tuple(map(operator.sub, limit, start)))
+
+    @classmethod
+    def around(cls, boxes: Iterable[Box]) -> Box:
+        """Give the least box that holds one or more others."""
+        starts, limits = zip(*((box.start, box.limit) for box in boxes), strict=True)
+        start, limit = map(min, zip(*starts, strict=True)), map(max, zip(*limits, strict=True))
+        return cls.between(tuple(start), tuple(limit))
 
     @property
     def limit(self) -> tuple[int, ...]:

@@ -130,7 +130,8 @@ def write_tensors(sinks: Mapping[Node, Sequence[Sink]]) -> list[object]:
     wanted: dict[Node, list[Sink]] = defaultdict(list)
     for tensor, own in sinks.items():
         # Only the box that the sinks hold is read, but an encoder's planes are made whole.
-        region = Box.whole(tensor.dimensions) if isinstance(tensor, Plane) else _region(own)
+        is_whole = isinstance(tensor, Plane)
+        region = Box.whole(tensor.dimensions) if is_whole else Box.around(s.piece.box for s in own)
         if any(region.start):
             own = [
                 sink._replace(piece=Piece(sink.piece.box.relative_to(region), sink.piece.offset))
@@ -138,15 +139,6 @@ def write_tensors(sinks: Mapping[Node, Sequence[Sink]]) -> list[object]:
             ]
         wanted[sliced(tensor, region)] += own
     return produce({node: functools.partial(_hand_out, own) for node, own in wanted.items()})
-
-
-def _region(sinks: Sequence[Sink]) -> Box:
-    """The least box around their pieces."""
-    if len(sinks) == 1:
-        return sinks[0].piece.box
-    starts = zip(*(sink.piece.box.start for sink in sinks), strict=True)
-    limits = zip(*(sink.piece.box.limit for sink in sinks), strict=True)
-    return Box.between(tuple(map(min, starts)), tuple(map(max, limits)))
 
 
 def _hand_out(sinks: Sequence[Sink], box: Box, values: Source) -> None:

@@ -5,6 +5,7 @@ the draft than may read the result.
 """
 
 import contextlib
+import ctypes
 import errno
 import itertools
 import os
@@ -21,6 +22,7 @@ from xlarray.checkpoint.storage.permissions import PRIVATE, PUBLIC, Permissions
 from xlarray.shape.arguments import brief
 
 _NOT_EXECUTABLE = 0o666
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's
 
 
 def check_target(path: Path, overwrite: bool, read: Iterable[Path] = ()) -> None:
@@ -48,7 +50,7 @@ def replacing(
                 _take_after(path, draft, permissions)
             yield file
             file.flush()
-            _sync(file.fileno())
+            sync(file.fileno())
         if not overwrite:  # another command may have been faster
             _replaced_file(path, overwrite)
         draft.replace(path)
@@ -105,15 +107,23 @@ def creating_folder(
         yield draft
         _sync_tree(draft)
         check_vacant(path, is_replaced)  # something may have been put there meanwhile
-        if path.exists():
-            path.rename(old)
-        draft.rename(path)
+        if not (path.exists() and _exchange(draft, path)):
+            if path.exists():
+                path.rename(old)
+            draft.rename(path)
         _sync_folder(path.parent)
     finally:
         if old.exists() and not path.exists():
             old.rename(path)
         _discard(draft)
         _discard(old)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, so that neither is ever missing. Tell whether the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    names = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
 
 
 def _files_in(folder: Path, prefix: str = "") -> Iterator[str]:
@@ -175,7 +185,7 @@ def _take_after(original: Path, draft: Path, permissions: Permissions) -> None:
         draft.chmod(stat.S_IMODE(old.st_mode) & ~withheld)
 
 
-def _sync(descriptor: int) -> None:
+def sync(descriptor: int) -> None:
     """Wait until the disk has a file. On macOS, `fsync` leaves it in the disk's own cache."""
     if sys.platform == "darwin":
         import fcntl
@@ -190,7 +200,7 @@ def _sync_tree(root: Path) -> None:
     for folder, _, names in os.walk(root):
         for name in names:
             with Path(folder, name).open("r+b") as file:
-                _sync(file.fileno())
+                sync(file.fileno())
         _sync_folder(Path(folder))
 
 
@@ -201,7 +211,7 @@ def _sync_folder(folder: Path) -> None:
     except PermissionError:  # Windows opens no folder, and a drop box may only be written to
         return
     try:
-        _sync(descriptor)
+        sync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not every file system can
             raise

@@ -20,6 +20,11 @@ def store(node: Node, target: Node, saturate: bool = False) -> None:
     if is_one_band(node):
         write(node, target, saturate)
         return
+    run_jobs(storing_jobs(node, target, saturate))
+
+
+def storing_jobs(node: Node, target: Node, saturate: bool = False) -> list[Job]:
+    """Write the parts that are ready, and give the jobs that write the others."""
     streams, jobs = is_large(node.size * target.format.size), []
 
     def visit(part: Node, place: Node, box: Box, band: Band) -> None:
@@ -30,7 +35,7 @@ def store(node: Node, target: Node, saturate: bool = False) -> None:
             write(part, place, saturate, streams)
         else:
             jobs.append(Job([part], functools.partial(visit, part, place)))
-    run_jobs(jobs)
+    return jobs
 
 
 def stored(node: Node) -> Source:

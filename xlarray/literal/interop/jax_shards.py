@@ -20,15 +20,29 @@ def is_jax(x: Any) -> bool:
     return jax is not None and isinstance(x, jax.Array)
 
 
-def check_readable(x: Any) -> None:
+def check_present(x: Any) -> None:
+    """Refuse an array, of any type, that has no values."""
     if not is_jax(x):
         raise InvalidTypeError(f"expected a jax.Array; got a {type(x).__name__}")
     if isinstance(x, sys.modules["jax"].core.Tracer):
         obstacle = "it is traced; pass the traced function's result"
-    elif not isinstance(x.dtype, np.dtype):
-        obstacle = f"XLA has no type {x.dtype}; for a key, pass jax.random.key_data(x)"
     elif x.is_deleted():
         obstacle = "it was deleted or donated; pass it before that, or keep a copy"
+    else:
+        return
+    raise ExchangeError(f"cannot read this jax.Array: {obstacle}")
+
+
+def check_held(dtype: np.dtype[Any]) -> None:
+    """Refuse a type that JAX would narrow without a word."""
+    if (narrowed := sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) != dtype:
+        raise ExchangeError(f"JAX would turn {dtype} into {narrowed}; enable jax_enable_x64")
+
+
+def check_readable(x: Any) -> None:
+    check_present(x)
+    if not isinstance(x.dtype, np.dtype):
+        obstacle = f"XLA has no type {x.dtype}; for a key, pass jax.random.key_data(x)"
     elif not (x.is_fully_addressable or (x.is_fully_replicated and x.addressable_shards)):
         obstacle = "other processes have part of it; gather it with multihost_utils first"
     elif getattr(getattr(x.sharding, "spec", None), "unreduced", None):

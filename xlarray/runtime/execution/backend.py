@@ -33,14 +33,21 @@ class ShardPart(NamedTuple):
     box: Box
 
 
-class Task(Protocol):
+class Task:
     """A value that says what to make of some inputs; see `tasks`."""
 
     @property
     def conversion(self) -> tuple[PrimitiveType, bool] | None:
-        """The type and saturation with which an input may be converted before it is sent."""
+        """Give the type and saturation with which an input may be converted before it is sent."""
+        return None
 
-    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Any: ...
+    @property
+    def may_wait(self) -> bool:
+        """Tell whether it runs a user's code or asks a server. Others must not queue behind it."""
+        return False
+
+    def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Any:
+        raise NotImplementedError
 
 
 class Backend(Protocol):

@@ -86,6 +86,8 @@ class _Call:
         self.task, self.forms = task, forms
 
     def __call__(self, *data: Bytes) -> Any:
+        if self.task.may_wait:
+            sys.modules["distributed"].secede()  # so the worker starts another thread
         inputs = list(map(_Form.over, self.forms, data))  # which leaves out the fuse
         result = self.task(inputs, allocate_zeros)
         return np.asarray(result) if isinstance(result, Buffer) else result

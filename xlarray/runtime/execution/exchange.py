@@ -17,7 +17,7 @@ from xlarray.engine.caches import sized_cache
 from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
 from xlarray.literal.stored import live_view
-from xlarray.runtime.execution.backend import Allocator, Input
+from xlarray.runtime.execution.backend import Allocator, Input, Task
 from xlarray.runtime.execution.tasks import allocate_shard
 from xlarray.runtime.routing import CACHE_BYTES, Placement, routes
 from xlarray.shape.shape import Shape
@@ -25,7 +25,7 @@ from xlarray.shape.sharding.overlaps import Boxes, Indices
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Exchange(Task):
     """Make the wanted shards, in one job that reads each of the held ones once."""
 
     held: Placement
@@ -33,7 +33,6 @@ class Exchange:
     shapes: Sequence[Shape]
     saturate: bool
     streams: bool
-    conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> list[Buffer]:
         pairs = list(zip(self.shapes, [box.dimensions for box in self.wanted.boxes], strict=True))

@@ -10,7 +10,7 @@ import _thread
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -68,6 +68,11 @@ class Promise(Future[T]):
                 if not self.done():
                     self._followers.remove(follower)
         return super().exception()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         call_now = super().add_done_callback

@@ -5,6 +5,9 @@ that it makes. A job is queued once its inputs are ready, so no thread ever wait
 Only then are its steps planned. A failure travels through the queue too, one job at a time, so a
 long chain never deepens the stack.
 
+What may wait for anything, such as a user's callback, has threads of its own. So it never holds up
+a copy.
+
 Only the caller's thread can be interrupted, so it does little. It either hands a job over, or runs
 steps whose results nobody else can see yet, and has nothing to undo.
 """
@@ -26,6 +29,7 @@ from xlarray.runtime.execution.futures import READY, Callback, Promise
 from xlarray.runtime.execution.shards import Claim, Ledger, Shard
 
 _ROUND = 4
+_WAITING_THREADS = 32  # they need no core while they wait
 
 
 class JobStep(NamedTuple):
@@ -40,35 +44,60 @@ class Work(NamedTuple):
     plan: Callable[[], Sequence[JobStep]]
     reads: Sequence[Shard] = ()
     makes: Sequence[Shard] = ()
+    may_wait: bool = False
 
     @classmethod
     def of(cls, steps: Sequence[JobStep]) -> Work:
         sources = (part.source for step in steps for part in step.parts)
         reads = {source for source in sources if isinstance(source, Shard)}
-        return cls(lambda: steps, list(reads), [shard for step in steps for shard in step.makes])
+        makes = [shard for step in steps for shard in step.makes]
+        return cls(lambda: steps, list(reads), makes, any(step.task.may_wait for step in steps))
+
+
+class _Crew:
+    """A pool that grows to a thread for each of its tasks, up to a limit."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.pool, self.most_threads = threads.Pool(scheduler), 1
+        self._tasks: set[object] = set()  # those that are queued or running
+
+    def submit(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            task()
+            self._tasks.remove(token)
+
+        self._tasks.add(token := object())
+        if self.pool.grow(min(len(self._tasks), self.most_threads)):
+            self.pool.put(run)
+        else:
+            run()
+
+    def queue(self, task: Callable[[], None]) -> Iterable[Callback]:
+        """Submit a task, as a promise's follower."""
+        self.submit(task)
+        return ()
 
 
 class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.ledger = backend, Ledger()
-        self._pool = threads.Pool(self)
+        self.working, self.waiting = _Crew(self), _Crew(self)
         self._lock = threading.Lock()
         self.jobs: set[_ScheduledJob] = set()
-        self.most_threads = 1
-        self._tasks: set[object] = set()  # those that are queued or running
         self._is_closed = False
         _schedulers.add(weakref.ref(self, _schedulers.discard))
 
     def start(self, work: Work, after: Promise[None] = READY) -> Promise[list[Any]]:
         """Return at once, with a promise of the steps' results. The steps fail if `after` does."""
-        self.most_threads = threads.allowed()  # here, where a bad setting can be refused
+        self.working.most_threads = threads.allowed()  # here, where a bad setting can be refused
+        self.waiting.most_threads = max(self.working.most_threads, _WAITING_THREADS)
         job = _ScheduledJob(self, work)
         try:
             with self._lock:
                 self.check_open()
                 self.jobs.add(job)
             job.claim.open()
-            after.follow(partial(self.queue, lambda: job.begin(after.exception())))
+            after.follow(partial(job.crew.queue, lambda: job.begin(after.exception())))
         except BaseException as error:
             job.begin(error)  # which does nothing if the pool has begun it
             raise
@@ -78,7 +107,7 @@ class Scheduler:
         """Do work whose inputs are ready and held. In shared memory it needs no idle thread."""
         if not self.backend.shares_memory:
             return self.start(work).result()
-        with threads.helped_by(self._pool):
+        with threads.helped_by(self.working.pool):
             results = [_deliver(step, self.perform(step)) for step in work.plan()]
         _settle(work.makes, None)
         return results
@@ -97,40 +126,25 @@ class Scheduler:
     def perform(self, step: JobStep) -> Any:
         return self.backend.run(step.device, step.task, step.parts, step.keeps or bool(step.makes))
 
-    def submit(self, task: Callable[[], None]) -> None:
-        def run() -> None:
-            task()
-            self._tasks.remove(token)
-
-        self._tasks.add(token := object())
-        if self._pool.grow(min(len(self._tasks), self.most_threads)):
-            self._pool.put(run)
-        else:
-            run()
-
-    def queue(self, task: Callable[[], None]) -> Iterable[Callback]:
-        """`submit`, as a promise's follower."""
-        self.submit(task)
-        return ()
-
     def check_open(self) -> None:
         if self._is_closed:
             raise InvalidValueError("the client is closed")
 
     def close(self) -> None:
-        if self._pool.is_current:
+        if self.working.pool.is_current or self.waiting.pool.is_current:
             raise InvalidValueError("a client cannot be closed from one of its own callbacks")
         with self._lock:
             self._is_closed = True
         for job in self.jobs.copy():
             job.done.exception()
         self.backend.close()
-        self._pool.close()
+        self.working.pool.close()  # first, since its threads hand callbacks to the others
+        self.waiting.pool.close()
 
     def _restart(self) -> None:
         """In a forked child, the threads that would have finished the pending work are gone."""
         self.ledger.lock, self._lock = threading.RLock(), threading.Lock()
-        self._pool = threads.Pool(self)
+        self.working, self.waiting = _Crew(self), _Crew(self)
         jobs = list(self.jobs)
         for job in jobs:
             job.forget_threads()
@@ -148,7 +162,11 @@ class _ScheduledJob:
         self._remaining = 0
         self._results: list[Any] = []
         self._errors: dict[int, BaseException] = {}
-        self._callbacks = _Lanes(scheduler)
+        self._callbacks = _Lanes(scheduler.waiting, scheduler.working.most_threads)
+
+    @property
+    def crew(self) -> _Crew:
+        return self._scheduler.waiting if self._work.may_wait else self._scheduler.working
 
     def begin(self, error: BaseException | None) -> None:
         try:
@@ -166,7 +184,7 @@ class _ScheduledJob:
         attempts = [
             partial(self._attempt, at, s, partial(perform, s)) for at, s in enumerate(steps)
         ]
-        _Lanes(self._scheduler).add(attempts, takes_part=True)
+        _Lanes(self.crew, self._scheduler.working.most_threads).add(attempts, takes_part=True)
 
     def end(self, error: BaseException | None, last: Sequence[Shard] | None = None) -> None:
         """`last` has the shards that are not settled yet, if that is not all of them."""
@@ -180,7 +198,7 @@ class _ScheduledJob:
 
     def forget_threads(self) -> None:
         self._ticket.clear()
-        self._callbacks = _Lanes(self._scheduler)
+        self._callbacks = _Lanes(self._scheduler.waiting, self._scheduler.working.most_threads)
 
     def _attempt(self, position: int, step: JobStep, work: Callable[[], Any]) -> None:
         error = None
@@ -188,7 +206,7 @@ class _ScheduledJob:
             result = work()
             if isinstance(result, Promise):
                 rest = partial(self._attempt, position, step, partial(_resume, result))
-                return result.follow(partial(self._scheduler.queue, rest))
+                return result.follow(partial(self._scheduler.working.queue, rest))
             # Only the shards hold the data, so it is free as soon as their owners let go.
             self._results[position] = result = _deliver(step, result)
         except BaseException as failure:
@@ -205,8 +223,8 @@ class _ScheduledJob:
 class _Lanes:
     """Calls that begin in order, on few threads however long any of them waits."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._submit, self._free = scheduler.submit, scheduler.most_threads
+    def __init__(self, crew: _Crew, count: int) -> None:
+        self._submit, self._free = crew.submit, count
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._lock = threading.Lock()
 

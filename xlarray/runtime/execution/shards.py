@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xlarray.engine import threads
+from xlarray.engine.buffers import Buffer
 from xlarray.errors import OutOfMemoryError
 from xlarray.runtime.execution.futures import Promise
 from xlarray.shape.shape import Shape
@@ -121,6 +122,16 @@ class Claim:
         self.ledger.ended.append(self.entry)
         self._cells = []
         self.ledger.settle()
+
+
+class ClaimedBuffer(Buffer):
+    """A read-only view of a shard's memory, which counts as in use for as long as this lives."""
+
+    __slots__ = ("_claim",)
+
+    def __init__(self, data: Buffer, claim: Claim) -> None:
+        super().__init__(data, data.address, data.size, writable=False)
+        self._claim = claim
 
 
 class Ledger:

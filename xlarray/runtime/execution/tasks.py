@@ -6,7 +6,7 @@ A task makes a node of its inputs, and hands that to a sink.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,9 +17,10 @@ from xlarray.engine.copies import PaddingFill
 from xlarray.engine.views import View
 from xlarray.errors import FileError, InvalidValueError
 from xlarray.graph.bands import reading
+from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source, strided_array
 from xlarray.graph.plans import Placeholder, structure_of
-from xlarray.graph.rewrites import assembled, converted
+from xlarray.graph.rewrites import assembled, converted, sliced
 from xlarray.graph.sinks.hashing import sum_of_leaves
 from xlarray.graph.sinks.memory import store
 from xlarray.graph.sinks.targets import assign
@@ -27,7 +28,7 @@ from xlarray.graph.storing import Storing, plan_storing
 from xlarray.literal.interop.adoption import adopt, node_of
 from xlarray.literal.moves import check_convertible, padding_of
 from xlarray.literal.stored import live_view
-from xlarray.runtime.execution.backend import Allocator, Input
+from xlarray.runtime.execution.backend import Allocator, Input, Task
 from xlarray.runtime.routing import BOX_BYTES, CACHE_BYTES
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
@@ -84,7 +85,7 @@ def _computed(shape: Shape, node: Node, allocate: Allocator, saturate: bool = Fa
 
 
 @dataclass(frozen=True)
-class Assemble:
+class Assemble(Task):
     """Make a shard by copying each input straight to its place."""
 
     shape: Shape
@@ -105,17 +106,39 @@ class Assemble:
         return buffer
 
 
+@dataclass(frozen=True, eq=False)
+class Received(Node):
+    """It stands for a node of which a worker is sent one box, as some of its task's inputs."""
+
+    element_type: PrimitiveType
+    dimensions: tuple[int, ...]
+    box: Box
+    places: tuple[Box, ...]  # of those inputs, within the box
+    first: int
+    arrived: list[Input]  # the task's list
+
+    def part(self, box: Box, band: Band) -> Node:
+        assert box.intersection(self.box) == box
+        parts = self.arrived[self.first : self.first + len(self.places)]
+        return sliced(joined(self.box.dimensions, self.places, parts), box.relative_to(self.box))
+
+
 @dataclass(frozen=True)
-class Compute:
+class Compute(Task):
     """Make a shard from its box of a lazy array. A worker opens that array's files itself."""
 
     shape: Shape
     node: Node
     device: int
     saturate: bool = False
-    conversion = None
+    arrived: list[Input] = field(default_factory=list)  # which its `Received` nodes share
+
+    @property
+    def may_wait(self) -> bool:
+        return self.node.access.is_remote
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
+        self.arrived[:] = inputs  # a worker has its own copy of the task
         try:
             return _computed(self.shape, self.node, allocate, self.saturate)
         except FileError as error:
@@ -126,13 +149,13 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Fill:
+class Fill(Task):
     """Make a shard from what a user's function gives for its box."""
 
     shape: Shape
     box: Box
     function: Callable[[tuple[slice, ...]], Any]
-    conversion = None
+    may_wait = True
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> Buffer:
         element_type, sizes = self.shape.element_type, self.box.dimensions
@@ -151,14 +174,13 @@ class Fill:
 
 
 @dataclass(frozen=True)
-class Write:
+class Write(Task):
     """Fill a target in the caller's memory, and clear the padding of its buffer."""
 
     target: Node
     places: tuple[Box, ...]
     streams: bool
     padding: PaddingFill | None = None
-    conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> None:
         target = self.target
@@ -171,13 +193,12 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Hash:
+class Hash(Task):
     """Sum the hash's terms over a box of whole leaves, which the inputs make up."""
 
     box: Box
     places: tuple[Box, ...]
     dimensions: tuple[int, ...]
-    conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> int:
         band = joined(self.box.dimensions, self.places, inputs)
@@ -185,10 +206,8 @@ class Hash:
 
 
 @dataclass(frozen=True)
-class Expose:
+class Expose(Task):
     """Give the input as a read-only NumPy array."""
-
-    conversion = None
 
     def __call__(self, inputs: Sequence[Input], allocate: Allocator) -> NDArray[Any]:
         (source,) = inputs

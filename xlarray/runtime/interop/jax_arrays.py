@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xlarray.errors import Error, ExchangeError, InvalidValueError
-from xlarray.literal.interop.jax_shards import check_readable
+from xlarray.literal.interop.jax_shards import check_held, check_readable
 from xlarray.literal.stored import check_array
 from xlarray.runtime.client import MEMORY_KINDS, Device, checked_devices
 from xlarray.runtime.operations.state import ArrayState
@@ -41,9 +41,7 @@ def to_jax(array: ArrayState, pieces: Iterable[Any], devices: Iterable[Any] | No
     import jax
 
     check_array(array.shape)
-    dtype = array.shape.element_type.dtype
-    if (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        raise ExchangeError(f"JAX would turn {dtype} into {narrowed}; enable jax_enable_x64")
+    check_held(array.shape.element_type.dtype)
     theirs = _mapped(array.sharding.devices, list(jax.devices() if devices is None else devices))
     try:
         sharding = _jax_sharding(jax, array, theirs)

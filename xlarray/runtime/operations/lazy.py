@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeGuard
 
-from xlarray.engine.buffers import Buffer
 from xlarray.graph.access import Access
 from xlarray.graph.fetching import Band
-from xlarray.graph.nodes import Node, Source
+from xlarray.graph.nodes import Node, Source, Stage
 from xlarray.graph.rewrites import empty, sliced
 from xlarray.graph.sinks.memory import stored
 from xlarray.literal.stored import check_array
-from xlarray.runtime.execution.backend import in_place
-from xlarray.runtime.execution.scheduler import Work
-from xlarray.runtime.execution.tasks import Compute, joined
+from xlarray.runtime.execution.backend import Input, ShardPart, in_place
+from xlarray.runtime.execution.futures import when_all
+from xlarray.runtime.execution.scheduler import Scheduler, Work
+from xlarray.runtime.execution.shards import ClaimedBuffer
+from xlarray.runtime.execution.tasks import Compute, Received, joined
 from xlarray.runtime.operations.host import fetching_steps
 from xlarray.runtime.operations.state import (
     ArraySpec,
@@ -47,27 +49,26 @@ class _OnDevices(Node):
     """An array whose shards are in other processes, or are not ready yet."""
 
     def __init__(self, owned: ClaimedState) -> None:
-        self._owned = owned
+        self.state, self._claim = owned
         self.element_type, self.dimensions = owned.state.shape.element_type, owned.state.sizes
 
     def find_access(self) -> Access:
-        if self._owned.state.scheduler.backend.shares_memory:
-            return super().find_access()
-        return super().find_access()._replace(is_remote=True)
+        return (
+            super().find_access()._replace(is_remote=not self.state.scheduler.backend.shares_memory)
+        )
 
     def part(self, box: Box, band: Band) -> Node:
-        state, claim = self._owned
+        state = self.state
         state.ready.result()
         if not state.scheduler.backend.shares_memory:
             target = Source.dense(self.element_type, box.dimensions)
             state.scheduler.run(Work.of(fetching_steps(state, box, target)))
             return target
         parts, places = state.parts_of(box)
-        sources = []
-        for source in map(in_place, parts):
-            # The claim keeps the shards, so it can stand in for the owner of their memory.
-            buffer = Buffer(claim, source.buffer.address, source.buffer.size, writable=False)
-            sources.append(Source(self.element_type, source.view, buffer))
+        sources = [
+            replace(source, buffer=ClaimedBuffer(source.buffer, self._claim))
+            for source in map(in_place, parts)
+        ]
         return joined(box.dimensions, places, sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,17 +77,66 @@ class _OnDevices(Node):
 
 
 def from_node(node: Node, spec: ArraySpec) -> ClaimedState:
-    """Have each device compute its own box of a node, or be sent the values of that box."""
-    shares_memory, shard_specs = scheduler_of(spec.sharding).backend.shares_memory, []
+    """Have each device compute its own box of a node."""
+    scheduler, shard_specs, seen = scheduler_of(spec.sharding), [], set()
     boxes = known_boxes(spec.sharding, node.dimensions)
     for device, box in zip(spec.sharding.devices, boxes, strict=True):
-        part, sizes = sliced(node, box), box.dimensions
-        if shares_memory or _can_be_sent(part):
-            task = Compute(shard_shape(spec.shape, sizes), part, device.id, spec.saturate)
-            shard_specs.append(ShardSpec(sizes, sizes, task=task))
-        else:
-            shard_specs.append(ShardSpec(sizes, sizes, part))
-    return make(spec, shard_specs)
+        # The first device with this box compares what is stored twice, so the others need not.
+        part, sizes = sliced(node.near(box, with_replicas=box not in seen), box), box.dimensions
+        seen.add(box)
+        shipment = _Shipment(scheduler)
+        if not scheduler.backend.shares_memory:
+            if shipment.is_for_the_caller(part):
+                shard_specs.append(ShardSpec(sizes, sizes, part))
+                continue
+            part = shipment.detached(part, Box.whole(sizes))
+        shape = shard_shape(spec.shape, sizes)
+        task = Compute(shape, part, device.id, spec.saturate, shipment.arrived)
+        shard_specs.append(ShardSpec(sizes, sizes, task=task, inputs=shipment.parts))
+    after = when_all(one.state.ready for one in node.walk() if isinstance(one, _OnDevices))
+    return make(spec._replace(after=after), shard_specs)
+
+
+class _Shipment:
+    """What a worker is sent beside a graph: boxes of other shards, and of the caller's values."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.parts: list[ShardPart] = []
+        self.arrived: list[Input] = []
+        self._scheduler = scheduler
+        self._detached: dict[tuple[int, Box | None], Node] = {}
+
+    def is_for_the_caller(self, node: Node) -> bool:
+        """Tell whether only the caller has what it reads."""
+        return not (_can_be_sent(node) or any(map(self._is_on_workers, node.walk())))
+
+    def detached(self, node: Node, box: Box | None) -> Node:
+        """Give a node that can be pickled, and is good for this box. With None, it is not read."""
+        if (id(node), box) not in self._detached:
+            self._detached[id(node), box] = self._detach(node, box)
+        return self._detached[id(node), box]
+
+    def _detach(self, node: Node, box: Box | None) -> Node:
+        if _can_be_sent(node):
+            return node
+        if box is None:
+            return self._received(node, Box.whole((0,) * len(node.dimensions)), [], ())
+        if self._is_on_workers(node):
+            return self._received(node, box, *node.state.parts_of(box))
+        if isinstance(node, Stage) and not self.is_for_the_caller(node):
+            operands = tuple(map(self.detached, node.operands, node.reach(box)))
+            return replace(node, operands=operands)
+        return self._received(node, box, [ShardPart(node, box)], (Box.whole(box.dimensions),))
+
+    def _received(
+        self, node: Node, box: Box, parts: list[ShardPart], places: tuple[Box, ...]
+    ) -> Node:
+        first = len(self.parts)
+        self.parts += parts
+        return Received(node.element_type, node.dimensions, box, places, first, self.arrived)
+
+    def _is_on_workers(self, node: Node) -> TypeGuard[_OnDevices]:
+        return isinstance(node, _OnDevices) and node.state.scheduler is self._scheduler
 
 
 def _can_be_sent(node: Node) -> bool:

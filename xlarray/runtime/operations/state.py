@@ -70,6 +70,7 @@ class ShardSpec(NamedTuple):
     sizes: tuple[int, ...]
     source: Shard | Node | None = None
     task: Task | None = None
+    inputs: Sequence[ShardPart] = ()  # of that task
 
 
 def scheduler_of(sharding: Sharding) -> Scheduler:
@@ -93,12 +94,12 @@ def as_it_is(shard: Shard) -> ShardSpec:
 def make(spec: ArraySpec, shard_specs: Sequence[ShardSpec]) -> ClaimedState:
     """Each shard on its own."""
     shards, steps = [], []
-    for position, (bounds, sizes, source, task) in enumerate(shard_specs):
+    for position, (bounds, sizes, source, task, inputs) in enumerate(shard_specs):
         shard = _new_shard(spec, position, bounds, sizes, Promise())
         if isinstance(source, Shard) and _can_share(spec, source, shard):
             shard = source
         else:
-            parts = [ShardPart(source, Box.whole(sizes))] if source else []
+            parts = [ShardPart(source, Box.whole(sizes))] if source else inputs
             task = task or _assembling(spec, shard, tuple(part.box for part in parts))
             steps.append(JobStep(shard.account.device, task, parts, [shard]))
         shards.append(shard)
@@ -181,6 +182,7 @@ def _begin(spec: ArraySpec, shards: Sequence[Shard], work: Work) -> ClaimedState
     try:
         claim.open()
         if spec.waits:
+            spec.after.result()
             scheduler.run(work)
         elif work.makes:
             scheduler.start(work, spec.after)

@@ -1,33 +1,25 @@
-"""One rank's share of a distributed tensor, as a joined tensor that has holes.
-
-A DTensor gives a placement for each axis of its mesh. In turn, each deals out what the ones before
-left of some axis of the tensor, as `torch.chunk` does: the last shares may be short or empty. The
-rank's coordinates in the mesh say which share is its own.
-"""
+"""One rank's share of a distributed tensor, as a joined tensor that has holes."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from xlarray.checkpoint.dealing import MOST_PIECES, Dealing, dealt_pieces, is_dealt
 from xlarray.checkpoint.formats.files.torch import pickles
 from xlarray.checkpoint.formats.files.torch.pickles import Object, fields
 from xlarray.checkpoint.joined import Joined, RankPart
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
-from xlarray.shape.arguments import MAX_RANK, brief
+from xlarray.shape.arguments import MAX_RANK
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape
 from xlarray.shape.sharding.overlaps import Piece
 
 Rebuild: TypeAlias = Callable[[Any], Node | None]
-Runs: TypeAlias = list[range]  # the indices of an axis that a rank holds, in its own order
-
-_MOST_PIECES = 1024  # of one shard
 
 
 class Whole(NamedTuple):
@@ -61,17 +53,13 @@ def _dtensor(whole: Whole, state: Any, rebuild: Rebuild) -> Joined | None:
     ):
         raise pickles.damaged("a DTensor's placements do not fit its mesh")
 
-    held = [[range(size)] for size in whole.dimensions]
+    dealings, rank = [], len(whole.dimensions)
     for along in _order(spec.get("shard_order"), len(counts)):
         if coordinates[along] >= counts[along]:
             raise pickles.damaged("a rank lies outside its mesh")
-        _place(held, placements[along], counts[along], coordinates[along])
-    expected = tuple(sum(map(len, runs)) for runs in held)
-    if shard.dimensions != expected and (all(expected) or all(shard.dimensions)):
-        raise InvalidValueError(
-            f"its shard is {shard.shape}, but its placements imply dimensions {list(expected)}"
-        )
-    return whole.holding([(piece, shard) for piece in _pieces(held)])
+        dealings.append(_dealing(placements[along], rank, counts[along], coordinates[along]))
+    pieces = dealt_pieces(whole.dimensions, filter(None, dealings), shard)
+    return whole.holding([(piece, shard) for piece in pieces])
 
 
 def _mesh_shape(mesh: Mapping[str, Any], rebuild: Rebuild) -> tuple[int, ...]:
@@ -101,56 +89,23 @@ def _order(entries: Any, count: int) -> list[int]:
     return recorded + [axis for axis in range(count) if axis not in recorded]
 
 
-def _place(held: list[Runs], placement: Any, count: int, coordinate: int) -> None:
+def _dealing(placement: Any, rank: int, count: int, coordinate: int) -> Dealing | None:
     kind = placement.kind if isinstance(placement, Object) else ""
-    if kind == "Replicate":
-        return
-    if kind not in ("Shard", "_StridedShard"):
-        raise InvalidValueError(
-            f"it is placed as {brief(kind)}, so the ranks do not simply hold parts of it; "
-            f"redistribute it to Shard or Replicate before saving"
-        )
+    if not is_dealt(kind):
+        return None
     options = fields(placement)
     axis, groups = options.get("dim"), pickles.size(options.get("split_factor", 1))
-    if (
-        type(axis) is not int
-        or not -len(held) <= axis < len(held)
-        or not 0 < groups <= _MOST_PIECES
-    ):
+    if type(axis) is not int or not -rank <= axis < rank or not 0 < groups <= MOST_PIECES:
         raise pickles.damaged("a DTensor is cut along an axis that it does not have")
-    # A strided shard is this rank's share of each of the groups that a later axis will deal out.
-    runs = held[axis]
-    shares = (_chunk(_chunk(runs, groups, group), count, coordinate) for group in range(groups))
-    held[axis] = list(itertools.chain.from_iterable(shares))
-    if math.prod(map(len, held)) > _MOST_PIECES or len(runs) * groups > _MOST_PIECES:
-        raise InvalidValueError(f"its shard is made of more than {_MOST_PIECES:,} pieces")
-
-
-def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    share = -(-sum(map(len, runs)) // count)
-    start, stop, chunk = index * share, (index + 1) * share, []
-    for run in runs:
-        if part := run[max(start, 0) : max(stop, 0)]:
-            chunk.append(part)
-        start, stop = start - len(run), stop - len(run)
-    return chunk
-
-
-def _pieces(held: list[Runs]) -> Iterator[Piece]:
-    placed = [
-        zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False) for runs in held
-    ]
-    for axes in itertools.product(*placed):
-        box = Box(tuple(run.start for run, _ in axes), tuple(len(run) for run, _ in axes))
-        yield Piece(box, tuple(offset for _, offset in axes))
+    return Dealing(axis, count, coordinate, groups)
 
 
 def _sharded_tensor(whole: Whole, state: Any, rebuild: Rebuild) -> Joined | None:
     """The DTensor's predecessor. Its state starts with this rank's shards and their offsets."""
     if not isinstance(state, tuple) or not state or not isinstance(state[0], list):
         return None
-    if len(state[0]) > _MOST_PIECES:
-        raise InvalidValueError(f"its shard is made of more than {_MOST_PIECES:,} pieces")
+    if len(state[0]) > MOST_PIECES:
+        raise InvalidValueError(f"its shard is made of more than {MOST_PIECES:,} pieces")
     pieces = []
     for attributes in map(fields, state[0]):
         if (shard := rebuild(attributes.get("tensor"))) is None:

@@ -1,0 +1,132 @@
+"""Saves in the background. Each has a thread, which Python waits for as it exits."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from xlarray.engine import budgets
+from xlarray.runtime.execution.futures import Promise
+
+
+class Pending(Promise[None]):
+    """A save. It knows whether anyone has asked for its outcome."""
+
+    def __init__(self, path: Path, byte_size: int) -> None:
+        super().__init__()
+        self.path, self.byte_size = path, byte_size
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        _unseen.pop(self, None)
+        return error
+
+    def wait(self) -> None:
+        """Wait for it, which does not count as asking."""
+        super().exception()
+
+
+_pending: list[Pending] = []  # in the order of the calls
+_unseen: dict[Pending, str] = {}  # the failures that nobody has asked for
+_starting = threading.Lock()
+
+
+def wait_for(path: Path) -> None:
+    """Wait for the saves to this path that have begun."""
+    for earlier in _saves_to(Path(os.path.realpath(path))):
+        earlier.wait()
+
+
+def start(path: Path, byte_size: int, take: Callable[[], Callable[[], None]]) -> Pending:
+    """Call `take` once there is room for so many bytes, and then its result in the background."""
+    with _starting:
+        for earlier in _pending.copy():
+            if sum(one.byte_size for one in _pending.copy()) > budgets.WAITING_BYTES:
+                earlier.wait()
+        pending = Pending(Path(os.path.realpath(path)), byte_size)
+        run = functools.partial(_run, pending, _saves_to(pending.path), [take()])
+        try:
+            _pending.append(pending)
+            if threading.main_thread().is_alive():  # or Python has done its waiting already
+                threading.Thread(target=run, name="xlarray save", daemon=False).start()
+                return pending
+        except RuntimeError:  # the process may have no more threads
+            pass
+        except BaseException:  # after an interrupt, the thread may or may not have begun
+            run()
+            raise
+    run()
+    return pending
+
+
+def _saves_to(path: Path) -> list[Pending]:
+    return [one for one in _pending.copy() if one.path == path]
+
+
+def _run(pending: Pending, earlier: list[Pending], work: list[Callable[[], None]]) -> None:
+    """Do the work, unless another thread has taken it out of the list."""
+    try:
+        write, error = work.pop(), None
+    except IndexError:
+        return
+    try:
+        while earlier:
+            earlier.pop().wait()
+        write()
+    except BaseException as failure:
+        traceback.clear_frames(failure.__traceback__)  # which would keep the copy
+        error, _unseen[pending] = failure, f"a save in the background failed: {failure}"
+        logging.getLogger("xlarray").error("%s", _unseen[pending])
+    del write  # its memory is free by the time the future is done
+    with contextlib.suppress(ValueError):
+        _pending.remove(pending)
+    for callback in pending.settle(None, error):
+        callback()
+
+
+class _FailedOutput:
+    """It stands in for standard output, and fails the last flush, which Python makes as it exits.
+
+    That is the one way to change the exit status, to 120, that skips no other clean-up.
+    """
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._output, name)
+
+    def flush(self) -> None:
+        self._output.flush()
+        if sys.is_finalizing() and _unseen:
+            raise OSError(next(iter(_unseen.values())))
+
+    def __repr__(self) -> str:
+        return "xlarray.save_async"
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    if _unseen and sys.stdout:
+        sys.stdout = _FailedOutput(sys.stdout)
+
+
+def _forget() -> None:
+    """A forked child has none of the threads, and its parent finishes the saves."""
+    global _starting
+    _starting = threading.Lock()
+    _pending.clear()
+    _unseen.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
