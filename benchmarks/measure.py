@@ -93,7 +93,7 @@ def on_threads(count, call):
 
 
 def races(race, names, rounds=5, keeps_pages=True):
-    """Give one of this module's races for each name, run in a new process.
+    """Give a race's result for each name, run in a new process.
 
     malloc must be told before any thread starts. Later, JAX's threads would go on faulting.
     """
@@ -101,7 +101,7 @@ def races(race, names, rounds=5, keeps_pages=True):
     # The path comes last, since asv may have installed another commit's library.
     code = (
         f"import json, sys; sys.path.append({str(Path(__file__).parents[1])!r}); "
-        f"from {__name__} import {race.__name__} as race; "
+        f"from {race.__module__} import {race.__name__} as race; "
         f"print(json.dumps({{name: race(name, {rounds}) for name in sys.argv[1:]}}))"
     )
     command = [sys.executable, "-P", "-c", code, *names]

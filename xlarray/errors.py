@@ -1,7 +1,7 @@
 """Every refusal is an `Error`, and also the built-in exception that Python would raise."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 
 class Error(Exception):
@@ -64,15 +64,27 @@ class MissingExtraError(Error, ImportError):
     pass
 
 
-@contextlib.contextmanager
-def prefixing(subject: str) -> Iterator[None]:
-    """Put what a refusal is about before its message. One about a file has its subject already."""
-    try:
-        yield
-    except FileError:
-        raise
-    except Error as error:
-        raise type(error)(f"{subject}: {error}") from None
+class Naming:
+    """A context that puts what a refusal is about before its message.
+
+    It is entered for each of a model's tensors, so it describes its subject only on a refusal.
+    """
+
+    __slots__ = ("_describe", "_subject")
+
+    def __init__(self, subject: object, describe: Callable[[Any], str]) -> None:
+        self._subject, self._describe = subject, describe
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, FileError):  # which has its subject already
+            return
+        if isinstance(error, OSError):
+            raise file_error(error, self._describe(self._subject)) from None
+        if isinstance(error, Error):
+            raise type(error)(f"{self._describe(self._subject)}: {error}") from None
 
 
 def file_error(error: OSError, name: str) -> FileError:

@@ -97,9 +97,3 @@ def test_blocks_shrink_until_all_operands_fit_in_scratch(rng):
 def test_impossible_dimensions_are_refused(make):
     with pytest.raises(xl.Error):
         make(xl.lazy(START))
-
-
-def test_saving_to_a_folder_is_refused(tmp_path):
-    with pytest.raises(xl.Error, match="writes one file"):
-        xl.save(f"{tmp_path}/new/", {"w": START})
-    assert not any(tmp_path.iterdir())

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import xlarray as xl
 from xlarray import checkpoint
-from xlarray.checkpoint.commands import load_sharded
+from xlarray.checkpoint.commands import restore
 from xlarray.engine import budgets
 from xlarray.runtime.execution.dask_backend import DaskBackend
 
@@ -109,14 +109,14 @@ def test_replicas_that_disagree_are_named(on, tmp_path):
 def test_a_file_that_is_replaced_meanwhile_is_not_mixed_in(client, on, tmp_path, monkeypatch):
     """Threads share the caller's mapping of the old file, and workers refuse the new one."""
     xl.save(path := tmp_path / "a.safetensors", {"w": np.ones(4)})
-    open_members = load_sharded.open_members
+    open_members = restore.open_members
 
     def open_then_replace(source):
         found = open_members(source)
         xl.save(path, {"w": np.zeros(2)})
         return found
 
-    monkeypatch.setattr(load_sharded, "open_members", open_then_replace)
+    monkeypatch.setattr(restore, "open_members", open_then_replace)
     if isinstance(client._scheduler.backend, DaskBackend):
         with pytest.raises(xl.Error, match=r"on device \d: .*this is not the file"):
             checkpoint.load_sharded(path, on("x"))
@@ -162,10 +162,9 @@ def test_a_failed_save_leaves_nothing(client, tmp_path, split):
     assert not list(tmp_path.iterdir())
 
 
-def test_formats_that_devices_cannot_read_or_write(client, tmp_path):
+def test_devices_read_a_proto_but_write_none(client, tmp_path):
     xl.save(path := tmp_path / "a.pb", np.ones(4))
-    with pytest.raises(xl.Error, match="devices cannot read a proto"):
-        checkpoint.load_sharded(path, client.devices[0])
+    assert_holds(checkpoint.load_sharded(path, client.devices[0]), {"a": np.ones(4)})
     with pytest.raises(xl.Error, match=r"must end in \.safetensors"):
         checkpoint.save_sharded(path, {"a": xl.device_put(np.ones(4), client.devices[0])})
 

@@ -232,3 +232,31 @@ def test_workers_read_a_lazy_arrays_files_themselves(dask, tmp_path, monkeypatch
         columns = xl.GspmdSharding(client.devices, "{devices=[1,4]<=[4]}")
         assert_same(xl.device_put(xl.open(path)["x"].T / 2, columns), x.T / 2)
     assert sum(call.args[0].nbytes for call in scatter.call_args_list) == 0
+
+
+ON_WORKERS = {
+    "view": lambda x, _: x[::-1, 1::2].T * 2,
+    "twice": lambda x, _: x[:4] + x[-4:] * x[-4:],
+    "take": lambda x, _: x[[11, 0, 4, 4, 3]][:, ::-1],
+    "reshape": lambda x, _: x.T.reshape([-1, 5])[3:],
+    "joined": lambda x, library: library.concatenate([x * 2, x[:3]], 0).T.reshape([-1, 3])[:9],
+    "mixed": lambda x, _: x[:, :1] - np.arange(12 * 5000, dtype=np.float32).reshape(12, -1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_WORKERS)
+def test_workers_compute_from_each_others_shards(rng, dask, monkeypatch, name):
+    x = rng.standard_normal((12, 10), np.float32)
+    with xl.Client.from_dask(dask) as client:
+        grid = xl.GspmdSharding(client.devices, "{devices=[2,2]<=[4]}")
+        source = xl.Array.from_callback("f32[12,10]", grid, lambda box: x[box])
+        with monkeypatch.context() as patch:
+            patch.setattr(dask, "gather", gather := mock.Mock(wraps=dask.gather))
+            lazy, expected = ON_WORKERS[name](xl.lazy(source), xl), ON_WORKERS[name](x, np)
+            source.delete()
+            targets = grid, random_sharding(rng, client, expected.shape)
+            arrays = [xl.device_put(lazy, target) for target in targets]
+        assert not gather.called
+        for array in arrays:
+            assert_same(array, expected)

@@ -5,17 +5,15 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
-from xlarray.errors import FileError, file_error, prefixing
+from xlarray.errors import FileError, Naming, file_error
 from xlarray.shape.arguments import brief, printable, some
 
 _SHOWN_NAMES = 12
 
 
-@contextlib.contextmanager
-def naming(subject: object) -> Iterator[None]:
+def naming(subject: object) -> Naming:
     """Put the name of a file or a tensor before the message of any refusal."""
-    with prefixing(printable(str(subject))), naming_file(subject):
-        yield
+    return Naming(subject, lambda subject: printable(str(subject)))
 
 
 @contextlib.contextmanager
@@ -29,8 +27,8 @@ def naming_file(path: object) -> Iterator[None]:
         raise file_error(error, printable(str(path))) from None
 
 
-def naming_tensor(name: object) -> contextlib.AbstractContextManager[None]:
-    return naming(f"tensor {brief(name)}")
+def naming_tensor(name: object) -> Naming:
+    return Naming(name, lambda name: printable(f"tensor {brief(name)}"))
 
 
 def warn(message: str) -> None:

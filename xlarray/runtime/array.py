@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from xlarray.errors import InvalidTypeError, InvalidValueError, prefixing
+from xlarray.errors import InvalidTypeError, InvalidValueError, Naming
 from xlarray.graph.nodes import Node
 from xlarray.literal.habits import COMMON_ADVICE, NumpyHabits
 from xlarray.literal.literal import Literal, wrap
@@ -524,7 +524,7 @@ def device_put(
     with contextlib.ExitStack() as on_failure:
         for keys, leaf in tree.leaves.items():
             if keys in shardings:
-                with prefixing(brief(dotted(keys))):
+                with Naming(dotted(keys), brief):
                     leaf = _put(leaf, as_sharding(shardings[keys]), *options)
                 on_failure.callback(leaf.delete)
             placed.append(leaf)

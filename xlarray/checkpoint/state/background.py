@@ -9,13 +9,17 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from xlarray.engine import budgets
+from xlarray.errors import Error
 from xlarray.runtime.execution.futures import Promise
+
+_HEAD_START_SECONDS = 1e-3  # for the caller, who needs the GIL to return from starting a thread
 
 
 class Pending(Promise[None]):
@@ -65,6 +69,7 @@ def start(path: Path, byte_size: int, take: Callable[[], Callable[[], None]]) ->
             run()
             raise
     run()
+    _fail_at_exit()
     return pending
 
 
@@ -79,13 +84,15 @@ def _run(pending: Pending, earlier: list[Pending], work: list[Callable[[], None]
     except IndexError:
         return
     try:
+        time.sleep(_HEAD_START_SECONDS)
         while earlier:
             earlier.pop().wait()
         write()
     except BaseException as failure:
-        traceback.clear_frames(failure.__traceback__)  # which would keep the copy
         error, _unseen[pending] = failure, f"a save in the background failed: {failure}"
-        logging.getLogger("xlarray").error("%s", _unseen[pending])
+        details = "" if isinstance(failure, Error) else f"\n{traceback.format_exc()}"
+        logging.getLogger("xlarray").error("%s%s", _unseen[pending], details)
+        failure.__traceback__ = failure.__context__ = None  # whose frames would keep the copy
     del write  # its memory is free by the time the future is done
     with contextlib.suppress(ValueError):
         _pending.remove(pending)

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from xlarray.checkpoint.formats.files.safetensors import checked_metadata, stored_shape
+from xlarray.checkpoint.formats.files import format_named
+from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, checked_metadata, stored_shape
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
 from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
 from xlarray.checkpoint.output.writer import Draft, writing
@@ -44,8 +45,18 @@ _RANK_FILE = re.compile(r"rank-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
 
 def check_file(path: Path, contents: Contents) -> None:
-    Draft.plan(path, contents.nodes, contents.metadata)
+    if format_named(path.name) in (None, SAFETENSORS):
+        _check_storable(path, contents)
     check_target(path, overwrite=True)
+
+
+def _check_storable(path: Path, contents: Contents) -> None:
+    """Refuse at once what safetensors cannot hold. Laying out the file would take longer."""
+    with naming(path):
+        checked_metadata(contents.metadata)
+        for name, node in contents.nodes.items():
+            with naming_tensor(name):
+                stored_shape(node.element_type, node.dimensions)
 
 
 def write_file(path: Path, contents: Contents, by_devices: bool = False) -> None:
@@ -71,10 +82,7 @@ def fill(file: BinaryIO, draft: Draft) -> None:
 
 def check_folder(path: Path, contents: Contents) -> None:
     """An earlier split folder may be replaced, if it has nothing but its ranks."""
-    checked_metadata(contents.metadata)
-    for name, node in contents.nodes.items():
-        with naming_tensor(name):
-            stored_shape(node.element_type, node.dimensions)
+    _check_storable(path, contents)
     with naming(path):
         check_vacant(path, is_rank_file)
 

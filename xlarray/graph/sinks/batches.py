@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from xlarray.engine import budgets, threads
+from xlarray.engine.caches import sized_cache
 from xlarray.engine.copies import is_large
 from xlarray.engine.joins import Join, Link
 from xlarray.engine.views import View
@@ -27,6 +28,7 @@ from xlarray.shape.boxes import Box
 
 _Read: TypeAlias = tuple[range, FileSource, Source]  # its bytes in the file, a node and its target
 
+_CACHE_BYTES, _VIEWS_BYTES = 16 << 20, 600
 _MAPPED_BATCHES = 4  # at a time. The kernels of each share out its blocks among the other threads.
 
 
@@ -107,13 +109,18 @@ def _copy_batch(batch: Sequence[_Read], streams: bool) -> None:
 
 
 def _copy_all(copies: Sequence[tuple[Source, Source]], streams: bool) -> None:
+    join = _join(tuple([(source.view, target.view) for source, target in copies]), streams)
+    join.run([source.buffer for source, _ in copies], [target.buffer for _, target in copies])
+
+
+@sized_cache(lambda join, views, _: join.byte_size + _VIEWS_BYTES * len(views), _CACHE_BYTES)
+def _join(views: tuple[tuple[View, View], ...], streams: bool) -> Join:
     """Copies that differ only in their buffers are planned once."""
     alike = defaultdict[tuple[View, View], list[int]](list)
-    for position, (source, target) in enumerate(copies):
-        alike[source.view, target.view].append(position)
-    links = [
+    for position, pair in enumerate(views):
+        alike[pair].append(position)
+    links = (
         Link(np.array(positions), source, np.array(positions), target)
         for (source, target), positions in alike.items()
-    ]
-    sources, targets = ([one.buffer for one in side] for side in zip(*copies, strict=True))
-    Join(links, False, streams).run(sources, targets)
+    )
+    return Join(links, False, streams)
