@@ -56,6 +56,7 @@ nav:
   - Home: index.md
   - Guides:
       - guides/feed-a-model.md
+      - guides/save-a-training-run.md
       - guides/edit-a-checkpoint.md
       - guides/make-a-gguf.md
       - guides/quantize-for-vllm.md
@@ -67,6 +68,7 @@ nav:
       - reference/checkpoints.md
       - reference/sources.md
       - reference/saving.md
+      - reference/state.md
       - reference/gguf.md
       - reference/schemes.md
       - reference/adapters.md
@@ -92,6 +94,7 @@ nav:
   - Specifications:
       - specifications/hash.md
       - specifications/split-folders.md
+      - specifications/saved-trees.md
   - The project:
       - CHANGELOG.md
       - performance.md

@@ -105,35 +105,42 @@ CONTENDERS = {
 }
 
 
-def race(name, arrays, place, rounds):
-    """Give the best seconds for the pause, the whole save and restoring, and the first pause."""
-    with tempfile.TemporaryDirectory(dir=place) as folder:
-        save, restore = CONTENDERS[name](arrays, Path(folder))
-        times = []
-        for _ in range(rounds):
-            shutil.rmtree(folder)
-            Path(folder).mkdir()
-            start = time.perf_counter()
-            wait = save()
-            paused = time.perf_counter()
-            wait()
-            saved = time.perf_counter()
-            found = restore()
-            times.append((paused - start, saved - start, time.perf_counter() - saved))
-            assert all(np.array_equal(found[key], x) for key, x in arrays.items())
-            del found
-        growth = measure.peak_growth(restore)
-    best = dict(zip(("pause", "save", "restore"), map(min, zip(*times, strict=True)), strict=True))
-    return best | {"first pause": times[0][0], "growth": growth}
+def turn(arrays, folder, save, restore):
+    """Time one save and one restore, and measure the growth in memory of another."""
+    folder.mkdir()
+    start = time.perf_counter()
+    wait = save()
+    paused = time.perf_counter()
+    wait()
+    saved = time.perf_counter()
+    found = restore()
+    seconds = {"pause": paused - start, "save": saved - start}
+    seconds["restore"] = time.perf_counter() - saved
+    assert all(np.array_equal(found[name], x) for name, x in arrays.items())
+    del found
+    growth = measure.peak_growth(restore)
+    shutil.rmtree(folder)
+    return seconds | {"growth": growth}
 
 
-def figures(place, rounds=ROUNDS):
-    arrays, found = state(), {}
-    for name in CONTENDERS:
-        with contextlib.suppress(ImportError):
-            found[name] = race(name, arrays, place, rounds)
+def figures(place, rounds):
+    """Give each contender's best figures, and memcpy's seconds. They take turns."""
+    arrays, contenders = state(), {}
+    with tempfile.TemporaryDirectory(dir=place) as temporary:
+        folder = Path(temporary, "saved")
+        for name, contender in CONTENDERS.items():
+            with contextlib.suppress(ImportError):
+                contenders[name] = contender(arrays, folder)
+        turns = [
+            {name: turn(arrays, folder, *calls) for name, calls in contenders.items()}
+            for _ in range(rounds)
+        ]
+    best = {
+        name: {job: min(one[name][job] for one in turns) for job in turns[0][name]}
+        for name in contenders
+    }
     copy = measure.memcpy(2 * sum(x.nbytes for x in arrays.values()))
-    return found, measure.best_seconds({"memcpy": copy})["memcpy"]
+    return best, measure.best_seconds({"memcpy": copy})["memcpy"]
 
 
 class State:
@@ -171,7 +178,7 @@ if __name__ == "__main__":
     from .state import figures as importable
 
     for place, (found, memcpy) in measure.races(importable, sys.argv[1:], ROUNDS).items():
-        jobs = "pause", "first pause", "save", "restore"
+        jobs = "pause", "save", "restore"
         rows = [
             [name, *(f"{own[job] / memcpy:.1f}" for job in jobs), f"{own['growth'] / 1e6:,.0f} MB"]
             for name, own in found.items()

@@ -17,8 +17,8 @@ import numpy as np
 from xlarray.checkpoint.dealing import Dealing, dealt_pieces, is_dealt
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.state.records import SavedArray, is_value
-from xlarray.engine.buffers import allocate_zeros
-from xlarray.errors import ExchangeError
+from xlarray.engine.buffers import ALIGNMENT, Buffer
+from xlarray.errors import ExchangeError, OutOfMemoryError
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import empty, sliced
 from xlarray.literal.interop import jax_shards, torch_tensors
@@ -193,9 +193,13 @@ class New(Leaf):
 
 
 def _fresh(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Stored:
-    """The pool would round its size up, and it lives for long."""
+    """Take memory from malloc, as the libraries do. JAX shares it only if it is aligned."""
     shape = Shape(element_type, dimensions)
-    return Stored(shape, allocate_zeros(shape.byte_size))
+    try:
+        memory = Buffer.borrow(np.empty(shape.byte_size + ALIGNMENT, np.uint8))
+    except MemoryError:
+        raise OutOfMemoryError(f"cannot allocate {shape.byte_size:,} bytes") from None
+    return Stored(shape, memory.part(-memory.address % ALIGNMENT, shape.byte_size))
 
 
 def _is_installed(module: str) -> bool:

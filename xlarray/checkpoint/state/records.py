@@ -57,7 +57,7 @@ class Container:
 
 def is_value(leaf: Any) -> bool:
     """Tell whether the record holds this leaf itself. NumPy's numbers are arrays."""
-    is_python = leaf is None or isinstance(leaf, str | int | float | complex)
+    is_python = leaf is None or isinstance(leaf, (str, int, float, complex))
     return is_python and not isinstance(leaf, np.number)
 
 

@@ -135,7 +135,6 @@ class _Match:
         for name, leaf in self._leaves.items():
             with naming_tensor(name):
                 if leaf.is_in_place:
-                    leaf.pieces  # which refuses what a rank cannot fill  # noqa: B018
                     check_target(leaf.node)
                 ties[leaf.identity].append(name)
         tensors = self._values(list(ties.values())) | self._numbers

@@ -75,6 +75,9 @@ def assign(target: Node, node: Node, saturate: bool = False) -> None:
 
 def check_target(target: Node) -> Source | Gather | Sink:
     """Give the memory under a target's views and takes, if each element there is written once."""
+    if type(target) is Source and target.view.is_block():
+        check_writable(target.buffer)
+        return target
     if isinstance(target, Sink):
         target.check()
         return target

@@ -62,6 +62,8 @@ def is_viewed(x: Any) -> bool:
 def shards_of(x: Any) -> dict[Box, NDArray[Any]]:
     """One replica of each shard, by its box."""
     check_readable(x)
+    if x.is_fully_replicated and is_viewed(x):  # which spares making an object for each shard
+        return {Box.whole(x.shape): np.asarray(x)}
     shards: dict[Box, Any] = {}
     for shard in x.addressable_shards:
         start = tuple(part.start or 0 for part in shard.index)
