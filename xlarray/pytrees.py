@@ -24,14 +24,13 @@ Keys: TypeAlias = tuple[Any, ...]  # from the root to a leaf
 Structure: TypeAlias = optree.PyTreeSpec
 
 _NAMESPACE = "xlarray"
-_NUMBERS = int, float, complex, np.number, np.bool_, range
-_SEQUENCES = list, tuple, collections.deque, collections.UserList
+_NUMBERS = int, float, complex, np.generic, range
+SEQUENCES = list, tuple, collections.deque, collections.UserList
 
 # By default optree sorts a dict's keys. Ours keep their order for as long as this stack lives.
 _settings = contextlib.ExitStack()
 _settings.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
-_met: set[type] = set()
-_registering = threading.Lock()
+_registering = threading.RLock()
 
 
 class Tree(NamedTuple):
@@ -41,9 +40,11 @@ class Tree(NamedTuple):
     @classmethod
     def of(cls, tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Tree:
         """None is a leaf too."""
+        met: set[type] = set()
 
         def stops_at(node: Any) -> bool:
-            if type(node) not in _met:
+            if type(node) not in met:
+                met.add(type(node))
                 _register(type(node))
             return is_leaf(node)
 
@@ -73,16 +74,16 @@ def dotted(keys: Keys) -> str:
 
 def is_numbers(x: Any) -> bool:
     """Tell whether it is a number or nested lists of them, which can stand for one array."""
-    if not isinstance(x, _SEQUENCES):
+    if not isinstance(x, SEQUENCES):
         return isinstance(x, _NUMBERS)
     rows: Iterable[Any] = [x]
     for _ in range(MAX_RANK):
         kinds = set(map(type, itertools.chain.from_iterable(rows)))
-        if not all(issubclass(kind, _NUMBERS + _SEQUENCES) for kind in kinds):
+        if not all(issubclass(kind, _NUMBERS + SEQUENCES) for kind in kinds):
             return False
-        if not any(issubclass(kind, _SEQUENCES) for kind in kinds):
+        if not any(issubclass(kind, SEQUENCES) for kind in kinds):
             break
-        rows = {id(one): one for row in rows for one in row if isinstance(one, _SEQUENCES)}.values()
+        rows = {id(one): one for row in rows for one in row if isinstance(one, SEQUENCES)}.values()
     return True
 
 
@@ -105,7 +106,6 @@ def _register(kind: type) -> None:
         is_known = optree.register_pytree_node.get(kind, namespace=_NAMESPACE) is not None
         if not is_known and (functions := _node_functions(kind)):
             optree.register_pytree_node(kind, *functions, namespace=_NAMESPACE)
-        _met.add(kind)
 
 
 def _node_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -118,7 +118,7 @@ def _node_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]]
             lambda node: (node.values(), tuple(node), tuple(node)),
             lambda keys, children: plain(dict(zip(keys, children, strict=True))),
         )
-    if issubclass(kind, _SEQUENCES):
+    if issubclass(kind, SEQUENCES):
         sequence = tuple if issubclass(kind, tuple) else list
         return lambda node: (node, None), lambda _, children: sequence(children)
     return None

@@ -128,6 +128,13 @@ def refusals(rank, ways):
     assert xl.restore("state")["w"].tolist() == [1] * 4
     assert not list(Path().glob(".xlarray*"))
 
+    if rank == 0:  # the other skips this save, and must not join it with a later step
+        with pytest.raises(xl.Error, match="rank 1 did not join"):
+            xl.save_async("state/", {"w": w * 2}, timeout=1)
+    distributed.barrier()
+    xl.save("state/", {"w": w * 3})
+    assert xl.restore("state")["w"].tolist() == [3] * 4
+
     if rank:  # it is slow, but not silent
         fill = ranks.fill
         ranks.fill = lambda *arguments: (time.sleep(5), fill(*arguments))

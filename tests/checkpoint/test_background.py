@@ -82,6 +82,17 @@ def test_a_save_waits_while_the_earlier_ones_hold_too_much(
     assert (first.result(60), second.result(60)) == (None, None)
 
 
+def test_a_signals_handler_may_save_in_the_middle_of_a_save(tmp_path, monkeypatch):
+    def interrupted_allocate(size):
+        monkeypatch.undo()
+        xl.save_async(tmp_path / "b.safetensors", {"by": "handler"}).result(60)
+        return contents.allocate(size)
+
+    monkeypatch.setattr(contents, "allocate", interrupted_allocate)
+    xl.save_async(tmp_path / "a.safetensors", {"by": "loop"}).result(60)
+    assert sorted(os.listdir(tmp_path)) == ["a.safetensors", "b.safetensors"]
+
+
 def test_a_save_can_be_awaited(tmp_path):
     async def save():
         await xl.save_async(tmp_path / "a.safetensors", {"note": "hello"})

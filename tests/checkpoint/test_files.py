@@ -207,12 +207,11 @@ def test_paths_that_are_not_files(path, tmp_path):
         ({"w": np.zeros(2, dtype_of("s4"))}, None, "'w': safetensors cannot hold s4"),
         ({"w": np.zeros(3, dtype_of("f4e2m1fn"))}, None, "needs whole bytes"),
         ({"w": xl.Literal("()")}, None, "'w': this needs an array"),
-        ({"w": "text"}, None, "'w': expected an array"),
+        ({"w": b"bytes"}, None, "'w': expected an array"),
         ({"__metadata__": 1}, None, "cannot be named"),
-        ({1: 1}, None, "cannot be named"),
         ({"\ud800": 1}, None, "valid Unicode"),
         ({}, {"step": 1}, "text to text"),
-        ([1], None, "mapping"),
+        (1, None, "mapping"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused(path, tensors, metadata, message):

@@ -199,6 +199,7 @@ def test_a_folder_that_cannot_be_put_in_place_leaves_the_old_one(monkeypatch):
     checkpoint.convert("model", "out")
     before = contents(".")
     monkeypatch.setattr(Path, "rename", rename)
+    monkeypatch.setattr("xlarray.checkpoint.storage.atomic._exchange", lambda *_: False)
     with pytest.raises(KeyboardInterrupt):
         checkpoint.convert("model", "out", element_type="f16", overwrite=True)
     assert contents(".") == before

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 import xlarray as xl
 from xlarray import checkpoint
+from xlarray.checkpoint.formats import files
 from xlarray.engine import budgets
 
 from servers import serving
@@ -205,6 +206,7 @@ def test_nothing_changes_unless_all_fits(path):
         ({"z": 0.0}, r"`like` has dimensions \[\]"),
         ({"y": np.zeros(2)}, r"it lacks 'y'; it has 'a\.n', 'z'"),
         ({"epoch": 0}, "it lacks 'epoch'"),
+        ({"loses": [], "optimiser": {}, "n": None}, "it lacks 'loses', 'n', 'optimiser'"),
         ({"z": frozen}, "'z': the target is read-only"),
         ({"z": np.zeros(2, int)}, "fractions"),
         ({"z": print}, "'z': expected an array"),
@@ -218,7 +220,12 @@ def test_nothing_changes_unless_all_fits(path):
 
 @pytest.mark.parametrize(
     ("values", "kind"),
-    [(np.float32([1, 7e4]), "f16"), (np.int64([1, 2**31]), "s32"), (np.int8([1, -1]), "u64")],
+    [
+        (np.float32([1, 7e4]), "f16"),
+        (np.int64([1, 2**31]), "s32"),
+        (np.int8([1, -1]), "u64"),
+        (np.float64([1, 1e300]), "c64"),
+    ],
 )
 def test_a_cast_that_overflows_is_an_error(path, values, kind):
     xl.save(path, {"w": values, "fits": values[:1]})
@@ -236,9 +243,55 @@ def test_other_leaves_become_what_was_saved_there(path):
     optimizer = {"state": {0: {"mean": np.ones(2)}}, "groups": [{"rate": 0.1, "params": [0, 1]}]}
     xl.save(path, {"optimizer": optimizer, "losses": [3.0, 2.0], "step": 9, "n": np.int32(4)})
     fresh = {"state": {}, "groups": [{"rate": 1.0, "params": []}]}
-    like = {"optimizer": fresh, "losses": [], "step": np.zeros((), np.int32), "n": 0, "new": None}
+    like = {"optimizer": fresh, "losses": [], "step": np.zeros((), np.int32), "n": 0}
     expected = {"optimizer": optimizer, "losses": [3.0, 2.0], "step": np.array(9, np.int32), "n": 4}
-    assert repr(xl.restore(path, like)) == repr(expected | {"new": None})
+    assert repr(xl.restore(path, like)) == repr(expected)
+
+
+def test_no_container_is_cut_short(path):
+    deque, counter = collections.deque, collections.Counter
+    saved = {
+        "window": deque([1.0, 2.0], 5),
+        "seen": counter(a=2, b=1),
+        "means": [np.float64(1)] * 2,
+    }
+    xl.save(path, saved | {"layers": [np.ones(1)] * 3})
+    for like in (
+        {"window": deque(maxlen=5), "seen": counter(), "means": []},
+        {"window": deque([0.0], 5), "seen": counter(a=1), "means": [np.float64(0)]},
+    ):
+        assert repr(xl.restore(path, like)) == repr(saved)
+    with pytest.raises(xl.Error, match="'layers' has 3 members, but `like` has 2"):
+        xl.restore(path, {"layers": [np.zeros(1), np.zeros(1)]})
+    assert len(xl.restore(path, {"layers": []})["layers"]) == 3
+    xl.save(path, flat := {"window": saved["window"], "narrow": [dtype_of("bf16").type(1)] * 2})
+    assert list(xl.load(path)) == ["narrow", "window"]
+    assert xl.restore(path, flat | {"bias": None}) == flat | {"bias": None}
+
+
+def test_a_conversion_keeps_the_record_only_while_it_is_true(path):
+    xl.save(path, {"model": {"w": np.ones(2)}, "moment": np.ones(2), "step": 3})
+    checkpoint.convert(path, cast := path.with_name("b.safetensors"), element_type="f16")
+    assert xl.restore(cast)["step"] == 3
+    checkpoint.convert(path, part := path.with_name("c.safetensors"), only="model.*")
+    assert list(xl.restore(part)) == ["model.w"]
+
+
+def test_a_folder_that_is_replaced_meanwhile_is_opened_again(tmp_path, monkeypatch):
+    def save(value):
+        xl.save(f"{tmp_path}/state/", [xl.device_put([value] * 2, halves)])
+
+    def open_and_replace(location):
+        found = open_file(location)
+        if waiting:
+            save(waiting.pop())
+        return found
+
+    halves = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
+    save(1)
+    waiting, open_file = [2], files.open_file
+    monkeypatch.setattr(files, "open_file", open_and_replace)
+    assert xl.restore(tmp_path / "state") == [xl.asliteral([2, 2])]
 
 
 def test_tied_targets_need_one_tensor_or_equal_ones(path):
@@ -260,6 +313,8 @@ def test_a_quantised_weight_gives_its_values_or_its_planes(rng, tmp_path, scheme
     found = xl.restore(small, {name: np.zeros_like(weight)})[name]
     assert_same(found, np.asarray(xl.load(tmp_path / "back.safetensors")[name]))
     assert np.abs(found - weight).max() < 0.5
+    narrow = xl.restore(small, {name: np.zeros(weight.shape, dtype_of("f8e4m3fn"))})[name]
+    assert_same(narrow, found.astype(narrow.dtype))
     planes = {key: np.asarray(one) for key, one in xl.load(small).items()}
     for key, plane in xl.restore(small, {k: np.zeros_like(v) for k, v in planes.items()}).items():
         assert_same(plane, planes[key])
@@ -334,6 +389,16 @@ def test_jax_nodes_keys_and_shardings(path):
             assert found.apply is len and found.key == key
             assert (found.w.sharding, found.w.dtype) == (like.sharding, like.dtype)
             assert np.array_equal(jax.jit(jnp.add)(found.w, found.step), w + 5)
+
+        assert xl.restore(path, State(like, key, jnp.asarray(0), len)).step.weak_type
+        nowhere = jax.NamedSharding(mesh.abstract_mesh, jax.P())
+        odd = jax.ShapeDtypeStruct((4, 8), "f4", sharding=nowhere)
+        for wrong in {{"key": jax.random.key(0, impl="unsafe_rbg")}}, {{"w": odd}}:
+            try:
+                xl.restore(path, wrong)
+            except xl.Error:
+                continue
+            raise AssertionError(wrong)
 
         with jax.enable_x64():
             xl.save(path, [jnp.ones(2, jnp.float64)])

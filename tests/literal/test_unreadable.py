@@ -172,7 +172,8 @@ def test_jax_arrays_without_values_are_refused(refused):
     jax = pytest.importorskip("jax")
     (deleted := jax.numpy.array(X)).delete()
     refused(deleted, "deleted")
-    refused(jax.random.key(0), "key_data")
+    with pytest.raises(xl.Error, match="key_data"):
+        xl.asliteral(jax.random.key(0))
     jax.make_jaxpr(lambda x: refused(x, "traced"))(X)
 
 

@@ -143,6 +143,12 @@ def test_a_fill_that_waits_holds_up_no_worker(dask, tmp_path):
         assert [np.asarray(array) for array in waiting] == [1] * 4
 
 
+def test_closing_a_client_waits_for_its_saves(open_client, tmp_path):
+    with open_client() as client:
+        saving = xl.save_async(f"{tmp_path}/ranks/", [xl.device_put([7], client.devices[1])])
+    assert saving.result(0) is None
+
+
 def test_a_tree_of_arrays_is_saved_and_restored_on_other_shardings(rng, on, tmp_path):
     x = rng.standard_normal((9, 7), np.float32)
     tree = {"w": [xl.device_put(x, on("x", "y"))], "plain": x, "step": 3}

@@ -57,9 +57,9 @@ def checked_cast(tensor: Node, element_type: PrimitiveType, subject: str) -> Nod
 
     It has its own type if every value of that fits, since a copy then converts it faster.
     """
-    if tensor.element_type is element_type or element_type.is_complex:
+    if tensor.element_type is element_type or tensor.element_type.is_complex:
         return tensor
-    (low, high), (least, most) = _range_of(tensor.format), _range_of(format_of(element_type))
+    (low, high), (least, most) = _range_of(tensor.format), _range_of(format_of(element_type).part)
     if least <= low * _ROUNDING and high * _ROUNDING <= most:
         return tensor
     return _CheckedCast(tensor, element_type, False, subject)
@@ -196,7 +196,7 @@ class _CheckedCast(_JudgedCast):
 
     def _review(self, source: Node, *counts: int) -> None:
         values = source if source.element_type.is_floating else converted(source, _F64)
-        if any(self._count_spoilt(values, _Census.of(self.format, *counts).not_finite)):
+        if any(self._count_spoilt(values, _Census.of(self.format.part, *counts).not_finite)):
             raise InvalidValueError(
                 f"{self.subject}: some of its {self.source.element_type} values do not fit "
                 f"{self.element_type}; give its target a wider type"

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from xlarray.checkpoint.properties import Property
 
 CONFIG = "config.json"
+TREE = "xlarray.tree"  # the key in a file's metadata under which a saved tree has its record
 STEM = "model"  # what the names of weights and their index usually start with
 
 # By a side file's name or a key of the metadata: what it says of the scheme, or None to remove it.

@@ -7,15 +7,18 @@ from typing import Any
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
-from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.state import background
 from xlarray.checkpoint.state.restoring import restored
 from xlarray.checkpoint.steps.globs import matching
 from xlarray.checkpoint.storage import PathLike, locate
 from xlarray.checkpoint.storage.local import LocalPath
+from xlarray.errors import Error
 from xlarray.runtime.array import Array
 from xlarray.runtime.client import Device
 from xlarray.runtime.sharding.shardings import Sharding, as_sharding
+
+_REOPENINGS = 8
 
 
 def restore(path: PathLike, like: Any = None) -> Any:
@@ -63,8 +66,18 @@ def load_sharded(
 
 
 def _opened(path: PathLike) -> Origin:
-    if isinstance(location := locate(path), LocalPath):
-        background.wait_for(location.path)
+    if not isinstance(location := locate(path), LocalPath):
+        return as_one(open_members(path))
+    background.wait_for(location.path)
+    for _ in range(_REOPENINGS if location.is_folder() else 0):
+        # Another process may replace the folder between two of its files.
+        with naming_file(location):
+            changed_at = location.path.stat().st_ctime_ns
+            try:
+                return as_one(open_members(path))
+            except Error:
+                if location.path.stat().st_ctime_ns == changed_at:
+                    raise
     return as_one(open_members(path))
 
 

@@ -99,11 +99,14 @@ def save_async(
     ['model.w']
     """
     file = as_path(path)
-    _check_safetensors(file, "save_async writes only safetensors; xl.save writes this format")
+    _check_safetensors(file, "save_async writes no such format; give a .safetensors file")
     with _planned(path, tree, metadata, group, timeout) as (contents, write):
-        return background.start(
+        pending = background.start(
             file, contents.byte_size, lambda: functools.partial(write, contents.copied())
         )
+    for scheduler in {array._state.scheduler for array in contents.arrays.values()}:
+        scheduler.stay_open_for(pending)
+    return pending
 
 
 def save_sharded(
@@ -164,23 +167,26 @@ def _planned(
     if flat is None:
         _check_safetensors(target, "this format cannot hold a tree; give a .safetensors file")
 
-    if group is not None or any(map(is_dtensor, tree.leaves.values())):
-        if not is_folder and format_named(target.name):
-            folder = f"{as_path(path).with_suffix('')}/"
-            raise InvalidValueError(f"each rank writes a file, so give a folder: {brief(folder)}")
-        meeting = Meeting(target, group, timeout)
-        with meeting.telling_of_failure():
-            contents = Contents.of(tree, metadata, has_record=True)
-            saving.check_folder(target, contents)
-            yield contents, functools.partial(write_rank, target, meeting=meeting)
-    elif is_folder:
+    with contextlib.ExitStack() as stack:
+        check, write = saving.check_file, functools.partial(saving.write_file, target)
+        if is_folder:
+            check, write = saving.check_folder, functools.partial(saving.write_folder, target)
+        if group is not None or any(map(is_dtensor, tree.leaves.values())):
+            if not is_folder and format_named(target.name):
+                folder = brief(f"{as_path(path).with_suffix('')}/")
+                raise InvalidValueError(
+                    f"each rank writes a file, so give a folder: {folder}. For one file, save each "
+                    f"DTensor's full_tensor()"
+                )
+            meeting = Meeting(target, group, timeout)
+            stack.enter_context(meeting.telling_of_failure())
+            check, write = (
+                saving.check_folder,
+                functools.partial(write_rank, target, meeting=meeting),
+            )
         contents = Contents.of(tree, metadata, has_record=flat is None)
-        saving.check_folder(target, contents)
-        yield contents, functools.partial(saving.write_folder, target)
-    else:
-        contents = Contents.of(tree, metadata, has_record=flat is None)
-        saving.check_file(target, contents)
-        yield contents, functools.partial(saving.write_file, target)
+        check(target, contents)
+        yield contents, write
 
 
 def _check_safetensors(path: Path, refusal: str) -> None:

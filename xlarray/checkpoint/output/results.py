@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Output, keys_by_name
+from xlarray.checkpoint.checkpoint import TREE, Checkpoint, Origin, Output, keys_by_name
 from xlarray.checkpoint.findings import losses
 from xlarray.checkpoint.formats.folders.distributed import OFFSETS
 from xlarray.checkpoint.formats.folders.ranks import RECORD
@@ -25,7 +25,11 @@ def result_metadata(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> dict
         metadata = {
             key: text for key, text in metadata.items() if key not in checkpoint.origin.metadata
         }
-    untrue = (RECORD, OFFSETS) if checkpoint.is_rearranged else ()
+    untrue = {RECORD, OFFSETS} if checkpoint.is_rearranged else set()
+    if TREE in metadata and {one.name for one in checkpoint.all_outputs()} != {
+        *checkpoint.origin.tensors
+    }:
+        untrue.add(TREE)
     return {key: value for key, value in metadata.items() if key not in untrue}
 
 

@@ -34,14 +34,10 @@ class Pending(Promise[None]):
         _unseen.pop(self, None)
         return error
 
-    def wait(self) -> None:
-        """Wait for it, which does not count as asking."""
-        super().exception()
 
-
-_pending: list[Pending] = []  # in the order of the calls
+_saves: list[Pending] = []  # in the order of the calls
 _unseen: dict[Pending, str] = {}  # the failures that nobody has asked for
-_starting = threading.Lock()
+_starting = threading.RLock()  # a signal's handler may save in the middle of another call
 
 
 def wait_for(path: Path) -> None:
@@ -53,49 +49,42 @@ def wait_for(path: Path) -> None:
 def start(path: Path, byte_size: int, take: Callable[[], Callable[[], None]]) -> Pending:
     """Call `take` once there is room for so many bytes, and then its result in the background."""
     with _starting:
-        for earlier in _pending.copy():
-            if sum(one.byte_size for one in _pending.copy()) > budgets.WAITING_BYTES:
+        for earlier in _unfinished():
+            if sum(one.byte_size for one in _unfinished()) > budgets.WAITING_BYTES:
                 earlier.wait()
-        pending = Pending(Path(os.path.realpath(path)), byte_size)
-        run = functools.partial(_run, pending, _saves_to(pending.path), [take()])
-        try:
-            _pending.append(pending)
-            if threading.main_thread().is_alive():  # or Python has done its waiting already
+        pending, work = Pending(Path(os.path.realpath(path)), byte_size), [take()]
+        run = functools.partial(_run, pending, _saves_to(pending.path), work)
+        if threading.main_thread().is_alive():  # or Python has done its waiting already
+            with contextlib.suppress(RuntimeError):  # the process may have no more threads
                 threading.Thread(target=run, name="xlarray save", daemon=False).start()
+                _saves[:] = *_unfinished(), pending
                 return pending
-        except RuntimeError:  # the process may have no more threads
-            pass
-        except BaseException:  # after an interrupt, the thread may or may not have begun
-            run()
-            raise
     run()
     _fail_at_exit()
     return pending
 
 
+def _unfinished() -> list[Pending]:
+    return [one for one in _saves.copy() if not one.done()]
+
+
 def _saves_to(path: Path) -> list[Pending]:
-    return [one for one in _pending.copy() if one.path == path]
+    return [one for one in _unfinished() if one.path == path]
 
 
 def _run(pending: Pending, earlier: list[Pending], work: list[Callable[[], None]]) -> None:
-    """Do the work, unless another thread has taken it out of the list."""
-    try:
-        write, error = work.pop(), None
-    except IndexError:
-        return
+    """The work comes in a list, so that its memory is free by the time the future is done."""
+    error = None
     try:
         time.sleep(_HEAD_START_SECONDS)
         while earlier:
             earlier.pop().wait()
-        write()
+        work.pop()()
     except BaseException as failure:
         error, _unseen[pending] = failure, f"a save in the background failed: {failure}"
         details = "" if isinstance(failure, Error) else f"\n{traceback.format_exc()}"
         logging.getLogger("xlarray").error("%s%s", _unseen[pending], details)
         failure.__traceback__ = failure.__context__ = None  # whose frames would keep the copy
-    del write  # its memory is free by the time the future is done
-    with contextlib.suppress(ValueError):
-        _pending.remove(pending)
     for callback in pending.settle(None, error):
         callback()
 
@@ -130,8 +119,8 @@ def _fail_at_exit() -> None:
 def _forget() -> None:
     """A forked child has none of the threads, and its parent finishes the saves."""
     global _starting
-    _starting = threading.Lock()
-    _pending.clear()
+    _starting = threading.RLock()
+    _saves.clear()
     _unseen.clear()
 
 

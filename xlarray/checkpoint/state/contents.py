@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from xlarray.checkpoint.checkpoint import TREE
 from xlarray.checkpoint.formats.files.safetensors import checked_metadata
 from xlarray.checkpoint.formats.folders.ranks import Cut
 from xlarray.checkpoint.naming import naming_tensor
@@ -52,7 +53,7 @@ class Contents(NamedTuple):
                     arrays[name] = leaf.array
         if has_record:
             record = records.to_text(records.describe(tree.structure, iter(saved)))
-            metadata = checked_metadata(metadata) | {records.TREE: record}
+            metadata = checked_metadata(metadata) | {TREE: record}
         return cls(nodes, metadata, cuts, arrays)
 
     @property

@@ -18,7 +18,7 @@ from xlarray.checkpoint.dealing import Dealing, dealt_pieces, is_dealt
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.state.records import SavedArray, is_value
 from xlarray.engine.buffers import ALIGNMENT, Buffer
-from xlarray.errors import ExchangeError, OutOfMemoryError
+from xlarray.errors import ExchangeError, InvalidValueError, OutOfMemoryError
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import empty, sliced
 from xlarray.literal.interop import jax_shards, torch_tensors
@@ -81,6 +81,9 @@ class Leaf:
         if isinstance(node, Source) and node.size:
             return node.buffer.address, node.view
         return id(self.x)
+
+    def check_kind(self, saved: SavedArray) -> None:
+        """Refuse a tensor whose bits would mean something else here."""
 
     def fills(self, tensor: Node) -> Sequence[Fill]:
         """Begin to restore a tensor, and give the copies that the result needs."""
@@ -256,12 +259,17 @@ class _JaxArray(Leaf):
     @property
     def _sharding(self) -> Any:
         """Give None for one that JAX may move. Committed to a device, it would not meet others."""
+        if isinstance(self.x, sys.modules["jax"].core.Tracer):
+            jax_shards.check_present(self.x)
         return self.x.sharding if getattr(self.x, "committed", True) else None
 
     def fills(self, tensor: Node) -> Sequence[Fill]:
         boxes = [Box.whole(self.dimensions)]
         if self._sharding is not None:
-            indices = self._sharding.addressable_devices_indices_map(self.dimensions)
+            try:
+                indices = self._sharding.addressable_devices_indices_map(self.dimensions)
+            except ValueError as error:
+                raise ExchangeError(f"JAX cannot place it: {error}") from None
             boxes = list(dict.fromkeys(map(self._box, indices.values())))
         self._values = {box: _fresh(self.element_type, box.dimensions) for box in boxes}
         return [(box_of(tensor, box), values.node) for box, values in self._values.items()]
@@ -269,6 +277,8 @@ class _JaxArray(Leaf):
     def result(self) -> Any:
         jax, values = sys.modules["jax"], {b: np.asarray(wrap(v)) for b, v in self._values.items()}
         del self._values
+        if self.x.weak_type and not self.dimensions:  # which only a Python number gives
+            return jax.device_put(values.popitem()[1].item(), self._sharding)
         if self._sharding is None:
             return jax.device_put(*values.values())
         return jax.make_array_from_callback(
@@ -302,13 +312,25 @@ class _JaxKey(_JaxArray):
     def element_type(self) -> PrimitiveType:
         return PrimitiveType.U32
 
+    def check_kind(self, saved: SavedArray) -> None:
+        ours = str(
+            sys.modules["jax"].random.key_impl(self._wrapped(np.zeros(self.dimensions, "u4")))
+        )
+        if saved.generator not in (None, ours):
+            raise InvalidValueError(
+                f"it is a key of {brief(saved.generator)}, not of {brief(ours)}"
+            )
+
+    def _wrapped(self, bits: Any) -> Any:
+        return sys.modules["jax"].random.wrap_key_data(bits, dtype=self.x.dtype)
+
     def fills(self, tensor: Node) -> Sequence[Fill]:
         self._bits = _fresh(self.element_type, self.dimensions)
         return [(tensor, self._bits.node)]
 
     def result(self) -> Any:
         jax = sys.modules["jax"]
-        keys = jax.random.wrap_key_data(np.asarray(wrap(self._bits)), dtype=self.x.dtype)
+        keys = self._wrapped(np.asarray(wrap(self._bits)))
         return keys if self._sharding is None else jax.device_put(keys, self._sharding)
 
 

@@ -9,7 +9,9 @@ one that is only slow can be told from one that is gone.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import os
 import sys
 import threading
 import time
@@ -25,7 +27,10 @@ _FIRST_NAP, _LONGEST_NAP = 0.5e-3, 50e-3  # seconds
 
 
 class Meeting:
-    """Each rank's n-th save to a path meets those of the others."""
+    """Making one waits for all ranks, as a collective would.
+
+    Otherwise a rank that had skipped a save could join the others' with the values of a later step.
+    """
 
     def __init__(self, path: Path, group: Any, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout <= threading.TIMEOUT_MAX:
@@ -41,11 +46,23 @@ class Meeting:
         self.rank, self.ways = int(group.rank()), int(group.size())
         self._path, self._store, self._timeout = path, group.get_group_store(), timeout
         self._rounds, self._has_ended = 0, threading.Event()
+        topic = f"xlarray/{os.path.realpath(path)!a}"
         with self._reaching_the_store():
-            number = self._store.add(f"xlarray/{str(path)!a}/count/{self.rank}", 1)
-        self._prefix = f"xlarray/{str(path)!a}/{number}/"
+            number = int(self._store.compare_set(f"{topic}/next", "", "0"))
+        self._prefix = f"{topic}/{number}/"
+        # Once all have come, or one has given up, the next call belongs to another meeting.
+        self._close_door = functools.partial(
+            self._store.compare_set, f"{topic}/next", str(number), str(number + 1)
+        )
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting
             threading.Thread(target=self._beat, name="xlarray heartbeat", daemon=True).start()
+        with self.telling_of_failure():
+            self.agree(None, self._admit)
+
+    def _admit(self, arrivals: Iterator[None]) -> None:
+        list(arrivals)
+        with self._reaching_the_store():
+            self._close_door()
 
     @contextlib.contextmanager
     def telling_of_failure(self) -> Iterator[None]:
@@ -56,6 +73,7 @@ class Meeting:
             reason = f"rank {self.rank}: {error if isinstance(error, Error) else repr(error)}"
             with contextlib.suppress(RuntimeError):
                 self._store.compare_set(self._prefix + "failure", "", json.dumps(reason))
+                self._close_door()
             self._has_ended.set()
             raise
 

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from xlarray.checkpoint.checkpoint import TREE
 from xlarray.checkpoint.formats.files.safetensors import checked_metadata
 from xlarray.checkpoint.formats.folders.ranks import Cut, RankRecord
-from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
+from xlarray.checkpoint.naming import naming_file, naming_tensor
 from xlarray.checkpoint.state import records
 from xlarray.checkpoint.state.contents import Contents
 from xlarray.checkpoint.state.meetings import Meeting
@@ -39,8 +40,7 @@ def write_rank(path: Path, contents: Contents, meeting: Meeting) -> None:
     with meeting.telling_of_failure(), naming_file(path), contextlib.ExitStack() as publishing:
 
         def lead(offers: Iterator[Any]) -> dict[str, Any]:
-            with naming(path):
-                plan = _plan(offers)
+            plan = _plan(offers)
             folder = publishing.enter_context(creating_folder(path, is_replaced=is_rank_file))
             return plan | {"folder": folder.name}
 
@@ -80,7 +80,7 @@ def _plan(offers: Iterator[Any]) -> dict[str, Any]:
     holders = defaultdict[str, dict[tuple[Box, ...], tuple[int, list[int]]]](dict)
     metadata, trees = dict[str, str](), dict[str, None]()
     for rank, offer in enumerate(offers):
-        trees[offer["metadata"].pop(records.TREE)] = None
+        trees[offer["metadata"].pop(TREE)] = None
         for key, text in offer["metadata"].items():
             if metadata.setdefault(key, text) != text:
                 raise records.differing(key)
@@ -91,7 +91,7 @@ def _plan(offers: Iterator[Any]) -> dict[str, Any]:
             if shape != (element_type, dimensions) or (boxes and known != digest):
                 raise records.differing(name)
             ranks.append(rank)
-    metadata[records.TREE] = records.merged(trees)
+    metadata[TREE] = records.merged(trees)
 
     tensors, hashes, written = {}, [], Counter[int]()
     for name, shares in sorted(holders.items()):

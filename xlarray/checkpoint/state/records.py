@@ -25,7 +25,6 @@ from xlarray.shape.arguments import MAX_NESTING, brief
 
 Saved: TypeAlias = Any
 
-TREE = "xlarray.tree"  # the key in a file's metadata
 MISSING = object()
 _VERSION = 1
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
@@ -80,7 +79,11 @@ def describe(structure: Structure, leaves: Iterator[Saved]) -> Saved:
 def find(saved: Saved, keys: Keys) -> Saved:
     """Give what was saved at a place, or `MISSING`."""
     for key in keys:
-        saved = saved.by_text.get(str(key), MISSING) if isinstance(saved, Container) else MISSING
+        if not isinstance(saved, Container):
+            return MISSING
+        saved = (
+            saved.children[key] if key in saved.children else saved.by_text.get(str(key), MISSING)
+        )
     return saved
 
 

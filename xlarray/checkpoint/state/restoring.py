@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from xlarray.checkpoint.casts import checked_cast
-from xlarray.checkpoint.checkpoint import Origin
+from xlarray.checkpoint.checkpoint import TREE, Origin
 from xlarray.checkpoint.naming import listing, naming, naming_tensor
 from xlarray.checkpoint.state import records
 from xlarray.checkpoint.state.leaves import (
@@ -33,33 +35,51 @@ from xlarray.graph.sinks.comparing import equal
 from xlarray.graph.sinks.targets import assign, check_target
 from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.moves import check_convertible
-from xlarray.pytrees import Keys, Tree, dotted, is_numbers
+from xlarray.pytrees import SEQUENCES, Keys, Tree, dotted, is_numbers
 from xlarray.runtime.execution.futures import when_all
 from xlarray.shape.arguments import brief, printable
 
-_MAPPINGS = dict, collections.OrderedDict, collections.defaultdict
+_MAPPINGS = dict, collections.OrderedDict, collections.defaultdict, collections.Counter
 
 
 def restored(origin: Origin, like: Any) -> Any:
-    tree = Tree.of(like, _is_replaced_whole)
+    tree = Tree.of(like, _has_no_arrays)
     with naming(origin.location):
         match = _Match(origin)
+        match.check_lengths(tree.leaves)
         saved = [match.add(keys, leaf) for keys, leaf in tree.leaves.items()]
         match.find_tensors()
     arrays = match.fill()
     with naming(origin.location):
-        return tree.holding(records.built(one, lambda array: arrays[array.name]) for one in saved)
+        values = [records.built(one, lambda array: arrays[array.name]) for one in saved]
+    return tree.holding(map(_in_its_container, tree.leaves.values(), values))
 
 
-def _is_replaced_whole(x: Any) -> bool:
-    """A list of values may have grown, and a new optimiser has an empty mapping for its state."""
-    return not x if type(x) in _MAPPINGS else type(x) in (list, tuple) and _has_only_values(x)
+def _has_no_arrays(x: Any) -> bool:
+    """Tell whether it is a plain container of values, which may have grown since.
+
+    A list of losses is one, and so is the empty mapping that a new optimiser has for its state.
+    """
+    is_sequence = isinstance(x, SEQUENCES) and not hasattr(x, "_fields")
+    if not (is_sequence or type(x) in _MAPPINGS):
+        return False
+    members = x if is_sequence else x.values()
+    return all(
+        is_value(one) or _has_no_arrays(one) or (is_sequence and isinstance(one, np.generic))
+        for one in members
+    )
 
 
-def _has_only_values(x: Any) -> bool:
-    if type(x) in (dict, list, tuple):
-        return all(map(_has_only_values, x.values() if type(x) is dict else x))
-    return is_value(x)
+def _in_its_container(like: Any, value: Any) -> Any:
+    """A record knows few containers. So a deque keeps its limit, and a defaultdict its default."""
+    if isinstance(like, dict) and isinstance(value, dict):
+        for key in like.keys() & value.keys():
+            value[key] = _in_its_container(like[key], value[key])
+    if type(like) is collections.deque and isinstance(value, list):
+        return collections.deque(value, like.maxlen)
+    if type(like) is collections.defaultdict and isinstance(value, dict):
+        return collections.defaultdict(like.default_factory, value)
+    return value
 
 
 class _Match:
@@ -72,51 +92,70 @@ class _Match:
         self._missing: list[str] = []
         self._names = names = dict.fromkeys([*origin.tensors, *origin.unread])
         self._library = TORCH if origin.metadata.get("format") == "pt" else NUMPY
-        if records.TREE in origin.metadata:
-            self._record = records.parse(origin.metadata[records.TREE])
+        self._has_record = TREE in origin.metadata
+        if self._has_record:
+            self._record = records.parse(origin.metadata[TREE])
             listed = {array.name for array in records.arrays_in(self._record)}
             self._unlisted = sorted(names.keys() - listed)
         else:
             arrays = {name: SavedArray(name, self._library) for name in names}
             self._record, self._unlisted = Container("dict", arrays), sorted(names)
 
+    def check_lengths(self, leaves: Collection[Keys]) -> None:
+        """Refuse a list of arrays that is shorter than the saved one. Only a mapping chooses."""
+        places = {keys[:depth] for keys in leaves for depth in range(len(keys) + 1)}
+        for keys in sorted((one for one in places if one and type(one[-1]) is int), key=dotted):
+            saved, following = records.find(self._record, keys[:-1]), keys[-1] + 1
+            is_sequence = isinstance(saved, Container) and saved.kind in ("list", "tuple")
+            if (
+                is_sequence
+                and following in saved.children
+                and (*keys[:-1], following) not in places
+            ):
+                raise InvalidValueError(
+                    f"{brief(dotted(keys[:-1]))} has {len(saved.children):,} members, but `like` "
+                    f"has {following:,}; an empty list there takes them all"
+                )
+
     def add(self, keys: Keys, like: Any) -> Saved:
         """Give what a leaf of `like` becomes."""
-        name = dotted(keys)
-        if not (is_value(like) or _is_replaced_whole(like)):
-            if not keys:
-                raise InvalidTypeError(
-                    f"like is a tree, such as a dict of arrays; got {brief(like)}"
-                )
-            if name not in self._names:
-                self._find_numbers(name, records.find(self._record, keys))
-            return self._want(name, leaf_of(like))
-        saved = records.find(self._record, keys)
-        if keys and name in self._names and is_numbers(like):
-            shaped_as = like if is_value(like) else None
-            return self._want(name, New(SavedArray(name, PYTHON), shaped_as))
-        if keys and name in self._names and saved is MISSING:
+        name, saved = dotted(keys), records.find(self._record, keys)
+        if not (is_value(like) or _has_no_arrays(like)):
+            return self._add_array(keys, like, saved)
+        if isinstance(like, dict) and like:
+            # It chooses among arrays that were saved there. Values cost nothing, so it gets all.
+            if not keys or saved is MISSING or any(records.arrays_in(saved)):
+                return Container("dict", {k: self.add((*keys, k), one) for k, one in like.items()})
+        elif keys and name in self._names and is_numbers(like):
+            return self._want(name, New(SavedArray(name, PYTHON), like if is_value(like) else None))
+        elif keys and name in self._names and saved is MISSING:
             saved = SavedArray(name, self._library)
-        elif keys or records.TREE in self._origin.metadata:
+        elif keys or self._has_record:
             self._check_listed(keys)
-        if saved is MISSING:
-            if any(one is not None for one in Tree.of(like).leaves.values()):
-                self._missing.append(name)
-            return like
+        # Other formats have no None, which a tree of JAX's may have in place of a bias.
+        if saved is MISSING and (self._has_record or like not in (None, ())):
+            self._missing.append(name)
         for array in records.arrays_in(saved):
             self._want(array.name, New(array))
-        return saved
+        return like if saved is MISSING else saved
+
+    def _add_array(self, keys: Keys, like: Any, saved: Saved) -> SavedArray:
+        if not keys:
+            raise InvalidTypeError(f"like is a tree, such as a dict of arrays; got {brief(like)}")
+        name = dotted(keys)
+        with naming_tensor(name):
+            leaf = leaf_of(like)
+            if isinstance(saved, SavedArray):
+                leaf.check_kind(saved)
+            elif name not in self._names and is_value(saved) and is_numbers(saved):
+                # A count of steps may be a Python number in one tree, and an array in another.
+                self._numbers[name] = node_of(saved)
+        return self._want(name, leaf)
 
     def _want(self, name: str, leaf: Leaf) -> SavedArray:
         if self._leaves.setdefault(name, leaf) is not leaf:
             raise InvalidValueError(f"two leaves have the name {brief(name)}")
         return SavedArray(name, "")
-
-    def _find_numbers(self, name: str, saved: Saved) -> None:
-        """A count of steps may be a Python number in one tree, and an array in another."""
-        if is_value(saved) and is_numbers(saved):
-            with naming_tensor(name):
-                self._numbers[name] = node_of(saved)
 
     def _check_listed(self, keys: Keys) -> None:
         """Refuse to give a part of the tree without tensors that belong to it by their names."""
@@ -158,7 +197,8 @@ class _Match:
 
         def may_be_codes(name: str) -> bool:
             kind, wanted = stored[name].element_type, self._leaves[name].element_type
-            return wanted not in (None, kind) and (kind.is_integer or kind.bits <= 8)
+            is_matrix = len(stored[name].dimensions) > 1
+            return wanted is not None and is_matrix and (kind.is_integer or kind.bits <= 8)
 
         present = [[name for name in names if name in stored] for names in ties]
         if all(names and not may_be_codes(names[0]) for names in present):

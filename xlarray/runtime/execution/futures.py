@@ -26,7 +26,7 @@ Follower: TypeAlias = Callable[[], Iterable[Callback]]
 class _Guard(_thread.RLock):  # type: ignore[misc]
     """In place of a future's Condition, whose lock stays taken if an interrupt comes as it enters.
 
-    Nobody waits on this one. See `Promise.exception`.
+    Nobody waits on this one. See `Promise.wait`.
     """
 
     def wait(self, timeout: float | None) -> None:
@@ -54,6 +54,10 @@ class Promise(Future[T]):
             del self, error  # or its traceback would hold it in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.wait(timeout)
+        return super().exception()
+
+    def wait(self, timeout: float | None = None) -> None:
         if not self.done():
             signal: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -67,7 +71,6 @@ class Promise(Future[T]):
             with self._condition:
                 if not self.done():
                     self._followers.remove(follower)
-        return super().exception()
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio

@@ -84,6 +84,7 @@ class Scheduler:
         self.working, self.waiting = _Crew(self), _Crew(self)
         self._lock = threading.Lock()
         self.jobs: set[_ScheduledJob] = set()
+        self._users: list[Promise[Any]] = []  # work elsewhere, which will start jobs here
         self._is_closed = False
         _schedulers.add(weakref.ref(self, _schedulers.discard))
 
@@ -126,6 +127,10 @@ class Scheduler:
     def perform(self, step: JobStep) -> Any:
         return self.backend.run(step.device, step.task, step.parts, step.keeps or bool(step.makes))
 
+    def stay_open_for(self, work: Promise[Any]) -> None:
+        with self._lock:
+            self._users = [*(one for one in self._users if not one.done()), work]
+
     def check_open(self) -> None:
         if self._is_closed:
             raise InvalidValueError("the client is closed")
@@ -133,6 +138,8 @@ class Scheduler:
     def close(self) -> None:
         if self.working.pool.is_current or self.waiting.pool.is_current:
             raise InvalidValueError("a client cannot be closed from one of its own callbacks")
+        for work in self._users:
+            work.wait()
         with self._lock:
             self._is_closed = True
         for job in self.jobs.copy():
@@ -145,7 +152,7 @@ class Scheduler:
         """In a forked child, the threads that would have finished the pending work are gone."""
         self.ledger.lock, self._lock = threading.RLock(), threading.Lock()
         self.working, self.waiting = _Crew(self), _Crew(self)
-        jobs = list(self.jobs)
+        self._users, jobs = [], list(self.jobs)
         for job in jobs:
             job.forget_threads()
         for job in jobs:
