@@ -100,9 +100,9 @@ def _compile_codecs() -> None:
             decoding.decoder(name, form, False, False)
     for name, codec in CODECS.items():
         if codec.plain:
-            encoding.encoder(name, False)
+            encoding.encoder(name, False, False)
         if codec.weighted:
-            encoding.encoder(name, True)
+            encoding.encoder(name, True, False)
 
 
 def _compile_casts() -> None:

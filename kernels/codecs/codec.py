@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from xlarray.kernels.codecs.fields import Field, Section, size_of
-from xlarray.kernels.codecs.lanes import LANE_BYTES, Floats, LaneArray, Variable, where
+from xlarray.kernels.codecs.grids import Grid
+from xlarray.kernels.codecs.lanes import LANE_BYTES, Floats, LaneArray, Number, Variable, where
 from xlarray.kernels.formats import FLOAT16, FLOAT32, Format
 from xlarray.kernels.primitives.rounding import convert_float, widen
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector
@@ -28,6 +29,7 @@ class Codec:
     The level is the code less `zero`, as a signed byte, or else the code's entry in `levels`.
     Without groups the scale is 1, and the minimum is the field "min", if there is one. With
     groups, the scale is the group's less `scale_zero`, and the minimum is `-min` times the group's.
+    With a grid, a code stands for several values; see `Grid`.
     """
 
     length: int  # values in a record
@@ -36,10 +38,12 @@ class Codec:
     zero: int = 0
     scale_zero: int = 0
     levels: tuple[int, ...] = ()
+    grid: Grid | None = None
     d_format: Format | None = FLOAT16  # None for a byte e that stands for 2**(e - 128)
     plain: Recipe | None = None
     weighted: Recipe | None = None  # if importance makes a difference
     weighs_by_row: bool = False  # whether that needs the mean square of the whole row
+    has_flaw: bool = False  # whether ggml spoils some records, which a recipe need not do
 
     @functools.cached_property
     def size(self) -> int:
@@ -65,11 +69,19 @@ class Codec:
     def scales(self) -> range:
         return self.range_of("scales", self.scale_zero)
 
+    @property
+    def has_even_signs(self) -> bool:
+        """Tell whether the last of eight signs is left out, since the number of minuses is even."""
+        return len(self.range_of("signs")) == 128
+
     @functools.cached_property
     def reach(self) -> float:
         """A magnitude that no record's value exceeds."""
         if self.d_format is None:
             return FLOAT32.largest_value
+        if grid := self.grid:
+            largest = (2 * self.scales[-1] + 1) * (grid.levels[-1] + bool(self.count("shifts")))
+            return self.d_format.largest_value * grid.unit * largest
         level = max(map(abs, self.levels or self.codes)) + bool(self.count("min"))
         scale = max(map(abs, self.scales)) if self.groups > 1 else 1
         return self.d_format.largest_value * scale * level
@@ -78,17 +90,25 @@ class Codec:
 class Block:
     """A record in each lane. A recipe reads `values`, and puts every field."""
 
-    def __init__(self, builder: Builder, codec: Codec, scratch: Value, importance: Value) -> None:
+    def __init__(
+        self, builder: Builder, codec: Codec, scratch: Value, importance: Value, keeps_flaws: bool
+    ) -> None:
         self.builder, self.codec, self._scratch, self._used = builder, codec, scratch, _ARRAYS
+        self.keeps_flaws = keeps_flaws  # those of ggml's that would spoil values
         self.values = LaneArray(builder, scratch, codec.length)
         self.importance = LaneArray(builder, importance, codec.length, is_shared=True)
         self.overflows = Variable(builder, 0)
         # The fields end to end, each padded to whole words.
         self.starts: dict[Field, int] = {}
         end = 0
-        for field in dict.fromkeys(section[0].field for section in codec.sections):
+        for field in dict.fromkeys(bits.field for section in codec.sections for bits in section):
             self.starts[field], end = end, end + -(-codec.count(field) // WORD_BYTES)
         self.words = self.new_array(end + -end % WORD_BYTES)
+
+    @property
+    def grid(self) -> Grid:
+        assert self.codec.grid
+        return self.codec.grid
 
     @property
     def row_variance(self) -> Floats:
@@ -98,7 +118,7 @@ class Block:
         start, self._used = self._used, self._used + length * LANE_BYTES
         return LaneArray(self.builder, self.builder.add(self._scratch, INT64(start)), length)
 
-    def computed(self, element: Callable[[Value], Floats], length: int) -> LaneArray:
+    def computed(self, element: Callable[[Value], Number], length: int) -> LaneArray:
         array = self.new_array(length)
         for index in array.indices():
             array[index] = element(index)

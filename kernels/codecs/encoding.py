@@ -86,7 +86,7 @@ def loader(source: Format) -> Callable[..., int]:
 
 
 @kernel
-def encoder(name: str, is_weighted: bool) -> Callable[..., int]:
+def encoder(name: str, is_weighted: bool, keeps_flaws: bool) -> Callable[..., int]:
     codec = CODECS[name]
     recipe = codec.weighted if is_weighted else codec.plain
 
@@ -95,7 +95,7 @@ def encoder(name: str, is_weighted: bool) -> Callable[..., int]:
         builder: Builder, scratch: Value, importance: Value, *target: Value
     ) -> Value:
         assert recipe is not None
-        block = Block(builder, codec, scratch, importance)
+        block = Block(builder, codec, scratch, importance, keeps_flaws)
         recipe(block)
         fields, pitch = _by_lane(block), block.words.length * WORD_BYTES
         start, target_pitch, last_lane = target

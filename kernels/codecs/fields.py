@@ -7,14 +7,15 @@ Bits that take the same way are moved together, by one shuffle, one shift and on
 
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from xlarray.kernels.primitives.vectors import Builder, Value, Vector
+from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector
 
 # "scales" has the groups' scales and then, if there are any, their minima.
-Field: TypeAlias = Literal["codes", "scales", "d", "min", "sums"]
+# With a grid, "high_codes" has what does not fit a code's byte, and "signs" a bit for each value.
+Field: TypeAlias = Literal["codes", "high_codes", "signs", "shifts", "scales", "d", "min", "sums"]
 
 
 class Bits(NamedTuple):
@@ -38,6 +39,20 @@ def plane(field: Field, count: int, width: int = 8, *, low: int = 0, run: int = 
         index, place = divmod(element, run)
         chunk, slot = divmod(index, 8 // width)
         bits.append(Bits(field, element, low, width, chunk * run + place, slot * width))
+    return tuple(bits)
+
+
+def woven(repeats: int, *pattern: tuple[Field, int]) -> Section:
+    """A string of bits, in which each field gives its next element of this width, in turn."""
+    bits, counts, position = [], Counter[Field](), 0
+    for field, width in pattern * repeats:
+        low = 0
+        while low < width:  # an element may reach into the next byte
+            byte, shift = divmod(position, 8)
+            part = min(width - low, 8 - shift)
+            bits.append(Bits(field, counts[field], low, part, byte, shift))
+            low, position = low + part, position + part
+        counts[field] += 1
     return tuple(bits)
 
 
@@ -68,14 +83,14 @@ class _BitMove(NamedTuple):
 
 def pack(sections: tuple[Section, ...], load: Callable[[Field], Vector], record: Value) -> None:
     for offset, section in _placed(sections):
-        ways: dict[_BitMove, dict[int, int]] = defaultdict(dict)
+        ways: dict[tuple[Field, _BitMove], dict[int, int]] = defaultdict(dict)
         for bits in section:
-            ways[_BitMove(bits.width, bits.low, bits.shift)][bits.byte] = bits.element
-        field = load(section[0].field)
+            ways[bits.field, _BitMove(bits.width, bits.low, bits.shift)][bits.byte] = bits.element
         if _is_bit_string(section):
-            packed = (field & (1 << section[0].low)).compare("!=", 0).regroup(8)
+            packed = (load(section[0].field) & (1 << section[0].low)).compare("!=", 0).regroup(8)
         else:
-            parts = (way.move(field, picks, size_of(section)) for way, picks in ways.items())
+            size = size_of(section)
+            parts = (way.move(load(field), picks, size) for (field, way), picks in ways.items())
             packed = functools.reduce(operator.or_, parts)
         packed.store(record, offset)
 
@@ -104,6 +119,27 @@ def unpack(
             ways[way][bits.element - elements.start] = bits.byte - first
         parts += [way.move(stored, picks, lanes) for way, picks in ways.items()]
     return functools.reduce(operator.or_, parts)
+
+
+def read_element(
+    builder: Builder, sections: tuple[Section, ...], record: Value, field: Field, element: int
+) -> Vector:
+    """Give one element in a lane of 64 bits, as an index into a table."""
+    runs: list[Bits] = []  # in which an element's bits go on across a byte's end
+    for offset, section in _placed(sections):
+        for bits in (one for one in section if (one.field, one.element) == (field, element)):
+            if runs and (runs[-1].byte + 1, runs[-1].shift + runs[-1].width) == (
+                offset + bits.byte,
+                8 + bits.shift,
+            ):
+                runs[-1] = runs[-1]._replace(width=runs[-1].width + bits.width)
+            else:
+                runs.append(bits._replace(byte=offset + bits.byte))
+    value = Vector.repeat(builder, INT64(0), 64, 1)
+    for run in runs:
+        stored = Vector.load(builder, record, 8 if run.shift + run.width <= 8 else 16, 1, run.byte)
+        value |= ((stored.resize(64) >> run.shift) & ((1 << run.width) - 1)) << run.low
+    return value
 
 
 def _is_bit_string(section: Section) -> bool:

@@ -48,6 +48,9 @@ class Mask:
     def __and__(self, other: Mask) -> Mask:
         return Mask(self.builder, self.builder.and_(self.value, other.value))
 
+    def __or__(self, other: Mask) -> Mask:
+        return Mask(self.builder, self.builder.or_(self.value, other.value))
+
     def __invert__(self) -> Mask:
         return Mask(self.builder, self.builder.not_(self.value))
 
@@ -91,6 +94,9 @@ class Floats:
 
     def __truediv__(self, other: Number) -> Floats:
         return Floats(self.builder, self.builder.fdiv(self.value, _operand(other)))
+
+    def __rsub__(self, other: float) -> Floats:
+        return Floats(self.builder, self.builder.fsub(_operand(other), self.value))
 
     def __rtruediv__(self, other: float) -> Floats:
         return Floats(self.builder, self.builder.fdiv(_operand(other), self.value))
@@ -140,6 +146,12 @@ class Floats:
 
     def any_to_code(self, codes: range) -> Floats:
         return self.nearest().at_least(codes[0]).at_most(codes[-1])
+
+    def to_position(self, count: int) -> Vector:
+        """Do what `any_to_code` does for the codes from 0 on, and give them as integers."""
+        zero = 1 << (FLOAT32.mantissa_bits - 1)
+        mantissa = (self + _ROUNDER).bits & (2 * zero - 1)
+        return mantissa.at_least(zero).at_most(zero + count - 1) - zero
 
     def nearest(self) -> Floats:
         """The nearest integer, ties to even. From `SAFE` on it wraps, as ggml's rounding does."""
@@ -206,9 +218,9 @@ class LaneArray:
             return Floats.of_bits(one.shuffle([0] * LANES))
         return Floats.of_bits(Vector.load(self.builder, self._at(index), 32, LANES))
 
-    def __setitem__(self, index: Index, new: Floats) -> None:
+    def __setitem__(self, index: Index, new: Number) -> None:
         # Unfenced, a `where` that keeps old values becomes a masked store, which AMD makes slowly.
-        fenced = Floats.of_bits(new.bits.fenced()).value
+        fenced = Floats.of_bits(Floats(self.builder, _operand(new)).bits.fenced()).value
         self.builder.store(fenced, pointer(self.builder, self._at(index), _FLOATS), align=4)
 
     def indices(self) -> Iterator[Value]:
@@ -217,6 +229,26 @@ class LaneArray:
     def part(self, index: Index, length: int) -> LaneArray:
         """One of the parts of this length that it is cut into."""
         return replace(self, address=self._at(index, length), length=length)
+
+    def after(self, count: int) -> LaneArray:
+        """Give it without so many of its first elements."""
+        return replace(self, address=self._at(count), length=self.length - count)
+
+    def number(self, index: Value) -> Floats:
+        """Give an index as a number in every lane."""
+        return Floats.of_integers(Vector.repeat(self.builder, index, 32, LANES))
+
+    def scattered(self, source: LaneArray, target: LaneArray) -> LaneArray:
+        """Take its numbers as indices of the target, and put the source's elements there."""
+        builder = self.builder
+        for index in self.indices():
+            for place, origin, first in each_lane(
+                self.part(index, 1), source.part(index, 1), target
+            ):
+                row = Vector.load(builder, place, 32, 1).float_to_integer(64, signed=True)
+                destination = builder.add(first, (row * LANE_BYTES).lane(0))
+                Vector.load(builder, origin, 32, 1).store(destination)
+        return target
 
     def sum(self, term: Callable[[Value], Floats]) -> Floats:
         """Of the terms for its indices, in order."""
@@ -237,6 +269,20 @@ class LaneArray:
 def each_index(builder: Builder, count: int) -> Iterator[Value]:
     with counting(builder, INT64(count)) as index:
         yield index
+
+
+def between(builder: Builder, first: Index, limit: Index) -> Iterator[Value]:
+    first, limit = (INT64(end) if isinstance(end, int) else end for end in (first, limit))
+    with counting(builder, builder.sub(limit, first)) as index:
+        yield builder.add(first, index)
+
+
+def each_lane(*arrays: LaneArray) -> Iterator[list[Value]]:
+    """A loop over the lanes, which gives the address of each array's first element in that lane."""
+    builder = arrays[0].builder
+    for lane in each_index(builder, LANES):
+        offset = builder.mul(lane, INT64(FLOAT32.size))
+        yield [builder.add(array.address, offset) for array in arrays]
 
 
 def each_of(builder: Builder, numbers: Sequence[float]) -> Iterator[Floats]:

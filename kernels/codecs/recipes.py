@@ -49,15 +49,23 @@ class ScaledImportance:
 
     def __call__(self, block: Block) -> LaneArray:
         values = block.values
-        mean = block.row_variance if block.codec.weighs_by_row else _mean_square(values)
-        floor = mean * self.multiple
+        by_row = block.codec.weighs_by_row
+        floor = (
+            block.row_variance * self.multiple if by_row else _mean_square(values, self.multiple)
+        )
         return block.computed(
             lambda i: block.importance[i] * (floor + values[i] * values[i]).sqrt(), values.length
         )
 
 
-def _mean_square(values: LaneArray) -> Floats:
-    return values.sum(lambda i: values[i] * values[i]) / values.length
+def squares_and_spread(block: Block) -> LaneArray:
+    """Each square, plus a quarter of twice the record's mean one."""
+    values, floor = block.values, _mean_square(block.values, 2) * 0.25
+    return block.computed(lambda i: floor + values[i] * values[i], values.length)
+
+
+def _mean_square(values: LaneArray, multiple: int = 1) -> Floats:
+    return values.sum(lambda i: values[i] * values[i]) * multiple / values.length
 
 
 # Records with one scale.

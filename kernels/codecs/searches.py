@@ -16,6 +16,8 @@ from xlarray.kernels.codecs.lanes import (
     Floats,
     Index,
     LaneArray,
+    Mask,
+    Number,
     each_of,
     roundings,
     until_settled,
@@ -70,7 +72,7 @@ def largest(values: LaneArray) -> Floats:
     return most.value
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     """Weighted sums of value times code, and of the code squared."""
 
     cross: Floats
@@ -79,7 +81,7 @@ class _Moments(NamedTuple):
     @classmethod
     def of(
         cls, group: SearchGroup, code: Callable[[Floats], Floats], products: LaneArray | None = None
-    ) -> "_Moments":
+    ) -> "Moments":
         """Without each weight's product with its value, it is multiplied by the code first."""
         values, weights, _ = group
         cross, square = values.variable(0), values.variable(0)
@@ -93,23 +95,23 @@ class _Moments(NamedTuple):
     def scale(self) -> Floats:
         return self.cross / self.square
 
+    def plus(self, other: "Moments") -> "Moments":
+        return Moments(self.cross + other.cross, self.square + other.square)
 
-class _BestScale:
-    """The scale that explains the most so far, and the multiplier that gave its codes."""
 
-    def __init__(
-        self, values: LaneArray, multiplier: Floats, scale: Floats, first: _Moments
-    ) -> None:
-        self.multiplier, self.scale = values.variable(multiplier), values.variable(scale)
-        self._explained = values.variable(scale * first.cross)
+class Best:
+    """The scale that explains the most so far."""
 
-    def consider(self, multiplier: Floats, sums: _Moments) -> None:
-        is_better = (sums.square > 0) & (
-            sums.cross * sums.cross > self._explained.value * sums.square
-        )
-        self.multiplier.set_where(is_better, multiplier)
+    def __init__(self, values: LaneArray, scale: Floats, explained: Number) -> None:
+        self.scale, self._explained = values.variable(scale), values.variable(explained)
+
+    def consider(self, sums: Moments) -> Mask:
+        """Tell where these are better."""
+        gain = sums.cross * sums.cross
+        is_better = (sums.square > 0) & (gain > self._explained.value * sums.square)
         self.scale.set_where(is_better, sums.scale)
         self._explained.set_where(is_better, sums.scale * sums.cross)
+        return is_better
 
 
 def symmetric(group: SearchGroup, codes: range) -> Fit:
@@ -119,18 +121,19 @@ def symmetric(group: SearchGroup, codes: range) -> Fit:
     for i in values.indices():
         products[i] = group.weights[i] * values[i]
 
-    def moments(multiplier: Floats) -> _Moments:
-        return _Moments.of(group, lambda x: (multiplier * x).to_code(codes), products)
+    def moments(multiplier: Floats) -> Moments:
+        return Moments.of(group, lambda x: (multiplier * x).to_code(codes), products)
 
     first = moments(codes[0] / top)
-    best = _BestScale(values, codes[0] / top, where(first.square.differs(0), first.scale, 0), first)
+    scale = where(first.square.differs(0), first.scale, 0)
+    best, chosen = Best(values, scale, scale * first.cross), values.variable(codes[0] / top)
     for step in each_of(values.builder, [step for step in range(-9, 10) if step]):
         multiplier = -(step * 0.1 + -codes[0]) / top
-        best.consider(multiplier, moments(multiplier))
+        chosen.set_where(best.consider(moments(multiplier)), multiplier)
 
     is_zero = abs(top) < NEGLIGIBLE
     for i in values.indices():
-        code = (best.multiplier.value * values[i]).to_code(codes)
+        code = (chosen.value * values[i]).to_code(codes)
         group.codes[i] = where(is_zero, codes[0], code)
     return Fit(where(is_zero, 0, best.scale.value))
 
@@ -189,13 +192,13 @@ def _refined(group: SearchGroup, codes: range, first_code: Callable[[Floats], Fl
     for changed in until_settled(values.builder, _REFINING_ROUNDS):
         for i in values.indices():
             x, w, old = values[i], weights[i], current[i]
-            rest = _Moments(cross.value - w * x * old, square.value - w * old * old)
+            rest = Moments(cross.value - w * x * old, square.value - w * old * old)
             ratio = x * rest.square / rest.cross
             code = ratio.any_to_code(codes) if is_signed else ratio.nearest().at_most(codes[-1])
             is_new = (rest.cross > 0) & code.differs(old)
             # It seldom is, and with a branch the next value need not wait for this one's sums.
             with values.builder.if_then(is_new.any(), likely=False):
-                new = _Moments(rest.cross + w * x * code, rest.square + w * code * code)
+                new = Moments(rest.cross + w * x * code, rest.square + w * code * code)
                 gain = new.cross * new.cross * square.value
                 helps = gain > cross.value * cross.value * new.square
                 takes = is_new & ((new.square if is_signed else rest.square) > 0) & helps
@@ -304,12 +307,12 @@ class Uneven:
     def __call__(self, group: SearchGroup, codes: range) -> Fit:
         values, levels, top = group.values, self.levels, peak(group.values)
 
-        def moments(multiplier: Floats) -> _Moments:
-            return _Moments.of(group, lambda x: nearest_level(multiplier * x, levels, levels))
+        def moments(multiplier: Floats) -> Moments:
+            return Moments.of(group, lambda x: nearest_level(multiplier * x, levels, levels))
 
-        opposite = 1 / (-top / levels[0])
-        first = moments(opposite)
-        best = _BestScale(values, opposite, where(first.square > 0, first.scale, 0), first)
+        first = moments(1 / (-top / levels[0]))
+        scale = where(first.square > 0, first.scale, 0)
+        best = Best(values, scale, scale * first.cross)
         for level in each_of(values.builder, range(levels[0] - 7, levels[0] + 8)):
-            best.consider(level / top, moments(level / top))
+            best.consider(moments(level / top))
         return Fit(where(abs(top) < NEGLIGIBLE, 0, best.scale.value))

@@ -1,8 +1,11 @@
 """The table of codecs, by ggml's names for them. The facts are those of llama.cpp b9222."""
 
+from dataclasses import replace
+
 from xlarray.kernels.codecs import direct
 from xlarray.kernels.codecs.codec import Codec
-from xlarray.kernels.codecs.fields import Bits, Section, plane
+from xlarray.kernels.codecs.fields import Bits, Field, Section, plane, woven
+from xlarray.kernels.codecs.grids import Grid
 from xlarray.kernels.codecs.recipes import (
     Grouped,
     ScaledImportance,
@@ -17,8 +20,11 @@ from xlarray.kernels.codecs.recipes import (
     magnitudes,
     magnitudes_and_spread,
     squares,
+    squares_and_spread,
 )
-from xlarray.kernels.codecs.searches import Affine, Uneven, symmetric, symmetric_refined
+from xlarray.kernels.codecs.searches import NEGLIGIBLE, Affine, Uneven, symmetric, symmetric_refined
+from xlarray.kernels.codecs.signed import Signed
+from xlarray.kernels.codecs.ternary import Ternary, with_one_shift, with_two_shifts
 from xlarray.kernels.formats import FLOAT32
 
 
@@ -34,6 +40,17 @@ def _six_bit_scales() -> Section:
     return tuple(bits)
 
 
+def _scales_around_d() -> Section:
+    """Each two bytes have four scales, and then four of the bits of `d`."""
+    section = woven(4, *[("scales", 3)] * 4, ("d", 4))
+    return tuple(
+        bits._replace(element=bits.element // 2, low=bits.element % 2 * 4)
+        if bits.field == "d"
+        else bits
+        for bits in section
+    )
+
+
 _D, _MIN = plane("d", 2), plane("min", 2)
 _NIBBLES, _FIFTH_BITS = plane("codes", 32, 4, run=16), plane("codes", 32, 1, low=4)
 _K_NIBBLES, _K_PAIRS = plane("codes", 256, 4, run=32), plane("codes", 256, 2, run=32)
@@ -44,6 +61,14 @@ _ONCE, _TWICE = ScaledImportance(1), ScaledImportance(2)
 _THOROUGH, _IQ4 = Affine(-0.9, 0.05, 37), Uneven(_IQ4_LEVELS)
 _INTO_MINIMA = Spilling(tuple(range(16)), distance=16, shift=0)
 _INTO_LENT_BITS = Spilling((0, 1, 2, 3, 8, 9, 10, 11), distance=4, shift=4)
+
+_IQ1 = Grid("IQ1_S", (-8, 0, 8), width=8, unit=1 / 8, distances=3)
+_IQ2_LEVELS = 8, 25, 43
+_SIGNS_AND_SCALE: tuple[tuple[Field, int], ...] = (*[("signs", 7)] * 4, ("scales", 4))
+_IQ1_M = Ternary(_TWICE, with_two_shifts, negligible=1e-7, stretch=1.1125, refits=True)
+_IQ2_S = Signed(_TWICE, tries=9, step=0.1, negligible=1e-8, stretch=0.9875)
+_IQ3_XXS = Signed(_TWICE, tries=15, step=0.2, negligible=1e-8, stretch=1.0125)
+_IQ3_S = Signed(_TWICE, tries=9, step=0.2, negligible=2**-149, stretch=1.033, revisits="any")
 
 CODECS = {
     "q4_0": Codec(
@@ -143,6 +168,72 @@ CODECS = {
         levels=_IQ4_LEVELS,
         plain=Grouped(squares, _IQ4, by_peak_step),
         weighted=Grouped(_TWICE, _IQ4, by_peak_step),
+    ),
+    "iq1_s": Codec(
+        256,
+        (_D, plane("codes", 32), woven(8, *[("high_codes", 3)] * 4, ("scales", 3), ("shifts", 1))),
+        groups=8,
+        grid=_IQ1,
+        weighted=Ternary(_TWICE, with_one_shift, negligible=1e-12, stretch=1.125),
+    ),
+    "iq1_m": Codec(
+        256,
+        (plane("codes", 32), woven(32, ("high_codes", 3), ("shifts", 1)), _scales_around_d()),
+        groups=16,
+        grid=_IQ1,
+        plain=replace(_IQ1_M, weights=squares),
+        weighted=_IQ1_M,
+    ),
+    "iq2_xxs": Codec(
+        256,
+        (_D, woven(8, *[("codes", 8)] * 4, *_SIGNS_AND_SCALE)),
+        groups=8,
+        grid=Grid("IQ2_XXS", _IQ2_LEVELS, width=8, unit=1 / 8, distances=2),
+        weighted=Signed(_ONCE, 6, 0.1, NEGLIGIBLE, starts_fitted=True, revisits="all"),
+    ),
+    "iq2_xs": Codec(
+        256,
+        (_D, woven(32, ("codes", 8), ("high_codes", 1), ("signs", 7)), plane("scales", 16, 4)),
+        groups=16,
+        grid=Grid("IQ2_XS", _IQ2_LEVELS, width=8, unit=1 / 8, distances=2),
+        weighted=Signed(_ONCE, tries=9, step=0.1, negligible=NEGLIGIBLE),
+    ),
+    "iq2_s": Codec(
+        256,
+        (
+            _D,
+            plane("codes", 32),
+            plane("signs", 32),
+            plane("high_codes", 32, 2),
+            plane("scales", 16, 4),
+        ),
+        groups=16,
+        grid=Grid("IQ2_S", _IQ2_LEVELS, width=8, unit=1 / 8, distances=1),
+        plain=replace(_IQ2_S, weights=squares_and_spread),
+        weighted=_IQ2_S,
+    ),
+    "iq3_xxs": Codec(
+        256,
+        (_D, plane("codes", 64), woven(8, *_SIGNS_AND_SCALE)),
+        groups=8,
+        grid=Grid("IQ3_XXS", (4, 12, 20, 28, 36, 44, 52, 62), width=4, unit=1 / 4, distances=2),
+        plain=replace(_IQ3_XXS, weights=squares),
+        weighted=_IQ3_XXS,
+    ),
+    "iq3_s": Codec(
+        256,
+        (
+            _D,
+            plane("codes", 64),
+            plane("high_codes", 64, 1),
+            plane("signs", 32),
+            plane("scales", 8, 4),
+        ),
+        groups=8,
+        grid=Grid("IQ3_S", (1, 3, 5, 7, 9, 11, 13, 15), width=4, unit=1, distances=3),
+        plain=replace(_IQ3_S, weights=squares),
+        weighted=_IQ3_S,
+        has_flaw=True,
     ),
     "mxfp4": Codec(
         32, (plane("d", 1), _NIBBLES), levels=_E2M1_LEVELS, d_format=None, plain=direct.by_exponent

@@ -71,6 +71,16 @@ def constant_table(builder: Builder, element: Any, numbers: Sequence[float]) -> 
     return table.ptrtoint(INT64)
 
 
+def constant_bytes(builder: Builder, name: str, data: bytes) -> Value:
+    """The address of a large table, which a kernel has once under each name."""
+    if (table := builder.module.globals.get(name)) is None:
+        kind = ir.ArrayType(ir.IntType(8), len(data))
+        table = ir.GlobalVariable(builder.module, kind, name)
+        table.initializer, table.global_constant = kind(bytearray(data)), True
+        table.linkage, table.align = "internal", 64
+    return table.ptrtoint(INT64)
+
+
 @dataclass(frozen=True)
 class Vector:
     builder: Builder
@@ -200,6 +210,11 @@ class Vector:
         sides = self._floats(self), self._floats(other)
         return self._like(self.builder.fcmp_ordered(relation, *sides))
 
+    def float_at_most(self, other: Operand) -> Vector:
+        ours, theirs = self._floats(self), self._floats(other)
+        is_less = self.builder.fcmp_ordered("<", ours, theirs)
+        return self._from_floats(self.builder.select(is_less, ours, theirs))
+
     def has_nan(self) -> Vector:
         """Fewer lanes, of which some are true if any of these is NaN."""
         half = self.lanes // 2
@@ -262,6 +277,12 @@ class Vector:
             table, own = (one.shuffle(range(at, at + lanes)).value for one in (self, picks))
             parts.append(self._like(call_intrinsic(self.builder, name, table.type, table, own)))
         return join(parts)
+
+    def pick_words(self, picks: Vector, bits: int) -> Vector:
+        """Pick among eight f32 by the three low bits, or within each four by two. It needs AVX2."""
+        name = "llvm.x86.avx2.permps" if bits == 3 else "llvm.x86.avx.vpermilvar.ps.256"
+        table = self._floats(self)
+        return self._from_floats(call_intrinsic(self.builder, name, table.type, table, picks.value))
 
     def fenced(self) -> Vector:
         """Give the same lanes of 32 or 64 bits, but keep LLVM from merging steps across them."""

@@ -41,7 +41,9 @@ def encode(array: Any, block_type: str, *, importance: Any = None) -> Literal:
     weights = None if importance is None else _weights(importance, source.dimensions[-1])
     if source.size:
         with reading(source):
-            fault = records.encode(kind.name, Band().fetch(source), weights, result.buffer)
+            fault = records.encode(
+                kind.name, Band().fetch(source), weights, result.buffer, keeps_flaws=True
+            )
         if fault:
             raise fault.error(kind.name)
     return wrap(result)

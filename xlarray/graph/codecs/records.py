@@ -43,20 +43,8 @@ _SEARCH_BYTES = 16  # encoding a value takes about as long as moving so many
 _LARGEST_TERM = 2.0**100
 
 
-ENCODED = tuple(name for name, codec in CODECS.items() if codec.plain)
-# The gguf package decodes these, with NumPy.
-_RARE = (
-    "iq1_s",
-    "iq1_m",
-    "iq2_xxs",
-    "iq2_xs",
-    "iq2_s",
-    "iq3_xxs",
-    "iq3_s",
-    "tq1_0",
-    "tq2_0",
-    "nvfp4",
-)
+ENCODED = tuple(name for name, codec in CODECS.items() if codec.plain or codec.weighted)
+_RARE = "tq1_0", "tq2_0", "nvfp4"  # the gguf package decodes these, with NumPy
 DECODED = (*CODECS, *_RARE)
 _RARE_ELEMENTS = 256 << 10  # at a time
 
@@ -90,21 +78,34 @@ def block_type(name: str) -> BlockType:
     return BlockType(name, *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]])
 
 
+def needs_importance(name: str) -> bool:
+    return CODECS[name].plain is None
+
+
 def encode(
-    name: str, node: Node, importance: NDArray[np.float32] | None, target: Buffer
+    name: str,
+    node: Node,
+    importance: NDArray[np.float32] | None,
+    target: Buffer,
+    keeps_flaws: bool = False,
 ) -> Fault | None:
     """Fill the target, row-major, unless there is a value that the type cannot hold.
 
     The node is ready and not empty, and its rows are whole records. `importance` is contiguous.
+    With `keeps_flaws`, the bytes are ggml's even where those stand for other values.
     """
     codec = CODECS[name]
+    if importance is None and needs_importance(name):
+        raise InvalidValueError(f"{name} needs an importance for each column")
     importance = importance if codec.weighted else None
     heaviest = 1.0 if importance is None else float(importance.max())
     structure, buffers = structure_of([node])
     try:
-        schedule = _encoding(structure, name, importance is not None)
+        schedule = _encoding(
+            structure, name, importance is not None, keeps_flaws and codec.has_flaw
+        )
     except OutOfScratchError:  # not even one row fits
-        return encode(name, held(converted(node, _F32)), importance, target)
+        return encode(name, held(converted(node, _F32)), importance, target, keeps_flaws)
     weights = target if importance is None else Buffer.borrow(importance)
     limit = Buffer(None, float_bits(_limit(codec, heaviest)), 0)  # a number, where an address goes
     if not schedule.run(buffers, [target, weights, limit]):
@@ -114,7 +115,7 @@ def encode(
 
 
 @planned
-def _encoding(structure: Structure, name: str, is_weighted: bool) -> Schedule:
+def _encoding(structure: Structure, name: str, is_weighted: bool, keeps_flaws: bool) -> Schedule:
     (node,), codec = structure.nodes(), CODECS[name]
     form, strides = working_format(node.format), row_major_strides(node.dimensions)
     # Only importance tells one record of a row from another.
@@ -128,7 +129,7 @@ def _encoding(structure: Structure, name: str, is_weighted: bool) -> Schedule:
             source_size=codec.length * form.size,
             target_size=codec.size,
             load=encoding.loader(form).address,
-            encode=encoding.encoder(name, is_weighted).address,
+            encode=encoding.encoder(name, is_weighted, keeps_flaws).address,
             weighs_by_row=codec.weighs_by_row and is_weighted,
         )
         values = lowering.dense(node, blocks, form).place
@@ -152,7 +153,9 @@ def _limit(codec: Codec, heaviest: float) -> float:
     """
     if codec.d_format is None:
         return codec.reach
-    if not 1 / _LARGEST_TERM <= heaviest <= _LARGEST_TERM:
+    # A grid's search has no result at all once the square of such a sum vanishes.
+    largest = math.sqrt(_LARGEST_TERM) if codec.grid else _LARGEST_TERM
+    if not 1 / largest <= heaviest <= largest:
         return 0
     return min(2 * codec.reach, math.sqrt(_LARGEST_TERM / heaviest))
 
