@@ -41,7 +41,7 @@ def test_ranks_fail_together(tmp_path):
     run(tmp_path, "refusals", 2)
 
 
-@pytest.mark.parametrize(("victim", "moment"), [(1, "before"), (1, "sync"), (0, "fill")])
+@pytest.mark.parametrize(("victim", "moment"), [(1, "before"), (1, "sync_file"), (0, "fill")])
 def test_a_rank_that_dies_hangs_no_other(tmp_path, victim, moment):
     run(tmp_path, "death", 2, victim, moment)
     assert (tmp_path / "survived").exists()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xlarray.checkpoint.naming import in_natural_order, listing, naming
@@ -132,11 +133,11 @@ class Step(NamedTuple):
 
 
 class Plan(list[Step]):
-    """The steps to a GGUF, with the size of that file."""
+    """The steps to a GGUF or to several results, with the bytes of each one's weights."""
 
-    def __init__(self, steps: Iterable[Step], byte_size: int) -> None:
+    def __init__(self, steps: Iterable[Step], sizes: Mapping[Path, int]) -> None:
         super().__init__(steps)
-        self.byte_size = byte_size
+        self.sizes, self.byte_size = sizes, sum(sizes.values())
 
 
 class RuledPlan(list[Step]):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGUFValueType
 
-from xlarray.errors import InvalidValueError
+from xlarray.errors import InvalidTypeError, InvalidValueError, Naming
 from xlarray.shape.arguments import brief
 
 NUMBERS: dict[GGUFValueType, np.dtype[Any]] = {
@@ -28,6 +30,9 @@ NUMBERS: dict[GGUFValueType, np.dtype[Any]] = {
 }
 LENGTH = struct.Struct("<Q")  # of a string
 _SHOWN_ITEMS = 128
+_TEXT = GGUFValueType.STRING, None
+_GENERAL_TEXT = re.compile(r"general\.(?!tags|languages|alignment|file_type|quantization_)\w+")
+_PYTHON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
 class Property(NamedTuple):
@@ -37,16 +42,32 @@ class Property(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> Property:
-        """Text, a flag, a float, a count, or a list of texts or integers, in llama.cpp's types."""
-        if isinstance(value, str):
-            return cls(GGUFValueType.STRING, None, string_bytes(value))
-        if isinstance(value, list) and all(isinstance(item, str) for item in value):
-            return cls(GGUFValueType.STRING, len(value), b"".join(map(string_bytes, value)))
-        if isinstance(value, list):
-            return cls(GGUFValueType.INT32, len(value), np.array(value, "<i4").tobytes())
-        kinds = {bool: GGUFValueType.BOOL, float: GGUFValueType.FLOAT32}
-        kind = kinds.get(type(value), GGUFValueType.UINT32)
-        return cls(kind, None, np.array(value, NUMBERS[kind]).tobytes())
+        """Take text, a flag, a number, or a list of one of those, in llama.cpp's usual types."""
+        items = value if isinstance(value, list) else [value]
+        kinds = set(map(type, items))
+        if kinds <= {str}:
+            return cls.typed(GGUFValueType.STRING, value)
+        if kinds == {bool}:
+            return cls.typed(GGUFValueType.BOOL, value)
+        if kinds == {int}:
+            is_count = isinstance(value, int) and value >= 0
+            return cls.typed(GGUFValueType.UINT32 if is_count else GGUFValueType.INT32, value)
+        return cls.typed(GGUFValueType.FLOAT32, value)
+
+    @classmethod
+    def typed(cls, kind: GGUFValueType, value: Any) -> Property:
+        """Take a value, or a list of them, that this type holds."""
+        items, length = (value, len(value)) if isinstance(value, list) else ([value], None)
+        allowed = _PYTHON_TYPES[NUMBERS[kind].kind] if kind in NUMBERS else {str}
+        try:
+            if set(map(type, items)) <= allowed:
+                if kind not in NUMBERS:
+                    return cls(kind, length, b"".join(map(string_bytes, items)))
+                with np.errstate(over="raise"):
+                    return cls(kind, length, np.array(items, NUMBERS[kind]).tobytes())
+        except ArithmeticError:
+            pass
+        raise InvalidValueError(f"{kind.name.lower()} cannot hold {brief(value)}")
 
     def items(self) -> Iterator[Any]:
         """Its values; one, unless it is an array."""
@@ -73,6 +94,30 @@ class Property(NamedTuple):
             return str(next(self.items()))
         shown = ", ".join(map(_as_json, self.items()))
         return shown if self.length is None else f"[{shown}]"
+
+
+def given_properties(given: object, known: Mapping[str, Property]) -> dict[str, Property]:
+    """Take a user's values. Text is read as JSON, unless the key's value is text.
+
+    A key that the model has keeps its type.
+    """
+    if not isinstance(given, Mapping) or not all(key and isinstance(key, str) for key in given):
+        raise InvalidTypeError(f"metadata maps keys to values; got {brief(given)}")
+    properties = {}
+    for key, value in given.items():
+        with Naming(key, lambda key: f"metadata {brief(key)}"):
+            if key.startswith("split."):
+                raise InvalidValueError("--max-size sets it")
+            old = known.get(key)
+            is_text = (old.kind, old.length) == _TEXT if old else bool(_GENERAL_TEXT.fullmatch(key))
+            if isinstance(value, str) and not is_text:
+                with contextlib.suppress(ValueError, RecursionError):
+                    value = json.loads(value)
+            properties[key] = new = Property.typed(old.kind, value) if old else Property.of(value)
+            if old and (old.length is None) != (new.length is None):
+                form = "one value" if old.length is None else "a list, such as [1, 2] in JSON"
+                raise InvalidValueError(f"it is {form}; got {brief(value)}")
+    return properties
 
 
 def _as_json(item: Any) -> str:

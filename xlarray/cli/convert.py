@@ -30,6 +30,15 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
     return pairs
 
 
+def _metadata(context: object, option: object, texts: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key, equals, value in (text.partition("=") for text in texts):
+        if not equals or key in found:
+            raise InvalidValueError(f"--metadata takes KEY=VALUE, once for a key; got {brief(key)}")
+        found[key] = value
+    return found
+
+
 @click.command()
 @click.argument("source", metavar="SRC")
 @click.argument("target", metavar="DST")
@@ -39,7 +48,10 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
     "--transpose", metavar="GLOB", multiple=True, help="Transpose the matrices that match."
 )
 @click.option(
-    "--quantize", metavar="SCHEME", help="Such as fp8_dynamic or w4a16, or Q4_K_M for a GGUF."
+    "--quantize",
+    metavar="SCHEME[,...]",
+    multiple=True,
+    help="Such as fp8_dynamic or w4a16, or Q4_K_M for a GGUF. {} in DST stands for each.",
 )
 @click.option("--dequantize", is_flag=True, help="Turn quantised weights back into floats.")
 @click.option("--block", metavar="RxC", callback=_block, help="What shares a scale, e.g. 1x64.")
@@ -59,6 +71,19 @@ def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[t
     help="GGUF: give those that match this type, whatever the mix says.",
 )
 @click.option("--pure", is_flag=True, help="GGUF: give all matrices the mix's base type.")
+@click.option(
+    "--target-size",
+    metavar="SIZE[,...]",
+    multiple=True,
+    help="GGUF: choose the types that are best within SIZE, e.g. 4GB.",
+)
+@click.option(
+    "--metadata",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_metadata,
+    help="GGUF: set this key. May be repeated.",
+)
 @options.by_names
 @click.option(
     "--for", "loader", metavar="LOADER", help="Quantise for transformers, vllm or sglang alone."

@@ -82,7 +82,9 @@ def writing(command: Command) -> Command:
 
 
 max_size = click.option(
-    "--max-size", metavar="SIZE", help="Make DST a folder of files of at most SIZE, e.g. 5GB."
+    "--max-size",
+    metavar="SIZE",
+    help="Cut a folder or a GGUF into files of at most SIZE, e.g. 5GB.",
 )
 by_names = click.option(
     "--by-names", is_flag=True, help="Go by the tensors' names, for a model that is not known."
@@ -122,7 +124,8 @@ def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
     with progress_bar() as progress:
         steps = function(**options, progress=progress)
     if not options["dry_run"]:
-        _tell_of_result(Path(options["target"]), time.monotonic() - start)
+        paths = list(steps.sizes) if isinstance(steps, Plan) else [Path(options["target"])]
+        _tell_of_result(paths, time.monotonic() - start)
     else:
         print_rows(steps)
         if isinstance(steps, RuledPlan) and steps.rules:
@@ -130,16 +133,18 @@ def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
             for rule in steps.rules:
                 click.echo(printable(f"  --axis {shlex.quote(str(rule))}"))
         if isinstance(steps, Plan):
-            click.echo(
-                f"\nThe file would take {short_size(steps.byte_size)} ({steps.byte_size:,} bytes)."
-            )
+            click.echo()
+            for path, size in steps.sizes.items():
+                subject = printable(str(path)) if len(steps.sizes) > 1 else "The file"
+                click.echo(f"{subject} would take {short_size(size)} ({size:,} bytes).")
 
 
-def _tell_of_result(target: Path, seconds: float) -> None:
+def _tell_of_result(targets: Sequence[Path], seconds: float) -> None:
     if seconds >= _MOMENT_SECONDS and sys.stderr.isatty():
-        files = [target] if target.is_file() else filter(Path.is_file, target.rglob("*"))
+        files = (file for one in targets for file in (one, *one.rglob("*")) if file.is_file())
         size = short_size(sum(file.stat().st_size for file in files))
-        messages.show(printable(f"Wrote {target} ({size}) in {seconds:.1f} s."))
+        subject = targets[0] if len(targets) == 1 else f"{len(targets):,} files"
+        messages.show(printable(f"Wrote {subject} ({size}) in {seconds:.1f} s."))
 
 
 def short_size(count: int) -> str:

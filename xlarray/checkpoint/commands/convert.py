@@ -8,14 +8,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Step
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Plan, Step
+from xlarray.checkpoint.commands.ladders import ladder, merged_plans
 from xlarray.checkpoint.formats import open_components, open_origin, with_config, with_ways
 from xlarray.checkpoint.formats.adapters import Adapter, open_adapter
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.output.targets import Container, Target
+from xlarray.checkpoint.output.publishing import publish
+from xlarray.checkpoint.output.targets import Container, Target, as_size
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.recognition import recognise
@@ -44,7 +46,7 @@ def convert(
     element_type: TypeLike | None = None,
     saturate: bool = False,
     transpose: Globs = (),
-    quantize: str | None = None,
+    quantize: str | Iterable[str] | None = None,
     dequantize: bool = False,
     block: Iterable[int] | None = None,
     scale_format: str | None = None,
@@ -65,17 +67,21 @@ def convert(
     by_names: bool = False,
     loader: str | None = None,
     ways: int | None = None,
+    target_size: int | str | Iterable[int | str] | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> list[Step]:
     """Copy a checkpoint, and return what happened to each tensor.
 
     Args:
         source: a checkpoint in any format that xlarray reads, at a path or a URL.
-        target: the file or folder to write. A name that ends in .gguf makes a GGUF.
+        target: the file or folder to write. A name that ends in .gguf makes a GGUF. With
+            `quantize` or `target_size`, a `{}` in it stands for each of those.
         element_type: the type to cast floating tensors to.
         saturate: whether overflow gives the largest finite value of that type.
         transpose: globs of the matrices to transpose.
         quantize: a scheme for the linear weights, such as "fp8_dynamic" or "w4a16". For a GGUF it
-            is one of llama-quantize's mixes, such as "q4_k_m".
+            is one of llama-quantize's mixes, such as "q4_k_m". Several, as a list or with commas,
+            give a result for each from one read.
         dequantize: undo the source's quantisation first.
         block: the rows and columns that share a scale, such as `(1, 64)`.
         scale_format: for the scheme "fp8", "float" or "ue8m0", which gives powers of two.
@@ -83,7 +89,7 @@ def convert(
         only: globs of the tensors to take.
         exclude: globs of the tensors to leave out.
         rename: maps globs to new names, in which each `*` is what that `*` of the glob matched.
-        max_size: makes the result a folder of files of at most this size, such as "5GB".
+        max_size: cuts a folder or a GGUF into files of at most this size, such as "5GB".
         dry_run: return the plan, and write nothing.
         progress: called with the bytes done and their total, from any thread but one at a time.
         imatrix: for a GGUF, the file of an importance matrix.
@@ -99,6 +105,9 @@ def convert(
         loader: the one that a quantised folder is for: "transformers", "vllm" or "sglang". By
             default it must be right in all three.
         ways: how many ranks the source has, if its files do not record that.
+        target_size: for a GGUF, the size within which each tensor's type is chosen. It may be
+            several, like `quantize`.
+        metadata: for a GGUF, values by key. Text is read as JSON, unless the key's value is text.
 
     Globs match the source's names. A cast that overflows, or that ruins a tensor, is refused.
 
@@ -109,7 +118,7 @@ def convert(
     choices = Choices(
         element_type=None if element_type is None else primitive_type(element_type),
         saturate=bool(saturate),
-        quantize=quantize,
+        quantize=None,
         dequantize=bool(dequantize),
         scaling=Options(None if block is None else _two_extents(block), scale_format),
         keeps_some=bool(keep),
@@ -118,17 +127,25 @@ def convert(
         pure=bool(pure),
         by_names=bool(by_names),
         loader=loader,
+        metadata=metadata,
+        max_size=None if max_size is None else as_size(max_size, "a file's largest size"),
     )
+    rungs = ladder(target, choices, quantize, target_size)
+    quantize = rungs[0].choices.quantize
     if experts not in (None, *FORMS):
         raise InvalidValueError(f"experts are {' or '.join(FORMS)}; got {brief(experts)}")
     origin = with_ways(with_config(open_origin(source), config), ways)
     adapters = [open_adapter(*pair) for pair in _with_strengths(lora)]
     if adapters or experts:
         origin.refuse_pipeline("given an adapter" if adapters else "given other experts")
-    output = Target(target, origin, max_size, overwrite)
+    outputs = [Target(rung.path, origin, max_size, overwrite) for rung in rungs]
+    if len({(one.is_folder, one.file_format) for one in outputs}) > 1:
+        raise InvalidValueError("some of the results would be folders and others not; end DST in /")
     if quantize:
         origin.refuse_pipeline("quantised")
-    policy, container = _policy_and_container(choices, origin, output)
+    output = outputs[0]
+    policies, container = _policies_and_container([one.choices for one in rungs], origin, output)
+    policy = policies[0]  # until they encode, all do the same
     if saturate and not (policy.can_saturate or adapters):
         raise InvalidValueError("saturating needs a type to convert to")
     changes = element_type, quantize, dequantize, transpose, only, exclude, rename, experts
@@ -158,11 +175,19 @@ def convert(
         is_changed = bool(own[0].adapters or experts)
         has_config = output.is_folder or output.file_format is GGUF
         own[0] = fitted(own[0], is_changed=is_changed, has_config=has_config, by_names=by_names)
-        results = [_result(member, policy, container, kept) for member in own]
+        own = [container.translate(policy.cast(member, kept)) for member in own]
         # Components follow the model's type, but their loaders take no scheme of the model's.
         plain = Policy(choices)
-        results += [_result(plain.restore(member), plain, container, set()) for member in others]
-    return container.write(results, dry_run, progress)
+        others = [plain.encode(plain.cast(plain.restore(one), set()), set()) for one in others]
+        encoded = [[*(one.encode(member, kept) for member in own), *others] for one in policies]
+    results = list(map(container.plan, outputs, encoded))
+    publish(results, dry_run, progress)
+    steps = merged_plans(
+        rungs, [[s for member in members for s in member.plan()] for members in encoded]
+    )
+    if len(results) == 1 and output.file_format is not GGUF:
+        return steps
+    return Plan(steps, {d.path: d.layout.byte_size for result in results for d in result.drafts})
 
 
 def _keeps_own_config(origin: Origin, target: Target, is_changed: bool) -> bool:
@@ -175,21 +200,22 @@ def _keeps_own_config(origin: Origin, target: Target, is_changed: bool) -> bool:
     return is_changed or not is_copy
 
 
-def _policy_and_container(
-    choices: Choices, origin: Origin, target: Target
-) -> tuple[Policy, Container]:
+def _policies_and_container(
+    choices: Sequence[Choices], origin: Origin, target: Target
+) -> tuple[Sequence[Policy], Container]:
     if target.file_format is not GGUF:
-        return cast_or_preset(choices), Container(target)
+        return list(map(cast_or_preset, choices)), Container()
     # These import the gguf package, which would slow the start of every other command.
     from xlarray.checkpoint.output.gguf import GgufContainer
-    from xlarray.checkpoint.steps.mixing import MixPolicy
+    from xlarray.checkpoint.steps.budgeting import BudgetPolicy
+    from xlarray.checkpoint.steps.mixing import Encoders, MixPolicy
 
     origin.refuse_pipeline("made a GGUF")
-    return MixPolicy(choices, origin), GgufContainer(target)
-
-
-def _result(model: Checkpoint, policy: Policy, container: Container, kept: Set[str]) -> Checkpoint:
-    return policy.encode(container.translate(policy.cast(model, kept)), kept)
+    encoders = Encoders(choices[0])
+    policies = [
+        (BudgetPolicy if one.target_size else MixPolicy)(one, origin, encoders) for one in choices
+    ]
+    return policies, GgufContainer()
 
 
 def _check_still_there(transposed: Set[str], members: Sequence[Checkpoint]) -> None:

@@ -7,6 +7,7 @@ from xlarray.checkpoint.formats import open_components, open_or_list, with_confi
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
 from xlarray.checkpoint.naming import naming, naming_tensor
+from xlarray.checkpoint.output.publishing import publish
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.recognition import recognise
@@ -90,7 +91,7 @@ def merge(
     actions = {key: words for key, tensor in joined.items() if (words := _describe(tensor))}
 
     components = open_components(origin) if output.is_folder else []
-    output.write([checkpoint, *map(recognise, components)], dry_run, progress)
+    publish([output.plan([checkpoint, *map(recognise, components)])], dry_run, progress)
     steps = checkpoint.changed({}, actions).plan()
     return RuledPlan(steps, used) if auto else steps
 

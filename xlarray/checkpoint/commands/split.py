@@ -13,6 +13,7 @@ from xlarray.checkpoint.models.parallelism import summarised
 from xlarray.checkpoint.models.rules import Rules, as_rules
 from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.folder import Folder
+from xlarray.checkpoint.output.publishing import publish
 from xlarray.checkpoint.output.results import named_outputs
 from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.progress import Progress
@@ -106,7 +107,7 @@ def split(
     folder.add_files(checkpoint, drafts, declared, folder.other_files(origin))
     for component in components:
         folder.add_model(recognise(component), max_size=None)
-    folder.write(dry_run, progress)
+    publish([folder.checked()], dry_run, progress)
     actions = {output.key: _describe(cuts.get(output.key)) for output in checkpoint.all_outputs()}
     steps = checkpoint.changed({}, actions).plan()
     return RuledPlan(steps, summarised(others | fresh, checkpoint.tensors)) if auto else steps

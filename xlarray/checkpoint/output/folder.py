@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,7 +21,6 @@ from xlarray.checkpoint.formats.folders.filenames import (
 )
 from xlarray.checkpoint.formats.folders.index import index_bytes, index_name, shard_name
 from xlarray.checkpoint.formats.folders.model import WEIGHTS_KEY, loaded_stem
-from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.models.config import with_end_token
 from xlarray.checkpoint.models.tokenizers import (
     GENERATION,
@@ -31,13 +31,11 @@ from xlarray.checkpoint.naming import listing, naming, naming_file, warn
 from xlarray.checkpoint.output.others import OtherFiles
 from xlarray.checkpoint.output.replacement import check_folder
 from xlarray.checkpoint.output.results import (
-    check_written,
     common_permissions,
     named_outputs,
     result_metadata,
 )
-from xlarray.checkpoint.output.writer import Draft, most_open_files, writing
-from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.schemes.declarations import Declared, declare
 from xlarray.checkpoint.storage.atomic import check_vacant, creating, creating_folder, make_folder
 from xlarray.checkpoint.storage.files import Location, WholeFile
@@ -57,8 +55,8 @@ class Folder:
         with naming(path):
             check_folder(path, read)
         self.path, self._source, self._overwrite = path, read[0], overwrite
-        self._members: list[Checkpoint] = []
-        self._drafts: list[Draft] = []
+        self.members: list[Checkpoint] = []
+        self.drafts: list[Draft] = []
         # By their paths within the folder:
         self._copies: dict[str, Location] = {}
         self._texts: dict[str, bytes] = {}
@@ -117,8 +115,8 @@ class Folder:
         others: OtherFiles,
     ) -> None:
         prefix = checkpoint.origin.prefix
-        self._members.append(checkpoint)
-        self._drafts += drafts
+        self.members.append(checkpoint)
+        self.drafts += drafts
         self._copies |= {prefix + name: location for name, location in others.copied.items()}
         self._left_out += [prefix + name for name in others.left_out]
         self._unmerged += others.unmerged
@@ -135,47 +133,46 @@ class Folder:
             if text is not None:
                 self._texts[prefix + name] = text
 
-    def write(self, dry_run: bool, progress: Progress | None) -> None:
-        drafts = {draft.path.relative_to(self.path).as_posix(): draft for draft in self._drafts}
-        names = {*drafts, *self._copies, *self._texts}
-
-        def is_replaced(name: str) -> bool:
-            return name in names or is_written_weights(name)
-
-        replaced = is_replaced if self._overwrite else None
+    def checked(self) -> Folder:
+        """Refuse it if it may not be written. Nothing is added after this."""
         with naming(self.path):
-            check_vacant(self.path, is_replaced)
+            check_vacant(self.path, self._is_replaced)
             if not self._overwrite and self.path.exists() and any(self.path.iterdir()):
                 raise OSError(errno.ENOTEMPTY, "this folder is not empty; --overwrite replaces it")
-        source = self._source.location
-        opened = map_files(lambda one: one.open(), [*self._copies.values()], source.is_remote)
+        is_remote = self._source.location.is_remote
+        self._opened = map_files(lambda one: one.open(), [*self._copies.values()], is_remote)
         self._warn()
-        if dry_run:
-            check_replicas(t for member in self._members for t in member.tensors.values())
-            return
+        return self
 
-        meter = Meter(sum(draft.layout.tensor_bytes for draft in self._drafts), progress)
-        of_weights = common_permissions(self._members)
-        create = functools.partial(creating, permissions=of_weights)
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[list[Path]]:
+        of_weights = common_permissions(self.members)
+        replaced = self._is_replaced if self._overwrite else None
         with (
             naming_file(self.path),
             creating_folder(self.path, self._allowed(""), replaced) as place,
         ):
-            subfolders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
+            subfolders = {str(one) for name in self._names for one in PurePosixPath(name).parents}
             for name in sorted(subfolders - {"."}):
                 make_folder(place / name, self._allowed(name))
-            pairs = zip(opened, self._copies, strict=True)
+            pairs = zip(self._opened, self._copies, strict=True)
             copies = [(file, place / name, self._allowed(name)) for file, name in pairs]
-            map_files(lambda copy: _copy(*copy), copies, source.is_remote)
+            map_files(lambda copy: _copy(*copy), copies, self._source.location.is_remote)
             for name, text in self._texts.items():
                 with creating(place / name, self._permissions.get(name, of_weights)) as file:
                     file.write(text)
-            places, batch = [(place / n, draft) for n, draft in drafts.items()], most_open_files()
-            findings: list[object] = []
-            for start in range(0, len(places), batch):
-                with writing(dict(places[start : start + batch]), meter, create=create) as found:
-                    findings += found
-            check_written(self._members, findings)
+            places = [place / draft.path.relative_to(self.path) for draft in self.drafts]
+            for one in places:
+                creating(one, of_weights).close()
+            yield places
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        weights = (draft.path.relative_to(self.path).as_posix() for draft in self.drafts)
+        return {*weights, *self._copies, *self._texts}
+
+    def _is_replaced(self, name: str) -> bool:
+        return name in self._names or is_written_weights(name)
 
     def _allowed(self, name: str) -> Permissions:
         return self._permissions.get(name, PUBLIC)

@@ -1,21 +1,23 @@
-"""A GGUF as a container: llama.cpp's names, order and properties, in one file."""
+"""A GGUF as a container: llama.cpp's names, order and properties, in one file or in parts."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gguf import GGUFType, Keys
 
 from xlarray.checkpoint.casts import judged_cast
-from xlarray.checkpoint.checkpoint import Checkpoint, Plan, Translated, keys_by_name
-from xlarray.checkpoint.formats.files.gguf import GGUF
+from xlarray.checkpoint.checkpoint import Checkpoint, Translated, keys_by_name
+from xlarray.checkpoint.formats.files.gguf import GGUF, writing
+from xlarray.checkpoint.models.llama_cpp.card import card_properties
 from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
 from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
 from xlarray.checkpoint.models.llama_cpp.tuning import tuned_properties
 from xlarray.checkpoint.models.llama_cpp.weights import GgufWeight, translate
 from xlarray.checkpoint.models.tokenizers import GENERATION, TokenizerFiles
 from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.output.targets import Container
+from xlarray.checkpoint.output.publishing import Result
+from xlarray.checkpoint.output.targets import Container, Target
 from xlarray.checkpoint.output.writer import Draft
-from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.mixes import PLAIN, is_quantisable, layer_of
@@ -48,17 +50,33 @@ class GgufContainer(Container):
             properties=properties,
         )
 
-    def write(
-        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
-    ) -> Plan:
+    def plan(self, target: Target, members: Sequence[Checkpoint]) -> Result:
         [model] = members
         assert isinstance(model, Translated)
         if model.origin.properties is None:
             with naming(model.origin.location):
                 _check_runnable(model)
-        draft = Draft.plan(self.target.path, model.tensors, model.properties, file_format=GGUF)
-        self.target.write_draft(draft, members, dry_run, progress, model.other_files)
-        return Plan(model.plan(), draft.layout.byte_size)
+        drafts = [Draft.plan(target.path, model.tensors, model.properties, file_format=GGUF)]
+        if target.max_size and drafts[0].layout.byte_size > target.max_size:
+            drafts = _in_parts(target.path, model, target.max_size)
+        return target.as_files(drafts, members, model.other_files)
+
+
+def _in_parts(path: Path, model: Translated, max_size: int) -> list[Draft]:
+    """Plan llama.cpp's split files. The first has the model's properties."""
+    shapes = {name: listed_shape(tensor) for name, tensor in model.tensors.items()}
+    with naming(path):
+        parts = writing.divide(shapes, model.properties, max_size)
+    stem = path.stem if path.suffix.lower() == ".gguf" else path.name
+    return [
+        Draft.plan(
+            path.with_name(f"{stem}-{number:05}-of-{len(parts):05}.gguf"),
+            {name: model.tensors[name] for name in names},
+            properties,
+            file_format=GGUF,
+        )
+        for number, (names, properties) in enumerate(parts, 1)
+    ]
 
 
 def _from_transformers(
@@ -77,6 +95,7 @@ def _from_transformers(
     values = {
         Keys.General.ARCHITECTURE: settings.family.architecture,
         Keys.General.TYPE: GGUFType.MODEL,
+        **card_properties(model.origin.own_folder, {n: one.tensor for n, one in weights.items()}),
         **sampling_properties(read_optional(folder / GENERATION)),
         **settings.properties(),
         **tokenizer_properties(folder, settings.config, settings.vocabulary),

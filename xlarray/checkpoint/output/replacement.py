@@ -48,6 +48,14 @@ def check_file(
     return overwrite
 
 
+def check_part(
+    path: Path, members: Sequence[Checkpoint], others: Iterable[File], overwrite: bool
+) -> None:
+    """Refuse a part of a GGUF that may not be written. Those beside it are all replaced too."""
+    files = (file for origin in origins_of(members) for file in origin.files.values())
+    _check(path, overwrite, local_paths([*files, *others]), lambda _: None)
+
+
 def check_other_file(path: Path, overwrite: bool, read: Iterable[Path]) -> None:
     """Refuse a result that is no checkpoint, if it may not be written here."""
     _check(path, overwrite, read, check_no_part)

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Step
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import weight_files
-from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.others import OtherFiles
-from xlarray.checkpoint.output.replacement import check_file
+from xlarray.checkpoint.output.publishing import Files, Result
 from xlarray.checkpoint.output.results import (
-    check_written,
-    common_permissions,
     named_outputs,
     origins_of,
     result_metadata,
 )
-from xlarray.checkpoint.output.writer import Draft, writing
-from xlarray.checkpoint.progress import Meter, Progress
+from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.schemes.declarations import declare
 from xlarray.checkpoint.storage import PathLike, as_path
-from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.checkpoint.storage.files import File
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief, integer
@@ -44,38 +38,34 @@ class Target:
         self, path: PathLike, source: Origin, max_size: int | str | None, overwrite: bool
     ) -> None:
         self.path, self._overwrite = as_path(path), bool(overwrite)
-        self._max_size = None if max_size is None else _as_size(max_size)
+        self.max_size = None if max_size is None else as_size(max_size, "a file's largest size")
         with naming(self.path):
             is_file = self.path.is_file() or format_named(self.path.name)
+            usual = None if source.properties is None else GGUF  # a GGUF stays one
             self.is_folder = (
                 self.path.is_dir()
                 or os.fsdecode(path).endswith(("/", os.sep))
                 or (not is_file and bool(source.has_folder or max_size))
             )
-            usual = None if source.properties is None else GGUF  # a GGUF stays one
             self.file_format = None if self.is_folder else format_named(self.path.name) or usual
-            if max_size and self.file_format is GGUF:
-                raise InvalidValueError("a GGUF is written as one file; llama-gguf-split cuts it")
-            if max_size and not self.is_folder:
-                raise InvalidValueError("output that is cut by size needs the name of a folder")
+            if max_size and not self.is_folder and self.file_format is not GGUF:
+                raise InvalidValueError(
+                    "output that is cut by size needs the name of a folder, or of a GGUF"
+                )
 
-    def write(
-        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
-    ) -> None:
+    def plan(self, members: Sequence[Checkpoint]) -> Result:
         """The members are a model and its components. A file takes only those of a pipeline."""
         if not self.is_folder:
-            return self._write_file(members, dry_run, progress)
+            return self.as_files([self._plan_file(members)], members)
         folder = Folder(self.path, origins_of(members), self._overwrite)
-        folder.add_model(members[0], self._max_size)
+        folder.add_model(members[0], self.max_size)
         # sentence-transformers reads a component's weights only from one file.
         is_diffusers = len(members) > 1 and (members[0].origin.location / PIPELINE).exists()
         for member in members[1:]:
-            folder.add_model(member, self._max_size if is_diffusers else None)
-        folder.write(dry_run, progress)
+            folder.add_model(member, self.max_size if is_diffusers else None)
+        return folder.checked()
 
-    def _write_file(
-        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
-    ) -> None:
+    def _plan_file(self, members: Sequence[Checkpoint]) -> Draft:
         metadata: dict[str, str] = {}
         for member in reversed(members):
             if member.origin.prefix and member.quantization is not None:
@@ -86,28 +76,14 @@ class Target:
             metadata |= result_metadata(member, declare(member, in_config=False).metadata)
         weights = named_outputs(members).values()
         tensors = {output.name: output.tensor for outputs in weights for output in outputs}
-        draft = Draft.plan(self.path, tensors, metadata, file_format=self.file_format)
-        self.write_draft(draft, members, dry_run, progress)
+        return Draft.plan(self.path, tensors, metadata, file_format=self.file_format)
 
-    def write_draft(
-        self,
-        draft: Draft,
-        members: Sequence[Checkpoint],
-        dry_run: bool,
-        progress: Progress | None,
-        others: Iterable[File] = (),
-    ) -> None:
-        overwrite = check_file(draft, members, others, self._overwrite)
+    def as_files(
+        self, drafts: Sequence[Draft], members: Sequence[Checkpoint], others: Sequence[File] = ()
+    ) -> Result:
+        files = Files(drafts, members, self._overwrite, others)
         _warn_of_other_weights(members)
-        if dry_run:
-            return check_replicas(draft.tensors.values())
-        create = functools.partial(
-            replacing, overwrite=overwrite, permissions=common_permissions(members)
-        )
-        with writing(
-            {self.path: draft}, Meter(draft.layout.tensor_bytes, progress), create=create
-        ) as findings:
-            check_written(members, findings)
+        return files
 
 
 class Container:
@@ -115,19 +91,13 @@ class Container:
 
     has_forms_of_experts = True
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
-
     def translate(self, model: Checkpoint) -> Checkpoint:
         """Give the model with the names and settings that it has in the container."""
         return model
 
-    def write(
-        self, members: Sequence[Checkpoint], dry_run: bool, progress: Progress | None
-    ) -> list[Step]:
-        """Write a translated model and its components, and return the plan."""
-        self.target.write(members, dry_run, progress)
-        return [step for member in members for step in member.plan()]
+    def plan(self, target: Target, members: Sequence[Checkpoint]) -> Result:
+        """Plan the files of a translated model and its components."""
+        return target.plan(members)
 
 
 def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
@@ -143,7 +113,7 @@ def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
         warn(f"{root.location}: {skipping(skipped, reason)}")
 
 
-def _as_size(size: int | str) -> int:
+def as_size(size: int | str, subject: str) -> int:
     """Bytes, from a number or from text such as 5GB or 512MiB."""
     if isinstance(size, str):
         if not (match := _SIZE.fullmatch(size)):
@@ -151,4 +121,4 @@ def _as_size(size: int | str) -> int:
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         size = int(Decimal(number) * (1024 if binary else 1000) ** power)
-    return integer(size, "a file's largest size", 1)
+    return integer(size, subject, 1)

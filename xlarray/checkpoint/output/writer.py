@@ -11,9 +11,9 @@ import functools
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from xlarray.checkpoint.formats.files import format_named, lay_out
 from xlarray.checkpoint.formats.files.base import Entry, FileFormat, FileLayout
@@ -23,7 +23,6 @@ from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.quantized import Blocks, listed_shape
-from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.engine import threads
 from xlarray.graph.bands import in_threads
 from xlarray.graph.codecs.planes import Plane
@@ -33,8 +32,6 @@ from xlarray.graph.sinks.outputs import produce
 from xlarray.graph.storing import held
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
-
-_Creator: TypeAlias = Callable[[Path], contextlib.AbstractContextManager[BinaryIO]]
 
 _MOST_OPEN_FILES = 256
 
@@ -79,7 +76,7 @@ class Sink(NamedTuple):
     piece: Piece
 
 
-def most_open_files() -> int:
+def _most_open_files() -> int:
     """How many drafts to write at a time. The process keeps half of its limit for itself."""
     if sys.platform != "win32":
         import resource
@@ -89,33 +86,26 @@ def most_open_files() -> int:
     return _MOST_OPEN_FILES
 
 
-@contextlib.contextmanager
-def writing(
-    drafts: Mapping[Path, Draft],
-    meter: Meter | None = None,
-    *,
-    create: _Creator = replacing,
-    cached: bool = False,
-) -> Iterator[list[object]]:
-    """Write each draft to a file that `create` makes at its place, and give the run's findings.
-
-    The files are closed after the block.
-    """
-    with contextlib.ExitStack() as stack:
-        sinks: dict[Node, list[Sink]] = defaultdict(list)
-        for place, draft in drafts.items():
-            file = stack.enter_context(_opened(create, place, draft, meter, cached))
-            for name, tensor in draft.tensors.items():
-                cut = draft.cuts.get(name) or Cut.whole(tensor.dimensions)
-                sinks[tensor] += [Sink(file, draft.layout.entries[name], p) for p in cut.pieces]
-        yield write_tensors(sinks)
+def write_drafts(
+    drafts: Mapping[Path, Draft], meter: Meter | None = None, *, cached: bool = False
+) -> list[object]:
+    """Write each draft to the empty file at its place, and give the run's findings."""
+    pairs, count, findings = list(drafts.items()), _most_open_files(), list[object]()
+    for first in range(0, len(pairs), count):
+        with contextlib.ExitStack() as stack:
+            sinks: dict[Node, list[Sink]] = defaultdict(list)
+            for place, draft in pairs[first : first + count]:
+                file = stack.enter_context(_opened(place, draft, meter, cached))
+                for name, tensor in draft.tensors.items():
+                    cut = draft.cuts.get(name) or Cut.whole(tensor.dimensions)
+                    sinks[tensor] += [Sink(file, draft.layout.entries[name], p) for p in cut.pieces]
+            findings += write_tensors(sinks)
+    return findings
 
 
 @contextlib.contextmanager
-def _opened(
-    create: _Creator, place: Path, draft: Draft, meter: Meter | None, cached: bool
-) -> Iterator[OutputFile]:
-    with naming_file(draft.path), create(place) as file:
+def _opened(place: Path, draft: Draft, meter: Meter | None, cached: bool) -> Iterator[OutputFile]:
+    with naming_file(draft.path), place.open("r+b") as file:
         start_file(file, draft.layout)
         yield OutputFile(file, draft.path, meter, cached=cached)
         if draft.layout.rewrite:

@@ -16,6 +16,7 @@ from gguf import Keys, LlamaFileType
 
 from xlarray.checkpoint.properties import Property
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs import records
 from xlarray.graph.codecs.records import block_type
 from xlarray.shape.arguments import brief
 
@@ -29,6 +30,7 @@ class When(enum.Flag):
     ALWAYS = 0
     FALCON = enum.auto()
     EIGHT_EXPERTS = enum.auto()
+    MANY_EXPERTS = enum.auto()  # four or more
     SHARED_VALUES = enum.auto()  # by four heads or more
     LARGE = enum.auto()  # a 70B model, as llama.cpp tells by the number of layers
     WEIGHTED = enum.auto()  # by an importance matrix
@@ -37,6 +39,7 @@ class When(enum.Flag):
     FIRST_FOUR = enum.auto()
     FIRST_EIGHTH = enum.auto()
     FIRST_SIXTEENTH = enum.auto()
+    INNER = enum.auto()  # all but the first and the last eighth
     FAVOURED = enum.auto()  # the first and the last eighth, and every third layer between
 
 
@@ -47,6 +50,12 @@ class Mix(NamedTuple):
     value: Mapping[When, str] = {}
     down: Mapping[When, str] = {}
     output: Mapping[When, str] = {}  # of the attention
+    query: Mapping[When, str] = {}
+    key: Mapping[When, str] = {}
+    gate_or_up: Mapping[When, str] = {}
+    head: str = "q6_k"
+    embeddings: str | None = None  # unless they are the head
+    is_tiny: bool = False  # then its rules are all that counts, whatever the model
     is_for_experts: bool = False  # then only stacked experts get the base, and the rest q8_0
 
 
@@ -59,7 +68,51 @@ def _iq4(base: str) -> Mix:
     return Mix(base, {When.SHARED_VALUES: "q5_k"}, down, _output(base, base))
 
 
+def _tiny(base: str, raised: str, output: str) -> Mix:
+    return Mix(
+        base,
+        value={When.SHARED_VALUES: "q4_k", When.MANY_EXPERTS: "q4_k", When.ALWAYS: raised},
+        down={When.FIRST_EIGHTH: raised},
+        output={When.EIGHT_EXPERTS: "q5_k", When.ALWAYS: output},
+        key={When.EIGHT_EXPERTS: "q4_k"},
+        head="q5_k",
+        embeddings=raised,
+        is_tiny=True,
+    )
+
+
+_IQ3_S = Mix("iq3_s", value={When.SHARED_VALUES: "q4_k"}, output=_output("iq3_s", "iq3_s"))
+
 MIXES = {
+    "iq1_s": _tiny("iq1_s", "q2_k", "iq2_xxs"),
+    "iq1_m": _tiny("iq1_m", "q2_k", "iq2_xxs"),
+    "iq2_xxs": _tiny("iq2_xxs", "q2_k", "iq2_xxs"),
+    "iq2_xs": _tiny("iq2_xs", "q2_k", "iq2_xs"),
+    "iq2_s": _tiny("iq2_xs", "iq3_s", "iq3_s"),
+    "iq2_m": _tiny("iq2_s", "iq3_s", "iq3_s"),
+    "iq3_xxs": Mix(
+        "iq3_xxs",
+        value={When.SHARED_VALUES: "q4_k", When.UNWEIGHTED: "iq3_s"},
+        down={When.UNWEIGHTED | When.FIRST_EIGHTH: "q4_k", When.UNWEIGHTED: "q3_k"},
+        output=_output("iq3_xxs", "iq3_s"),
+        query={When.ALWAYS: "iq2_s"},
+        key={When.ALWAYS: "iq2_s"},
+        head="q5_k",
+        embeddings="iq3_s",
+    ),
+    "iq3_xs": _IQ3_S._replace(
+        query={When.ALWAYS: "iq3_xxs"},
+        key={When.ALWAYS: "iq3_xxs"},
+        gate_or_up={When.INNER: "iq3_xxs"},
+    ),
+    "iq3_s": _IQ3_S,
+    "iq3_m": Mix(
+        "iq3_s",
+        value={When.ALWAYS: "q4_k"},
+        down={When.FIRST_EIGHTH: "q4_k", When.EIGHT_EXPERTS | When.FAVOURED: "q4_k"},
+        output=_output("iq3_s", "q4_k"),
+    ),
+    "q2_k_s": Mix("q2_k", value={When.SHARED_VALUES: "q4_k"}, down={When.FIRST_EIGHTH: "q4_k"}),
     **{name: Mix(name) for name in (*PLAIN, "q8_0", "q4_1", "q5_1", "q6_k")},
     "q4_0": Mix("q4_0", down={When.FIRST_EIGHTH | When.WEIGHTED: "q4_1"}),
     "q5_0": Mix("q5_0", down={When.FIRST_EIGHTH | When.WEIGHTED: "q5_1"}),
@@ -127,6 +180,7 @@ _ARCHITECTURES = """
     wavtokenizer-dec xverse
 """.split()  # noqa: SIM905
 _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
+NEED_IMPORTANCE = "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs"
 # For rows that a type's records do not divide.
 _FALLBACKS = {
     "q2_k": "q4_0",
@@ -134,7 +188,7 @@ _FALLBACKS = {
     "q4_k": "q5_0",
     "q5_k": "q5_1",
     "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl",
+    **dict.fromkeys([*NEED_IMPORTANCE, "iq3_s", "iq4_xs"], "iq4_nl"),
 }
 # Weights that are small, or that llama.cpp cannot use as blocks.
 _NEVER_QUANTISED = re.compile(
@@ -150,7 +204,10 @@ _ROLES = {
     "value": re.compile(r"attn_(qkv|kv_b|v)\.weight"),
     "key": re.compile(r"attn_k\.weight"),
     "output": re.compile(r"attn_output\.weight"),
-    "down": re.compile(r"^(?!.*ffn_(up|gate)).*ffn_down"),
+    "query": re.compile(r"attn_q\.weight"),
+    "up": re.compile(r"ffn_up"),
+    "gate": re.compile(r"ffn_gate"),
+    "down": re.compile(r"ffn_down"),
 }
 
 
@@ -177,6 +234,13 @@ def layer_of(name: str) -> int:
 def is_quantisable(name: str, dimensions: tuple[int, ...]) -> bool:
     is_matrix = any(size > 1 for size in dimensions[:-1])
     return is_matrix and name.endswith("weight") and not _NEVER_QUANTISED.search(name)
+
+
+def needs_importance(name: str, kind: str, mix: str | None) -> bool:
+    """Tell whether llama-quantize refuses this without. It never has any for the embeddings."""
+    if name in (HEAD, *EMBEDDINGS):
+        return records.needs_importance(kind)
+    return kind in NEED_IMPORTANCE or (kind, mix) == ("q2_k", "q2_k_s")
 
 
 def count_experts(dimensions: tuple[int, ...]) -> int:
@@ -218,6 +282,7 @@ class Chooser:
             {
                 When.FALCON: architecture == "falcon",
                 When.EIGHT_EXPERTS: self._experts == 8,
+                When.MANY_EXPERTS: self._experts >= 4,
                 When.SHARED_VALUES: 0 < 4 * value_heads <= heads,
                 When.LARGE: self._layers == _LAYERS_OF_70B.get(architecture) and not is_65b,
                 When.WEIGHTED: is_weighted,
@@ -232,23 +297,25 @@ class Chooser:
         if name == HEAD or (self._is_tied and name in EMBEDDINGS):
             is_ragged = dimensions[-1] % block_type(mix.base).length
             needs_bytes = mix.base == "q8_0" or mix.is_for_experts or When.FALCON in self._facts
-            return "q8_0" if needs_bytes or is_ragged else "q6_k"
+            return "q8_0" if needs_bytes or is_ragged else mix.head
         if mix.is_for_experts:
             return mix.base if count_experts(dimensions) > 1 else "q8_0"
 
+        if name in EMBEDDINGS:
+            return mix.embeddings or mix.base
+
         at = self._seen[role]
         self._seen[role] += 1
-        if role in ("value", "key") and When.EIGHT_EXPERTS in self._facts:
+        if role in ("value", "key") and When.EIGHT_EXPERTS in self._facts and not mix.is_tiny:
             return "q8_0"
         if role == "value":
             found = self._by_rule(mix.value, at, self._values)
-            return "q5_k" if When.LARGE in self._facts and found in ("q3_k", "q4_k") else found
-        if role == "down":
-            layer = layer_of(name) if self._experts > 1 else at
-            return self._by_rule(mix.down, layer, self._layers)
-        if role == "output":
-            return self._by_rule(mix.output, at, self._layers)
-        return mix.base
+            is_raised = When.LARGE in self._facts and found in ("q3_k", "q4_k") and not mix.is_tiny
+            return "q5_k" if is_raised else found
+        rules = {"down": mix.down, "output": mix.output, "query": mix.query, "key": mix.key}
+        rules |= {"gate": mix.gate_or_up, "up": mix.gate_or_up}
+        layer = layer_of(name) if self._experts > 1 and not mix.is_tiny else at
+        return self._by_rule(rules.get(role or "", {}), layer, self._layers)
 
     def _by_rule(self, rule: Mapping[When, str], layer: int, layers: int) -> str:
         is_outer = layer < layers // 8 or layer >= 7 * layers // 8
@@ -258,6 +325,7 @@ class Chooser:
                 When.FIRST_FOUR: layer < 4,
                 When.FIRST_EIGHTH: layer < layers // 8,
                 When.FIRST_SIXTEENTH: layer < layers // 16,
+                When.INNER: not is_outer,
                 When.FAVOURED: is_outer or (layer - layers // 8) % 3 == 2,
             }
         )

@@ -22,8 +22,7 @@ from xlarray.checkpoint.state import records
 from xlarray.checkpoint.state.contents import Contents
 from xlarray.checkpoint.state.meetings import Meeting
 from xlarray.checkpoint.state.saving import fill, fingerprint, is_rank_file, plan_rank
-from xlarray.checkpoint.storage.atomic import creating, creating_folder, sync
-from xlarray.checkpoint.storage.permissions import PUBLIC
+from xlarray.checkpoint.storage.atomic import creating_folder, sync_file
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import reading
 from xlarray.graph.sinks.hashing import hash_nodes
@@ -59,9 +58,8 @@ def write_rank(path: Path, contents: Contents, meeting: Meeting) -> None:
             draft = plan_rank(path, record, wholes, shares, metadata)
             if not (folder := path.resolve().with_name(plan["folder"])).is_dir():
                 raise OSError(errno.ENOENT, "the ranks do not all see one file system here")
-            with creating(folder / draft.path.name, PUBLIC) as file:
-                fill(file, draft)
-                sync(file.fileno())
+            fill(folder / draft.path.name, draft)
+            sync_file(folder / draft.path.name)
         meeting.agree(None, publish)
     meeting.end()
 

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, checked_metadata, stored_shape
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
 from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
-from xlarray.checkpoint.output.writer import Draft, writing
+from xlarray.checkpoint.output.writer import Draft, write_drafts
 from xlarray.checkpoint.state.contents import Contents
 from xlarray.checkpoint.state.devices import saving_steps
 from xlarray.checkpoint.storage.atomic import (
     check_target,
     check_vacant,
-    creating,
     creating_folder,
-    replacing,
+    drafting,
 )
 from xlarray.checkpoint.storage.permissions import PUBLIC
 from xlarray.errors import InvalidValueError
@@ -66,18 +64,18 @@ def write_file(path: Path, contents: Contents, by_devices: bool = False) -> None
     nodes = {name: node for name, node in draft.tensors.items() if name not in arrays}
     _await(arrays)
     # The sources are checked before the new file takes the place of the old.
-    with naming_file(draft.path), replacing(draft.path) as file, reading(*nodes.values()):
-        fill(file, draft._replace(tensors=nodes))
+    with naming_file(draft.path), drafting(path, True, PUBLIC) as place, reading(*nodes.values()):
+        fill(place, draft._replace(tensors=nodes))
         steps: list[JobStep] = []
         for name, array in arrays.items():
             entry, state = draft.layout.entries[name], array._state
-            steps += saving_steps(Path(file.name), entry, state.shards, state.placement)
+            steps += saving_steps(place, entry, state.shards, state.placement)
         _run(arrays, steps)
 
 
-def fill(file: BinaryIO, draft: Draft) -> None:
-    with writing({draft.path: draft}, create=lambda _: contextlib.nullcontext(file), cached=True):
-        pass
+def fill(place: Path, draft: Draft) -> None:
+    place.touch()
+    write_drafts({place: draft}, cached=True)
 
 
 def check_folder(path: Path, contents: Contents) -> None:
@@ -116,8 +114,7 @@ def write_folder(path: Path, contents: Contents) -> None:
                     shares[name] = stand_in, (Piece(box, (0,) * len(box.start)),)
                 record = RankRecord(rank, max(len(held), 1), source, {})
                 draft = plan_rank(path, record, wholes, shares, contents.metadata)
-                with creating(place := folder / draft.path.name, PUBLIC) as file:
-                    fill(file, draft._replace(tensors=own))
+                fill(place := folder / draft.path.name, draft._replace(tensors=own))
                 for name, (shard, _) in held.get(device, {}).items():
                     whole = Placement((device,), (Box.whole(shard.sizes),))
                     steps += saving_steps(place, draft.layout.entries[name], [shard], whole)

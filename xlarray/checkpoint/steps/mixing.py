@@ -1,7 +1,8 @@
 """The policy that gives each tensor of a GGUF the type that a mix, or the user, has for it."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Translated
 from xlarray.checkpoint.formats.importance import open_importance
 from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
-from xlarray.checkpoint.properties import Property
+from xlarray.checkpoint.properties import Property, given_properties
 from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.schemes import mixes
 from xlarray.checkpoint.schemes.ggml import RowEncoder
@@ -36,114 +37,24 @@ _IMPORTANCE_KEYS = "quantize.imatrix."
 _MOST_NOTE_CHARACTERS = 127
 
 
-class MixPolicy(Policy):
-    """Without a mix, the tensors that the user gives no type keep theirs."""
+class Encoders:
+    """The results of one command share these, so that a tensor is encoded once in each type."""
 
-    declares_anew = True
-
-    def __init__(self, choices: Choices, source: Origin) -> None:
-        super().__init__(choices)
-        if choices.loader is not None:
-            raise InvalidValueError("a GGUF is for llama.cpp, so it takes no --for")
-        self.mix, self._is_from_gguf = _chosen_mix(choices), source.properties is not None
-        if choices.dequantize and not (self.mix or self._is_from_gguf):
-            with naming(source.location):
-                self.mix = str(model_type(source.config) or _DEQUANTISED)
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
         self.importance = None if choices.imatrix is None else open_importance(choices.imatrix)
-        self.can_saturate = bool(self.mix or choices.dequantize)
-
-    def restore(self, model: Checkpoint) -> Checkpoint:
-        """A GGUF's own blocks are decoded only where the mix has another type for them."""
-        return model if self._is_from_gguf else super().restore(model)
-
-    def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
-        """Where the mix has a type, that is the only rounding."""
-        if not self._is_from_gguf and is_quantized(model):
-            raise InvalidValueError(
-                "this checkpoint is quantised in a way that GGUF lacks; add --dequantize"
-            )
-        return self._rounded(model, set(model.made_of(kept)) if self.mix else model.types)
-
-    def encode(self, model: Checkpoint, kept: Collection[str]) -> Translated:
-        assert isinstance(model, Translated)  # a mix knows tensors by llama.cpp's names
-        if self.mix and not self.choices.by_names:
-            mixes.check_architecture(model.properties)
-        chosen = dict.fromkeys(model.original.made_of(kept), _KEPT)
-        chosen |= _chosen_types(model, self.choices.tensor_types)
-        tensors, types = dict(model.tensors), self._new_types(model, chosen)
-        if self.mix:
-            tensors = {name: _without_leading_ones(tensor) for name, tensor in tensors.items()}
-        for name, kind in types.items():
-            with naming_tensor(next(iter(model.original_keys[name]), name)):
-                tensors[name] = self._converted(name, tensors[name], kind)
-        is_quantised = any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
-        if self.mix and is_quantised and not (types or self.choices.dequantize or chosen):
-            raise InvalidValueError(
-                f"this is quantised already; --dequantize makes {self.mix} of it all the same"
-            )
-        if any(kind not in PLAIN for kind in types.values()):
-            tensors = {name: checked(name, tensor) for name, tensor in tensors.items()}
-        self._check_importance(types)
-        is_changed = types or self.mix or _FILE_TYPE not in model.properties
-        news = self._notes(tensors) if is_changed else {}
-        olds = {key: value for key, value in model.properties.items() if key not in news}
-        files = (self.importance.file,) if self.importance else ()
-        return replace(model, tensors=tensors, properties=olds | news, other_files=files)
-
-    def _new_types(self, model: Translated, chosen: Mapping[str, str]) -> dict[str, str]:
-        types, narrowed = {}, {}
-        for name, wanted in self._wanted_types(model, chosen):
-            tensor = model.tensors[name]
-            kind = mixes.fitting(wanted, tensor.dimensions[-1])
-            if kind != wanted:
-                narrowed[name] = kind
-            if kind != _type_of(tensor):
-                types[name] = kind
-        if narrowed:
-            warn(
-                f"in {len(narrowed):,} of the tensors, rows are not whole blocks of the chosen "
-                f"type; they become {', '.join(sorted(set(narrowed.values())))}"
-            )
-        return types
-
-    def _wanted_types(
-        self, model: Translated, chosen: Mapping[str, str]
-    ) -> Iterator[tuple[str, str]]:
-        """`chosen` has the user's types, by the original's keys."""
-        mix, is_pure = MIXES[self.mix or _DEQUANTISED], self.choices.pure
-        chooser = mixes.Chooser(mix, model.properties, model.tensors, self.importance is not None)
-        for name, tensor in model.tensors.items():
-            keys = model.original_keys[name]
-            given, *others = {chosen.get(key) for key in keys} or {None}
-            if others:
-                raise InvalidValueError(
-                    f"{brief(name)} is made of {listing(keys)}: give them one type"
-                )
-            is_restored = self.choices.dequantize and isinstance(tensor, Blocks)
-            if given == _KEPT or not tensor.element_type.is_floating:
-                continue
-            if not mixes.is_quantisable(name, tensor.dimensions):
-                if is_restored and mix.base in PLAIN:
-                    yield name, "f32"
-            elif given:
-                yield name, given
-            elif self.mix or is_restored:
-                yield name, mix.base if is_pure else chooser.choose(name, tensor.dimensions)
+        self.converted, self.checked = functools.cache(self._converted), functools.cache(checked)
+        self.without_leading_ones = functools.cache(_without_leading_ones)
 
     def _converted(self, name: str, tensor: Node, kind: str) -> Node:
-        if isinstance(tensor, Blocks) and not self.choices.dequantize:
-            options = "--dequantize" if self.mix else "--dequantize --keep '*'"
-            raise InvalidValueError(
-                f"it is {tensor.kind} already, and making {kind} of that gives a worse model than "
-                f"starting from the original; {options} does it all the same"
-            )
         if kind in PLAIN:
-            return judged_cast(tensor, primitive_type(kind), self.choices.saturate)
+            return judged_cast(tensor, primitive_type(kind), self._choices.saturate)
         if tensor.element_type.bits <= 8:  # so that a job's blocks are sized for what is encoded
             tensor = judged_cast(tensor, PrimitiveType.F32, False)
-        return RowEncoder(tensor, name, block_type(kind), self._weights(name, tensor)).blocks()
+        return RowEncoder(tensor, name, block_type(kind), self.weights(name, tensor)).blocks()
 
-    def _weights(self, name: str, tensor: Node) -> Callable[[int], NDArray[np.float32]] | None:
+    def weights(self, name: str, tensor: Node) -> Callable[[int], NDArray[np.float32]] | None:
+        """Give the importance of a tensor's columns, by the number of an expert."""
         if self.importance is None or (sums := self.importance.entries.get(name)) is None:
             return None
         experts, columns = mixes.count_experts(tensor.dimensions), tensor.dimensions[-1]
@@ -156,16 +67,154 @@ class MixPolicy(Policy):
             f"{sums.size:,} weights for it; is that for another model?"
         )
 
-    def _check_importance(self, types: Mapping[str, str]) -> None:
-        if self.importance is None:
-            return
-        encoded = {name for name, kind in types.items() if kind not in PLAIN}
-        missing, label = encoded - self.importance.entries.keys(), self.importance.file.label
-        if missing == encoded:
+
+class MixPolicy(Policy):
+    """Without a mix, the tensors that the user gives no type keep theirs."""
+
+    declares_anew = True
+
+    def __init__(self, choices: Choices, source: Origin, encoders: Encoders) -> None:
+        super().__init__(choices)
+        if choices.loader is not None:
+            raise InvalidValueError("a GGUF is for llama.cpp, so it takes no --for")
+        self.mix, self._is_from_gguf = _chosen_mix(choices), source.properties is not None
+        if choices.dequantize and not (self.mix or choices.target_size or self._is_from_gguf):
+            with naming(source.location):
+                self.mix = str(model_type(source.config) or _DEQUANTISED)
+        self.encoders, self.sets_every_type = encoders, bool(self.mix)
+        self.can_saturate = bool(self.mix or choices.dequantize)
+
+    def restore(self, model: Checkpoint) -> Checkpoint:
+        """A GGUF's own blocks are decoded only where the mix has another type for them."""
+        return model if self._is_from_gguf else super().restore(model)
+
+    def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
+        """Where the mix has a type, that is the only rounding."""
+        if not self._is_from_gguf and is_quantized(model):
             raise InvalidValueError(
-                f"{label} has weights for none of the tensors that are quantised"
+                "this checkpoint is quantised in a way that GGUF lacks; add --dequantize"
             )
-        if missing := missing - {mixes.HEAD, *mixes.EMBEDDINGS}:
+        return self._rounded(
+            model, set(model.made_of(kept)) if self.sets_every_type else model.types
+        )
+
+    def encode(self, model: Checkpoint, kept: Collection[str]) -> Translated:
+        assert isinstance(model, Translated)  # a mix knows tensors by llama.cpp's names
+        encoders = self.encoders
+        if self.sets_every_type and not self.choices.by_names:
+            mixes.check_architecture(model.properties)
+        chosen = dict.fromkeys(model.original.made_of(kept), _KEPT)
+        chosen |= _chosen_types(model, self.choices.tensor_types)
+        tensors, types = dict(model.tensors), self._new_types(model, chosen)
+        if self.sets_every_type:
+            tensors = {name: encoders.without_leading_ones(one) for name, one in tensors.items()}
+        for name, kind in types.items():
+            with naming_tensor(next(iter(model.original_keys[name]), name)):
+                self._check_not_quantised(tensors[name], kind)
+                tensors[name] = encoders.converted(name, tensors[name], kind)
+        is_quantised = any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
+        if self.mix and is_quantised and not (types or self.choices.dequantize or chosen):
+            raise InvalidValueError(
+                f"this is quantised already; --dequantize makes {self.mix} of it all the same"
+            )
+        if any(kind not in PLAIN for kind in types.values()):
+            tensors = {name: encoders.checked(name, tensor) for name, tensor in tensors.items()}
+        self._check_importance(model, types)
+        is_changed = types or self.sets_every_type or _FILE_TYPE not in model.properties
+        properties = self.properties(model, tensors if is_changed else None)
+        files = (encoders.importance.file,) if encoders.importance else ()
+        return replace(model, tensors=tensors, properties=properties, other_files=files)
+
+    def choose(
+        self, model: Translated, names: Sequence[str], given: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Give the types of the tensors for which the user has none. `given` has the others'."""
+        mix, is_weighted = MIXES[self.mix or _DEQUANTISED], self.encoders.importance is not None
+        if self.choices.pure:
+            return dict.fromkeys(names, mix.base)
+        chooser = mixes.Chooser(mix, model.properties, model.tensors, is_weighted)
+        return {name: chooser.choose(name, model.tensors[name].dimensions) for name in names}
+
+    def properties(
+        self, model: Translated, quantised: Mapping[str, Node] | None
+    ) -> dict[str, Property]:
+        """Give the model's, then those that say how it was quantised, and then the user's."""
+        news = {} if quantised is None else self._notes(quantised)
+        olds = {key: value for key, value in model.properties.items() if key not in news}
+        return olds | news | given_properties(self.choices.metadata or {}, olds | news)
+
+    def _new_types(self, model: Translated, chosen: Mapping[str, str]) -> dict[str, str]:
+        """`chosen` has the user's types, by the original's keys."""
+
+        def fitting(types: Mapping[str, str]) -> dict[str, str]:
+            return {n: mixes.fitting(t, model.tensors[n].dimensions[-1]) for n, t in types.items()}
+
+        given, free = self._given_types(model, chosen)
+        wanted = given | self.choose(model, free, fitting(given))
+        types = fitting(wanted)
+        if narrowed := [kind for name, kind in types.items() if kind != wanted[name]]:
+            warn(
+                f"in {len(narrowed):,} of the tensors, rows are not whole blocks of the chosen "
+                f"type; they become {', '.join(sorted(set(narrowed)))}"
+            )
+        return {name: kind for name, kind in types.items() if kind != _type_of(model.tensors[name])}
+
+    def _given_types(
+        self, model: Translated, chosen: Mapping[str, str]
+    ) -> tuple[dict[str, str], list[str]]:
+        """Give the types that are settled, and the tensors whose types are left to choose."""
+        types, free = {}, []
+        is_plain = not self.choices.target_size and (self.mix or _DEQUANTISED) in PLAIN
+        for name, tensor in model.tensors.items():
+            keys = model.original_keys[name]
+            given, *others = {chosen.get(key) for key in keys} or {None}
+            if others:
+                raise InvalidValueError(
+                    f"{brief(name)} is made of {listing(keys)}: give them one type"
+                )
+            is_restored = self.choices.dequantize and isinstance(tensor, Blocks)
+            if given == _KEPT or not tensor.element_type.is_floating:
+                continue
+            if not mixes.is_quantisable(name, tensor.dimensions):
+                if is_restored and is_plain:
+                    types[name] = "f32"
+            elif given:
+                types[name] = given
+            elif self.sets_every_type or is_restored:
+                free.append(name)
+        return types, free
+
+    def _check_not_quantised(self, tensor: Node, kind: str) -> None:
+        if isinstance(tensor, Blocks) and not self.choices.dequantize:
+            options = "--dequantize" if self.sets_every_type else "--dequantize --keep '*'"
+            raise InvalidValueError(
+                f"it is {tensor.kind} already, and making {kind} of that gives a worse model than "
+                f"starting from the original; {options} does it all the same"
+            )
+
+    def _check_importance(self, model: Translated, types: Mapping[str, str]) -> None:
+        importance = self.encoders.importance
+        encoded = {name for name, kind in types.items() if kind not in PLAIN}
+        missing = {n for n in encoded if self.encoders.weights(n, model.tensors[n]) is None}
+        if importance and missing == encoded and (encoded or not self.choices.is_one_of_several):
+            raise InvalidValueError(
+                f"{importance.file.label} has weights for none of the tensors that are quantised"
+            )
+        if needy := [
+            name for name in missing if mixes.needs_importance(name, types[name], self.mix)
+        ]:
+            kinds = " and ".join(sorted({types[name] for name in needy}))
+            if importance is None:
+                raise InvalidValueError(
+                    f"{self.mix.upper() if self.mix else 'this'} has tensors in {kinds}, which "
+                    f"need an importance matrix; give what llama-imatrix writes as --imatrix"
+                )
+            raise InvalidValueError(
+                f"{importance.file.label} has no weights for {listing(needy)}, which {kinds} "
+                f"needs; --tensor-type gives them another type"
+            )
+        if importance and (missing := missing - {mixes.HEAD, *mixes.EMBEDDINGS}):
+            label = importance.file.label
             warn(f"{label} has no weights for {listing(missing)}, which are quantised without")
 
     def _notes(self, tensors: Mapping[str, Node]) -> dict[str, Property]:
@@ -173,7 +222,7 @@ class MixPolicy(Policy):
         notes: dict[str, object] = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
         if mix := self.mix or _mix_named(_commonest_type(tensors)):
             notes[_FILE_TYPE] = mixes.file_type(mix)
-        if found := self.importance:
+        if found := self.encoders.importance:
             facts = {
                 "file": found.file.label[:_MOST_NOTE_CHARACTERS],
                 "dataset": (found.dataset or "")[:_MOST_NOTE_CHARACTERS],

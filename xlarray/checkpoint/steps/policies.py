@@ -41,6 +41,10 @@ class Choices(NamedTuple):
     pure: bool
     by_names: bool
     loader: str | None
+    metadata: Mapping[str, object] | None
+    max_size: int | None
+    target_size: int | None = None
+    is_one_of_several: bool = False
 
 
 class Policy:
@@ -142,9 +146,11 @@ class PresetPolicy(Policy):
 
 
 def cast_or_preset(choices: Choices) -> Policy:
-    if choices.imatrix is not None or choices.tensor_types or choices.pure:
+    for_gguf = choices.tensor_types, choices.pure, choices.metadata, choices.target_size
+    if choices.imatrix is not None or any(for_gguf):
         raise InvalidValueError(
-            "--imatrix, --tensor-type and --pure need a result that ends in .gguf"
+            "--imatrix, --tensor-type, --pure, --target-size and --metadata need a result that "
+            "ends in .gguf"
         )
     if choices.quantize is not None:
         return PresetPolicy(choices)

@@ -37,7 +37,14 @@ def check_target(path: Path, overwrite: bool, read: Iterable[Path] = ()) -> None
 def replacing(
     path: Path, overwrite: bool = True, permissions: Permissions = PUBLIC
 ) -> Iterator[BinaryIO]:
-    """Give a new file that takes the place of `path` if, and only if, the block succeeds.
+    """Give a new file that takes the place of `path` if, and only if, the block succeeds."""
+    with drafting(path, overwrite, permissions) as draft, draft.open("r+b") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def drafting(path: Path, overwrite: bool, permissions: Permissions) -> Iterator[Path]:
+    """Do the same for an empty file that is not open.
 
     Like `open`, it follows a symbolic link, respects a read-only file, and keeps the owner and the
     mode, as far as `permissions` allows.
@@ -45,12 +52,11 @@ def replacing(
     path = Path(os.path.realpath(path))
     old, draft = _replaced_file(path, overwrite), _draft_beside(path)
     try:
-        with creating(draft, PRIVATE if old else permissions) as file:
-            if old:
-                _take_after(path, draft, permissions)
-            yield file
-            file.flush()
-            sync(file.fileno())
+        creating(draft, PRIVATE if old else permissions).close()
+        if old:
+            _take_after(path, draft, permissions)
+        yield draft
+        sync_file(draft)
         if not overwrite:  # another command may have been faster
             _replaced_file(path, overwrite)
         draft.replace(path)
@@ -185,7 +191,7 @@ def _take_after(original: Path, draft: Path, permissions: Permissions) -> None:
         draft.chmod(stat.S_IMODE(old.st_mode) & ~withheld)
 
 
-def sync(descriptor: int) -> None:
+def _sync(descriptor: int) -> None:
     """Wait until the disk has a file. On macOS, `fsync` leaves it in the disk's own cache."""
     if sys.platform == "darwin":
         import fcntl
@@ -196,11 +202,15 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_file(path: Path) -> None:
+    with path.open("r+b") as file:
+        _sync(file.fileno())
+
+
 def _sync_tree(root: Path) -> None:
     for folder, _, names in os.walk(root):
         for name in names:
-            with Path(folder, name).open("r+b") as file:
-                sync(file.fileno())
+            sync_file(Path(folder, name))
         _sync_folder(Path(folder))
 
 
@@ -211,7 +221,7 @@ def _sync_folder(folder: Path) -> None:
     except PermissionError:  # Windows opens no folder, and a drop box may only be written to
         return
     try:
-        sync(descriptor)
+        _sync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not every file system can
             raise

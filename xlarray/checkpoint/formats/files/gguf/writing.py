@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping
 
-from gguf import GGUF_VERSION, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_VERSION, GGMLQuantizationType, GGUFValueType, Keys
 
 from xlarray.checkpoint.formats.files.base import Entry, FileLayout
 from xlarray.checkpoint.formats.files.gguf.reading import MAGIC, MOST_AXES, PLAIN_TYPES, alignment
@@ -17,6 +17,7 @@ from xlarray.shape.shape import Shape
 
 _NUMBERS = {row: number for number, row in PLAIN_TYPES.items()}
 _MOST_NAME_BYTES = 63
+_OFFSET = struct.Struct("<Q")
 
 
 def lay_out(shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileLayout:
@@ -36,7 +37,7 @@ def lay_out(shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileL
     stored, end = {}, 0
     for name, shape in shapes.items():
         with naming_tensor(name):
-            parts += _listing(name, shape), struct.pack("<Q", end)
+            parts += _listing(name, shape), _OFFSET.pack(end)
         stored[name] = Entry(_stored_shape(shape), end)
         end += shape.byte_size + -shape.byte_size % step
     header = b"".join(parts)
@@ -46,6 +47,34 @@ def lay_out(shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileL
     return FileLayout(
         header, entries, padding=end - sum(shape.byte_size for shape in shapes.values())
     )
+
+
+def divide(
+    shapes: Mapping[str, Shape | BlockShape], properties: Mapping[str, Property], max_size: int
+) -> list[tuple[list[str], dict[str, Property]]]:
+    """Give the tensors and the properties of each part. A larger tensor gets a part of its own."""
+
+    def own_properties(number: int, count: int) -> dict[str, Property]:
+        return ({} if number else dict(properties)) | {
+            Keys.Split.LLM_KV_SPLIT_NO: Property.typed(GGUFValueType.UINT16, number),
+            Keys.Split.LLM_KV_SPLIT_COUNT: Property.typed(GGUFValueType.UINT16, count),
+            Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT: Property.typed(GGUFValueType.INT32, len(shapes)),
+        }
+
+    def room_in(number: int) -> tuple[int, int]:
+        own = own_properties(number, 0)
+        return max_size - len(lay_out({}, own).header) - alignment(own), alignment(own)
+
+    parts: list[list[str]] = [[]]
+    room, step = room_in(0)
+    for name, shape in shapes.items():
+        size = len(_listing(name, shape)) + _OFFSET.size + shape.byte_size
+        if size + step > room and (parts[-1] or len(parts) == 1):
+            room, step = room_in(len(parts))
+            parts.append([])
+        parts[-1].append(name)
+        room -= size + -shape.byte_size % step
+    return [(names, own_properties(number, len(parts))) for number, names in enumerate(parts)]
 
 
 def _listing(name: str, shape: Shape | BlockShape) -> bytes:

@@ -1,0 +1,73 @@
+"""What a GGUF tells people about its model: the name, the size, the licence and the base model.
+
+They come from the folder's name and its model card, by the rules of the gguf package.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import yaml
+
+from xlarray.checkpoint.naming import warn
+from xlarray.checkpoint.storage.files import Location
+from xlarray.checkpoint.storage.local import LocalPath
+from xlarray.graph.nodes import Node
+
+_CARD, _MOST_CARD_BYTES = "README.md", 1 << 20
+_FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_TEXTS = "model_name", "license", "license_name", "license_link", "pipeline_tag"
+_LISTS = "base_model", "tags", "language"
+_SNAPSHOT = re.compile(r"models--.+?--(.+)/snapshots/[^/]+$")  # in the Hub's cache
+
+
+def card_properties(folder: Location, tensors: Mapping[str, Node]) -> dict[str, Any]:
+    total = sum(tensor.size for tensor in tensors.values())
+    name = Path(_name_of(folder))
+    found = gguf.Metadata.apply_metadata_heuristic(
+        gguf.Metadata(), _read(folder), None, name, total
+    )
+    if found.size_label is None:
+        stacks = [tensor for name, tensor in tensors.items() if "_exps." in name]
+        experts, stacked = stacks[0].dimensions[0] if stacks else 0, sum(s.size for s in stacks)
+        found.size_label = gguf.size_label(
+            total, total - stacked, stacked // max(experts, 1), experts
+        )
+    found.name, writer = found.name or "", gguf.GGUFWriter(None, "")
+    found.set_gguf_meta_model(writer)
+    return {key: one.value for key, one in writer.kv_data[0].items()}
+
+
+def _name_of(folder: Location) -> str:
+    name = folder.name.partition("@")[0]  # a URL may name a revision
+    if isinstance(folder, LocalPath):
+        snapshot = _SNAPSHOT.search((path := folder.path.resolve()).as_posix())
+        name = snapshot[1] if snapshot else path.name
+    return name.encode(errors="replace").decode()
+
+
+def _read(folder: Location) -> dict[str, Any]:
+    """Give those fields of the card's front matter that are text, or lists of it."""
+    if not (card := folder / _CARD).exists():
+        return {}
+    text = card.open().read_bytes(0, _MOST_CARD_BYTES).decode("utf-8-sig", errors="replace")
+    try:
+        match = _FRONT_MATTER.match(text)
+        fields = yaml.load(match[1], yaml.BaseLoader) if match else {}  # all scalars stay text
+    except (yaml.YAMLError, RecursionError):
+        fields = []
+    if not isinstance(fields, dict | None):
+        warn(f"{card}: its front matter is damaged, so the GGUF gets no licence or base model")
+        return {}
+    kept: dict[str, Any] = {}
+    for key, value in (fields or {}).items():
+        listed = value if isinstance(value, list) else [value]
+        if (
+            key in _TEXTS + _LISTS
+            and listed
+            and all(one and isinstance(one, str) for one in listed)
+        ):
+            kept[key] = listed if key in _LISTS else ",".join(listed)
+    return kept

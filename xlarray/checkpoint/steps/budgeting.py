@@ -1,0 +1,153 @@
+"""The policy that gives a GGUF's tensors the types with which it is best at a given size.
+
+A tensor's *loss* in a type is its relative squared error, weighted by importance, times a constant
+for its role. The sum of the losses stands for the KL divergence from the original model. Usual
+errors give a first choice. The types near that are then tried on a few rows of each tensor, and the
+choice is made again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlarray.checkpoint.checkpoint import Origin, Translated
+from xlarray.checkpoint.formats.files.gguf import reading, writing
+from xlarray.checkpoint.naming import naming_tensor, warn
+from xlarray.checkpoint.properties import Property
+from xlarray.checkpoint.quantized import listed_shape
+from xlarray.checkpoint.schemes import budgets
+from xlarray.checkpoint.schemes.budgets import Option
+from xlarray.checkpoint.schemes.mixes import NEED_IMPORTANCE, PLAIN
+from xlarray.checkpoint.steps.mixing import Encoders, MixPolicy
+from xlarray.checkpoint.steps.policies import Choices
+from xlarray.errors import InvalidValueError
+from xlarray.graph.bands import map_files
+from xlarray.graph.codecs import records
+from xlarray.graph.fetching import Band
+from xlarray.graph.nodes import Node, Source
+from xlarray.shape.boxes import Box
+from xlarray.shape.element_types import PrimitiveType, primitive_type
+
+_LEAST_SHARE = 0.97  # of the budget, that a result fills
+_SAMPLED_ROWS = 16  # as many as the encoders take at once
+_NEAR = 2  # types on each side of the first choice
+_PART_BYTES = 512  # that a further file's header takes at most, without its tensors
+
+
+class BudgetPolicy(MixPolicy):
+    def __init__(self, choices: Choices, source: Origin, encoders: Encoders) -> None:
+        super().__init__(choices, source, encoders)
+        if choices.element_type or choices.pure:
+            raise InvalidValueError(
+                "--target-size chooses the types, so it takes no --type or --pure"
+            )
+        assert choices.target_size is not None
+        self._budget, self.sets_every_type, self.can_saturate = choices.target_size, True, True
+
+    def choose(
+        self, model: Translated, names: Sequence[str], given: Mapping[str, str]
+    ) -> dict[str, str]:
+        properties = self.properties(model, model.tensors)
+        step, free = reading.alignment(properties), set(names)
+        fixed = self._header_bytes(model, properties) + sum(
+            _padded_size(tensor, given.get(name), step)
+            for name, tensor in model.tensors.items()
+            if name not in free
+        )
+        weights = budgets.sensitivities(model.tensors)
+        options = [self._options(name, model.tensors[name], weights[name], step) for name in names]
+        if (least := fixed + sum(own[0].size for own in options)) > self._budget:
+            more = "" if self.encoders.importance else "; with --imatrix there are smaller types"
+            raise InvalidValueError(
+                f"the least size of this model is {-(-least // 100_000) / 10:,g} MB{more}"
+            )
+        if not self.encoders.importance:
+            warn("without --imatrix, the types are chosen by the weights alone, which is less good")
+
+        room, spare = self._budget - fixed, int((1 - _LEAST_SHARE) * self._budget)
+        first = budgets.best_within(options, room, spare)
+
+        def measured(at: int) -> list[Option]:
+            name = names[at]
+            with naming_tensor(name):
+                return self._measured(
+                    name, model.tensors[name], weights[name], options[at], first[at]
+                )
+
+        is_remote = any(model.tensors[name].access.is_remote for name in names)
+        chosen = budgets.best_within(map_files(measured, range(len(names)), is_remote), room, spare)
+        if (left := room - sum(option.size for option in chosen)) > spare:
+            warn(f"no choice of types comes nearer to the size than {self._budget - left:,} bytes")
+        return {name: option.kind for name, option in zip(names, chosen, strict=True)}
+
+    def _header_bytes(self, model: Translated, properties: Mapping[str, Property]) -> int:
+        """They do not depend on the types."""
+        shapes = {name: listed_shape(tensor) for name, tensor in model.tensors.items()}
+        size = len(writing.lay_out(shapes, properties).header)
+        if largest := self.choices.max_size:
+            size += _PART_BYTES * min(2 * self._budget // largest + 1, len(shapes))
+        return size
+
+    def _options(self, name: str, tensor: Node, weight: float, step: int) -> list[Option]:
+        """List the types that a tensor may have, from the smallest, with their usual losses."""
+        is_weighted, options = self.encoders.weights(name, tensor) is not None, []
+        for kind, error in budgets.USUAL_ERRORS.items():
+            fits = tensor.dimensions[-1] % records.block_type(kind).length == 0
+            if fits and (is_weighted or kind not in NEED_IMPORTANCE):
+                options.append(Option(kind, _padded_size(tensor, kind, step), weight * error))
+        plain = "f16" if tensor.element_type is PrimitiveType.F16 else "bf16"
+        return budgets.useful([*options, Option(plain, _padded_size(tensor, plain, step), 0)])
+
+    def _measured(
+        self, name: str, tensor: Node, weight: float, options: list[Option], first: Option
+    ) -> list[Option]:
+        """Try the types near the first choice. The others are taken to be off as the nearest is."""
+        at, (values, importance) = options.index(first), self._sample(name, tensor)
+        near = range(max(at - _NEAR, 0), min(at + _NEAR + 1, len(options) - 1))
+        factors = [
+            _relative_error(values, options[index].kind, importance)
+            / budgets.USUAL_ERRORS[options[index].kind]
+            for index in near
+        ]
+        if not (factors and np.all(np.greater(factors, 0))):
+            return options  # these rows tell nothing, and may be zeros or damaged
+        scaled = np.interp(range(len(options)), near, factors).tolist()
+        return budgets.useful(
+            [one._replace(loss=one.loss * f) for one, f in zip(options, scaled, strict=True)]
+        )
+
+    def _sample(self, name: str, tensor: Node) -> tuple[Source, NDArray[np.float32] | None]:
+        *outer, rows, columns = tensor.dimensions
+        count = min(rows, _SAMPLED_ROWS)
+        box = Box((*[0] * len(outer), (rows - count) // 2, 0), (*[1] * len(outer), count, columns))
+        values = Band().numbers(tensor, box, PrimitiveType.F32).reshape(count, columns)
+        weights = self.encoders.weights(name, tensor)
+        return Source.of_numbers(values), weights(0) if weights else None
+
+
+def _relative_error(values: Source, kind: str, importance: NDArray[np.float32] | None) -> float:
+    """Give NaN if the type cannot hold the values, which writing them will report."""
+    block = records.block_type(kind)
+    stored = Source.dense(PrimitiveType.U8, block.stored_dimensions(values.dimensions))
+    if records.encode(kind, values, importance, stored.buffer):
+        return np.nan
+    exact, weights = values.numbers, np.ones(1, np.float32) if importance is None else importance
+    errors = Band().numbers(records.Records(stored, block)) - exact
+    with np.errstate(all="ignore"):
+        return float(
+            (np.square(errors).sum(0) * weights).sum() / (np.square(exact).sum(0) * weights).sum()
+        )
+
+
+def _padded_size(tensor: Node, kind: str | None, step: int) -> int:
+    """Count a tensor's bytes in a type, or with None in its own."""
+    if kind is None:
+        size = listed_shape(tensor).byte_size
+    elif kind in PLAIN:
+        size = tensor.size * primitive_type(kind).bits // 8
+    else:
+        size = tensor.size // records.block_type(kind).length * records.block_type(kind).size
+    return size + -size % step
