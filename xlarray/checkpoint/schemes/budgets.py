@@ -3,55 +3,76 @@
 from __future__ import annotations
 
 import heapq
+import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from xlarray.checkpoint.schemes.mixes import EMBEDDINGS, HEAD, layer_of
 
 # The squared error over the squared weights, as is usual for a language model with importance.
 USUAL_ERRORS = {
-    "iq1_s": 0.22,
-    "iq1_m": 0.18,
-    "iq2_xxs": 0.11,
-    "iq2_xs": 0.08,
-    "iq2_s": 0.065,
-    "q2_k": 0.06,
-    "iq3_xxs": 0.036,
-    "iq3_s": 0.02,
-    "q3_k": 0.02,
-    "iq4_xs": 0.005,
-    "iq4_nl": 0.0049,
-    "q4_k": 0.0044,
-    "q4_1": 0.004,
-    "q5_0": 0.0015,
-    "q5_k": 0.0011,
+    "iq1_s": 0.21,
+    "iq1_m": 0.17,
+    "iq2_xxs": 0.1,
+    "iq2_xs": 0.078,
+    "iq2_s": 0.057,
+    "iq3_xxs": 0.028,
+    "iq3_s": 0.017,
+    "q2_k": 0.062,
+    "q3_k": 0.021,
+    "iq4_xs": 0.0055,
+    "iq4_nl": 0.0054,
+    "q4_k": 0.0046,
+    "q4_1": 0.0044,
+    "q5_0": 0.0017,
+    "q5_k": 0.0012,
     "q5_1": 0.001,
-    "q6_k": 0.00028,
-    "q8_0": 0.00003,
+    "q6_k": 0.0003,
+    "q8_0": 0.000034,
 }
 
-_ROLES = {
-    r"attn_[qk]\.": 0.5,
-    r"attn_(v|kv_b)\.": 2,
-    r"attn_qkv\.": 3,
-    r"ffn_(gate|up)": 1.5,
-    r"ffn_down": 2,
-}
+# How much a tensor's relative error adds to the KL divergence, where a feed-forward matrix has 1.
+# These are rounded from the Fisher information of SmolLM2-135M and SmolLM2-360M.
+_ROLES = {r"attn_(q|output)\.": 0.5, r"attn_k\.": 0.8, r"attn_qkv\.": 2.5}
+_FIRST_LAYER = {r"attn_output\.": 2, r"ffn_(gate|up)": 2, r"ffn_down": 4}
+_LAST_LAYER = {r"ffn_gate": 4, r"ffn_(up|down)": 10}
+_HEAD, _EMBEDDINGS = 3.5, 0.2  # for each layer
+_LEAST_IMPORTANCE = 0.001
 _TRIED_TENSORS = 2  # the largest, whose steps are too coarse to leave to a greedy choice
 
 
-def sensitivities(names: Collection[str]) -> dict[str, float]:
+def head_of(names: Collection[str]) -> str:
+    """Name the matrix that gives the logits."""
+    return HEAD if HEAD in names else EMBEDDINGS[0]
+
+
+def head_importance(gains: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Guess it from the last norm's gains, so that its mean tells how uneven those are.
+
+    A channel that the norm amplifies may well be large already, as in GPT-2, whose head is then
+    hundreds of times as sensitive as SmolLM2's. So each gain counts twice.
+    """
+    squares = np.square(gains, dtype=np.float64)
+    if not 0 < (mean := math.fsum(squares) / len(gains)) < math.inf:
+        return np.ones_like(gains)
+    return (np.square(squares / mean) + _LEAST_IMPORTANCE).astype(np.float32)
+
+
+def sensitivities(names: Collection[str], unevenness: float) -> dict[str, float]:
     """Give the KL divergence that a relative error of each tensor causes, up to one factor."""
-    layers = max(map(layer_of, names), default=0) + 1
-    found = {
-        name: next((v for k, v in _ROLES.items() if re.search(k, name)), 1.0) for name in names
-    }
-    return (
-        found
-        | {HEAD: 4.0 * layers}
-        | dict.fromkeys(EMBEDDINGS, layers * (0.3 if HEAD in names else 4))
-    )
+    layers = max([0, *map(layer_of, names)]) + 1
+
+    def factor(table: Mapping[str, float], name: str) -> float:
+        return next((value for role, value in table.items() if re.search(role, name)), 1)
+
+    ends = {0: _FIRST_LAYER, layers - 1: _LAST_LAYER}
+    found = {n: factor(_ROLES, n) * factor(ends.get(layer_of(n), {}), n) for n in names}
+    found |= dict.fromkeys(EMBEDDINGS, layers * _EMBEDDINGS)
+    return found | {head_of(names): layers * _HEAD * unevenness}
 
 
 class Option(NamedTuple):

@@ -8,7 +8,10 @@ choice is made again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +24,7 @@ from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes import budgets
 from xlarray.checkpoint.schemes.budgets import Option
 from xlarray.checkpoint.schemes.mixes import NEED_IMPORTANCE, PLAIN
-from xlarray.checkpoint.steps.mixing import Encoders, MixPolicy
+from xlarray.checkpoint.steps.mixing import Encoders, MixPolicy, Weights
 from xlarray.checkpoint.steps.policies import Choices
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import map_files
@@ -31,6 +34,7 @@ from xlarray.graph.nodes import Node, Source
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType, primitive_type
 
+_LAST_NORM = "output_norm.weight"
 _LEAST_SHARE = 0.97  # of the budget, that a result fills
 _SAMPLED_ROWS = 16  # as many as the encoders take at once
 _NEAR = 2  # types on each side of the first choice
@@ -57,8 +61,11 @@ class BudgetPolicy(MixPolicy):
             for name, tensor in model.tensors.items()
             if name not in free
         )
-        weights = budgets.sensitivities(model.tensors)
-        options = [self._options(name, model.tensors[name], weights[name], step) for name in names]
+        guess = self._head_weights(model)
+        factors = budgets.sensitivities(
+            model.tensors, _sum(guess(0)) / guess(0).size if guess else 1
+        )
+        options = [self._options(name, model.tensors[name], factors[name], step) for name in names]
         if (least := fixed + sum(own[0].size for own in options)) > self._budget:
             more = "" if self.encoders.importance else "; with --imatrix there are smaller types"
             raise InvalidValueError(
@@ -71,10 +78,9 @@ class BudgetPolicy(MixPolicy):
         first = budgets.best_within(options, room, spare)
 
         def measured(at: int) -> list[Option]:
-            name = names[at]
-            with naming_tensor(name):
-                return self._measured(
-                    name, model.tensors[name], weights[name], options[at], first[at]
+            with naming_tensor(name := names[at]):
+                return _measured(
+                    model.tensors[name], self.weights(model, name), options[at], first[at]
                 )
 
         is_remote = any(model.tensors[name].access.is_remote for name in names)
@@ -82,6 +88,18 @@ class BudgetPolicy(MixPolicy):
         if (left := room - sum(option.size for option in chosen)) > spare:
             warn(f"no choice of types comes nearer to the size than {self._budget - left:,} bytes")
         return {name: option.kind for name, option in zip(names, chosen, strict=True)}
+
+    def weights(self, model: Translated, name: str) -> Weights | None:
+        """llama-imatrix has none for the head, unless it is asked and the head is not tied."""
+        given = super().weights(model, name)
+        is_head = name == budgets.head_of(model.tensors)
+        return self._head_weights(model) if is_head and given is None else given
+
+    def _head_weights(self, model: Translated) -> Weights | None:
+        head, norm = map(model.tensors.get, (budgets.head_of(model.tensors), _LAST_NORM))
+        if head is None or norm is None or not 0 < norm.size == head.dimensions[-1]:
+            return None
+        return _Guess(Band().numbers(norm, element_type=PrimitiveType.F32).tobytes())
 
     def _header_bytes(self, model: Translated, properties: Mapping[str, Property]) -> int:
         """They do not depend on the types."""
@@ -91,41 +109,48 @@ class BudgetPolicy(MixPolicy):
             size += _PART_BYTES * min(2 * self._budget // largest + 1, len(shapes))
         return size
 
-    def _options(self, name: str, tensor: Node, weight: float, step: int) -> list[Option]:
+    def _options(self, name: str, tensor: Node, factor: float, step: int) -> list[Option]:
         """List the types that a tensor may have, from the smallest, with their usual losses."""
         is_weighted, options = self.encoders.weights(name, tensor) is not None, []
         for kind, error in budgets.USUAL_ERRORS.items():
             fits = tensor.dimensions[-1] % records.block_type(kind).length == 0
             if fits and (is_weighted or kind not in NEED_IMPORTANCE):
-                options.append(Option(kind, _padded_size(tensor, kind, step), weight * error))
+                options.append(Option(kind, _padded_size(tensor, kind, step), factor * error))
         plain = "f16" if tensor.element_type is PrimitiveType.F16 else "bf16"
         return budgets.useful([*options, Option(plain, _padded_size(tensor, plain, step), 0)])
 
-    def _measured(
-        self, name: str, tensor: Node, weight: float, options: list[Option], first: Option
-    ) -> list[Option]:
-        """Try the types near the first choice. The others are taken to be off as the nearest is."""
-        at, (values, importance) = options.index(first), self._sample(name, tensor)
-        near = range(max(at - _NEAR, 0), min(at + _NEAR + 1, len(options) - 1))
-        factors = [
-            _relative_error(values, options[index].kind, importance)
-            / budgets.USUAL_ERRORS[options[index].kind]
-            for index in near
-        ]
-        if not (factors and np.all(np.greater(factors, 0))):
-            return options  # these rows tell nothing, and may be zeros or damaged
-        scaled = np.interp(range(len(options)), near, factors).tolist()
-        return budgets.useful(
-            [one._replace(loss=one.loss * f) for one, f in zip(options, scaled, strict=True)]
-        )
 
-    def _sample(self, name: str, tensor: Node) -> tuple[Source, NDArray[np.float32] | None]:
-        *outer, rows, columns = tensor.dimensions
-        count = min(rows, _SAMPLED_ROWS)
-        box = Box((*[0] * len(outer), (rows - count) // 2, 0), (*[1] * len(outer), count, columns))
-        values = Band().numbers(tensor, box, PrimitiveType.F32).reshape(count, columns)
-        weights = self.encoders.weights(name, tensor)
-        return Source.of_numbers(values), weights(0) if weights else None
+@dataclass(frozen=True)
+class _Guess:
+    """The head's weights. Those of several budgets are equal, so they share an encoder."""
+
+    gains: bytes
+
+    def __call__(self, expert: int) -> NDArray[np.float32]:
+        return budgets.head_importance(np.frombuffer(self.gains, np.float32))
+
+
+def _measured(
+    tensor: Node, weights: Weights | None, options: list[Option], first: Option
+) -> list[Option]:
+    """Try the types near the first choice. The others are taken to be off as the nearest is."""
+    at, values, importance = options.index(first), _sample(tensor), weights(0) if weights else None
+    near = range(max(at - _NEAR, 0), min(at + _NEAR + 1, len(options) - 1))
+    kinds = [options[index].kind for index in near]
+    factors = [_relative_error(values, k, importance) / budgets.USUAL_ERRORS[k] for k in kinds]
+    if not (factors and all(0 < factor < math.inf for factor in factors)):
+        return options  # these rows tell nothing, and may be zeros or damaged
+    factors = [factors[0]] * near.start + factors + [factors[-1]] * (len(options) - near.stop)
+    scaled = (one._replace(loss=one.loss * f) for one, f in zip(options, factors, strict=True))
+    return budgets.useful(list(scaled))
+
+
+def _sample(tensor: Node) -> Source:
+    """Read some rows from the middle of its first matrix."""
+    *outer, rows, columns = tensor.dimensions
+    count = min(rows, _SAMPLED_ROWS)
+    box = Box((*[0] * len(outer), (rows - count) // 2, 0), (*[1] * len(outer), count, columns))
+    return Source.of_numbers(Band().numbers(tensor, box, PrimitiveType.F32).reshape(count, columns))
 
 
 def _relative_error(values: Source, kind: str, importance: NDArray[np.float32] | None) -> float:
@@ -133,13 +158,18 @@ def _relative_error(values: Source, kind: str, importance: NDArray[np.float32] |
     block = records.block_type(kind)
     stored = Source.dense(PrimitiveType.U8, block.stored_dimensions(values.dimensions))
     if records.encode(kind, values, importance, stored.buffer):
-        return np.nan
-    exact, weights = values.numbers, np.ones(1, np.float32) if importance is None else importance
-    errors = Band().numbers(records.Records(stored, block)) - exact
-    with np.errstate(all="ignore"):
-        return float(
-            (np.square(errors).sum(0) * weights).sum() / (np.square(exact).sum(0) * weights).sum()
-        )
+        return math.nan
+    errors = Band().numbers(records.Records(stored, block)) - values.numbers
+    weights = 1 if importance is None else importance
+    error, whole = (
+        _sum(np.square(one, dtype=np.float64).sum(0) * weights) for one in (errors, values.numbers)
+    )
+    return error / whole if whole else math.nan
+
+
+def _sum(terms: NDArray[Any]) -> float:
+    """Add exactly, so that every processor makes the same choice."""
+    return math.fsum(terms.tolist())
 
 
 def _padded_size(tensor: Node, kind: str | None, step: int) -> int:

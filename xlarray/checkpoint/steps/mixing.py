@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, Keys
@@ -37,6 +38,10 @@ _IMPORTANCE_KEYS = "quantize.imatrix."
 _MOST_NOTE_CHARACTERS = 127
 
 
+# It gives the importance of a tensor's columns, by the number of an expert.
+Weights: TypeAlias = Callable[[int], NDArray[np.float32]]
+
+
 class Encoders:
     """The results of one command share these, so that a tensor is encoded once in each type."""
 
@@ -44,17 +49,17 @@ class Encoders:
         self._choices = choices
         self.importance = None if choices.imatrix is None else open_importance(choices.imatrix)
         self.converted, self.checked = functools.cache(self._converted), functools.cache(checked)
+        self.weights = functools.cache(self._weights)
         self.without_leading_ones = functools.cache(_without_leading_ones)
 
-    def _converted(self, name: str, tensor: Node, kind: str) -> Node:
+    def _converted(self, name: str, tensor: Node, kind: str, weights: Weights | None) -> Node:
         if kind in PLAIN:
             return judged_cast(tensor, primitive_type(kind), self._choices.saturate)
         if tensor.element_type.bits <= 8:  # so that a job's blocks are sized for what is encoded
             tensor = judged_cast(tensor, PrimitiveType.F32, False)
-        return RowEncoder(tensor, name, block_type(kind), self.weights(name, tensor)).blocks()
+        return RowEncoder(tensor, name, block_type(kind), weights).blocks()
 
-    def weights(self, name: str, tensor: Node) -> Callable[[int], NDArray[np.float32]] | None:
-        """Give the importance of a tensor's columns, by the number of an expert."""
+    def _weights(self, name: str, tensor: Node) -> Weights | None:
         if self.importance is None or (sums := self.importance.entries.get(name)) is None:
             return None
         experts, columns = mixes.count_experts(tensor.dimensions), tensor.dimensions[-1]
@@ -111,7 +116,8 @@ class MixPolicy(Policy):
         for name, kind in types.items():
             with naming_tensor(next(iter(model.original_keys[name]), name)):
                 self._check_not_quantised(tensors[name], kind)
-                tensors[name] = encoders.converted(name, tensors[name], kind)
+                weights = None if kind in PLAIN else self.weights(model, name)
+                tensors[name] = encoders.converted(name, tensors[name], kind, weights)
         is_quantised = any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
         if self.mix and is_quantised and not (types or self.choices.dequantize or chosen):
             raise InvalidValueError(
@@ -134,6 +140,9 @@ class MixPolicy(Policy):
             return dict.fromkeys(names, mix.base)
         chooser = mixes.Chooser(mix, model.properties, model.tensors, is_weighted)
         return {name: chooser.choose(name, model.tensors[name].dimensions) for name in names}
+
+    def weights(self, model: Translated, name: str) -> Weights | None:
+        return self.encoders.weights(name, model.tensors[name])
 
     def properties(
         self, model: Translated, quantised: Mapping[str, Node] | None
