@@ -72,7 +72,7 @@ class Codec:
     @property
     def has_even_signs(self) -> bool:
         """Tell whether the last of eight signs is left out, since the number of minuses is even."""
-        return len(self.range_of("signs")) == 128
+        return self.count("signs") > 0 and len(self.range_of("signs")) == 128
 
     @functools.cached_property
     def reach(self) -> float:

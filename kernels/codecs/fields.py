@@ -42,10 +42,11 @@ def plane(field: Field, count: int, width: int = 8, *, low: int = 0, run: int = 
     return tuple(bits)
 
 
-def woven(repeats: int, *pattern: tuple[Field, int]) -> Section:
-    """A string of bits, in which each field gives its next element of this width, in turn."""
+def woven(repeats: int, *pattern: tuple[Field, int, int]) -> Section:
+    """A string of bits. In turn, each field gives its next elements: so many, of such a width."""
     bits, counts, position = [], Counter[Field](), 0
-    for field, width in pattern * repeats:
+    elements = [(field, width) for field, count, width in pattern for _ in range(count)]
+    for field, width in elements * repeats:
         low = 0
         while low < width:  # an element may reach into the next byte
             byte, shift = divmod(position, 8)
@@ -128,10 +129,8 @@ def read_element(
     runs: list[Bits] = []  # in which an element's bits go on across a byte's end
     for offset, section in _placed(sections):
         for bits in (one for one in section if (one.field, one.element) == (field, element)):
-            if runs and (runs[-1].byte + 1, runs[-1].shift + runs[-1].width) == (
-                offset + bits.byte,
-                8 + bits.shift,
-            ):
+            start = 8 * (offset + bits.byte) + bits.shift
+            if runs and 8 * runs[-1].byte + runs[-1].shift + runs[-1].width == start:
                 runs[-1] = runs[-1]._replace(width=runs[-1].width + bits.width)
             else:
                 runs.append(bits._replace(byte=offset + bits.byte))

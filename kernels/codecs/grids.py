@@ -62,7 +62,7 @@ class Grid:
 
     @functools.cached_property
     def _tables(self) -> tuple[bytes, bytes]:
-        """Give each key's span, and the lists. On the grid, a span is empty and starts at the code."""
+        """Give the keys' spans and the lists. On the grid, a span is empty, at the code."""
         places = 1 << self.level_bits * np.arange(self.width)
         every = np.array([*itertools.product(range(len(self.levels)), repeat=self.width)])
         keys, own_keys, points = every @ places, self.points @ places, self.points.astype(np.int8)
@@ -111,8 +111,8 @@ class Grid:
     ) -> None:
         """Replace each key by that of its neighbour which, at its scale, is nearest to the values.
 
-        The search takes the levels to be `lowest` and whole steps above it. Lists differ from record
-        to record, so here the lanes take turns, and each has a vector for its neighbours.
+        The search takes the levels to be `lowest` and whole steps above it. Each record has
+        other lists, so here the lanes take turns, and each has a vector for its neighbours.
         """
         builder = keys.builder
         lists = constant_bytes(builder, "lists", self._tables[1])
@@ -159,9 +159,8 @@ class _Errors:
         grid, terms = self._grid, []
         for place, known in enumerate(self._terms):
             if HAS_AVX2:
-                terms.append(
-                    known.pick_words(entries >> (place * grid.level_bits), grid.level_bits)
-                )
+                positions = entries >> (place * grid.level_bits)
+                terms.append(known.pick_words(positions, grid.level_bits))
             else:
                 terms.append(self._term(place, grid.position_in(entries, place)))
         return functools.reduce(Vector.float_add, terms)
@@ -177,9 +176,8 @@ def _least(builder: Builder, errors: _Errors, start: Value, count: Value) -> Vec
     """Give the entry with the least error. An error above its entry compares as one f64 does."""
 
     def least_in(chunk: Value) -> Vector:
-        entries = Vector.load(
-            builder, builder.add(start, builder.mul(chunk, INT64(32))), 32, _CHUNK
-        )
+        address = builder.add(start, builder.mul(chunk, INT64(4 * _CHUNK)))
+        entries = Vector.load(builder, address, 32, _CHUNK)
         found = errors.of(entries)
         low, high = (
             entries.shuffle([lane + side for lane in lanes for side in (0, _CHUNK)], found)

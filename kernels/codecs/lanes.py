@@ -238,17 +238,16 @@ class LaneArray:
         """Give an index as a number in every lane."""
         return Floats.of_integers(Vector.repeat(self.builder, index, 32, LANES))
 
-    def scattered(self, source: LaneArray, target: LaneArray) -> LaneArray:
-        """Take its numbers as indices of the target, and put the source's elements there."""
+    def scatter(self, *pairs: tuple[LaneArray, LaneArray]) -> None:
+        """Put the elements of each pair's source into its target, at this array's numbers."""
         builder = self.builder
         for index in self.indices():
-            for place, origin, first in each_lane(
-                self.part(index, 1), source.part(index, 1), target
-            ):
+            arrays = (one for source, target in pairs for one in (source.part(index, 1), target))
+            for place, *addresses in each_lane(self.part(index, 1), *arrays):
                 row = Vector.load(builder, place, 32, 1).float_to_integer(64, signed=True)
-                destination = builder.add(first, (row * LANE_BYTES).lane(0))
-                Vector.load(builder, origin, 32, 1).store(destination)
-        return target
+                for origin, first in zip(addresses[::2], addresses[1::2], strict=True):
+                    destination = builder.add(first, (row * LANE_BYTES).lane(0))
+                    Vector.load(builder, origin, 32, 1).store(destination)
 
     def sum(self, term: Callable[[Value], Floats]) -> Floats:
         """Of the terms for its indices, in order."""

@@ -5,7 +5,6 @@ For each group it tries several scales. The steps and their order are ggml's.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from xlarray.kernels.codecs.codec import Block
@@ -24,9 +23,7 @@ class Signed:
     step: float  # between those, in levels
     negligible: float  # a group with no magnitude as large is left out
     stretch: float = 1  # of `d`, in the end
-    starts_fitted: bool = (
-        False  # then the largest value is that of a first search, with one level more
-    )
+    starts_fitted: bool = False  # then a first search, with a level more, gives the largest value
     # What is searched again at the best scale: "moved" points, "all", or all if "any" was moved.
     revisits: str = "moved"
 
@@ -35,29 +32,20 @@ class Signed:
         length, weights = codec.length // codec.groups, self.weights(block)
         magnitudes, signs = block.new_array(codec.length), block.new_array(codec.length // _SIGNS)
         for index in signs.indices():
-            signs[index] = _take_signs(
-                *(array.part(index, _SIGNS) for array in (block.values, weights, magnitudes)),
-                is_even=codec.has_even_signs,
-            )
+            x, w, own = (array.part(index, _SIGNS) for array in (block.values, weights, magnitudes))
+            signs[index] = _take_signs(x, w, own, is_even=codec.has_even_signs)
         scales, left_out = block.new_array(codec.groups), block.new_array(codec.groups)
         keys = block.new_array(codec.length // grid.width)
         for index in scales.indices():
-            own_keys, own_signs = (
-                keys.part(index, length // grid.width),
-                signs.part(index, length // _SIGNS),
-            )
-            search = _Search(
-                block, magnitudes.part(index, length), weights.part(index, length), own_keys
-            )
-            scale, is_left_out = self._fit(search)
-            scales[index], left_out[index] = (
-                where(is_left_out, 0, abs(scale)),
-                where(is_left_out, 1, 0),
-            )
+            own_keys = keys.part(index, length // grid.width)
+            own_signs = signs.part(index, length // _SIGNS)
+            x, w = magnitudes.part(index, length), weights.part(index, length)
+            scale, is_left_out = self._fit(_Search(block, x, w, own_keys))
+            scales[index] = where(is_left_out, 0, abs(scale))
+            left_out[index] = where(is_left_out, 1, 0)
             for i in own_signs.indices():
-                own_signs[i] = where(
-                    is_left_out, 0, where(scale < 0, 255 - own_signs[i], own_signs[i])
-                )
+                turned = where(scale < 0, 255 - own_signs[i], own_signs[i])
+                own_signs[i] = where(is_left_out, 0, turned)
             for i in own_keys.indices():
                 own_keys[i] = where(is_left_out, 0, own_keys[i])
 
@@ -102,7 +90,7 @@ class Signed:
 
         best, found = Best(values, first, 0), values.variable(0)
         for trial in scales.indices():
-            is_better = best.consider(search.moments(lambda point: tried.part(point, count)[trial]))
+            is_better = best.consider(search.moments(tried, trial))
             found.set_where(is_better, 1)
             for point in keys.indices():
                 keys[point] = where(is_better, tried.part(point, count)[trial], keys[point])
@@ -123,7 +111,7 @@ class Signed:
             again[0] = where(is_new, search.rounded(point, multiplier), keys[point])
             search.move_onto_grid(point, again.part(0, 1), again.part(1, 1))
             keys[point] = again[0]
-        sums = search.moments(keys.__getitem__)
+        sums = search.moments(keys, 0)
         return where(is_due & (sums.square > 0), sums.scale, scale)
 
 
@@ -149,10 +137,11 @@ class _Search:
         values, roots = (array.part(point, grid.width) for array in (self.values, self._roots))
         grid.move_onto(keys, scales, values, roots, self._lowest, _STEP)
 
-    def moments(self, key_of: Callable[[Index], Floats]) -> Moments:
+    def moments(self, keys: LaneArray, trial: Index) -> Moments:
+        """There are as many keys for each point, of which one trial's count."""
         grid, cross, square = self.block.grid, self.values.variable(0), self.values.variable(0)
         for point in self.keys.indices():
-            key = key_of(point).bits
+            key = keys.part(point, keys.length // self.keys.length)[trial].bits
             weights, products = (
                 one.part(point, grid.width) for one in (self.weights, self._products)
             )
@@ -193,7 +182,7 @@ def _take_signs(
 def _slip(left_out: LaneArray, *arrays: LaneArray) -> None:
     """Repeat a flaw of ggml's IQ3_S, which spoils the rest of a record after a group of zeros.
 
-    It does not step over such a group's codes and signs, so those of the later groups land too early.
+    It does not step over such a group's codes and signs, so those of later groups land too early.
     """
     with left_out.builder.if_then((largest(left_out) > 0).any(), likely=False):
         for group in reversed(range(left_out.length)):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from xlarray.kernels.codecs import direct
 from xlarray.kernels.codecs.codec import Codec
-from xlarray.kernels.codecs.fields import Bits, Field, Section, plane, woven
+from xlarray.kernels.codecs.fields import Bits, Section, plane, woven
 from xlarray.kernels.codecs.grids import Grid
 from xlarray.kernels.codecs.recipes import (
     Grouped,
@@ -42,7 +42,7 @@ def _six_bit_scales() -> Section:
 
 def _scales_around_d() -> Section:
     """Each two bytes have four scales, and then four of the bits of `d`."""
-    section = woven(4, *[("scales", 3)] * 4, ("d", 4))
+    section = woven(4, ("scales", 4, 3), ("d", 1, 4))
     return tuple(
         bits._replace(element=bits.element // 2, low=bits.element % 2 * 4)
         if bits.field == "d"
@@ -64,7 +64,6 @@ _INTO_LENT_BITS = Spilling((0, 1, 2, 3, 8, 9, 10, 11), distance=4, shift=4)
 
 _IQ1 = Grid("IQ1_S", (-8, 0, 8), width=8, unit=1 / 8, distances=3)
 _IQ2_LEVELS = 8, 25, 43
-_SIGNS_AND_SCALE: tuple[tuple[Field, int], ...] = (*[("signs", 7)] * 4, ("scales", 4))
 _IQ1_M = Ternary(_TWICE, with_two_shifts, negligible=1e-7, stretch=1.1125, refits=True)
 _IQ2_S = Signed(_TWICE, tries=9, step=0.1, negligible=1e-8, stretch=0.9875)
 _IQ3_XXS = Signed(_TWICE, tries=15, step=0.2, negligible=1e-8, stretch=1.0125)
@@ -171,14 +170,18 @@ CODECS = {
     ),
     "iq1_s": Codec(
         256,
-        (_D, plane("codes", 32), woven(8, *[("high_codes", 3)] * 4, ("scales", 3), ("shifts", 1))),
+        (
+            _D,
+            plane("codes", 32),
+            woven(8, ("high_codes", 4, 3), ("scales", 1, 3), ("shifts", 1, 1)),
+        ),
         groups=8,
         grid=_IQ1,
         weighted=Ternary(_TWICE, with_one_shift, negligible=1e-12, stretch=1.125),
     ),
     "iq1_m": Codec(
         256,
-        (plane("codes", 32), woven(32, ("high_codes", 3), ("shifts", 1)), _scales_around_d()),
+        (plane("codes", 32), woven(32, ("high_codes", 1, 3), ("shifts", 1, 1)), _scales_around_d()),
         groups=16,
         grid=_IQ1,
         plain=replace(_IQ1_M, weights=squares),
@@ -186,14 +189,18 @@ CODECS = {
     ),
     "iq2_xxs": Codec(
         256,
-        (_D, woven(8, *[("codes", 8)] * 4, *_SIGNS_AND_SCALE)),
+        (_D, woven(8, ("codes", 4, 8), ("signs", 4, 7), ("scales", 1, 4))),
         groups=8,
         grid=Grid("IQ2_XXS", _IQ2_LEVELS, width=8, unit=1 / 8, distances=2),
         weighted=Signed(_ONCE, 6, 0.1, NEGLIGIBLE, starts_fitted=True, revisits="all"),
     ),
     "iq2_xs": Codec(
         256,
-        (_D, woven(32, ("codes", 8), ("high_codes", 1), ("signs", 7)), plane("scales", 16, 4)),
+        (
+            _D,
+            woven(32, ("codes", 1, 8), ("high_codes", 1, 1), ("signs", 1, 7)),
+            plane("scales", 16, 4),
+        ),
         groups=16,
         grid=Grid("IQ2_XS", _IQ2_LEVELS, width=8, unit=1 / 8, distances=2),
         weighted=Signed(_ONCE, tries=9, step=0.1, negligible=NEGLIGIBLE),
@@ -214,7 +221,7 @@ CODECS = {
     ),
     "iq3_xxs": Codec(
         256,
-        (_D, plane("codes", 64), woven(8, *_SIGNS_AND_SCALE)),
+        (_D, plane("codes", 64), woven(8, ("signs", 4, 7), ("scales", 1, 4))),
         groups=8,
         grid=Grid("IQ3_XXS", (4, 12, 20, 28, 36, 44, 52, 62), width=4, unit=1 / 4, distances=2),
         plain=replace(_IQ3_XXS, weights=squares),

@@ -11,14 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from xlarray.kernels.codecs.codec import Block
-from xlarray.kernels.codecs.lanes import (
-    Floats,
-    Index,
-    LaneArray,
-    Variable,
-    between,
-    where,
-)
+from xlarray.kernels.codecs.lanes import Floats, Index, LaneArray, Variable, between, where
 from xlarray.kernels.codecs.recipes import Weights
 from xlarray.kernels.codecs.searches import Best, Moments, largest, peak
 from xlarray.kernels.codecs.signed import scale_code
@@ -36,11 +29,8 @@ class _Sorted:
     def __init__(self, block: Block, values: LaneArray, weights: LaneArray) -> None:
         self.block, self.length = block, values.length
         self.ranks = block.computed(lambda i: _rank(values, i), values.length)
-        places = block.computed(values.number, values.length)
-        self.values, self.weights, self.places = (
-            self.ranks.scattered(array, block.new_array(values.length))
-            for array in (values, weights, places)
-        )
+        self.values, self.weights = block.new_array(self.length), block.new_array(self.length)
+        self.ranks.scatter((values, self.values), (weights, self.weights))
 
 
 def _rank(values: LaneArray, index: Value) -> Floats:
@@ -78,23 +68,21 @@ def with_one_shift(group: _Sorted) -> Iterator[tuple[Value, Value, list[Moments]
     for start in products.indices():
         lows = [part(0, start, -1 + shift) for shift in shifts]
         for end in between(block.builder, start, count):
-            yield (
-                start,
-                end,
-                [
-                    low.plus(part(start, end, shift)).plus(Moments(high[0][end], high[1][end]))
-                    for low, shift, high in zip(lows, shifts, highs, strict=True)
-                ],
-            )
+            sums = [
+                low.plus(part(start, end, shift)).plus(Moments(high[0][end], high[1][end]))
+                for low, shift, high in zip(lows, shifts, highs, strict=True)
+            ]
+            yield start, end, sums
 
 
 def with_two_shifts(group: _Sorted) -> Iterator[tuple[Value, Value, list[Moments]]]:
-    """Each half of the group has its own. Terms are added one by one, so splits share their first."""
-    block, choices = group.block, range(4)
+    """Each half of a group has its own. Terms are added in order, so splits share their first."""
+    block, choices, places = group.block, range(4), group.block.new_array(group.length)
+    group.ranks.scatter((block.computed(places.number, group.length), places))
     # For each level and value: the two terms of each choice. One more is read, and never used.
     terms = [block.new_array(2 * len(choices) * (group.length + 1)) for _ in _LEVELS]
     for i in group.values.indices():
-        is_first = group.places[i] < group.length // 2
+        is_first = places[i] < group.length // 2
         for choice in choices:
             shift = where(is_first, *(-_SHIFT if choice & bit else _SHIFT for bit in (2, 1)))
             for level, array in zip(_LEVELS, terms, strict=True):
@@ -189,8 +177,8 @@ class Ternary:
                 position = where(ranks[place] < start, 0, where(ranks[place] < end, 1, 2))
                 positions.append(where(is_turned, 2 - position, position).integers)
             keys[point] = where(is_left_out, 0, grid.key_of(positions))
-            own = (array.part(point, grid.width) for array in (values, group.weights))
-            grid.move_onto(keys.part(point, 1), scale, *own, group.lowest.part(point, 1), 1)
+            own, weights = (array.part(point, grid.width) for array in (values, group.weights))
+            grid.move_onto(keys.part(point, 1), scale, own, weights, group.lowest.part(point, 1), 1)
             moved.set_where(grid.was_moved(keys[point]), 1)
         sums = group.moments()
         is_refitted = (moved.value > 0) & (sums.cross > 0) & (sums.square > 0)
