@@ -19,13 +19,16 @@ from tabulate import tabulate
 import xlarray as xl
 
 from . import measure
+from .cases import GRID_TYPES
 from .labels import label, over_peer
 from .processes import COMMAND, run_measured
 
 PREFIX = os.environ.get("LLAMA_CPP")
 DIRECT = "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"
-TYPES = *DIRECT, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"
+TYPES = *DIRECT, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", *GRID_TYPES
+NEEDY = "iq1_s", "iq2_xxs", "iq2_xs"  # of importance
 MIXES = "q8_0", "q6_k", "q4_k_m", "q2_k"
+LADDER = "iq2_xxs,iq2_m,q2_k,iq3_xxs,iq3_m,q3_k_m,iq4_xs,q4_k_s,q4_k_m,q5_k_m,q6_k,q8_0"
 COLUMNS = 4096
 
 
@@ -53,7 +56,7 @@ def ggml_encoder(x, name, importance):
 
 def race_encoding(name, is_weighted):
     """Our nanoseconds a weight, and ggml's time over ours."""
-    x = matrix(8192 if name in DIRECT and not is_weighted else 1024)
+    x = matrix(8192 if name in DIRECT and not is_weighted else 256 if name in GRID_TYPES else 1024)
     importance = np.random.default_rng(1).gamma(1, 1, COLUMNS).astype("f") if is_weighted else None
     calls = {"ours": lambda: xl.encode(x, name, importance=importance)}
     if PREFIX:
@@ -64,7 +67,7 @@ def race_encoding(name, is_weighted):
 
 def race_decoding(name):
     """Our speed to bf16, as a share of memcpy's."""
-    blocks = np.tile(xl.encode(matrix(64), name), (200, 1))
+    blocks = np.tile(xl.encode(matrix(64), name, importance=np.ones(COLUMNS)), (200, 1))
     moved = blocks.nbytes + len(blocks) * COLUMNS * 2
     calls = {
         "ours": lambda: xl.decode(blocks, name, element_type="bf16"),
@@ -92,10 +95,54 @@ def make_model(path, layers=8, width=2048, inner=8192):
         values = matrix(*shape, np.float16)
         for layer in range(layers):
             writer.add_tensor(f"blk.{layer}.{name}.weight", values)
+    finish(writer)
+
+
+def make_importance(path, model):
+    writer, rng = gguf.GGUFWriter(path, ""), np.random.default_rng(1)
+    writer.add_array("imatrix.datasets", ["noise"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 512)
+    for tensor in gguf.GGUFReader(model).tensors:
+        sums = rng.gamma(1, 1, (1, tensor.data.shape[-1])).astype("f")
+        writer.add_tensor(f"{tensor.name}.in_sum2", sums)
+        writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), "f"))
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def race_ladder(folder):
+    """Print one command's time for twelve mixes, and how long a size budget takes to choose."""
+    make_model(source := folder / "small.gguf", layers=2)
+    make_importance(importance := folder / "importance.gguf", source)
+    given, quiet = ["--imatrix", importance], {"stdout": subprocess.DEVNULL}
+    convert = [*COMMAND, "convert", source, folder / "{}.gguf", *given, "--overwrite"]
+    ours = min(run_measured([*convert, "--quantize", LADDER]) for _ in range(2))
+    print(f"\n12 mixes: {ours.seconds:.1f} s, {ours.peak_bytes / 1e6:.0f} MB")
+    if PREFIX:
+        quantize = [f"{PREFIX}/bin/llama-quantize", *given, source, folder / "theirs.gguf"]
+        commands = ([*quantize, mix, str(measure.THREADS)] for mix in LADDER.split(","))
+        seconds = sum(run_measured(c, **quiet, stderr=subprocess.DEVNULL).seconds for c in commands)
+        print(f"  {seconds / ours.seconds:.1f} times as fast as 12 runs of llama-quantize")
+    for mix in "iq2_m", "q4_k_m", "q6_k":
+        budget = [*convert, "--target-size", str((folder / f"{mix}.gguf").stat().st_size)]
+        planned, chosen, written = (
+            min(run_measured(command, **quiet) for _ in range(2)).seconds
+            for command in (
+                [*convert, "--quantize", mix, "--dry-run"],
+                [*budget, "--dry-run"],
+                budget,
+            )
+        )
+        print(
+            f"{mix}'s size: {chosen - planned:.2f} s to choose, {written - chosen:.2f} s to write"
+        )
 
 
 def race_file(source, mix):
@@ -120,6 +167,8 @@ class Encode:
     param_names = "type", "importance"
 
     def setup(self, name, is_weighted):
+        if name in NEEDY and not is_weighted:
+            raise NotImplementedError  # asv skips it
         self.nanoseconds, self.speed_up = race_encoding(name, is_weighted)
 
     def track_nanoseconds_a_weight(self, *_):
@@ -144,10 +193,10 @@ class Decode:
 def main():
     rows = []
     for name in TYPES:
-        ignores_importance = name in ("q8_0", "mxfp4")
-        found = [race_encoding(name, one) for one in (False, True)[: 2 - ignores_importance]]
-        cells = [f"{nanoseconds:.2g} ns, {speed_up:.1f}x" for nanoseconds, speed_up in found]
-        rows.append([name, *[*cells, ""][:2], f"{race_decoding(name):.0%}"])
+        cells = ["", ""]
+        for is_weighted in [False] * (name not in NEEDY) + [True] * (name not in ("q8_0", "mxfp4")):
+            cells[is_weighted] = "{:.2g} ns, {:.1f}x".format(*race_encoding(name, is_weighted))
+        rows.append([name, *cells, f"{race_decoding(name):.0%}"])
     print(
         tabulate(rows, ["type", "encode", "with importance", "decode, of memcpy"], "github"),
         end="\n\n",
@@ -167,6 +216,8 @@ def main():
     print(
         tabulate(rows, ["mix", "time", "memory", "speed-up", "llama-quantize's memory"], "github")
     )
+    with tempfile.TemporaryDirectory() as folder:
+        race_ladder(Path(folder))
 
 
 if __name__ == "__main__":

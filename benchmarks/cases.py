@@ -187,7 +187,11 @@ def decode(name):
     def ours(blocks):
         return xl.decode(blocks, name, element_type="bf16")
 
-    return Case(text("bf16", MATRIX), ours, prepare=lambda a: xl.encode(a, name), passes=1.3)
+    def prepare(a):
+        blocks = xl.encode(a[:64], name, importance=np.ones(MATRIX[1]))
+        return xl.asliteral(np.resize(blocks, (MATRIX[0], blocks.dimensions[1])))
+
+    return Case(text("bf16", MATRIX), ours, prepare=prepare, passes=1.3)
 
 
 def reshard(source, before, after):
@@ -276,11 +280,13 @@ SWEEP = {
     for element_type in TYPES
     for size in SIZES
 }
+GRID_TYPES = "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"
 # One block type of each kind, for the gate. `block_types` measures them all.
 BLOCKS = {
     **{f"encode {name}": encode(name, 2048) for name in ("q4_0", "q8_0", "mxfp4")},
     **{f"encode {name}": encode(name, 256) for name in ("q3_k", "q4_k", "q6_k", "iq4_xs")},
     "encode q4_k with importance": encode("q4_k", 256, is_weighted=True),
-    **{f"decode {name}": decode(name) for name in ("q5_0", "q4_k", "iq4_xs")},
+    **{f"encode {name}": encode(name, 64, is_weighted=True) for name in GRID_TYPES},
+    **{f"decode {name}": decode(name) for name in ("q5_0", "q4_k", "iq4_xs", *GRID_TYPES)},
 }
 CASES = BOARD | SWEEP | BLOCKS

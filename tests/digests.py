@@ -15,6 +15,7 @@ from xlarray import checkpoint
 ROWS, COLUMNS = 192, 512
 # One block type for each recipe and layout of bits, and one scheme for each kind of scale.
 BLOCK_TYPES = "q4_0", "q5_1", "q8_0", "mxfp4", "q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs"
+GRID_TYPES = "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"
 SCHEMES = "fp8", "w4a16_asym", "nvfp4a16", "mxfp8"
 
 
@@ -46,6 +47,9 @@ def arrays(x):
         yield f"encode {name}", (blocks := xl.encode(half, name))
         yield f"decode {name}", xl.decode(blocks, name)
     yield "encode with importance", xl.encode(half, "q4_k", importance=np.abs(x[0]))
+    for name in GRID_TYPES:
+        yield f"encode {name}", (blocks := xl.encode(half[:40], name, importance=np.abs(x[0])))
+        yield f"decode {name}", xl.decode(blocks, name, element_type="bf16")
 
 
 def files(x, folder):

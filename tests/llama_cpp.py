@@ -95,3 +95,30 @@ def write_model(path, architecture="llama", layers=9, heads=(8, 2), width=256, *
         for seed, (name, shape) in enumerate(shapes.items())
     }
     return write(path, tensors, architecture, prepare)
+
+
+def sums_for(path):
+    """By name: a row of sums for each expert, and how many tokens each has seen."""
+    found = {}
+    for seed, (name, tensor) in enumerate(read(path)[1].items()):
+        if name.startswith("blk."):
+            columns, _, experts, *_ = *map(int, tensor.shape), 1
+            counts = np.arange(7, 7 - experts, -1, dtype=np.float32)[:, None]
+            found[name] = noise(seed, experts, columns) ** 2, counts
+    return found
+
+
+def write_matrix(path, sums):
+    def prepare(writer):
+        writer.add_array("imatrix.datasets", ["text.txt"])
+        writer.add_uint32("imatrix.chunk_count", 3)
+        writer.add_uint32("imatrix.chunk_size", 64)
+
+    tensors = {f"{name}.in_sum2": pair[0] for name, pair in sums.items()}
+    return write(
+        path, tensors | {f"{name}.counts": pair[1] for name, pair in sums.items()}, prepare=prepare
+    )
+
+
+def types_in(path):
+    return {name: tensor.tensor_type.name.lower() for name, tensor in read(path)[1].items()}

@@ -130,7 +130,6 @@ REFUSALS = {
     "names of up to 63 bytes": lambda: checkpoint.convert(
         "in.gguf", "out.gguf", rename={"s8": "x" * 64}
     ),
-    "llama-gguf-split": lambda: checkpoint.convert("in.gguf", "out.gguf", max_size=9),
     "would both give": lambda: checkpoint.convert("in.gguf", "out.gguf", rename={"s8": "s64"}),
 }
 

@@ -13,7 +13,7 @@ from xlarray.checkpoint.schemes.mixes import MIXES
 from xlarray.engine import budgets
 
 import llama_cpp
-from llama_cpp import digest, noise, read, write, write_model
+from llama_cpp import digest, noise, read, sums_for, types_in, write, write_matrix, write_model
 from support import assert_same, mutations
 
 pytestmark = [
@@ -30,39 +30,19 @@ MODELS = {
     "70B": {"layers": 80},
     "narrow": {"width": 96, "layers": 4},
 }
-# Of a model's files in all mixes, without an importance matrix and with one.
+NEEDY = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m iq3_xxs iq3_xs q2_k_s".split()  # noqa: SIM905
+SMALL = {*NEEDY, "iq3_s", "iq3_m"}
+USUAL = MIXES.keys() - SMALL
+# Of a model's files in the usual and the small mixes, without an importance matrix and with one.
 DIGESTS = {
-    "dense": "a449fd5ef0cad353",
-    "tied, without shared heads": "3428ccfc280de277",
-    "4 experts": "3e8f68f53d17456b",
-    "8 experts": "0ffd0b99c9a555a7",
-    "falcon": "93afb6c751e9f0fe",
-    "70B": "ce260afcb5536ddb",
-    "narrow": "757cc7f6406fa916",
+    "dense": ("a449fd5ef0cad353", "290856fecc4d49e2"),
+    "tied, without shared heads": ("3428ccfc280de277", "9f63a2070daf8bac"),
+    "4 experts": ("3e8f68f53d17456b", "04bc79dab704cd49"),
+    "8 experts": ("0ffd0b99c9a555a7", "585d9ee96c8ae54a"),
+    "falcon": ("93afb6c751e9f0fe", "cf601ec543af3d39"),
+    "70B": ("ce260afcb5536ddb", "dadd203c13b6066a"),
+    "narrow": ("757cc7f6406fa916", "b02a4e0fa7181dc1"),
 }
-
-
-def sums_for(path):
-    """By name: a row of sums for each expert, and how many tokens each has seen."""
-    found = {}
-    for seed, (name, tensor) in enumerate(read(path)[1].items()):
-        if name.startswith("blk."):
-            columns, _, experts, *_ = *map(int, tensor.shape), 1
-            counts = np.arange(7, 7 - experts, -1, dtype=np.float32)[:, None]
-            found[name] = noise(seed, experts, columns) ** 2, counts
-    return found
-
-
-def write_matrix(path, sums):
-    def prepare(writer):
-        writer.add_array("imatrix.datasets", ["text.txt"])
-        writer.add_uint32("imatrix.chunk_count", 3)
-        writer.add_uint32("imatrix.chunk_size", 64)
-
-    tensors = {f"{name}.in_sum2": pair[0] for name, pair in sums.items()}
-    return write(
-        path, tensors | {f"{name}.counts": pair[1] for name, pair in sums.items()}, prepare=prepare
-    )
 
 
 def write_older_matrix(path, sums, ending=struct.pack("<ii4s", 3, 4, b"text")):  # noqa: B008
@@ -85,23 +65,25 @@ def theirs(mix, *words, imatrix=None):
     return Path("theirs.gguf").read_bytes()
 
 
-def in_all_mixes(model, quantize):
+def in_all_mixes(model, quantize, mixes):
     write_matrix("matrix", sums_for(write_model("in.gguf", **MODELS[model])))
-    weighted = [mix for mix in sorted(MIXES) if "q" in mix]
-    files = [quantize(mix) for mix in sorted(MIXES)]
-    return digest(*files, *(quantize(mix, imatrix="matrix") for mix in weighted))
+    files = [quantize(mix) for mix in sorted(mixes) if mix not in NEEDY]
+    weighted = [quantize(mix, imatrix="matrix") for mix in sorted(mixes) if "q" in mix]
+    return digest(*files, *weighted)
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.slow
 def test_the_files_are_those_that_llama_quantize_confirmed(model):
-    assert in_all_mixes(model, ours) == DIGESTS[model]
+    assert tuple(in_all_mixes(model, ours, mixes) for mixes in (USUAL, SMALL)) == DIGESTS[model]
 
 
 @llama_cpp.needed
 @pytest.mark.parametrize("model", MODELS)
 def test_llama_quantize_confirms_them(model):
-    assert in_all_mixes(model, theirs) == DIGESTS[model]
+    assert in_all_mixes(model, theirs, USUAL) == DIGESTS[model][0]
+    if model == "dense":  # it takes most of a minute to build its tables for these
+        assert in_all_mixes(model, theirs, SMALL) == DIGESTS[model][1]
 
 
 @llama_cpp.needed
@@ -117,10 +99,6 @@ def test_the_options_are_llama_quantizes():
         assert ours("q3_k_m", imatrix=matrix) == theirs("q3_k_m", imatrix=matrix)
     os.replace("theirs.gguf", "in.gguf")
     assert ours("q4_k_s", dequantize=True) == theirs("q4_k_s", "--allow-requantize")
-
-
-def types_in(path):
-    return {name: tensor.tensor_type.name.lower() for name, tensor in read(path)[1].items()}
 
 
 def test_chosen_types_go_before_kept_tensors_and_those_before_the_mix():
@@ -142,6 +120,32 @@ def test_each_expert_is_encoded_with_its_own_importance(save):
     for expert, found in enumerate(read("ours.gguf")[1][name].data):
         importance = rows[expert] / counts[expert] if counts[expert] else np.ones(256, np.float32)
         assert_same(found, xl.encode(source[expert], "q4_k", importance=importance))
+
+
+@pytest.mark.parametrize("mix", NEEDY)
+def test_a_mix_that_needs_importance_asks_for_it(mix):
+    sums = sums_for(write_model("in.gguf", layers=1))
+    with pytest.raises(xl.Error, match=f"{mix.upper()} has tensors in .* --imatrix"):
+        ours(mix)
+    del sums["blk.0.attn_q.weight"]
+    with pytest.raises(xl.Error, match=r"no weights for 'blk.0.attn_q.weight', .* --tensor-type"):
+        ours(mix, imatrix=write_matrix("matrix", sums))
+    assert "ours.gguf" not in os.listdir()
+    with pytest.warns(RuntimeWarning, match="quantised without"):
+        ours(mix, imatrix="matrix", tensor_types={"*attn_q*": "q4_k"})
+
+
+def test_a_run_of_zeros_does_not_spoil_iq3_s_as_it_does_in_ggml():
+    x = noise(0, 4, 256)
+    x[:, 32:64] = 0
+    write("in.gguf", {"blk.0.ffn_up.weight": x})
+    ours("iq3_s")
+
+    def error(blocks):
+        return np.linalg.norm(np.asarray(xl.decode(blocks, "iq3_s")) - x) / np.linalg.norm(x)
+
+    assert error(read("ours.gguf")[1]["blk.0.ffn_up.weight"].data) < 0.2
+    assert error(xl.encode(x, "iq3_s")) > 1
 
 
 def test_a_dry_run_tells_each_type_and_the_size():
@@ -218,12 +222,12 @@ REFUSALS = {
     "need a result that ends in .gguf": lambda: checkpoint.convert(
         "in.gguf", "out/", quantize="q4_0"
     ),
-    "--pure need a result": lambda: checkpoint.convert("in.gguf", "out/", imatrix="matrix"),
+    "--metadata need a result": lambda: checkpoint.convert("in.gguf", "out/", imatrix="matrix"),
     "--pure needs a type": lambda: ours(None, pure=True),
     "a mix has a type for every tensor": lambda: ours("q4_0", element_type="f16"),
     "plain types are f32 f16 bf16": lambda: ours(None, element_type="f8e5m2"),
     "are for fp8": lambda: ours("q4_0", scale_format="ue8m0"),
-    "type is one of": lambda: ours("q4_0", tensor_types={"*": "iq1_s"}),
+    "type is one of": lambda: ours("q4_0", tensor_types={"*": "tq1_0"}),
     "matches only tensors whose type": lambda: ours("q4_0", tensor_types={"*norm*": "q8_0"}),
     "no tensor matches": lambda: ours("q4_0", tensor_types={"attn_q": "q8_0"}),
     "256 columns, but matrix has 3": lambda: ours("q4_0", imatrix=matrix_with([1, 2, 3])),

@@ -198,7 +198,7 @@ def test_one_pass_from_any_source_gives_the_file_of_two_steps(changes, monkeypat
     checkpoint.split("model", "ranks", ways=3, rules={"*mlp*proj*": 1})
     write_folder(changes, change=stack if changes else lambda weights: None)
     for source in "model", "ranks", "model/model.safetensors":
-        converted(source, quantize="q5_0", pure=True)
+        converted(source, quantize="q5_0", pure=True, metadata={"general.name": "Model"})
         assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
 
@@ -207,8 +207,9 @@ def test_fp8_needs_dequantize_and_is_rounded_once():
     checkpoint.convert("model", "fp8", quantize="fp8", block=(32, 32))
     with pytest.raises(xl.Error, match="add --dequantize"):
         converted("fp8", quantize="q8_0")
-    checkpoint.convert("fp8", "exact", dequantize=True, element_type="f32")
-    checkpoint.convert("exact", "expected.gguf", quantize="q8_0")
+    os.mkdir("exact")
+    checkpoint.convert("fp8", "exact/fp8", dequantize=True, element_type="f32")
+    checkpoint.convert("exact/fp8", "expected.gguf", quantize="q8_0")
     converted("fp8", quantize="q8_0", dequantize=True, block=(32, 32))
     assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
@@ -396,3 +397,40 @@ def test_any_value_in_the_json_gives_a_result_or_a_refusal(name):
         except xl.Error:
             refused += 1
     assert refused > 20
+
+
+CARD = """\
+---
+license: apache-2.0
+base_model:
+- owner/Base-7B
+tags: [chat, 2024]
+widget: {text: anything}
+---
+license: not this one
+"""
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_folder_and_its_card_tell_people_what_the_model_is(start, newline):
+    write_folder()
+    os.rename("model", "Tiny-1M-Instruct")
+    Path("Tiny-1M-Instruct/README.md").write_text(start + CARD, "utf-8", newline=newline)
+    fields, _ = converted("Tiny-1M-Instruct")
+    assert {key.removeprefix("general."): value for key, value in fields.items()}.items() >= {
+        ("name", "Tiny 1M Instruct"),
+        ("license", "apache-2.0"),
+        ("base_model.count", 1),
+        ("base_model.0.repo_url", "https://huggingface.co/owner/Base-7B"),
+    }
+    assert fields["general.tags"] == ["chat", "2024"]
+
+
+def test_a_size_label_counts_the_weights_and_a_damaged_card_is_warned_of():
+    _, weights = write_folder()
+    Path("model/README.md").write_text("---\nlicense: [\n---\n")
+    with pytest.warns(RuntimeWarning, match="front matter is damaged"):
+        fields, _ = converted()
+    assert "general.license" not in fields
+    assert fields["general.size_label"] == f"{sum(w.size for w in weights.values()) / 1e3:.0f}K"

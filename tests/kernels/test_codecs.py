@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.graph.codecs.records import DECODED, ENCODED, block_type
+from xlarray.graph.codecs.records import DECODED, ENCODED, block_type, needs_importance
 
 import llama_cpp
 from llama_cpp import noise
 from support import assert_same, dtype_of, guarded
 
 COLUMNS = 512
+GRIDS = "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"
 # Of `awkward(0)`, without importance and with each of `importances(0)`.
 DIGESTS = {
     "q4_0": "99f1043af4831859",
@@ -26,6 +27,13 @@ DIGESTS = {
     "q6_k": "3ac63b992c16dcf0",
     "iq4_nl": "696b5a923ab203e9",
     "iq4_xs": "a76123530408c404",
+    "iq1_s": "755e97e1997d2d89",
+    "iq1_m": "b5378102dd7937ef",
+    "iq2_xxs": "84aa725cc7c945f2",
+    "iq2_xs": "4dfb30262cc422dc",
+    "iq2_s": "c7ca5784d6cacca0",
+    "iq3_xxs": "34b8d34cc691341e",
+    "iq3_s": "dbc866a52d0a46a0",
     "mxfp4": "a998bbe150be7593",
 }
 
@@ -57,27 +65,26 @@ def awkward(seed, rows=421):
     return np.float32([changes[at % len(changes)](row) for at, row in enumerate(x)])
 
 
-def importances(seed):
+def importances(seed, name="q4_0"):
     usual, draw = noise(seed + 1, COLUMNS) ** 2, np.random.RandomState(seed).randint
     sparse = np.where(draw(0, 7, COLUMNS, np.int64), np.float32(0), usual)
-    return None, usual, sparse, np.ldexp(usual, draw(-20, 30, COLUMNS, np.int64))
+    given = usual, sparse, np.ldexp(usual, draw(-20, 30, COLUMNS, np.int64))
+    return given if needs_importance(name) else (None, *given)
 
 
 @pytest.mark.parametrize("name", ENCODED)
 def test_the_bytes_are_those_that_ggml_confirmed(name):
-    blocks = [xl.encode(awkward(0), name, importance=one).data for one in importances(0)]
+    blocks = [xl.encode(awkward(0), name, importance=one).data for one in importances(0, name)]
     assert llama_cpp.digest(*blocks) == DIGESTS[name]
 
 
 @llama_cpp.needed
 @pytest.mark.parametrize("name", ENCODED)
 def test_the_bytes_are_ggmls(rng, name):
-    assert (
-        llama_cpp.digest(*(llama_cpp.encode(awkward(0), name, one) for one in importances(0)))
-        == DIGESTS[name]
-    )
+    blocks = [llama_cpp.encode(awkward(0), name, one) for one in importances(0, name)]
+    assert llama_cpp.digest(*blocks) == DIGESTS[name]
     x = awkward(seed := int(rng.integers(1, 2**31)))
-    for importance in importances(seed):
+    for importance in importances(seed, name):
         assert_same(
             xl.encode(x, name, importance=importance), llama_cpp.encode(x, name, importance)
         )
@@ -143,12 +150,11 @@ def test_any_bytes_decode_as_in_the_gguf_package(rng, name):
     np.testing.assert_array_equal(found.astype(np.float32), narrow)
 
 
-@pytest.mark.parametrize("target", ["f16", "f64", "f8e5m2", "f4e2m1fn"])
-def test_decoding_to_another_type_rounds_the_f32_values(target):
-    blocks = xl.encode(noise(6, 9, 256) * 40, "q5_k")
-    assert xl.decode(blocks, "q5_k", element_type=target) == xl.decode(blocks, "q5_k").convert(
-        target
-    )
+@pytest.mark.parametrize("name", ["q5_k", "iq1_m", "iq3_xxs"])
+@pytest.mark.parametrize("target", ["f16", "bf16", "f64", "f8e5m2", "f4e2m1fn"])
+def test_decoding_to_another_type_rounds_the_f32_values(name, target):
+    blocks = xl.encode(noise(6, 9, 256) * 40, name)
+    assert xl.decode(blocks, name, element_type=target) == xl.decode(blocks, name).convert(target)
 
 
 def test_the_types_that_the_gguf_package_does_not_decode(rng):
@@ -176,7 +182,8 @@ def test_nothing_is_read_beyond_the_input(name, at_end):
     blocks = np.asarray(xl.encode(x, name, importance=importance))
     stored = guarded(blocks.size, at_end).reshape(blocks.shape)
     stored[:] = blocks
-    assert np.linalg.norm(np.asarray(xl.decode(stored, name)) - x) < 0.4 * np.linalg.norm(x)
+    error = np.linalg.norm(np.asarray(xl.decode(stored, name)) - x)
+    assert error < (0.7 if name in GRIDS else 0.4) * np.linalg.norm(x)
 
 
 def test_empty_arrays():
@@ -197,7 +204,7 @@ def test_a_value_that_cannot_be_held_is_named(rng, name, value):
         assert np.asarray(xl.decode(xl.encode(x, name), name)).max() > 7e11
         return
     with pytest.raises(xl.Error) as refusal:
-        xl.encode(x, name)
+        xl.encode(x, name, importance=importances(0, name)[0])
     assert f"{name} cannot hold the value {value:g} at {index}" in str(refusal.value)
 
 
@@ -207,7 +214,8 @@ def comes_back_or_is_refused(x, name, importance):
     except xl.Error:
         return False
     exact = x.astype(np.float64)
-    assert np.linalg.norm(np.asarray(xl.decode(blocks, name)) - exact) < np.linalg.norm(exact) / 2
+    error = np.linalg.norm(np.asarray(xl.decode(blocks, name)) - exact)
+    assert error < (0.8 if name in GRIDS else 0.5) * np.linalg.norm(exact)
     return True
 
 
@@ -215,13 +223,13 @@ def comes_back_or_is_refused(x, name, importance):
 def test_no_magnitude_of_a_value_or_its_importance_gives_zeros(name):
     x, ones = noise(9, 1, 256), np.ones(256, np.float32)
     x /= np.abs(x).max()
-    for importance in None, ones:
+    for importance in [ones] if needs_importance(name) else [None, ones]:
         for peak in *np.ldexp(np.float32(1.5), range(128)), np.finfo(np.float32).max:
             outlier = np.where(np.arange(256) == 5, -peak, x)
-            for values in x * peak, outlier:
+            for values in [x * peak] if name in GRIDS else [x * peak, outlier]:  # grids clip it
                 assert comes_back_or_is_refused(values, name, importance) or peak > 6e4
     for weight in np.ldexp(np.float32(1), range(-150, 128)):
-        is_usual = 1e-20 < weight < 1e20
+        is_usual = 1e-15 < weight < 1e7 if name in GRIDS else 1e-20 < weight < 1e20
         for values in x / 100, x * 1e4:
             assert comes_back_or_is_refused(values, name, ones * weight) or not is_usual
 
@@ -231,7 +239,8 @@ BAD = {
     "multiple of 256 values": lambda: xl.encode(ONES[:, :96], "q4_k"),
     r"got the dimensions \[\]": lambda: xl.encode(np.float32(1), "q4_0"),
     "floating type": lambda: xl.encode(ONES.astype(int), "q4_0"),
-    "encodes the block types q4_0 .* got 'iq2_xs'": lambda: xl.encode(ONES, "iq2_xs"),
+    "encodes the block types q4_0 .* got 'tq1_0'": lambda: xl.encode(ONES, "tq1_0"),
+    "iq2_xs needs an importance": lambda: xl.encode(ONES, "iq2_xs"),
     "each of the 256 columns": lambda: xl.encode(ONES, "q4_k", importance=ONES),
     "got -1 at index 0": lambda: xl.encode(ONES, "q4_k", importance=-ONES[0]),
     "got nan at index 0": lambda: xl.encode(ONES, "q8_0", importance=np.nan * ONES[0]),

@@ -27,9 +27,11 @@ def encode(array: Any, block_type: str, *, importance: Any = None) -> Literal:
     Args:
         array: floats, in rows that are a whole number of blocks.
         block_type: one of ggml's names, such as "q4_k".
-        importance: a weight for each column, by which its errors count.
+        importance: a weight for each column, by which its errors count. "iq1_s", "iq2_xxs" and
+            "iq2_xs" need it.
 
-    A NaN, an infinity or a value too large for the type is an error.
+    A NaN, an infinity or a value too large for the type is an error. The bytes are ggml's even for
+    "iq3_s", in which an aligned run of 32 zeros spoils the rest of its block.
 
     >>> xl.encode(np.ones((2, 32), np.float32), "q8_0").dimensions
     (2, 34)

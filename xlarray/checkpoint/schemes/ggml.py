@@ -24,7 +24,8 @@ from xlarray.shape.element_types import PrimitiveType
 
 # The scales of blocks are f16, and may vanish if no value of a tensor reaches this power of two.
 _SMALL_EXPONENT = -10
-_LARGEST_ERROR = 0.5  # of such a tensor. With sound scales, two bits a weight give about 0.3.
+# Such a tensor may be off by so much. Sound scales give about 0.3 with two bits, and 0.5 with less.
+_LARGEST_ERROR, _LARGEST_TERNARY_ERROR = 0.5, 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,9 @@ class RowEncoder(Encoder, Judge):
 
     def loss(self, figures: Sequence[Sequence[float]]) -> str | None:
         small, squares, error_squares = map(math.fsum, zip(*figures, strict=True))
-        if small < self.size or error_squares <= _LARGEST_ERROR**2 * squares:
+        is_ternary = 8 * self.kind.size < 2 * self.kind.length
+        limit = _LARGEST_TERNARY_ERROR if is_ternary else _LARGEST_ERROR
+        if small < self.size or error_squares <= limit**2 * squares:
             return None
         return (
             f"its values are too small for the scales of {self.kind}, and would be off by "

@@ -8,6 +8,7 @@ choice is made again.
 
 from __future__ import annotations
 
+import decimal
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ _LAST_NORM = "output_norm.weight"
 _LEAST_SHARE = 0.97  # of the budget, that a result fills
 _SAMPLED_ROWS = 16  # as many as the encoders take at once
 _NEAR = 2  # types on each side of the first choice
+_LEAST_FACTOR = 0.05  # of the usual error, since other rows may be harder than the sample's
 _PART_BYTES = 512  # that a further file's header takes at most, without its tensors
 
 
@@ -68,9 +70,8 @@ class BudgetPolicy(MixPolicy):
         options = [self._options(name, model.tensors[name], factors[name], step) for name in names]
         if (least := fixed + sum(own[0].size for own in options)) > self._budget:
             more = "" if self.encoders.importance else "; with --imatrix there are smaller types"
-            raise InvalidValueError(
-                f"the least size of this model is {-(-least // 100_000) / 10:,g} MB{more}"
-            )
+            megabytes = decimal.Context(4, decimal.ROUND_CEILING).divide(least, 10**6)
+            raise InvalidValueError(f"the least size of this model is {megabytes:f}MB{more}")
         if not self.encoders.importance:
             warn("without --imatrix, the types are chosen by the weights alone, which is less good")
 
@@ -138,10 +139,14 @@ def _measured(
     near = range(max(at - _NEAR, 0), min(at + _NEAR + 1, len(options) - 1))
     kinds = [options[index].kind for index in near]
     factors = [_relative_error(values, k, importance) / budgets.USUAL_ERRORS[k] for k in kinds]
-    if not (factors and all(0 < factor < math.inf for factor in factors)):
+    if not (factors and all(map(math.isfinite, factors))):
         return options  # these rows tell nothing, and may be zeros or damaged
-    factors = [factors[0]] * near.start + factors + [factors[-1]] * (len(options) - near.stop)
-    scaled = (one._replace(loss=one.loss * f) for one, f in zip(options, factors, strict=True))
+    # Values that one type happens to suit need not suit a smaller one.
+    factors = (
+        [max(factors[0], 1)] * near.start + factors + [factors[-1]] * (len(options) - near.stop)
+    )
+    pairs = zip(options, factors, strict=True)
+    scaled = (one._replace(loss=one.loss * max(factor, _LEAST_FACTOR)) for one, factor in pairs)
     return budgets.useful(list(scaled))
 
 

@@ -205,7 +205,12 @@ class MixPolicy(Policy):
         importance = self.encoders.importance
         encoded = {name for name, kind in types.items() if kind not in PLAIN}
         missing = {n for n in encoded if self.encoders.weights(n, model.tensors[n]) is None}
-        if importance and missing == encoded and (encoded or not self.choices.is_one_of_several):
+        # Whether these use it is not the user's choice, so it need only be for this model.
+        if importance and (self.choices.is_one_of_several or self.choices.target_size):
+            is_useless = importance.entries.keys().isdisjoint(model.tensors)
+        else:
+            is_useless = missing == encoded
+        if importance and is_useless:
             raise InvalidValueError(
                 f"{importance.file.label} has weights for none of the tensors that are quantised"
             )

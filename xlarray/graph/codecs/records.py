@@ -41,6 +41,7 @@ _SEARCH_BYTES = 16  # encoding a value takes about as long as moving so many
 # The searches add up terms of importance times a value's square, in f32. Beyond this, or below its
 # inverse, the sums would overflow or vanish, and leave zeros in place of the values.
 _LARGEST_TERM = 2.0**100
+_LARGEST_GRID_TERM = 2.0**52  # those searches fail once the square of such a sum does
 
 
 ENCODED = tuple(name for name, codec in CODECS.items() if codec.plain or codec.weighted)
@@ -153,11 +154,10 @@ def _limit(codec: Codec, heaviest: float) -> float:
     """
     if codec.d_format is None:
         return codec.reach
-    # A grid's search has no result at all once the square of such a sum vanishes.
-    largest = math.sqrt(_LARGEST_TERM) if codec.grid else _LARGEST_TERM
+    largest = _LARGEST_GRID_TERM if codec.grid else _LARGEST_TERM
     if not 1 / largest <= heaviest <= largest:
         return 0
-    return min(2 * codec.reach, math.sqrt(_LARGEST_TERM / heaviest))
+    return min(2 * codec.reach, math.sqrt(largest / heaviest))
 
 
 def _find_fault(node: Node) -> Fault:
