@@ -51,11 +51,21 @@ def test_a_larger_budget_is_filled_with_a_better_model(width):
     assert all(worse > better for worse, better in itertools.pairwise(errors))
 
 
-def test_the_least_size_that_is_named_can_be_reached():
+@pytest.mark.parametrize("max_size", [None, 20_000])
+def test_the_least_size_that_is_named_can_be_reached(max_size):
     write_model()
+    options = {"imatrix": "matrix", "max_size": max_size, "dry_run": True}
     with pytest.raises(xl.Error, match="least size") as refusal:
-        within(1000)
-    assert "iq1_s" in within(re.search(r"[\d.]+MB", str(refusal.value))[0]).values()
+        checkpoint.convert("in.gguf", "out.gguf", target_size="1,000", **options)
+    least = re.search(r"[\d.]+MB", str(refusal.value))[0]
+    plan = checkpoint.convert("in.gguf", "out.gguf", target_size=least, **options)
+    assert "quantise to iq1_s" in [step.action for step in plan]
+
+
+def test_f32_is_kept_where_there_is_room():
+    write_model(change=lambda own: own.update({k: np.float32(v) for k, v in own.items()}))
+    assert {"bf16", "f32"} == set(within(800_000).values())
+    assert os.path.getsize("out.gguf") > 0.97 * 800_000
 
 
 def test_a_budget_beyond_the_source_keeps_its_values():

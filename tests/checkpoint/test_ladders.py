@@ -1,5 +1,6 @@
 """Several results from one command, a GGUF in parts, and the metadata that a publisher gives."""
 
+import itertools
 import os
 from collections import Counter
 from pathlib import Path
@@ -116,6 +117,76 @@ def test_parts_are_replaced_only_on_request():
     assert parts_of(7_000, overwrite=True) == parts
 
 
+def test_a_result_takes_the_place_of_one_that_was_divided_otherwise():
+    write_model("in.gguf", layers=2)
+    for size in "1GB", 7_000, 12_000, "1GB":
+        if len(os.listdir()) > 1:
+            with pytest.raises(xl.Error, match="--overwrite"):
+                parts_of(size)
+        plan = checkpoint.convert(
+            "in.gguf", "m.gguf", max_size=size, overwrite=True, quantize="q8_0"
+        )
+        assert set(Path().iterdir()) == {Path("in.gguf"), *plan.sizes}
+    checkpoint.convert("m.gguf", "m.gguf", max_size=7_000)
+    assert Path("m.gguf").exists()
+
+
+@pytest.mark.parametrize("moment", range(6))
+def test_an_interrupt_leaves_the_old_parts_or_the_new(monkeypatch, moment):
+    write_model("in.gguf", layers=2)
+    assert len(parts_of(7_000)) == 3
+    new = contents(".")
+    parts_of(7_000, overwrite=True, tensor_types={"*attn*": "q5_1"})
+    old, rename, calls = contents("."), Path.rename, itertools.count()
+
+    def interrupted(path, target):
+        rename(path, target)
+        if next(calls) == moment:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        parts_of(7_000, overwrite=True)
+    assert new != old
+    assert contents(".") == (new if moment == 5 else old)
+
+
+def test_a_pattern_never_names_the_source():
+    before = contents(write_model("m-Q8_0.gguf", layers=1))
+    with pytest.raises(xl.Error, match="one of the files that are read"):
+        checkpoint.convert("m-Q8_0.gguf", "m-{}.gguf", quantize="Q4_0,Q8_0", overwrite=True)
+    assert contents(".") == {"m-Q8_0.gguf": before}
+
+
+def test_a_pattern_may_name_folders():
+    write_model("in.gguf", layers=1)
+    checkpoint.convert("in.gguf", "{}/own/m.gguf", quantize="Q4_0,Q8_0", dry_run=True)
+    assert os.listdir() == ["in.gguf"]
+    checkpoint.convert("in.gguf", "{}/own/m.gguf", quantize="Q4_0,Q8_0")
+    assert os.listdir("Q4_0/own") == os.listdir("Q8_0/own") == ["m.gguf"]
+
+
+def test_rungs_share_a_warning():
+    write_model("in.gguf", layers=1, width=96)
+    with pytest.warns(RuntimeWarning, match="not whole blocks") as warnings:
+        checkpoint.convert("in.gguf", "{}.gguf", quantize="q3_k_m,q4_k_m,q6_k")
+    assert len(warnings) == 1
+
+
+def test_a_new_key_has_the_type_that_llama_cpp_asks_for():
+    write_model("in.gguf", layers=1)
+    given = {
+        "llama.rope.scaling.factor": ("4", "FLOAT32"),
+        "llama.rope.scaling.type": ("yarn", "STRING"),
+        "general.sampling.temp": (1, "FLOAT32"),
+        "general.sampling.top_k": ("40", "INT32"),
+        "general.base_model.0.version": ("1.10", "STRING"),
+    }
+    checkpoint.convert("in.gguf", "out.gguf", metadata={k: pair[0] for k, pair in given.items()})
+    fields = gguf.GGUFReader("out.gguf").fields
+    assert [fields[key].types[0].name for key in given] == [kind for _, kind in given.values()]
+
+
 def test_metadata_keeps_a_keys_type_and_else_is_text_or_json():
     write_model("in.gguf", layers=1)
     given = "general.version=1.0", "llama.context_length=32", "a.b=[1.5, 2]", "a.c=true", "a.d=x=y"
@@ -133,10 +204,14 @@ REFUSALS = {
     "'Q4_0' is given twice": {"quantize": "q4_0,Q4_0"},
     "got ''": {"quantize": "q4_0,"},
     "no scheme is named '../x'": {"quantize": "q4_0,../x"},
-    "IQ2_XS has tensors in": {"quantize": "q8_0,iq2_xs"},
+    "iq2_xs: IQ2_XS has tensors in": {"quantize": "q8_0,iq2_xs"},
     "'llama.block_count': uint32 cannot hold 'x'": {"metadata": {"llama.block_count": "x"}},
     "uint32 cannot hold -1": {"metadata": {"llama.block_count": -1}},
     "it is one value": {"metadata": {"llama.block_count": [1]}},
+    "bool cannot hold 'False'": {"metadata": {"tokenizer.ggml.add_sep_token": "False"}},
+    "it is a list": {"metadata": {"general.tags": "a,b"}},
+    "needs at least 32": {"metadata": {"general.alignment": 16}},
+    "a value is text, a number": {"metadata": {"a": "null"}},
     "--max-size sets it": {"metadata": {"split.count": 2}},
     "metadata maps keys to values": {"metadata": ["a=b"]},
 }

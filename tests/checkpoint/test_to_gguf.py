@@ -404,6 +404,8 @@ CARD = """\
 license: apache-2.0
 base_model:
 - owner/Base-7B
+- /home/me/run
+license_name: null
 tags: [chat, 2024]
 widget: {text: anything}
 ---
@@ -425,12 +427,13 @@ def test_the_folder_and_its_card_tell_people_what_the_model_is(start, newline):
         ("base_model.0.repo_url", "https://huggingface.co/owner/Base-7B"),
     }
     assert fields["general.tags"] == ["chat", "2024"]
+    assert "general.license.name" not in fields
 
 
 def test_a_size_label_counts_the_weights_and_a_damaged_card_is_warned_of():
     _, weights = write_folder()
     Path("model/README.md").write_text("---\nlicense: [\n---\n")
-    with pytest.warns(RuntimeWarning, match="front matter is damaged"):
+    with pytest.warns(RuntimeWarning, match="front matter cannot be read"):
         fields, _ = converted()
     assert "general.license" not in fields
     assert fields["general.size_label"] == f"{sum(w.size for w in weights.values()) / 1e3:.0f}K"

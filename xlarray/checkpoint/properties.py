@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGUFValueType
 
-from xlarray.errors import InvalidTypeError, InvalidValueError, Naming
+from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
 NUMBERS: dict[GGUFValueType, np.dtype[Any]] = {
@@ -30,8 +28,6 @@ NUMBERS: dict[GGUFValueType, np.dtype[Any]] = {
 }
 LENGTH = struct.Struct("<Q")  # of a string
 _SHOWN_ITEMS = 128
-_TEXT = GGUFValueType.STRING, None
-_GENERAL_TEXT = re.compile(r"general\.(?!tags|languages|alignment|file_type|quantization_)\w+")
 _PYTHON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
@@ -94,30 +90,6 @@ class Property(NamedTuple):
             return str(next(self.items()))
         shown = ", ".join(map(_as_json, self.items()))
         return shown if self.length is None else f"[{shown}]"
-
-
-def given_properties(given: object, known: Mapping[str, Property]) -> dict[str, Property]:
-    """Take a user's values. Text is read as JSON, unless the key's value is text.
-
-    A key that the model has keeps its type.
-    """
-    if not isinstance(given, Mapping) or not all(key and isinstance(key, str) for key in given):
-        raise InvalidTypeError(f"metadata maps keys to values; got {brief(given)}")
-    properties = {}
-    for key, value in given.items():
-        with Naming(key, lambda key: f"metadata {brief(key)}"):
-            if key.startswith("split."):
-                raise InvalidValueError("--max-size sets it")
-            old = known.get(key)
-            is_text = (old.kind, old.length) == _TEXT if old else bool(_GENERAL_TEXT.fullmatch(key))
-            if isinstance(value, str) and not is_text:
-                with contextlib.suppress(ValueError, RecursionError):
-                    value = json.loads(value)
-            properties[key] = new = Property.typed(old.kind, value) if old else Property.of(value)
-            if old and (old.length is None) != (new.length is None):
-                form = "one value" if old.length is None else "a list, such as [1, 2] in JSON"
-                raise InvalidValueError(f"it is {form}; got {brief(value)}")
-    return properties
 
 
 def _as_json(item: Any) -> str:

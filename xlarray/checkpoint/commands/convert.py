@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Plan, Step
-from xlarray.checkpoint.commands.ladders import ladder, merged_plans
+from xlarray.checkpoint.commands.ladders import folders_for, ladder, merged_plans, naming_rung
 from xlarray.checkpoint.formats import open_components, open_origin, with_config, with_ways
 from xlarray.checkpoint.formats.adapters import Adapter, open_adapter
 from xlarray.checkpoint.formats.files import format_named
@@ -138,7 +138,7 @@ def convert(
     adapters = [open_adapter(*pair) for pair in _with_strengths(lora)]
     if adapters or experts:
         origin.refuse_pipeline("given an adapter" if adapters else "given other experts")
-    outputs = [Target(rung.path, origin, max_size, overwrite) for rung in rungs]
+    outputs = [Target(one.path, origin, choices.max_size, overwrite, one.is_typed) for one in rungs]
     if len({(one.is_folder, one.file_format) for one in outputs}) > 1:
         raise InvalidValueError("some of the results would be folders and others not; end DST in /")
     if quantize:
@@ -179,9 +179,13 @@ def convert(
         # Components follow the model's type, but their loaders take no scheme of the model's.
         plain = Policy(choices)
         others = [plain.encode(plain.cast(plain.restore(one), set()), set()) for one in others]
-        encoded = [[*(one.encode(member, kept) for member in own), *others] for one in policies]
-    results = list(map(container.plan, outputs, encoded))
-    publish(results, dry_run, progress)
+        encoded = []
+        for rung, policy in zip(rungs, policies, strict=True):
+            with naming_rung(rung):
+                encoded.append([*(policy.encode(member, kept) for member in own), *others])
+    with folders_for(rungs, target):
+        results = list(map(container.plan, outputs, encoded))
+        publish(results, dry_run, progress)
     steps = merged_plans(
         rungs, [[s for member in members for s in member.plan()] for members in encoded]
     )

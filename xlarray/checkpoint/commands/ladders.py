@@ -1,11 +1,15 @@
 """A *ladder* is the results of one `convert`: a *rung* for each scheme or size."""
 
+import contextlib
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Step
+from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.output.targets import as_size
 from xlarray.checkpoint.steps.policies import Choices
 from xlarray.checkpoint.storage import PathLike, as_path
@@ -13,20 +17,23 @@ from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
 _PLACE = "{}"
+_THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(,|$))")  # as in a dry run's count of bytes
 
 
 class Rung(NamedTuple):
     name: str  # as the user wrote it
     path: PathLike
     choices: Choices
+    is_typed: bool  # whether the path is the target as it was given
 
 
 def ladder(target: PathLike, choices: Choices, schemes: object, sizes: object) -> list[Rung]:
     named = [(one, choices._replace(quantize=one)) for one in _listed(schemes)]
+    sizes = [_THOUSANDS.sub("", one) if isinstance(one, str) else one for one in _several(sizes)]
     named += [(one, choices._replace(target_size=as_size(one, "a size"))) for one in _listed(sizes)]
     if not named:
-        return [Rung("", target, choices)]
-    as_path(target)
+        return [Rung("", target, choices, is_typed=True)]
+    as_path(target)  # which refuses what is no path
     text, rungs = os.fsdecode(target), dict[str, Rung]()
     if len(named) > 1 and _PLACE not in text:
         raise InvalidValueError(
@@ -38,17 +45,45 @@ def ladder(target: PathLike, choices: Choices, schemes: object, sizes: object) -
         if os.path.basename(str(name)) != str(name):
             raise InvalidValueError(f"no scheme is named {brief(name)}")
         own = own._replace(is_one_of_several=len(named) > 1)
-        rungs[str(name).lower()] = Rung(str(name), text.replace(_PLACE, str(name)), own)
+        path = text.replace(_PLACE, str(name))
+        rungs[str(name).lower()] = Rung(str(name), path, own, is_typed=path == text)
     return list(rungs.values())
+
+
+def _several(given: object) -> list[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def _listed(given: object) -> list[Any]:
     """Take one, several, or text with commas."""
-    if isinstance(given, str):
-        return [word.strip() for word in given.split(",")]
-    if isinstance(given, Iterable) and not isinstance(given, bytes):
-        return [word for one in given for word in (_listed(one) if isinstance(one, str) else [one])]
-    return [] if given is None else [given]
+    words = []
+    for one in _several(given):
+        words += [word.strip() for word in one.split(",")] if isinstance(one, str) else [one]
+    return words
+
+
+@contextlib.contextmanager
+def folders_for(rungs: Sequence[Rung], target: PathLike) -> Iterator[None]:
+    """Make the folders whose names the pattern gives, and remove those that stay empty."""
+
+    def remove(folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+    count = sum(_PLACE in str(folder) for folder in as_path(target).parents)  # the innermost ones
+    with contextlib.ExitStack() as stack:
+        for rung in (one for one in rungs if not one.is_typed):
+            for folder in reversed(as_path(rung.path).parents[:count]):
+                with naming_file(folder), contextlib.suppress(FileExistsError):
+                    folder.mkdir()
+                    stack.callback(remove, folder)
+        yield
+
+
+def naming_rung(rung: Rung) -> contextlib.AbstractContextManager[object]:
+    return naming(rung.name) if rung.choices.is_one_of_several else contextlib.nullcontext()
 
 
 def merged_plans(rungs: Sequence[Rung], plans: Sequence[Sequence[Step]]) -> list[Step]:

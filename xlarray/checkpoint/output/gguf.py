@@ -1,6 +1,7 @@
 """A GGUF as a container: llama.cpp's names, order and properties, in one file or in parts."""
 
-from collections.abc import Mapping, Sequence
+import glob
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from gguf import GGUFType, Keys
@@ -14,7 +15,7 @@ from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
 from xlarray.checkpoint.models.llama_cpp.tuning import tuned_properties
 from xlarray.checkpoint.models.llama_cpp.weights import GgufWeight, translate
 from xlarray.checkpoint.models.tokenizers import GENERATION, TokenizerFiles
-from xlarray.checkpoint.naming import naming
+from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.publishing import Result
 from xlarray.checkpoint.output.targets import Container, Target
 from xlarray.checkpoint.output.writer import Draft
@@ -59,7 +60,18 @@ class GgufContainer(Container):
         drafts = [Draft.plan(target.path, model.tensors, model.properties, file_format=GGUF)]
         if target.max_size and drafts[0].layout.byte_size > target.max_size:
             drafts = _in_parts(target.path, model, target.max_size)
-        return target.as_files(drafts, members, model.other_files)
+        return target.as_files(drafts, members, model.other_files, _files_named(target.path))
+
+
+def _part(path: Path, number: str, count: str) -> Path:
+    stem = path.stem if path.suffix.lower() == ".gguf" else path.name
+    return path.with_name(f"{stem}-{number}-of-{count}.gguf")
+
+
+def _files_named(path: Path) -> Iterator[Path]:
+    """Find a whole file, and its parts in any number."""
+    pattern = _part(Path(glob.escape(path.name)), *["[0-9]" * 5] * 2).name
+    yield from filter(Path.is_file, [path, *sorted(path.parent.glob(pattern))])
 
 
 def _in_parts(path: Path, model: Translated, max_size: int) -> list[Draft]:
@@ -67,16 +79,14 @@ def _in_parts(path: Path, model: Translated, max_size: int) -> list[Draft]:
     shapes = {name: listed_shape(tensor) for name, tensor in model.tensors.items()}
     with naming(path):
         parts = writing.divide(shapes, model.properties, max_size)
-    stem = path.stem if path.suffix.lower() == ".gguf" else path.name
-    return [
-        Draft.plan(
-            path.with_name(f"{stem}-{number:05}-of-{len(parts):05}.gguf"),
-            {name: model.tensors[name] for name in names},
-            properties,
-            file_format=GGUF,
-        )
-        for number, (names, properties) in enumerate(parts, 1)
-    ]
+    drafts = []
+    for number, (names, properties) in enumerate(parts, 1):
+        own = _part(path, f"{number:05}", f"{len(parts):05}")
+        tensors = {name: model.tensors[name] for name in names}
+        drafts.append(Draft.plan(own, tensors, properties, file_format=GGUF))
+    if (largest := max(draft.layout.byte_size for draft in drafts)) > max_size:
+        warn(f"{path}: no tensor or header is cut, so a part has {largest:,} bytes")
+    return drafts
 
 
 def _from_transformers(

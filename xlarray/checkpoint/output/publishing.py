@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.joined import check_replicas
 from xlarray.checkpoint.naming import naming_file
-from xlarray.checkpoint.output.replacement import check_file, check_part
 from xlarray.checkpoint.output.results import check_written, common_permissions
 from xlarray.checkpoint.output.writer import Draft, write_drafts
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.storage.atomic import drafting
-from xlarray.checkpoint.storage.files import File
 
 
 class Result(Protocol):
@@ -31,35 +29,19 @@ class Result(Protocol):
         """Give an empty file for each draft. The result appears if the block succeeds."""
 
 
-class Files:
+class Files(NamedTuple):
     """A result that is one file, or a GGUF in several parts."""
 
-    def __init__(
-        self,
-        drafts: Sequence[Draft],
-        members: Sequence[Checkpoint],
-        overwrite: bool,
-        others: Sequence[File] = (),
-    ) -> None:
-        """`others` are the files that are read besides those of the members."""
-        self.drafts, self.members, self._overwrite = drafts, members, overwrite
-        if len(drafts) == 1:
-            self._overwrite = check_file(drafts[0], members, others, overwrite)
-        for draft in drafts if len(drafts) > 1 else ():
-            check_part(draft.path, members, others, overwrite)
+    drafts: Sequence[Draft]
+    members: Sequence[Checkpoint]
+    overwrite: bool
+    stale: Sequence[Path] = ()
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[list[Path]]:
-        """The first part appears last, so whoever sees it finds the others."""
-        permissions = common_permissions(self.members)
-        with contextlib.ExitStack() as stack:
-            places = []
-            for draft in self.drafts:
-                stack.enter_context(naming_file(draft.path))
-                places.append(
-                    stack.enter_context(drafting(draft.path, self._overwrite, permissions))
-                )
-            yield places
+        paths, permissions = [draft.path for draft in self.drafts], common_permissions(self.members)
+        with naming_file(paths[0]), drafting(paths, self.overwrite, permissions, self.stale) as own:
+            yield own
 
 
 def publish(results: Iterable[Result], dry_run: bool, progress: Progress | None) -> None:
@@ -71,7 +53,12 @@ def publish(results: Iterable[Result], dry_run: bool, progress: Progress | None)
         return
     meter = Meter(sum(draft.layout.tensor_bytes for draft in drafts), progress)
     with contextlib.ExitStack() as stack:
-        places = [place for result in results for place in stack.enter_context(result.drafting())]
-        findings = write_drafts(dict(zip(places, drafts, strict=True)), meter)
+        places: list[tuple[float, Path, Draft]] = []
+        for result in results:
+            own = zip(stack.enter_context(result.drafting()), result.drafts, strict=True)
+            places += [(at / len(result.drafts), *pair) for at, pair in enumerate(own)]
+        # If there are too many files to open at once, those with the same tensors stay together.
+        places.sort(key=lambda place: place[0])
+        findings = write_drafts({path: draft for _, path, draft in places}, meter)
         for result in results:
             check_written(result.members, findings)

@@ -48,12 +48,23 @@ def check_file(
     return overwrite
 
 
-def check_part(
-    path: Path, members: Sequence[Checkpoint], others: Iterable[File], overwrite: bool
-) -> None:
-    """Refuse a part of a GGUF that may not be written. Those beside it are all replaced too."""
+def check_parts(
+    paths: Sequence[Path],
+    earlier: Iterable[Path],
+    members: Sequence[Checkpoint],
+    others: Iterable[File],
+    overwrite: bool,
+) -> list[Path]:
+    """Refuse the parts of a GGUF if they may not be written, and give the files to remove.
+
+    Those are the `earlier` files of that name, however it was divided, unless they are read.
+    """
     files = (file for origin in origins_of(members) for file in origin.files.values())
-    _check(path, overwrite, local_paths([*files, *others]), lambda _: None)
+    read = list(local_paths([*files, *others]))
+    stale = [path for path in earlier if path not in paths and not any(map(path.samefile, read))]
+    for path in *paths, *stale:
+        _check(path, overwrite, read, lambda _: None)
+    return stale
 
 
 def check_other_file(path: Path, overwrite: bool, read: Iterable[Path]) -> None:

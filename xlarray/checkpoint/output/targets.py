@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from pathlib import Path
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats.files import format_named
@@ -16,6 +17,7 @@ from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.others import OtherFiles
 from xlarray.checkpoint.output.publishing import Files, Result
+from xlarray.checkpoint.output.replacement import check_file, check_parts
 from xlarray.checkpoint.output.results import (
     named_outputs,
     origins_of,
@@ -35,8 +37,15 @@ _SIZE = re.compile(
 
 class Target:
     def __init__(
-        self, path: PathLike, source: Origin, max_size: int | str | None, overwrite: bool
+        self,
+        path: PathLike,
+        source: Origin,
+        max_size: int | str | None,
+        overwrite: bool,
+        is_typed: bool = True,
     ) -> None:
+        """A name that the user has not typed is one that a pattern gives."""
+        self._is_typed = is_typed
         self.path, self._overwrite = as_path(path), bool(overwrite)
         self.max_size = None if max_size is None else as_size(max_size, "a file's largest size")
         with naming(self.path):
@@ -79,11 +88,23 @@ class Target:
         return Draft.plan(self.path, tensors, metadata, file_format=self.file_format)
 
     def as_files(
-        self, drafts: Sequence[Draft], members: Sequence[Checkpoint], others: Sequence[File] = ()
+        self,
+        drafts: Sequence[Draft],
+        members: Sequence[Checkpoint],
+        others: Sequence[File] = (),
+        earlier: Iterable[Path] = (),
     ) -> Result:
-        files = Files(drafts, members, self._overwrite, others)
+        """`others` are read too. `earlier` has the files of a GGUF of this name, in any parts."""
+        paths, overwrite = [draft.path for draft in drafts], self._overwrite
+        if not self._is_typed:  # then the user has not asked for the source to be replaced
+            others = [*others, *members[0].origin.files.values()]
+        if len(drafts) == 1:
+            overwrite = check_file(drafts[0], members, others, overwrite)
+        stale = []
+        if self.max_size:
+            stale = check_parts(paths, earlier, members, others, self._overwrite)
         _warn_of_other_weights(members)
-        return files
+        return Files(drafts, members, overwrite, stale)
 
 
 class Container:

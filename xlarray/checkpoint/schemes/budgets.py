@@ -34,6 +34,7 @@ USUAL_ERRORS = {
     "q6_k": 0.0003,
     "q8_0": 0.000034,
 }
+BF16_ERROR = 0.000003
 
 # How much a tensor's relative error adds to the KL divergence, where a feed-forward matrix has 1.
 # These are rounded from the Fisher information of SmolLM2-135M and SmolLM2-360M.

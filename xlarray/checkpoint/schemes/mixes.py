@@ -236,8 +236,8 @@ def is_quantisable(name: str, dimensions: tuple[int, ...]) -> bool:
     return is_matrix and name.endswith("weight") and not _NEVER_QUANTISED.search(name)
 
 
-def needs_importance(name: str, kind: str, mix: str | None) -> bool:
-    """Tell whether llama-quantize refuses this without. It never has any for the embeddings."""
+def is_refused_unweighted(name: str, kind: str, mix: str | None) -> bool:
+    """Tell whether llama-quantize refuses this without importance, as it rarely does the head."""
     if name in (HEAD, *EMBEDDINGS):
         return records.needs_importance(kind)
     return kind in NEED_IMPORTANCE or (kind, mix) == ("q2_k", "q2_k_s")

@@ -64,7 +64,11 @@ def write_file(path: Path, contents: Contents, by_devices: bool = False) -> None
     nodes = {name: node for name, node in draft.tensors.items() if name not in arrays}
     _await(arrays)
     # The sources are checked before the new file takes the place of the old.
-    with naming_file(draft.path), drafting(path, True, PUBLIC) as place, reading(*nodes.values()):
+    with (
+        naming_file(draft.path),
+        drafting([path], True, PUBLIC) as [place],
+        reading(*nodes.values()),
+    ):
         fill(place, draft._replace(tensors=nodes))
         steps: list[JobStep] = []
         for name, array in arrays.items():

@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from xlarray.checkpoint.checkpoint import Origin, Translated
 from xlarray.checkpoint.formats.files.gguf import reading, writing
 from xlarray.checkpoint.naming import naming_tensor, warn
-from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes import budgets
 from xlarray.checkpoint.schemes.budgets import Option
@@ -40,7 +39,8 @@ _LEAST_SHARE = 0.97  # of the budget, that a result fills
 _SAMPLED_ROWS = 16  # as many as the encoders take at once
 _NEAR = 2  # types on each side of the first choice
 _LEAST_FACTOR = 0.05  # of the usual error, since other rows may be harder than the sample's
-_PART_BYTES = 512  # that a further file's header takes at most, without its tensors
+_PART_BYTES = 160  # that a part's header takes at most, without its tensors
+_MEGABYTE = 10**6
 
 
 class BudgetPolicy(MixPolicy):
@@ -58,7 +58,8 @@ class BudgetPolicy(MixPolicy):
     ) -> dict[str, str]:
         properties = self.properties(model, model.tensors)
         step, free = reading.alignment(properties), set(names)
-        fixed = self._header_bytes(model, properties) + sum(
+        shapes = {name: listed_shape(tensor) for name, tensor in model.tensors.items()}
+        fixed = len(writing.lay_out(shapes, properties).header) + sum(  # whatever the types
             _padded_size(tensor, given.get(name), step)
             for name, tensor in model.tensors.items()
             if name not in free
@@ -68,14 +69,17 @@ class BudgetPolicy(MixPolicy):
             model.tensors, _sum(guess(0)) / guess(0).size if guess else 1
         )
         options = [self._options(name, model.tensors[name], factors[name], step) for name in names]
-        if (least := fixed + sum(own[0].size for own in options)) > self._budget:
+        room = self._budget - fixed - self._part_bytes(self._budget, model)
+        if (least := sum(own[0].size for own in options)) > room:
             more = "" if self.encoders.importance else "; with --imatrix there are smaller types"
-            megabytes = decimal.Context(4, decimal.ROUND_CEILING).divide(least, 10**6)
-            raise InvalidValueError(f"the least size of this model is {megabytes:f}MB{more}")
+            size = self._least_budget(fixed + least, model) / _MEGABYTE
+            raise InvalidValueError(f"the least size of this model is {size:f}MB{more}")
         if not self.encoders.importance:
-            warn("without --imatrix, the types are chosen by the weights alone, which is less good")
+            self.encoders.warn_once(
+                "without --imatrix, the types are chosen by the weights alone, which is less good"
+            )
 
-        room, spare = self._budget - fixed, int((1 - _LEAST_SHARE) * self._budget)
+        spare = int((1 - _LEAST_SHARE) * self._budget)
         first = budgets.best_within(options, room, spare)
 
         def measured(at: int) -> list[Option]:
@@ -102,13 +106,19 @@ class BudgetPolicy(MixPolicy):
             return None
         return _Guess(Band().numbers(norm, element_type=PrimitiveType.F32).tobytes())
 
-    def _header_bytes(self, model: Translated, properties: Mapping[str, Property]) -> int:
-        """They do not depend on the types."""
-        shapes = {name: listed_shape(tensor) for name, tensor in model.tensors.items()}
-        size = len(writing.lay_out(shapes, properties).header)
-        if largest := self.choices.max_size:
-            size += _PART_BYTES * min(2 * self._budget // largest + 1, len(shapes))
-        return size
+    def _part_bytes(self, budget: int, model: Translated) -> int:
+        """Bound what the headers of several parts add. Any two in a row are more than full."""
+        if (largest := self.choices.max_size) is None:
+            return 0
+        count = min(2 * budget // largest + 1, len(model.tensors) + 1)
+        return count * (_PART_BYTES + reading.alignment(self.properties(model, None)))
+
+    def _least_budget(self, size: int, model: Translated) -> decimal.Decimal:
+        """Give a round one that has room for so many bytes."""
+        budget = decimal.Decimal(0)
+        while budget < (needed := size + self._part_bytes(int(budget), model)):
+            budget = decimal.Context(4, decimal.ROUND_CEILING).create_decimal(needed)
+        return budget
 
     def _options(self, name: str, tensor: Node, factor: float, step: int) -> list[Option]:
         """List the types that a tensor may have, from the smallest, with their usual losses."""
@@ -117,8 +127,10 @@ class BudgetPolicy(MixPolicy):
             fits = tensor.dimensions[-1] % records.block_type(kind).length == 0
             if fits and (is_weighted or kind not in NEED_IMPORTANCE):
                 options.append(Option(kind, _padded_size(tensor, kind, step), factor * error))
-        plain = "f16" if tensor.element_type is PrimitiveType.F16 else "bf16"
-        return budgets.useful([*options, Option(plain, _padded_size(tensor, plain, step), 0)])
+        own = str(tensor.element_type)
+        for kind, error in {"bf16": budgets.BF16_ERROR, own if own in PLAIN else "f32": 0}.items():
+            options.append(Option(kind, _padded_size(tensor, kind, step), factor * error))
+        return budgets.useful(options)
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,9 @@ def _measured(
 ) -> list[Option]:
     """Try the types near the first choice. The others are taken to be off as the nearest is."""
     at, values, importance = options.index(first), _sample(tensor), weights(0) if weights else None
-    near = range(max(at - _NEAR, 0), min(at + _NEAR + 1, len(options) - 1))
+    near = range(
+        max(at - _NEAR, 0), min(at + _NEAR + 1, sum(one.kind not in PLAIN for one in options))
+    )
     kinds = [options[index].kind for index in near]
     factors = [_relative_error(values, k, importance) / budgets.USUAL_ERRORS[k] for k in kinds]
     if not (factors and all(map(math.isfinite, factors))):

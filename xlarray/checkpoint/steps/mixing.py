@@ -14,8 +14,9 @@ from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Translated
 from xlarray.checkpoint.formats.importance import open_importance
 from xlarray.checkpoint.models.config import model_type
+from xlarray.checkpoint.models.llama_cpp.metadata import given_properties
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
-from xlarray.checkpoint.properties import Property, given_properties
+from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.schemes import mixes
 from xlarray.checkpoint.schemes.ggml import RowEncoder
@@ -49,7 +50,7 @@ class Encoders:
         self._choices = choices
         self.importance = None if choices.imatrix is None else open_importance(choices.imatrix)
         self.converted, self.checked = functools.cache(self._converted), functools.cache(checked)
-        self.weights = functools.cache(self._weights)
+        self.weights, self.warn_once = functools.cache(self._weights), functools.cache(warn)
         self.without_leading_ones = functools.cache(_without_leading_ones)
 
     def _converted(self, name: str, tensor: Node, kind: str, weights: Weights | None) -> Node:
@@ -161,7 +162,13 @@ class MixPolicy(Policy):
         given, free = self._given_types(model, chosen)
         wanted = given | self.choose(model, free, fitting(given))
         types = fitting(wanted)
-        if narrowed := [kind for name, kind in types.items() if kind != wanted[name]]:
+        narrowed = [kind for name, kind in types.items() if kind != wanted[name]]
+        if narrowed and self.choices.is_one_of_several:
+            self.encoders.warn_once(
+                "where rows are not whole blocks of a chosen type, tensors get a wider one; "
+                "--dry-run shows which"
+            )
+        elif narrowed:
             warn(
                 f"in {len(narrowed):,} of the tensors, rows are not whole blocks of the chosen "
                 f"type; they become {', '.join(sorted(set(narrowed)))}"
@@ -215,7 +222,7 @@ class MixPolicy(Policy):
                 f"{importance.file.label} has weights for none of the tensors that are quantised"
             )
         if needy := [
-            name for name in missing if mixes.needs_importance(name, types[name], self.mix)
+            name for name in missing if mixes.is_refused_unweighted(name, types[name], self.mix)
         ]:
             kinds = " and ".join(sorted({types[name] for name in needy}))
             if importance is None:
@@ -229,7 +236,9 @@ class MixPolicy(Policy):
             )
         if importance and (missing := missing - {mixes.HEAD, *mixes.EMBEDDINGS}):
             label = importance.file.label
-            warn(f"{label} has no weights for {listing(missing)}, which are quantised without")
+            self.encoders.warn_once(
+                f"{label} has no weights for {listing(missing)}, which are quantised without"
+            )
 
     def _notes(self, tensors: Mapping[str, Node]) -> dict[str, Property]:
         """The properties that say how the file was quantised."""

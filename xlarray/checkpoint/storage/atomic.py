@@ -12,7 +12,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -38,32 +38,60 @@ def replacing(
     path: Path, overwrite: bool = True, permissions: Permissions = PUBLIC
 ) -> Iterator[BinaryIO]:
     """Give a new file that takes the place of `path` if, and only if, the block succeeds."""
-    with drafting(path, overwrite, permissions) as draft, draft.open("r+b") as file:
+    with drafting([path], overwrite, permissions) as [draft], draft.open("r+b") as file:
         yield file
 
 
 @contextlib.contextmanager
-def drafting(path: Path, overwrite: bool, permissions: Permissions) -> Iterator[Path]:
-    """Do the same for an empty file that is not open.
+def drafting(
+    paths: Sequence[Path], overwrite: bool, permissions: Permissions, stale: Sequence[Path] = ()
+) -> Iterator[list[Path]]:
+    """Do the same for empty files that are not open, and remove the `stale` ones with the old.
 
     Like `open`, it follows a symbolic link, respects a read-only file, and keeps the owner and the
     mode, as far as `permissions` allows.
     """
-    path = Path(os.path.realpath(path))
-    old, draft = _replaced_file(path, overwrite), _draft_beside(path)
+    paths = [Path(os.path.realpath(path)) for path in paths]
+    drafts = {path: _draft_beside(path) for path in paths}
     try:
-        creating(draft, PRIVATE if old else permissions).close()
-        if old:
-            _take_after(path, draft, permissions)
-        yield draft
-        sync_file(draft)
+        for path, draft in drafts.items():
+            old = _replaced_file(path, overwrite)
+            creating(draft, PRIVATE if old else permissions).close()
+            if old:
+                _take_after(path, draft, permissions)
+        yield list(drafts.values())
+        for draft in drafts.values():
+            sync_file(draft)
         if not overwrite:  # another command may have been faster
-            _replaced_file(path, overwrite)
-        draft.replace(path)
+            for path in paths:
+                _replaced_file(path, overwrite)
+        if len(paths) > 1 or stale:
+            _replace_together(drafts, stale)
+        else:
+            drafts[paths[0]].replace(paths[0])
     except BaseException:
-        _discard(draft)
+        _discard(*drafts.values())
         raise
-    _sync_folder(path.parent)
+    for folder in {path.parent for path in paths}:
+        _sync_folder(folder)
+
+
+def _replace_together(drafts: Mapping[Path, Path], stale: Sequence[Path]) -> None:
+    """The first file goes first and comes last, so no loader finds it beside a mixture."""
+    present = (path for path in (*drafts, *stale) if path.exists())
+    olds = {path: _draft_beside(path).with_suffix(".replaced") for path in present}
+    try:
+        for path, old in olds.items():
+            path.rename(old)
+        for path in reversed(list(drafts)):
+            drafts[path].rename(path)
+    finally:
+        if next(iter(drafts.values())).exists():  # it was cut short
+            _discard(*(path for path, draft in drafts.items() if not draft.exists()))
+            for path, old in reversed(olds.items()):
+                if old.exists():
+                    old.rename(path)
+        _discard(*olds.values())
 
 
 def creating(path: Path, permissions: Permissions) -> BinaryIO:
@@ -121,8 +149,7 @@ def creating_folder(
     finally:
         if old.exists() and not path.exists():
             old.rename(path)
-        _discard(draft)
-        _discard(old)
+        _discard(draft, old)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -229,14 +256,15 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _discard(draft: Path) -> None:
-    """Remove a draft. An interrupt that comes meanwhile is raised afterwards."""
+def _discard(*drafts: Path) -> None:
+    """Remove drafts. An interrupt that comes meanwhile is raised afterwards."""
     try:
-        with contextlib.suppress(OSError):
-            if draft.is_dir():
-                shutil.rmtree(draft, ignore_errors=True)
-            else:
-                draft.unlink()
+        for draft in drafts:
+            with contextlib.suppress(OSError):
+                if draft.is_dir():
+                    shutil.rmtree(draft, ignore_errors=True)
+                else:
+                    draft.unlink()
     except (KeyboardInterrupt, SystemExit):
-        _discard(draft)
+        _discard(*drafts)
         raise

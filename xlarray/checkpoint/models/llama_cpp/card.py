@@ -20,6 +20,8 @@ _CARD, _MOST_CARD_BYTES = "README.md", 1 << 20
 _FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _TEXTS = "model_name", "license", "license_name", "license_link", "pipeline_tag"
 _LISTS = "base_model", "tags", "language"
+_NULLS = "", "~", "null", "Null", "NULL"
+_PUBLISHED = re.compile(r"(https://huggingface\.co/)?(\w[\w.-]*/)?\w[\w.-]*")
 _SNAPSHOT = re.compile(r"models--.+?--(.+)/snapshots/[^/]+$")  # in the Hub's cache
 
 
@@ -52,22 +54,22 @@ def _read(folder: Location) -> dict[str, Any]:
     """Give those fields of the card's front matter that are text, or lists of it."""
     if not (card := folder / _CARD).exists():
         return {}
-    text = card.open().read_bytes(0, _MOST_CARD_BYTES).decode("utf-8-sig", errors="replace")
     try:
+        text = card.open().read_bytes(0, _MOST_CARD_BYTES).decode("utf-8-sig", errors="replace")
         match = _FRONT_MATTER.match(text)
         fields = yaml.load(match[1], yaml.BaseLoader) if match else {}  # all scalars stay text
-    except (yaml.YAMLError, RecursionError):
+    except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError):
         fields = []
     if not isinstance(fields, dict | None):
-        warn(f"{card}: its front matter is damaged, so the GGUF gets no licence or base model")
+        warn(f"{card}: its front matter cannot be read, so the GGUF gets no licence or base model")
         return {}
     kept: dict[str, Any] = {}
-    for key, value in (fields or {}).items():
-        listed = value if isinstance(value, list) else [value]
-        if (
-            key in _TEXTS + _LISTS
-            and listed
-            and all(one and isinstance(one, str) for one in listed)
-        ):
-            kept[key] = listed if key in _LISTS else ",".join(listed)
+    for key in _TEXTS + _LISTS:
+        value = (fields or {}).get(key)
+        given = value if isinstance(value, list) else [value]
+        words = [word for word in given if isinstance(word, str) and word not in _NULLS]
+        if key == "base_model":  # trainers leave the path of a local folder here
+            words = list(filter(_PUBLISHED.fullmatch, words))
+        if words:
+            kept[key] = words if key in _LISTS else ",".join(words)
     return kept

@@ -55,7 +55,8 @@ def divide(
     """Give the tensors and the properties of each part. A larger tensor gets a part of its own."""
 
     def own_properties(number: int, count: int) -> dict[str, Property]:
-        return ({} if number else dict(properties)) | {
+        shared = {key: one for key, one in properties.items() if key == Keys.General.ALIGNMENT}
+        return (shared if number else dict(properties)) | {
             Keys.Split.LLM_KV_SPLIT_NO: Property.typed(GGUFValueType.UINT16, number),
             Keys.Split.LLM_KV_SPLIT_COUNT: Property.typed(GGUFValueType.UINT16, count),
             Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT: Property.typed(GGUFValueType.INT32, len(shapes)),
