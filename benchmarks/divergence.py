@@ -72,8 +72,13 @@ def draw(models, path):
         axes.plot(sizes, usual, "s", color="#c25e14", label="the usual mixes")
         axes.plot(sizes, budget, "o-", color="#0b5fa5", label="--target-size")
         for row in rows:
+            is_crowded = any(
+                0 < other.megabytes - row.megabytes < 3 and 0.87 < other.usual / row.usual < 1.15
+                for other in rows
+            )
+            offset, side = ((-6, -2), "right") if is_crowded else ((6, 0), "left")
             place = row.megabytes, row.usual
-            axes.annotate(row.mix, place, (6, -2), textcoords="offset points", fontsize=8)
+            axes.annotate(row.mix, place, offset, textcoords="offset points", ha=side, fontsize=8)
         axes.set(xlabel="size in MB", ylabel="KL divergence from f16; less is better")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)

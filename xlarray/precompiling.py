@@ -93,12 +93,14 @@ def _started(level: Level) -> Iterator[_Rehearsal]:
 
 
 def _compile_codecs() -> None:
+    """Grids are left out. Their tables are large, and a job with them is long in any case."""
+    codecs = {name: CODECS[name] for name in ENCODED if not CODECS[name].grid}
     encoding.band_encoder()
     for form in (format_of(primitive_type(name)) for name in _TYPES):
         encoding.loader(form)
-        for name in ENCODED:
+        for name in codecs:
             decoding.decoder(name, form, False, False)
-    for name, codec in CODECS.items():
+    for name, codec in codecs.items():
         if codec.plain:
             encoding.encoder(name, False, False)
         if codec.weighted:
