@@ -213,7 +213,7 @@ def test_a_gguf_is_the_same_whenever_the_adapter_is_merged(family):
     Path("adapter/generation_config.json").write_text('{"top_k": 7}')
     checkpoint.convert("base", "direct.gguf", lora="adapter")
     checkpoint.convert("base", "merged", lora="adapter")
-    checkpoint.convert("merged", "after.gguf")
+    checkpoint.convert("merged", "after.gguf", metadata={"general.name": "Base"})
     checkpoint.convert("base", "base.gguf")
     checkpoint.convert("base.gguf", "before.gguf", lora="adapter")
     fields = llama_cpp.read("direct.gguf")[0]
