@@ -180,9 +180,9 @@ def convert(
         plain = Policy(choices)
         others = [plain.encode(plain.cast(plain.restore(one), set()), set()) for one in others]
         encoded = []
-        for rung, policy in zip(rungs, policies, strict=True):
+        for rung, own_policy in zip(rungs, policies, strict=True):
             with naming_rung(rung):
-                encoded.append([*(policy.encode(member, kept) for member in own), *others])
+                encoded.append([*(own_policy.encode(member, kept) for member in own), *others])
     with folders_for(rungs, target):
         results = list(map(container.plan, outputs, encoded))
         publish(results, dry_run, progress)

@@ -27,22 +27,25 @@ _ANOTHER_NAME = "give the result another name"
 
 
 def check_file(
-    draft: Draft, members: Sequence[Checkpoint], others: Iterable[File], overwrite: bool
+    draft: Draft,
+    members: Sequence[Checkpoint],
+    others: Iterable[File],
+    overwrite: bool,
+    may_be_source: bool,
 ) -> bool:
     """Refuse a file that may not be written, and tell whether it may replace another.
 
     `others` are the files that are read besides those of the members.
     """
     path, source = draft.path, members[0].origin
-    origins = origins_of(members)
-    files = [*(file for origin in origins for file in origin.files.values()), *others]
+    files = _files_read(members, others)
     read = list(local_paths(files))
     with naming(path):
         is_lone = len(files) == len(read) == 1 and not source.has_folder
-        if is_lone and path.exists() and path.samefile(read[0]):
+        if may_be_source and is_lone and path.exists() and path.samefile(read[0]):
             _check_nothing_is_lost(members[0], format_of_file(files[0], path.name), draft)
             overwrite, read = True, []
-        elif path.exists() and _is_side_file(path, origins):
+        elif path.exists() and _is_side_file(path, origins_of(members)):
             read.append(path)
     _check(path, overwrite, read, lambda place: check_model_stays_true(place, members[0], draft))
     return overwrite
@@ -59,8 +62,7 @@ def check_parts(
 
     Those are the `earlier` files of that name, however it was divided, unless they are read.
     """
-    files = (file for origin in origins_of(members) for file in origin.files.values())
-    read = list(local_paths([*files, *others]))
+    read = list(local_paths(_files_read(members, others)))
     stale = [path for path in earlier if path not in paths and not any(map(path.samefile, read))]
     for path in *paths, *stale:
         _check(path, overwrite, read, lambda _: None)
@@ -70,6 +72,10 @@ def check_parts(
 def check_other_file(path: Path, overwrite: bool, read: Iterable[Path]) -> None:
     """Refuse a result that is no checkpoint, if it may not be written here."""
     _check(path, overwrite, read, check_no_part)
+
+
+def _files_read(members: Sequence[Checkpoint], others: Iterable[File]) -> list[File]:
+    return [*(file for origin in origins_of(members) for file in origin.files.values()), *others]
 
 
 def _check(

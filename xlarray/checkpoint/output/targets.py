@@ -44,7 +44,7 @@ class Target:
         overwrite: bool,
         is_typed: bool = True,
     ) -> None:
-        """A name that the user has not typed is one that a pattern gives."""
+        """A name that a pattern gives, and the user has not typed, may not be the source."""
         self._is_typed = is_typed
         self.path, self._overwrite = as_path(path), bool(overwrite)
         self.max_size = None if max_size is None else as_size(max_size, "a file's largest size")
@@ -96,10 +96,8 @@ class Target:
     ) -> Result:
         """`others` are read too. `earlier` has the files of a GGUF of this name, in any parts."""
         paths, overwrite = [draft.path for draft in drafts], self._overwrite
-        if not self._is_typed:  # then the user has not asked for the source to be replaced
-            others = [*others, *members[0].origin.files.values()]
         if len(drafts) == 1:
-            overwrite = check_file(drafts[0], members, others, overwrite)
+            overwrite = check_file(drafts[0], members, others, overwrite, self._is_typed)
         stale = []
         if self.max_size:
             stale = check_parts(paths, earlier, members, others, self._overwrite)

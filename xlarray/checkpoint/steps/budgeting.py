@@ -31,8 +31,10 @@ from xlarray.graph.bands import map_files
 from xlarray.graph.codecs import records
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
-from xlarray.shape.element_types import PrimitiveType, primitive_type
+from xlarray.shape.element_types import PrimitiveType
+from xlarray.shape.shape import Shape
 
 _LAST_NORM = "output_norm.weight"
 _LEAST_SHARE = 0.97  # of the budget, that a result fills
@@ -51,7 +53,7 @@ class BudgetPolicy(MixPolicy):
                 "--target-size chooses the types, so it takes no --type or --pure"
             )
         assert choices.target_size is not None
-        self._budget, self.sets_every_type, self.can_saturate = choices.target_size, True, True
+        self._budget = choices.target_size
 
     def choose(
         self, model: Translated, names: Sequence[str], given: Mapping[str, str]
@@ -65,14 +67,13 @@ class BudgetPolicy(MixPolicy):
             if name not in free
         )
         guess = self._head_weights(model)
-        factors = budgets.sensitivities(
-            model.tensors, _sum(guess(0)) / guess(0).size if guess else 1
-        )
+        importance = guess(0) if guess else np.ones(1)
+        factors = budgets.sensitivities(model.tensors, _sum(importance) / importance.size)
         options = [self._options(name, model.tensors[name], factors[name], step) for name in names]
-        room = self._budget - fixed - self._part_bytes(self._budget, model)
+        room = self._budget - fixed - self._part_bytes(self._budget, model, step)
         if (least := sum(own[0].size for own in options)) > room:
             more = "" if self.encoders.importance else "; with --imatrix there are smaller types"
-            size = self._least_budget(fixed + least, model) / _MEGABYTE
+            size = self._least_budget(fixed + least, model, step) / _MEGABYTE
             raise InvalidValueError(f"the least size of this model is {size:f}MB{more}")
         if not self.encoders.importance:
             self.encoders.warn_once(
@@ -106,17 +107,17 @@ class BudgetPolicy(MixPolicy):
             return None
         return _Guess(Band().numbers(norm, element_type=PrimitiveType.F32).tobytes())
 
-    def _part_bytes(self, budget: int, model: Translated) -> int:
+    def _part_bytes(self, budget: int, model: Translated, step: int) -> int:
         """Bound what the headers of several parts add. Any two in a row are more than full."""
         if (largest := self.choices.max_size) is None:
             return 0
         count = min(2 * budget // largest + 1, len(model.tensors) + 1)
-        return count * (_PART_BYTES + reading.alignment(self.properties(model, None)))
+        return count * (_PART_BYTES + step)
 
-    def _least_budget(self, size: int, model: Translated) -> decimal.Decimal:
+    def _least_budget(self, size: int, model: Translated, step: int) -> decimal.Decimal:
         """Give a round one that has room for so many bytes."""
         budget = decimal.Decimal(0)
-        while budget < (needed := size + self._part_bytes(int(budget), model)):
+        while budget < (needed := size + self._part_bytes(int(budget), model, step)):
             budget = decimal.Context(4, decimal.ROUND_CEILING).create_decimal(needed)
         return budget
 
@@ -196,7 +197,7 @@ def _padded_size(tensor: Node, kind: str | None, step: int) -> int:
     if kind is None:
         size = listed_shape(tensor).byte_size
     elif kind in PLAIN:
-        size = tensor.size * primitive_type(kind).bits // 8
+        size = Shape(kind, tensor.dimensions).byte_size
     else:
-        size = tensor.size // records.block_type(kind).length * records.block_type(kind).size
+        size = BlockShape(records.block_type(kind), tensor.dimensions).byte_size
     return size + -size % step

@@ -87,8 +87,8 @@ class MixPolicy(Policy):
         if choices.dequantize and not (self.mix or choices.target_size or self._is_from_gguf):
             with naming(source.location):
                 self.mix = str(model_type(source.config) or _DEQUANTISED)
-        self.encoders, self.sets_every_type = encoders, bool(self.mix)
-        self.can_saturate = bool(self.mix or choices.dequantize)
+        self.encoders, self.sets_every_type = encoders, bool(self.mix or choices.target_size)
+        self.can_saturate = self.sets_every_type or choices.dequantize
 
     def restore(self, model: Checkpoint) -> Checkpoint:
         """A GGUF's own blocks are decoded only where the mix has another type for them."""
