@@ -56,9 +56,22 @@ def swapped(tensor: Node) -> Node:
     return rewrites.transposed(tensor, axes[:-2] + axes[-2:][::-1])
 
 
-def interleaved(tensor: Node, rows: int) -> Node:
-    """In each group of so many rows, let those of its two halves take turns."""
-    count, *rest = tensor.dimensions
-    halves = rewrites.reshaped(tensor, (count // rows, 2, rows // 2, *rest))
-    pairs = rewrites.transposed(halves, (0, 2, 1, *range(3, 3 + len(rest))))
-    return rewrites.reshaped(pairs, tensor.dimensions)
+def without_leading_ones(dimensions: tuple[int, ...]) -> tuple[int, ...]:
+    """Give them as llama-quantize lists them."""
+    count = next((axis for axis, size in enumerate(dimensions) if size != 1), len(dimensions) - 1)
+    return dimensions[max(count, 0) :]
+
+
+def span(tensor: Node, axis: int, start: int, stop: int) -> Node:
+    """Take a range along one axis."""
+    box = Box.whole(tensor.dimensions).with_axes(axis, 1, Box.between((start,), (stop,)))
+    return rewrites.sliced(tensor, box)
+
+
+def regrouped(tensor: Node, axis: int, rows: int, columns: int, run: int = 1) -> Node:
+    """Take an axis for grids of runs of elements, and transpose each grid."""
+    before, (size, *after) = tensor.dimensions[:axis], tensor.dimensions[axis:]
+    sizes = *before, size // (rows * columns * run), rows, columns, run, *after
+    axes = [*range(axis + 1), axis + 2, axis + 1, *range(axis + 3, len(sizes))]
+    grids = rewrites.transposed(rewrites.reshaped(tensor, sizes), axes)
+    return rewrites.reshaped(grids, tensor.dimensions)

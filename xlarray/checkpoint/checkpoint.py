@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -183,6 +183,7 @@ class Checkpoint:
     # By key: the type in the result of what is computed in f32, and is not rounded until the end.
     types: Mapping[str, PrimitiveType] = field(default_factory=dict)
     new_config: Mapping[str, Any] | None = None
+    new_files: Mapping[str, bytes] = field(default_factory=dict)  # of a folder, by their paths
     quantization: Mapping[str, Any] | None = None  # the config's section about it
     notes: Notes = field(default_factory=dict)
     quantized_keys: frozenset[str] = frozenset()  # the source's codes and scales
@@ -203,6 +204,15 @@ class Checkpoint:
     def source_keys(self) -> list[str]:
         """What globs can match: stored arrays, and the quantised weights that they make up."""
         return list(dict.fromkeys([*self.origin.tensors, *self.sources, *self.origin.unread]))
+
+    @property
+    def other_names(self) -> Mapping[str, Sequence[str]]:
+        """Give the keys by the names that another container has for them. Globs may use those."""
+        return {}
+
+    @property
+    def has_gguf_names(self) -> bool:
+        return self.origin.properties is not None
 
     def name_of(self, key: str) -> str:
         return self.names.get(key, key)

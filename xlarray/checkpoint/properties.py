@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class Property(NamedTuple):
         try:
             if set(map(type, items)) <= allowed:
                 if kind not in NUMBERS:
-                    return cls(kind, length, b"".join(map(string_bytes, items)))
+                    return cls(kind, length, _strings(items))
                 with np.errstate(over="raise"):
                     return cls(kind, length, np.array(items, NUMBERS[kind]).tobytes())
         except ArithmeticError:
@@ -94,6 +95,12 @@ class Property(NamedTuple):
 
 def _as_json(item: Any) -> str:
     return json.dumps(item, ensure_ascii=False) if isinstance(item, str) else str(item).lower()
+
+
+def _strings(texts: Iterable[str]) -> bytes:
+    joined = io.BytesIO()  # `bytes.join` would take 80 bytes for each of a vocabulary's tokens
+    joined.writelines(map(string_bytes, texts))
+    return joined.getvalue()
 
 
 def string_bytes(text: str) -> bytes:

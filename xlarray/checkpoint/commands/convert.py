@@ -25,7 +25,7 @@ from xlarray.checkpoint.steps import transposition
 from xlarray.checkpoint.steps.adapting import merge_adapter
 from xlarray.checkpoint.steps.experts import FORMS, to_form
 from xlarray.checkpoint.steps.fitting import fitted
-from xlarray.checkpoint.steps.globs import Globs, matching
+from xlarray.checkpoint.steps.globs import Globs, listed, matching, on_either_side
 from xlarray.checkpoint.steps.policies import Choices, Policy, cast_or_preset
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.steps.unwrapping import unwrap
@@ -74,8 +74,9 @@ def convert(
 
     Args:
         source: a checkpoint in any format that xlarray reads, at a path or a URL.
-        target: the file or folder to write. A name that ends in .gguf makes a GGUF. With
-            `quantize` or `target_size`, a `{}` in it stands for each of those.
+        target: the file or folder to write. A name that ends in .gguf makes a GGUF, and the
+            folder of a GGUF is a model for transformers. With `quantize` or `target_size`, a `{}`
+            in it stands for each of those.
         element_type: the type to cast floating tensors to.
         saturate: whether overflow gives the largest finite value of that type.
         transpose: globs of the matrices to transpose.
@@ -109,7 +110,8 @@ def convert(
             several, like `quantize`.
         metadata: for a GGUF, values by key. Text is read as JSON, unless the key's value is text.
 
-    Globs match the source's names. A cast that overflows, or that ruins a tensor, is refused.
+    Globs match the source's names or, between a model and its GGUF, either side's. A cast that
+    overflows, or that ruins a tensor, is refused.
 
     >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
     >>> xl.checkpoint.convert("a.safetensors", "b.safetensors", element_type="bf16")[0].action
@@ -121,7 +123,7 @@ def convert(
         quantize=None,
         dequantize=bool(dequantize),
         scaling=Options(None if block is None else _two_extents(block), scale_format),
-        keeps_some=bool(keep),
+        keep=listed(keep),
         imatrix=imatrix,
         tensor_types=tensor_types,
         pure=bool(pure),
@@ -151,14 +153,19 @@ def convert(
     changes = element_type, quantize, dequantize, transpose, only, exclude, rename, experts
     is_model = bool(config or adapters) or _keeps_own_config(origin, output, any(changes))
     components = open_components(origin) if output.is_folder or origin.is_pipeline else []
-    members = [recognise(member, policy.source_block) for member in (origin, *components)]
+    if origin.properties is not None and output.is_folder and not by_names:
+        members = [_model_in_gguf(origin, keeps_mxfp4=not dequantize)]
+    else:
+        members = [recognise(member, policy.source_block) for member in (origin, *components)]
     # Globs see a model's own weights or, if it has none, those of its components.
     own, others = (members, []) if origin.is_pipeline else (members[:1], members[1:])
     with naming(origin.location):
         keys = [key for member in own for key in member.source_keys]
+        only, exclude, transpose = (
+            on_either_side(globs, keys, own[0].other_names) for globs in (only, exclude, transpose)
+        )
         selection, transposed = Selection.of(keys, only, exclude, rename), matching(keys, transpose)
-        matches = matching(keys, keep)
-        kept = {name for member in own for key in matches for name in member.sources_of(key)}
+        kept = policy.kept(own)
         own = [select(member, selection) for member in own]
         selected = {key for member in own for key in member.tensors}
         policy.check(own + others)
@@ -220,6 +227,13 @@ def _policies_and_container(
         (BudgetPolicy if one.target_size else MixPolicy)(one, origin, encoders) for one in choices
     ]
     return policies, GgufContainer()
+
+
+def _model_in_gguf(origin: Origin, keeps_mxfp4: bool) -> Checkpoint:
+    from xlarray.checkpoint.steps.translating import as_model
+
+    with naming(origin.location):
+        return as_model(origin, keeps_mxfp4)
 
 
 def _check_still_there(transposed: Set[str], members: Sequence[Checkpoint]) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats import members_of, open_origin
@@ -17,7 +19,7 @@ from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
 from xlarray.checkpoint.steps.dequantization import with_plain_values
 from xlarray.checkpoint.steps.experts import separated_like
-from xlarray.checkpoint.steps.globs import Globs, listed
+from xlarray.checkpoint.steps.globs import Globs, on_either_side
 from xlarray.checkpoint.steps.selection import Selection
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
@@ -56,7 +58,8 @@ def diff(
             whole and of each tensor. It implies `dequantize`.
 
     Elements of one type must have the same bits. With a tolerance, or between types, they must have
-    `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN.
+    `abs(a - b) <= atol + rtol * abs(b)`, or both be NaN. A model's folder is compared with a GGUF
+    under the GGUF's names, and in its order of values. Globs then take either side's names.
 
     >>> xl.save("a.safetensors", {"w": [1.0, 2.0]})
     >>> xl.save("b.safetensors", {"w": [1.0, 2.5]})
@@ -72,13 +75,21 @@ def diff(
     own, other = ([_opened(member, dequantize) for member in members] for members in sides)
     if summary:
         own[0], other[0] = separated_like(own[0], other[0]), separated_like(other[0], own[0])
-    ours, theirs = _by_name(own), _by_name(other)
+    first_side, second_side = (
+        _side(own, origins[1], dequantize),
+        _side(other, origins[0], dequantize),
+    )
+    ours, theirs = first_side.tensors, second_side.tensors
     own_name, their_name = (members[0].value_name for members in sides)
     if own_name is not None and their_name is not None:
         theirs = {own_name + name.removeprefix(their_name): t for name, t in theirs.items()}
 
     members = sides[0] + sides[1]
-    names = _chosen(members, sorted({*ours, *theirs, *all_unread(members)}), only, exclude)
+    names = sorted({*ours, *theirs, *all_unread(members)})
+    others = first_side.other_names or second_side.other_names
+    names = _chosen(
+        members, names, *(on_either_side(one, names, others) for one in (only, exclude))
+    )
     for origin in members:
         with naming(origin.location):
             origin.refuse_unread(set(names))
@@ -106,9 +117,7 @@ def diff(
             differences.append(found)
     if not summary:
         return differences
-    sizes = (
-        Size.of({name: side[name] for name in names if name in side}) for side in (ours, theirs)
-    )
+    sizes = first_side.size(names), second_side._replace(tensors=theirs).size(names)
     floating = (
         name for name, pair in pairs.items() if all(t.element_type.is_floating for t in pair)
     )
@@ -124,13 +133,42 @@ def _opened(origin: Origin, dequantize: bool) -> Checkpoint:
         return with_plain_values(checkpoint)
 
 
-def _by_name(members: Iterable[Checkpoint]) -> dict[str, Node]:
-    return {one.name_of(key): tensor for one in members for key, tensor in one.tensors.items()}
+class _Side(NamedTuple):
+    """It has a checkpoint's tensors, under the names by which they are compared."""
+
+    tensors: Mapping[str, Node]
+    # If it is translated: its own tensors, and the names that each of those goes into.
+    stored: Mapping[str, Node] = {}
+    other_names: Mapping[str, Sequence[str]] = {}
+
+    def size(self, names: Iterable[str]) -> Size:
+        chosen = {name: self.tensors[name] for name in names if name in self.tensors}
+        keys = [key for key, own in self.other_names.items() if not chosen.keys().isdisjoint(own)]
+        return Size.of({key: self.stored[key] for key in keys} if self.stored else chosen)
 
 
-def _chosen(origins: Iterable[Origin], names: list[str], only: Globs, exclude: Globs) -> list[str]:
+def _side(members: Sequence[Checkpoint], other: Origin, dequantize: bool) -> _Side:
+    """A model's folder is compared with a GGUF as what it would be in one."""
+    origin = members[0].origin
+    if other.properties is None or "model_type" not in origin.config:
+        return _Side(
+            {one.name_of(k): tensor for one in members for k, tensor in one.tensors.items()}
+        )
+    from xlarray.checkpoint.steps.translating import like_gguf
+
+    model, names = members[0] if dequantize else recognise(origin), defaultdict(list)
+    with naming(origin.location):
+        weights = like_gguf(model, other, dequantize)
+    for name, weight in weights.items():
+        for key in weight.sources:
+            names[key].append(name)
+    return _Side({name: weight.tensor for name, weight in weights.items()}, model.tensors, names)
+
+
+def _chosen(
+    origins: Iterable[Origin], names: list[str], only: list[str], exclude: list[str]
+) -> list[str]:
     """A weight brings its scales: twice a weight has the same codes."""
-    only, exclude = listed(only), listed(exclude)
     if not (only or exclude):
         return names
     weights = [pair for origin in origins for pair in plane_keys(origin).items()]

@@ -13,7 +13,6 @@ from xlarray.checkpoint.models.config import tying
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.stacks import Stack, first_factor_takes_inputs, stores_inputs_first
-from xlarray.graph.nodes import Node
 
 _HAS_HEAD = re.compile(r"LM|Generation")
 # The modules around a language model, or a tower, which depend on the class that loaded it.
@@ -69,10 +68,6 @@ class ModelParameters:
 
     def has_inputs_first(self, key: str) -> bool | None:
         return None if self._model.doubt else self._model.roles.get(key) is Role.TRANSPOSED
-
-    def with_stored_rows(self, key: str, tensor: Node) -> Node:
-        """For a tensor that has a row for each of the parameter's outputs."""
-        return tensor
 
     def stack_of(self, module: str, parameter: str) -> Stack | None:
         """Find the tensors for a parameter that has a matrix for each expert."""

@@ -74,11 +74,18 @@ class TokenizerFiles:
 
     def home(self, name: str) -> Location:
         """Give the folder that decides what the result has under this name."""
+        return self._folders[self._position(name)]
+
+    def is_replaced(self, name: str) -> bool:
+        """Tell whether a later folder decides on a file of the first one's tokenizer."""
+        return is_tokenizer_file(name) and self._position(name) > 0
+
+    def _position(self, name: str) -> int:
         sets = [one for one in _SETS if one.includes(name)]
         for at in reversed(range(1, len(self._folders))):
             if any(self._has_set(at, one) for one in sets) or (self._folders[at] / name).exists():
-                return self._folders[at]
-        return self._folders[0]
+                return at
+        return 0
 
     def __truediv__(self, name: str) -> Location:
         return self.home(name) / name
@@ -102,7 +109,10 @@ def tuned_end_token(checkpoint: Checkpoint) -> int | None:
 
 
 def read_options(files: TokenizerFiles) -> dict[str, Any]:
-    return read_optional(files / SPECIAL_TOKENS) | read_optional(files / OPTIONS)
+    """transformers lets the older file go first, unless the options list the added tokens."""
+    options = read_optional(files / OPTIONS)
+    is_complete = "added_tokens_decoder" in options
+    return options if is_complete else options | read_optional(files / SPECIAL_TOKENS)
 
 
 def token_text(options: Mapping[str, Any], role: str) -> str | None:

@@ -39,7 +39,7 @@ from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.schemes.declarations import Declared, declare
 from xlarray.checkpoint.storage.atomic import check_vacant, creating, creating_folder, make_folder
 from xlarray.checkpoint.storage.files import Location, WholeFile
-from xlarray.checkpoint.storage.json_files import json_bytes, read_optional
+from xlarray.checkpoint.storage.json_files import json_bytes, json_object, read_optional
 from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.engine.budgets import WINDOW_BYTES
 from xlarray.errors import InvalidValueError
@@ -73,7 +73,7 @@ class Folder:
         if origin.prefix and not self._source.is_pipeline:  # then no glob reaches it
             with naming(origin.location):
                 origin.refuse_unread(origin.unread, "save the component again without")
-        declared = _ending_as_tuned(checkpoint, declare(checkpoint, in_config=True))
+        declared = _ending_as_tuned(checkpoint, _with_new_files(checkpoint))
         others = self.other_files(origin, checkpoint.adapters)
         stem = loaded_stem(origin, declared.config, others.copied)
         groups = _divide(checkpoint, named_outputs([checkpoint]), max_size, self.path)
@@ -190,6 +190,15 @@ class Folder:
             warn(f"{source}: {listing(copied)} came along unchanged: {reason}")
 
 
+def _with_new_files(checkpoint: Checkpoint) -> Declared:
+    """Those of an adapter's tokenizer go before the ones that were made of a GGUF."""
+    declared = declare(checkpoint, in_config=True)
+    tokenizer = TokenizerFiles.of(checkpoint.origin, checkpoint.adapters)
+    new = checkpoint.new_files.items()
+    files = {path: text for path, text in new if not tokenizer.is_replaced(path.split("/")[0])}
+    return declared._replace(files={**files, **declared.files})
+
+
 def _ending_as_tuned(checkpoint: Checkpoint, declared: Declared) -> Declared:
     """Let the end token of an adapter's tokenizer end a text, as it did in the trainer.
 
@@ -198,7 +207,10 @@ def _ending_as_tuned(checkpoint: Checkpoint, declared: Declared) -> Declared:
     if not declared.config or (token := tuned_end_token(checkpoint)) is None:
         return declared
     adapters, files = checkpoint.adapters, dict(declared.files)
-    generation = read_optional(TokenizerFiles.of(checkpoint.origin, adapters) / GENERATION)
+    if text := files.get(GENERATION):
+        generation = json_object(text, GENERATION)
+    else:
+        generation = read_optional(TokenizerFiles.of(checkpoint.origin, adapters) / GENERATION)
     if generation and not any((one.own_folder / GENERATION).exists() for one in adapters):
         ending = with_end_token(generation, token, keeps_others=True)
         files |= {} if ending is generation else {GENERATION: json_bytes(ending)}

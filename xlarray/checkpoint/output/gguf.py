@@ -1,19 +1,20 @@
 """A GGUF as a container: llama.cpp's names, order and properties, in one file or in parts."""
 
 import glob
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gguf import GGUFType, Keys
 
-from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint, Translated, keys_by_name
 from xlarray.checkpoint.formats.files.gguf import GGUF, writing
-from xlarray.checkpoint.models.llama_cpp.card import card_properties
-from xlarray.checkpoint.models.llama_cpp.settings import Settings, sampling_properties
-from xlarray.checkpoint.models.llama_cpp.tokenizer import tokenizer_properties
-from xlarray.checkpoint.models.llama_cpp.tuning import tuned_properties
-from xlarray.checkpoint.models.llama_cpp.weights import GgufWeight, translate
+from xlarray.checkpoint.llama_cpp.card import card_properties
+from xlarray.checkpoint.llama_cpp.pooling import read_pooling
+from xlarray.checkpoint.llama_cpp.sampling import sampling_properties
+from xlarray.checkpoint.llama_cpp.tokenizers.writing import tokenizer_properties
+from xlarray.checkpoint.llama_cpp.translation import ToGguf
+from xlarray.checkpoint.llama_cpp.tuning import tuned_properties
+from xlarray.checkpoint.llama_cpp.weights import Weight
 from xlarray.checkpoint.models.tokenizers import GENERATION, TokenizerFiles
 from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.publishing import Result
@@ -21,10 +22,9 @@ from xlarray.checkpoint.output.targets import Container, Target
 from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.quantized import listed_shape
-from xlarray.checkpoint.schemes.mixes import PLAIN, is_quantisable, layer_of
+from xlarray.checkpoint.schemes.mixes import PLAIN, layer_of
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.errors import InvalidValueError
-from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 
@@ -33,13 +33,13 @@ class GgufContainer(Container):
     has_forms_of_experts = False  # they are always stacked
 
     def translate(self, model: Checkpoint) -> Translated:
-        keys = keys_by_name((key, model.name_of(key)) for key in model.tensors)
-        tensors = {name: model.tensors[key] for name, key in keys.items()}
         if (properties := model.origin.properties) is None:
-            weights, properties = _from_transformers(model, tensors)
+            weights, properties = _from_transformers(model)
         else:
-            weights = {name: GgufWeight(tensor, (name,)) for name, tensor in tensors.items()}
+            keys = keys_by_name((key, model.name_of(key)) for key in model.tensors)
+            weights = {name: Weight(model.tensors[key], (key,)) for name, key in keys.items()}
             if model.adapters:
+                tensors = {name: weight.tensor for name, weight in weights.items()}
                 properties = tuned_properties(properties, tensors, model.adapters)
         names = sorted(weights, key=lambda name: (layer_of(name), name))
         return Translated(
@@ -47,7 +47,7 @@ class GgufContainer(Container):
             {name: weights[name].tensor for name in names},
             adapters=model.adapters,
             original=model,
-            original_keys={name: tuple(keys[s] for s in weights[name].sources) for name in names},
+            original_keys={name: weights[name].sources for name in names},
             properties=properties,
         )
 
@@ -89,27 +89,26 @@ def _in_parts(path: Path, model: Translated, max_size: int) -> list[Draft]:
     return drafts
 
 
-def _from_transformers(
-    model: Checkpoint, tensors: Mapping[str, Node]
-) -> tuple[dict[str, GgufWeight], dict[str, Property]]:
-    settings = Settings(model.config or model.origin.nearest_config)
-    weights = translate(settings, tensors)
-    for name, (tensor, sources) in weights.items():
-        # llama.cpp computes with these as they are stored, and only in f32.
-        if (
-            not is_quantisable(name, tensor.dimensions)
-            and tensor.element_type is not PrimitiveType.F32
-        ):
-            weights[name] = GgufWeight(judged_cast(tensor, PrimitiveType.F32, False), sources)
-    folder = TokenizerFiles.of(model.origin, model.adapters)
+def _from_transformers(model: Checkpoint) -> tuple[dict[str, Weight], dict[str, Property]]:
+    files, config = (
+        TokenizerFiles.of(model.origin, model.adapters),
+        model.config or model.origin.nearest_config,
+    )
+    pooling = read_pooling(files)
+    translation = ToGguf(config, embeds=pooling is not None)
+    weights, architecture = translation.weights(model), translation.family.name
+    card = card_properties(model.origin.own_folder, {n: one.tensor for n, one in weights.items()})
     values = {
-        Keys.General.ARCHITECTURE: settings.family.architecture,
+        Keys.General.ARCHITECTURE: architecture,
         Keys.General.TYPE: GGUFType.MODEL,
-        **card_properties(model.origin.own_folder, {n: one.tensor for n, one in weights.items()}),
-        **sampling_properties(read_optional(folder / GENERATION)),
-        **settings.properties(),
-        **tokenizer_properties(folder, settings.config, settings.vocabulary),
+        **card,
+        **sampling_properties(read_optional(files / GENERATION)),
+        **translation.properties,
+        **({Keys.LLM.POOLING_TYPE.format(arch=architecture): pooling.value} if pooling else {}),
+        **tokenizer_properties(files, config, translation, card[Keys.General.NAME]),
     }
+    for warning in translation.config.warnings:
+        warn(warning)
     return weights, {key: Property.of(value) for key, value in values.items()}
 
 

@@ -7,6 +7,7 @@ their scales are the bytes of powers of two.
 from collections.abc import Mapping
 
 from xlarray.checkpoint.arrays import swapped
+from xlarray.checkpoint.quantized import Blocks
 from xlarray.checkpoint.schemes.encoding import Encoding, ScalingEncoder
 from xlarray.checkpoint.schemes.presets import (
     Options,
@@ -20,14 +21,27 @@ from xlarray.checkpoint.schemes.scaled import FP4, as_exponents
 from xlarray.checkpoint.schemes.weights import Axis, Section, Structure, Weight
 from xlarray.errors import InvalidValueError
 from xlarray.graph.codecs.decoded import Decoded
+from xlarray.graph.codecs.nibbles import as_planes, as_records
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import reshaped
 from xlarray.kernels.scaling.codecs import ScaleRule
+from xlarray.shape.block_types import BlockType
 from xlarray.shape.element_types import PrimitiveType, format_of
 
 _GROUP, _U8 = 32, PrimitiveType.U8
 _RULE = ScaleRule(format_of(PrimitiveType.F8E8M0FNU), "nearest")
 _ENCODING = Encoding(FP4, _RULE, _U8, _U8, has_group_axis=True)
+_BLOCK_TYPE = BlockType("mxfp4", _GROUP, _GROUP // 2 + 1)
+# The section of a model in which nothing else is quantised.
+SECTION_FOR_EXPERTS: Section = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
 
 
 class GptOss(Weight):
@@ -46,6 +60,20 @@ class GptOss(Weight):
         values = swapped(Decoded(rows, FP4, (1, 1, _GROUP), as_exponents(scales)))
         axes = Axis(0, 1), Axis(2, _GROUP), Axis(1, 1)
         return Structure(values, dict.fromkeys(self.REQUIRED, axes))
+
+
+def is_mxfp4(tensor: Node) -> bool:
+    """Tell whether it is in ggml's blocks of that name."""
+    return isinstance(tensor, Blocks) and tensor.kind == _BLOCK_TYPE
+
+
+def as_blocks(codes: Node, scales: Node) -> Node:
+    """Give a weight's parts as ggml's blocks, which are [experts, outputs, inputs]."""
+    return Blocks(as_records(codes, scales), _BLOCK_TYPE)
+
+
+def planes_of_blocks(blocks: Blocks) -> tuple[Node, Node]:
+    return as_planes(blocks.records)
 
 
 class Mxfp4(Preset):

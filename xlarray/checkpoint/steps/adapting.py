@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from xlarray.checkpoint.models.conventions import is_classifier
 from xlarray.checkpoint.models.parameters import ModelParameters
 from xlarray.checkpoint.models.stacks import Stack, in_declared_order
 from xlarray.checkpoint.models.tokenizers import has_vocabulary
-from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
+from xlarray.checkpoint.naming import listing, naming, warn
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.steps import updating
@@ -39,6 +38,10 @@ def merge_adapter(
         raise InvalidValueError(
             "an adapter is added to plain weights, and these are quantised; add --dequantize"
         )
+    if checkpoint.has_gguf_names:
+        from xlarray.checkpoint.steps.translating import changed_as_model
+
+        return changed_as_model(checkpoint, lambda model: merge_adapter(model, adapter, False))
     merging = _Merging(checkpoint, adapter)
     with naming(adapter.origin.location):
         if not adapter.origin.tensors:
@@ -55,18 +58,10 @@ def merge_adapter(
         return merging.result(is_inside and has_vocabulary(adapter.origin.own_folder))
 
 
-def _parameters(checkpoint: Checkpoint) -> ModelParameters:
-    if checkpoint.origin.properties is None:
-        return ModelParameters(checkpoint)
-    from xlarray.checkpoint.models.llama_cpp.parameters import GgufParameters
-
-    return GgufParameters(checkpoint)
-
-
 class _Merging:
     def __init__(self, checkpoint: Checkpoint, adapter: Adapter) -> None:
         self._checkpoint, self._adapter, self._settings = checkpoint, adapter, adapter.settings
-        self._parameters = parameters = _parameters(checkpoint)
+        self._parameters = parameters = ModelParameters(checkpoint)
         self._tensors, self._actions = dict(checkpoint.tensors), dict[str, str]()
         # The adapter was trained with a head and an embedding that it could change one by one.
         self._tied = [*parameters.embeddings, parameters.head] if parameters.is_tied else []
@@ -91,7 +86,6 @@ class _Merging:
             dimensions = self._size(key)  # tokens may have been added, or spare rows dropped
         self._check_fit(brief(name), key, dimensions, tensor.element_type)
         self._check_first(name, key, is_shared)
-        tensor = self._parameters.with_stored_rows(key, tensor)
         for own in self._sharing(key, is_shared):
             self._set(own, tensor, "replace by the adapter's", is_shared)
 
@@ -163,17 +157,15 @@ class _Merging:
         )
         wanted = (*inputs, outputs) if is_transposed else (outputs, *inputs)
         self._check_fit(f"update of {brief(target)}", key, wanted, update.a.element_type)
-        rows = functools.partial(self._parameters.with_stored_rows, key)
-        with naming_tensor(key):
-            b = rows(reshaped(update.b, (outputs, rank)))
-        lengths = update.magnitude and rows(reshaped(update.magnitude, (outputs,)))
+        b = reshaped(update.b, (outputs, rank))
+        lengths = update.magnitude and reshaped(update.magnitude, (outputs,))
         weight = self._tensors[key]
         merged = updating.updated_weight(weight, update.a, b, lengths, is_transposed, scaling)
         self._set(key, merged, f"add an update of rank {rank}")
         if update.bias:
             key = self._key(f"{target}.bias")
             self._check_fit(f"bias of {brief(target)}", key, (outputs,), update.bias.element_type)
-            merged = updating.updated_bias(self._tensors[key], rows(update.bias), scaling)
+            merged = updating.updated_bias(self._tensors[key], update.bias, scaling)
             self._set(key, merged, "add the adapter's")
 
     def _add_to_experts(self, module: str, experts: Mapping[str, tuple[Stack, Update]]) -> None:
@@ -224,7 +216,7 @@ class _Merging:
         if size := self._new_vocabulary(has_own_tokens):
             config = with_vocabulary(checkpoint.config, size)
             checkpoint = replace(checkpoint, new_config=config, has_all_tensors=False)
-        types = {key: self._type_of(stored[key]) for key in changed}
+        types = {key: self._checkpoint.type_of(stored[key]) for key in changed}
         types = {key: kind for key, kind in types.items() if changed[key].element_type is not kind}
         checkpoint = checkpoint.changed(changed, {k: actions[k] for k in changed if k in actions})
         # The last adapter's tokenizer counts, but that which goes with new embeddings stays last.
@@ -276,11 +268,6 @@ class _Merging:
             sources={**checkpoint.sources, **sources},
             has_all_tensors=False,  # so that an index drops its count of parameters
         )
-
-    def _type_of(self, key: str) -> PrimitiveType:
-        if key in self._checkpoint.quantized_keys and key not in self._checkpoint.types:
-            return PrimitiveType.BF16  # a GGUF's block type, unless its mix has another
-        return self._checkpoint.type_of(key)
 
     def _key(self, name: str) -> str:
         key = self._parameters.key_of(name)

@@ -98,10 +98,11 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
         others += filter(strays.DIVISORS.fullmatch, checkpoint.origin.tensors)
     actions = dict.fromkeys(others, "multiply into its weight")
     changed = checkpoint.changed(tensors, actions | dict.fromkeys(weights, "dequantise"))
+    kind = model_type(checkpoint.config) or PrimitiveType.BF16
     plain = replace(
         changed,
         names={key: name for key, name in changed.names.items() if key in changed.tensors},
-        types=dict.fromkeys(weights, model_type(checkpoint.config) or PrimitiveType.BF16),
+        types={**checkpoint.types, **dict.fromkeys(weights, kind)},
         quantization=None,
         notes=NO_NOTES,
         is_rearranged=True,

@@ -6,7 +6,8 @@ import fnmatch
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from glob import escape
 from typing import TypeAlias
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -44,6 +45,25 @@ def matching(names: Collection[str], globs: Globs) -> dict[str, str]:
             )
         for name in matches:
             found.setdefault(name, glob)
+    return found
+
+
+def matches_any(names: Collection[str], glob: str) -> bool:
+    if not _WILDCARDS.search(glob):
+        return glob in names
+    return any(map(re.compile(fnmatch.translate(glob)).match, names))
+
+
+def on_either_side(
+    globs: Globs, names: Collection[str], others: Mapping[str, Sequence[str]]
+) -> list[str]:
+    """Replace a glob that matches only `others` by the names for which those stand."""
+    found = []
+    for one in listed(globs):
+        if others and not matches_any(names, one) and matches_any(others, one):
+            found += [escape(name) for other in matching(others, one) for name in others[other]]
+        else:
+            found.append(one)
     return found
 
 

@@ -10,20 +10,22 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION, Keys
 from numpy.typing import NDArray
 
+from xlarray.checkpoint.arrays import without_leading_ones
 from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Translated
 from xlarray.checkpoint.formats.importance import open_importance
+from xlarray.checkpoint.llama_cpp.metadata import given_properties
 from xlarray.checkpoint.models.config import model_type
-from xlarray.checkpoint.models.llama_cpp.metadata import given_properties
 from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.schemes import mixes
 from xlarray.checkpoint.schemes.ggml import RowEncoder
 from xlarray.checkpoint.schemes.mixes import ALIASES, MIXES, PLAIN
+from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.steps.checking import checked
-from xlarray.checkpoint.steps.dequantization import is_quantized
-from xlarray.checkpoint.steps.globs import matching
+from xlarray.checkpoint.steps.dequantization import readable_weights
+from xlarray.checkpoint.steps.globs import listed, matches_any, matching
 from xlarray.checkpoint.steps.policies import Choices, Policy
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.graph.codecs.records import ENCODED, block_type
@@ -41,6 +43,8 @@ _MOST_NOTE_CHARACTERS = 127
 
 # It gives the importance of a tensor's columns, by the number of an expert.
 Weights: TypeAlias = Callable[[int], NDArray[np.float32]]
+# It is the name of a GGUF's tensor, with the key of one that it is made of.
+_Share: TypeAlias = tuple[str, str]
 
 
 class Encoders:
@@ -94,23 +98,24 @@ class MixPolicy(Policy):
         """A GGUF's own blocks are decoded only where the mix has another type for them."""
         return model if self._is_from_gguf else super().restore(model)
 
+    def kept(self, members: Sequence[Checkpoint]) -> set[str]:
+        """Its globs may have llama.cpp's names, so they wait until the model is translated."""
+        return set()
+
     def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
         """Where the mix has a type, that is the only rounding."""
-        if not self._is_from_gguf and is_quantized(model):
-            raise InvalidValueError(
-                "this checkpoint is quantised in a way that GGUF lacks; add --dequantize"
-            )
-        return self._rounded(
-            model, set(model.made_of(kept)) if self.sets_every_type else model.types
-        )
+        if not self._is_from_gguf and (model.quantization is not None or quantized_weights(model)):
+            readable_weights(model)  # or dequantising would not help
+        return model if self.sets_every_type else self._rounded(model, model.types)
 
     def encode(self, model: Checkpoint, kept: Collection[str]) -> Translated:
         assert isinstance(model, Translated)  # a mix knows tensors by llama.cpp's names
         encoders = self.encoders
         if self.sets_every_type and not self.choices.by_names:
             mixes.check_architecture(model.properties)
-        chosen = dict.fromkeys(model.original.made_of(kept), _KEPT)
-        chosen |= _chosen_types(model, self.choices.tensor_types)
+        chosen = _kept_types(model, self.choices.keep) | _chosen_types(
+            model, self.choices.tensor_types
+        )
         tensors, types = dict(model.tensors), self._new_types(model, chosen)
         if self.sets_every_type:
             tensors = {name: encoders.without_leading_ones(one) for name, one in tensors.items()}
@@ -119,7 +124,9 @@ class MixPolicy(Policy):
                 self._check_not_quantised(tensors[name], kind)
                 weights = None if kind in PLAIN else self.weights(model, name)
                 tensors[name] = encoders.converted(name, tensors[name], kind, weights)
-        is_quantised = any(isinstance(tensor, Blocks) for tensor in model.tensors.values())
+        is_quantised = self._is_from_gguf and any(
+            isinstance(one, Blocks) for one in model.tensors.values()
+        )
         if self.mix and is_quantised and not (types or self.choices.dequantize or chosen):
             raise InvalidValueError(
                 f"this is quantised already; --dequantize makes {self.mix} of it all the same"
@@ -153,8 +160,8 @@ class MixPolicy(Policy):
         olds = {key: value for key, value in model.properties.items() if key not in news}
         return olds | news | given_properties(self.choices.metadata or {}, olds | news)
 
-    def _new_types(self, model: Translated, chosen: Mapping[str, str]) -> dict[str, str]:
-        """`chosen` has the user's types, by the original's keys."""
+    def _new_types(self, model: Translated, chosen: Mapping[_Share, str]) -> dict[str, str]:
+        """`chosen` has the user's types."""
 
         def fitting(types: Mapping[str, str]) -> dict[str, str]:
             return {n: mixes.fitting(t, model.tensors[n].dimensions[-1]) for n, t in types.items()}
@@ -176,14 +183,14 @@ class MixPolicy(Policy):
         return {name: kind for name, kind in types.items() if kind != _type_of(model.tensors[name])}
 
     def _given_types(
-        self, model: Translated, chosen: Mapping[str, str]
+        self, model: Translated, chosen: Mapping[_Share, str]
     ) -> tuple[dict[str, str], list[str]]:
         """Give the types that are settled, and the tensors whose types are left to choose."""
         types, free = {}, []
         is_plain = not self.choices.target_size and (self.mix or _DEQUANTISED) in PLAIN
         for name, tensor in model.tensors.items():
             keys = model.original_keys[name]
-            given, *others = {chosen.get(key) for key in keys} or {None}
+            given, *others = {chosen.get((name, key)) for key in keys} or {None}
             if others:
                 raise InvalidValueError(
                     f"{brief(name)} is made of {listing(keys)}: give them one type"
@@ -196,6 +203,8 @@ class MixPolicy(Policy):
                     types[name] = "f32"
             elif given:
                 types[name] = given
+            elif isinstance(tensor, Blocks) and not self._is_from_gguf:
+                continue  # gpt-oss's experts were trained in these bits
             elif self.sets_every_type or is_restored:
                 free.append(name)
         return types, free
@@ -243,7 +252,7 @@ class MixPolicy(Policy):
     def _notes(self, tensors: Mapping[str, Node]) -> dict[str, Property]:
         """The properties that say how the file was quantised."""
         notes: dict[str, object] = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
-        if mix := self.mix or _mix_named(_commonest_type(tensors)):
+        if mix := self.mix or _mix_of_type(_commonest_type(tensors)):
             notes[_FILE_TYPE] = mixes.file_type(mix)
         if found := self.encoders.importance:
             facts = {
@@ -278,26 +287,47 @@ def _chosen_mix(choices: Choices) -> str | None:
     return _mix_named(given)
 
 
-def _chosen_types(model: Translated, given: Mapping[str, str] | None) -> dict[str, str]:
-    """Give the user's types by the original's keys. The first glob that matches counts."""
+def _shares(model: Translated, glob: str, with_planes: bool) -> list[_Share]:
+    """Find what a glob matches among the source's names or, failing that, among llama.cpp's."""
+    original = model.original
+    keys = {*original.source_keys, *original.tensors}
+    if not matches_any(keys, glob) and matches_any(model.tensors, glob):
+        return [(n, key) for n in matching(model.tensors, glob) for key in model.original_keys[n]]
+    found = set(matching([*original.source_keys, *original.tensors], glob))
+    if with_planes:
+        found = set(original.made_of({name for key in found for name in original.sources_of(key)}))
+    return [(name, key) for name, own in model.original_keys.items() for key in own if key in found]
+
+
+def _kept_types(model: Translated, globs: Sequence[str]) -> dict[_Share, str]:
+    """What a step has computed in f32 gets the type that it would have had without a mix."""
+    shares = (share for glob in globs for share in _shares(model, glob, with_planes=True))
+    noted = {share: str(model.original.types.get(share[1])) for share in shares}
+    return {share: kind if kind in PLAIN else _KEPT for share, kind in noted.items()}
+
+
+def _chosen_types(model: Translated, given: Mapping[str, str] | None) -> dict[_Share, str]:
+    """Give the user's types. The first glob that matches counts."""
     if not isinstance(given, Mapping | None):
         raise InvalidTypeError(f"tensor_types must map globs to types; got {brief(given)}")
-    types = {glob: _type_named(name) for glob, name in (given or {}).items()}
-    keys, usable = [*model.original.source_keys, *model.original.tensors], set[str]()
-    for name, tensor in model.tensors.items():
-        if mixes.is_quantisable(name, tensor.dimensions):
-            usable.update(model.original_keys[name])
-    for glob in types:
-        if usable.isdisjoint(matching(keys, glob)):
+    types: dict[_Share, str] = {}
+    for glob in listed(given or ()):
+        kind, shares = _type_named((given or {})[glob]), _shares(model, glob, with_planes=False)
+        if not any(mixes.is_quantisable(n, model.tensors[n].dimensions) for n, _ in shares):
             raise InvalidValueError(
                 f"{brief(glob)} matches only tensors whose type llama.cpp needs as it is"
             )
-    return {key: types[glob] for key, glob in matching(keys, types).items()}
+        types = dict.fromkeys(shares, kind) | types
+    return types
 
 
 def _mix_named(name: object) -> str | None:
     lower = name.lower() if isinstance(name, str) else ""
     return ALIASES.get(lower, lower if lower in MIXES else None)
+
+
+def _mix_of_type(kind: str | None) -> str | None:
+    return _mix_named(kind) or _mix_named(f"{kind}_moe")
 
 
 def _type_named(name: object) -> str:
@@ -320,9 +350,6 @@ def _commonest_type(tensors: Mapping[str, Node]) -> str | None:
 
 
 def _without_leading_ones(tensor: Node) -> Node:
-    """As llama-quantize lists them."""
     if isinstance(tensor, Blocks):
         return Blocks(_without_leading_ones(tensor.records), tensor.kind)
-    dimensions = tensor.dimensions
-    count = next((axis for axis, size in enumerate(dimensions) if size != 1), len(dimensions) - 1)
-    return reshaped(tensor, dimensions[max(count, 0) :])
+    return reshaped(tensor, without_leading_ones(tensor.dimensions))

@@ -20,6 +20,7 @@ from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.weights import Opaque
 from xlarray.checkpoint.steps.checking import checked
 from xlarray.checkpoint.steps.dequantization import dequantize, has_stale_section, readable_weights
+from xlarray.checkpoint.steps.globs import matching, on_either_side
 from xlarray.checkpoint.steps.quantization import Wishes, quantize
 from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
@@ -35,7 +36,7 @@ class Choices(NamedTuple):
     quantize: str | None
     dequantize: bool
     scaling: Options
-    keeps_some: bool
+    keep: Sequence[str]
     imatrix: PathLike | None
     tensor_types: Mapping[str, str] | None
     pure: bool
@@ -71,6 +72,12 @@ class Policy:
             for member in members:  # which may have a better reason
                 readable_weights(member)
             raise InvalidValueError("there is nothing to dequantise: no weight has scales")
+
+    def kept(self, members: Sequence[Checkpoint]) -> set[str]:
+        """Find the stored tensors that the user's globs spare."""
+        keys = [key for member in members for key in member.source_keys]
+        matches = matching(keys, on_either_side(self.choices.keep, keys, members[0].other_names))
+        return {name for member in members for key in matches for name in member.sources_of(key)}
 
     def restore(self, model: Checkpoint) -> Checkpoint:
         """Undo the source's quantisation, if that is asked for or only a config is left of it."""
@@ -158,6 +165,6 @@ def cast_or_preset(choices: Choices) -> Policy:
         raise InvalidValueError("a scale format is only for quantising")
     if choices.loader is not None:
         raise InvalidValueError("--for is only for quantising")
-    if choices.keeps_some and not choices.element_type:
+    if choices.keep and not choices.element_type:
         raise InvalidValueError("tensors to keep are only for quantising or casting")
     return Policy(choices)

@@ -23,7 +23,7 @@ def read_optional(path: Location) -> dict[str, Any]:
     return read_json(path.open()) if path.exists() else {}
 
 
-def json_bytes(fields: Mapping[str, Any]) -> bytes:
+def json_bytes(fields: Mapping[str, Any] | list[Any]) -> bytes:
     return json.dumps(fields, indent=2).encode() + b"\n"
 
 

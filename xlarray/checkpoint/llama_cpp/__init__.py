@@ -1,0 +1,23 @@
+"""A transformers model as llama.cpp has it, in both directions: settings, weights and tokenizer.
+
+Each file of `families/` lists the facts of one family. Whatever the other side would run
+differently is refused.
+"""
+
+from xlarray.errors import InvalidValueError
+
+
+def unsupported(reason: str) -> InvalidValueError:
+    """Make the refusal of a model that cannot become a GGUF."""
+    return InvalidValueError(
+        f"{reason}. If llama.cpp's convert_hf_to_gguf.py takes this model, make a GGUF with that, "
+        f"and then quantise it with xlarray"
+    )
+
+
+def untranslatable(reason: str) -> InvalidValueError:
+    """Make the refusal of a GGUF that cannot become a model's folder."""
+    return InvalidValueError(
+        f"{reason}. A result that ends in .safetensors takes the tensors as they are, under "
+        f"llama.cpp's names"
+    )
