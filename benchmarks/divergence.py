@@ -1,6 +1,6 @@
 """What a size budget gains: `python -m benchmarks.divergence CHART MODEL...` draws the chart.
 
-llama-perplexity gives each file's KL divergence from the f16 model. The importance is from the
+llama-perplexity gives each file's KL divergence from the f32 model. The importance is from the
 language reference that comes with Python, and the divergence from another part of that and from
 Python's licence. LLAMA_CPP names the prefix in which llama.cpp is installed.
 """
@@ -39,19 +39,19 @@ def run(program, *arguments):
 def measure(model, folder):
     source, seen, unseen, importance, logits, tried = (
         folder / name
-        for name in ("f16.gguf", "seen", "unseen", "importance.gguf", "logits", "tried.gguf")
+        for name in ("f32.gguf", "seen", "unseen", "importance.gguf", "logits", "tried.gguf")
     )
     text = "\n".join(topics[name] for name in sorted(topics))
     licence = Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text()
     seen.write_text(text[200_000:260_000])
     unseen.write_text(licence[:8_000] + text[:100_000])
-    checkpoint.convert(model, source, element_type="f16")
+    checkpoint.convert(model, source, element_type="f32")
     run("imatrix", "-m", source, "-f", seen, "--chunks", 2 * CHUNKS, "-o", importance)
     base = "--kl-divergence-base", logits
     run("perplexity", "-m", source, "-f", unseen, "--chunks", CHUNKS, *base)
 
     def divergence(**options):
-        checkpoint.convert(source, tried, imatrix=importance, overwrite=True, **options)
+        checkpoint.convert(model, tried, imatrix=importance, overwrite=True, **options)
         printed = run("perplexity", "-m", tried, *base, "--kl-divergence")
         return float(re.search(r"Mean\s+KLD:\s+([0-9.]+)", printed)[1])
 
@@ -79,7 +79,7 @@ def draw(models, path):
             offset, side = ((-6, -2), "right") if is_crowded else ((6, 0), "left")
             place = row.megabytes, row.usual
             axes.annotate(row.mix, place, offset, textcoords="offset points", ha=side, fontsize=8)
-        axes.set(xlabel="size in MB", ylabel="KL divergence from f16; less is better")
+        axes.set(xlabel="size in MB", ylabel="KL divergence from f32; less is better")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)

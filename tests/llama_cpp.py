@@ -32,6 +32,7 @@ def run(program, *arguments):
     words = [PREFIX / "bin" / f"llama-{program}", *map(str, arguments)]
     done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True)
     assert done.returncode == 0, done.stderr[-2000:].decode(errors="replace")
+    return done.stdout.decode(errors="replace")
 
 
 def digest(*parts):

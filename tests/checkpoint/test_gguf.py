@@ -122,7 +122,7 @@ REFUSALS = {
     ),
     "only a GGUF holds": lambda: checkpoint.split("in.gguf", "out", ways=2, rules={"q4_k": 0}),
     r"quantised \(it is iq2_xxs\)": lambda: checkpoint.convert(
-        "in.gguf", "out/", element_type="f16"
+        "in.gguf", "out/", element_type="f16", by_names=True
     ),
     "cannot be transposed": lambda: checkpoint.convert("in.gguf", "out.gguf", transpose="iq2*"),
     "only `convert` writes one": lambda: xl.save("out.gguf", xl.load("in.gguf")),

@@ -12,6 +12,7 @@ from xlarray import checkpoint
 from xlarray.engine import budgets
 
 import llama_cpp
+from gguf_models import BYTES, variants
 from llama_cpp import noise, read
 from support import assert_same, dtype_of
 
@@ -31,10 +32,6 @@ LLAMA_3 = {
     "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }  # fmt: skip
-# GPT-2's stand-ins for bytes.
-_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = [byte for byte in range(256) if byte not in _SHOWN]
-BYTES = [chr(byte if byte in _SHOWN else 256 + _HIDDEN.index(byte)) for byte in range(256)]
 TOKENIZER = {
     "added_tokens": [
         {"id": 257, "content": "<s>", "special": True},
@@ -334,26 +331,25 @@ REFUSALS = {
     "sliding_window is 9": {
         "config": {"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": True}
     },
-    "rope_type 'dynamic'": {"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}},
-    "rope's setting 'beta_fast'": {
-        "config": {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8}}
-    },
+    "rope_type is 'dynamic'": {"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}},
+    "beta_fast is 8": {"config": {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8}}},
     "architectures": {"config": {"architectures": ["LlamaForSequenceClassification"]}},
-    "no place .*_proj.bias": {"config": {"model_type": "qwen3", "attention_bias": True}},
+    "attention_bias is True": {"config": {"model_type": "qwen3", "attention_bias": True}},
     "num_hidden_layers .* got '1'": {"config": {"num_hidden_layers": "1"}},
     "missing tensor 'model.layers.1": {"config": {"num_hidden_layers": 2}},
     "missing tensor 'lm_head.weight'": {"change": lambda weights: weights.pop("lm_head.weight")},
     r"needs \[64,64\]": {"config": {"num_key_value_heads": 2}},
-    f"only byte-level BPE tokenizers{ADVICE}": {"tokenizer": {"model": {"type": "Unigram"}}},
-    "none of the rules": {
-        "tokenizer": {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}
+    f"tokenizers of byte-level BPE.*{ADVICE}": {
+        "tokenizer": {"model": TOKENIZER["model"] | {"dropout": 0.1}}
     },
-    "cuts words by none": {"tokenizer": {"model": TOKENIZER["model"] | {"ignore_merges": True}}},
+    "none of the rules": {"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}},
     "changes text": {"tokenizer": {"normalizer": {"type": "Lowercase"}}},
     "post-processor": {"tokenizer": {"post_processor": {"type": "RobertaProcessing"}}},
-    "has the id 264": {"tokenizer": {"added_tokens": [{"id": TOKENS, "content": "x"}]}},
+    "has the id 264": {
+        "tokenizer": {"model": TOKENIZER["model"] | {"vocab": {"x": TOKENS}}, "added_tokens": []}
+    },
     "match the token 'xy'": {
-        "tokenizer": {"added_tokens": [{"id": 260, "content": "xy", "rstrip": True}]}
+        "tokenizer": {"added_tokens": [{"id": 257, "content": "xy", "rstrip": True}]}
     },
     "names an eos token": {"options": {"eos_token": None}},
 }
@@ -369,20 +365,6 @@ def test_what_llama_cpp_would_run_differently_is_refused(cause):
 
 @pytest.mark.parametrize("name", ["config", "tokenizer", "tokenizer_config"])
 def test_any_value_in_the_json_gives_a_result_or_a_refusal(name):
-    def variants(value):
-        yield from (None, -1, 2**70, 1e400, "text", [], [[]], {}, {"type": []}, True)
-        keys = (
-            value
-            if isinstance(value, dict)
-            else range(len(value))
-            if isinstance(value, list)
-            else ()
-        )
-        for key in list(keys)[:16]:
-            for own in variants(value[key]):
-                (changed := value.copy())[key] = own
-                yield changed
-
     options = {
         "chat_template": [{"name": "a", "template": "b"}],
         "added_tokens_decoder": {"260": {"content": "x1"}},

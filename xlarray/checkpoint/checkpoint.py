@@ -271,6 +271,7 @@ class Translated(Checkpoint):
     original: Checkpoint
     original_keys: Mapping[str, tuple[str, ...]]  # of the tensors that each is made of
     properties: Mapping[str, Property]  # which take the place of the config and the tokenizer
+    overflowing: tuple[str, ...] = ()  # the ends of the names of matrices with inputs beyond f16
     other_files: tuple[File, ...] = ()  # those that are read besides the weights
 
     def sources_of(self, key: str) -> tuple[str, ...]:

@@ -233,7 +233,12 @@ def _model_in_gguf(origin: Origin, keeps_mxfp4: bool) -> Checkpoint:
     from xlarray.checkpoint.steps.translating import as_model
 
     with naming(origin.location):
-        return as_model(origin, keeps_mxfp4)
+        try:
+            return as_model(origin, keeps_mxfp4)
+        except InvalidValueError as error:
+            raise InvalidValueError(
+                f"{error}. With --by-names, a folder takes the tensors as they are, and is no model"
+            ) from None
 
 
 def _check_still_there(transposed: Set[str], members: Sequence[Checkpoint]) -> None:

@@ -13,11 +13,3 @@ def unsupported(reason: str) -> InvalidValueError:
         f"{reason}. If llama.cpp's convert_hf_to_gguf.py takes this model, make a GGUF with that, "
         f"and then quantise it with xlarray"
     )
-
-
-def untranslatable(reason: str) -> InvalidValueError:
-    """Make the refusal of a GGUF that cannot become a model's folder."""
-    return InvalidValueError(
-        f"{reason}. A result that ends in .safetensors takes the tensors as they are, under "
-        f"llama.cpp's names"
-    )

@@ -11,7 +11,7 @@ from gguf import GGUFValueType, Keys
 
 from xlarray.checkpoint.arrays import read_numbers
 from xlarray.checkpoint.checkpoint import CONFIG
-from xlarray.checkpoint.llama_cpp import unsupported, untranslatable
+from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.properties import NUMBERS, Property
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
@@ -56,7 +56,7 @@ class Config:
     def refusal(self, name: str, reason: str) -> InvalidValueError:
         """Make the refusal of a setting with which the two sides would not compute the same."""
         words = f"{name} is {brief(self.get(name))}, but {reason}"
-        return untranslatable(words) if self._is_from_gguf else unsupported(words)
+        return InvalidValueError(words) if self._is_from_gguf else unsupported(words)
 
     @property
     def layers(self) -> int:

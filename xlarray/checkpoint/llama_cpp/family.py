@@ -40,6 +40,7 @@ class Family:
     needs_head: bool = False  # whether llama.cpp wants one even if that is the embedding
     # It tells, of a name on either side, that neither side computes with that tensor.
     is_unused: Callable[[str, Config], object] = lambda name, config: False
+    overflowing: tuple[str, ...] = ()  # the ends of the names of matrices with inputs beyond f16
     prefers_merges: bool = False  # to scores, for a tokenizer that can have either
     shown_tokens: Collection[str] = ()  # special ones that llama.cpp's chat parser must see
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from gguf import Keys, PoolingType
 
-from xlarray.checkpoint.llama_cpp import unsupported, untranslatable
+from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.models.tokenizers import TokenizerFiles
 from xlarray.checkpoint.naming import naming
@@ -54,7 +54,7 @@ def pooling_files(model: GgufModel) -> dict[str, Any]:
     if (kind := model.scalar(Keys.LLM.POOLING_TYPE, PoolingType.NONE)) == PoolingType.NONE:
         return {}
     if kind not in list(_MODES):
-        raise untranslatable(f"sentence-transformers has no pooling of the type {brief(kind)}")
+        raise InvalidValueError(f"sentence-transformers has no pooling of the type {brief(kind)}")
     modules = [
         {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{name}"}
         for at, (name, path) in enumerate(_PATHS.items())

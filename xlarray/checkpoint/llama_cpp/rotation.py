@@ -11,7 +11,6 @@ import numpy as np
 from gguf import Keys
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.llama_cpp import untranslatable
 from xlarray.checkpoint.llama_cpp.config import Config, GgufModel
 from xlarray.checkpoint.llama_cpp.settings import FULL, SLIDING, Fixed, Number, Setting
 from xlarray.errors import InvalidValueError
@@ -112,7 +111,7 @@ class Rotation(Setting):
         key = _OLDER_FACTOR if model.get(_OLDER_FACTOR) else Keys.Rope.SCALING_FACTOR
         factor = model.number(key) if model.get(key) and kind != "none" else 1
         if factor != 1 and scaling:
-            raise untranslatable("its rope has both a factor and a table")
+            raise InvalidValueError("its rope has both a factor and a table")
         if factor != 1:
             scaling = {"rope_type": kind, "factor": factor}
         if scaling.get("rope_type") in ("yarn", "longrope"):

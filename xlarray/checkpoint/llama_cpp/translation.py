@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, keys_by_name
-from xlarray.checkpoint.llama_cpp import rotation, unsupported, untranslatable
+from xlarray.checkpoint.llama_cpp import rotation, unsupported
 from xlarray.checkpoint.llama_cpp.config import Config, GgufModel, collapsed
 from xlarray.checkpoint.llama_cpp.families import FAMILIES
 from xlarray.checkpoint.llama_cpp.family import Family
@@ -91,13 +91,13 @@ class FromGguf:
     def __init__(self, model: GgufModel, is_whole: bool) -> None:
         families = {family.name: family for family in reversed(FAMILIES)}
         if (family := families.get(model.architecture)) is None:
-            raise untranslatable(
+            raise InvalidValueError(
                 f"xlarray translates the architectures {', '.join(sorted(families))}; "
                 f"got {brief(model.architecture)}"
             )
         embedding = model.tensors.get(EMBEDDINGS[0])
         if embedding is None or len(embedding.dimensions) != 2:
-            raise untranslatable(f"it has no matrix {EMBEDDINGS[0]}")
+            raise InvalidValueError(f"it has no matrix {EMBEDDINGS[0]}")
         self.family, kind = family, family.plain_type or family.text_type
         values = {"vocab_size": embedding.dimensions[0], _TIE: HEAD not in model.tensors}
         config, written = Config(values, is_from_gguf=True), dict[str, Any]()
@@ -190,7 +190,7 @@ def _check_same(model: GgufModel, written: Mapping[str, Any]) -> None:
         sides = np.asarray(ours), np.asarray(theirs)
         are_floats = sides[0].shape == sides[1].shape and all(s.dtype.kind == "f" for s in sides)
         if theirs != ours and not (are_floats and np.allclose(*sides, rtol=_ROUNDING, atol=0)):
-            raise untranslatable(
+            raise InvalidValueError(
                 f"{key.format(arch=model.architecture)} is {brief(theirs)}, but transformers would "
                 f"run this model with {brief(ours)}"
             )

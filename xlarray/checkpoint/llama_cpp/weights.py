@@ -12,7 +12,7 @@ import numpy as np
 
 from xlarray.checkpoint.arrays import is_all_zeros, without_leading_ones
 from xlarray.checkpoint.casts import judged_cast
-from xlarray.checkpoint.llama_cpp import unsupported, untranslatable
+from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.llama_cpp.config import Config
 from xlarray.checkpoint.llama_cpp.family import Family
 from xlarray.checkpoint.llama_cpp.rules import Rule
@@ -177,9 +177,11 @@ class Weights:
         others = [name for name in others if not self._family.is_unused(name, self._config)]
         surplus = [name for name in others if layer_of(name) < self._config.layers]
         if surplus:
-            raise untranslatable(f"a {self.model_class} has no place for {listing(surplus)}")
+            raise InvalidValueError(f"a {self.model_class} has no place for {listing(surplus)}")
         if missing := [name for name in wanted if name not in tensors]:
-            raise untranslatable(f"a {self.model_class} needs {listing(missing)}, which it lacks")
+            raise InvalidValueError(
+                f"a {self.model_class} needs {listing(missing)}, which it lacks"
+            )
         if others:
             warn(_PREDICTING_LEFT_OUT)
 

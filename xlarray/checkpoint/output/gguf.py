@@ -1,7 +1,8 @@
 """A GGUF as a container: llama.cpp's names, order and properties, in one file or in parts."""
 
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gguf import GGUFType, Keys
@@ -34,22 +35,13 @@ class GgufContainer(Container):
 
     def translate(self, model: Checkpoint) -> Translated:
         if (properties := model.origin.properties) is None:
-            weights, properties = _from_transformers(model)
-        else:
-            keys = keys_by_name((key, model.name_of(key)) for key in model.tensors)
-            weights = {name: Weight(model.tensors[key], (key,)) for name, key in keys.items()}
-            if model.adapters:
-                tensors = {name: weight.tensor for name, weight in weights.items()}
-                properties = tuned_properties(properties, tensors, model.adapters)
-        names = sorted(weights, key=lambda name: (layer_of(name), name))
-        return Translated(
-            model.origin,
-            {name: weights[name].tensor for name in names},
-            adapters=model.adapters,
-            original=model,
-            original_keys={name: weights[name].sources for name in names},
-            properties=properties,
-        )
+            return _from_transformers(model)
+        keys = keys_by_name((key, model.name_of(key)) for key in model.tensors)
+        weights = {name: Weight(model.tensors[key], (key,)) for name, key in keys.items()}
+        if model.adapters:
+            tensors = {name: weight.tensor for name, weight in weights.items()}
+            properties = tuned_properties(properties, tensors, model.adapters)
+        return _translated(model, weights, properties)
 
     def plan(self, target: Target, members: Sequence[Checkpoint]) -> Result:
         [model] = members
@@ -89,11 +81,23 @@ def _in_parts(path: Path, model: Translated, max_size: int) -> list[Draft]:
     return drafts
 
 
-def _from_transformers(model: Checkpoint) -> tuple[dict[str, Weight], dict[str, Property]]:
-    files, config = (
-        TokenizerFiles.of(model.origin, model.adapters),
-        model.config or model.origin.nearest_config,
+def _translated(
+    model: Checkpoint, weights: Mapping[str, Weight], properties: Mapping[str, Property]
+) -> Translated:
+    names = sorted(weights, key=lambda name: (layer_of(name), name))
+    return Translated(
+        model.origin,
+        {name: weights[name].tensor for name in names},
+        adapters=model.adapters,
+        original=model,
+        original_keys={name: weights[name].sources for name in names},
+        properties=properties,
     )
+
+
+def _from_transformers(model: Checkpoint) -> Translated:
+    files = TokenizerFiles.of(model.origin, model.adapters)
+    config = model.config or model.origin.nearest_config
     pooling = read_pooling(files)
     translation = ToGguf(config, embeds=pooling is not None)
     weights, architecture = translation.weights(model), translation.family.name
@@ -109,7 +113,8 @@ def _from_transformers(model: Checkpoint) -> tuple[dict[str, Weight], dict[str, 
     }
     for warning in translation.config.warnings:
         warn(warning)
-    return weights, {key: Property.of(value) for key, value in values.items()}
+    result = _translated(model, weights, {key: Property.of(one) for key, one in values.items()})
+    return replace(result, overflowing=translation.family.overflowing)
 
 
 def _check_runnable(model: Translated) -> None:

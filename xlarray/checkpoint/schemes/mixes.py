@@ -190,6 +190,8 @@ _FALLBACKS = {
     "q6_k": "q8_0",
     **dict.fromkeys([*NEED_IMPORTANCE, "iq3_s", "iq4_xs"], "iq4_nl"),
 }
+# llama.cpp holds the inputs of these types, or sums of them, in f16. Those beside them are safe.
+WITH_WIDE_INPUTS = {"f16": "bf16", "q4_1": "q5_0", "q5_1": "q8_0"}
 # Weights that are small, or that llama.cpp cannot use as blocks.
 _NEVER_QUANTISED = re.compile(
     r"""

@@ -23,7 +23,7 @@ from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes import budgets
 from xlarray.checkpoint.schemes.budgets import Option
-from xlarray.checkpoint.schemes.mixes import NEED_IMPORTANCE, PLAIN
+from xlarray.checkpoint.schemes.mixes import NEED_IMPORTANCE, PLAIN, WITH_WIDE_INPUTS
 from xlarray.checkpoint.steps.mixing import Encoders, MixPolicy, Weights
 from xlarray.checkpoint.steps.policies import Choices
 from xlarray.errors import InvalidValueError
@@ -69,7 +69,7 @@ class BudgetPolicy(MixPolicy):
         guess = self._head_weights(model)
         importance = guess(0) if guess else np.ones(1)
         factors = budgets.sensitivities(model.tensors, _sum(importance) / importance.size)
-        options = [self._options(name, model.tensors[name], factors[name], step) for name in names]
+        options = [self._options(model, name, factors[name], step) for name in names]
         room = self._budget - fixed - self._part_bytes(self._budget, model, step)
         if (least := sum(own[0].size for own in options)) > room:
             more = "" if self.encoders.importance else "; with --imatrix there are smaller types"
@@ -121,8 +121,12 @@ class BudgetPolicy(MixPolicy):
             budget = decimal.Context(4, decimal.ROUND_CEILING).create_decimal(needed)
         return budget
 
-    def _options(self, name: str, tensor: Node, factor: float, step: int) -> list[Option]:
+    def _options(self, model: Translated, name: str, factor: float, step: int) -> list[Option]:
         """List the types that a tensor may have, from the smallest, with their usual losses."""
+        tensor, unsafe = (
+            model.tensors[name],
+            WITH_WIDE_INPUTS if name.endswith(model.overflowing) else (),
+        )
         is_weighted, options = self.encoders.weights(name, tensor) is not None, []
         for kind, error in budgets.USUAL_ERRORS.items():
             fits = tensor.dimensions[-1] % records.block_type(kind).length == 0
@@ -131,7 +135,7 @@ class BudgetPolicy(MixPolicy):
         own = str(tensor.element_type)
         for kind, error in {"bf16": budgets.BF16_ERROR, own if own in PLAIN else "f32": 0}.items():
             options.append(Option(kind, _padded_size(tensor, kind, step), factor * error))
-        return budgets.useful(options)
+        return budgets.useful([option for option in options if option.kind not in unsafe])
 
 
 @dataclass(frozen=True)

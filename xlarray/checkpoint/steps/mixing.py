@@ -180,6 +180,13 @@ class MixPolicy(Policy):
                 f"in {len(narrowed):,} of the tensors, rows are not whole blocks of the chosen "
                 f"type; they become {', '.join(sorted(set(narrowed)))}"
             )
+        for name in (name for name in free if name.endswith(model.overflowing)):
+            if safe := mixes.WITH_WIDE_INPUTS.get(types[name]):
+                self.encoders.warn_once(
+                    f"this family's {', '.join(model.overflowing)} becomes {safe}, since with "
+                    f"{types[name]} its inputs would overflow in llama.cpp"
+                )
+                types[name] = safe
         return {name: kind for name, kind in types.items() if kind != _type_of(model.tensors[name])}
 
     def _given_types(

@@ -57,7 +57,10 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
             }
 
     has_all = checkpoint.has_all_tensors and tensors.keys() == checkpoint.tensors.keys()
-    chosen = replace(checkpoint, tensors=tensors, sources=sources, has_all_tensors=has_all)
+    types = {key: kind for key, kind in checkpoint.types.items() if key in tensors}
+    chosen = replace(
+        checkpoint, tensors=tensors, sources=sources, types=types, has_all_tensors=has_all
+    )
     stored = {name for key, tensor in tensors.items() for name in (key, *planes_of(tensor, key))}
     if checkpoint.quantized_keys and checkpoint.quantized_keys.isdisjoint(stored):
         chosen = replace(chosen, quantization=None, notes=NO_NOTES, is_rearranged=True)

@@ -53,18 +53,24 @@ class _SplitExperts(_Experts, Split):
 
 
 class _Truncation(Setting):
-    """No GGUF can say that YaRN blends between two fractions of a pair, as gpt-oss does."""
+    """gpt-oss's YaRN blends between two fractions of a pair, and llama.cpp's between whole ones."""
+
+    _KEY = "{arch}.rope.scaling.yarn_truncate"  # ours, for a model that does the same
 
     def write(self, config: Config) -> dict[str, Any]:
-        if not config.get(f"{ROPE}truncate", True):
-            config.warnings.append(
-                "llama.cpp rounds the ends of YaRN's ramp in any GGUF of gpt-oss, which shifts "
-                "some of the rope's frequencies"
-            )
+        if config.get(f"{ROPE}rope_type") != "yarn":
+            return {}
+        if config.get(f"{ROPE}truncate", True):
+            return {self._KEY: True}
+        config.warnings.append(
+            "llama.cpp rounds the ends of YaRN's ramp in any GGUF of gpt-oss, which shifts some of "
+            "the rope's frequencies"
+        )
         return {}
 
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
-        return {f"{ROPE}truncate": False} if model.get(Keys.Rope.SCALING_TYPE) == "yarn" else {}
+        is_yarn = model.get(Keys.Rope.SCALING_TYPE) == "yarn"
+        return {f"{ROPE}truncate": bool(model.get(self._KEY))} if is_yarn else {}
 
 
 _APART = [Regrouped(lambda config: (config.count("intermediate_size"), 2, 1), axis=1)]

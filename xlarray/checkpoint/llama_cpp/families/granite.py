@@ -65,4 +65,5 @@ GRANITE_4 = Family(
         Rule(r"output_linear\.weight", name=named(MODEL_TENSOR.FFN_DOWN)),
     ],
     _DEFAULTS,
+    overflowing=("ffn_down.weight",),  # the third layer of granite-4.0-350m has inputs of 72,000
 )

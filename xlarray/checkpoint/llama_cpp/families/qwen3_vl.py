@@ -13,8 +13,10 @@ def _layers_that_see(config: Config) -> int:
     """Count the layers that take features from the tower, should it be given as an mmproj."""
     match config.get("vision_config"):
         case {"deepstack_visual_indexes": list(layers)}:
-            return len(layers)
-    return 3
+            count = len(layers)
+        case _:
+            count = 3
+    return min(count, config.layers - 1)  # llama.cpp aborts if the last one is among them
 
 
 QWEN_3_VL = Family(

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from gguf import Keys
 
-from xlarray.checkpoint.llama_cpp import unsupported, untranslatable
+from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.llama_cpp.family import Family
 from xlarray.checkpoint.llama_cpp.tokenizers.tokenizer import Tokenizer
 from xlarray.checkpoint.naming import warn
+from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
 NAMES = ("gpt2",)
@@ -122,7 +123,7 @@ def rule_in(model: GgufModel) -> str:
     for name, rule in _RULES.items():
         if given in (name, *rule.synonyms.split()):
             return name
-    raise untranslatable(
+    raise InvalidValueError(
         f"its tokenizer cuts words by {brief(given)}, and not by {', '.join(_RULES)}"
     )
 

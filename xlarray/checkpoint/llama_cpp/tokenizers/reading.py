@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from gguf import Keys, TokenType
 
-from xlarray.checkpoint.llama_cpp import untranslatable
 from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.llama_cpp.family import TokenizerClass
 from xlarray.checkpoint.llama_cpp.tokenizers import byte_level, classes, ends, stripping
@@ -35,7 +34,7 @@ def read_tokenizer(model: GgufModel, size: int, usual: TokenizerClass) -> Restor
     """`size` is the number of the embedding's rows."""
     name = model.get(Keys.Tokenizer.MODEL)
     if (kind := next((kind for kind in KINDS if name in kind.NAMES), None)) is None:
-        raise untranslatable(f"xlarray does not translate a tokenizer of the kind {brief(name)}")
+        raise InvalidValueError(f"xlarray does not translate a tokenizer of the kind {brief(name)}")
     stored = model.listed(Keys.Tokenizer.LIST, str, size)
     types, tokens = model.listed(Keys.Tokenizer.TOKEN_TYPE, int, size), list(stored)
     steps, rule = (
@@ -43,7 +42,7 @@ def read_tokenizer(model: GgufModel, size: int, usual: TokenizerClass) -> Restor
         byte_level.rule_in(model) if name in byte_level.NAMES else None,
     )
     if usual.is_forced and (forced := classes.CLASSES[usual.name].rule) not in (None, rule):
-        raise untranslatable(
+        raise InvalidValueError(
             f"transformers would cut this family's text by the rule {forced}, and not by its own"
         )
     if len(set(tokens)) < size:
