@@ -94,7 +94,10 @@ def row(model, scratch):
     mix = "--quantize", "mxfp4_moe" if model.name == "gpt_oss" else "q4_k_m"
     jobs = [(model, result, *mix), (plain, result, *mix), (result, f"{scratch}/back/")]
     runs = [
-        [run_measured([*COMMAND, "convert", *job, "--overwrite"], stderr=subprocess.DEVNULL) for job in jobs]
+        [
+            run_measured([*COMMAND, "convert", *job, "--overwrite"], stderr=subprocess.DEVNULL)
+            for job in jobs
+        ]
         for _ in range(ROUNDS)
     ]
     ours, from_gguf, back = (min(times) for times in zip(*runs, strict=True))

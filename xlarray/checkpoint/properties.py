@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import json
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,10 +96,19 @@ def _as_json(item: Any) -> str:
     return json.dumps(item, ensure_ascii=False) if isinstance(item, str) else str(item).lower()
 
 
-def _strings(texts: Iterable[str]) -> bytes:
-    joined = io.BytesIO()  # `bytes.join` would take 80 bytes for each of a vocabulary's tokens
-    joined.writelines(map(string_bytes, texts))
-    return joined.getvalue()
+def _strings(texts: Sequence[str]) -> bytes:
+    """Put each text's length before it. A vocabulary has too many to pack them one by one."""
+    try:
+        joined = np.frombuffer(
+            bytearray(("\0" * LENGTH.size).join(["", *texts]).encode()), np.uint8
+        )
+    except UnicodeEncodeError:
+        return b"".join(map(string_bytes, texts))  # which names the text
+    lengths = np.fromiter(map(len, map(str.encode, texts)), "<i8", len(texts))
+    starts = np.cumsum(lengths + LENGTH.size) - lengths - LENGTH.size
+    for at, byte in enumerate(lengths.view(np.uint8).reshape(-1, LENGTH.size).T):
+        joined[starts + at] = byte
+    return joined.tobytes()
 
 
 def string_bytes(text: str) -> bytes:

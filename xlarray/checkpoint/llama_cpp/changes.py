@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from xlarray.checkpoint.arrays import regrouped, span, swapped
 from xlarray.checkpoint.llama_cpp.config import Config
 from xlarray.errors import InvalidValueError
+from xlarray.graph.codecs.records import Records
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Derived, Node, Source
 from xlarray.graph.rewrites import broadcast, computed, concatenated, converted, reshaped
@@ -49,6 +50,9 @@ class Regrouped:
     def _apply(self, tensor: Node, start: int, rows: int, columns: int, run: int) -> Node:
         if 1 in (rows, columns):
             return tensor
+        if isinstance(tensor, Records) and self.axis < len(tensor.dimensions) - 1:
+            # Moving rows before they are decoded takes a fraction of the memory.
+            return Records(self._apply(tensor.stored, start, rows, columns, run), tensor.kind)
         rest = span(tensor, self.axis, start, tensor.dimensions[self.axis])
         rest = regrouped(rest, self.axis, rows, columns, run)
         return concatenated([span(tensor, self.axis, 0, start), rest], self.axis)

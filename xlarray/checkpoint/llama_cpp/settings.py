@@ -188,14 +188,16 @@ class Period(Setting):
         elif isinstance(kinds, list) and FULL in kinds:
             period = kinds.index(FULL) + 1
         else:
-            period = config.layers + 1
+            period = max(config.count(self.name, self.default), config.layers + 1)
         if kinds not in (None, expected := layer_types(self.kind, period, config)):
             raise config.refusal("layer_types", f"llama.cpp repeats {self.kind} and {FULL} evenly")
         config.values["layer_types"] = expected
         return {self.key: period}
 
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
-        return {"layer_types": layer_types(self.kind, model.count(self.key, self.default), config)}
+        period = model.count(self.key, self.default)
+        kinds = {"layer_types": layer_types(self.kind, period, config)}
+        return kinds | {self.name: period} if self.name else kinds
 
 
 def layer_types(kind: str, period: int, config: Config) -> list[str]:

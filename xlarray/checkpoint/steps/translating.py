@@ -5,11 +5,12 @@ Importing this module imports the gguf package.
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
 
 from xlarray.checkpoint.arrays import without_leading_ones
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
@@ -104,7 +105,7 @@ def _side_files(
     family = translation.family
     usual = family.model_types[family.text_type]
     fields, ids = read_tokenizer(stored, translation.config["vocab_size"], usual)
-    files = {TOKENIZER: json.dumps(fields.pop(TOKENIZER), ensure_ascii=False).encode()}
+    files = {TOKENIZER: msgspec.json.encode(fields.pop(TOKENIZER))}
     fields |= pooling_files(stored)
     if family.task == "AutoModelForCausalLM":
         fields[GENERATION] = ids | sampling_settings(stored)

@@ -6,6 +6,8 @@ first. By *merges*, as for Gemma 4, it joins only the listed pairs, and never ac
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -129,34 +131,37 @@ def _scores(tokenizer: Tokenizer, tokens: list[str], types: list[int]) -> list[f
     """Give scores that have the effect of its merges, if those join all that can be joined."""
     if tokenizer.scores is not None:
         return tokenizer.scores + [_NEVER] * (len(tokens) - len(tokenizer.scores))
-    listed, plain = set(tokenizer.merges), set(_plain(tokens, types))
-    if not all(listed.issuperset(_cuts(text, plain)) for text in plain):
-        return None
-    scores, vocabulary = [_NEVER] * len(tokens), tokenizer.vocabulary
-    for rank, merge in reversed(list(enumerate(tokenizer.merges))):
-        if (number := vocabulary.get(merge.replace(" ", ""))) is not None:
-            scores[number] = -float(rank)
-    return scores
+    vocabulary, plain = tokenizer.vocabulary, set(_plain(tokens, types))
+    made = [vocabulary.get(merge.replace(" ", "")) for merge in tokenizer.merges]
+    # Counting settles nearly every token, and is quicker than looking for each of its merges.
+    counts = Counter(made)
+    if doubtful := [t for t, n in vocabulary.items() if len(_cuts(t, vocabulary)) != counts[n]]:
+        listed = set(tokenizer.merges)
+        for text in plain.intersection(doubtful):
+            if any(f"{text[:at]} {text[at:]}" not in listed for at in _cuts(text, plain)):
+                return None
+    ranks = dict(zip(reversed(made), range(1 - len(made), 1), strict=True))
+    return [float(ranks.get(number, _NEVER)) for number in range(len(tokens))]
 
 
 def _merges(tokens: list[str], types: list[int], scores: list[float]) -> list[str]:
     """Of tokens with equal scores, as runs of spaces have, the longest grows first."""
-    plain, by_text = set(_plain(tokens, types)), dict(zip(tokens, scores, strict=True))
+    plain, merges = set(_plain(tokens, types)), list[str]()
     ranked = sorted(
-        (-by_text[text], -merge.index(" "), -len(merge), merge)
-        for text in plain
-        for merge in _cuts(text, plain)
+        (at for at, text in enumerate(tokens) if text in plain), key=lambda at: -scores[at]
     )
-    return [merge for *_, merge in ranked]
+    for _, equals in itertools.groupby(ranked, scores.__getitem__):
+        cuts = [(at, tokens[one]) for one in equals for at in _cuts(tokens[one], plain)]
+        cuts.sort(key=lambda cut: (-cut[0], -len(cut[1])))
+        merges += (f"{text[:at]} {text[at:]}" for at, text in cuts)
+    return merges
 
 
 def _plain(tokens: list[str], types: list[int]) -> Iterator[str]:
     return (text for text, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL)
 
 
-def _cuts(text: str, tokens: Container[str]) -> list[str]:
-    """Give the merges of any two tokens that make this text."""
-    ends = range(1, len(text) if len(text) <= _LONGEST_JOINED else 0)
-    return [
-        f"{text[:at]} {text[at:]}" for at in ends if text[at:] in tokens and text[:at] in tokens
-    ]
+def _cuts(text: str, tokens: Container[str]) -> list[int]:
+    """Give the places where a text can be cut into two tokens."""
+    places = range(1, len(text) if len(text) <= _LONGEST_JOINED else 0)
+    return [at for at in places if text[at:] in tokens and text[:at] in tokens]

@@ -14,6 +14,8 @@ from xlarray.checkpoint.llama_cpp.tokenizers.definitions import AddedToken, Defi
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import brief
 
+_BATCH = 1024  # merges
+
 
 class Tokenizer:
     def __init__(self, definition: Definition, scores: list[float] | None, has_steps: bool) -> None:
@@ -102,10 +104,14 @@ def check_not_normalized(tokenizer: Tokenizer) -> None:
 
 def _joined(merges: list[str | tuple[str, str]]) -> list[str]:
     """Write each pair as llama.cpp does. It happens in place, since there may be half a million."""
-    for at, merge in enumerate(merges):
-        merges[at] = text = merge if type(merge) is str else " ".join(merge)
-        if text.count(" ") != 1:
-            raise InvalidValueError(f"a merge is two tokens without spaces; got {brief(merge)}")
+    for first in range(0, len(merges), _BATCH):
+        batch = slice(first, first + _BATCH)
+        merges[batch] = texts = [
+            one if type(one) is str else " ".join(one) for one in merges[batch]
+        ]
+        if "".join(texts).count(" ") != len(texts):
+            wrong = next(text for text in texts if text.count(" ") != 1)
+            raise InvalidValueError(f"a merge is two tokens without spaces; got {brief(wrong)}")
     return merges  # type: ignore[return-value]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -78,16 +79,16 @@ def _image_token(options: Mapping[str, Any]) -> str:
 def _vocabulary(
     tokenizer: Tokenizer, size: int, shown: Collection[str]
 ) -> tuple[list[str], list[int]]:
-    found: dict[int, str] = {}
     added = {text: token.id or 0 for text, token in tokenizer.added.items()}
-    for text, number in (*tokenizer.vocabulary.items(), *added.items()):
+    tokens, types = [""] * size, [TokenType.UNUSED.value] * size
+    normal = TokenType.NORMAL.value
+    for text, number in itertools.chain(tokenizer.vocabulary.items(), added.items()):
         if not 0 <= number < size:
             raise out_of_range(text, number, size)
-        if found.setdefault(number, text) != text:
-            raise InvalidValueError(f"{brief(found[number])} and {brief(text)} have the same id")
-    normal, unused = TokenType.NORMAL.value, TokenType.UNUSED.value
-    tokens = [found[at] if at in found else spare_token(at) for at in range(size)]
-    types = [normal if at in found else unused for at in range(size)]
+        if types[number] == normal and tokens[number] != text:
+            raise InvalidValueError(f"{brief(tokens[number])} and {brief(text)} have the same id")
+        tokens[number], types[number] = text, normal
+    tokens = [text or spare_token(number) for number, text in enumerate(tokens)]
     for text, number in added.items():
         types[number] = (
             TokenType.USER_DEFINED.value if text in shown else type_of(tokenizer.added[text])
