@@ -122,9 +122,11 @@ CONFIGS = {
     "qwen2": _HEADS | {"rope_scaling": _YARN | {"attention_factor": 1.5}},
     "qwen3": _HEADS | {"head_dim": 64},
     "qwen3_moe": _HEADS | _EXPERTS | {"num_experts": 4, "norm_topk_prob": True},
-    "qwen3_vl_text": _HEADS | {"rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5]}},
+    "qwen3_vl_text": _HEADS | {"rope_scaling": {"mrope_section": [6, 5, 5]}},
     "qwen3_5_text": _QWEN_3_5,
-    "qwen3_5_moe_text": _QWEN_3_5 | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": _QWEN_3_5 | _EXPERTS | {
+        "num_experts": 4, "shared_expert_intermediate_size": 32,
+    },
     "gemma3_text": _HEADS | {
         "num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 8,
         "query_pre_attn_scalar": 32, "rope_local_base_freq": 50.0, "final_logit_softcapping": 2.0,
@@ -151,11 +153,13 @@ CONFIGS = {
         "q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False,
         "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
     },
-    "glm4_moe": _HEADS | _ROUTED | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "glm4_moe": _HEADS | _ROUTED | {
+        "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5,
+    },
     "phi3": {
         "num_key_value_heads": 2, "partial_rotary_factor": 0.75,
         "original_max_position_embeddings": 16,
-        "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 12, "long_factor": [*range(1, 13)]},
+        "rope_scaling": {"type": "su", "short_factor": [1.0] * 12, "long_factor": [*range(1, 13)]},
     },
     "granite": _GRANITE,
     "granitemoehybrid": _GRANITE | {
@@ -261,7 +265,7 @@ def variants(value):
 
 
 def digest_of(path, prefix, with_tensors=True):
-    """Hash a GGUF's tensors, and its properties with this prefix, as the gguf package reads them."""
+    """Hash a GGUF's tensors, and the properties with a prefix, as the gguf package reads them."""
     fields, tensors = llama_cpp.read(path)
     tensors = tensors if with_tensors else {}
     chosen = {key: value for key, value in fields.items() if key.startswith(prefix)}

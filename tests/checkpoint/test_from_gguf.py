@@ -144,9 +144,15 @@ def test_gate_and_up_may_be_one_tensor_or_two(name):
 
 REFUSALS = {
     "architectures .* got 'rwkv6'": ({"general.architecture": "rwkv6"}, {}),
-    "no place for 'blk.0.ffn_gate_inp.weight'": ({}, {"blk.0.ffn_gate_inp.weight": np.ones((2, 128), np.float32)}),
+    "no place for 'blk.0.ffn_gate_inp.weight'": (
+        {},
+        {"blk.0.ffn_gate_inp.weight": np.ones((2, 128), np.float32)},
+    ),
     "needs 'blk.2.attn_k.bias'": ({"llama.block_count": 3}, {}),
-    r"'blk.0.attn_k.weight' is f32\[64,128\], .* need floats of \[32, 128\]": ({"llama.attention.head_count_kv": 1}, {}),
+    r"'blk.0.attn_k.weight' is f32\[64,128\], .* need floats of \[32, 128\]": (
+        {"llama.attention.head_count_kv": 1},
+        {},
+    ),
     "llama.rope.dimension_count is 16": ({"llama.rope.dimension_count": 16}, {}),
     "rope_freqs.weight is": ({}, {"rope_freqs.weight": np.arange(16, 0, -1, dtype=np.float32)}),
     "attention_factor": ({"llama.rope.scaling.attn_factor": 2.0}, {}),
@@ -155,7 +161,7 @@ REFUSALS = {
     "kind 'rwkv'": ({"tokenizer.ggml.model": "rwkv"}, {}),
     f"a list of {TOKENS} str values": ({"tokenizer.ggml.tokens": ["a"]}, {}),
     "no pooling of the type 4": ({"llama.pooling_type": 4}, {}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cause", REFUSALS)

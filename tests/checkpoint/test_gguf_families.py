@@ -1,4 +1,4 @@
-"""Each family as a GGUF, and back. A slow test has llama.cpp and transformers confirm the digests."""
+"""Each family as a GGUF, and back. A slow test has llama.cpp and transformers confirm digests."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A GGUF gives the tokens that transformers gives for its folder, and its own folder gives them too.
+"""A GGUF gives the tokens that transformers gives for its source, and for the folder made of it.
 
 A slow test has llama.cpp and transformers confirm the stored digests.
 """
@@ -122,33 +122,85 @@ BYTE_MODEL = byte_level()["model"]
 CASES = {
     "gpt-2 without a type": ("llama", without_type(), {}),
     "qwen 2 by its class": ("qwen2", cutting(LLAMA_3), {}),
-    "qwen 3 by its file": ("qwen3", cutting(LLAMA_3, ignore_merges=True), {"tokenizer_class": "PreTrainedTokenizerFast"}),
+    "qwen 3 by its file": (
+        "qwen3",
+        cutting(LLAMA_3, ignore_merges=True),
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+    ),
     "qwen 3.5": ("qwen3_5_moe_text", cutting(QWEN), {"tokenizer_class": "Qwen2Tokenizer"}),
-    "granite 4": ("granitemoehybrid", cutting(LLAMA_3, behavior="Removed"), {"tokenizer_class": "GPT2Tokenizer"}),
-    "tekken": ("mistral", cutting(TEKKEN, ignore_merges=True) | starting_with("<|endoftext|>", FREE - 1), {}),
+    "granite 4": (
+        "granitemoehybrid",
+        cutting(LLAMA_3, behavior="Removed"),
+        {"tokenizer_class": "GPT2Tokenizer"},
+    ),
+    "tekken": (
+        "mistral",
+        cutting(TEKKEN, ignore_merges=True) | starting_with("<|endoftext|>", FREE - 1),
+        {},
+    ),
     "gpt-oss": ("gpt_oss", cutting(GPT_OSS, ignore_merges=True), {}),
-    "deepseek": ("deepseek_v3", cutting(*DEEPSEEK), {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True}),
+    "deepseek": (
+        "deepseek_v3",
+        cutting(*DEEPSEEK),
+        {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True},
+    ),
     "a space that only a class would add": ("llama", byte_level(), {"add_prefix_space": True}),
-    "tokens of the options": ("llama", byte_level(), {"image_token": "<|b|>", "additional_special_tokens": ["<|a|>", "tide"], "pad_token": {"content": "<s>", "__type": "AddedToken"}}),
-    "tokens of a class": ("llama", byte_level() | {"added_tokens": []}, {"tokenizer_class": "GPT2Tokenizer", "eos_token": "</s>"}),
-    "added_tokens.json": ("llama", byte_level(), {}, {"added_tokens.json": json.dumps({"<|b|>": FREE + 1, "<|a|>": FREE}).encode()}),
+    "tokens of the options": (
+        "llama",
+        byte_level(),
+        {
+            "image_token": "<|b|>",
+            "additional_special_tokens": ["<|a|>", "tide"],
+            "pad_token": {"content": "<s>", "__type": "AddedToken"},
+        },
+    ),
+    "tokens of a class": (
+        "llama",
+        byte_level() | {"added_tokens": []},
+        {"tokenizer_class": "GPT2Tokenizer", "eos_token": "</s>"},
+    ),
+    "added_tokens.json": (
+        "llama",
+        byte_level(),
+        {},
+        {"added_tokens.json": json.dumps({"<|b|>": FREE + 1, "<|a|>": FREE}).encode()},
+    ),
     "stale files": (
-        "llama", byte_level(), {"added_tokens_decoder": {str(FREE): {"content": "<|b|>"}}},
-        {"added_tokens.json": json.dumps({"<|a|>": FREE}).encode(), "special_tokens_map.json": b'{"eos_token": "</s>"}'},
+        "llama",
+        byte_level(),
+        {"added_tokens_decoder": {str(FREE): {"content": "<|b|>"}}},
+        {
+            "added_tokens.json": json.dumps({"<|a|>": FREE}).encode(),
+            "special_tokens_map.json": b'{"eos_token": "</s>"}',
+        },
     ),
     "vocab.json": (
-        "qwen2", None, {"add_bos_token": True, "bos_token": "<s>"},
-        {"vocab.json": json.dumps(BYTE_MODEL["vocab"]).encode(), "merges.txt": lines(["#version: 0.2", *map(" ".join, BYTE_MODEL["merges"])])},
+        "qwen2",
+        None,
+        {"add_bos_token": True, "bos_token": "<s>"},
+        {
+            "vocab.json": json.dumps(BYTE_MODEL["vocab"]).encode(),
+            "merges.txt": lines(["#version: 0.2", *map(" ".join, BYTE_MODEL["merges"])]),
+        },
     ),
     "llama 2": ("mistral", pieces(normalizer=PREPEND), {"eos_token": "</s>"}),
-    "llama 2 without a space": ("llama", pieces(normalizer=PREPEND), {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+    "llama 2 without a space": (
+        "llama",
+        pieces(normalizer=PREPEND),
+        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
+    ),
     "phi 3": ("phi3", pieces(normalizer=PREPEND, stripping=["</s>", "<|a|>"]), {}),
     "gemma 3": ("gemma3_text", pieces(normalizer=PREPEND), {"bos_token": "<s>"}),
     "gemma 4": ("gemma4_text", pieces(is_complete=False), {}),
     "gemma 4 without a start": ("gemma4_text", pieces(post_processor=None), {}),
     "bert": ("bert", word_pieces(), {"eos_token": None}),
-    "vocab.txt": ("bert", None, {"eos_token": None}, {"vocab.txt": lines(word_pieces()["model"]["vocab"])}),
-}  # fmt: skip
+    "vocab.txt": (
+        "bert",
+        None,
+        {"eos_token": None},
+        {"vocab.txt": lines(word_pieces()["model"]["vocab"])},
+    ),
+}
 CASES["phi 3"][1]["added_tokens"].pop()
 DIGESTS = {
     "gpt-2 without a type": "8825804c5fb4443b",
@@ -343,7 +395,11 @@ METASPACE = {"type": "Metaspace", "replacement": SPACE, "split": True}
 REFUSALS = {
     "add_prefix_space": ("qwen2", byte_level(), {"add_prefix_space": True}),
     "splits special tokens": ("llama", byte_level(), {"split_special_tokens": True}),
-    "tokenizer_class 'CodeLlamaTokenizer'": ("llama", pieces(), {"tokenizer_class": "CodeLlamaTokenizer"}),
+    "tokenizer_class 'CodeLlamaTokenizer'": (
+        "llama",
+        pieces(),
+        {"tokenizer_class": "CodeLlamaTokenizer"},
+    ),
     "tokenizer's own code": ("llama", byte_level(), {"auto_map": {"AutoTokenizer": ["a.B", None]}}),
     "cut 'sea' differently": ("gpt_oss", UNREACHABLE, {}),
     "would give it": ("llama", byte_level(), {"added_tokens_decoder": {"500": {"content": "<x>"}}}),
@@ -353,11 +409,20 @@ REFUSALS = {
     "no token for the byte 0": ("mistral", with_vocabulary(pieces(), {"<s>": 0}), {}),
     "since it has rstrip": ("phi3", pieces(stripping=["<|a|>"]), {}),
     "always makes text lower case": ("bert", word_pieces(), {"do_lower_case": False}),
-    "in normalised text": ("bert", word_pieces(), {}, {"added_tokens.json": b'{"ferry": %d}' % word_pieces()["model"]["vocab"]["ferry"]}),
+    "in normalised text": (
+        "bert",
+        word_pieces(),
+        {},
+        {"added_tokens.json": b'{"ferry": %d}' % word_pieces()["model"]["vocab"]["ferry"]},
+    ),
     "not a model of SentencePiece": ("llama", None, {}, {"tokenizer.model": b"IQ== 0\n"}),
     "no tokenizer.json or tokenizer.model": ("llama", None, {}),
-    "would not stop at the end token '</s>'": ("llama", pieces(), {"eos_token": "</s>", "pad_token": "<|tool_response>"}),
-}  # fmt: skip
+    "would not stop at the end token '</s>'": (
+        "llama",
+        pieces(),
+        {"eos_token": "</s>", "pad_token": "<|tool_response>"},
+    ),
+}
 
 
 @pytest.mark.parametrize("cause", REFUSALS)
