@@ -26,7 +26,7 @@ jobs:
       # torch's default Linux build brings gigabytes of CUDA, so its few tests are skipped here.
       - run: .ci/run
         env:
-          EXTRAS: test
+          EXTRAS: test,browser
 
   systems:
     strategy:

@@ -39,6 +39,8 @@ def test_the_report_names_both_demands_the_source_and_the_remedy():
         "    because parameter 0 is {0,1} by the entry layout",
         "        but dot.3 needs {1,0} (through abs.2)",
         "    To remove it, lay out parameter 0 as {1,0}.",
+        "    With jax.experimental.layout: "
+        "x = jax.device_put(x, Format(Layout((0, 1)), x.sharding))",
     ]
 
 

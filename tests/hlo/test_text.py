@@ -86,7 +86,7 @@ def test_what_jax_prints_before_and_after_compiling():
         assert ours == theirs
         sources = {movement.source for movement in hlo.explain(module).movements}
         assert any(Path(__file__).name in str(source) for source in sources)
-    with pytest.raises(xl.Error, match=r'StableHLO.*as_text\("hlo"\)'):
+    with pytest.raises(xl.Error, match=r"StableHLO.*compile\(\)"):
         hlo.parse(lowered.as_text())
 
 

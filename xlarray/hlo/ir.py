@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeGuard, TypeVar, cast
 
 from xlarray.errors import Error, InvalidValueError, MissingKeyError
 from xlarray.hlo import attributes as declared
@@ -240,6 +240,16 @@ def _place(file: str, line: str | None) -> str:
     return f"{file}:{line}" if line else file
 
 
+def _is_number(text: str | None) -> TypeGuard[str]:
+    return text is not None and text.isdecimal() and len(text) < 20
+
+
+@lru_cache(maxsize=4096)
+def _table_row(text: str) -> Mapping[str, str]:
+    scanner = Scanner(text)
+    return readers.fields(scanner) if scanner.sees("{") else {"name": readers.string(scanner)}
+
+
 def callee_text(key: str, group: tuple[Computation, ...]) -> str:
     names = ", ".join(f"%{callee.name}" for callee in group)
     return f"{{{names}}}" if key in LISTED_CALLEES else names
@@ -412,24 +422,29 @@ class Module:
             return _place(file, metadata.get("source_line"))
         frame = metadata.get("stack_frame_id")
         if frame not in self._sources:
-            location = self._row(
-                "FileLocations", self._row("StackFrames", frame).get("file_location_id")
-            )
-            file = self._row("FileNames", location.get("file_name_id")).get("name")
-            self._sources[frame] = _place(file, location.get("line")) if file else None
+            self._sources[frame] = next((line for line, _ in self._stack(frame)), None)
         return self._sources[frame]
 
     @cached_property
     def _sources(self) -> dict[str | None, str | None]:
         return {}
 
+    def _stack(self, frame: str | None) -> Iterator[tuple[str, str]]:
+        """Give the line and the function of a stack frame, and then those of its callers."""
+        # XLA prints a parent's number one too high. The first frame has no parent, and shows that.
+        excess = int(self._row("StackFrames", "1").get("parent_frame_id") == "1")
+        while row := self._row("StackFrames", frame):
+            location = self._row("FileLocations", row.get("file_location_id"))
+            if not (file := self._row("FileNames", location.get("file_name_id")).get("name")):
+                return
+            function = self._row("FunctionNames", location.get("function_name_id"))
+            yield _place(file, location.get("line")), function.get("name", "")
+            parent = row.get("parent_frame_id", "")
+            frame = str(int(parent) - excess) if _is_number(parent) else None
+
     def _row(self, table: str, number: str | None) -> Mapping[str, str]:
-        is_number = number and number.isdecimal() and len(number) < 20
-        text = self.tables.get(table, {}).get(int(number)) if number and is_number else None
-        if text is None:
-            return {}
-        scanner = Scanner(text)
-        return readers.fields(scanner) if scanner.sees("{") else {"name": readers.string(scanner)}
+        text = self.tables.get(table, {}).get(int(number)) if _is_number(number) else None
+        return {} if text is None else _table_row(text)
 
     def __str__(self) -> str:
         parts = [f"HloModule {self.name}{_attributes_text(self.attributes)}"]

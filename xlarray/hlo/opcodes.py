@@ -2,7 +2,9 @@
 
 import difflib
 import functools
+from collections.abc import Callable
 from enum import Enum, auto
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from xlarray.hlo import attributes as has
@@ -54,7 +56,12 @@ class Opcode(NamedTuple):
     is_kernel: bool = False
     """Whether back ends commonly have a routine for it that dictates its layouts."""
     is_elementwise: bool = False
-    is_collective: bool = False
+    sent_share: Callable[[int], Fraction] | None = None
+    """What a device sends around a ring of this many, as a multiple of the result's bytes."""
+
+    @property
+    def is_collective(self) -> bool:
+        return self.sent_share is not None
 
 
 def _count(least: int, most: int | None = None) -> range:
@@ -93,8 +100,19 @@ def _effect(
     return Opcode(operands, rule, family, attributes, has_effect=True)
 
 
-def _collective(rule: ShapeRule, *attributes: Attribute[Any]) -> Opcode:
-    return _effect(_from(1), rule, LayoutFamily.ROW_MAJOR, *attributes)._replace(is_collective=True)
+def _collective(
+    rule: ShapeRule, sent_share: Callable[[int], Fraction], *attributes: Attribute[Any]
+) -> Opcode:
+    row = _effect(_from(1), rule, LayoutFamily.ROW_MAJOR, *attributes)
+    return row._replace(sent_share=sent_share)
+
+
+def _all_but_its_own(devices: int) -> Fraction:
+    return Fraction(devices - 1, devices)
+
+
+def _whole(devices: int) -> Fraction:
+    return Fraction(devices > 1)
 
 
 def _complex_of(element_type: PrimitiveType) -> PrimitiveType:
@@ -208,17 +226,28 @@ OPCODES: dict[str, Opcode] = {
     "send-done": _effect(_count(1), unchecked, LayoutFamily.CHANNEL, *has.TRANSFER),
     "recv": _effect(_count(0, 1), shapes.recv, LayoutFamily.CHANNEL, *has.TRANSFER),
     "recv-done": _effect(_count(1), shapes.recv_done, LayoutFamily.CHANNEL, *has.TRANSFER),
-    "all-gather": _collective(collectives.all_gather, *has.COLLECTIVE, has.DIMENSIONS),
-    "all-reduce": _collective(collectives.all_reduce, *has.COLLECTIVE),
-    "all-to-all": _collective(collectives.all_to_all, *has.COLLECTIVE, has.OPTIONAL_DIMENSIONS),
+    "all-gather": _collective(
+        collectives.all_gather, _all_but_its_own, *has.COLLECTIVE, has.DIMENSIONS
+    ),
+    "all-reduce": _collective(
+        collectives.all_reduce, lambda devices: 2 * _all_but_its_own(devices), *has.COLLECTIVE
+    ),
+    "all-to-all": _collective(
+        collectives.all_to_all, _all_but_its_own, *has.COLLECTIVE, has.OPTIONAL_DIMENSIONS
+    ),
     "collective-broadcast": _collective(
-        collectives.collective_broadcast, *has.COLLECTIVE, *has.DYNAMIC_ROOT
+        collectives.collective_broadcast, _whole, *has.COLLECTIVE, *has.DYNAMIC_ROOT
     ),
-    "collective-permute": _collective(collectives.collective_permute, *has.PERMUTE),
-    "ragged-all-to-all": _collective(collectives.ragged_all_to_all, *has.COLLECTIVE)._replace(
-        operands=_count(6)
+    "collective-permute": _collective(collectives.collective_permute, _whole, *has.PERMUTE),
+    "ragged-all-to-all": _collective(
+        collectives.ragged_all_to_all, _all_but_its_own, *has.COLLECTIVE
+    )._replace(operands=_count(6)),
+    "reduce-scatter": _collective(
+        collectives.reduce_scatter,
+        lambda devices: Fraction(devices - 1),
+        *has.COLLECTIVE,
+        has.DIMENSIONS,
     ),
-    "reduce-scatter": _collective(collectives.reduce_scatter, *has.COLLECTIVE, has.DIMENSIONS),
     **_each("partition-id replica-id", Opcode(_count(0), collectives.device_id, LayoutFamily.FREE)),
     # Asynchronous operations. `opcode_row` derives the stages of any other opcode.
     "async-start": _effect(_from(0), collectives.state, LayoutFamily.ROW_MAJOR, *has.ASYNC),

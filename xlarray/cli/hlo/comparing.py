@@ -12,6 +12,7 @@ from xlarray.cli.hlo import sources
 from xlarray.cli.messages import tell
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.formats.dumps import Dump
+from xlarray.hlo.formats.loading import holds_modules
 from xlarray.hlo.report.comparison import ProfileComparison
 from xlarray.hlo.report.pairing import counterpart, pair_dumps, profile_of
 from xlarray.hlo.report.profile import Profile
@@ -37,13 +38,15 @@ def diff(
 ) -> None:
     """Compare two modules' peak memory, constants, copies, collectives and flops.
 
+    XLA's own totals of memory are compared too, if both sides have them.
+
     Of two folders, the programs of the same name are compared, but for small helpers.
 
     Exits with 0 if the figures are the same, 1 if not, and 2 on an error or if it cannot tell.
     """
-    has_folder = Path(a).is_dir() or Path(b).is_dir()
+    has_folder = holds_modules(Path(a)) or holds_modules(Path(b))
     before, after = (
-        sources.find(file, None if has_folder and not Path(file).is_dir() else glob)
+        sources.find(file, None if has_folder and not holds_modules(Path(file)) else glob)
         for file in (a, b)
     )
     doubts: list[str] = []
@@ -71,7 +74,7 @@ def _comparisons(
         pairing = pair_dumps(before, after)
         doubts += pairing.doubts
         for dump, chosen in zip((before, after), pairing.pairs[0], strict=True):
-            sources.announce(dump, chosen, chosen.path())
+            sources.announce(dump, chosen)
         for old, new in pairing.pairs:
             yield ProfileComparison(_measured(profile_of(old)), _measured(profile_of(new)))
         return
@@ -79,7 +82,7 @@ def _comparisons(
     def chosen_of(dump: Dump, other: Profile) -> Profile:
         chosen, found = counterpart(dump, other, is_before=dump is before)
         doubts.extend(found)
-        sources.announce(dump, chosen, chosen.path())
+        sources.announce(dump, chosen)
         return _measured(profile_of(chosen))
 
     if isinstance(before, Dump):

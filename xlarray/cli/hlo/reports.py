@@ -14,6 +14,7 @@ from xlarray.cli.hlo import sources
 from xlarray.cli.messages import show
 from xlarray.hlo.formats.dumps import Dump
 from xlarray.hlo.report import traffic
+from xlarray.hlo.report.breakdown import breakdowns
 from xlarray.hlo.report.page import page
 from xlarray.hlo.report.pairing import profile_of
 from xlarray.hlo.report.profile import Profile
@@ -25,7 +26,7 @@ from xlarray.shape.arguments import printable
 def _profiling(place: sources.Place) -> Iterator[Profile]:
     if isinstance(place, Dump):
         chosen = place.largest()
-        sources.announce(place, chosen, chosen.path())
+        sources.announce(place, chosen)
         profile = profile_of(chosen)  # with the analysis that choosing may have made
         with naming(chosen.path()):
             yield profile
@@ -57,14 +58,22 @@ def memory(file: str, glob: str | None, top: int, as_json: bool) -> None:
 def collectives(file: str, glob: str | None, top: int, as_json: bool) -> None:
     """List what a module sends between devices, costliest first."""
     with _profiling(sources.find(file, glob)) as profile:
-        found = profile.collectives
+        found = traffic.collectives_of(profile.analysis, profile.path)
     if as_json:
-        fields = {"module": profile.module.name, "collective_bytes": total_bytes(found)}
-        click.echo(json.dumps(fields | {"collectives": plain(found)}, indent=2))
+        totals = breakdowns(traffic.traffic_charges(found))
+        fields = {
+            "module": profile.module.name,
+            "collective_bytes": total_bytes(found),
+            "sent_bytes": traffic.sent_bytes(found),
+            **{f"{way}s": totals.get(way, ()) for way in ("scope", "phase", "source", "caller")},
+            "collectives": found,
+        }
+        click.echo(json.dumps(plain(fields), indent=2))
         return
     click.echo("\n".join(traffic.collectives_summary(found)))
-    if found:
-        click.echo("\n" + traffic.collectives_table(found).to_string(top))
+    for table in (*traffic.traffic_breakdowns(found), traffic.collectives_table(found)):
+        if table.rows:
+            click.echo("\n" + table.to_string(top))
 
 
 @click.command(epilog=sources.KINDS)
@@ -105,5 +114,5 @@ def report(file: str, glob: str | None, output: str | None, overwrite: bool, as_
         click.echo(json.dumps(fields, indent=2))
         return
     for finding in profile.findings:
-        click.echo(printable(f"- {finding.text} {finding.advice}".rstrip()))
+        click.echo(f"- {finding.to_string()}")
     show(printable(f"Wrote {output}."))

@@ -97,7 +97,7 @@ def run(
         if is_search:
             sys.exit(_conclude(replays.search_snapshots(place, request)))
         chosen = place.largest()
-        modules.announce(place, chosen, chosen.path())
+        modules.announce(place, chosen)
         executions = replays.replays(place, chosen, request)
         agreed = [_finish(execution, request, target) for execution in executions]
         sys.exit(0 if all(agreed) else 1)

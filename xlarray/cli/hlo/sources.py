@@ -25,7 +25,7 @@ Place: TypeAlias = Dump | Path | None
 
 KINDS = (
     "A module is HLO text or a .hlo.pb, either of them with .gz, - for standard input, or a folder "
-    "that --xla_dump_to has filled."
+    "that --xla_dump_to or jax.profiler has filled."
 )
 
 module_option = click.option(
@@ -80,13 +80,13 @@ def read(place: Place, need: Need = Need.TEXT) -> ModuleSource:
 
 
 def read_chosen(dump: Dump, chosen: DumpedModule, need: Need) -> ModuleSource:
-    announce(dump, chosen, chosen.path(need))
+    announce(dump, chosen, need)
     return ModuleSource(chosen.load(need), chosen.path(need))
 
 
-def announce(dump: Dump, chosen: DumpedModule, path: Path) -> None:
+def announce(dump: Dump, chosen: DumpedModule, need: Need = Need.TEXT) -> None:
     """Say which file a folder stands for, and what else is there."""
-    text = f"reading {path.relative_to(dump.folder)}"
+    text = f"reading {chosen.description(dump.folder, need)}"
     if others := [module for module in dump.by_size() if module is not chosen]:
         text += f"; --module chooses another: {dump.listing(others, shown=5)}"
     tell(printable(text))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
@@ -48,6 +47,7 @@ class CallGraph:
         """The outermost fusion that a computation is part of."""
         self.home: dict[Instruction, Computation] = {}
         """Of each caller."""
+        self._shared: set[Computation] = set()
         for computation in reversed(module.computations):
             for op in computation._callers if computation in self.runs else ():
                 if stage_of(op.opcode) in ("", "start"):
@@ -62,7 +62,8 @@ class CallGraph:
             runs = runs.times(Runs(1, in_open_loop=True) if trips is None else Runs(trips))
         for callee in op.called:
             self.runs[callee] = runs.plus(self.runs[callee]) if callee in self.runs else runs
-            self.callers.setdefault(callee, op)
+            if self.callers.setdefault(callee, op) is not op:
+                self._shared.add(callee)
             if op.opcode in ("fusion", "fusion-start"):
                 self.fusion_of[callee] = self.fusion_of.get(computation, op)
 
@@ -72,20 +73,9 @@ class CallGraph:
             return int(found[1])
         return None if self.module._is_scheduled else _counted_trips(loop)
 
-    @cached_property
-    def _has_sources(self) -> bool:
-        return any("metadata" in op.attributes for op in self.module.instructions())
-
-    def source(self, op: Instruction, computation: Computation) -> str | None:
-        """An instruction that XLA has added often has no metadata, but its neighbours do."""
-        if found := self.module.source_of(op):
-            return found
-        if not self._has_sources or (op.opcode == "parameter" and computation is self.module.entry):
-            return None
-        inner = [each for callee in op.callees.get("calls", ()) for each in callee.instructions]
-        outer = [self.callers[computation]] if computation in self.callers else []
-        nearby = *reversed(inner), *computation.users[op][:1], *op.operands[:4], *outer
-        return next(filter(None, map(self.module.source_of, nearby)), None)
+    def only_caller(self, computation: Computation) -> Instruction | None:
+        """Give the instruction that calls a computation, unless there are several or none."""
+        return None if computation in self._shared else self.callers.get(computation)
 
 
 def control_callees(op: Instruction) -> tuple[Computation, ...]:

@@ -1,27 +1,48 @@
 """What crosses devices."""
 
 import functools
+import math
+import re
 from collections.abc import Iterator
+from fractions import Fraction
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from xlarray.errors import Error
 from xlarray.hlo import attributes
-from xlarray.hlo.analysis.calls import CallGraph
+from xlarray.hlo.analysis.analysis import Analysis
+from xlarray.hlo.analysis.op_names import Phase
+from xlarray.hlo.analysis.provenance import Place, Provenance, is_combined
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import arrays
-from xlarray.hlo.asynchronous import synchronous
+from xlarray.hlo.asynchronous import stage_of, synchronous
 from xlarray.hlo.attributes import readers
 from xlarray.hlo.attributes.groups import Groups
 from xlarray.hlo.devices import device_counts, device_groups, written_groups
-from xlarray.hlo.ir import Instruction, Module
+from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.hlo.meshes import is_made_up, program_mesh
 from xlarray.hlo.opcodes import opcode_row
 from xlarray.shape.sharding.mesh import NamedMesh
 from xlarray.shape.text.scanner import Scanner
 
 _SEND_PAIRS = "_xla_send_recv_source_target_pairs"
+_ASKS_FOR_A_SHARDING = re.compile(r"Sharding$|SPMDFullToShardShape|xla\.sdy\.(?:Global|Manual)")
+# The three ways to write a sharding: with tiles, with a mesh's axes, and as Shardy does.
+_SPLITS = re.compile(r"""devices=\[|[\[,] ?\{(?:\\?"|')""")
+
+
+class Part(NamedTuple):
+    """What a collective moves for one line of the program."""
+
+    byte_size: int
+    sent_bytes: int
+    source: str | None
+    scope: str | None
+    phase: Phase | None
+    function: str | None
+    caller: str | None
 
 
 class Collective(NamedTuple):
@@ -45,32 +66,98 @@ class Collective(NamedTuple):
     """Whether it may run less often than `runs`."""
     in_open_loop: bool
     """Whether `runs` is for one trip of a loop of unknown length."""
+    sent_bytes: int
+    """What one device sends in one run, if the devices of a group form a ring."""
+    scope: str | None
+    """The named scopes that all of its parts are in, as in `layer_0/mlp`."""
+    parts: tuple[Part, ...]
+    """One for each of the collectives that XLA has combined into this one."""
 
 
-def find_collectives(calls: CallGraph, mesh: NamedMesh | None = None) -> Iterator[Collective]:
-    mesh = mesh or program_mesh(calls.module)
-    for computation, runs in calls.runs.items():
+def find_collectives(analysis: Analysis, mesh: NamedMesh | None = None) -> Iterator[Collective]:
+    module = analysis.module
+    mesh = mesh or program_mesh(module)
+    for computation, runs in analysis.calls.runs.items():
         for written in computation.instructions:
             if not opcode_row(written.opcode).has_effect:
                 continue
             op = synchronous(written)
             if op.opcode == "send" and not op.flag("is_host_transfer"):
-                groups, data = _sent_between(op), op.operands[0].shape
-            elif opcode_row(op.opcode).is_collective:
-                groups, data = _groups(op, calls.module), op.shape
+                groups, data, share = _sent_between(op), op.operands[0].shape, Fraction(1)
+            elif sent_share := opcode_row(op.opcode).sent_share:
+                groups, data = _groups(op, module), op.shape
+                share = sent_share(max((len(set(group)) for group in groups), default=1) or 1)
             else:
                 continue
+            sizes = list(map(stored_bytes, arrays(data)))
+            own = analysis.provenances.of(written, computation)
+            members = _members(analysis, written, computation) if is_combined(op) else []
+            if len(members) == len(sizes):
+                charges = [(size, each or own) for size, each in zip(sizes, members, strict=True)]
+            else:
+                charges = [(sum(sizes), own)]
+            parts = [Part(size, math.ceil(size * share), *each[:5]) for size, each in charges]
             yield Collective(
                 instruction=written,
                 kind=op.opcode,
                 groups=groups,
-                byte_size=sum(map(stored_bytes, arrays(data))),
+                byte_size=sum(sizes),
                 runs=runs.most,
-                source=calls.source(written, computation),
+                source=own.source,
                 axes=_spelled_axes(op) or (_varying_axes(groups, mesh) if mesh else None),
                 in_branch=runs.in_branch,
                 in_open_loop=runs.in_open_loop,
+                sent_bytes=sum(part.sent_bytes for part in parts),
+                scope=_common_scope(parts),
+                parts=tuple(parts),
             )
+
+
+def _members(
+    analysis: Analysis, combined: Instruction, computation: Computation
+) -> list[Provenance | None]:
+    """A combined collective has the metadata of just one of those that it stands for.
+
+    XLA leaves that of the others where their results are picked out. Where it has not, each is
+    charged to what computes its operand.
+    """
+    provenances, users = analysis.provenances, computation.users
+    ends = users[combined] if stage_of(combined.opcode) else (combined,)
+    picked = {
+        user.integer("index"): provenances.of(user, computation)
+        for end in ends
+        for user in users[end]
+        if user.opcode == "get-tuple-element" and analysis.module.source_of(user)
+    }
+    return [
+        picked.get(at) or provenances.of_array(Place(operand, computation))
+        for at, operand in enumerate(combined.operands)
+    ]
+
+
+def _common_scope(parts: list[Part]) -> str | None:
+    levels = zip(*((part.scope or "").split("/") for part in parts), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return "/".join(names[0] for names in shared) or None
+
+
+def awaits_partitioning(module: Module) -> bool:
+    """Tell whether XLA has yet to turn a module's shardings into collectives."""
+    if module._is_scheduled or "_spmd" in module.entry.name:
+        return False
+    if device_counts(module).partitions == 1:
+        return False
+    is_sharded = has_collectives = False
+    for op in module.instructions():
+        if op.opcode == "custom-call" and _ASKS_FOR_A_SHARDING.match(
+            op.string("custom_call_target", "")
+        ):
+            return True
+        texts = (op.attributes.get(key, "") for key in ("sharding", "frontend_attributes"))
+        is_sharded = is_sharded or any(map(_SPLITS.search, texts))
+        is_collective = opcode_row(op.opcode.removesuffix("-start")).is_collective
+        has_collectives = has_collectives or (is_collective and "channel_id" in op.attributes)
+    return is_sharded and not has_collectives
 
 
 def _groups(op: Instruction, module: Module) -> Groups:

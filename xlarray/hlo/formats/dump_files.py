@@ -10,6 +10,7 @@ Flags put a timestamp before a name, and the file into subfolders. Every process
 from 0, so a module is known by its folder, timestamp, number and name together.
 """
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.formats.files import blaming, read_text
+from xlarray.hlo.formats.profiles import is_profile
 from xlarray.hlo.meshes import mesh_in
 from xlarray.shape.layout import HOST_MEMORY
 from xlarray.shape.sharding.mesh import NamedMesh
@@ -114,7 +116,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def belongs_to_dump(path: Path) -> bool:
     """Tell whether XLA wrote a file, going by its name."""
-    return bool(dump_file(path) or _OF_A_MODULE.search(path.name))
+    return bool(dump_file(path) or is_profile(path) or _OF_A_MODULE.search(path.name))
 
 
 def side_files(path: Path) -> list[Path]:
@@ -126,6 +128,14 @@ def unoptimized_text(path: Path) -> Path | None:
     """Find the same module from before optimizations, if it lies beside this file."""
     file = dump_file(path)
     return _beside(path, f"{file.stem}.before_optimizations.txt") if file else None
+
+
+def optimized_text(path: Path) -> Path | None:
+    """Find the same module from after optimizations, if it lies beside this file."""
+    if not (file := dump_file(path)):
+        return None
+    pattern = f"{glob.escape(file.stem)}.*after_optimizations.txt*"
+    return min(path.parent.glob(pattern), default=None)
 
 
 def mesh_of(path: Path) -> NamedMesh | None:

@@ -1,4 +1,4 @@
-"""The modules of a dump folder, and the one that needs most memory, for which the folder stands.
+"""The modules of a dump or a profile, and the one that needs most memory, for which it stands.
 
 A module needs what XLA's buffer assignment says, or without one our own estimate. An estimate takes
 parsing, so it is made only for the modules that a quick upper bound does not rule out.
@@ -6,6 +6,7 @@ parsing, so it is made only for the modules that a quick upper bound does not ru
 
 import contextlib
 import filecmp
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,8 +18,9 @@ from pathlib import Path
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.formats.dump_files import DumpFile, Stage, assigned_bytes, dump_file, files_under
-from xlarray.hlo.formats.files import blaming, is_proto
-from xlarray.hlo.formats.reading import least_bytes, load_file, most_bytes
+from xlarray.hlo.formats.files import HOW_TO_GET_HLO, blaming, is_proto
+from xlarray.hlo.formats.profiles import allocated_bytes, is_profile, latest_profiles, protos_in
+from xlarray.hlo.formats.reading import least_bytes, load_file, load_proto, most_bytes
 from xlarray.hlo.ir import Module
 from xlarray.shape.arguments import brief, some
 
@@ -85,10 +87,18 @@ class DumpedModule:
     def forget(self) -> None:
         self._analysis = None
 
+    def recorded_bytes(self) -> int | None:
+        """Read the total of XLA's buffer assignment, if that is there."""
+        return assigned_bytes(self.path())
+
+    def description(self, folder: Path, need: Need = Need.TEXT) -> str:
+        """Say what is read, for a message."""
+        return str(self.path(need).relative_to(folder))
+
     @cached_property
     def _assigned_bytes(self) -> int | None:
         """An assignment that cannot even hold the arguments is cut short, or another module's."""
-        total = assigned_bytes(self.path())
+        total = self.recorded_bytes()
         return total if total is not None and total >= least_bytes(self.path()) else None
 
     @cached_property
@@ -109,18 +119,42 @@ class DumpedModule:
             return filecmp.cmp(self.path(), other.path(), shallow=False)
 
 
-class Dump:
-    """A folder's modules, or those of them that match a glob."""
+@dataclass(eq=False)
+class ProfiledModule(DumpedModule):
+    """A module whose one file is a profile, which holds others too."""
 
-    def __init__(self, folder: Path, glob: str | None = None) -> None:
-        self.folder = folder
-        self.files = list(files_under(folder))
+    proto: bytes
+
+    def load(self, need: Need = Need.TEXT) -> Module:
+        with blaming(self.path()):
+            return self._analysis.module if self._analysis else load_proto(self.proto)
+
+    def recorded_bytes(self) -> int | None:
+        with blaming(self.path()):
+            return allocated_bytes(self.proto)
+
+    def description(self, folder: Path, need: Need = Need.TEXT) -> str:
+        return f"{self.name} from {super().description(folder)}"
+
+    @cached_property
+    def most_bytes(self) -> float:
+        return math.inf if self._assigned_bytes is None else self._assigned_bytes
+
+    def is_copy_of(self, other: DumpedModule) -> bool:
+        return isinstance(other, ProfiledModule) and self.proto == other.proto
+
+
+class Dump:
+    """The modules of a folder or of a profile's file, or those of them that match a glob."""
+
+    def __init__(self, path: Path, glob: str | None = None) -> None:
+        self.folder = folder = path if path.is_dir() else path.parent
+        self.files = list(files_under(path)) if path.is_dir() else [path]
         found = _modules(folder, list(filter(None, map(dump_file, self.files))))
+        for profile in latest_profiles(self.files):
+            found += _profiled(profile)
         if not found:
-            raise InvalidValueError(
-                f"{folder}: this folder has no *after_optimizations.txt, nor any other module; "
-                "XLA writes them under XLA_FLAGS=--xla_dump_to=FOLDER"
-            )
+            raise InvalidValueError(f"{path}: {_why_empty(self.files)}")
         self._name_counts = Counter(module.name for module in found)
         self.modules = _without_twins(found if glob is None else _matching(folder, found, glob))
         """They are in the order in which they were compiled."""
@@ -170,6 +204,28 @@ class Dump:
                 f"{error}\nSo it is unknown which module of {self.folder} needs most memory. "
                 f"Choose one, as with --module, of {self.listing(reversed(self.modules), shown=8)}"
             ) from None
+
+
+def _why_empty(files: list[Path]) -> str:
+    if any(map(is_profile, files)):
+        return (
+            "this profile holds no module; run the jitted function inside jax.profiler.trace, "
+            "or dump it under XLA_FLAGS=--xla_dump_to=FOLDER"
+        )
+    if any(path.suffix in (".mlir", ".mlirbc") for path in files):
+        return HOW_TO_GET_HLO
+    return (
+        "this folder has no *after_optimizations.txt, no *.xplane.pb, nor any other module; "
+        "XLA writes them under XLA_FLAGS=--xla_dump_to=FOLDER"
+    )
+
+
+def _profiled(profile: Path) -> Iterator[DumpedModule]:
+    """Name a profile's modules as a dump would, so that the same globs choose them."""
+    for name, number, data in sorted(protos_in(profile)):
+        stem = f"module_{number:04}.{name}"
+        file = DumpFile(profile, stem, 0, number, name, Stage.OPTIMIZED, "", 0)
+        yield ProfiledModule(stem, [file], data)
 
 
 def _modules(folder: Path, files: list[DumpFile]) -> list[DumpedModule]:

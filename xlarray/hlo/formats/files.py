@@ -29,6 +29,12 @@ _NOT_TEXT = (
     "this is not UTF-8 text; the name of a proto must end in .pb, "
     "and that of a compressed file in .gz"
 )
+_MLIR_BYTECODE = b"ML\xefR"
+HOW_TO_GET_HLO = (
+    "this is StableHLO or other MLIR, which XLA has yet to compile. In JAX, "
+    'open("module.txt", "w").write(jax.jit(f).lower(*arguments).compile().as_text()) '
+    "saves the optimized module; any XLA program writes it under XLA_FLAGS=--xla_dump_to=FOLDER"
+)
 
 
 def as_path(path: object) -> Path:
@@ -61,8 +67,18 @@ def blaming(path: Path) -> Iterator[None]:
         raise InvalidValueError(f"{name}: {error}") from None
 
 
+def check_not_bytecode(data: bytes) -> None:
+    if data.startswith(_MLIR_BYTECODE):
+        raise InvalidValueError(HOW_TO_GET_HLO)
+
+
 def read_bytes(path: Path, most: int) -> bytes:
-    """Read a file that has at most this many bytes."""
+    """Read a module's file, which has at most this many bytes."""
+    check_not_bytecode(data := _contents(path, most))
+    return data
+
+
+def _contents(path: Path, most: int) -> bytes:
     with _opened(path) as file:
         if not isinstance(file, gzip.GzipFile):
             _check_size(path.stat().st_size, most)

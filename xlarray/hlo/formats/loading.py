@@ -8,8 +8,9 @@ from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.hlo.formats.dumps import Dump
-from xlarray.hlo.formats.files import as_path, blaming
+from xlarray.hlo.formats.files import as_path, blaming, check_not_bytecode
 from xlarray.hlo.formats.parser import parse_text
+from xlarray.hlo.formats.profiles import is_profile
 from xlarray.hlo.formats.reading import load_file
 from xlarray.hlo.formats.snapshots import read_snapshot
 from xlarray.hlo.ir import Module
@@ -31,6 +32,8 @@ def parse(text: Any) -> Module:
     """
     if isinstance(text, str):
         return parse_text(text)
+    if isinstance(text, bytes):
+        check_not_bytecode(text)
     if hasattr(text, "compiler_ir"):
         return _from_jax(text.compiler_ir("hlo"))
     if not hasattr(text, "runtime_executable"):
@@ -49,7 +52,7 @@ def _from_jax(computation: Any) -> Module:
 
 
 def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:
-    """Read a module from a file, or from a folder that `--xla_dump_to` has filled.
+    """Read a module from a file, or from a folder that `--xla_dump_to` or `jax.profiler` filled.
 
     Args:
         path: HLO text; a proto, whose name ends in `.pb`; either of them with `.gz`; or a folder.
@@ -67,14 +70,18 @@ def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:
 
 
 def locate(path: object, glob: str | None) -> Dump | Path:
-    """Tell a folder from a file."""
+    """Tell what holds several modules from a file of one."""
     found = as_path(path)
     if not (glob is None or isinstance(glob, str)):
         raise InvalidTypeError(f"module must be a glob such as '*step*'; got {brief(glob)}")
     with blaming(found):
-        is_folder = found.is_dir()
-        if glob is not None and not is_folder and found.exists():
+        has_several = holds_modules(found)
+        if glob is not None and not has_several and found.exists():
             raise InvalidValueError(
                 f"{brief(glob)} chooses among a folder's modules; this is a file"
             )
-    return Dump(found, glob) if is_folder else found
+    return Dump(found, glob) if has_several else found
+
+
+def holds_modules(path: Path) -> bool:
+    return path.is_dir() or is_profile(path)

@@ -16,6 +16,7 @@ from functools import cached_property
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.attributes import readers
+from xlarray.hlo.formats.files import HOW_TO_GET_HLO
 from xlarray.hlo.formats.inference import MOST_INFERRED_MEMBERS, inferred_shape
 from xlarray.hlo.ir import (
     ASSIGNED_MARK,
@@ -75,11 +76,6 @@ _MLIR = re.compile(
     r"|module\s*+\{\s*+(?:func|sdy)\.\w++\s++(?!=)"
 )
 _CUT = "The text ends before its module does. Was it cut short?"
-_HOW_TO_GET_HLO = (
-    "this is StableHLO or other MLIR, not HLO. In JAX, "
-    'jax.jit(f).lower(*arguments).as_text("hlo") gives HLO, and so does .compile().as_text(); '
-    "any XLA program writes it under XLA_FLAGS=--xla_dump_to=FOLDER"
-)
 
 
 def parse_text(text: str) -> Module:
@@ -107,7 +103,7 @@ class _Parser:
         if scanner.position == len(scanner.text):
             raise InvalidValueError("there is no HLO to read: the text is empty")
         if self.sees(_MLIR):
-            raise scanner.error(_HOW_TO_GET_HLO)
+            raise scanner.error(HOW_TO_GET_HLO)
         name, attributes = None, {}
         if self.accept(_HEADER):
             name = scanner.match(_MODULE_NAME, "the module's name").removeprefix("%")

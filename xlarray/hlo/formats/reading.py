@@ -26,8 +26,12 @@ def load_file(path: Path) -> Module:
     with blaming(path):
         check_not_text_snapshot(path)
         if is_proto(path):
-            return read_module(read_parts(read_proto(path)).module)
+            return load_proto(read_proto(path))
         return parse_text(read_text(path))
+
+
+def load_proto(data: bytes) -> Module:
+    return read_module(read_parts(data).module)
 
 
 def most_bytes(path: Path) -> float:

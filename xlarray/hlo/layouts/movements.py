@@ -8,11 +8,13 @@ from xlarray.hlo.analysis.aliases import before_bitcasts, fused_results, only_ca
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.analysis.calls import Runs, control_callees
 from xlarray.hlo.analysis.copies import CONSTANT, DUPLICATE, Cause, CauseName, CopyCauses
+from xlarray.hlo.analysis.scans import CARRY_IT
 from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
 from xlarray.hlo.analysis.trees import Tree, arrays, subtree
 from xlarray.hlo.ir import Computation, Instruction, Path
 from xlarray.hlo.layouts.graph import Graph
-from xlarray.hlo.layouts.tracing import Crossing, Demand, EntryLayout, Tracer
+from xlarray.hlo.layouts.remedies import EntryLayout, Remedies
+from xlarray.hlo.layouts.tracing import Crossing, Demand, Tracer
 from xlarray.hlo.opcodes import LayoutFamily, opcode_row
 from xlarray.shape.shape import Shape, layout_of
 from xlarray.shape.storage.padding import tightest_order
@@ -46,7 +48,7 @@ class Movement(NamedTuple):
     reason: str = ""
     """A plain copy's cause, in words."""
     advice: str = ""
-    """What to change in a JAX program to remove a plain copy."""
+    """What to change in a JAX program to remove it."""
     dimensions: tuple[int, ...] | None = None
     """Those on which the texts of both demands number the axes, if there are such."""
     in_branch: bool = False
@@ -73,6 +75,7 @@ def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> 
     moving = {crossing.op for crossing in tracer.crossings if crossing.changes_offsets}
     written = functools.cache(lambda fused: _written_bytes(fused, moving))
     plain = _PlainCopies(analysis, graph, tracer.crossings)
+    remedies_of = Remedies(tracer).of
     earlier: dict[tuple[int, Shape], Instruction] = {}
     for crossing in tracer.crossings:
         op, source, target, _, changes_offsets = crossing
@@ -101,6 +104,7 @@ def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> 
         runs = calls.runs.get(computation, Runs(0))
         cause = (plain.cause(crossing) if kind == "plain" else None) or Cause(None, "")
         dimensions, demands = tracer.demands(crossing) if changes_offsets else (None, ())
+        remedies, advice = remedies_of(crossing) if changes_offsets else ((), cause.advice)
         yield Movement(
             instruction=op,
             computation=computation,
@@ -108,15 +112,15 @@ def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> 
             byte_size=size,
             before=before,
             after=after,
-            source=calls.source(op, computation),
+            source=analysis.provenances.of(op, computation).source,
             fusion=fusion,
             runs=runs.most,
             repeats=None if first is op else first,
             demands=demands,
-            remedies=tuple(tracer.remedies(crossing)) if changes_offsets else (),
+            remedies=remedies,
             cause=cause.name,
             reason=cause.reason,
-            advice=cause.advice,
+            advice=advice,
             dimensions=dimensions,
             in_branch=runs.in_branch,
             in_open_loop=runs.in_open_loop,
@@ -130,6 +134,14 @@ class _PlainCopies:
         self.analysis, self.graph = analysis, graph
         self.extra_copies = functools.cache(_extra_copies)
         self.causes_in = functools.cache(self._causes_in)
+        self.restackings = {
+            Shape(
+                each.shape.element_type, (count, *each.shape.dimensions[1:])
+            ).without_layout(): each
+            for each in analysis.restackings
+            for count in (1, each.shape.dimensions[0])
+        }
+        """Each is listed under the shape of its array, and under that of one slice."""
         self.crossings: dict[Crossing, tuple[Computation, int, int] | Cause | None] = {}
         """For each, where to ask for its cause; or else the cause itself, if it has one."""
         for crossing in crossings:
@@ -169,7 +181,12 @@ class _PlainCopies:
         if found is None or isinstance(found, Cause):
             return found
         computation, source, copy = found
-        return self.causes_in(computation).cause(source, copy)
+        cause = self.causes_in(computation).cause(source, copy)
+        name = cause.name if cause else None
+        restacking = self.restackings.get(self.graph.nodes[crossing.target].shape.without_layout())
+        if restacking and name in (None, "still needed"):
+            return Cause(name, restacking.reason, CARRY_IT)
+        return cause
 
 
 def find_paddings(analysis: Analysis) -> Iterator[Padding]:
@@ -185,7 +202,7 @@ def find_paddings(analysis: Analysis) -> Iterator[Padding]:
         for array, (op, _, shape) in enumerate(flow.arrays):
             is_elsewhere = array in given or array in flow.updates or array in stored_over
             if (padding := padding_bytes(shape)) and not is_elsewhere and not control_callees(op):
-                source = analysis.calls.source(op, computation)
+                source = analysis.provenances.of(op, computation).source
                 yield Padding(op, computation, shape, padding, source, _tighter(shape))
 
 

@@ -4,29 +4,22 @@ Nodes are *linked* where one's layout decides the other's: a buffer and its uses
 the two sides of a transpose, reshape or copy that leaves every element in its place. Linked nodes
 form *regions*, and data moves only at their borders. An *origin* is a node whose layout something
 dictates. One breadth-first search, from all origins at once, gives every node its nearest.
-
-A region whose only origins are entry layouts can change as a whole at no cost. If that makes an
-instruction on its border free, the new entry layouts are a *remedy*.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 from xlarray.hlo.analysis.trees import UnionFind, leaves, subtree
-from xlarray.hlo.ir import Computation, Instruction, Path
-from xlarray.hlo.layouts.graph import BY_THE_ENTRY_LAYOUT, Graph, Mode, operands_of
+from xlarray.hlo.ir import Computation, Instruction
+from xlarray.hlo.layouts.graph import Graph, Mode, operands_of
 from xlarray.hlo.layouts.orders import (
-    Order,
     Rearrangement,
     common_axes,
-    effective_order,
     keeps_offsets,
     order_of,
-    order_text,
 )
 from xlarray.hlo.opcodes import opcode_row
 from xlarray.shape.layout import Layout
@@ -35,8 +28,6 @@ from xlarray.shape.shape import Shape, layout_of
 # These bound the work for each instruction, and so keep the whole linear.
 _LONGEST_TRAIL = 6
 _LONGEST_WALK = 256
-_MOST_CHANGES = 16
-_MOST_FLOODS = 8
 
 
 class Demand(NamedTuple):
@@ -49,22 +40,6 @@ class Demand(NamedTuple):
     """The one at the origin, on its own axes."""
     trail: tuple[Instruction, ...]
     """The first few instructions on the way there."""
-
-
-class EntryLayout(NamedTuple):
-    """A new layout for an array of an entry parameter or, if `parameter` is None, of the result."""
-
-    parameter: int | None
-    path: Path
-    layout: Layout
-
-    def __str__(self) -> str:
-        name = "the result" if self.parameter is None else f"parameter {self.parameter}"
-        return (
-            f"{name} {order_text(self.path)} as {self.layout}"
-            if self.path
-            else f"{name} as {self.layout}"
-        )
 
 
 class _Trace(NamedTuple):
@@ -111,7 +86,6 @@ class Tracer:
                 if other not in self.origin_of:
                     self.origin_of[other], self.next_of[other] = self.origin_of[node], node
                     queue.append(other)
-        self.floods: dict[int, list[tuple[dict[int, Order], bool]]] = {}
 
     def _shape(self, node: int) -> Shape:
         return self.graph.nodes[node].shape
@@ -256,74 +230,6 @@ class Tracer:
         text = f"{trace.subject} {layout} {trace.reason}".rstrip(", ")
         own = layout_of(self._shape(trace.node))
         return Demand(text, self._origin(trace), own, tuple(trail[:_LONGEST_TRAIL]))
-
-    def remedies(self, crossing: Crossing) -> Iterator[tuple[EntryLayout, ...]]:
-        _, source, target, move, _ = crossing
-        if self.region_of[source] != self.region_of[target]:
-            for near, far, way in (source, target, move.reversed()), (target, source, move):
-                if remedy := self._remedy(near, far, way):
-                    yield remedy
-
-    def _remedy(self, near: int, far: int, move: Rearrangement) -> tuple[EntryLayout, ...]:
-        """The entry layouts with which `near` would be stored as `far` is."""
-        origins = self.origins_in.get(self.region_of[near], [])
-        if not 0 < len(origins) <= _MOST_CHANGES or not self._are_entry_layouts(origins):
-            return ()
-        old, wanted = self._shape(near), self._shape(far)
-        order = self._across(move, order_of(wanted), far, near)
-        orders = self._flood(near, order) if order is not None else None
-        if orders is None:
-            return ()
-        own, other = layout_of(old), layout_of(wanted)
-        options = "tiles", "tail_padding_alignment_in_elements", "element_size_in_bits"
-        changes = {key: getattr(other, key) for key in options}
-        changes = {key: value for key, value in changes.items() if value != getattr(own, key)}
-        found = []
-        for node in origins:
-            _, owner, _, path, shape = self.graph.nodes[node]
-            if changes and shape.element_type is not old.element_type:
-                return ()  # another type would have other tiles, and we cannot know which
-            layout = replace(layout_of(shape), minor_to_major=orders[node], **changes)
-            if layout != layout_of(shape):
-                number = owner.parameter_number if isinstance(owner, Instruction) else None
-                found.append(EntryLayout(number, path, layout))
-        return tuple(found)
-
-    def _are_entry_layouts(self, origins: list[int]) -> bool:
-        return all(self.reasons[node] == BY_THE_ENTRY_LAYOUT for node in origins)
-
-    def _across(
-        self, move: Rearrangement | None, order: Order, start: int, end: int
-    ) -> Order | None:
-        if move is None:
-            return order
-        is_tiled = any(layout_of(self._shape(node)).tiles for node in (start, end))
-        return None if is_tiled and not move.keeps_axes else move.follow(order)
-
-    def _flood(self, start: int, order: Order) -> dict[int, Order] | None:
-        """The orders of the whole region, if it stays free of moves when `start` has this one."""
-        floods = self.floods.setdefault(self.region_of[start], [])
-        for orders, is_whole in floods:
-            if orders.get(start) == order:
-                return orders if is_whole else None
-        if len(floods) == _MOST_FLOODS:
-            return None
-        orders, queue = {start: order}, [start]
-        floods.append((orders, False))
-        for node in queue:
-            for other, move in self.links[node]:
-                found, sizes = self._across(move, orders[node], node, other), self._shape(other)
-                if found is None:
-                    return None
-                if other not in orders:
-                    orders[other] = found
-                    queue.append(other)
-                elif effective_order(sizes.dimensions, orders[other]) != effective_order(
-                    sizes.dimensions, found
-                ):
-                    return None
-        floods[-1] = orders, True
-        return orders
 
 
 def _listed(dimensions: tuple[int, ...]) -> str:

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from xlarray.hlo.report.memory import by_line
 from xlarray.hlo.report.profile import Profile
 from xlarray.hlo.report.tables import UNKNOWN, Cell, Figure, Table, size_text
+from xlarray.hlo.report.traffic import traffic_charges, unpartitioned
 from xlarray.shape.arguments import printable
 
 TITLES = {
     "peak_bytes": "peak memory",
+    "assigned_bytes": "XLA allocates",
     "copied_bytes": "copies",
-    "collective_bytes": "collectives",
+    "collective_bytes": "collectives' results",
+    "sent_bytes": "sent by a device",
     "flops": "flops",
 }
 _CONSTANTS, _ELSEWHERE, _KERNELS = "constant_bytes", "other_spaces_peak_bytes", "uncounted_calls"
@@ -36,14 +39,15 @@ class ProfileComparison:
     def __init__(self, before: Profile, after: Profile) -> None:
         self.profiles = before, after
         old, new = before.totals, after.totals
-        self.totals = {key: (old[key], new[key]) for key in TITLES}
+        self.totals = {key: (old[key], new[key]) for key in TITLES if key in old and key in new}
         self.totals[_CONSTANTS] = before.constant_bytes, after.constant_bytes
         elsewhere = [sum(use.peak_bytes for use in p.memory.other_spaces) for p in self.profiles]
         if any(elsewhere):
             self.totals[_ELSEWHERE] = elsewhere[0], elsewhere[1]
         if any(kernels := (_uncounted_calls(before), _uncounted_calls(after))):
             self.totals[_KERNELS] = kernels
-        self.changes = _changes(_by_source(before), _by_source(after))
+        changes = _changes(_by_source(before), _by_source(after))
+        self.changes = [change for change in changes if change.figure in self.totals]
         self.changes.sort(key=lambda c: -abs(c.after - c.before) / max(self.totals[c.figure]))
 
     def fails(self, max_growth: float | None) -> bool:
@@ -65,6 +69,9 @@ class ProfileComparison:
                 f"{'A' if before.module._is_scheduled else 'B'}, so the figures do not compare; "
                 f"give two modules from after optimizations"
             )
+        for profile in self.profiles:
+            if profile.collectives is None:
+                return unpartitioned(profile.path)
         if _rests_on_trips(after) and not _rests_on_trips(before):
             return (
                 f"only B's {after.module.name} does its work in a loop of unknown length, of "
@@ -109,7 +116,7 @@ def _uncounted_calls(profile: Profile) -> int:
 def _rests_on_trips(profile: Profile) -> bool:
     runs = profile.analysis.calls.runs
     return any(runs[each.computation].in_open_loop for each in profile.products) or any(
-        each.in_open_loop for each in profile.collectives
+        each.in_open_loop for each in profile.collectives or ()
     )
 
 
@@ -140,10 +147,11 @@ def _by_source(profile: Profile) -> dict[str, Counter[str]]:
         found[line.source]["peak_bytes"] += line.byte_size
     for movement in profile.explanation.movements:
         found[movement.source or UNKNOWN]["copied_bytes"] += movement.byte_size * movement.runs
-    for each in profile.collectives:
-        found[each.source or UNKNOWN]["collective_bytes"] += each.byte_size * each.runs
+    for charge in traffic_charges(profile.collectives or ()):
+        found[charge.source or UNKNOWN]["sent_bytes"] += charge.byte_size
     for op, computation, flops in profile.products:
-        found[profile.analysis.calls.source(op, computation) or UNKNOWN]["flops"] += flops or 0
+        source = profile.analysis.provenances.of(op, computation).source
+        found[source or UNKNOWN]["flops"] += flops or 0
     return dict(found)
 
 

@@ -16,9 +16,9 @@ from xlarray.hlo.layouts.rules import build_graph
 from xlarray.hlo.layouts.stages import with_inner_layouts, with_layouts
 from xlarray.hlo.report.drawing import drawing
 from xlarray.hlo.report.tables import (
-    Figure,
     Table,
     grouped,
+    number,
     plain,
     runs_cell,
     size,
@@ -150,8 +150,7 @@ class Explanation:
         yield ", ".join(title)
         yield f"    {op.opcode} of {op.operands[0].name}: {first.before} -> {first.after}"
         yield from (f"    {line}" for line in reasons(first))
-        if text := remedy(first):
-            yield f"    {text}"
+        yield from (f"    {line}" for line in first.advice.splitlines())
         if len(group) > 1:
             yield f"    {_alike(group)}. Together: {total_text(group, byte_text)}."
 
@@ -238,13 +237,6 @@ def reasons(movement: Movement) -> Iterator[str]:
         yield f"It repeats %{movement.repeats.name}."
 
 
-def remedy(movement: Movement) -> str:
-    if not movement.remedies:
-        return movement.advice
-    choices = (" and ".join(map(str, choice)) for choice in movement.remedies)
-    return f"To remove it, lay out {', or '.join(choices)}."
-
-
 def explanation_tables(explanation: Explanation) -> Iterator[Table]:
     yield Table(
         "Copies, transposes and reshapes that move data",
@@ -253,12 +245,12 @@ def explanation_tables(explanation: Explanation) -> Iterator[Table]:
             (
                 size(total_bytes(group)),
                 size(first.byte_size),
-                Figure(len(group), f"{len(group):,}"),
+                number(len(group)),
                 runs_cell(first),
                 first.cause or first.kind,
                 f"{first.instruction.name}\n{first.before}\n-> {first.after}",
                 first.source,
-                "\n".join(filter(None, [*map(str.strip, reasons(first)), remedy(first)])),
+                "\n".join(filter(None, [*map(str.strip, reasons(first)), first.advice])),
             )
             for group in movement_groups(explanation.movements)
             for first in group[:1]
@@ -271,7 +263,7 @@ def explanation_tables(explanation: Explanation) -> Iterator[Table]:
             (
                 size(len(group) * first.byte_size),
                 size(first.byte_size),
-                Figure(len(group), f"{len(group):,}"),
+                number(len(group)),
                 first.instruction.name,
                 str(first.shape),
                 str(first.tightest or ""),

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.analysis.analysis import Analysis
-from xlarray.hlo.analysis.copies import argument_name, parameter_text
+from xlarray.hlo.analysis.copies import argument_name
 from xlarray.hlo.analysis.donations import kind_of, possible_donations
-from xlarray.hlo.analysis.liveness import Span
-from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
+from xlarray.hlo.analysis.liveness import Liveness, Span
+from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.ir import Instruction, Module
-from xlarray.hlo.report.tables import UNKNOWN, Figure, Table, grouped, plain, share, size, size_text
-from xlarray.shape.arguments import printable, some
+from xlarray.hlo.report.advice import Finding, memory_findings
+from xlarray.hlo.report.breakdown import NO_SOURCES, breakdown_tables, breakdowns, scope_names
+from xlarray.hlo.report.buffers import BufferDescriber, LiveBuffer, alike, charge_of
+from xlarray.hlo.report.tables import UNKNOWN, Table, grouped, number, plain, share, size, size_text
+from xlarray.shape.arguments import printable
 from xlarray.shape.layout import HOST_MEMORY
 from xlarray.shape.shape import Shape, layout_of
 from xlarray.shape.text.report import byte_text
@@ -24,20 +27,6 @@ UNSCHEDULED = (
     "XLA has yet to fuse and schedule this module, and perhaps to partition it, so its memory is "
     "only a rough guide. Use one from after optimizations."
 )
-
-
-class LiveBuffer(NamedTuple):
-    """Memory that is in use at the peak."""
-
-    instruction: Instruction
-    """The one that made what it holds then."""
-    shape: Shape
-    byte_size: int
-    padding_bytes: int
-    """Of `byte_size`."""
-    kind: Literal["argument", "output", "temporary"]
-    source: str | None
-    """`model.py:12`."""
 
 
 class Donation(NamedTuple):
@@ -75,30 +64,40 @@ class MemoryUse:
     other_spaces: tuple[MemoryUse, ...] = ()
     assigned_bytes: int | None = None
     """The total of XLA's own buffer assignment, which only the command looks for."""
+    findings: tuple[Finding, ...] = ()
+    """What fills the peak, and what to try."""
 
     @property
     def padding_bytes(self) -> int:
-        """Of the peak."""
+        """The bytes of the peak that tiles add."""
         return sum(buffer.padding_bytes for buffer in self.buffers)
 
+    @property
+    def saved_bytes(self) -> int:
+        """The bytes of the peak that the forward pass has saved for the backward pass."""
+        return sum(buffer.byte_size for buffer in self.buffers if buffer.is_saved)
+
     def to_string(self, limit: int | None = None) -> str:
-        """The report, with at most `limit` rows in each table."""
-        sections = [] if self.module._is_scheduled else [UNSCHEDULED]
+        """Write the report, with at most `limit` rows in each table."""
+        sections = caveats(self.module)
         for use in self, *self.other_spaces:
             sections.append("\n".join(map(printable, summary(use))))
-            if use.donations:
-                sections.append(printable(donation_advice(use)))
-            sections += [table.to_string(limit) for table in memory_tables(use) if table.rows]
+            sections += [finding.to_string() for finding in use.findings]
+            tables = *memory_breakdowns(use), buffers_table(use)
+            sections += [table.to_string(limit) for table in tables if table.rows]
         return "\n\n".join(sections)
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, without the timeline."""
+        """Give the members as plain data for JSON, without the timeline."""
         left_out = "module", "timeline", "other_spaces"
+        totals = breakdowns(list(map(charge_of, self.buffers)))
         return {
             "module": self.module.name,
             **{key: plain(value) for key, value in vars(self).items() if key not in left_out},
             "padding_bytes": self.padding_bytes,
+            "saved_bytes": self.saved_bytes,
             "lines": plain(by_line(self)),
+            **{f"{way}s": plain(totals.get(way, ())) for way in ("scope", "phase", "caller")},
             "other_spaces": [use.to_dict() for use in self.other_spaces],
         }
 
@@ -131,10 +130,7 @@ def memory_of(analysis: Analysis, assigned_bytes: int | None = None) -> MemoryUs
     for value in {id(value.shape): value for value in liveness.values}.values():
         if Shape.UNBOUNDED in value.shape.dimensions:
             raise value.instruction._error("an unbounded dimension has no size in memory")
-    spans: dict[int, list[Span]] = {0: []}
-    for span in liveness.spans():
-        spans.setdefault(layout_of(liveness.values[span.value].shape).memory_space, []).append(span)
-    donations = list(possible_donations(liveness))
+    spans, donations = spans_by_space(liveness), list(possible_donations(liveness))
     first, *others = (
         _Space(analysis, space, spans[space]).use(donations) for space in sorted(spans)
     )
@@ -143,26 +139,44 @@ def memory_of(analysis: Analysis, assigned_bytes: int | None = None) -> MemoryUs
             "the buffer assignment beside this module is smaller than its arguments, so it is "
             "cut short or is another module's; remove it"
         )
-    return replace(first, other_spaces=tuple(others), assigned_bytes=assigned_bytes)
+    findings = tuple(memory_findings(first, analysis))
+    return replace(
+        first, other_spaces=tuple(others), assigned_bytes=assigned_bytes, findings=findings
+    )
+
+
+def spans_by_space(liveness: Liveness) -> dict[int, list[Span]]:
+    spans: dict[int, list[Span]] = {0: []}
+    for span in liveness.spans():
+        spans.setdefault(layout_of(liveness.values[span.value].shape).memory_space, []).append(span)
+    return spans
+
+
+def caveats(module: Module) -> list[str]:
+    """List what a reader should know about this module, before its figures of memory."""
+    found = [] if module._is_scheduled else [UNSCHEDULED]
+    if not any(map(module.source_of, module.instructions())):
+        found.append(NO_SOURCES)
+    return found
 
 
 class _Space:
     def __init__(self, analysis: Analysis, number: int, spans: list[Span]) -> None:
-        self.calls, self.liveness = analysis.calls, analysis.liveness
+        self.analysis, self.liveness = analysis, analysis.liveness
         self.number, self.spans = number, spans
-        self.output_buffers = {self.liveness.buffer_of[result] for result in self.liveness.results}
 
     def use(self, donations: list[tuple[int, int]]) -> MemoryUse:
         liveness, timeline = self.liveness, self.liveness.timeline(self.spans)
         peak = timeline.index(max(timeline))
-        live = [self.buffer(span.value) for span in self.spans if span.first <= peak <= span.last]
+        describe = BufferDescriber(self.analysis).describe
+        live = [describe(span.value) for span in self.spans if span.first <= peak <= span.last]
         useful, donated_peak = self.useful(donations, timeline)
         return MemoryUse(
             module=liveness.module,
             memory_space=self.number,
             peak_bytes=timeline[peak],
             peak_instruction=liveness.steps[peak].instruction,
-            peak_source=self.calls.source(*liveness.steps[peak]),
+            peak_source=self.analysis.provenances.of(*liveness.steps[peak]).source,
             argument_bytes=self.total(liveness.arguments),
             output_bytes=self.total(liveness.results),
             aliased_bytes=self.total(list(liveness.donated)),
@@ -178,17 +192,6 @@ class _Space:
         return sum(
             stored_bytes(each) for each in shapes if layout_of(each).memory_space == self.number
         )
-
-    def buffer(self, number: int) -> LiveBuffer:
-        value = self.liveness.values[number]
-        op, shape = value.instruction, value.shape
-        kind: Literal["argument", "output", "temporary"] = "temporary"
-        if number in self.liveness.arguments:
-            kind = "argument"
-        elif self.liveness.buffer_of[number] in self.output_buffers:
-            kind = "output"
-        source = self.calls.source(op, value.computation)
-        return LiveBuffer(op, shape, stored_bytes(shape), padding_bytes(shape), kind, source)
 
     def useful(
         self, pairs: list[tuple[int, int]], timeline: list[int]
@@ -227,10 +230,7 @@ class Line(NamedTuple):
 
 def by_line(use: MemoryUse) -> list[Line]:
     def line_of(buffer: LiveBuffer) -> str:
-        if buffer.kind != "argument":
-            return buffer.source or UNKNOWN
-        name = argument_name(buffer.instruction)
-        return f"(argument {name})" if name else "(arguments)"
+        return charge_of(buffer).source or UNKNOWN
 
     lines = [
         Line(
@@ -267,6 +267,9 @@ def summary(use: MemoryUse) -> Iterator[str]:
         )
     }
     yield "  " + ", ".join(f"{size_text(count)} of {name}" for name, count in parts.items())
+    if use.buffers:
+        largest = use.buffers[0]
+        yield f"  the largest buffer is {largest.instruction.name}, {largest.shape}"
     if padding := share(use.padding_bytes, use.peak_bytes):
         yield f"  {size_text(use.padding_bytes)} ({padding.text}) of that is padding"
     if use.aliased_bytes:
@@ -278,49 +281,41 @@ def summary(use: MemoryUse) -> Iterator[str]:
         yield "  which also counts constants, scratch space and gaps between buffers"
 
 
-def donation_advice(use: MemoryUse) -> str:
-    saved = size_text(use.peak_bytes - use.donated_peak_bytes)
-    effect = f"could lower the peak by about {saved}, to {size_text(use.donated_peak_bytes)}"
-    names = list(dict.fromkeys(donation.argument or "" for donation in use.donations))
-    if all(names):
-        listed = ", ".join(f'"{name}"' for name in names)
-        return f"Donating {some(names)} {effect}: jax.jit(f, donate_argnames=[{listed}])"
-    parameters = dict.fromkeys(parameter_text(each.parameter) for each in use.donations)
-    return f"Donating {some([*parameters], shown=8)} {effect}; see jax.jit's donate_argnums."
+def _title(use: MemoryUse) -> str:
+    return f"Live at the peak of {space_name(use)}" if use.memory_space else "Live at the peak"
 
 
-def memory_tables(use: MemoryUse) -> Iterator[Table]:
-    def origin(buffer: LiveBuffer) -> str | None:
-        return (
-            buffer.instruction.metadata.get("op_name")
-            if buffer.kind == "argument"
-            else buffer.source
-        )
+def memory_breakdowns(use: MemoryUse) -> Iterator[Table]:
+    return breakdown_tables(_title(use), "buffers", list(map(charge_of, use.buffers)))
 
-    def figures(part: LiveBuffer | Line) -> tuple[Figure | None, ...]:
-        count = part.byte_size
-        return size(count), share(count, use.peak_bytes), share(part.padding_bytes, count)
 
-    where = f" of {space_name(use)}" if use.memory_space else ""
-    yield Table(
-        f"Live at the peak{where}, by source line",
-        ("bytes", "share", "padding", "buffers", "source"),
-        [
-            (*figures(line), Figure(line.buffer_count, f"{line.buffer_count:,}"), line.source)
-            for line in by_line(use)
-        ],
-    )
-    yield Table(
-        f"Live at the peak{where}, by buffer",
-        ("bytes", "share", "padding", "kind", "instruction", "shape", "source"),
+def buffers_table(use: MemoryUse) -> Table:
+    scopes = scope_names(buffer.scope for buffer in use.buffers)
+
+    def origin(group: list[LiveBuffer]) -> str | None:
+        first = group[0]
+        if first.kind != "argument":
+            return first.source
+        if len(group) == 1:
+            return first.instruction.metadata.get("op_name")
+        return argument_name(first.instruction)
+
+    return Table(
+        f"{_title(use)}, by buffer",
+        ("bytes", "share", "padding", "alike", "kind", "instruction", "shape", "scope", "source"),
         [
             (
-                *figures(buffer),
-                buffer.kind,
-                buffer.instruction.name,
-                str(buffer.shape),
-                origin(buffer),
+                size(len(group) * first.byte_size),
+                share(len(group) * first.byte_size, use.peak_bytes),
+                share(first.padding_bytes, first.byte_size),
+                number(len(group)),
+                "saved" if first.is_saved else first.kind,
+                first.instruction.name,
+                str(first.shape),
+                first.scope and scopes[first.scope],
+                origin(group),
             )
-            for buffer in use.buffers
+            for group in alike(use.buffers)
+            for first in group[:1]
         ],
     )

@@ -27,7 +27,7 @@ class Pairing(NamedTuple):
 
 
 def profile_of(module: DumpedModule) -> Profile:
-    profile = Profile(module.analysis(), module.path())
+    profile = Profile(module.analysis(), module.path(), module.recorded_bytes())
     module.forget()
     return profile
 

@@ -3,47 +3,44 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from xlarray.hlo.analysis.analysis import Analysis
-from xlarray.hlo.analysis.collectives import Collective
+from xlarray.hlo.analysis.collectives import Collective, awaits_partitioning
 from xlarray.hlo.analysis.flops import Product, find_products
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import arrays
 from xlarray.hlo.formats import dump_files
 from xlarray.hlo.ir import Module
 from xlarray.hlo.report import explanation, memory, traffic
-from xlarray.hlo.report.tables import UNKNOWN, plain, size_text, total_bytes, total_text
+from xlarray.hlo.report.advice import Finding
+from xlarray.hlo.report.breakdown import Charge, breakdowns
+from xlarray.hlo.report.buffers import charge_of
+from xlarray.hlo.report.tables import plain, size_text, total_bytes, total_text
 from xlarray.shape.arguments import counted, some
-
-_MOST_FINDINGS = 5
-
-
-class Finding(NamedTuple):
-    topic: str
-    """The part of the page that has more: memory, collectives or copies."""
-    byte_size: int
-    text: str
-    advice: str = ""
 
 
 class Profile:
-    def __init__(self, module: Module | Analysis, path: Path | None = None) -> None:
+    def __init__(
+        self, module: Module | Analysis, path: Path | None = None, assigned_bytes: int | None = None
+    ) -> None:
         """The files beside `path` may tell what the module does not."""
         self.analysis = module if isinstance(module, Analysis) else Analysis(module)
-        self.module, self.path = self.analysis.module, path
+        self.module, self.path, self._assigned_bytes = self.analysis.module, path, assigned_bytes
 
     @cached_property
     def memory(self) -> memory.MemoryUse:
-        return memory.memory_of(
-            self.analysis, dump_files.assigned_bytes(self.path) if self.path else None
-        )
+        assigned = self._assigned_bytes
+        if assigned is None and self.path:
+            assigned = dump_files.assigned_bytes(self.path)
+        return memory.memory_of(self.analysis, assigned)
 
     @cached_property
-    def collectives(self) -> list[Collective]:
-        return traffic.collectives_of(
-            self.analysis, dump_files.mesh_of(self.path) if self.path else None
-        )
+    def collectives(self) -> list[Collective] | None:
+        """They are unknown until XLA has partitioned the module."""
+        if awaits_partitioning(self.module):
+            return None
+        return traffic.collectives_of(self.analysis, self.path)
 
     @cached_property
     def explanation(self) -> explanation.Explanation:
@@ -70,16 +67,21 @@ class Profile:
 
     @property
     def totals(self) -> dict[str, int]:
-        return {
-            "peak_bytes": self.memory.peak_bytes,
-            "copied_bytes": total_bytes(self.explanation.movements),
-            "collective_bytes": total_bytes(self.collectives),
-            "flops": sum(product.flops or 0 for product in self.products),
-        }
+        """Give the main figures, as far as they are known."""
+        found = {"peak_bytes": self.memory.peak_bytes}
+        if self.memory.assigned_bytes is not None:
+            found["assigned_bytes"] = self.memory.assigned_bytes
+        found["copied_bytes"] = total_bytes(self.explanation.movements)
+        if self.collectives is not None:
+            found["collective_bytes"] = total_bytes(self.collectives)
+            found["sent_bytes"] = traffic.sent_bytes(self.collectives)
+        return found | {"flops": sum(product.flops or 0 for product in self.products)}
 
     @property
     def caveats(self) -> list[str]:
-        found = [] if self.module._is_scheduled else [memory.UNSCHEDULED]
+        found = memory.caveats(self.module)
+        if self.collectives is None:
+            found.append(f"{traffic.unpartitioned(self.path)}.")
         if self.explanation.is_reassigned:
             found.append(explanation.REASSIGNED)
         if unknown := [each.instruction for each in self.products if each.flops is None]:
@@ -96,45 +98,57 @@ class Profile:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The peak, and then the largest of the things that might be changed."""
+        """List the peak, what fills it, and then the traffic and the copies that matter."""
         use = self.memory
-        text = f"Memory peaks at {size_text(use.peak_bytes)}, at {use.peak_instruction.name}."
-        if line := next((each for each in memory.by_line(use) if each.source != UNKNOWN), None):
-            text += f" Of that, {size_text(line.byte_size)} is from {line.source.strip('()')}."
-        others = sorted(self._candidates(), key=lambda finding: -finding.byte_size)
+        others = sorted((*self._traffic(), *self._copies()), key=lambda each: -each.byte_size)
         matter = [finding for finding in others if 100 * finding.byte_size > use.peak_bytes]
-        return [Finding("memory", use.peak_bytes, text), *matter][:_MOST_FINDINGS]
+        return [self._peak(), *use.findings, *matter]
 
-    def _candidates(self) -> Iterator[Finding]:
-        use = self.memory
-        if use.donations:
-            saved = use.peak_bytes - use.donated_peak_bytes
-            text = f"Results take {size_text(saved)} of the peak that arguments could give them."
-            yield Finding("memory", saved, text, memory.donation_advice(use))
-        if use.padding_bytes:
-            worst = max(use.buffers, key=lambda buffer: buffer.padding_bytes)
-            text = f"{size_text(use.padding_bytes)} of the peak is padding."
-            advice = f"The most is in {worst.instruction.name}: see xlarray shape '{worst.shape}'"
-            yield Finding("memory", use.padding_bytes, text, advice)
-        for alike in traffic.collective_groups(self.collectives)[:1]:
-            first = alike[0]
-            over = f" over {','.join(first.axes)}" if first.axes else ""
-            subject = counted(len(alike), first.kind) + over + _at(first.source)
-            text = f"Collectives give each device {total_text(self.collectives)}."
-            text += f" Of that, {size_text(total_bytes(alike))} is from {subject}."
-            yield Finding("collectives", total_bytes(self.collectives), text)
-        groups = explanation.movement_groups(self.explanation.movements)
-        for kind, (one, many) in _COPIES.items():
+    def _peak(self) -> Finding:
+        use, liveness = self.memory, self.analysis.liveness
+        step = use.timeline.index(use.peak_bytes)
+        phase = self.analysis.provenances.of(*liveness.steps[step]).phase
+        when = f", in the {'forward' if phase == 'forward' else 'backward'} pass" if phase else ""
+        reason = f"That much is live at once, at step {step + 1:,} of {len(use.timeline):,}."
+        reason += _whose(list(map(charge_of, use.buffers)))
+        text = f"Memory peaks at {size_text(use.peak_bytes)}{when}."
+        return Finding("memory", use.peak_bytes, text, reason)
+
+    def _traffic(self) -> Iterator[Finding]:
+        if not self.collectives:
+            return
+        group = traffic.collective_groups(self.collectives)[0]
+        first = group[0]
+        over = f" over {','.join(first.axes)}" if first.axes else ""
+        origin = f" ({text})" if (text := traffic.origin(first)) else ""
+        reason = (
+            f"The most, {size_text(traffic.sent_bytes(group))}, is for "
+            f"{counted(len(group), first.kind)}{over}{origin}{_PURPOSES.get(first.kind, '')}."
+        )
+        reason += _whose(traffic.traffic_charges(self.collectives))
+        text = f"Each device sends {traffic.sent_text(self.collectives)}."
+        yield Finding("collectives", traffic.sent_bytes(self.collectives), text, reason)
+
+    def _copies(self) -> Iterator[Finding]:
+        movements = self.explanation.movements
+        # Without advice, a duplicate only fills a buffer that would have to be filled anyway.
+        groups = explanation.movement_groups(
+            each for each in movements if each.advice or each.cause != "duplicate"
+        )
+        for kind, (one, many, why) in _COPIES.items():
             if group := next((group for group in groups if group[0].kind == kind), None):
                 copy = group[0]
-                subject = f"{counted(len(group), one, many)} of {copy.before}{_at(copy.source)}"
-                why = f", because {copy.reason}" if copy.reason else ""
-                text = f"{subject}: {total_text(group)}{why}."
-                yield Finding("copies", total_bytes(group), text, explanation.remedy(copy))
+                place = f" at {copy.source}" if copy.source else ""
+                subject = f"{counted(len(group), one, many)} of {copy.before.without_layout()}"
+                verb = "moves" if len(group) == 1 else "move"
+                text = f"{subject}{place} {verb} {total_text(group)}."
+                reason = f"That is because {copy.reason}." if copy.reason else why
+                yield Finding("copies", total_bytes(group), text, reason, copy.advice)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "module": self.module.name,
+            **dict.fromkeys(("assigned_bytes", "collective_bytes", "sent_bytes")),
             **self.totals,
             "findings": plain(self.findings),
             "caveats": self.caveats,
@@ -145,11 +159,32 @@ class Profile:
 
 
 _COPIES = {
-    "layout": ("change of layout", "changes of layout"),
-    "memory": ("transfer", "transfers"),
-    "plain": ("copy", "copies"),
+    "layout": (
+        "change of layout",
+        "changes of layout",
+        "The array is stored with its axes in one order, and is needed with them in another.",
+    ),
+    "memory": (
+        "transfer",
+        "transfers",
+        "The array is in one kind of memory, and is needed in another.",
+    ),
+    "plain": ("copy", "copies", "XLA wants the same values in a second buffer."),
+}
+_PURPOSES = {
+    "all-gather": ": an array is sharded, and each device needs all of it",
+    "all-reduce": ": each device has a partial result, and needs the total",
+    "all-to-all": ": an array is sharded along one axis, and is needed along another",
+    "collective-permute": ": a device needs what another one holds",
+    "reduce-scatter": ": each device has a partial result, and needs its shard of the total",
 }
 
 
-def _at(source: str | None) -> str:
-    return f" at {source}" if source else ""
+def _whose(charges: list[Charge]) -> str:
+    """Name the scope or else the line with the largest share, in a sentence."""
+    found, whole = breakdowns(charges), sum(each.byte_size for each in charges)
+    for way, words in ("scope", "The scope"), ("source", "The line"):
+        for name, count, _ in found.get(way, ()):
+            if 10 * count > whole and not name.startswith("("):
+                return f" {words} {name} accounts for {count / whole:.0%} of the total."
+    return ""

@@ -71,6 +71,10 @@ def size(count: int) -> Figure:
     return Figure(count, size_text(count))
 
 
+def number(count: int) -> Figure:
+    return Figure(count, f"{count:,}")
+
+
 def share(part: int, whole: int) -> Figure | None:
     if not part:
         return None
@@ -108,8 +112,12 @@ def runs_cell(item: Repeated) -> Figure:
 
 
 def total_text(items: Sequence[Repeated], write: Callable[[int], str] = size_text) -> str:
-    """Their bytes over all runs, and how far to trust that."""
-    text = write(total_bytes(items))
+    """Give their bytes over all runs, and say how far to trust that."""
+    return hedged(write(total_bytes(items)), items)
+
+
+def hedged(text: str, items: Sequence[Repeated]) -> str:
+    """Add to a total what it assumes about the loops and branches around these instructions."""
     if any(item.in_branch for item in items):
         text = f"at most {text}"
     if any(item.runs != 1 for item in items):

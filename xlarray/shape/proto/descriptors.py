@@ -119,7 +119,15 @@ _MESSAGES |= {
     },
     "HloUnoptimizedSnapshot": {1: "HloModuleProto hlo_module", 2: "repeated HloInputs partitions"},
     "HloInputs": {1: "repeated bytes arguments"},
-    "HloProto": {1: "HloModuleProto hlo_module"},
+    "HloProto": {1: "HloModuleProto hlo_module", 3: "BufferAssignmentProto buffer_assignment"},
+    "BufferAssignmentProto": {3: "repeated BufferAllocationProto buffer_allocations"},
+    "BufferAllocationProto": {2: "int64 size", 8: "int64 color"},
+    # A profile, from xplane.proto, as far as it holds modules.
+    "XSpace": {1: "repeated XPlane planes"},
+    "XPlane": {2: "string name", 4: "repeated EventMetadataEntry event_metadata"},
+    "EventMetadataEntry": {2: "XEventMetadata value"},
+    "XEventMetadata": {1: "int64 id", 2: "string name", 5: "repeated XStat stats"},
+    "XStat": {6: "bytes bytes_value"},
     "HloModuleProto": {
         1: "string name",
         3: "repeated HloComputationProto computations",

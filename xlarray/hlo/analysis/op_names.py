@@ -1,0 +1,62 @@
+"""The scope and the phase that JAX writes into an instruction's `op_name`.
+
+    jit(step)/transpose(jvp(layer_0))/jvp(layer_0)/checkpoint/rematted_computation/mlp/dot_general
+
+The last part is the primitive. A transformation wraps the part that follows it. What is left, once
+JAX's own parts are dropped, comes from `jax.named_scope`.
+"""
+
+import functools
+import re
+from itertools import groupby
+from typing import Literal, TypeAlias
+
+Phase: TypeAlias = Literal["forward", "backward", "rematerialised"]
+
+REMATERIALISED = "rematted_computation"
+BACKWARD = "transpose("
+_FORWARD = "jvp("
+
+# Slashes may also stand in an argument's keys, and in the parameters that older JAX lists.
+_PARAMETERS = re.compile(r"\[(?:'|[^\]=]{0,40}+=).*", re.DOTALL)
+_CALLS_AND_TRANSFORMATIONS = re.compile(r"\b(?:p?jit|pmap)\([^()]*+\)|\b\w++\(|\)")
+_CONTROL_FLOW = re.compile(r"(?<![^/])(?:while(?:/body|/cond)?|cond/branch_\w++)(?![^/])")
+_OWN_PARTS = re.compile(
+    rf"|checkpoint|remat2?|{REMATERIALISED}|(?:closed|core)_call|custom_(?:jvp|vjp|lin)\w*"
+    r"|shard_map|shmap_body|scan|cond|.*->.*"  # the last is an einsum
+)
+_NUMBER = re.compile(r"[0-9]+(?![^/])")
+
+
+def phase_of(op_name: str) -> Phase | None:
+    """Tell which pass of a gradient an instruction belongs to, if it belongs to one."""
+    if REMATERIALISED in op_name:
+        return "rematerialised"
+    if BACKWARD in op_name:
+        return "backward"
+    return "forward" if _FORWARD in op_name else None
+
+
+@functools.lru_cache(maxsize=4096)
+def scope_of(op_name: str) -> str | None:
+    """Give the named scopes around an instruction, outermost first, as in `layer_0/mlp`."""
+    first = _PARAMETERS.sub("", op_name).partition(";")[0]  # XLA joins those that it merges
+    around = _CALLS_AND_TRANSFORMATIONS.sub("", first.rpartition("/")[0])
+    parts = _CONTROL_FLOW.sub("", around).split("/")
+    parts = [part for part in parts if not _OWN_PARTS.fullmatch(part)]
+    return "/".join(_without_repeat(parts)) or None
+
+
+def _without_repeat(parts: list[str]) -> list[str]:
+    """The backward pass of a checkpoint lists the scopes around the checkpoint twice."""
+    for count in range(min(len(parts) // 2, 32), 1, -1):
+        if parts[:count] == parts[count : 2 * count]:
+            parts = parts[count:]
+            break
+    return [part for part, _ in groupby(parts)]
+
+
+@functools.lru_cache(maxsize=4096)
+def unnumbered(scope: str | None) -> str | None:
+    """Give the same name to a scope in every layer: `layer_3/mlp` becomes `layer_*/mlp`."""
+    return scope and _NUMBER.sub("*", scope)
