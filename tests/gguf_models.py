@@ -118,7 +118,9 @@ CONFIGS = {
     "llama": _HEADS | {"attention_bias": True, "mlp_bias": True},
     "llama 3": _HEADS | {"rope_scaling": _LLAMA_3, "tie_word_embeddings": True},
     "mistral": _HEADS | {"rope_scaling": {"type": "linear", "factor": 4}},
-    "ministral3": _HEADS | {"rope_parameters": _YARN | _UNSCALED | {"llama_4_scaling_beta": 0.3}},
+    "ministral3": _HEADS | {"rope_parameters": _YARN | _UNSCALED | {
+        "llama_4_scaling_beta": 0.3, "beta_fast": 2.0,
+    }},
     "qwen2": _HEADS | {"rope_scaling": _YARN | {"attention_factor": 1.5}},
     "qwen3": _HEADS | {"head_dim": 64},
     "qwen3_moe": _HEADS | _EXPERTS | {"num_experts": 4, "norm_topk_prob": True},

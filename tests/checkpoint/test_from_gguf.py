@@ -156,6 +156,7 @@ REFUSALS = {
     "llama.rope.dimension_count is 16": ({"llama.rope.dimension_count": 16}, {}),
     "rope_freqs.weight is": ({}, {"rope_freqs.weight": np.arange(16, 0, -1, dtype=np.float32)}),
     "attention_factor": ({"llama.rope.scaling.attn_factor": 2.0}, {}),
+    "no such setting": ({"llama.attention.temperature_scale": 0.1}, {}),
     "is_causal": ({"llama.attention.causal": False}, {}),
     "cuts words by 'default'": ({"tokenizer.ggml.pre": None}, {}),
     "kind 'rwkv'": ({"tokenizer.ggml.model": "rwkv"}, {}),
@@ -174,6 +175,32 @@ def test_what_transformers_would_run_differently_is_refused(cause):
     checkpoint.convert(other, "raw.safetensors")
     checkpoint.convert(other, "raw/", by_names=True)
     assert checkpoint.diff("raw", other) == checkpoint.diff("raw.safetensors", other) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("deepseek_v3", {"deepseek2.expert_gating_func": None}, "softmax"),
+        ("deepseek_v3", {"deepseek2.attention.key_length_mla": None}, "older form"),
+        ("gpt_oss", {"gpt-oss.rope.freq_base_swa": 50.0}, "freq_base_swa"),
+        ("qwen3_vl_text", {"qwen3vl.rope.dimension_sections": [8, 4, 4, 0]}, "unrotated"),
+    ],
+)
+def test_a_key_that_only_llama_cpp_would_obey_is_refused(name, changes, cause):
+    fields, tensors = made(name, element_type="f32")
+    with pytest.raises(xl.Error, match=cause):
+        checkpoint.convert(write_other(fields | changes, tensors), "back/")
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("llama 3", "rope_freqs.weight"), ("qwen3_5_text", "blk.0.ssm_a")]
+)
+def test_diff_allows_for_the_rounding_of_what_a_converter_computes(name, key):
+    fields, tensors = made(name, element_type="f32")
+    checkpoint.convert("model", "wide/", element_type="f32")
+    for factor, expected in (1 + 2**-23, []), (1.001, [key]):
+        other = write_other(fields, tensors | {key: tensors[key] * np.float32(factor)})
+        assert [each.name for each in checkpoint.diff("wide", other)] == expected
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -316,6 +316,24 @@ def test_a_model_of_sentencepiece_on_its_own(adds_space):
         assert tokens_in_llama_cpp(PROSE) == theirs.encode(PROSE, add_bos=True)
 
 
+def test_runs_of_spaces_that_are_added_tokens_survive_a_round_trip():
+    """llama.cpp's converter writes Gemma 3's in this way."""
+    write_case(*CASES["gemma 3"])
+    fields = fields_of()
+    runs = [
+        at for at, text in enumerate(fields["tokens"]) if len(text) > 1 and not text.strip(SPACE)
+    ]
+    assert runs
+    for at in runs:
+        fields["tokens"][at], fields["token_type"][at] = " " * len(fields["tokens"][at]), 4
+    keys = "tokens", "token_type"
+    changes = {f"tokenizer.ggml.{key}": fields[key] for key in keys}
+    checkpoint.convert("model.gguf", "other.gguf", metadata=changes)
+    checkpoint.convert("other.gguf", "back/")
+    after = fields_of("back")
+    assert [after[key] for key in keys] == [fields[key] for key in keys]
+
+
 def test_sentencepiece_is_an_extra(monkeypatch):
     write_case("mistral", None, {}, {"tokenizer.model": b""})
     monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)

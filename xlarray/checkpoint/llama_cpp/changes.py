@@ -125,8 +125,8 @@ class _Mapped(Derived):
         values = band.numbers(self.source, box, PrimitiveType.F64)
         with np.errstate(all="ignore"):
             result = self.function(values).astype(np.float32)
-        for value in values[~np.isfinite(result)]:
+        if (wrong := values[~np.isfinite(result)]).size:
             raise InvalidValueError(
-                f"a rate of decay is stored as {value:g}, which is out of range"
+                f"a rate of decay is stored as {wrong[0]:g}, which is out of range"
             )
         return Source.of_numbers(result)

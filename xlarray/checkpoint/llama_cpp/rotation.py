@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,13 @@ _LONG_DIVISORS = {f"{one}_factor": f"rope_factors_{one}.weight" for one in ("lon
 _NEVER = 1e30  # a divisor with which a pair does not turn
 _LOCAL_BASE, _OLDER_FACTOR = "rope_local_base_freq", "{arch}.rope.scale_linear"
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_CONTEXT: 8192}
+_USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_BETAS = {
+    "beta_fast": Keys.Rope.SCALING_YARN_BETA_FAST,
+    "beta_slow": Keys.Rope.SCALING_YARN_BETA_SLOW,
+}
+_UNEVEN = "llama.cpp leaves some pairs unrotated unless the sections are nearly equal"
+_NEGLIGIBLE_FREQUENCY = 1e-5  # in radians for each token
 
 # Gemma's layers with a window have a plain rope of their own.
 LOCAL_ROTATION = (
@@ -82,6 +89,7 @@ class Rotation(Setting):
     may_be_partial: bool = False
     width: Callable[[Config], int] = field(default=lambda config: config.head_width)
     synonyms: Mapping[str, str] = field(default_factory=dict)
+    free: tuple[str, ...] = ()  # YaRN's parameters that may vary in this family
 
     def write(self, config: Config) -> dict[str, Any]:
         kind = str(config.get(f"{ROPE}rope_type"))
@@ -94,6 +102,9 @@ class Rotation(Setting):
         if rotated % 2 or not 0 < rotated <= 1 << 16:
             raise config.refusal("head_dim", "llama.cpp rotates pairs")
         config.get(ROPE + ORIGINAL_CONTEXT)
+        for name, value in _USUAL_YARN.items():
+            if kind == "yarn" and name not in self.free:
+                Fixed(ROPE + name, value).write(config)
         return {
             Keys.Rope.DIMENSION_COUNT: rotated,
             Keys.Rope.FREQ_BASE: config.number(f"{ROPE}rope_theta"),
@@ -116,6 +127,9 @@ class Rotation(Setting):
             scaling = {"rope_type": kind, "factor": factor}
         if scaling.get("rope_type") in ("yarn", "longrope"):
             scaling[ORIGINAL_CONTEXT] = model.count(Keys.Rope.SCALING_ORIG_CTX_LEN, config.context)
+        for name, key in _BETAS.items():
+            if scaling.get("rope_type") == "yarn" and name in self.free:
+                scaling[name] = model.number(key, _USUAL_YARN[name])
         gain = model.number(Keys.Rope.SCALING_ATTN_FACTOR, 1)
         if gain != 1 or scaling.get("rope_type") == "longrope":
             scaling["attention_factor"] = gain * (_yarn_gain(factor) if kind == "yarn" else 1)
@@ -149,17 +163,13 @@ def _linear(config: Config, rotated: int) -> dict[str, Any]:
 
 
 def _yarn(config: Config, rotated: int) -> dict[str, Any]:
-    for name, value in {"beta_fast": 32, "beta_slow": 1, "truncate": True}.items():
-        if ROPE + name not in config.asked:  # or the family has a setting for it
-            Fixed(ROPE + name, value).write(config)
     factor = config.number(f"{ROPE}factor", config.context / _original_context(config))
     gain = config.number(f"{ROPE}attention_factor", _yarn_gain(factor)) / _yarn_gain(factor)
     return {
         Keys.Rope.SCALING_TYPE: "yarn",
         Keys.Rope.SCALING_FACTOR: factor,
         Keys.Rope.SCALING_ORIG_CTX_LEN: _original_context(config),
-        Keys.Rope.SCALING_YARN_BETA_FAST: 32.0,
-        Keys.Rope.SCALING_YARN_BETA_SLOW: 1.0,
+        **{key: config.number(ROPE + name, _USUAL_YARN[name]) for name, key in _BETAS.items()},
         **({Keys.Rope.SCALING_ATTN_FACTOR: gain} if gain != 1 else {}),
     }
 
@@ -268,11 +278,23 @@ class Sections(Setting):
                 )
                 if sum(sections) != pairs:
                     raise config.refusal(f"{ROPE}mrope_section", f"the rope has {pairs} pairs")
+                if not _turns_every_pair(sections, config):
+                    raise config.refusal(f"{ROPE}mrope_section", _UNEVEN)
                 return {Keys.Rope.DIMENSION_SECTIONS: [*sections, 0]}
         raise config.invalid(f"{ROPE}mrope_section", "a list of three counts")
 
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
-        if not self.is_read_back:
-            return {}
         sections = model.listed(Keys.Rope.DIMENSION_SECTIONS, int)[:3]
-        return {f"{ROPE}mrope_section": sections, f"{ROPE}mrope_interleaved": True}
+        if self.is_read_back:
+            return {f"{ROPE}mrope_section": sections, f"{ROPE}mrope_interleaved": True}
+        is_whole = len(sections) == 3 and 2 * sum(sections) == config.head_width <= 1 << 16
+        if not (is_whole and _turns_every_pair(sections, config)):
+            raise InvalidValueError(f"its rope has the sections {brief(sections)}, and {_UNEVEN}")
+        return {}
+
+
+def _turns_every_pair(sections: Sequence[int], config: Config) -> bool:
+    """llama.cpp deals the pairs to the sections in turn, and stops turning those of a full one."""
+    pairs, theta = sum(sections), config.number(f"{ROPE}rope_theta")
+    still = (pair for pair in range(pairs) if pair >= 3 * sections[pair % 3])
+    return all(theta ** (-pair / pairs) < _NEGLIGIBLE_FREQUENCY for pair in still)

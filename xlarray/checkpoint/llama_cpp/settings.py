@@ -191,6 +191,9 @@ class Period(Setting):
             period = max(config.count(self.name, self.default), config.layers + 1)
         if kinds not in (None, expected := layer_types(self.kind, period, config)):
             raise config.refusal("layer_types", f"llama.cpp repeats {self.kind} and {FULL} evenly")
+        if len(set(expected)) == 1:
+            config.values["layer_types"] = expected[:1]
+            raise config.refusal("layer_types", "llama.cpp needs layers of both kinds")
         config.values["layer_types"] = expected
         return {self.key: period}
 

@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
+from gguf import Keys
 
 from xlarray.checkpoint.checkpoint import CONFIG, Checkpoint, keys_by_name
 from xlarray.checkpoint.llama_cpp import rotation, unsupported
@@ -27,6 +28,20 @@ from xlarray.shape.arguments import brief
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
 _TEXT, _TIE = "text_config", "tie_word_embeddings"
 _ROUNDING = 1e-4  # by which a GGUF's numbers may differ from ours
+# Each of these changes what llama.cpp computes. A GGUF may have it only if its family does.
+_INFLUENTIAL = (
+    Keys.Attention.CLAMP_KQV,
+    Keys.Attention.MAX_ALIBI_BIAS,
+    Keys.Attention.SCALE,
+    Keys.Attention.TEMPERATURE_SCALE,
+    Keys.LLM.ATTN_LOGIT_SOFTCAPPING,
+    Keys.LLM.EMBEDDING_SCALE,
+    Keys.LLM.EXPERT_WEIGHTS_SCALE,
+    Keys.LLM.FINAL_LOGIT_SOFTCAPPING,
+    Keys.LLM.LOGIT_SCALE,
+    Keys.LLM.RESIDUAL_SCALE,
+    Keys.Rope.FREQ_BASE_SWA,
+)
 
 
 class ToGguf:
@@ -65,8 +80,8 @@ class ToGguf:
         if len(keys) < len(model.tensors):
             warn("only the language model is taken, and the tower for images or sound is left out")
         return {
-            name: Weight(tensor, tuple(keys[source] for source in sources))
-            for name, (tensor, sources) in found.items()
+            name: weight._replace(sources=tuple(keys[source] for source in weight.sources))
+            for name, weight in found.items()
         }
 
     def _check_class(self, stored: Mapping[str, Any]) -> None:
@@ -158,8 +173,8 @@ def _language_settings(
         }
     for name, aliases in _class_row(family.text_type).get("aliases", {}).items():
         names = name, *aliases
-        for found in [given[one] for one in names if given.get(one) is not None][:1]:
-            given |= dict.fromkeys(names, found)
+        if found := [given[one] for one in names if given.get(one) is not None]:
+            given |= dict.fromkeys(names, found[0])
     values = _defaults(family) | given
     if not any(isinstance(setting, rotation.Rotation) for setting in family.settings):
         return values
@@ -184,6 +199,13 @@ def _tables(values: Mapping[str, Any]) -> dict[str, Node]:
 
 
 def _check_same(model: GgufModel, written: Mapping[str, Any]) -> None:
+    for key in _INFLUENTIAL:
+        neutral = model.get(Keys.Rope.FREQ_BASE) if key == Keys.Rope.FREQ_BASE_SWA else 0
+        if key not in written and model.scalar(key, neutral) != neutral:
+            raise InvalidValueError(
+                f"{key.format(arch=model.architecture)} is {brief(model.get(key))}, but "
+                f"transformers has no such setting for this family"
+            )
     for key, value in written.items():
         ours = collapsed(value.tolist() if isinstance(value, np.ndarray) else value)
         theirs = model.scalar(key, ours)

@@ -13,6 +13,7 @@ import numpy as np
 from xlarray.checkpoint.arrays import is_all_zeros, without_leading_ones
 from xlarray.checkpoint.casts import judged_cast
 from xlarray.checkpoint.llama_cpp import unsupported
+from xlarray.checkpoint.llama_cpp.changes import NegativeExponential
 from xlarray.checkpoint.llama_cpp.config import Config
 from xlarray.checkpoint.llama_cpp.family import Family
 from xlarray.checkpoint.llama_cpp.rules import Rule
@@ -34,11 +35,13 @@ _RECOMPUTED = ".inv_freq", ".position_ids"
 # Some models have layers that predict further tokens, which transformers skips.
 _PREDICTING = re.compile(r"((model\.)?mtp\.).*|(.*\.[0-9]+\.)eh_proj\.weight")
 _PREDICTING_LEFT_OUT = "the layers that predict further tokens, for drafting, are left out"
+_EXP_ROUNDING, _TABLE_ROUNDING = 2**-22, 1e-5  # when they are computed in f32
 
 
 class Weight(NamedTuple):
     tensor: Node
     sources: tuple[str, ...]  # the names, on the other side, of those that it is made of
+    rounding: float = 0  # the relative error by which another converter's may differ
 
 
 class Place(NamedTuple):
@@ -85,7 +88,8 @@ class Weights:
                 found = _stacked_experts(tensors, sources, len(place.names))
             else:
                 parts = self.changed(place, tensors[sources[0]])
-                found = [Weight(part, (sources[0],)) for part in parts]
+                has_exp = any(isinstance(one, NegativeExponential) for one in place.rule.changes)
+                found = [Weight(part, (sources[0],), _EXP_ROUNDING * has_exp) for part in parts]
             weights.update(zip(place.names, found, strict=True))
         # Of two tied tensors a file may have either. Without a head llama.cpp uses the embedding.
         weights.setdefault(_EMBEDDING, weights.get(HEAD) or weights[_EMBEDDING])
@@ -93,7 +97,9 @@ class Weights:
             weights.setdefault(HEAD, weights[_EMBEDDING])
         elif HEAD in weights and weights[HEAD].tensor == weights[_EMBEDDING].tensor:
             del weights[HEAD]
-        return weights | {name: Weight(table, ()) for name, table in self._tables.items()}
+        return weights | {
+            name: Weight(table, (), _TABLE_ROUNDING) for name, table in self._tables.items()
+        }
 
     def changed(self, place: Place, tensor: Node) -> list[Node]:
         """Give the GGUF's tensors for one parameter."""
@@ -111,7 +117,7 @@ class Weights:
         fit = Fit(self.model_class, values, {n: Stored.of(t) for n, t in tensors.items()})
         if faults := fit.faults - set(fit.surplus):
             raise InvalidValueError(fit.describe(faults))
-        for name in (name for name in fit.routes if not tensors[name].element_type.is_floating):
+        if name := next((n for n in fit.routes if not tensors[n].element_type.is_floating), None):
             raise InvalidValueError(
                 f"tensor {brief(name)} is {tensors[name].shape}, and not of floats"
             )

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from xlarray.checkpoint.arrays import without_leading_ones
+from xlarray.checkpoint.arrays import read_numbers, without_leading_ones
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.llama_cpp.pooling import pooling_files, read_pooling
@@ -194,4 +195,13 @@ def like_gguf(model: Checkpoint, gguf: Origin, dequantizes: bool) -> dict[str, W
         is_alike = without_leading_ones(ours.dimensions) == without_leading_ones(theirs)
         if is_alike and not isinstance(ours, Blocks):
             weights[name] = weights[name]._replace(tensor=reshaped(ours, theirs))
+        if is_alike and _differs_only_by_rounding(weights[name], gguf.tensors[name]):
+            weights[name] = weights[name]._replace(tensor=gguf.tensors[name])
     return weights
+
+
+def _differs_only_by_rounding(weight: Weight, other: Node) -> bool:
+    if not weight.rounding or other.element_type is not _F32:
+        return False
+    ours, theirs = read_numbers(weight.tensor, _F32), read_numbers(other, _F32)
+    return np.allclose(ours, theirs, rtol=weight.rounding, atol=0)

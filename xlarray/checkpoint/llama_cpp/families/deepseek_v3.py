@@ -25,6 +25,7 @@ from xlarray.checkpoint.llama_cpp.settings import (
     Setting,
     experts,
 )
+from xlarray.errors import InvalidValueError
 
 _LATENT, _ROTATED, _PLAIN = "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"
 
@@ -45,7 +46,24 @@ class _KeyWidth(Setting):
         return {Keys.Attention.KEY_LENGTH_MLA: config.count(_PLAIN) + config.count(_ROTATED)}
 
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
+        if model.get(Keys.Attention.KEY_LENGTH_MLA) is None:
+            raise InvalidValueError(
+                "its attention is in llama.cpp's older form, with expanded keys, which xlarray "
+                "does not translate"
+            )
         return {_PLAIN: model.count(Keys.Attention.KEY_LENGTH_MLA) - config.count(_ROTATED)}
+
+
+class _Scoring(Assumed):
+    """llama.cpp takes a softmax for this architecture, unless the GGUF names a function."""
+
+    def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
+        return {self.name: self.value if model.get(Keys.LLM.EXPERT_GATING_FUNC) else "softmax"}
+
+    def write(self, config: Config) -> dict[str, Any]:
+        if config.get(self.name, self.value) != self.value:
+            raise config.refusal(self.name, "transformers runs this family with a sigmoid")
+        return {}
 
 
 # GLM-4.5 has the same experts.
@@ -107,7 +125,7 @@ DEEPSEEK_V3 = Family(
         Fixed("num_key_value_heads", lambda config: config.heads),
         Fixed("rms_norm_eps", 1e-6),  # which transformers gives the latent norms in any case
         Fixed("rope_interleave", True),
-        Fixed("scoring_func", "sigmoid"),
+        _Scoring("scoring_func", "sigmoid"),
         Fixed("topk_method", "noaux_tc"),
         Fixed("moe_layer_freq", 1),
     ],

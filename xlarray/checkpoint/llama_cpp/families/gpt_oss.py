@@ -90,7 +90,7 @@ GPT_OSS = Family(
         WINDOW,
         Period(Keys.Attention.SLIDING_WINDOW_PATTERN, SLIDING, 2),
         _Truncation(),
-        Rotation(),
+        Rotation(free=("truncate",)),
         Fixed("attention_bias", True),
         Fixed("swiglu_alpha", 1.702),
         Fixed("swiglu_limit", 7.0),

@@ -38,7 +38,7 @@ MINISTRAL_3 = Family(
     {"ministral3": AS_STORED, "mistral3": AS_STORED},
     [
         *_COMMON,
-        Rotation(),
+        Rotation(free=("beta_fast", "beta_slow")),
         UnscaledYarn(unit=1),
         Fixed(f"{ROPE}mscale", 1, is_stated=False),
         # Queries grow with the logarithm of their position, in steps of the original context.

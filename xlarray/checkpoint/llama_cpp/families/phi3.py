@@ -1,4 +1,4 @@
-"""Phi-3, and the Phi-4 models that are saved as one."""
+"""Phi-3."""
 
 from gguf import MODEL_ARCH, Keys
 

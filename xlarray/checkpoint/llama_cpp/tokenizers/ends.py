@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gguf import Keys
+from gguf import Keys, TokenType
 
 from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.llama_cpp.config import GgufModel
@@ -44,11 +44,12 @@ def end_properties(tokens: Sequence[str], first: int, others: Sequence[int]) -> 
     return {Keys.Tokenizer.EOS_ID: first, **dict(zip(_FURTHER, further, strict=False))}
 
 
-def read_ends(model: GgufModel, tokens: Sequence[str]) -> list[int]:
-    """Give all at which llama.cpp stops."""
+def read_ends(model: GgufModel, tokens: Sequence[str], types: Sequence[int]) -> list[int]:
+    """Give those at which llama.cpp stops, but for ordinary tokens that only look like one."""
     given = [{"eos_token_id": [model.get(key) for key in (Keys.Tokenizer.EOS_ID, *_FURTHER)]}]
     known = _KNOWN.intersection(tokens)
-    by_text = sorted(map(tokens.index, known - _overruled(known)))
+    numbers = sorted(map(tokens.index, known - _overruled(known)))
+    by_text = [number for number in numbers if types[number] != TokenType.NORMAL]
     return list(dict.fromkeys(end_ids(given, len(tokens)) + by_text))
 
 

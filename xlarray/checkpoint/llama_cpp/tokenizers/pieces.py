@@ -47,8 +47,12 @@ def write(
                 f"this tokenizer has no token for the byte {byte}, and llama.cpp needs one"
             )
     for text, token in tokenizer.added.items():
-        # Spaces become these by merging. As added tokens, llama.cpp would print their marks.
-        if not token.special and not text.strip(SPACE) and text in vocabulary:
+        if token.special or text.strip(SPACE) or text not in vocabulary:
+            continue
+        if token.normalized and tokenizer.normalizers == [ESCAPE_SPACES]:
+            tokens[vocabulary[text]] = " " * len(text)  # llama.cpp looks before it escapes spaces
+        else:
+            # Spaces become these by merging. As added tokens, llama.cpp would print their marks.
             types[vocabulary[text]] = TokenType.NORMAL.value
     found: dict[str, Any] = {Keys.Tokenizer.ADD_PREFIX: adds_space}
 

@@ -78,7 +78,7 @@ def read_tokenizer(model: GgufModel, size: int, usual: TokenizerClass) -> Restor
     definition = {
         "version": "1.0",
         "added_tokens": added,
-        "post_processor": _template(before, after),
+        "post_processor": _template(before, after, starts_once=name == "bert"),
         **steps,
     }
     options = {
@@ -92,7 +92,7 @@ def read_tokenizer(model: GgufModel, size: int, usual: TokenizerClass) -> Restor
         **{f"{role}_token": roles.get(role) for role in ("bos", "eos", "unk", "pad", *roles)},
     }
     for_configs: dict[str, Any] = {f"{role}_token_id": ids.get(role) for role in ("bos", "pad")}
-    for_configs["eos_token_id"] = ends.read_ends(model, tokens) or None
+    for_configs["eos_token_id"] = ends.read_ends(model, tokens, types) or None
     return Restored({TOKENIZER: definition, OPTIONS: options}, for_configs)
 
 
@@ -108,10 +108,10 @@ def _added(number: int, stored: str, text: str, kind: int, title: str) -> dict[s
     }
 
 
-def _template(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
+def _template(before: dict[str, int], after: dict[str, int], starts_once: bool) -> dict[str, Any]:
     """Give the post-processor that puts these tokens around a text."""
 
-    def around(text: str, part: int) -> list[Any]:
+    def around(before: dict[str, int], text: str, part: int) -> list[Any]:
         first, last = (
             [{"SpecialToken": {"id": one, "type_id": part}} for one in side]
             for side in (before, after)
@@ -121,10 +121,10 @@ def _template(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
     tokens = {
         text: {"id": text, "ids": [at], "tokens": [text]} for text, at in (before | after).items()
     }
-    single = around("A", 0)
+    single = around(before, "A", 0)
     return {
         "type": "TemplateProcessing",
         "single": single,
-        "pair": single + around("B", 1),
+        "pair": single + around({} if starts_once else before, "B", 1),
         "special_tokens": tokens,
     }

@@ -35,7 +35,7 @@ def check_matching(token: AddedToken, may_strip: bool) -> None:
         "rstrip": token.rstrip and not may_strip,
         "single_word": token.single_word,
     }
-    for flag in (flag for flag, is_set in flags.items() if is_set):
+    if flag := next((flag for flag, is_set in flags.items() if is_set), None):
         raise unsupported(
             f"llama.cpp would match the token {brief(token.content)} differently, since it has "
             f"{flag}; if that does not matter to you, turn it off in the tokenizer's files"

@@ -121,8 +121,8 @@ def _special_tokens(
             tokenizer.id_of(tokenizer.roles.get(role, "")),
             *(one.get(f"{role}_token_id") for one in configs),
         ]
-        for number in [n for n in given if type(n) is int and 0 <= n < len(tokens)][:1]:
-            ids[role] = number
+        if valid := [n for n in given if type(n) is int and 0 <= n < len(tokens)]:
+            ids[role] = valid[0]
 
     before, after = (
         [tokenizer.id_of(text) for text in side] for side in (tokenizer.before, tokenizer.after)
