@@ -6,7 +6,7 @@
 import time
 
 from xlarray import hlo
-from xlarray.cli.hlo.sources import without_cycle_collection
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.report.page import page
 from xlarray.hlo.report.profile import Profile
 

@@ -15,6 +15,8 @@ from click.testing import CliRunner
 import xlarray as xl
 from xlarray.cli import xlarray
 
+from support import start_python
+
 STEM = "dump/module_0003.jit_f.cpu_after_optimizations"
 ASSIGNMENT = """BufferAssignment:
 allocation 0: size 1024, parameter 0, shape |f32[256]| at ShapeIndex {}:
@@ -58,6 +60,16 @@ def test_memory_says_which_figure_is_whose():
     assert "(argument state)" in result.stdout
     assert result.stderr == f"xlarray: reading {Path(STEM).name}.txt.gz\n"
     assert json.loads(run("memory - --json", module()).stdout)["assigned_bytes"] is None
+
+
+def test_memory_does_not_wait_for_numpy():
+    code = """
+        import sys
+        from xlarray.cli import xlarray
+        xlarray(["hlo", "memory", "dump"], standalone_mode=False)
+        print("numpy" in sys.modules)
+    """
+    assert start_python(code).communicate(timeout=120)[0].endswith("False\n")
 
 
 def test_collectives():

@@ -246,3 +246,43 @@ def test_nothing_recurses_along_instructions_or_calls():
     assert len(explanation.movements) == 1
     assert explanation.to_dot().startswith("digraph")
     assert str(pickle.loads(pickle.dumps(assigned))) == str(copy.deepcopy(assigned))
+
+
+REPEATED = r"""a {
+  %p = f32[2]{0} parameter(0)
+  ROOT %n = f32[2]{0} negate(%p), metadata={op_name="it\'s" source_line=3}
+}
+b {
+  %q = f32[2]{0} parameter(0)
+  ROOT %m = f32[2]{0} negate(%q), metadata={op_name="it\'s" source_line=3}
+}
+ENTRY e {
+  %x = f32[2]{0} parameter(0)
+  %y = f32[2]{0} parameter(1)
+  %c = f32[2]{0} constant({1, 2})
+  %d = f32[2]{0} constant({1, 2})
+  %f = f32[2]{0} fusion(%x), kind=kLoop, calls=%a, backend_config="z, calls=%a"
+  %g = f32[2]{0} fusion(%y), kind=kLoop, calls=%b, backend_config="z, calls=%a"
+  %r = f32[2]{0} add(%f, %g), control-predecessors={%c}
+  %s = f32[2]{0} add(%r, %g)
+  %t = f32[2]{0} add(%s, /*index=1*/%d)
+  ROOT %u = f32[2]{0} add(%t, %c)
+  %v = f32[2]{0} add(%u, %u)
+}
+"""
+
+
+def test_lines_that_repeat_are_read_as_any_other():
+    """On one line, no instruction takes the short way. A fault must be found in both forms."""
+
+    def outcome(text):
+        try:
+            module = hlo.parse(text)
+            return str(module), [(op.metadata, str(op.called)) for op in module.instructions()]
+        except xl.Error:
+            return None
+
+    assert outcome(REPEATED)[1][1][0] == {"op_name": "it's", "source_line": "3"}
+    for at in range(len(REPEATED)):
+        text = REPEATED[:at] + "%,) 0axq"[at % 12 : at % 12 + 1] + REPEATED[at + 1 :]
+        assert outcome(text) == outcome(text.replace("\n", " ")), text

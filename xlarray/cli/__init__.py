@@ -66,8 +66,8 @@ def _spare_needless_work() -> None:
     # Imports make many objects and no garbage. Neither need the last collections visit them.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    # NumPy starts a thread for each CPU, for products of matrices, which only `hlo` computes.
-    if "hlo" not in sys.argv:
+    # NumPy starts a thread for each CPU, for products of matrices, which only `hlo run` computes.
+    if "run" not in sys.argv:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 

@@ -12,18 +12,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TypeAlias, TypeGuard, TypeVar, cast
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar, cast
 
 from xlarray.errors import Error, InvalidValueError, MissingKeyError
 from xlarray.hlo import attributes as declared
 from xlarray.hlo.attributes import readers
 from xlarray.hlo.attributes.attribute import Attribute, Values
 from xlarray.hlo.shape_text import read_entry_layout, shape_text
-from xlarray.literal.literal import Literal
 from xlarray.shape.arguments import brief
 from xlarray.shape.program_shape import ProgramShape
 from xlarray.shape.shape import Shape, joined
 from xlarray.shape.text.scanner import Scanner
+
+if TYPE_CHECKING:
+    from xlarray.literal.literal import Literal  # and with it NumPy, which reports do without
 
 Value = TypeVar("Value")
 Path: TypeAlias = tuple[int, ...]
@@ -197,6 +199,8 @@ class Instruction:
     @property
     def literal(self) -> Literal:
         """A constant's values, in the instruction's layout. Each use parses a new literal."""
+        from xlarray.literal.literal import Literal
+
         if self.opcode != "constant":
             raise self._error("only a constant has a literal")
         if self.is_elided:

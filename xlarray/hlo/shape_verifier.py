@@ -5,7 +5,7 @@ from weakref import WeakSet
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.hlo.asynchronous import stage_of, synchronous
 from xlarray.hlo.devices import DeviceCounts, device_counts
-from xlarray.hlo.ir import Module
+from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.opcodes import OPCODES, is_known, opcode_row, unknown_opcode
 from xlarray.hlo.shape_rules.aliases import check_donations, check_operand_aliases
 from xlarray.hlo.shape_rules.check import Check
@@ -35,11 +35,14 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
     passed: set[tuple[object, ...]] = set()
     for op in module.instructions():
         # Most instructions are like an earlier one, down to the objects that are their shapes.
-        if op.opcode in _ONLY_SHAPES:
-            key = op.opcode, id(op.shape), *[id(operand.shape) for operand in op.operands]
-            if key in passed:
-                continue
-            passed.add(key)
+        attributes = None if op.opcode in _ONLY_SHAPES else id(op.attributes)
+        key: tuple[object, ...]
+        key = op.opcode, attributes, id(op.shape), *[id(operand.shape) for operand in op.operands]
+        if op.callees:
+            key = _call_key(op)
+        if key in passed:
+            continue
+        passed.add(key)
         if not (lenient or is_known(op.opcode)):
             raise op._error(unknown_opcode(op.opcode))
         _check_instruction(Check(op, is_lenient=lenient, devices=devices))
@@ -58,6 +61,16 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
             raise op._error(f"entry_computation_layout has {shape} for this {op.shape}")
     check_donations(module)
     _CHECKED.add(module)
+
+
+def _call_key(op: Instruction) -> tuple[object, ...]:
+    """Give what the check of an instruction with callees depends on."""
+    if op.opcode not in ("fusion", "reduce") or not isinstance(op.attributes, dict):
+        return (op,)
+    texts = [item for item in op.attributes.items() if item[0] not in (*op.callees, "metadata")]
+    inner = [each for callee in op.called for each in (*callee.parameters, callee.root)]
+    shapes = [id(each.shape) for each in (op, *op.operands, *inner)]
+    return op.opcode, len(op.operands), *op.callees, len(op.called), *texts, *shapes
 
 
 def check_tuples(module: Module) -> None:

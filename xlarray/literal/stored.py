@@ -14,7 +14,6 @@ from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View, row_major_order
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.graph.nodes import Source
-from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape, stored_bits
 
@@ -177,15 +176,6 @@ def storable(shape: Shape) -> Shape:
     if shape.layout:
         return shape
     return Shape(shape.element_type, shape.dimensions, dynamic_axes=shape.dynamic_axes)
-
-
-def check_sizes(shape: Shape, sizes: tuple[int, ...]) -> None:
-    """Refuse live sizes that the shape does not allow."""
-    if len(sizes) != shape.rank or not all(
-        0 <= size <= bound if axis in shape.dynamic_axes else size == bound
-        for axis, (size, bound) in enumerate(zip(sizes, shape.dimensions, strict=True))
-    ):
-        raise InvalidValueError(f"sizes {brief(sizes)} do not fit {shape.without_layout()}")
 
 
 def read_dense(view: View, buffer: Buffer, minor_to_major: tuple[int, ...] | None = None) -> Buffer:

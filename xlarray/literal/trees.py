@@ -9,10 +9,11 @@ from xlarray.graph.sinks import comparing, hashing
 from xlarray.graph.sinks.targets import assign
 from xlarray.literal import selections
 from xlarray.literal.moves import check_convertible, filled, move
-from xlarray.literal.stored import Form, Stored, check_sizes
+from xlarray.literal.stored import Form, Stored
 from xlarray.shape.arguments import brief
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
+from xlarray.shape.text.values import check_sizes
 
 
 def subtree(root: Stored, path: tuple[int, ...]) -> Stored:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-import numpy as np
-
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
@@ -135,7 +133,7 @@ def device_tiles(
     if leaf.subgroups not in ((), (ShardingKind.REPLICATED,)):
         return None
     indices = list(product(*map(range, leaf.pieces)))
-    places = np.argsort(leaf.grid.devices()) // (device_count // len(indices))
+    places = leaf.grid.devices().argsort() // (device_count // len(indices))
     return leaf.pieces, [indices[place] for place in places.tolist()]
 
 

@@ -5,9 +5,10 @@ import click
 from xlarray.cli.lazy import LazyCommands
 
 _MODULES = {
-    **dict.fromkeys(("collectives", "memory", "report"), "reports"),
+    **dict.fromkeys(("collectives", "memory"), "reports"),
     **dict.fromkeys(("explain", "layout"), "layouts"),
     "diff": "comparing",
+    "report": "page",
     "run": "running",
 }
 

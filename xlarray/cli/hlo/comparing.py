@@ -11,6 +11,7 @@ from xlarray.checkpoint.naming import naming
 from xlarray.cli.hlo import sources
 from xlarray.cli.messages import tell
 from xlarray.errors import InvalidValueError
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.dumps import Dump
 from xlarray.hlo.formats.loading import holds_modules
 from xlarray.hlo.report.comparison import ProfileComparison
@@ -32,7 +33,7 @@ from xlarray.shape.arguments import printable
 )
 @sources.top_option
 @sources.json_option
-@sources.without_cycle_collection()
+@without_cycle_collection()
 def diff(
     a: str, b: str, glob: str | None, max_growth: float | None, top: int, as_json: bool
 ) -> None:
@@ -104,9 +105,8 @@ def _check_apart(one: Path, other: Path) -> None:
 
 
 def _lone(place: sources.Place) -> Profile:
-    source = sources.read(place)
-    with source.naming():
-        profile = Profile(source.module, source.path)
+    with sources.analysing(place) as subject:
+        profile = Profile(*subject)
     return _measured(profile)
 
 

@@ -11,6 +11,7 @@ from xlarray.cli.hlo import sources
 from xlarray.cli.messages import show
 from xlarray.cli.options import Command
 from xlarray.hlo import RowMajor
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.dumps import Need
 from xlarray.shape.arguments import printable
 from xlarray.shape.text.report import byte_text
@@ -64,7 +65,7 @@ def _one_format(as_json: bool, as_dot: bool) -> None:
 )
 @click.option("--simplify", is_flag=True, help="Then make bitcasts and remove dead code.")
 @sources.module_option
-@sources.without_cycle_collection()
+@without_cycle_collection()
 def layout(
     file: str,
     glob: str | None,
@@ -108,7 +109,7 @@ def layout(
 @click.option("--as-written", is_flag=True, help="Trust the layouts, whatever they look like.")
 @sources.top_option
 @sources.module_option
-@sources.without_cycle_collection()
+@without_cycle_collection()
 def explain(
     file: str,
     glob: str | None,

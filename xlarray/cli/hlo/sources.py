@@ -1,7 +1,6 @@
 """Where a command's module comes from: a file, a dump folder or standard input."""
 
 import contextlib
-import gc
 import math
 import sys
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ import click
 from xlarray.checkpoint.naming import naming
 from xlarray.cli.messages import tell
 from xlarray.hlo import Module, parse
-from xlarray.hlo.formats.dump_files import belongs_to_dump, side_files
+from xlarray.hlo.analysis.analysis import Analysis
+from xlarray.hlo.formats.dump_files import assigned_bytes, belongs_to_dump, side_files
 from xlarray.hlo.formats.dumps import Dump, DumpedModule, Need
 from xlarray.hlo.formats.files import MOST_TEXT_BYTES, read_stream
 from xlarray.hlo.formats.loading import locate
@@ -54,6 +54,12 @@ class ModuleSource(NamedTuple):
         return naming(self.path or "standard input")
 
 
+class Subject(NamedTuple):
+    analysis: Analysis
+    path: Path | None
+    assigned_bytes: int | None
+
+
 def find(file: str, glob: str | None) -> Place:
     if file != "-":
         return locate(file, glob)
@@ -79,6 +85,22 @@ def read(place: Place, need: Need = Need.TEXT) -> ModuleSource:
         return ModuleSource(parse(text), None)
 
 
+@contextlib.contextmanager
+def analysing(place: Place) -> Iterator[Subject]:
+    """Read a module for a report. Errors inside the block begin with its file's name."""
+    if isinstance(place, Dump):
+        chosen = place.largest()
+        announce(place, chosen)
+        subject = Subject(chosen.analysis(), chosen.path(), chosen.recorded_bytes())
+    else:
+        source = read(place)
+        assigned = assigned_bytes(source.path) if source.path else None
+        with source.naming():
+            subject = Subject(Analysis(source.module), source.path, assigned)
+    with naming(subject.path or "standard input"):
+        yield subject
+
+
 def read_chosen(dump: Dump, chosen: DumpedModule, need: Need) -> ModuleSource:
     announce(dump, chosen, need)
     return ModuleSource(chosen.load(need), chosen.path(need))
@@ -90,17 +112,6 @@ def announce(dump: Dump, chosen: DumpedModule, need: Need = Need.TEXT) -> None:
     if others := [module for module in dump.by_size() if module is not chosen]:
         text += f"; --module chooses another: {dump.listing(others, shown=5)}"
     tell(printable(text))
-
-
-@contextlib.contextmanager
-def without_cycle_collection() -> Iterator[None]:
-    """A large module is millions of objects that all stay, which Python would search in vain."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def not_negative(context: object, option: object, value: float | None) -> float | None:

@@ -5,10 +5,8 @@ import math
 import re
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import NamedTuple
-
-import numpy as np
 
 from xlarray.errors import Error
 from xlarray.hlo import attributes
@@ -182,7 +180,7 @@ def _spelled_axes(op: Instruction) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=256)
 def _varying_axes(groups: Groups, mesh: NamedMesh) -> tuple[str, ...] | None:
     devices, sizes = mesh.grid.devices(), mesh.grid.dimensions
-    places = dict(zip(devices.tolist(), np.ndindex(*sizes), strict=True))
+    places = dict(zip(devices.tolist(), product(*map(range, sizes)), strict=True))
     if not all(device in places for group in groups for device in group):
         return None
     varying = {

@@ -18,7 +18,6 @@ from xlarray.hlo.attributes.readers import (
     Range,
     WindowAxis,
 )
-from xlarray.literal.literal import Literal
 from xlarray.shape.arguments import MAX_NESTING, brief
 from xlarray.shape.hlo_sharding import HloSharding
 from xlarray.shape.shape import Shape, shape_from_message
@@ -123,7 +122,11 @@ def flags(values: Sequence[bool]) -> str | None:
 
 
 def literal(data: bytes) -> str | None:
-    return Literal.from_proto(data).to_string(layout=True, oneline=True) if data else None
+    if not data:
+        return None
+    from xlarray.literal.literal import Literal
+
+    return Literal.from_proto(data).to_string(layout=True, oneline=True)
 
 
 def domain(op: Any) -> str:

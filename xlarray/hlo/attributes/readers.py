@@ -18,6 +18,9 @@ _ESCAPE = re.compile(rb"\\(?:[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|[abfnrtv\\'\"])")
 _WORD = re.compile(r'(?:[^\s,{}()\[\]"/]++|/(?![/*]))*+')
 _BRACKET = re.compile(rf'[{{}}()\[\]]|{_STRING.pattern}|"|/\*.*?\*/|(?<=\s)//[^\n]*+', re.DOTALL)
 _CLOSERS = {"{": "}", "(": ")", "[": "]"}
+# Nearly all metadata has only numbers, and strings in which no more than a quote is escaped.
+_PRINTED_FIELD = re.compile(r"""([a-z_]++)=(?:"((?:[ !#-\[\]-~]|\\')*+)"|([0-9]++)(?=[ }])) ?+""")
+_PRINTED_FIELDS = re.compile(rf"\{{(?:{_PRINTED_FIELD.pattern})*+\}}")
 _FLAG = re.compile("true|false")
 _LABELS = re.compile(r"([bf0-9?]{2,})_([io0-9?]{2,})->([bf0-9?]{2,})")
 
@@ -94,6 +97,10 @@ def names(scanner: Scanner) -> tuple[str, ...]:
 
 def fields(scanner: Scanner) -> dict[str, str]:
     """`{op_name="add" source_line=3}`."""
+    if printed := _PRINTED_FIELDS.match(scanner.text, scanner.position):
+        scanner.advance(printed.end())
+        pairs = _PRINTED_FIELD.findall(printed.group())
+        return {key: text.replace("\\'", "'") or number for key, text, number in pairs}
     found = {}
     scanner.expect("{")
     while not scanner.accept("}"):

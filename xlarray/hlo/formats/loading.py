@@ -11,8 +11,7 @@ from xlarray.hlo.formats.dumps import Dump
 from xlarray.hlo.formats.files import as_path, blaming, check_not_bytecode
 from xlarray.hlo.formats.parser import parse_text
 from xlarray.hlo.formats.profiles import is_profile
-from xlarray.hlo.formats.reading import load_file
-from xlarray.hlo.formats.snapshots import read_snapshot
+from xlarray.hlo.formats.reading import load_file, load_proto
 from xlarray.hlo.ir import Module
 from xlarray.shape.arguments import brief
 
@@ -48,7 +47,7 @@ def parse(text: Any) -> Module:
 
 
 def _from_jax(computation: Any) -> Module:
-    return read_snapshot(computation.as_serialized_hlo_module_proto()).module
+    return load_proto(computation.as_serialized_hlo_module_proto())
 
 
 def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:

@@ -16,6 +16,7 @@ from functools import cached_property
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.attributes import readers
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.files import HOW_TO_GET_HLO
 from xlarray.hlo.formats.inference import MOST_INFERRED_MEMBERS, inferred_shape
 from xlarray.hlo.ir import (
@@ -32,15 +33,14 @@ from xlarray.hlo.names import Names
 from xlarray.hlo.shape_text import (
     STARTS_SHAPE,
     MemberCounts,
-    parse_array,
     read_entry_layout,
     read_hlo_shape,
 )
-from xlarray.literal.formats.parsing import skip_values
 from xlarray.shape.algebra.comparisons import compatible
 from xlarray.shape.arguments import MAX_NESTING, brief
 from xlarray.shape.shape import Shape
 from xlarray.shape.text.scanner import Scanner
+from xlarray.shape.text.values import skip_values
 
 _HEADER = re.compile(r"HloModule(?=\s)")
 _MODULE_NAME = re.compile(r"[^\s,:]++")
@@ -53,11 +53,13 @@ _ELIDED = re.compile(r"\{\s*+\.\.\.\s*+\}")
 _OLD_VALUE_SHAPE = re.compile(r"[(\s]*+[a-z][a-z0-9]*+\[")
 # Nearly all of a dump is instructions and attributes that XLA has printed in just these ways.
 _NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
-_PRINTED_INSTRUCTION = re.compile(
-    rf"%?+({_NAME}) = ([a-z][a-z0-9]*+\[[0-9,]*+\](?:\{{[0-9:][^{{}}]{{0,200}}+\}})?+) "
-    rf"(?:parameter\((0|[1-9][0-9]{{0,8}}+)\)|(?!parameter|constant|b\()([a-z][a-z0-9-]*+)"
-    rf"\(%({_NAME}(?:, %{_NAME})*+)\))"
+_PRINTED_LINE = re.compile(
+    rf"(ROOT )?+%({_NAME}) = ([a-z][a-z0-9]*+\[[0-9,]*+\](?:\{{[0-9:][^{{}}\n]{{0,200}}+\}})?+) "
+    r"(?=parameter\([0-9]{1,9}+\)|constant\(|(?!parameter\()[a-z0-9-]++\([%)])"
+    r"([a-z][a-z0-9-]*+)\(([^()\n]*+)\)([^\n]*+)\n\s*+(?=[%}]|ROOT %)"
 )
+_PRINTED_CALLEE = re.compile(rf'[^"]*?, (calls|to_apply)=%({_NAME})(?![^,])')
+_INDEX_COMMENT = re.compile(r"/\*index=[0-9]++\*/")
 _ARRAY = r"(?:pred|[a-z]{1,2}+[0-9]++)\[[0-9,]*+\]"
 _PRINTED_SIGNATURE = re.compile(
     rf"\({_NAME}: {_ARRAY}(?:, {_NAME}: {_ARRAY})*+\) -> {_ARRAY}(?= \{{\n)"
@@ -78,6 +80,7 @@ _MLIR = re.compile(
 _CUT = "The text ends before its module does. Was it cut short?"
 
 
+@without_cycle_collection()
 def parse_text(text: str) -> Module:
     parser = _Parser(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
     try:
@@ -97,6 +100,8 @@ class _Parser:
         self.nesting = 0
         self.invented: Names | None = None
         self.members, self.inferred_members = MemberCounts(), 0
+        self.models: dict[tuple[str, ...], Instruction] = {}
+        """The first instruction with each text, but for the names in that text."""
 
     def module(self) -> Module:
         scanner = self.scanner
@@ -176,12 +181,19 @@ class _Parser:
         scanner.expect("{")
         while not (scope and scanner.accept("}")):
             start = scanner.position
-            is_root = self.accept(_ROOT)
+            line = _PRINTED_LINE.match(scanner.text, start)
+            if line and (op := self.repeated(line, scope)):
+                last, is_root, shape_text = op, bool(line[1]), line[3]
+                scanner.position = line.end()
+            else:
+                is_root = bool(self.accept(_ROOT))
+                last, shape_text = self.instruction(scope)
+                if line and scanner.position == line.end():
+                    self.note_model(line, last)
             if is_root and root:
                 raise scanner.error(f"%{root.name} is the root already", start)
-            last, shape_text = self.printed_instruction(scope) or self.instruction(scope)
             root = last if is_root else root
-            if is_fused and shape_text and last.shape.rank:
+            if is_fused and shape_text and last.shape.dimensions:
                 has_braces[last] = "{" in shape_text
         numbers = sorted(op.parameter_number for op in scope.values() if op.opcode == "parameter")
         if numbers != list(range(len(numbers))):
@@ -212,23 +224,36 @@ class _Parser:
         shape_text = scanner.text[start : scanner.position]
         return self.operation(name, shape, buffers, scope), shape_text
 
-    def printed_instruction(self, scope: dict[str, Instruction]) -> tuple[Instruction, str] | None:
-        """The same in one match. None leaves any other form, and any fault, to `instruction`."""
-        found = _PRINTED_INSTRUCTION.match(self.scanner.text, self.scanner.position)
-        if not found or found[1] in scope:
+    def repeated(self, line: re.Match[str], scope: dict[str, Instruction]) -> Instruction | None:
+        """Read a line that differs from an earlier one only in its names, as most of a dump's do.
+
+        The result is None for any other line, and for any fault, which `instruction` then finds.
+        """
+        name, opcode, inside = line.group(2, 4, 5)
+        likeness, callee = _likeness(line)
+        if not (model := self.models.get(likeness)) or name in scope:
             return None
-        name, shape_text, number, opcode, names = found.groups()
+        changes: dict[str, object] = {"name": name}
         try:
-            shape = parse_array(shape_text)
-            operands = tuple([scope[each] for each in names.split(", %")]) if names else ()
-        except (InvalidValueError, KeyError):
+            if opcode == "parameter":
+                changes["payload"] = str(int(inside))
+            elif opcode != "constant":
+                names = _INDEX_COMMENT.sub("", inside) if "*" in inside else inside
+                changes["operands"] = tuple([scope[each] for each in f", {names}".split(", %")[1:]])
+            if callee:
+                changes["callees"] = {callee[1]: (self.computations[callee[2]],)}
+                changes["attributes"] = {**model.attributes, callee[1]: f"%{callee[2]}"}
+        except KeyError:
             return None
-        self.scanner.advance(found.end())
-        callees: dict[str, tuple[Computation, ...]] = {}
-        attributes = self.attributes(callees, scope)
-        parts = opcode or "parameter", operands, attributes, callees, number or ""
-        scope[name] = Instruction(name, shape, *parts)
-        return scope[name], shape_text
+        scope[name] = op = object.__new__(Instruction)  # `replace` takes five times as long
+        vars(op).update(vars(model), **changes)
+        return op
+
+    def note_model(self, line: re.Match[str], op: Instruction) -> None:
+        likeness, callee = _likeness(line)
+        refers_elsewhere = "control-predecessors" in op.attributes
+        if not refers_elsewhere and list(op.callees) == ([callee[1]] if callee else []):
+            self.models[likeness] = op
 
     def operation(
         self,
@@ -424,6 +449,15 @@ class _Parser:
 
     def accept(self, pattern: re.Pattern[str]) -> str:
         return self.scanner.match(pattern, "") if self.sees(pattern) else ""
+
+
+def _likeness(line: re.Match[str]) -> tuple[tuple[str, ...], re.Match[str] | None]:
+    """Give a printed line without its names, and the place of its callee's name."""
+    shape, opcode, inside, rest = line.group(3, 4, 5, 6)
+    callee = _PRINTED_CALLEE.match(rest) if "=%" in rest else None
+    if callee:
+        rest = rest[: callee.start(2)] + rest[callee.end(2) :]
+    return (shape, opcode, inside if opcode == "constant" else "", rest), callee
 
 
 def _may_be_entry(

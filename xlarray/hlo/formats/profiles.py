@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xlarray.hlo.formats.files import blaming
-from xlarray.hlo.formats.snapshots import read_proto
+from xlarray.hlo.formats.protos import read_proto
 from xlarray.shape.layout import HOST_MEMORY
 
 _PLANE_OF_MODULES = "/host:metadata"

@@ -12,6 +12,7 @@ from xlarray.hlo import attributes as declared
 from xlarray.hlo.attributes import fields, readers, writers
 from xlarray.hlo.attributes.attribute import Syntax, Values
 from xlarray.hlo.attributes.writers import listed, quoted
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.ir import Computation, Instruction, Module, Path, callee_text
 from xlarray.hlo.names import Names
 from xlarray.hlo.opcodes import opcode_row
@@ -56,6 +57,7 @@ class _Constant(Instruction):
         return self.values.convert_to_shape(self.shape)
 
 
+@without_cycle_collection()
 def read_module(message: Any) -> Module:
     computations: dict[int, Computation] = {}
     schedule = {each.computation_id: each.sequence for each in message.schedule.sequences}

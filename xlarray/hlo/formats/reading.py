@@ -11,8 +11,7 @@ from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import arrays
 from xlarray.hlo.formats.files import blaming, first_line, is_proto, read_text
 from xlarray.hlo.formats.parser import parse_text
-from xlarray.hlo.formats.proto_modules import read_module
-from xlarray.hlo.formats.snapshots import check_not_text_snapshot, read_parts, read_proto
+from xlarray.hlo.formats.protos import check_not_text_snapshot, read_parts, read_proto
 from xlarray.hlo.ir import Module
 from xlarray.hlo.shape_text import parse_array
 from xlarray.shape.layout import HOST_MEMORY
@@ -31,6 +30,8 @@ def load_file(path: Path) -> Module:
 
 
 def load_proto(data: bytes) -> Module:
+    from xlarray.hlo.formats.proto_modules import read_module  # which text need not wait for
+
     return read_module(read_parts(data).module)
 
 

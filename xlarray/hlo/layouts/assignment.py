@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, SupportsIndex
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.ir import Module
 from xlarray.hlo.layouts.demands import Constraint
 from xlarray.hlo.layouts.graph import Graph
@@ -16,6 +17,7 @@ from xlarray.hlo.shape_verifier import check_shapes, trust_shapes
 from xlarray.shape.arguments import brief, integer
 
 
+@without_cycle_collection()
 def assign_layouts(
     module: Module,
     constraints: Iterable[Constraint] = (),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xlarray.hlo.analysis.analysis import Analysis
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.layouts.demands import Constraint, RowMajor, checked_constraints
 from xlarray.hlo.layouts.graph import computation_modes
@@ -37,6 +38,7 @@ _HEADINGS = {
 _LAYOUT_OR_NUMBER = re.compile(r"((?:is|gives|needs) \{[^}]*\})|[._]?[0-9]+")
 
 
+@without_cycle_collection()
 def explain(
     module: Module, constraints: Iterable[Constraint] | None = None, *, as_written: bool = False
 ) -> Explanation:

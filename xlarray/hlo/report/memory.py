@@ -13,6 +13,7 @@ from xlarray.hlo.analysis.copies import argument_name
 from xlarray.hlo.analysis.donations import kind_of, possible_donations
 from xlarray.hlo.analysis.liveness import Liveness, Span
 from xlarray.hlo.analysis.sizes import stored_bytes
+from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.report.advice import Finding, memory_findings
 from xlarray.hlo.report.breakdown import NO_SOURCES, breakdown_tables, breakdowns, scope_names
@@ -108,6 +109,7 @@ class MemoryUse:
         return f"<MemoryUse of {self.module.name}: a peak of {size_text(self.peak_bytes)}>"
 
 
+@without_cycle_collection()
 def memory(module: Module) -> MemoryUse:
     """Find the peak of a module's memory on one device, and what is live then.
 

@@ -10,7 +10,6 @@ from xlarray.hlo.analysis.collectives import Collective, awaits_partitioning
 from xlarray.hlo.analysis.flops import Product, find_products
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import arrays
-from xlarray.hlo.formats import dump_files
 from xlarray.hlo.ir import Module
 from xlarray.hlo.report import explanation, memory, traffic
 from xlarray.hlo.report.advice import Finding
@@ -30,10 +29,7 @@ class Profile:
 
     @cached_property
     def memory(self) -> memory.MemoryUse:
-        assigned = self._assigned_bytes
-        if assigned is None and self.path:
-            assigned = dump_files.assigned_bytes(self.path)
-        return memory.memory_of(self.analysis, assigned)
+        return memory.memory_of(self.analysis, self._assigned_bytes)
 
     @cached_property
     def collectives(self) -> list[Collective] | None:

@@ -1,7 +1,6 @@
 """Elements to and from XLA's text, in bulk. Reading inverts writing, bit for bit."""
 
 import math
-import re
 from decimal import Decimal
 from typing import Any
 
@@ -14,19 +13,6 @@ from xlarray.kernels.formats import FLOAT64, INT64, Format, Kind, Specials
 from xlarray.literal.numbers import integer_range, overflow_threshold
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType, format_of
-
-_END = r"(?![\w.])"
-_FLOAT = re.compile(
-    r"[-+]?(?:(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?+|inf"
-    r"|nan(?:\(0x[0-9a-fA-F]{1,16}\))?+)" + _END
-)
-_INTEGER = re.compile(r"[-+]?[0-9]{1,40}+" + _END)
-_BOOLEAN = re.compile(r"(?:true|false|0|1)" + _END)
-
-
-def token_pattern(form: Format) -> re.Pattern[str]:
-    """For one number: a real element, or a part of a complex one."""
-    return {Kind.FLOAT: _FLOAT, Kind.BOOLEAN: _BOOLEAN}.get(form.part.kind, _INTEGER)
 
 
 def write_elements(bits: NDArray[Any], form: Format) -> list[str]:

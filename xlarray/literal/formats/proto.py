@@ -19,7 +19,7 @@ from xlarray.engine.copies import prepared_copy
 from xlarray.engine.views import View
 from xlarray.errors import InvalidValueError
 from xlarray.literal.formats import varints, wire
-from xlarray.literal.stored import Stored, check_sizes, read_dense, storable
+from xlarray.literal.stored import Stored, read_dense, storable
 from xlarray.literal.trees import clone
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 from xlarray.shape.proto import messages
@@ -30,6 +30,7 @@ from xlarray.shape.proto.descriptors import (
     number_type,
 )
 from xlarray.shape.shape import Shape, shape_from_message
+from xlarray.shape.text.values import check_sizes
 
 # Padding, and arrays without values, take memory that the message does not. Allow this much.
 _FREE_BYTES, _BYTES_PER_BYTE = 2**31, 1024

@@ -17,13 +17,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple
 
 from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import MAX_RANK, brief, check_permutation
+
+if TYPE_CHECKING:
+    import numpy as np  # imported where it is needed, since `xlarray hlo memory` is done without
+    from numpy.typing import NDArray
 
 MAX_DEVICES = 2**20
 MAX_GRID_AXES = 2 * MAX_RANK  # an array's axes, and as many for subgroups
@@ -45,7 +46,9 @@ class DeviceGrid:
     """Slowest first. None has size 1, and no two neighbours could be one digit."""
 
     def devices(self) -> NDArray[np.int64]:
-        """Flat and row-major."""
+        """List the devices in row-major order."""
+        import numpy as np
+
         if self.listed:
             return np.array(self.listed, np.int64)
         devices = np.zeros(1, np.int64)
@@ -85,7 +88,8 @@ class DeviceGrid:
             return DeviceGrid(
                 self.dimensions, digits=_merged(slow + sorted(fast, key=_falling_step))
             )
-        devices = np.sort(self.devices().reshape(-1, size))
+        devices = self.devices().reshape(-1, size)
+        devices.sort()
         return DeviceGrid(self.dimensions, tuple(devices.ravel().tolist()))
 
 
