@@ -63,10 +63,11 @@ def test_memory_says_which_figure_is_whose():
 
 
 def test_memory_does_not_wait_for_numpy():
+    Path("m.txt").write_text("e { x = f32[2] constant({1, 2})  y = f32[2] negate(x) }")
     code = """
         import sys
         from xlarray.cli import xlarray
-        xlarray(["hlo", "memory", "dump"], standalone_mode=False)
+        xlarray(["hlo", "memory", "m.txt"], standalone_mode=False)
         print("numpy" in sys.modules)
     """
     assert start_python(code).communicate(timeout=120)[0].endswith("False\n")

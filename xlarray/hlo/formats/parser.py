@@ -455,9 +455,8 @@ def _likeness(line: re.Match[str]) -> tuple[tuple[str, ...], re.Match[str] | Non
     """Give a printed line without its names, and the place of its callee's name."""
     shape, opcode, inside, rest = line.group(3, 4, 5, 6)
     callee = _PRINTED_CALLEE.match(rest) if "=%" in rest else None
-    if callee:
-        rest = rest[: callee.start(2)] + rest[callee.end(2) :]
-    return (shape, opcode, inside if opcode == "constant" else "", rest), callee
+    around = (rest[: callee.start(2)], rest[callee.end(2) :]) if callee else (rest,)
+    return (shape, opcode, inside if opcode == "constant" else "", *around), callee
 
 
 def _may_be_entry(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xlarray.hlo.analysis.op_names import unnumbered
 from xlarray.hlo.report.tables import UNKNOWN, Table, grouped, number, share, size
 
-NO_SCOPE, NO_PHASE = "(no scope)", "(outside the gradient)"
+NO_SCOPE, NO_PHASE = "(no scope)", "(in neither pass)"
 NO_SOURCES = (
     "This module has no source lines, so nothing can be traced to your program. JAX writes them "
     "by default; they were turned off, or stripped from the file."
