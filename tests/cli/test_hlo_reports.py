@@ -6,6 +6,9 @@ import hashlib
 import json
 import re
 import shutil
+import subprocess
+import sys
+import textwrap
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -14,8 +17,6 @@ from click.testing import CliRunner
 
 import xlarray as xl
 from xlarray.cli import xlarray
-
-from support import start_python
 
 STEM = "dump/module_0003.jit_f.cpu_after_optimizations"
 ASSIGNMENT = """BufferAssignment:
@@ -70,7 +71,8 @@ def test_memory_does_not_wait_for_numpy():
         xlarray(["hlo", "memory", "m.txt"], standalone_mode=False)
         print("numpy" in sys.modules)
     """
-    assert start_python(code).communicate(timeout=120)[0].endswith("False\n")
+    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], text=True)
+    assert output.endswith("False\n")
 
 
 def test_collectives():
