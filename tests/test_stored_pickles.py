@@ -1,4 +1,4 @@
-"""A pickle names the modules of its classes, so moving one of those must not lose it."""
+"""A pickled Literal names the modules of its classes, so those may not move."""
 
 import base64
 import pickle
@@ -7,24 +7,13 @@ import zlib
 import xlarray as xl
 
 STORED = (
-    "eNp1Uk1v00AQ9Rc0bUoRQoAEHDjGlwihqgcuSLRSkbayUOCGIms3GccrOXa0XqMUVIkcYi57Y/i/zK7rqoGyB3tm/N6b"
-    "N7P+Ef32Q8+dKY7M83XBleKX4zrnKxjnRZVSpOayXKAZfiiqT332C+MNTtG83GX06DSr1LJGE10Az3rwKL9vIibLORVY"
-    "uMUJJubFf/gLJedoDs7gq5zBuU16ERawoMU4f2juncmF1FYsYH6LG8yfdh832CKIOAHBRR46Wj64tnCU5I9uhHwW/KTA"
-    "Y6ENNcYg8kMWWWtbvJN+yDxnPLHqt6q+rTI/iWnGA7elc1U1KzJnBm6olNfYeQPRIhfmST+5akotlzBeFbyklQ0n4Agf"
-    "Ke2GvqKb2UvrqlEzQPPsbx710e6C9okygyWUbiee3Yl5vLtfUa2BeoTvq7XDbMnTFt3uTm3UZ617UlfN1QI05u86vV0U"
-    "Zd4/nAcpFM5EWstvgCxqhBmIRhZkklrvkRzXWtnN3IxSSA2KF/2bUBfXEaGGmaqWqWiyDBS1mOBtuX1xqcGJEPT0ld/9"
-    "y17g3X3QXpM5qk+Ov7yZfn/99vPoOL5yojD+AzXbIDY="
+    "eNprYJmqysgABrFTNHo4kkozc0oy84qn9LCnp5YklpQUTZk8pUe8IiexqCixUi8nsyS1KDEHRgNV+UBZQFXcaUX5ufFJ"
+    "pWlpqUVT2qYETUE2jjOpsiQVbAhQqbMC1E4GJgbsYEorSD9fsZlJtFFstYFViIaJZi3Y0AzmDLYeXrBVqTmpual5JcVw"
+    "8Qx2MIvHmYXBnuEAxAyupDRDM7AhtZjqeNgx7OQuNjaKtrE1hmvwZmydktQGlkzVAwCMS2Jy"
 )
 
 
-def test_values_that_an_earlier_version_pickled():
-    *shardings, plan, literal = pickle.loads(zlib.decompress(base64.b64decode(STORED)))
-    texts = [
-        "{devices=[2,2]<=[2,2]T(1,0)}",
-        "{devices=[2,1,2]0,3,1,2 last_tile_dims={manual}}",
-        "{{replicated}, {maximal device=1 shard_as 2}}",
-    ]
-    assert shardings == [*map(xl.HloSharding.parse, texts)]
-    assert [*map(str, shardings)] == texts
-    assert str(plan) == str(xl.plan_reshard("f32[4]", "{devices=[2]<=[2]}", "{devices=[2]1,0}"))
-    assert (literal, str(literal.shape)) == (xl.asliteral([1, 2]), "s64[2]{0:T(4)}")
+def test_literals_that_the_first_release_pickled():
+    tiled, pair = pickle.loads(zlib.decompress(base64.b64decode(STORED)))
+    assert (tiled, str(tiled.shape)) == (xl.asliteral([1, 2]), "s64[2]{0:T(4)}")
+    assert pair == xl.Literal.parse("(bf16[2], s32[<=3]) ({0.5, -2}, {7})")

@@ -21,6 +21,14 @@ class InvalidValueError(Error, ValueError):
     pass
 
 
+class RemediableError(InvalidValueError):
+    """A refusal whose remedy a caller may replace with one that fits its own case."""
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(f"{fault}; {remedy}" if remedy else fault)
+        self.fault = fault
+
+
 class InvalidTypeError(Error, TypeError):
     pass
 

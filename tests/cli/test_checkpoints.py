@@ -81,8 +81,8 @@ def test_a_summary_and_its_json():
     write("other", {"h.10.weight": W * np.float32(1.5), "h.2.weight": W.astype(np.float16)})
     assert run("diff model other --summary", 1).splitlines() == [
         "ids: missing from other",
-        "model  2.78kB  56.24 bits a weight",
-        "other    288B  24.00 bits a weight",
+        "model    2.78 kB  56.24 bits a weight",
+        "other      288 B  24.00 bits a weight",
         "Relative error: 0.354. 1 of 2 tensors changed.",
         "  0.5       h.10.weight",
     ]
@@ -100,16 +100,16 @@ def test_a_summary_and_its_json():
 
 def test_inspect_counts_one_in_the_singular():
     write("step.safetensors", {"step": np.int64(7)})
-    assert run("inspect step.safetensors").splitlines()[-1] == "1 tensor, 1 element, 8B"
+    assert run("inspect step.safetensors").splitlines()[-1] == "1 tensor, 1 element, 8 B"
 
 
 def test_inspect():
     assert run("inspect model").splitlines() == [
-        "h.2.weight   f32[12,4]    192B",
-        "h.10.weight  f32[12,4]    192B",
-        "ids          s64[300]   2.40kB",
+        "h.2.weight   f32[12,4]    192 B",
+        "h.10.weight  f32[12,4]    192 B",
+        "ids          s64[300]   2.40 kB",
         "",
-        "3 tensors, 396 elements, 2.78kB (s64 2.40kB, f32 384B)",
+        "3 tensors, 396 elements, 2.78 kB (s64 2.40 kB, f32 384 B)",
         "format: pt",
     ]
     digest = f"{xl.asliteral(W).hash():016x}"

@@ -59,7 +59,7 @@ def test_convert_shows_progress_on_a_terminal():
         while chunk := screen.read(4096):
             shown += chunk
     assert b"%|" in shown
-    assert re.search(rb"\rWrote out \(1.20MB\) in \d+.0 s.\r\n$", shown)
+    assert re.search(rb"\rWrote out \(1.20 MB\) in \d+.0 s.\r\n$", shown)
 
 
 @pytest.mark.parametrize(

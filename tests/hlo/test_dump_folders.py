@@ -119,6 +119,6 @@ def test_a_module_that_is_cut_short_may_be_the_largest(tmp_path):
 @pytest.mark.parametrize("spelled", [str, Path])
 @pytest.mark.parametrize("load", [hlo.load, hlo.load_snapshot])
 def test_a_url_is_refused_and_not_shown(load, spelled):
-    with pytest.raises(xl.Error, match="download it first") as refusal:
+    with pytest.raises(xl.Error, match="URL") as refusal:
         load(spelled("http://user:secret@127.0.0.1:1/m.txt?sig=secret"))
     assert "secret" not in str(refusal.value)

@@ -54,6 +54,18 @@ def test_every_command_takes_a_profile(profile, words):
     assert result.stdout
 
 
+def test_a_module_that_did_not_run_is_taken_only_by_its_name(tmp_path):
+    def idle(x):
+        return jnp.outer(x, x)
+
+    kept = jax.jit(idle).lower(jnp.ones(4096)).compile()
+    profiled(tmp_path, "small_step", 16)
+    assert hlo.load(tmp_path).name == "jit_small_step"
+    result = run("memory", tmp_path, "--module", "jit_idle", "--json")
+    assert "it did not run" in result.stderr
+    assert json.loads(result.stdout)["assigned_bytes"] == allocated(kept)
+
+
 def test_only_the_latest_run_counts(tmp_path):
     for day, size in (1, 128), (2, 32):
         profiled(tmp_path / str(day), "shrinking_step", size)

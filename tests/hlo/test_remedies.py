@@ -9,14 +9,13 @@ from jax.experimental.layout import Format, Layout
 
 from xlarray import hlo
 
-SHARDING = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-NAMES = {"jax": jax, "Format": Format, "Layout": Layout, "sharding": SHARDING}
+NAMES = {"jax": jax, "Format": Format, "Layout": Layout}
 CUBE, SQUARE = (8, 8, 8), (16, 16)
 
 
 def followed(advice, function, x, y):
     """Compile a function as some advice says."""
-    line, names = advice.splitlines()[-1], {"f": function, "x": x, "y": y}
+    line, names = advice.splitlines()[1], {"f": function, "x": x, "y": y, "sharding": x.sharding}
     if found := re.fullmatch(r"Pass ((\w).*), and begin the function with \w = (.*)", line):
         passed, name, begun = found.groups()
         names[name] = eval(passed, NAMES, names)
@@ -46,7 +45,8 @@ def count_remedies(function, x, y):
 
 def ones(sizes, axes=None):
     layout = Layout(tuple(range(len(sizes)) if axes is None else map(int, axes)))
-    return jax.device_put(jnp.ones(sizes), Format(layout, SHARDING))
+    x = jnp.ones(sizes)
+    return jax.device_put(x, Format(layout, x.sharding))
 
 
 @pytest.mark.parametrize(
@@ -86,3 +86,10 @@ def test_remedies_for_random_programs(rng):
 def test_it_is_said_when_there_is_no_remedy():
     compiled = jax.jit(lambda x: x.T + x).lower(ones(SQUARE)).compile()
     assert "We know of no change" in str(hlo.explain(hlo.parse(compiled)))
+
+
+def test_it_is_said_when_a_plain_copy_would_remain():
+    for function, remains in (jnp.transpose, True), (lambda x: jnp.sin(x).T, False):
+        text = str(hlo.explain(hlo.parse(jax.jit(function).lower(ones(SQUARE)).compile())))
+        assert "To remove it" in text
+        assert ("A plain copy then takes its place" in text) == remains

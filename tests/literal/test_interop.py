@@ -44,14 +44,13 @@ def test_jax_and_torch_take_our_memory(name):
     assert tensor.view(torch.uint8).numpy().tobytes() == expected.tobytes()
 
 
-def test_read_only_memory_is_copied_unless_the_consumer_insists():
+def test_read_only_memory_is_copied_or_refused():
     memory = bytes([1, 2])
     a = xl.Literal.from_buffer(memory, "u8[2]")
     np.from_dlpack(a)[0] = 9
     assert list(memory) == [1, 2]
-    shared = np.from_dlpack(a, copy=False)
-    assert np.shares_memory(shared, np.asarray(a))
-    assert not shared.flags.writeable
+    with pytest.raises(BufferError, match=r"use np\.asarray"):
+        np.from_dlpack(a, copy=False)
 
 
 def test_torch_is_not_given_memory_that_a_write_would_crash_on(tmp_path):

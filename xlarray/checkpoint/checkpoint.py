@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from xlarray.checkpoint.naming import in_natural_order, listing, naming
 from xlarray.checkpoint.quantized import listed_shape, planes_of
 from xlarray.checkpoint.storage.files import File, Location
 from xlarray.checkpoint.storage.json_files import read_optional
@@ -17,6 +16,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import check_unchanged
 from xlarray.graph.nodes import Node
 from xlarray.literal.stored import Stored
+from xlarray.naming import in_natural_order, listing, naming
 from xlarray.shape.arguments import brief
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.element_types import PrimitiveType
@@ -133,19 +133,20 @@ class Step(NamedTuple):
 
 
 class Plan(list[Step]):
-    """The steps to a GGUF or to several results, with the bytes of each one's weights."""
+    """The steps of a command, one for each tensor of its source."""
 
-    def __init__(self, steps: Iterable[Step], sizes: Mapping[Path, int]) -> None:
+    def __init__(
+        self,
+        steps: Iterable[Step],
+        sizes: Mapping[Path, int] | None = None,
+        rules: Iterable[object] = (),
+    ) -> None:
         super().__init__(steps)
-        self.sizes, self.byte_size = sizes, sum(sizes.values())
-
-
-class RuledPlan(list[Step]):
-    """The steps of a split or a merge, with the rules that the model's family gave."""
-
-    def __init__(self, steps: Iterable[Step], rules: Iterable[object]) -> None:
-        super().__init__(steps)
+        self.sizes = dict(sizes or {})
+        """The bytes of each result's weights, for a GGUF or for several results."""
+        self.byte_size = sum(self.sizes.values())
         self.rules = list(rules)
+        """The rules of a split or a merge that the model's family gave."""
 
 
 class Output(NamedTuple):

@@ -9,10 +9,11 @@ import click
 
 from xlarray import checkpoint
 from xlarray.checkpoint.measures.differences import Difference
-from xlarray.checkpoint.measures.summaries import Differences, Summary
-from xlarray.checkpoint.naming import in_natural_order
+from xlarray.checkpoint.measures.summaries import Summary
 from xlarray.cli import options
+from xlarray.naming import in_natural_order
 from xlarray.shape.arguments import printable, url_without_secrets
+from xlarray.shape.text.figures import size_text
 
 _WORST = 5
 
@@ -39,7 +40,7 @@ def diff(as_json: bool, **given: Any) -> None:
     with options.progress_bar() as progress:
         differences = checkpoint.diff(**given, progress=progress)
     ordered = sorted(differences, key=lambda found: in_natural_order(found.name))
-    summary = differences.summary if isinstance(differences, Differences) else None
+    summary = differences.summary
     if as_json:
         fields = {"differences": {found.name: _difference_fields(found) for found in ordered}}
         click.echo(json.dumps(fields | (_summary_fields(summary) if summary else {}), indent=2))
@@ -58,9 +59,7 @@ def _print_summary(summary: Summary, names: tuple[str, str]) -> None:
     first, second, whole, errors = summary
     width = max(len(printable(name)) for name in names)
     for name, size in zip(names, (first, second), strict=True):
-        figures = (
-            f"{options.short_size(size.byte_size):>6}  {size.bits_per_weight:5.2f} bits a weight"
-        )
+        figures = f"{size_text(size.byte_size, 1000):>9}  {size.bits_per_weight:5.2f} bits a weight"
         click.echo(f"{printable(name):{width}}  {figures}")
     if whole is None:
         return click.echo("They have no floating tensor in common.")

@@ -10,6 +10,7 @@ from xlarray import checkpoint
 from xlarray.checkpoint.commands.inspect import Listing
 from xlarray.cli import options
 from xlarray.shape.arguments import counted, printable
+from xlarray.shape.text.figures import size_text
 
 _SHOWN_CHARACTERS = 200
 
@@ -30,7 +31,7 @@ def inspect(as_json: bool, **given: Any) -> None:
 
     options.print_rows(
         (
-            [name, shape, options.short_size(size), *([] if digest is None else [f"{digest:016x}"])]
+            [name, shape, size_text(size, 1000), *([] if digest is None else [f"{digest:016x}"])]
             for name, shape, size, digest in listing.tensors
         ),
         right=[2],
@@ -38,9 +39,9 @@ def inspect(as_json: bool, **given: Any) -> None:
     by_type: collections.Counter[object] = collections.Counter()
     for tensor in listing.tensors:
         by_type[tensor.shape.element_type] += tensor.byte_size
-    types = ", ".join(f"{row} {options.short_size(size)}" for row, size in by_type.most_common())
+    types = ", ".join(f"{row} {size_text(size, 1000)}" for row, size in by_type.most_common())
     count, elements = len(listing.tensors), sum(t.shape.element_count for t in listing.tensors)
-    size = options.short_size(by_type.total())
+    size = size_text(by_type.total(), 1000)
     parts = [counted(count, "tensor"), counted(elements, "element")]
     parts.append(f"{size} ({types})" if len(by_type) > 1 else size)
     if listing.ways:

@@ -1,7 +1,6 @@
 """What the checkpoint commands share: options, the progress bar and tables."""
 
 import contextlib
-import operator
 import shlex
 import sys
 import time
@@ -11,13 +10,14 @@ from typing import Any, TypeVar
 
 import click
 
-from xlarray.checkpoint.checkpoint import Plan, RuledPlan, Step
-from xlarray.checkpoint.naming import in_natural_order
+from xlarray.checkpoint.checkpoint import Plan
 from xlarray.checkpoint.progress import Progress
 from xlarray.cli import messages
 from xlarray.engine.threads import set_num_threads
 from xlarray.errors import InvalidValueError
+from xlarray.naming import in_natural_order
 from xlarray.shape.arguments import brief, printable
+from xlarray.shape.text.figures import byte_text, size_text, table_lines
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -119,48 +119,35 @@ def progress_bar() -> Iterator[Progress]:
             bar.close()
 
 
-def run_writing(function: Callable[..., list[Step]], **options: Any) -> None:
+def run_writing(function: Callable[..., Plan], **options: Any) -> None:
     start = time.monotonic()
     with progress_bar() as progress:
         steps = function(**options, progress=progress)
     if not options["dry_run"]:
-        paths = list(steps.sizes) if isinstance(steps, Plan) else [Path(options["target"])]
+        paths = list(steps.sizes) or [Path(options["target"])]
         _tell_of_result(paths, time.monotonic() - start)
     else:
         print_rows(steps)
-        if isinstance(steps, RuledPlan) and steps.rules:
+        if steps.rules:
             click.echo("\nThe rules:")
             for rule in steps.rules:
                 click.echo(printable(f"  --axis {shlex.quote(str(rule))}"))
-        if isinstance(steps, Plan):
+        if steps.sizes:
             click.echo()
             for path, size in steps.sizes.items():
                 subject = printable(str(path)) if len(steps.sizes) > 1 else "The file"
-                click.echo(f"{subject} would take {short_size(size)} ({size:,} bytes).")
+                click.echo(f"{subject} would take {byte_text(size, 1000)}.")
 
 
 def _tell_of_result(targets: Sequence[Path], seconds: float) -> None:
     if seconds >= _MOMENT_SECONDS and sys.stderr.isatty():
         files = (file for one in targets for file in (one, *one.rglob("*")) if file.is_file())
-        size = short_size(sum(file.stat().st_size for file in files))
+        size = size_text(sum(file.stat().st_size for file in files), 1000)
         subject = targets[0] if len(targets) == 1 else f"{len(targets):,} files"
         messages.show(printable(f"Wrote {subject} ({size}) in {seconds:.1f} s."))
 
 
-def short_size(count: int) -> str:
-    """To three digits."""
-    if count < 1000:
-        return f"{count}B"
-    digits, exponent = f"{count:.2e}".split("e")
-    power, places = divmod(int(exponent), 3)
-    return f"{float(digits) * 10**places:.{2 - places}f}{'kMGTPEZY'[power - 1]}B"
-
-
 def print_rows(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
-    """Columns of plain text, in the natural order of the first."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    cells.sort(key=lambda row: in_natural_order(row[0]))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    sides = [str.rjust if column in right else str.ljust for column in range(len(widths))]
-    lines = ("  ".join(map(operator.call, sides, row, widths)).rstrip() + "\n" for row in cells)
-    click.echo("".join(lines), nl=False)
+    """Print columns of plain text, in the natural order of the first."""
+    ordered = sorted(rows, key=lambda row: in_natural_order(str(row[0])))
+    click.echo("".join(f"{line}\n" for line in table_lines(ordered, right)), nl=False)

@@ -31,6 +31,18 @@ def test_a_checkpoint_around_each_layer():
     assert allocated(after) < 0.6 * allocated(before)
 
 
+def test_no_checkpoint_around_layers_that_only_save_their_input():
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x.sum()
+
+    lowered = jax.jit(jax.grad(loss)).lower([jnp.ones((64, 64))] * 8, jnp.ones((4096, 64)))
+    saved = hlo.memory(hlo.parse(lowered.compile())).findings[0]
+    assert "little but its input" in saved.reason
+    assert not saved.advice
+
+
 def test_a_schedule_that_keeps_recomputation_late():
     lowered = training.lowered(checkpoint=True)
     tip = first_advice(before := lowered.compile())

@@ -1,5 +1,7 @@
 """Whose memory and traffic it is."""
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from xlarray import hlo
@@ -16,6 +18,7 @@ from training import LAYERS, SCORES_BYTES, WIDTH, line_of
         ("state['a/b']", None, None),
         ("jit(f)/update/sub", "update", None),
         ("jit(f)/transpose", None, None),
+        ("jit(f)/jvp(net(v2))/h/0/0/x[k=3]/add", "net(v2)/h/0/0/x[k=3]", "forward"),
         ("jit(f)/jvp(head)/jit(log_softmax)/exp", "head", "forward"),
         ("jit(f)/transpose(jvp(jit(take)))/gather", None, "backward"),
         ("jit(f)/jvp(vmap(a))/while/body/closed_call/body/ij,jk->ik/dot", "a/body", "forward"),
@@ -50,6 +53,23 @@ def test_saved_scores_are_charged_to_the_softmax(scan, as_text):
     assert fields["scopes"][0]["name"] == ("attention" if scan else "layer_*/attention")
     for way in "scopes", "phases", "callers", "lines":
         assert sum(each["byte_size"] for each in fields[way]) == use.peak_bytes
+
+
+def test_two_scans_of_the_same_shapes_each_keep_their_own_arrays():
+    first = jax.named_scope("first")(lambda x, w: (jnp.tanh(x @ w), None))
+    second = jax.named_scope("second")(lambda x, w: (jnp.sin(x @ w), None))
+
+    def loss(weights, x):
+        x = jax.lax.scan(first, x, weights)[0]
+        return jax.lax.scan(second, x, weights)[0].sum()
+
+    lowered = jax.jit(jax.grad(loss)).lower(jnp.ones((8, 4, 4)), jnp.ones((999, 4)))
+    buffers = hlo.memory(hlo.parse(lowered.compile())).buffers
+    stacks = [each for each in buffers if each.is_saved and each.stacked_by]
+    assert {(each.scope, each.stacked_by) for each in stacks} == {
+        ("first", line_of(loss, 1)),
+        ("second", line_of(loss, 2)),
+    }
 
 
 def test_a_call_that_is_not_yet_inlined_takes_the_phase_of_its_caller():
@@ -119,6 +139,12 @@ def test_what_a_device_sends_around_a_ring(instruction, sent):
       y = {instruction.replace("GROUPS", "replica_groups=[2,4]<=[8]")}
     }}""")
     assert [each.sent_bytes for each in hlo.collectives(module)] == [sent]
+
+
+def test_shapes_count_the_devices_where_the_header_does_not():
+    module = hlo.parse("""e { x = f32[8] parameter(0)
+      y = f32[32] all-gather(x), dimensions={0}, replica_groups={} }""")
+    assert hlo.collectives(module)[0].sent_bytes == 3 * 32
 
 
 def test_traffic_is_unknown_until_a_module_is_partitioned():

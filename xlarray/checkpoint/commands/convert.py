@@ -8,14 +8,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
-from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Plan, Step
+from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Plan
 from xlarray.checkpoint.commands.ladders import folders_for, ladder, merged_plans, naming_rung
 from xlarray.checkpoint.formats import open_components, open_origin, with_config, with_ways
 from xlarray.checkpoint.formats.adapters import Adapter, open_adapter
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.output.publishing import publish
 from xlarray.checkpoint.output.targets import Container, Target, as_size
 from xlarray.checkpoint.progress import Progress
@@ -29,8 +28,9 @@ from xlarray.checkpoint.steps.globs import Globs, listed, matching, on_either_si
 from xlarray.checkpoint.steps.policies import Choices, Policy, cast_or_preset
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.steps.unwrapping import unwrap
-from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief, integer, integers
 from xlarray.shape.element_types import TypeLike, primitive_type
 
@@ -69,7 +69,7 @@ def convert(
     ways: int | None = None,
     target_size: int | str | Iterable[int | str] | None = None,
     metadata: Mapping[str, object] | None = None,
-) -> list[Step]:
+) -> Plan:
     """Copy a checkpoint, and return what happened to each tensor.
 
     Args:
@@ -197,7 +197,7 @@ def convert(
         rungs, [[s for member in members for s in member.plan()] for members in encoded]
     )
     if len(results) == 1 and output.file_format is not GGUF:
-        return steps
+        return Plan(steps)
     return Plan(steps, {d.path: d.layout.byte_size for result in results for d in result.drafts})
 
 

@@ -13,7 +13,6 @@ from xlarray.checkpoint.formats import members_of, open_origin
 from xlarray.checkpoint.formats.folders.index import all_unread
 from xlarray.checkpoint.measures.differences import Difference
 from xlarray.checkpoint.measures.summaries import Differences, Size, Summary
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import plane_keys, recognise
@@ -21,11 +20,12 @@ from xlarray.checkpoint.steps.dequantization import with_plain_values
 from xlarray.checkpoint.steps.experts import separated_like
 from xlarray.checkpoint.steps.globs import Globs, on_either_side
 from xlarray.checkpoint.steps.selection import Selection
-from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import run_jobs
 from xlarray.graph.nodes import Node
 from xlarray.graph.sinks.differences import Comparison, Tolerance
+from xlarray.naming import naming
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief
 
 
@@ -41,7 +41,7 @@ def diff(
     exclude: Globs = (),
     progress: Progress | None = None,
     summary: bool = False,
-) -> list[Difference]:
+) -> Differences:
     """How two checkpoints differ, in the order of names. Files, cuts and metadata do not count.
 
     Args:
@@ -116,7 +116,7 @@ def diff(
         if found.changed or not (found.first == found.second or ignore_types or dequantize):
             differences.append(found)
     if not summary:
-        return differences
+        return Differences(differences)
     sizes = first_side.size(names), second_side._replace(tensors=theirs).size(names)
     floating = (
         name for name, pair in pairs.items() if all(t.element_type.is_floating for t in pair)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
-from xlarray.checkpoint.naming import listing, naming, warn
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.quantized import listed_shape, stored_bytes
 from xlarray.checkpoint.steps.globs import Globs, listed
-from xlarray.checkpoint.storage import PathLike
 from xlarray.graph.sinks.hashing import hash_nodes
+from xlarray.naming import listing, naming, warn
+from xlarray.paths import PathLike
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 

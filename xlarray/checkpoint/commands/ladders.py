@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Step
-from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.output.targets import as_size
 from xlarray.checkpoint.steps.policies import Choices
-from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming, naming_file
+from xlarray.paths import PathLike, as_path
 from xlarray.shape.arguments import brief
 
 _PLACE = "{}"

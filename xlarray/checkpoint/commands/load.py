@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
-from xlarray.checkpoint.naming import naming
-from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError, MissingKeyError
 from xlarray.graph.bands import reading
 from xlarray.graph.nodes import FileSource, Node
 from xlarray.literal.lazy import Lazy, of_node
 from xlarray.literal.literal import Literal, wrap
 from xlarray.literal.moves import filled
+from xlarray.naming import naming
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape

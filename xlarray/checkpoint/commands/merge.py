@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from xlarray.checkpoint.checkpoint import Origin, RuledPlan, Step
+from xlarray.checkpoint.checkpoint import Origin, Plan
 from xlarray.checkpoint.formats import open_components, open_or_list, with_config, with_ways
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.output.publishing import publish
 from xlarray.checkpoint.output.targets import Target
 from xlarray.checkpoint.progress import Progress
@@ -17,8 +16,10 @@ from xlarray.checkpoint.steps.globs import Globs, listed
 from xlarray.checkpoint.steps.joining import Choice, Ranks, join_by_rules
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.steps.unwrapping import as_model
-from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.storage import locate
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming, naming_tensor
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief, integer
 
 
@@ -38,7 +39,7 @@ def merge(
     config: PathLike | None = None,
     overwrite: bool = False,
     by_names: bool = False,
-) -> list[Step]:
+) -> Plan:
     """Join the ranks in a folder, and return what happened to each tensor.
 
     Args:
@@ -93,7 +94,7 @@ def merge(
     components = open_components(origin) if output.is_folder else []
     publish([output.plan([checkpoint, *map(recognise, components)])], dry_run, progress)
     steps = checkpoint.changed({}, actions).plan()
-    return RuledPlan(steps, used) if auto else steps
+    return Plan(steps, rules=used if auto else ())
 
 
 def _check_agreement(origin: Origin, rules: list[Rule]) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats import as_one, open_members
-from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.state import background
 from xlarray.checkpoint.state.restoring import restored
 from xlarray.checkpoint.steps.globs import matching
-from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.storage import locate
 from xlarray.checkpoint.storage.local import LocalPath
 from xlarray.errors import Error
+from xlarray.naming import naming, naming_file
+from xlarray.paths import PathLike
 from xlarray.runtime.array import Array
 from xlarray.runtime.client import Device
 from xlarray.runtime.sharding.shardings import Sharding, as_sharding

@@ -11,16 +11,16 @@ from typing import Any, TypeAlias
 from xlarray.checkpoint.commands.load import Loaded, Tensors
 from xlarray.checkpoint.formats.files import check_one_value, format_named
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.state import background, saving
 from xlarray.checkpoint.state.contents import Contents, as_flat
 from xlarray.checkpoint.state.leaves import is_dtensor
 from xlarray.checkpoint.state.meetings import Meeting
 from xlarray.checkpoint.state.ranks import write_rank
-from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.atomic import check_vacant, replacing
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.literal.literal import unwrap
+from xlarray.naming import naming, naming_tensor
+from xlarray.paths import PathLike, as_path
 from xlarray.pytrees import Tree
 from xlarray.runtime.array import Array
 from xlarray.shape.arguments import brief

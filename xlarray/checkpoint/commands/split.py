@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from xlarray.checkpoint.checkpoint import Checkpoint, RuledPlan, Step
+from xlarray.checkpoint.checkpoint import Checkpoint, Plan
 from xlarray.checkpoint.formats import open_components, open_origin, with_config
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
 from xlarray.checkpoint.measures.hashes import fingerprint
@@ -11,7 +11,6 @@ from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.parallelism import summarised
 from xlarray.checkpoint.models.rules import Rules, as_rules
-from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.publishing import publish
 from xlarray.checkpoint.output.results import named_outputs
@@ -24,8 +23,9 @@ from xlarray.checkpoint.steps.fitting import fitted
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
 from xlarray.checkpoint.steps.unwrapping import as_model
-from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming, warn
+from xlarray.paths import PathLike, as_path
 from xlarray.shape.arguments import brief, integer
 
 _SHOWN_RANKS = 16
@@ -46,7 +46,7 @@ def split(
     config: PathLike | None = None,
     overwrite: bool = False,
     by_names: bool = False,
-) -> list[Step]:
+) -> Plan:
     """Make a folder with a file for each of `ways` ranks, and return what happened to each tensor.
 
     Args:
@@ -110,7 +110,7 @@ def split(
     publish([folder.checked()], dry_run, progress)
     actions = {output.key: _describe(cuts.get(output.key)) for output in checkpoint.all_outputs()}
     steps = checkpoint.changed({}, actions).plan()
-    return RuledPlan(steps, summarised(others | fresh, checkpoint.tensors)) if auto else steps
+    return Plan(steps, rules=summarised(others | fresh, checkpoint.tensors) if auto else ())
 
 
 def _drafts(

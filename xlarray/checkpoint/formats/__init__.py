@@ -9,10 +9,11 @@ from xlarray.checkpoint.formats.files import check_whole, open_file
 from xlarray.checkpoint.formats.folders import model, orbax
 from xlarray.checkpoint.formats.folders.filenames import further_weights, is_dcp, visible_files
 from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
-from xlarray.checkpoint.naming import naming, skipping, warn
-from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.storage import locate
 from xlarray.checkpoint.storage.files import EntryKind, Location
 from xlarray.errors import Error, InvalidValueError
+from xlarray.naming import naming, skipping, warn
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import integer
 
 

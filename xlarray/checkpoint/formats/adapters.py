@@ -20,13 +20,14 @@ from xlarray.checkpoint.formats.folders.filenames import (
 )
 from xlarray.checkpoint.formats.folders.model import open_one
 from xlarray.checkpoint.formats.wrappers import Kind, parse_peft_name, without_marks
-from xlarray.checkpoint.naming import listing, naming
 from xlarray.checkpoint.patterns import Patterns
-from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.storage import locate
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import listing, naming
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief
 
 _FACTORS = {

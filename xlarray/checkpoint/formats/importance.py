@@ -13,12 +13,13 @@ from gguf import Keys
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.formats.files.gguf import GGUF
-from xlarray.checkpoint.naming import naming, naming_tensor
-from xlarray.checkpoint.storage import PathLike, locate
+from xlarray.checkpoint.storage import locate
 from xlarray.checkpoint.storage.files import File, check_fetched
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import FileSource, Node
 from xlarray.literal.coding import checked_importance
+from xlarray.naming import naming, naming_tensor
+from xlarray.paths import PathLike
 from xlarray.shape.element_types import PrimitiveType
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"

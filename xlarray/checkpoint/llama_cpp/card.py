@@ -11,10 +11,10 @@ from typing import Any
 import gguf
 import yaml
 
-from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.local import LocalPath
 from xlarray.graph.nodes import Node
+from xlarray.naming import warn
 
 _CARD, _MOST_CARD_BYTES = "README.md", 1 << 20
 _FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)^---", re.DOTALL | re.MULTILINE)

@@ -7,10 +7,10 @@ from gguf import Keys, PoolingType
 from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.models.tokenizers import TokenizerFiles
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES
 from xlarray.checkpoint.storage.json_files import json_value, read_json
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 
 _MODULES = "modules.json"

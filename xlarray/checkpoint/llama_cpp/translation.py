@@ -19,10 +19,10 @@ from xlarray.checkpoint.llama_cpp.weights import Weight, Weights
 from xlarray.checkpoint.models import architectures
 from xlarray.checkpoint.models.conventions import is_in_tower
 from xlarray.checkpoint.models.parameters import core_name
-from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.schemes.mixes import EMBEDDINGS, HEAD
 from xlarray.errors import Error, InvalidValueError
 from xlarray.graph.nodes import Node, Source
+from xlarray.naming import warn
 from xlarray.shape.arguments import brief
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0}

@@ -22,12 +22,12 @@ from xlarray.checkpoint.models.tokenizers import (
     read_options,
     token_text,
 )
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.properties import NUMBERS, Property
 from xlarray.checkpoint.schemes.mixes import EMBEDDINGS
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 
 _LIST, _TYPES, _SCORES = Keys.Tokenizer.LIST, Keys.Tokenizer.TOKEN_TYPE, Keys.Tokenizer.SCORES

@@ -19,13 +19,13 @@ from xlarray.checkpoint.llama_cpp.family import Family
 from xlarray.checkpoint.llama_cpp.rules import Rule
 from xlarray.checkpoint.models.architectures import Architecture, architecture_for
 from xlarray.checkpoint.models.fit import Fit, Stored
-from xlarray.checkpoint.naming import in_natural_order, listing, warn
 from xlarray.checkpoint.quantized import Blocks, Quantized, listed_shape
 from xlarray.checkpoint.schemes.gpt_oss import GptOss, is_mxfp4
 from xlarray.checkpoint.schemes.mixes import EMBEDDINGS, HEAD, is_quantisable, layer_of
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import broadcast, concatenated, reshaped, stacked
+from xlarray.naming import in_natural_order, listing, warn
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 

@@ -42,7 +42,9 @@ class Summary(NamedTuple):
 
 
 class Differences(list[Difference]):
-    def __init__(self, differences: Iterable[Difference], summary: Summary) -> None:
+    """The tensors that differ, with a summary of all if one was asked for."""
+
+    def __init__(self, differences: Iterable[Difference], summary: Summary | None = None) -> None:
         super().__init__(differences)
         self.summary = summary
 

@@ -17,7 +17,7 @@ from xlarray.checkpoint.models.families import at_first_index, family_of, starre
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of
-from xlarray.errors import InvalidValueError
+from xlarray.errors import RemediableError
 from xlarray.graph.nodes import Node
 from xlarray.shape.arguments import brief
 
@@ -126,10 +126,10 @@ def check_heads(cuts: Mapping[str, tuple[list[Heads | None], Ranges]]) -> None:
         for (name, needs), (other, has) in itertools.product(layer[_QUERY], layer[_KV]):
             for rank, (needed, present) in enumerate(zip(needs, has, strict=True)):
                 if missing := [group for group in needed if group not in present]:
-                    raise InvalidValueError(
+                    raise RemediableError(
                         f"rank {rank} would hold query heads of {brief(name)} without their KV "
-                        f"head, number {missing[0]} of {brief(other)}; use a number of ways that "
-                        f"divides the heads, or leave out the granule"
+                        f"head, number {missing[0]} of {brief(other)}",
+                        "use a number of ways that divides the heads, or leave out the granule",
                     )
 
 
@@ -138,9 +138,10 @@ def _groups_held(name: str, heads: Heads, held: tuple[range, ...]) -> list[range
     start, step = held[0].start, heads.width * (heads.number // heads.groups)
     for part in held:
         if (part.stop - start) % heads.width:
-            raise InvalidValueError(
+            raise RemediableError(
                 f"tensor {brief(name)}: a cut at {part.stop} falls inside an attention head of "
-                f"{heads.width}; the granule must be a multiple of that"
+                f"{heads.width}",
+                "the granule must be a multiple of that",
             )
     return [range((part.start - start) // step, -((start - part.stop) // step)) for part in held]
 

@@ -18,10 +18,10 @@ from xlarray.checkpoint.models.architectures import (
 from xlarray.checkpoint.models.conventions import SEPARATE, is_classifier
 from xlarray.checkpoint.models.conversions import Conversion, Conversions, Route, taken
 from xlarray.checkpoint.models.families import Family, family_of
-from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.errors import Error
 from xlarray.graph.nodes import Node
+from xlarray.naming import in_natural_order
 from xlarray.shape.arguments import brief
 
 # Published models lack these, which are not used to predict.

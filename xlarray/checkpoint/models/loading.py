@@ -17,7 +17,7 @@ from xlarray.checkpoint.models.conventions import (
 from xlarray.checkpoint.models.loaders import LOADERS, Fusion, Loader, Plain, Refusal
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
-from xlarray.checkpoint.naming import listing
+from xlarray.naming import listing
 from xlarray.shape.arguments import brief
 
 

@@ -24,8 +24,8 @@ from xlarray.checkpoint.models.heads import Attention
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.rules import Rule
-from xlarray.checkpoint.naming import listing, warn
 from xlarray.errors import InvalidValueError
+from xlarray.naming import listing, warn
 
 _OF_MLP = Projection.UP, Projection.GATE_UP, Projection.DOWN
 _LAST = Projection.ATTENTION_OUTPUT, Projection.DOWN

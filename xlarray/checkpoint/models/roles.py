@@ -5,7 +5,7 @@ from enum import StrEnum
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models import conventions
 from xlarray.checkpoint.models.families import Family, at_first_index, is_within, starred, table
-from xlarray.checkpoint.naming import naming_tensor
+from xlarray.naming import naming_tensor
 
 
 class Role(StrEnum):

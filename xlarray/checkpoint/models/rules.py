@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.errors import InvalidTypeError, InvalidValueError, RemediableError
 from xlarray.shape.arguments import MAX_RANK, brief, integer, integers
 
 Ranges: TypeAlias = list[list[range]]  # for each rank, in the order in which it holds them
@@ -132,7 +132,7 @@ def ranges_of(rule: Rule, size: int, ways: int, granules: Sequence[int | None]) 
     """`granules` has what is known of each segment, for a rule that gives none."""
     segments = rule.segments or (size,)
     if sum(segments) != size:
-        raise InvalidValueError(
+        raise RemediableError(
             f"the segments add up to {sum(segments)}, but axis {rule.axis} has size {size}"
         )
     ranks: Ranges = [[] for _ in range(ways)]
@@ -166,7 +166,7 @@ def _empty_rank(
     ):
         remedy = f"replicate it whole, with a granule of {length}"
     granules = f" in granules of {granule}" if granule > 1 else ""
-    return InvalidValueError(
-        f"{subject} has size {length}{granules}, "
-        f"so {ways} ways would leave rank {rank} empty; use fewer ways, or {remedy}"
+    return RemediableError(
+        f"{subject} has size {length}{granules}, so {ways} ways would leave rank {rank} empty",
+        f"use fewer ways, or {remedy}",
     )

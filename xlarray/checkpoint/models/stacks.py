@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from xlarray.checkpoint.naming import listing
 from xlarray.errors import InvalidValueError
+from xlarray.naming import listing
 
 # In the order in which transformers' modules of experts declare their parameters.
 _DECLARED = [

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.formats.files.base import Entry, FileLayout
-from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.progress import Meter
 from xlarray.engine.buffers import Buffer
 from xlarray.engine.copies import Copy
 from xlarray.engine.views import View
 from xlarray.literal.stored import live_view
+from xlarray.naming import naming_file
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import run_starts
 

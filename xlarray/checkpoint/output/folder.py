@@ -27,7 +27,6 @@ from xlarray.checkpoint.models.tokenizers import (
     TokenizerFiles,
     tuned_end_token,
 )
-from xlarray.checkpoint.naming import listing, naming, naming_file, warn
 from xlarray.checkpoint.output.others import OtherFiles
 from xlarray.checkpoint.output.replacement import check_folder
 from xlarray.checkpoint.output.results import (
@@ -44,6 +43,7 @@ from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.engine.budgets import WINDOW_BYTES
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import map_files
+from xlarray.naming import listing, naming, naming_file, warn
 from xlarray.shape.arguments import brief
 
 

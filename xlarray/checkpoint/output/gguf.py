@@ -17,7 +17,6 @@ from xlarray.checkpoint.llama_cpp.translation import ToGguf
 from xlarray.checkpoint.llama_cpp.tuning import tuned_properties
 from xlarray.checkpoint.llama_cpp.weights import Weight
 from xlarray.checkpoint.models.tokenizers import GENERATION, TokenizerFiles
-from xlarray.checkpoint.naming import naming, warn
 from xlarray.checkpoint.output.publishing import Result
 from xlarray.checkpoint.output.targets import Container, Target
 from xlarray.checkpoint.output.writer import Draft
@@ -26,6 +25,7 @@ from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.mixes import PLAIN, layer_of
 from xlarray.checkpoint.storage.json_files import read_optional
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming, warn
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 

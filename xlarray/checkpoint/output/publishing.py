@@ -9,11 +9,11 @@ from typing import NamedTuple, Protocol
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.joined import check_replicas
-from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.output.results import check_written, common_permissions
 from xlarray.checkpoint.output.writer import Draft, write_drafts
 from xlarray.checkpoint.progress import Meter, Progress
 from xlarray.checkpoint.storage.atomic import drafting
+from xlarray.naming import naming_file
 
 
 class Result(Protocol):

@@ -14,7 +14,6 @@ from xlarray.checkpoint.checkpoint import Checkpoint, Origin
 from xlarray.checkpoint.formats.files import format_of_file
 from xlarray.checkpoint.formats.files.base import FileFormat
 from xlarray.checkpoint.formats.folders.filenames import weight_files
-from xlarray.checkpoint.naming import listing, naming
 from xlarray.checkpoint.output.descriptions import CONFIGS, check_model_stays_true, check_no_part
 from xlarray.checkpoint.output.results import origins_of
 from xlarray.checkpoint.output.writer import Draft
@@ -22,6 +21,7 @@ from xlarray.checkpoint.storage.atomic import check_target
 from xlarray.checkpoint.storage.files import File, Location
 from xlarray.checkpoint.storage.local import LocalPath, local_paths
 from xlarray.errors import InvalidValueError
+from xlarray.naming import listing, naming
 
 _ANOTHER_NAME = "give the result another name"
 

@@ -6,9 +6,9 @@ from xlarray.checkpoint.checkpoint import TREE, Checkpoint, Origin, Output, keys
 from xlarray.checkpoint.findings import losses
 from xlarray.checkpoint.formats.folders.distributed import OFFSETS
 from xlarray.checkpoint.formats.folders.ranks import RECORD
-from xlarray.checkpoint.naming import in_natural_order, listing, naming, naming_tensor
 from xlarray.checkpoint.storage.permissions import PUBLIC, Permissions
 from xlarray.errors import InvalidValueError
+from xlarray.naming import in_natural_order, listing, naming, naming_tensor
 
 
 def named_outputs(members: Sequence[Checkpoint]) -> dict[str, list[Output]]:

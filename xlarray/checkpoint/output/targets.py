@@ -13,7 +13,6 @@ from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.folders.components import PIPELINE
 from xlarray.checkpoint.formats.folders.filenames import weight_files
-from xlarray.checkpoint.naming import naming, skipping, warn
 from xlarray.checkpoint.output.folder import Folder
 from xlarray.checkpoint.output.others import OtherFiles
 from xlarray.checkpoint.output.publishing import Files, Result
@@ -25,9 +24,10 @@ from xlarray.checkpoint.output.results import (
 )
 from xlarray.checkpoint.output.writer import Draft
 from xlarray.checkpoint.schemes.declarations import declare
-from xlarray.checkpoint.storage import PathLike, as_path
 from xlarray.checkpoint.storage.files import File
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming, skipping, warn
+from xlarray.paths import PathLike, as_path
 from xlarray.shape.arguments import brief, integer
 
 _SIZE = re.compile(

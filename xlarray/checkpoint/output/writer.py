@@ -19,7 +19,6 @@ from xlarray.checkpoint.formats.files import format_named, lay_out
 from xlarray.checkpoint.formats.files.base import Entry, FileFormat, FileLayout
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.folders.ranks import Cut
-from xlarray.checkpoint.naming import naming, naming_file
 from xlarray.checkpoint.output.files import OutputFile, start_file
 from xlarray.checkpoint.progress import Meter
 from xlarray.checkpoint.quantized import Blocks, listed_shape
@@ -30,6 +29,7 @@ from xlarray.graph.nodes import Node, Source, plain_shape
 from xlarray.graph.rewrites import sliced
 from xlarray.graph.sinks.outputs import produce
 from xlarray.graph.storing import held
+from xlarray.naming import naming, naming_file
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
 

@@ -15,12 +15,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Notes, Origin
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.patterns import Patterns
 from xlarray.checkpoint.schemes import SCHEMES, fp8
 from xlarray.checkpoint.schemes.weights import SECTION, Section
 from xlarray.checkpoint.storage.json_files import json_bytes, json_object, read_optional
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 
 _SECTIONS = SECTION, "compression_config"

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.engine.buffers import Buffer, allocate_block
 from xlarray.engine.copies import convert_bits
 from xlarray.errors import InvalidValueError
@@ -21,6 +20,7 @@ from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source
 from xlarray.kernels.formats import BFLOAT16, FLOAT32
 from xlarray.kernels.scaling.codecs import Codes, ScaleRule
+from xlarray.naming import naming_tensor
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.scale_blocks import block_extents

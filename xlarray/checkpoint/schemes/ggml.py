@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlarray.checkpoint.findings import Finding, Judge, sum_squares
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Blocks
 from xlarray.graph.codecs.planes import Encoder, Plane
 from xlarray.graph.codecs.records import Records, encode
@@ -18,6 +17,7 @@ from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import converted, sliced
 from xlarray.graph.sinks.counting import Range, count
+from xlarray.naming import naming_tensor
 from xlarray.shape.block_types import BlockType
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType

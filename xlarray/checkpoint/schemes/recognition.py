@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Origin
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes import SCHEMES, UNDECLARED, Scheme, fp8
 from xlarray.checkpoint.schemes.declarations import read_declarations, whole_section
 from xlarray.checkpoint.schemes.weights import SECTION, WEIGHT, Opaque, Section, part_name
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Container, Iterable
 
-from xlarray.checkpoint.naming import listing
 from xlarray.checkpoint.schemes.weights import WEIGHT
 from xlarray.errors import InvalidValueError
+from xlarray.naming import listing
 
 # ComfyUI's mark of a file with scales, in which an fp8 weight without one has a scale of 1.
 MARK = re.compile(r"(.*\.)?scaled_fp8")

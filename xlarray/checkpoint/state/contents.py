@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from xlarray.checkpoint.checkpoint import TREE
 from xlarray.checkpoint.formats.files.safetensors import checked_metadata
 from xlarray.checkpoint.formats.folders.ranks import Cut
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.state import records
 from xlarray.checkpoint.state.leaves import DTensor, OnDevices, leaf_of, needs_record
 from xlarray.engine.buffers import ALIGNMENT, allocate
@@ -17,6 +16,7 @@ from xlarray.graph.bands import reading
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.sinks.batches import store_all
 from xlarray.literal.literal import asliteral
+from xlarray.naming import naming_tensor
 from xlarray.pytrees import Keys, Tree, dotted, is_numbers
 from xlarray.runtime.array import Array
 from xlarray.shape.arguments import brief

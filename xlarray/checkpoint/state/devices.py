@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xlarray.checkpoint.formats.files.base import Entry
-from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.output.files import OutputFile
 from xlarray.checkpoint.output.writer import Sink, write_tensors
 from xlarray.engine import budgets
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import assembled
+from xlarray.naming import naming_file
 from xlarray.runtime.execution.backend import Allocator, Input, Task
 from xlarray.runtime.execution.scheduler import JobStep
 from xlarray.runtime.execution.shards import Shard

@@ -17,7 +17,6 @@ from typing import Any
 from xlarray.checkpoint.checkpoint import TREE
 from xlarray.checkpoint.formats.files.safetensors import checked_metadata
 from xlarray.checkpoint.formats.folders.ranks import Cut, RankRecord
-from xlarray.checkpoint.naming import naming_file, naming_tensor
 from xlarray.checkpoint.state import records
 from xlarray.checkpoint.state.contents import Contents
 from xlarray.checkpoint.state.meetings import Meeting
@@ -26,6 +25,7 @@ from xlarray.checkpoint.storage.atomic import creating_folder, sync_file
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import reading
 from xlarray.graph.sinks.hashing import hash_nodes
+from xlarray.naming import naming_file, naming_tensor
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import primitive_type
 from xlarray.shape.sharding.overlaps import cover

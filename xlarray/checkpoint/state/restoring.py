@@ -12,7 +12,6 @@ import numpy as np
 
 from xlarray.checkpoint.casts import checked_cast
 from xlarray.checkpoint.checkpoint import TREE, Origin
-from xlarray.checkpoint.naming import listing, naming, naming_tensor
 from xlarray.checkpoint.state import records
 from xlarray.checkpoint.state.leaves import (
     NUMPY,
@@ -35,6 +34,7 @@ from xlarray.graph.sinks.comparing import equal
 from xlarray.graph.sinks.targets import assign, check_target
 from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.moves import check_convertible
+from xlarray.naming import listing, naming, naming_tensor
 from xlarray.pytrees import SEQUENCES, Keys, Tree, dotted, is_numbers
 from xlarray.runtime.execution.futures import when_all
 from xlarray.shape.arguments import brief, printable

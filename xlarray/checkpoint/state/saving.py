@@ -11,7 +11,6 @@ from typing import TypeAlias
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS, checked_metadata, stored_shape
 from xlarray.checkpoint.formats.folders.ranks import MAX_WAYS, RECORD, Cut, RankRecord, rank_name
-from xlarray.checkpoint.naming import naming, naming_file, naming_tensor
 from xlarray.checkpoint.output.writer import Draft, write_drafts
 from xlarray.checkpoint.state.contents import Contents
 from xlarray.checkpoint.state.devices import saving_steps
@@ -27,6 +26,7 @@ from xlarray.graph.bands import reading
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import empty
 from xlarray.graph.sinks.hashing import hash_nodes
+from xlarray.naming import naming, naming_file, naming_tensor
 from xlarray.runtime.array import Array
 from xlarray.runtime.client import check_client
 from xlarray.runtime.execution.scheduler import JobStep

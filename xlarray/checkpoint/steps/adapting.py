@@ -14,13 +14,13 @@ from xlarray.checkpoint.models.conventions import is_classifier
 from xlarray.checkpoint.models.parameters import ModelParameters
 from xlarray.checkpoint.models.stacks import Stack, in_declared_order
 from xlarray.checkpoint.models.tokenizers import has_vocabulary
-from xlarray.checkpoint.naming import listing, naming, warn
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.steps import updating
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node, plain_shape
 from xlarray.graph.rewrites import reshaped
+from xlarray.naming import listing, naming, warn
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.element_types import PrimitiveType
 

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from xlarray.checkpoint.checkpoint import Origin, Translated
 from xlarray.checkpoint.formats.files.gguf import reading, writing
-from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.checkpoint.quantized import listed_shape
 from xlarray.checkpoint.schemes import budgets
 from xlarray.checkpoint.schemes.budgets import Option
@@ -31,6 +30,7 @@ from xlarray.graph.bands import map_files
 from xlarray.graph.codecs import records
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source
+from xlarray.naming import naming_tensor, warn
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType

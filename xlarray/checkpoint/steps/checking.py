@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from xlarray.checkpoint.casts import has_overflowed
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import pieces_of
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Derived, Node
 from xlarray.graph.sinks.counting import Range, tallied
+from xlarray.naming import naming_tensor
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 

@@ -10,13 +10,13 @@ from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import planes_of
 from xlarray.checkpoint.schemes.fp8 import Fp8
 from xlarray.checkpoint.schemes.weights import Axes, Axis, Weight
 from xlarray.checkpoint.steps.globs import matching
-from xlarray.errors import InvalidValueError
+from xlarray.errors import InvalidValueError, RemediableError
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming_tensor
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece
@@ -45,13 +45,13 @@ def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -
     blocks = Parallelism(checkpoint, ways, sizes).blocks(ruled)
     rules = {key: rule for block in blocks for key, rule in block.items() if key not in ruled}
     for key, rule in rules.items():
+        size = tensors[key].dimensions[rule.axis]
         try:
-            size = tensors[key].dimensions[rule.axis]
             ranges_of(rule, size, ways, [None] * (len(rule.segments) or 1))
-        except InvalidValueError as error:  # whose advice is for a rule of the user's
+        except RemediableError as error:  # whose advice is for a rule of the user's
             has_groups = least_granule(tensors[key], rule.axis) > 1
             raise InvalidValueError(
-                f"tensor {brief(key)}: {str(error).partition('; ')[0]}; give other --ways"
+                f"tensor {brief(key)}: {error.fault}; give other --ways"
                 f"{', or split before quantising' if has_groups else ''}"
             ) from None
     return rules
@@ -208,11 +208,11 @@ def _ranges(
             cuts[key] = heads, ranges_of(rule, size, ways, granules)
     try:
         attention.check_heads(cuts)
-    except InvalidValueError as error:
+    except RemediableError as error:
         if origin.has_folder:
             raise
         raise InvalidValueError(
-            f"by the {CONFIG} beside it, {str(error).partition('; ')[0]}; split the folder to keep "
+            f"by the {CONFIG} beside it, {error.fault}; split the folder to keep "
             f"heads whole, or move the file if that is another model's config"
         ) from None
     return {key: ranks for key, (_, ranks) in cuts.items()}

@@ -13,7 +13,6 @@ from xlarray.checkpoint.models.config import model_type
 from xlarray.checkpoint.models.conventions import Projection, block_of, projection_of
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Corrected, Quantized
 from xlarray.checkpoint.schemes import SCHEMES, strays
 from xlarray.checkpoint.schemes.compressed_tensors.reading import check_transforms
@@ -29,6 +28,7 @@ from xlarray.checkpoint.schemes.weights import (
 from xlarray.checkpoint.steps.experts import stacked_again
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming_tensor
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 

@@ -19,13 +19,13 @@ from xlarray.checkpoint.models.conventions import SEPARATE
 from xlarray.checkpoint.models.loading import has_separate_experts_only_in_servers
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.selection import renamed_to
 from xlarray.checkpoint.steps.transposition import transposed
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node, Source
 from xlarray.graph.rewrites import concatenated, reshaped, sliced, stacked
+from xlarray.naming import naming_tensor
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 

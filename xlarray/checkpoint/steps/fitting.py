@@ -18,13 +18,13 @@ from xlarray.checkpoint.models.config import untied
 from xlarray.checkpoint.models.conventions import is_embedding, is_head
 from xlarray.checkpoint.models.fit import Fit
 from xlarray.checkpoint.models.model import Model
-from xlarray.checkpoint.naming import naming_tensor, warn
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.schemes import SCHEMES
 from xlarray.checkpoint.schemes.declarations import whole_section
 from xlarray.checkpoint.schemes.recognition import is_fp8_matrix, missing_scales, recognise
 from xlarray.checkpoint.steps.mending import mending_renames
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming_tensor, warn
 from xlarray.shape.arguments import brief
 
 

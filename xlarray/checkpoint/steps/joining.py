@@ -19,7 +19,6 @@ from xlarray.checkpoint.models import attention
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.parallelism import Parallelism, Sizes, summarised
 from xlarray.checkpoint.models.rules import Ranges, Rule, axis_of, ranges_of
-from xlarray.checkpoint.naming import naming, naming_tensor, warn
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.schemes.weights import Weight
 from xlarray.checkpoint.steps.cutting import (
@@ -32,10 +31,11 @@ from xlarray.checkpoint.steps.cutting import (
 )
 from xlarray.checkpoint.steps.globs import Globs
 from xlarray.checkpoint.steps.selection import Selection, select
-from xlarray.checkpoint.storage import PathLike
 from xlarray.checkpoint.storage.files import Location
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming, naming_tensor, warn
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief
 
 _NEEDS_RULE = "; if it was cut, it needs a rule (--axis) that says how"

@@ -16,7 +16,6 @@ from xlarray.checkpoint.checkpoint import Checkpoint, Origin, Translated
 from xlarray.checkpoint.formats.importance import open_importance
 from xlarray.checkpoint.llama_cpp.metadata import given_properties
 from xlarray.checkpoint.models.config import model_type
-from xlarray.checkpoint.naming import listing, naming, naming_tensor, warn
 from xlarray.checkpoint.properties import Property
 from xlarray.checkpoint.quantized import Blocks, listed_shape
 from xlarray.checkpoint.schemes import mixes
@@ -31,6 +30,7 @@ from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.graph.codecs.records import ENCODED, block_type
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import reshaped
+from xlarray.naming import listing, naming, naming_tensor, warn
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType, primitive_type
 

@@ -22,8 +22,8 @@ from xlarray.checkpoint.steps.checking import checked
 from xlarray.checkpoint.steps.dequantization import dequantize, has_stale_section, readable_weights
 from xlarray.checkpoint.steps.globs import matching, on_either_side
 from xlarray.checkpoint.steps.quantization import Wishes, quantize
-from xlarray.checkpoint.storage import PathLike
 from xlarray.errors import InvalidValueError
+from xlarray.paths import PathLike
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 

@@ -16,7 +16,6 @@ from xlarray.checkpoint.models.loaders import LOADERS, Loader
 from xlarray.checkpoint.models.loading import Form, Loading, served_together, spared_names
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
-from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.schemes import PRESETS
 from xlarray.checkpoint.schemes.declarations import NO_NOTES
 from xlarray.checkpoint.schemes.presets import Options, Preset, Request
@@ -24,6 +23,7 @@ from xlarray.checkpoint.schemes.recognition import is_wide_float
 from xlarray.checkpoint.steps import experts
 from xlarray.checkpoint.steps.dequantization import is_quantized
 from xlarray.errors import InvalidValueError
+from xlarray.naming import warn
 from xlarray.shape.arguments import brief
 
 # Why loaders would not take a weight quantised, or might not.

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xlarray.checkpoint.checkpoint import Checkpoint, Output
-from xlarray.checkpoint.naming import warn
 from xlarray.checkpoint.quantized import Quantized, planes_of
 from xlarray.checkpoint.schemes.declarations import NO_NOTES, with_new_names
 from xlarray.checkpoint.schemes.weights import Opaque, Weight
 from xlarray.checkpoint.steps.globs import Globs, matching, renamed
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import warn
 from xlarray.shape.arguments import brief
 
 

@@ -25,7 +25,6 @@ from xlarray.checkpoint.llama_cpp.weights import Weight
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
 from xlarray.checkpoint.models.tokenizers import GENERATION, TOKENIZER, TokenizerFiles
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Blocks, Quantized, planes_of
 from xlarray.checkpoint.schemes.gpt_oss import SECTION_FOR_EXPERTS
 from xlarray.checkpoint.schemes.mixes import EMBEDDINGS, is_quantisable
@@ -34,6 +33,7 @@ from xlarray.checkpoint.storage.json_files import json_bytes
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import converted, reshaped
 from xlarray.graph.sinks.comparing import equal
+from xlarray.naming import naming_tensor
 from xlarray.shape.element_types import PrimitiveType
 
 _F32, _BF16 = PrimitiveType.F32, PrimitiveType.BF16

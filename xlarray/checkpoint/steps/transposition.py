@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.checkpoint import Checkpoint
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Quantized, listed_shape, planes_of
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming_tensor
 from xlarray.shape.arguments import brief
 
 

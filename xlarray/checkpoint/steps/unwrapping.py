@@ -25,13 +25,13 @@ from xlarray.checkpoint.formats.folders.model import is_adapter
 from xlarray.checkpoint.formats.wrappers import Kind, parse_peft_name
 from xlarray.checkpoint.models import native
 from xlarray.checkpoint.models.families import family_of
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.quantized import Quantized
 from xlarray.checkpoint.steps.adapting import merge_adapter
 from xlarray.checkpoint.steps.selection import renamed_to
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
 from xlarray.graph.rewrites import reshaped, transposed
+from xlarray.naming import naming_tensor
 from xlarray.shape.arguments import brief
 
 _ROUNDING = 2**-7  # two saves of one adapter may differ as bf16 and f32 do

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.storage.local import check_regular
 from xlarray.checkpoint.storage.permissions import PRIVATE, PUBLIC, Permissions
+from xlarray.naming import naming_file
 from xlarray.shape.arguments import brief
 
 _NOT_EXECUTABLE = 0o666

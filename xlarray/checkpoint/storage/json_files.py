@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, Location, check_fetched
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.storage.files import EntryKind, File, Location, WholeFile
 from xlarray.checkpoint.storage.mapping import Mapping
 from xlarray.checkpoint.storage.permissions import Permissions
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming_file
 from xlarray.shape.arguments import printable
 
 

@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import EntryKind, Location, WholeFile, is_plain_name
 from xlarray.checkpoint.storage.hub import Hub
@@ -25,6 +24,7 @@ from xlarray.checkpoint.storage.s3 import S3
 from xlarray.checkpoint.storage.web import Web
 from xlarray.engine.buffers import Buffer
 from xlarray.errors import Error, FileError, InvalidValueError, MissingFileError
+from xlarray.naming import naming
 from xlarray.shape.arguments import printable, without_secrets
 
 Result = TypeVar("Result")

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from xlarray.checkpoint.commands.load import Loaded
 from xlarray.checkpoint.formats import as_one, open_members
 from xlarray.checkpoint.formats.files import format_named
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import Location
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.evaluator.debugging.arguments import Arguments
 from xlarray.hlo.evaluator.partitioning import Partitioning
 from xlarray.hlo.ir import Module
 from xlarray.literal.literal import Literal
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief, some
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 
-from xlarray.checkpoint.naming import naming
 from xlarray.cli.hlo import sources
 from xlarray.cli.messages import tell
 from xlarray.errors import InvalidValueError
@@ -17,6 +16,7 @@ from xlarray.hlo.formats.loading import holds_modules
 from xlarray.hlo.report.comparison import ProfileComparison
 from xlarray.hlo.report.pairing import counterpart, pair_dumps, profile_of
 from xlarray.hlo.report.profile import Profile
+from xlarray.naming import naming
 from xlarray.shape.arguments import printable
 
 

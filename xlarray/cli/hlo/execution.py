@@ -9,7 +9,6 @@ from typing import NamedTuple
 import click
 
 from xlarray import hlo
-from xlarray.checkpoint.naming import naming
 from xlarray.cli.hlo.arguments import ArgumentFile, read_arguments
 from xlarray.cli.hlo.sources import ModuleSource
 from xlarray.cli.messages import tell
@@ -25,6 +24,7 @@ from xlarray.hlo.evaluator.partitioning import UNKNOWN_SHARDINGS, Partitioning, 
 from xlarray.hlo.evaluator.support import observable
 from xlarray.hlo.formats.dump_files import unoptimized_text
 from xlarray.literal.literal import Literal, wrap
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief, numbers, printable, some
 
 

@@ -14,7 +14,7 @@ from xlarray.hlo import RowMajor
 from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.dumps import Need
 from xlarray.shape.arguments import printable
-from xlarray.shape.text.report import byte_text
+from xlarray.shape.text.figures import byte_text
 
 
 def _constraints(context: object, option: object, texts: tuple[str, ...]) -> list[RowMajor] | None:

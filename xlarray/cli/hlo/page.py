@@ -4,9 +4,7 @@ import json
 
 import click
 
-from xlarray.checkpoint.naming import naming_file
 from xlarray.checkpoint.output.replacement import check_other_file
-from xlarray.checkpoint.storage import as_path
 from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.cli import options
 from xlarray.cli.hlo import sources
@@ -14,6 +12,8 @@ from xlarray.cli.messages import show
 from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.report.page import page
 from xlarray.hlo.report.profile import Profile
+from xlarray.naming import naming_file
+from xlarray.paths import as_path
 from xlarray.shape.arguments import printable
 
 

@@ -10,7 +10,6 @@ from xlarray.checkpoint.commands.save import save
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.proto import PROTO
 from xlarray.checkpoint.output.replacement import check_other_file
-from xlarray.checkpoint.storage import as_path
 from xlarray.cli import options
 from xlarray.cli.hlo import replays
 from xlarray.cli.hlo import sources as modules
@@ -21,6 +20,7 @@ from xlarray.hlo.formats.dump_files import Stage, dump_file
 from xlarray.hlo.formats.dumps import Dump, Need
 from xlarray.hlo.formats.files import is_proto
 from xlarray.literal.literal import Literal
+from xlarray.paths import as_path
 
 
 @click.command(epilog=modules.KINDS)

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 
 import click
 
-from xlarray.checkpoint.naming import naming
 from xlarray.cli.messages import tell
 from xlarray.hlo import Module, parse
 from xlarray.hlo.analysis.analysis import Analysis
@@ -18,6 +17,7 @@ from xlarray.hlo.formats.dumps import Dump, DumpedModule, Need
 from xlarray.hlo.formats.files import MOST_TEXT_BYTES, read_stream
 from xlarray.hlo.formats.loading import locate
 from xlarray.hlo.formats.reading import load_file
+from xlarray.naming import naming
 from xlarray.shape.arguments import printable
 
 Place: TypeAlias = Dump | Path | None

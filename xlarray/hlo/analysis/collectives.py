@@ -84,7 +84,7 @@ def find_collectives(analysis: Analysis, mesh: NamedMesh | None = None) -> Itera
                 groups, data, share = _sent_between(op), op.operands[0].shape, Fraction(1)
             elif sent_share := opcode_row(op.opcode).sent_share:
                 groups, data = _groups(op, module), op.shape
-                share = sent_share(max((len(set(group)) for group in groups), default=1) or 1)
+                share = sent_share(_ring_size(op, groups))
             else:
                 continue
             sizes = list(map(stored_bytes, arrays(data)))
@@ -109,6 +109,16 @@ def find_collectives(analysis: Analysis, mesh: NamedMesh | None = None) -> Itera
                 scope=_common_scope(parts),
                 parts=tuple(parts),
             )
+
+
+def _ring_size(op: Instruction, groups: Groups) -> int:
+    """Where a module does not count its devices, a gather's or a scatter's shapes still do."""
+    size = max((len(set(group)) for group in groups), default=1)
+    if size <= 1 and op.opcode in ("all-gather", "reduce-scatter"):
+        sides = op.operands[0].shape, op.shape
+        counts = [stored_bytes(next(arrays(side), side)) for side in sides]
+        size = max(counts) // max(min(counts), 1)
+    return max(size, 1)
 
 
 def _members(

@@ -20,6 +20,7 @@ from xlarray.hlo.opcodes import opcode_row
 _LONGEST_WALK = 64  # which keeps the whole linear
 _ALIASES = "add-dependency", "bitcast", "domain", "opt-barrier"
 _MOVES = "broadcast", "copy", "dynamic-slice", "reshape", "slice", "transpose"
+_SCANS_HELPER = re.compile(r"/body/jit\(dynamic_(?:update_)?index_in_dim\)/")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _ANONYMOUS = re.compile(r"\.<\w+>")
 
@@ -150,6 +151,9 @@ class Provenances:
 
     def _is_bookkeeping(self, op: Instruction, computation: Computation) -> bool:
         """XLA's own instructions have no line, and those that a scan adds have the scan's."""
+        # JAX traces these helpers once for each shape, so they may have an earlier scan's line.
+        if _SCANS_HELPER.search(op.metadata.get("op_name", "")):
+            return True
         source, loop = self._module.source_of(op), self._loops[computation]
         return source is None or (loop is not None and source == self._module.source_of(loop))
 

@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xlarray.errors import InvalidValueError
-from xlarray.hlo.formats.files import blaming, read_text
+from xlarray.hlo.formats.files import read_text
 from xlarray.hlo.formats.profiles import is_profile
 from xlarray.hlo.meshes import mesh_in
+from xlarray.naming import naming
 from xlarray.shape.layout import HOST_MEMORY
 from xlarray.shape.sharding.mesh import NamedMesh
 
@@ -101,7 +102,7 @@ def files_under(folder: Path) -> Iterator[Path]:
         if (real := os.path.realpath(current)) in seen:
             continue
         seen.add(real)
-        with blaming(current), os.scandir(current) as listing:
+        with naming(current), os.scandir(current) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         if (count := count + len(entries)) > MOST_FILES:
             raise InvalidValueError(
@@ -142,7 +143,7 @@ def mesh_of(path: Path) -> NamedMesh | None:
     """XLA drops the names of a program's mesh, but its unoptimized module has them."""
     if not (earlier := unoptimized_text(path)):
         return None
-    with blaming(earlier):
+    with naming(earlier):
         return mesh_in(read_text(earlier))
 
 
@@ -150,7 +151,7 @@ def assigned_bytes(path: Path) -> int | None:
     """Read what XLA allocates on a device for a module, if its buffer assignment lies beside it."""
     if not (assignment := _buffer_assignment(path)):
         return None
-    with blaming(assignment):
+    with naming(assignment):
         text = read_text(assignment)
         if total := _TOTAL.search(text):
             return int(total[1])

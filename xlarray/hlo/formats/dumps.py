@@ -18,10 +18,11 @@ from pathlib import Path
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.formats.dump_files import DumpFile, Stage, assigned_bytes, dump_file, files_under
-from xlarray.hlo.formats.files import HOW_TO_GET_HLO, blaming, is_proto
+from xlarray.hlo.formats.files import HOW_TO_GET_HLO, is_proto
 from xlarray.hlo.formats.profiles import allocated_bytes, is_profile, latest_profiles, protos_in
 from xlarray.hlo.formats.reading import least_bytes, load_file, load_proto, most_bytes
 from xlarray.hlo.ir import Module
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief, some
 
 
@@ -64,7 +65,7 @@ class DumpedModule:
             is_other_format = is_proto(file.path) != (need is Need.PROTO)
             return not is_wanted, file.stage.value, -order, is_other_format
 
-        with blaming(self.files[0].path):
+        with naming(self.files[0].path):
             best = min(self.files, key=rank)
         if best.stage is Stage.OPTIONS:
             raise InvalidValueError(
@@ -80,7 +81,7 @@ class DumpedModule:
         """The result is kept until `forget`."""
         if self._analysis is None:
             module = self.load()
-            with blaming(self.path()):
+            with naming(self.path()):
                 self._analysis = Analysis(module)
         return self._analysis
 
@@ -110,12 +111,12 @@ class DumpedModule:
         if self._assigned_bytes is not None:
             return self._assigned_bytes
         analysis = self.analysis()
-        with blaming(self.path()):
+        with naming(self.path()):
             return analysis.liveness.device_bytes()
 
     def is_copy_of(self, other: "DumpedModule") -> bool:
         """Each process of a job dumps the same modules."""
-        with blaming(self.path()):
+        with naming(self.path()):
             return filecmp.cmp(self.path(), other.path(), shallow=False)
 
 
@@ -124,17 +125,19 @@ class ProfiledModule(DumpedModule):
     """A module whose one file is a profile, which holds others too."""
 
     proto: bytes
+    has_run: bool
 
     def load(self, need: Need = Need.TEXT) -> Module:
-        with blaming(self.path()):
+        with naming(self.path()):
             return self._analysis.module if self._analysis else load_proto(self.proto)
 
     def recorded_bytes(self) -> int | None:
-        with blaming(self.path()):
+        with naming(self.path()):
             return allocated_bytes(self.proto)
 
     def description(self, folder: Path, need: Need = Need.TEXT) -> str:
-        return f"{self.name} from {super().description(folder)}"
+        idle = "" if self.has_run else ", in which it did not run"
+        return f"{self.name} from {super().description(folder)}{idle}"
 
     @cached_property
     def most_bytes(self) -> float:
@@ -156,7 +159,10 @@ class Dump:
         if not found:
             raise InvalidValueError(f"{path}: {_why_empty(self.files)}")
         self._name_counts = Counter(module.name for module in found)
-        self.modules = _without_twins(found if glob is None else _matching(folder, found, glob))
+        chosen = _without_twins(found if glob is None else _matching(folder, found, glob))
+        # A profile also has whatever was compiled before it began, such as an initialisation.
+        relevant = [each for each in chosen if not isinstance(each, ProfiledModule) or each.has_run]
+        self.modules = relevant or chosen
         """They are in the order in which they were compiled."""
         if not self.modules:
             names = self.listing(reversed(found), shown=8)
@@ -185,7 +191,7 @@ class Dump:
 
     def by_size(self) -> list[DumpedModule]:
         """Sort the modules for a message, by the size of their files, which is known at once."""
-        with blaming(self.folder):
+        with naming(self.folder):
             return sorted(self.modules, key=lambda module: -module.files[0].path.lstat().st_size)
 
     def by_bound(self, modules: Sequence[DumpedModule]) -> list[DumpedModule]:
@@ -222,10 +228,10 @@ def _why_empty(files: list[Path]) -> str:
 
 def _profiled(profile: Path) -> Iterator[DumpedModule]:
     """Name a profile's modules as a dump would, so that the same globs choose them."""
-    for name, number, data in sorted(protos_in(profile)):
+    for name, number, data, has_run in sorted(protos_in(profile)):
         stem = f"module_{number:04}.{name}"
         file = DumpFile(profile, stem, 0, number, name, Stage.OPTIMIZED, "", 0)
-        yield ProfiledModule(stem, [file], data)
+        yield ProfiledModule(stem, [file], data, has_run)
 
 
 def _modules(folder: Path, files: list[DumpFile]) -> list[DumpedModule]:

@@ -2,8 +2,6 @@
 
 import contextlib
 import gzip
-import os
-import re
 import zlib
 from collections.abc import Iterator
 from io import BufferedIOBase
@@ -11,20 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from xlarray.errors import (
-    Error,
-    FileError,
-    InvalidTypeError,
     InvalidValueError,
-    MissingFileError,
-    file_error,
 )
-from xlarray.shape.arguments import brief, printable
 
 MOST_EXPANDED_BYTES = 512 << 20
 MOST_TEXT_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 20
-# A Path has dropped one of the slashes.
-_URL = re.compile(r"\s*(?:[a-z][a-z0-9+]+://|(?:https?|hf|s3|gs):/)", re.IGNORECASE)
 _NOT_TEXT = (
     "this is not UTF-8 text; the name of a proto must end in .pb, "
     "and that of a compressed file in .gz"
@@ -37,34 +27,8 @@ HOW_TO_GET_HLO = (
 )
 
 
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"expected a path; got {brief(path)}")
-    if not os.fspath(path):  # which Path would take for the current folder
-        raise MissingFileError(2, "an empty path names no file", "''")
-    if _URL.match(os.fsdecode(path)):  # It is not shown, since it may hold a password.
-        raise InvalidValueError(
-            "a module or a snapshot cannot be read from a URL; download it first"
-        )
-    return Path(path)
-
-
 def is_proto(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(".pb")
-
-
-@contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Begin every refusal with the file's name."""
-    name = printable(str(path))
-    try:
-        yield
-    except FileError:
-        raise
-    except OSError as error:
-        raise file_error(error, name) from None
-    except (Error, ValueError) as error:
-        raise InvalidValueError(f"{name}: {error}") from None
 
 
 def check_not_bytecode(data: bytes) -> None:

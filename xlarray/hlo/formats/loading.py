@@ -8,11 +8,13 @@ from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
 from xlarray.hlo.formats.dumps import Dump
-from xlarray.hlo.formats.files import as_path, blaming, check_not_bytecode
+from xlarray.hlo.formats.files import check_not_bytecode
 from xlarray.hlo.formats.parser import parse_text
 from xlarray.hlo.formats.profiles import is_profile
 from xlarray.hlo.formats.reading import load_file, load_proto
 from xlarray.hlo.ir import Module
+from xlarray.naming import naming
+from xlarray.paths import as_path
 from xlarray.shape.arguments import brief
 
 _DEVICE_COUNT = re.compile(r", (replica_count|num_partitions)=([0-9]+)")
@@ -68,12 +70,12 @@ def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:
     return found.largest().load() if isinstance(found, Dump) else load_file(found)
 
 
-def locate(path: object, glob: str | None) -> Dump | Path:
+def locate(path: str | os.PathLike[str], glob: str | None) -> Dump | Path:
     """Tell what holds several modules from a file of one."""
     found = as_path(path)
     if not (glob is None or isinstance(glob, str)):
         raise InvalidTypeError(f"module must be a glob such as '*step*'; got {brief(glob)}")
-    with blaming(found):
+    with naming(found):
         has_several = holds_modules(found)
         if glob is not None and not has_several and found.exists():
             raise InvalidValueError(

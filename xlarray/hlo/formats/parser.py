@@ -58,8 +58,8 @@ _PRINTED_LINE = re.compile(
     r"(?=parameter\([0-9]{1,9}+\)|constant\(|(?!parameter\()[a-z0-9-]++\([%)])"
     r"([a-z][a-z0-9-]*+)\(([^()\n]*+)\)([^\n]*+)\n\s*+(?=[%}]|ROOT %)"
 )
-_PRINTED_CALLEE = re.compile(rf'[^"]*?, (calls|to_apply)=%({_NAME})(?![^,])')
-_INDEX_COMMENT = re.compile(r"/\*index=[0-9]++\*/")
+_PRINTED_CALLEE = re.compile(rf'[^"/]*?, (calls|to_apply)=%({_NAME})(?![^,])')
+_INDEX_COMMENT = re.compile(r"(?<=, )/\*index=[0-9]++\*/")
 _ARRAY = r"(?:pred|[a-z]{1,2}+[0-9]++)\[[0-9,]*+\]"
 _PRINTED_SIGNATURE = re.compile(
     rf"\({_NAME}: {_ARRAY}(?:, {_NAME}: {_ARRAY})*+\) -> {_ARRAY}(?= \{{\n)"

@@ -8,10 +8,10 @@ it after optimizations, with XLA's buffer assignment.
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xlarray.hlo.formats.files import blaming
 from xlarray.hlo.formats.protos import read_proto
+from xlarray.naming import naming
 from xlarray.shape.layout import HOST_MEMORY
 
 _PLANE_OF_MODULES = "/host:metadata"
@@ -22,6 +22,8 @@ class ProfiledProto(NamedTuple):
     number: int
     data: bytes
     """A serialized HloProto."""
+    has_run: bool
+    """Whether it ran while the profile was taken."""
 
 
 def is_profile(path: Path) -> bool:
@@ -39,14 +41,37 @@ def latest_profiles(files: Iterable[Path]) -> list[Path]:
 def protos_in(profile: Path) -> Iterator[ProfiledProto]:
     from xlarray.shape.proto import messages
 
-    with blaming(profile):
+    with naming(profile):
         planes = messages.parse("XSpace", read_proto(profile)).planes
-    for plane in planes:
-        for entry in plane.event_metadata if plane.name == _PLANE_OF_MODULES else ():
-            name = entry.value.name.rpartition("(")[0] or entry.value.name  # as in jit_step(12)
-            for stat in entry.value.stats:
-                if data := stat.bytes_value:
-                    yield ProfiledProto(name, entry.value.id, data)
+    events = [
+        entry.value
+        for plane in planes
+        if plane.name == _PLANE_OF_MODULES
+        for entry in plane.event_metadata
+    ]
+    ran = _modules_that_ran(planes, {event.name for event in events})
+    for event in events:
+        for stat in event.stats:
+            if data := stat.bytes_value:
+                name = event.name.rpartition("(")[0] or event.name
+                yield ProfiledProto(name, event.id, data, event.name in ran)
+
+
+def _modules_that_ran(planes: Iterable[Any], titles: set[str]) -> set[str]:
+    """A title, such as `jit_step(12)`, ends in the id of its program.
+
+    A TPU has an event of that title for each run. Other back ends note the id with each operation.
+    """
+    traces = [plane for plane in planes if plane.name != _PLANE_OF_MODULES]
+    if named := titles & {entry.value.name for plane in traces for entry in plane.event_metadata}:
+        return named
+    programs = set()
+    for plane in traces:
+        keys = {each.value.id for each in plane.stat_metadata if each.value.name == "program_id"}
+        for line in plane.lines if keys else ():
+            stats = (s for event in line.events for s in event.stats if s.metadata_id in keys)
+            programs |= {stat.int64_value or stat.uint64_value for stat in stats}
+    return {title for title in titles if title.endswith(tuple(f"({each})" for each in programs))}
 
 
 def allocated_bytes(hlo_proto: bytes) -> int | None:

@@ -9,11 +9,12 @@ from pathlib import Path
 from xlarray.errors import Error
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import arrays
-from xlarray.hlo.formats.files import blaming, first_line, is_proto, read_text
+from xlarray.hlo.formats.files import first_line, is_proto, read_text
 from xlarray.hlo.formats.parser import parse_text
 from xlarray.hlo.formats.protos import check_not_text_snapshot, read_parts, read_proto
 from xlarray.hlo.ir import Module
 from xlarray.hlo.shape_text import parse_array
+from xlarray.naming import naming
 from xlarray.shape.layout import HOST_MEMORY
 from xlarray.shape.shape import Shape, layout_of
 
@@ -22,7 +23,7 @@ _WITHOUT_A_SHAPE = re.compile(r"= [a-z][a-z0-9-]*+\(")
 
 
 def load_file(path: Path) -> Module:
-    with blaming(path):
+    with naming(path):
         check_not_text_snapshot(path)
         if is_proto(path):
             return load_proto(read_proto(path))
@@ -37,7 +38,7 @@ def load_proto(data: bytes) -> Module:
 
 def most_bytes(path: Path) -> float:
     """Add up every array that a module's file mentions, which no peak can exceed."""
-    with blaming(path):
+    with naming(path):
         if is_proto(path):
             computations = read_parts(read_proto(path)).module.computations
             shapes = Counter(
@@ -58,7 +59,7 @@ def least_bytes(path: Path) -> int:
     """Add up the arguments that the header of a module's text lists."""
     if is_proto(path):
         return 0
-    with blaming(path):
+    with naming(path):
         layout = first_line(path).partition("entry_computation_layout=")[2]
     return _device_bytes(_ARRAY.findall(layout.partition("->")[0]))
 

@@ -4,11 +4,12 @@ import os
 from dataclasses import dataclass
 
 from xlarray.errors import Error, InvalidValueError
-from xlarray.hlo.formats.files import as_path, blaming
 from xlarray.hlo.formats.proto_modules import read_module
 from xlarray.hlo.formats.protos import check_not_text_snapshot, read_parts, read_proto
 from xlarray.hlo.ir import Module
 from xlarray.literal.literal import Literal
+from xlarray.naming import naming
+from xlarray.paths import as_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     >>> hlo.load_snapshot("module.pb").module.entry.root.opcode
     'negate'
     """
-    with blaming(file := as_path(path)):
+    with naming(file := as_path(path)):
         check_not_text_snapshot(file)
         return read_snapshot(read_proto(file))
 

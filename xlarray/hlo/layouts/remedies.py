@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from xlarray.hlo.ir import Instruction, Path
-from xlarray.hlo.layouts.graph import BY_THE_ENTRY_LAYOUT
+from xlarray.hlo.ir import Computation, Instruction, Path
+from xlarray.hlo.layouts.graph import BY_THE_ENTRY_LAYOUT, Owner
 from xlarray.hlo.layouts.orders import Order, Rearrangement, effective_order, order_of, order_text
 from xlarray.hlo.layouts.tracing import Crossing, Tracer
 from xlarray.shape.layout import Layout
@@ -23,6 +23,8 @@ NO_REMEDY = "We know of no change to an argument or a result that would remove i
 # These bound the work for each instruction, and so keep the whole linear.
 _MOST_CHANGES = 16
 _MOST_FLOODS = 8
+_LONGEST_WALK = 32
+_COMPUTE_NOTHING = "bitcast", "copy", "fusion", "parameter", "reshape", "transpose"
 
 
 class EntryLayout(NamedTuple):
@@ -56,7 +58,29 @@ class Remedies:
                 found.append(changes)
             elif len(changes) == 1 and all(op.opcode == "transpose" for op in objectors):
                 advice = self._reordering(changes[0]) or advice
-        return tuple(found), self._advice(found) if found else advice
+        if found:
+            advice = self._advice(found)
+        if advice != NO_REMEDY and self._copies_an_argument_anyway(crossing):
+            advice += "\nA plain copy then takes its place, unless the argument is donated."
+        return tuple(found), advice
+
+    def _copies_an_argument_anyway(self, crossing: Crossing) -> bool:
+        """An argument that is returned or updated needs a copy in any layout."""
+        first, last = (self._origin_nearby(node) for node in (crossing.source, crossing.target))
+        is_argument = isinstance(first, Instruction) and first.opcode == "parameter"
+        is_claimed = isinstance(last, Computation) or (last is not None and bool(last.aliases))
+        return is_argument and is_claimed
+
+    def _origin_nearby(self, node: int) -> Owner | None:
+        """Give what dictates a node's layout, unless something is computed on the way there."""
+        for _ in range(_LONGEST_WALK):
+            owner = self.graph.nodes[node].owner
+            if node in self.tracer.reasons:
+                return owner
+            if isinstance(owner, Instruction) and owner.opcode not in _COMPUTE_NOTHING:
+                return None
+            node = self.tracer.next_of.get(node, node)
+        return None
 
     def _advice(self, remedies: list[tuple[EntryLayout, ...]]) -> str:
         choices = (" and ".join(map(str, changes)) for changes in remedies)

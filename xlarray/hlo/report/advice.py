@@ -16,14 +16,17 @@ from xlarray.hlo.analysis.scans import CARRY_IT
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.report.breakdown import scope_names, totals
 from xlarray.hlo.report.buffers import LiveBuffer, alike, charge_of, likeness
-from xlarray.hlo.report.tables import grouped, size_text
+from xlarray.hlo.report.tables import grouped
 from xlarray.shape.arguments import counted, printable, some
 from xlarray.shape.shape import Shape
+from xlarray.shape.text.figures import size_text
 
 if TYPE_CHECKING:
     from xlarray.hlo.report.memory import MemoryUse
 
 _LEAST_SHARE = 0.1
+_LEAST_GAIN = 4
+_PRODUCTS = "convolution", "custom-call", "dot"
 _SHORTEST_SEQUENCE = 256
 _SCHEDULE_FOR_MEMORY = (
     'jax.jit(f, compiler_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"})'
@@ -109,7 +112,12 @@ def _saved(use: MemoryUse, analysis: Analysis, scores: list[LiveBuffer]) -> Iter
     recomputed = _recomputed_code(analysis)
     repeated = [*_of_many_layers(saved), *(buffer for buffer in saved if buffer.stacked_by)]
     repeated = [buffer for buffer in dict.fromkeys(repeated) if _code_of(buffer) not in recomputed]
-    tips = [_checkpoint(repeated)] if _bytes(repeated) > _LEAST_SHARE * use.peak_bytes else []
+    tips = []
+    if _bytes(repeated) > _LEAST_SHARE * use.peak_bytes:
+        if _largest_line(repeated)[0].stacked_by or _exceed_the_inputs(repeated, analysis):
+            tips.append(_checkpoint(repeated))
+        else:
+            reason += " A layer saves little but its input, which jax.checkpoint would keep too."
     if any(buffer.is_saved for buffer in scores):
         tips.append(_FUSE_ATTENTION)
     text = f"{_part(use.saved_bytes, use)} is saved for the backward pass."
@@ -118,13 +126,26 @@ def _saved(use: MemoryUse, analysis: Analysis, scores: list[LiveBuffer]) -> Iter
 
 def _of_many_layers(buffers: Iterable[LiveBuffer]) -> list[LiveBuffer]:
     """Keep the buffers that one operation of the program has made three times or more."""
+    return [buffer for group in grouped(buffers, _operation) if len(group) > 2 for buffer in group]
 
-    def operation(buffer: LiveBuffer) -> object:
-        metadata = buffer.instruction.metadata
-        primitive = metadata.get("op_name", "").rpartition("/")[2]
-        return likeness(buffer), primitive, metadata.get("stack_frame_id")
 
-    return [buffer for group in grouped(buffers, operation) if len(group) > 2 for buffer in group]
+def _operation(buffer: LiveBuffer) -> object:
+    metadata = buffer.instruction.metadata
+    primitive = metadata.get("op_name", "").rpartition("/")[2]
+    return likeness(buffer), primitive, metadata.get("stack_frame_id")
+
+
+def _exceed_the_inputs(repeated: list[LiveBuffer], analysis: Analysis) -> bool:
+    """Tell whether layers save far more than they take, or else a checkpoint may cost memory.
+
+    A layer's input is taken to be the smallest of its saved arrays that a product could read.
+    """
+    products = (op for op in analysis.module.instructions() if op.opcode in _PRODUCTS)
+    shapes = (operand.shape for op in products for operand in op.operands)
+    read = {stored_bytes(shape) for shape in shapes if shape.is_array}
+    sizes = {buffer.byte_size for buffer in repeated}
+    layers = min(map(len, grouped(repeated, _operation)))
+    return _bytes(repeated) >= _LEAST_GAIN * layers * min(sizes & read, default=max(sizes))
 
 
 def _code_of(buffer: LiveBuffer) -> tuple[str | None, ...]:
@@ -171,7 +192,7 @@ def _recomputed_early(use: MemoryUse) -> Iterator[Finding]:
             f"{_part(count, use)} is recomputed for many layers at once.",
             "XLA runs what jax.checkpoint recomputes long before the gradient reads it, so the "
             f"checkpoint saves little. The most comes from {_place(_largest_line(early))}.",
-            f"On a CPU, ask XLA to save memory: {_SCHEDULE_FOR_MEMORY}.\n"
+            f"On a CPU, ask XLA to save memory, if you have not: {_SCHEDULE_FOR_MEMORY}.\n"
             "Or run the layers with jax.lax.scan, which keeps them in order.",
         )
 

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.analysis.copies import argument_name
-from xlarray.hlo.analysis.op_names import BACKWARD, Phase, unnumbered
+from xlarray.hlo.analysis.op_names import Phase, phase_of, unnumbered
 from xlarray.hlo.analysis.provenance import Place, Provenance
 from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
-from xlarray.hlo.ir import Instruction
+from xlarray.hlo.ir import Computation, Instruction
 from xlarray.hlo.report.breakdown import Charge
 from xlarray.hlo.report.tables import grouped
 from xlarray.shape.shape import Shape
@@ -64,8 +64,8 @@ class BufferDescriber:
         else:
             kind = "output" if buffer in self.outputs else "temporary"
             found = self._provenance(number)
-        reader, _ = self.liveness.steps[self.liveness.values[self.members[buffer][-1]].last]
-        is_saved = kind == "temporary" and found.phase == "forward" and self._reads_back(reader)
+        reader = self.liveness.steps[self.liveness.values[self.members[buffer][-1]].last]
+        is_saved = kind == "temporary" and found.phase == "forward" and self._reads_back(*reader)
         sizes = stored_bytes(shape), padding_bytes(shape)
         return LiveBuffer(op, shape, *sizes, kind, **found._asdict(), is_saved=is_saved)
 
@@ -81,12 +81,15 @@ class BufferDescriber:
         value = self.liveness.values[number]
         return self.provenances.of(value.instruction, value.computation)
 
-    def _reads_back(self, op: Instruction) -> bool:
+    def _reads_back(self, op: Instruction, computation: Computation) -> bool:
         """Tell whether an instruction, or any part of a fusion, belongs to the backward pass."""
         if op not in self._is_backward:
             inner = (each for callee in op.callees.get("calls", ()) for each in callee.instructions)
-            texts = (each.attributes.get("metadata", "") for each in chain([op], inner))
-            self._is_backward[op] = any(BACKWARD in text for text in texts)
+            phases = chain(
+                [self.provenances.of(op, computation).phase],
+                (phase_of(each.attributes.get("metadata", "")) for each in inner),
+            )
+            self._is_backward[op] = any(phase not in (None, "forward") for phase in phases)
         return self._is_backward[op]
 
 

@@ -11,8 +11,8 @@ from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.report.breakdown import NO_PHASE, scope_names
 from xlarray.hlo.report.buffers import BufferDescriber, LiveBuffer, likeness
 from xlarray.hlo.report.memory import MemoryUse, spans_by_space
-from xlarray.hlo.report.tables import size_text
 from xlarray.shape.arguments import printable
+from xlarray.shape.text.figures import size_text
 
 _MOST_BARS = 300
 _COLOURS = 8

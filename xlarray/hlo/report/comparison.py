@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from xlarray.hlo.report.memory import by_line
 from xlarray.hlo.report.profile import Profile
-from xlarray.hlo.report.tables import UNKNOWN, Cell, Figure, Table, size_text
+from xlarray.hlo.report.tables import UNKNOWN, Cell, Figure, Table
 from xlarray.hlo.report.traffic import traffic_charges, unpartitioned
 from xlarray.shape.arguments import printable
+from xlarray.shape.text.figures import size_text
 
 TITLES = {
     "peak_bytes": "peak memory",

@@ -6,7 +6,7 @@ from xlarray.hlo.analysis.trees import arrays
 from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.hlo.layouts.movements import Movement
 from xlarray.shape.arguments import printable
-from xlarray.shape.text.report import byte_text
+from xlarray.shape.text.figures import byte_text
 
 _MOST_NODES = 300
 _MOST_NEIGHBOURS = 4

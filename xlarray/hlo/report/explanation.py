@@ -27,7 +27,7 @@ from xlarray.hlo.report.tables import (
     total_text,
 )
 from xlarray.shape.arguments import counted, integer, printable, some
-from xlarray.shape.text.report import byte_text
+from xlarray.shape.text.figures import byte_text
 
 REASSIGNED = "This module is from before layout assignment, so it was given layouts first."
 _HEADINGS = {

@@ -18,11 +18,11 @@ from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.report.advice import Finding, memory_findings
 from xlarray.hlo.report.breakdown import NO_SOURCES, breakdown_tables, breakdowns, scope_names
 from xlarray.hlo.report.buffers import BufferDescriber, LiveBuffer, alike, charge_of
-from xlarray.hlo.report.tables import UNKNOWN, Table, grouped, number, plain, share, size, size_text
+from xlarray.hlo.report.tables import UNKNOWN, Table, grouped, number, plain, share, size
 from xlarray.shape.arguments import printable
 from xlarray.shape.layout import HOST_MEMORY
 from xlarray.shape.shape import Shape, layout_of
-from xlarray.shape.text.report import byte_text
+from xlarray.shape.text.figures import byte_text, size_text
 
 UNSCHEDULED = (
     "XLA has yet to fuse and schedule this module, and perhaps to partition it, so its memory is "

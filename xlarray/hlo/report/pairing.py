@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from xlarray.hlo.formats.dump_files import dump_file
 from xlarray.hlo.formats.dumps import Dump, DumpedModule
-from xlarray.hlo.formats.files import blaming
 from xlarray.hlo.report.profile import Profile
+from xlarray.naming import naming
 
 # A helper needs less than both of these.
 _HELPER_BYTES, _HELPER_SHARE = 1 << 20, 0.01
@@ -105,7 +105,7 @@ def _variants(dump: Dump, modules: Sequence[DumpedModule], least: float) -> list
 
 
 def _figures(module: DumpedModule) -> tuple[int, ...]:
-    with blaming(module.path()):
+    with naming(module.path()):
         return module.needed_bytes, *profile_of(module).totals.values()
 
 

@@ -15,8 +15,9 @@ from xlarray.hlo.report import explanation, memory, traffic
 from xlarray.hlo.report.advice import Finding
 from xlarray.hlo.report.breakdown import Charge, breakdowns
 from xlarray.hlo.report.buffers import charge_of
-from xlarray.hlo.report.tables import plain, size_text, total_bytes, total_text
+from xlarray.hlo.report.tables import plain, total_bytes, total_text
 from xlarray.shape.arguments import counted, some
+from xlarray.shape.text.figures import size_text
 
 
 class Profile:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from xlarray.hlo.ir import Computation, Instruction
-from xlarray.shape.arguments import printable
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape
+from xlarray.shape.text.figures import size_text, table_lines
 
 Item = TypeVar("Item")
 
@@ -40,18 +40,11 @@ class Table(NamedTuple):
 
     def to_string(self, limit: int | None) -> str:
         shown = self._replace(rows=self.rows[:limit]).filled()
-        texts = [
-            shown.columns,
-            *([printable(cell_text(cell)) for cell in row] for row in shown.rows),
-        ]
-        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-        sides = [str.rjust if shown.is_numeric(at) else str.ljust for at in range(len(widths))]
+        rows = [shown.columns, *(list(map(cell_text, row)) for row in shown.rows)]
+        figures = set(filter(shown.is_numeric, range(len(shown.columns))))
         lines = [f"{self.title}:"]
-        for row in texts if shown.rows else ():
-            cells = (
-                side(text, width) for side, text, width in zip(sides, row, widths, strict=True)
-            )
-            lines.append(f"  {'  '.join(cells)}".rstrip())
+        if shown.rows:
+            lines += [f"  {line}" for line in table_lines(rows, figures)]
         if others := len(self.rows) - len(shown.rows):
             lines.append(f"  and {others:,} more")
         return "\n".join(lines)
@@ -59,12 +52,6 @@ class Table(NamedTuple):
 
 def cell_text(cell: Cell) -> str:
     return cell.text if isinstance(cell, Figure) else cell or ""
-
-
-def size_text(count: int) -> str:
-    """`1.50 MiB`."""
-    power = min(max(abs(count).bit_length() - 1, 0) // 10, 6)
-    return f"{count / 1024**power:,.2f} {' KMGTPE'[power]}iB" if power else f"{count} B"
 
 
 def size(count: int) -> Figure:

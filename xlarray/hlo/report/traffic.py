@@ -12,8 +12,9 @@ from xlarray.hlo.attributes.groups import Groups
 from xlarray.hlo.formats import dump_files
 from xlarray.hlo.ir import Module
 from xlarray.hlo.report.breakdown import Charge, breakdown_tables, scope_names
-from xlarray.hlo.report.tables import Table, grouped, hedged, number, runs_cell, size, size_text
+from xlarray.hlo.report.tables import Table, grouped, hedged, number, runs_cell, size
 from xlarray.shape.arguments import counted, numbers
+from xlarray.shape.text.figures import size_text
 
 
 def collectives(module: Module) -> list[Collective]:

@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-import inspect
-import traceback
 from typing import Any
 
 import numpy as np
@@ -53,10 +51,10 @@ def to_dlpack(source: Stored, copy: bool | None, **options: Any) -> Any:
         copy = not (is_dense and source.buffer.writable and source.buffer.address % alignment == 0)
     elif not copy and not source.view.is_plain:
         raise ExchangeError(f"DLPack cannot describe {source.shape} without a copy")
-    elif not copy and _may_be_protected(source.buffer) and _is_called_by_torch():
+    elif not copy and _may_be_protected(source.buffer):
         raise ExchangeError(
-            f"this {source.shape} lies in read-only memory, such as a file's. torch ignores that, "
-            f"and a write would end the process; leave out copy=False"
+            f"this {source.shape} lies in read-only memory, such as a file's. torch would ignore "
+            f"that, and a write would end the process; leave out copy=False, or use np.asarray"
         )
     try:
         capsule = to_numpy(source, carrier, copy).__dlpack__(**options)
@@ -79,7 +77,7 @@ def _exported(form: Form) -> tuple[np.dtype[Any], int, bool]:
 
 
 def _pairs_as_bytes(source: Stored, copy: bool | None) -> tuple[Stored, bool]:
-    """Also whether they had to be packed."""
+    """Give the pairs as bytes, and tell whether they had to be packed for that."""
     *rows, columns = source.sizes or (1,)
     if columns % 2:
         raise ExchangeError(
@@ -94,7 +92,7 @@ def _pairs_as_bytes(source: Stored, copy: bool | None) -> tuple[Stored, bool]:
 
 
 def _may_be_protected(memory: object) -> bool:
-    """Unless it is a read-only view of something that can be written."""
+    """Tell whether a write may fault. It cannot in a read-only view of writable memory."""
     while isinstance(memory, Buffer | np.ndarray):
         if memory.writable if isinstance(memory, Buffer) else memory.flags.writeable:
             return False
@@ -102,11 +100,3 @@ def _may_be_protected(memory: object) -> bool:
             return False  # one of our small results
         memory = memory.owner if isinstance(memory, Buffer) else memory.base
     return True
-
-
-def _is_called_by_torch() -> bool:
-    """DLPack does not say who asks, and NumPy and JAX do respect its read-only flag."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    caller = next((name for name in modules if not name.startswith("xlarray.")), "")
-    return bool(caller.partition(".")[0] == "torch")

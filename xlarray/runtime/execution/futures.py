@@ -6,12 +6,12 @@ settled. Users' callbacks may wait for anything, so they run afterwards.
 
 from __future__ import annotations
 
-import _thread
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from xlarray.engine import threads
@@ -23,31 +23,37 @@ Callback: TypeAlias = Callable[[], None]
 Follower: TypeAlias = Callable[[], Iterable[Callback]]
 
 
-class _Guard(_thread.RLock):  # type: ignore[misc]
-    """In place of a future's Condition, whose lock stays taken if an interrupt comes as it enters.
+class Promise(Future[T]):
+    """It keeps its outcome and its lock itself, and tells its base only for `futures.wait`.
 
-    Nobody waits on this one. See `Promise.wait`.
+    The base's Condition stays taken if an interrupt comes just as it is entered. So none of the
+    methods that a caller may use enters it.
     """
 
-    def wait(self, timeout: float | None) -> None:
-        pass
-
-    def notify_all(self) -> None:
-        pass
-
-
-class Promise(Future[T]):
     def __init__(self) -> None:
         super().__init__()
-        self._condition = _Guard()  # type: ignore[assignment]
+        self._lock = threading.RLock()
+        self._is_done = False
+        self._value: T
+        self._failure: Exception | None = None
         self._followers: list[Follower] = []
-        self._callbacks: list[Callback] = []
+        self._callbacks: list[Callable[[Future[T]], object]] = []
         self.set_running_or_notify_cancel()
 
+    def done(self) -> bool:
+        return self._is_done
+
+    def running(self) -> bool:
+        return not self._is_done
+
+    def cancelled(self) -> bool:
+        return False
+
+    cancel = cancelled
+
     def result(self, timeout: float | None = None) -> T:
-        # A future would test the exception's truth, and one with a length may be false.
         if (error := self.exception(timeout)) is None:
-            return super().result()
+            return self._value
         try:
             raise error
         finally:
@@ -55,7 +61,9 @@ class Promise(Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self.wait(timeout)
-        return super().exception()
+        if not self._is_done:
+            raise TimeoutError
+        return self._failure
 
     def wait(self, timeout: float | None = None) -> None:
         if not self.done():
@@ -68,7 +76,7 @@ class Promise(Future[T]):
             self.follow(follower)
             with threads.blocking(), contextlib.suppress(queue.Empty):
                 signal.get(timeout=None if timeout is None else max(timeout, 0))
-            with self._condition:
+            with self._lock:
                 if not self.done():
                     self._followers.remove(follower)
 
@@ -78,27 +86,29 @@ class Promise(Future[T]):
         return asyncio.wrap_future(self).__await__()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        call_now = super().add_done_callback
-        with self._condition:
+        with self._lock:
             if not self.done():
-                return self._callbacks.append(lambda: call_now(fn))
-        call_now(fn)
+                return self._callbacks.append(fn)
+        self._call(fn)
 
     def follow(self, follower: Follower) -> None:
-        with self._condition:
+        with self._lock:
             if not self.done():
                 return self._followers.append(follower)
         follower()
 
     def settle(self, value: Any, error: BaseException | None) -> list[Callback]:
-        """Only the first time counts. Gives the users' callbacks that are now due."""
-        with self._condition:
+        """Set the outcome, unless there is one. Give the users' callbacks that are now due."""
+        with self._lock:
             if self.done():
                 return []
-            if error is None:
-                self.set_result(value)
-            else:
-                self.set_exception(_as_failure(error))
+            failure = None if error is None else _as_failure(error)
+            with contextlib.suppress(InvalidStateError):  # if an interrupt came after this
+                if failure is None:
+                    self.set_result(value)
+                else:
+                    self.set_exception(failure)
+            self._value, self._failure, self._is_done = value, failure, True
         followers, self._followers = self._followers, []
         due: list[Callback] = [self._call_back] if self._callbacks else []
         for follower in followers:
@@ -110,7 +120,13 @@ class Promise(Future[T]):
         for callback in callbacks:
             # A future lets the likes of SystemExit through, and a pool's task may not raise.
             with contextlib.suppress(BaseException):
-                callback()
+                self._call(callback)
+
+    def _call(self, callback: Callable[[Future[T]], object]) -> None:
+        try:
+            callback(self)
+        except Exception:
+            logging.getLogger("concurrent.futures").exception("a future's callback failed")
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("a future cannot be pickled or copied; use its result()")

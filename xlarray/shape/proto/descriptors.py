@@ -124,10 +124,24 @@ _MESSAGES |= {
     "BufferAllocationProto": {2: "int64 size", 8: "int64 color"},
     # A profile, from xplane.proto, as far as it holds modules.
     "XSpace": {1: "repeated XPlane planes"},
-    "XPlane": {2: "string name", 4: "repeated EventMetadataEntry event_metadata"},
+    "XPlane": {
+        2: "string name",
+        3: "repeated XLine lines",
+        4: "repeated EventMetadataEntry event_metadata",
+        5: "repeated StatMetadataEntry stat_metadata",
+    },
+    "XLine": {4: "repeated XEvent events"},
+    "XEvent": {4: "repeated XStat stats"},
     "EventMetadataEntry": {2: "XEventMetadata value"},
     "XEventMetadata": {1: "int64 id", 2: "string name", 5: "repeated XStat stats"},
-    "XStat": {6: "bytes bytes_value"},
+    "StatMetadataEntry": {2: "XStatMetadata value"},
+    "XStatMetadata": {1: "int64 id", 2: "string name"},
+    "XStat": {
+        1: "int64 metadata_id",
+        3: "uint64 uint64_value",
+        4: "int64 int64_value",
+        6: "bytes bytes_value",
+    },
     "HloModuleProto": {
         1: "string name",
         3: "repeated HloComputationProto computations",

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from xlarray.errors import InvalidValueError
 from xlarray.shape.algebra.trees import subshapes
-from xlarray.shape.arguments import counted
 from xlarray.shape.shape import Shape, layout_of, stored_bits
 from xlarray.shape.storage.offsets import indices, offset_of
 from xlarray.shape.storage.padding import logical_bytes, padded_extents, tightest_order
 from xlarray.shape.storage.tiling import stored_count
+from xlarray.shape.text.figures import byte_text
 
 _MOST_DRAWN = 1024
 
@@ -28,12 +28,6 @@ def explain(shape: Shape, *, draw: bool = False) -> str:
             lines += [*_causes(array), _advice(array), *(_drawing(array) if draw else ())]
         sections.append(lines)
     return "\n\n".join("\n  ".join(lines) for lines in sections)
-
-
-def byte_text(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 6)
-    exact = counted(count, "byte")
-    return f"{count / 1024**power:.2f} {' KMGTPE'[power]}iB ({exact})" if power else exact
 
 
 def _sizes(logical: int, stored: int) -> Iterator[str]:

@@ -12,10 +12,10 @@ from xlarray.checkpoint.formats.files.proto import PROTO
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.formats.files.torch import TORCH
 from xlarray.checkpoint.joined import Joined
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import File, Location, check_fetched
 from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import map_files
+from xlarray.naming import naming, naming_tensor
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 

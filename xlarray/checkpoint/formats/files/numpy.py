@@ -11,13 +11,13 @@ from numpy.lib import format as npy
 
 from xlarray.checkpoint.formats.files import zips
 from xlarray.checkpoint.formats.files.base import UNNAMED, Contents, Entry, FileFormat, FileLayout
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import Cursor, File, cut_short
 from xlarray.checkpoint.storage.strided import dense_in
 from xlarray.errors import Error, InvalidTypeError, InvalidValueError
 from xlarray.graph.bands import map_files
 from xlarray.graph.codecs.functions import byte_swapped
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import ARRAY_TYPES, primitive_type
 from xlarray.shape.layout import Layout, row_major

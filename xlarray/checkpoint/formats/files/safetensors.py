@@ -12,11 +12,11 @@ from dataclasses import replace
 from typing import Any
 
 from xlarray.checkpoint.formats.files.base import Contents, Entry, FileFormat, FileLayout
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, check_size, cut_short
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.checkpoint.storage.strided import dense_in
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.naming import naming_tensor
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import ARRAY_TYPES, PrimitiveType, format_of
 from xlarray.shape.layout import row_major

@@ -6,10 +6,10 @@ from typing import Any
 
 from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.folders.filenames import visible_files, weight_files
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, EntryKind, Location, check_fetched
 from xlarray.checkpoint.storage.json_files import json_value, read_json
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
 
 PIPELINE = "model_index.json"  # of diffusers
 _MODULES, _ROUTER = "modules.json", "router_config.json"  # of sentence-transformers

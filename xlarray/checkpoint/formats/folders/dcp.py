@@ -25,7 +25,6 @@ from xlarray.checkpoint.formats.folders.distributed import missing_rank
 from xlarray.checkpoint.formats.folders.filenames import DCP_METADATA, DCP_SUFFIX
 from xlarray.checkpoint.formats.folders.ranks import Joiner
 from xlarray.checkpoint.joined import Joined, RankPart
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import (
     EntryKind,
     File,
@@ -39,6 +38,7 @@ from xlarray.graph.access import Access
 from xlarray.graph.bands import map_files
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import FileSource, Node, plain_shape
+from xlarray.naming import naming, naming_tensor
 from xlarray.shape.arguments import brief
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape

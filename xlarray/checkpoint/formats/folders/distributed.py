@@ -16,11 +16,11 @@ from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.folders.filenames import numbered_count
 from xlarray.checkpoint.formats.folders.ranks import Cut, Joiner, joined_origin
 from xlarray.checkpoint.joined import Joined, RankPart, Unreadable
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node, plain_shape
+from xlarray.naming import naming, naming_tensor
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.overlaps import Piece

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from xlarray.checkpoint.formats.files import FORMATS
-from xlarray.checkpoint.naming import in_natural_order
 from xlarray.checkpoint.storage.files import EntryKind
+from xlarray.naming import in_natural_order
 
 DCP_SUFFIX, DCP_METADATA = ".distcp", re.compile(r"(?:__([0-9]{1,9}))?\.metadata")
 _FOREIGN = DCP_SUFFIX, ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".pth.tar"

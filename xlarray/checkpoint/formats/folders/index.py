@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from xlarray.checkpoint.checkpoint import STEM, Index, Origin
 from xlarray.checkpoint.formats.files import check_whole, open_files
 from xlarray.checkpoint.formats.files.safetensors import SUFFIX
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.files import File, Location, is_plain_name
 from xlarray.checkpoint.storage.json_files import json_bytes, read_json
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
 from xlarray.shape.arguments import brief
 
 # A variant, such as fp16, stands in another place than in the names of weights.

@@ -28,9 +28,9 @@ from xlarray.checkpoint.formats.folders.index import (
     read_index,
     result_stem,
 )
-from xlarray.checkpoint.naming import listing, naming
 from xlarray.checkpoint.storage.files import EntryKind, Location
 from xlarray.errors import InvalidValueError
+from xlarray.naming import listing, naming
 from xlarray.shape.arguments import printable
 
 WEIGHTS_KEY = "transformers_weights"  # of a config that names its weights

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from xlarray.checkpoint.checkpoint import Origin
 from xlarray.checkpoint.formats.folders.filenames import weight_files
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import (
     MAX_EXPANDED_BYTES,
@@ -31,6 +30,7 @@ from xlarray.errors import Error, InvalidValueError
 from xlarray.graph.access import Access
 from xlarray.graph.fetching import Band
 from xlarray.graph.nodes import Node, Source
+from xlarray.naming import naming, naming_tensor
 from xlarray.shape.arguments import brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import format_of, primitive_type

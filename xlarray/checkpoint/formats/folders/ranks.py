@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from xlarray.checkpoint.checkpoint import STEM, Origin
 from xlarray.checkpoint.formats.folders.index import all_unread, common_metadata
 from xlarray.checkpoint.joined import Joined, RankPart, check_replicas
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.storage.files import Location, is_plain_name
 from xlarray.checkpoint.storage.json_files import json_object
 from xlarray.errors import InvalidValueError
 from xlarray.graph.codecs.functions import shifted
 from xlarray.graph.nodes import Node, plain_shape
 from xlarray.graph.rewrites import assembled, sliced
+from xlarray.naming import naming, naming_tensor
 from xlarray.shape.arguments import MAX_SIZE, brief, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.shape import Shape

@@ -15,8 +15,8 @@ from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.llama_cpp.family import Family
 from xlarray.checkpoint.llama_cpp.tokenizers.tokenizer import Tokenizer
-from xlarray.checkpoint.naming import warn
 from xlarray.errors import InvalidValueError
+from xlarray.naming import warn
 from xlarray.shape.arguments import brief
 
 NAMES = ("gpt2",)

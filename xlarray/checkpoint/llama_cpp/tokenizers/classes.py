@@ -15,7 +15,7 @@ from xlarray.checkpoint.llama_cpp.tokenizers import byte_level, word_pieces
 from xlarray.checkpoint.llama_cpp.tokenizers.definitions import ESCAPE_SPACES, SPACE
 from xlarray.checkpoint.llama_cpp.tokenizers.tokenizer import Tokenizer
 from xlarray.checkpoint.models.tokenizers import OPTIONS, TOKENIZER
-from xlarray.checkpoint.naming import warn
+from xlarray.naming import warn
 from xlarray.shape.arguments import brief
 
 PLAIN = AS_NAMED.name

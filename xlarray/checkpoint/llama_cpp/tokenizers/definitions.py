@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError
 
 from xlarray.checkpoint.llama_cpp import unsupported
 from xlarray.checkpoint.models.tokenizers import TOKENIZER, TokenizerFiles
-from xlarray.checkpoint.naming import naming
 from xlarray.checkpoint.storage.extras import import_extra
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, Location, check_fetched, check_size
 from xlarray.errors import InvalidValueError
+from xlarray.naming import naming
 
 Value = TypeVar("Value")
 

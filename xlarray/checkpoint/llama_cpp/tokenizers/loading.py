@@ -17,7 +17,7 @@ from xlarray.checkpoint.llama_cpp.tokenizers.definitions import (
 )
 from xlarray.checkpoint.llama_cpp.tokenizers.tokenizer import Tokenizer
 from xlarray.checkpoint.models.tokenizers import OPTIONS, TOKENIZER, TokenizerFiles, token_text
-from xlarray.checkpoint.naming import naming, warn
+from xlarray.naming import naming, warn
 
 _ROLES = "bos", "eos", "unk", "sep", "pad", "cls", "mask"  # in the order in which they are added
 _DECODER, _OLDER_ADDED = "added_tokens_decoder", "added_tokens.json"

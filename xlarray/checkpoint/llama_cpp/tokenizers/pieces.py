@@ -18,7 +18,7 @@ from xlarray.checkpoint.llama_cpp.config import GgufModel
 from xlarray.checkpoint.llama_cpp.family import Family
 from xlarray.checkpoint.llama_cpp.tokenizers.definitions import ESCAPE_SPACES, PREPEND_SPACE, SPACE
 from xlarray.checkpoint.llama_cpp.tokenizers.tokenizer import Tokenizer, check_not_normalized
-from xlarray.checkpoint.naming import warn
+from xlarray.naming import warn
 
 NAMES = _BY_SCORES, _BY_MERGES = "llama", "gemma4"
 

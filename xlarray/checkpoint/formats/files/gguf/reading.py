@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
 
 from xlarray.checkpoint.formats.files.base import Contents
-from xlarray.checkpoint.naming import naming, naming_tensor
 from xlarray.checkpoint.properties import LENGTH, NUMBERS, Property
 from xlarray.checkpoint.quantized import Blocks, stored_bytes
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, File, Location, check_size, cut_short
@@ -24,6 +23,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.graph.bands import map_files
 from xlarray.graph.codecs.records import DECODED, block_type
 from xlarray.graph.nodes import Node
+from xlarray.naming import naming, naming_tensor
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape

@@ -7,10 +7,10 @@ from gguf import GGUF_VERSION, GGMLQuantizationType, GGUFValueType, Keys
 
 from xlarray.checkpoint.formats.files.base import Entry, FileLayout
 from xlarray.checkpoint.formats.files.gguf.reading import MAGIC, MOST_AXES, PLAIN_TYPES, alignment
-from xlarray.checkpoint.naming import naming_tensor
 from xlarray.checkpoint.properties import Property, string_bytes
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES, check_size
 from xlarray.errors import InvalidTypeError, InvalidValueError
+from xlarray.naming import naming_tensor
 from xlarray.shape.block_types import BlockShape
 from xlarray.shape.element_types import PrimitiveType
 from xlarray.shape.shape import Shape

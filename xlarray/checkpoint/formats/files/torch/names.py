@@ -19,10 +19,10 @@ from xlarray.checkpoint.formats.files.torch.rebuilding import (
     is_tensor,
     storage_of,
 )
-from xlarray.checkpoint.naming import listing, naming_tensor
 from xlarray.checkpoint.storage.files import MAX_HEADER_BYTES
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node
+from xlarray.naming import listing, naming_tensor
 from xlarray.shape.arguments import MAX_NESTING, brief
 
 # A branch that is shared is walked each time, so a small pickle can have very many paths.
