@@ -66,6 +66,8 @@ def _spare_needless_work() -> None:
     # Imports make many objects and no garbage. Neither need the last collections visit them.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    if "hlo" in sys.argv and "run" not in sys.argv:
+        gc.disable()  # a report keeps all that it makes until it ends
     # NumPy starts a thread for each CPU, for products of matrices, which only `hlo run` computes.
     if "run" not in sys.argv:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar, cast
 
 from xlarray.errors import Error, InvalidValueError, MissingKeyError
@@ -46,9 +47,9 @@ def _parse(text: str, reader: Callable[[Scanner], object]) -> object:
     return value
 
 
-# A module has the same few lists of axes and of devices many times over.
+# A module has the same few lists of axes and of devices, and the same metadata, many times over.
 _RECURRING: frozenset[object] = frozenset(
-    {readers.integer, readers.integers, readers.flag}
+    {readers.integer, readers.integers, readers.flag, readers.string, readers.fields}
     | {each.syntax.read for each in (declared.PAIRS, declared.REPLICA_GROUPS, declared.SHARDING)}
 )
 _parse_again = lru_cache(maxsize=4096)(_parse)
@@ -280,8 +281,8 @@ class Computation:
     @cached_property
     def parameters(self) -> tuple[Instruction, ...]:
         """In the order of their numbers."""
-        found = (op for op in self.instructions if op.opcode == "parameter")
-        return tuple(sorted(found, key=lambda op: op.parameter_number))
+        found = [op for op in self.instructions if op.opcode == "parameter"]
+        return tuple(sorted(found, key=lambda op: int(op.payload)))
 
     @cached_property
     def users(self) -> Mapping[Instruction, tuple[Instruction, ...]]:
@@ -387,7 +388,7 @@ class Module:
         >>> [op.name for op in module.instructions()]
         ['x', 'y']
         """
-        return (op for computation in self.computations for op in computation.instructions)
+        return chain.from_iterable(computation.instructions for computation in self.computations)
 
     def computation(self, name: str) -> Computation:
         """Find the computation of this name, with or without the `%`, or raise a KeyError.

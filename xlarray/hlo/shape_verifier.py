@@ -32,15 +32,12 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
         return
     check_tuples(module)
     devices = DeviceCounts() if lenient else device_counts(module)
-    passed: set[tuple[object, ...]] = set()
+    passed: set[object] = set()
     for op in module.instructions():
+        if op.opcode == "parameter" and not op.operands:
+            continue
         # Most instructions are like an earlier one, down to the objects that are their shapes.
-        attributes = None if op.opcode in _ONLY_SHAPES else id(op.attributes)
-        key: tuple[object, ...]
-        key = op.opcode, attributes, id(op.shape), *[id(operand.shape) for operand in op.operands]
-        if op.callees:
-            key = _call_key(op)
-        if key in passed:
+        if (key := _likeness(op)) in passed:
             continue
         passed.add(key)
         if not (lenient or is_known(op.opcode)):
@@ -63,14 +60,18 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
     _CHECKED.add(module)
 
 
-def _call_key(op: Instruction) -> tuple[object, ...]:
-    """Give what the check of an instruction with callees depends on."""
-    if op.opcode not in ("fusion", "reduce") or not isinstance(op.attributes, dict):
-        return (op,)
-    texts = [item for item in op.attributes.items() if item[0] not in (*op.callees, "metadata")]
-    inner = [each for callee in op.called for each in (*callee.parameters, callee.root)]
-    shapes = [id(each.shape) for each in (op, *op.operands, *inner)]
-    return op.opcode, len(op.operands), *op.callees, len(op.called), *texts, *shapes
+def _likeness(op: Instruction) -> object:
+    """Give all that an instruction's check depends on."""
+    shapes = id(op.shape), *[id(operand.shape) for operand in op.operands]
+    if op.opcode in _ONLY_SHAPES:
+        return op.opcode, shapes
+    if type(op.attributes) is not dict or (op.callees and op.opcode not in ("fusion", "reduce")):
+        return op
+    texts: dict[str, object] = op.attributes.copy()
+    texts.pop("metadata", None)
+    for key, callees in op.callees.items():
+        texts[key] = tuple([id(e.shape) for one in callees for e in (*one.parameters, one.root)])
+    return op.opcode, shapes, *texts.items()
 
 
 def check_tuples(module: Module) -> None:

@@ -10,7 +10,6 @@ import click
 from xlarray.cli.hlo import sources
 from xlarray.cli.messages import tell
 from xlarray.errors import InvalidValueError
-from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.dumps import Dump
 from xlarray.hlo.formats.loading import holds_modules
 from xlarray.hlo.report.comparison import ProfileComparison
@@ -33,7 +32,6 @@ from xlarray.shape.arguments import printable
 )
 @sources.top_option
 @sources.json_option
-@without_cycle_collection()
 def diff(
     a: str, b: str, glob: str | None, max_growth: float | None, top: int, as_json: bool
 ) -> None:

@@ -11,7 +11,6 @@ from xlarray.cli.hlo import sources
 from xlarray.cli.messages import show
 from xlarray.cli.options import Command
 from xlarray.hlo import RowMajor
-from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.dumps import Need
 from xlarray.shape.arguments import printable
 from xlarray.shape.text.figures import byte_text
@@ -65,7 +64,6 @@ def _one_format(as_json: bool, as_dot: bool) -> None:
 )
 @click.option("--simplify", is_flag=True, help="Then make bitcasts and remove dead code.")
 @sources.module_option
-@without_cycle_collection()
 def layout(
     file: str,
     glob: str | None,
@@ -109,7 +107,6 @@ def layout(
 @click.option("--as-written", is_flag=True, help="Trust the layouts, whatever they look like.")
 @sources.top_option
 @sources.module_option
-@without_cycle_collection()
 def explain(
     file: str,
     glob: str | None,

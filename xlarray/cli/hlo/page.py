@@ -9,7 +9,6 @@ from xlarray.checkpoint.storage.atomic import replacing
 from xlarray.cli import options
 from xlarray.cli.hlo import sources
 from xlarray.cli.messages import show
-from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.report.page import page
 from xlarray.hlo.report.profile import Profile
 from xlarray.naming import naming_file
@@ -28,7 +27,6 @@ from xlarray.shape.arguments import printable
 )
 @options.overwrite
 @sources.json_option
-@without_cycle_collection()
 def report(file: str, glob: str | None, output: str | None, overwrite: bool, as_json: bool) -> None:
     """Write one HTML page on a module's memory, collectives and copies."""
     if as_json and output == "-":

@@ -5,7 +5,6 @@ import json
 import click
 
 from xlarray.cli.hlo import sources
-from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.report import traffic
 from xlarray.hlo.report.breakdown import breakdowns
 from xlarray.hlo.report.memory import memory_of
@@ -17,7 +16,6 @@ from xlarray.hlo.report.tables import plain, total_bytes
 @sources.module_option
 @sources.top_option
 @sources.json_option
-@without_cycle_collection()
 def memory(file: str, glob: str | None, top: int, as_json: bool) -> None:
     """Show the peak of a module's memory, and what is live then."""
     with sources.analysing(sources.find(file, glob)) as subject:
@@ -30,7 +28,6 @@ def memory(file: str, glob: str | None, top: int, as_json: bool) -> None:
 @sources.module_option
 @sources.top_option
 @sources.json_option
-@without_cycle_collection()
 def collectives(file: str, glob: str | None, top: int, as_json: bool) -> None:
     """List what a module sends between devices, costliest first."""
     with sources.analysing(sources.find(file, glob)) as subject:

@@ -19,6 +19,7 @@ from xlarray.hlo.attributes import readers
 from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.files import HOW_TO_GET_HLO
 from xlarray.hlo.formats.inference import MOST_INFERRED_MEMBERS, inferred_shape
+from xlarray.hlo.formats.repeats import PRINTED_LINE, RepeatedLines
 from xlarray.hlo.ir import (
     ASSIGNED_MARK,
     LISTED_CALLEES,
@@ -53,13 +54,6 @@ _ELIDED = re.compile(r"\{\s*+\.\.\.\s*+\}")
 _OLD_VALUE_SHAPE = re.compile(r"[(\s]*+[a-z][a-z0-9]*+\[")
 # Nearly all of a dump is instructions and attributes that XLA has printed in just these ways.
 _NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
-_PRINTED_LINE = re.compile(
-    rf"(ROOT )?+%({_NAME}) = ([a-z][a-z0-9]*+\[[0-9,]*+\](?:\{{[0-9:][^{{}}\n]{{0,200}}+\}})?+) "
-    r"(?=parameter\([0-9]{1,9}+\)|constant\(|(?!parameter\()[a-z0-9-]++\([%)])"
-    r"([a-z][a-z0-9-]*+)\(([^()\n]*+)\)([^\n]*+)\n\s*+(?=[%}]|ROOT %)"
-)
-_PRINTED_CALLEE = re.compile(rf'[^"/]*?, (calls|to_apply)=%({_NAME})(?![^,])')
-_INDEX_COMMENT = re.compile(r"(?<=, )/\*index=[0-9]++\*/")
 _ARRAY = r"(?:pred|[a-z]{1,2}+[0-9]++)\[[0-9,]*+\]"
 _PRINTED_SIGNATURE = re.compile(
     rf"\({_NAME}: {_ARRAY}(?:, {_NAME}: {_ARRAY})*+\) -> {_ARRAY}(?= \{{\n)"
@@ -100,8 +94,7 @@ class _Parser:
         self.nesting = 0
         self.invented: Names | None = None
         self.members, self.inferred_members = MemberCounts(), 0
-        self.models: dict[tuple[str, ...], Instruction] = {}
-        """The first instruction with each text, but for the names in that text."""
+        self.repeats = RepeatedLines(self.computations)
 
     def module(self) -> Module:
         scanner = self.scanner
@@ -181,15 +174,15 @@ class _Parser:
         scanner.expect("{")
         while not (scope and scanner.accept("}")):
             start = scanner.position
-            line = _PRINTED_LINE.match(scanner.text, start)
-            if line and (op := self.repeated(line, scope)):
-                last, is_root, shape_text = op, bool(line[1]), line[3]
+            line = PRINTED_LINE.match(scanner.text, start)
+            if line and (op := self.repeats.read(line, scope)):
+                last, is_root, shape_text = op, bool(line["root"]), line["shape"]
                 scanner.position = line.end()
             else:
                 is_root = bool(self.accept(_ROOT))
                 last, shape_text = self.instruction(scope)
                 if line and scanner.position == line.end():
-                    self.note_model(line, last)
+                    self.repeats.note(line, last)
             if is_root and root:
                 raise scanner.error(f"%{root.name} is the root already", start)
             root = last if is_root else root
@@ -223,37 +216,6 @@ class _Parser:
         shape = None if self.sees(_OPCODE) else read_hlo_shape(scanner, buffers)
         shape_text = scanner.text[start : scanner.position]
         return self.operation(name, shape, buffers, scope), shape_text
-
-    def repeated(self, line: re.Match[str], scope: dict[str, Instruction]) -> Instruction | None:
-        """Read a line that differs from an earlier one only in its names, as most of a dump's do.
-
-        The result is None for any other line, and for any fault, which `instruction` then finds.
-        """
-        name, opcode, inside = line.group(2, 4, 5)
-        likeness, callee = _likeness(line)
-        if not (model := self.models.get(likeness)) or name in scope:
-            return None
-        changes: dict[str, object] = {"name": name}
-        try:
-            if opcode == "parameter":
-                changes["payload"] = str(int(inside))
-            elif opcode != "constant":
-                names = _INDEX_COMMENT.sub("", inside) if "*" in inside else inside
-                changes["operands"] = tuple([scope[each] for each in f", {names}".split(", %")[1:]])
-            if callee:
-                changes["callees"] = {callee[1]: (self.computations[callee[2]],)}
-                changes["attributes"] = {**model.attributes, callee[1]: f"%{callee[2]}"}
-        except KeyError:
-            return None
-        scope[name] = op = object.__new__(Instruction)  # `replace` takes five times as long
-        vars(op).update(vars(model), **changes)
-        return op
-
-    def note_model(self, line: re.Match[str], op: Instruction) -> None:
-        likeness, callee = _likeness(line)
-        refers_elsewhere = "control-predecessors" in op.attributes
-        if not refers_elsewhere and list(op.callees) == ([callee[1]] if callee else []):
-            self.models[likeness] = op
 
     def operation(
         self,
@@ -449,14 +411,6 @@ class _Parser:
 
     def accept(self, pattern: re.Pattern[str]) -> str:
         return self.scanner.match(pattern, "") if self.sees(pattern) else ""
-
-
-def _likeness(line: re.Match[str]) -> tuple[tuple[str, ...], re.Match[str] | None]:
-    """Give a printed line without its names, and the place of its callee's name."""
-    shape, opcode, inside, rest = line.group(3, 4, 5, 6)
-    callee = _PRINTED_CALLEE.match(rest) if "=%" in rest else None
-    around = (rest[: callee.start(2)], rest[callee.end(2) :]) if callee else (rest,)
-    return (shape, opcode, inside if opcode == "constant" else "", *around), callee
 
 
 def _may_be_entry(
