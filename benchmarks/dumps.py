@@ -79,13 +79,14 @@ def timed(call):
 
 
 def race():
-    """The best of three for each tool."""
+    """Give each tool's best of five, in turns."""
     with tempfile.TemporaryDirectory() as folder:
         compiled_step(xla_dump_to=folder, xla_dump_hlo_as_text=True, xla_dump_hlo_as_proto=True)
         calls = {"xlarray": lambda: by_xlarray(folder), "JAX": by_jax}
         if python := os.environ.get("XPROF"):
             calls["XProf"] = lambda: by_xprof(Path(folder), python)
-        return {name: min(timed(call) for _ in range(3)) for name, call in calls.items()}
+        rounds = [{name: timed(call) for name, call in calls.items()} for _ in range(5)]
+        return {name: min(answers[name] for answers in rounds) for name in calls}
 
 
 class PeakOfADump:

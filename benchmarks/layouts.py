@@ -110,7 +110,7 @@ class Layouts:
     def track_ten_times_the_size(self, program):
         """The time to parse and assign 100,000 instructions, over that for 10,000."""
         large = module_text(program, 100_000)
-        return _seconds(lambda: _parse_and_assign(large), 1) / self.track_parse_and_assign(program)
+        return _seconds(lambda: _parse_and_assign(large)) / self.track_parse_and_assign(program)
 
     def track_bytes_over_propagate(self, program):
         module = hlo.parse(self.text)

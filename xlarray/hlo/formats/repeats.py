@@ -57,7 +57,7 @@ class RepeatedLines:
                 fields["operands"] = tuple([scope[each] for each in names[1:].split(", %")])
             elif model.opcode == "parameter":
                 fields["payload"] = str(int(inside))
-            if metadata:
+            if metadata and metadata != model.attributes["metadata"]:
                 fields["attributes"] = {**model.attributes, "metadata": metadata}
             if key:
                 fields["callees"] = {key: (self._computations[callee],)}
