@@ -230,6 +230,14 @@ def test_gpt_oss_keeps_its_bits_in_both_directions(rng):
     )
 
 
+def test_uneven_sections_of_a_rope_become_even_ones():
+    rope = {"rope_scaling": {"mrope_section": [8, 4, 4]}}
+    write_family("qwen3_vl_text", config=config_of("qwen3_vl_text") | rope)
+    with pytest.warns(RuntimeWarning, match="the same for text"):
+        checkpoint.convert("model", "model.gguf")
+    assert llama_cpp.read("model.gguf")[0]["qwen3vl.rope.dimension_sections"] == [6, 5, 5, 0]
+
+
 def test_gpt_oss_as_it_is_published_is_warned_of():
     config = config_of("gpt_oss")
     write_family(
@@ -323,7 +331,6 @@ REFUSALS = [
     ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention", "full_attention"]}),
     ("qwen3_5_text", {"linear_value_head_dim": 64}),
     ("qwen3_vl_text", {"rope_scaling": {"mrope_section": [1, 1, 1]}}),
-    ("qwen3_vl_text", {"rope_scaling": {"mrope_section": [8, 4, 4]}}),
     ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 1}),
     ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 99}),
     ("gemma3_text", {"query_pre_attn_scalar": 256}),

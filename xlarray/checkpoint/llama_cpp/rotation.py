@@ -279,7 +279,11 @@ class Sections(Setting):
                 if sum(sections) != pairs:
                     raise config.refusal(f"{ROPE}mrope_section", f"the rope has {pairs} pairs")
                 if not _turns_every_pair(sections, config):
-                    raise config.refusal(f"{ROPE}mrope_section", _UNEVEN)
+                    sections = [(pairs + 2 - at) // 3 for at in range(3)]
+                    config.warnings.append(
+                        f"{_UNEVEN}, so the GGUF has {sections} for mrope_section; that is the "
+                        f"same for text, but not for images"
+                    )
                 return {Keys.Rope.DIMENSION_SECTIONS: [*sections, 0]}
         raise config.invalid(f"{ROPE}mrope_section", "a list of three counts")
 
