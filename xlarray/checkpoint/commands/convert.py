@@ -110,8 +110,9 @@ def convert(
             several, like `quantize`.
         metadata: for a GGUF, values by key. Text is read as JSON, unless the key's value is text.
 
-    Globs match the source's names. `keep` and `tensor_types` also take those in a GGUF. A cast
-    that overflows, or that ruins a tensor, is refused.
+    Globs match the source's names. From a GGUF to a folder they take either side's, but `rename`
+    only the folder's. Towards a GGUF, `keep` and `tensor_types` take either side's. A cast that
+    overflows, or that ruins a tensor, is refused.
 
     >>> xl.save("a.safetensors", {"w": np.ones((4, 2), np.float32)})
     >>> xl.checkpoint.convert("a.safetensors", "b.safetensors", element_type="bf16")[0].action

@@ -17,7 +17,7 @@ from xlarray.hlo.ir import Computation, Instruction, Module, Path
 from xlarray.hlo.opcodes import opcode_row
 from xlarray.shape.shape import Shape
 
-_PASSING = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
+PASSING = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
 
 
 class Made(NamedTuple):
@@ -53,7 +53,7 @@ class Flow:
         if (tree := regrouped(op, self.trees)) is not None:
             return tree
         operands = tuple([self.trees[operand] for operand in op.operands])
-        if op.opcode in _PASSING:
+        if op.opcode in PASSING:
             return operands[0]
         if op.opcode == "copy" and only_carries_a_sharding(op, self._module):
             return operands[0]

@@ -12,13 +12,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from xlarray.hlo.analysis.calls import CallGraph
+from xlarray.hlo.analysis.dataflow import PASSING
 from xlarray.hlo.analysis.op_names import Phase, phase_of, scope_of
-from xlarray.hlo.asynchronous import stage_of
 from xlarray.hlo.ir import Computation, Instruction, Path
 from xlarray.hlo.opcodes import opcode_row
 
 _LONGEST_WALK = 64  # which keeps the whole linear
-_ALIASES = "add-dependency", "bitcast", "domain", "opt-barrier"
 _MOVES = "broadcast", "copy", "dynamic-slice", "reshape", "slice", "transpose"
 _SCANS_HELPER = re.compile(r"/body/jit\(dynamic_(?:update_)?index_in_dim\)/")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
@@ -122,7 +121,7 @@ class Provenances:
             return Place(op.callee(key).root, op.callee(key), inner)
         if op.opcode == "get-tuple-element":
             return Place(op.operands[0], computation, (op.integer("index"), *path))
-        if op.opcode in _ALIASES:
+        if op.opcode in PASSING:
             return Place(op.operands[0], computation, path)
         if op.opcode == "tuple" or is_combined(op):
             if op.opcode.endswith("-start") and op.opcode != "all-reduce-start":
@@ -199,7 +198,7 @@ def is_invariant(body: Computation, index: int) -> bool:
 
 def is_combined(op: Instruction) -> bool:
     """Tell whether XLA has made one collective of several, so that result i is of operand i."""
-    kind = op.opcode.removesuffix("-start") if stage_of(op.opcode) else op.opcode
+    kind = op.opcode.removesuffix("-start")
     is_paired = opcode_row(kind).is_collective and "all-to-all" not in kind
     return is_paired and len(op.operands) > 1
 

@@ -19,7 +19,7 @@ from xlarray.hlo.attributes import readers
 from xlarray.hlo.collector import without_cycle_collection
 from xlarray.hlo.formats.files import HOW_TO_GET_HLO
 from xlarray.hlo.formats.inference import MOST_INFERRED_MEMBERS, inferred_shape
-from xlarray.hlo.formats.repeats import PRINTED_LINE, RepeatedLines
+from xlarray.hlo.formats.repeats import PRINTED_LINE, PRINTED_NAME, RepeatedLines
 from xlarray.hlo.ir import (
     ASSIGNED_MARK,
     LISTED_CALLEES,
@@ -52,15 +52,15 @@ _ROW = re.compile("[0-9]")
 _OPCODE = re.compile(r"(?!b\()[a-z][a-z0-9-]*+(?=\s*+\()")
 _ELIDED = re.compile(r"\{\s*+\.\.\.\s*+\}")
 _OLD_VALUE_SHAPE = re.compile(r"[(\s]*+[a-z][a-z0-9]*+\[")
-# Nearly all of a dump is instructions and attributes that XLA has printed in just these ways.
-_NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
+# XLA prints nearly all signatures and attributes in just these ways.
 _ARRAY = r"(?:pred|[a-z]{1,2}+[0-9]++)\[[0-9,]*+\]"
 _PRINTED_SIGNATURE = re.compile(
-    rf"\({_NAME}: {_ARRAY}(?:, {_NAME}: {_ARRAY})*+\) -> {_ARRAY}(?= \{{\n)"
+    rf"\({PRINTED_NAME}: {_ARRAY}(?:, {PRINTED_NAME}: {_ARRAY})*+\) -> {_ARRAY}(?= \{{\n)"
 )
 _FLAT = r'[^{}()\[\]"/]++|"(?:[^"\\]++|\\.)*+"'
 _PRINTED_ATTRIBUTE = re.compile(
-    rf", ({_NAME})=([\w.\-]++|\{{(?:{_FLAT}|\{{(?:{_FLAT})*+\}})*+\}})(?=, [A-Za-z]|\n\s*+[%R}}])"
+    rf", ({PRINTED_NAME})="
+    rf"([\w.\-]++|\{{(?:{_FLAT}|\{{(?:{_FLAT})*+\}})*+\}})(?=, [A-Za-z]|\n\s*+[%R}}])"
 )
 _READ_WITH_CARE = {"control-predecessors", "entry_computation_layout", "literal"}
 _READ_WITH_CARE |= SINGLE_CALLEES | LISTED_CALLEES

@@ -71,7 +71,8 @@ def _modules_that_ran(planes: Iterable[Any], titles: set[str]) -> set[str]:
         for line in plane.lines if keys else ():
             stats = (s for event in line.events for s in event.stats if s.metadata_id in keys)
             programs |= {stat.int64_value or stat.uint64_value for stat in stats}
-    return {title for title in titles if title.endswith(tuple(f"({each})" for each in programs))}
+    endings = {f"{each})" for each in programs}
+    return {title for title in titles if title.rpartition("(")[2] in endings}
 
 
 def allocated_bytes(hlo_proto: bytes) -> int | None:

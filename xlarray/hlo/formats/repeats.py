@@ -10,14 +10,14 @@ from collections.abc import Mapping
 
 from xlarray.hlo.ir import Computation, Instruction
 
-_NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
+PRINTED_NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
 PRINTED_LINE = re.compile(
-    rf"(?P<root>ROOT )?+%(?P<name>{_NAME}) = "
+    rf"(?P<root>ROOT )?+%(?P<name>{PRINTED_NAME}) = "
     r"(?P<shape>[a-z][a-z0-9]*+\[[0-9,]*+\](?:\{[0-9:][^{}\n]*+\})?+) "
     r"(?=parameter\([0-9]{1,9}+\)|constant\(|(?!parameter\()[a-z0-9-]++\([%)])"
     r"(?P<opcode>[a-z][a-z0-9-]*+)\((?P<inside>[^()\n]*+)\)"
     r'(?P<first>(?:[^,\n"/]++|,(?! calls=%| to_apply=%| metadata=\{))*+)'
-    rf"(?:, (?P<key>calls|to_apply)=%(?P<callee>{_NAME}))?+"
+    rf"(?:, (?P<key>calls|to_apply)=%(?P<callee>{PRINTED_NAME}))?+"
     r"(?P<second>(?:[^,\n]++|,(?! metadata=\{))*+)"
     r'(?:, metadata=(?P<metadata>\{(?:[\w =]++|"(?:[^"\\\n]++|\\.)*+")*+\}))?+'
     r"(?P<third>[^\n]*+)\n\s*+(?=[%}]|ROOT %)"
@@ -47,7 +47,7 @@ class RepeatedLines:
         name, inside, key, callee, metadata = line.group(*_VARYING)
         if not (model := self._models.get(_likeness(line))) or name in scope:
             return None
-        op = object.__new__(Instruction)  # `replace` takes five times as long
+        op = object.__new__(Instruction)  # `replace` is too slow for every line
         fields = vars(op)
         fields.update(vars(model))
         fields["name"] = name
