@@ -144,7 +144,7 @@ class Plan(list[Step]):
         super().__init__(steps)
         self.sizes = dict(sizes or {})
         """The bytes of each result's weights, for a GGUF or for several results."""
-        self.byte_size = sum(self.sizes.values())
+        self.byte_size = sum(self.sizes.values()) if self.sizes else None
         self.rules = list(rules)
         """The rules of a split or a merge that the model's family gave."""
 

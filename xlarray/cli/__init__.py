@@ -66,10 +66,11 @@ def _spare_needless_work() -> None:
     # Imports make many objects and no garbage. Neither need the last collections visit them.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    if "hlo" in sys.argv and "run" not in sys.argv:
+    evaluates = sys.argv[1:3] == ["hlo", "run"]
+    if sys.argv[1:2] == ["hlo"] and not evaluates:
         gc.disable()  # a report keeps all that it makes until it ends
     # NumPy starts a thread for each CPU, for products of matrices, which only `hlo run` computes.
-    if "run" not in sys.argv:
+    if not evaluates:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
