@@ -20,7 +20,7 @@ _MODULES = {
     "Device": "runtime.client",
     "Error": "errors",
     "GspmdSharding": "runtime.sharding.shardings",
-    "HloSharding": "shape.hlo_sharding",
+    "HloSharding": "shape.sharding.hlo_sharding",
     "Layout": "shape.layout",
     "Lazy": "literal.lazy",
     "Literal": "literal.literal",
@@ -89,9 +89,9 @@ if TYPE_CHECKING:
     from xlarray.runtime.sharding.shardings import Sharding as Sharding
     from xlarray.runtime.sharding.shardings import SingleDeviceSharding as SingleDeviceSharding
     from xlarray.shape.element_types import PrimitiveType as PrimitiveType
-    from xlarray.shape.hlo_sharding import HloSharding as HloSharding
     from xlarray.shape.layout import Layout as Layout
     from xlarray.shape.program_shape import ProgramShape as ProgramShape
     from xlarray.shape.shape import Shape as Shape
+    from xlarray.shape.sharding.hlo_sharding import HloSharding as HloSharding
 else:
     __getattr__, __dir__ = lazy_names(__name__, _MODULES)

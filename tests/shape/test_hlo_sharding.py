@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import xlarray as xl
-from xlarray.shape.hlo_sharding import (
+from xlarray.shape.proto import messages
+from xlarray.shape.sharding.hlo_sharding import (
     HloSharding,
     device_tiles,
     maximal_device,
     mesh_sharding,
     read_sharding,
 )
-from xlarray.shape.proto import messages
 from xlarray.shape.text.scanner import Scanner
 
 from support import mutations

@@ -16,7 +16,7 @@ _MODULES = {
     "evaluate": "evaluator.evaluation",
     "evaluate_sharded": ".sharded",  # which needs the runtime too, and so lies in a room above both
     "memory": "report.memory",
-    "simplify": "simplifier",
+    "simplify": "layouts.simplifier",
     "verify": "verifier",
 }
 __all__ = list(_MODULES)
@@ -35,12 +35,12 @@ if TYPE_CHECKING:
     from xlarray.hlo.layouts.assignment import assign_layouts as assign_layouts
     from xlarray.hlo.layouts.demands import Demands as Demands
     from xlarray.hlo.layouts.demands import RowMajor as RowMajor
+    from xlarray.hlo.layouts.simplifier import simplify as simplify
     from xlarray.hlo.report.explanation import Explanation as Explanation
     from xlarray.hlo.report.explanation import explain as explain
     from xlarray.hlo.report.memory import memory as memory
     from xlarray.hlo.report.traffic import collectives as collectives
     from xlarray.hlo.report.traffic import flops as flops
-    from xlarray.hlo.simplifier import simplify as simplify
     from xlarray.hlo.verifier import verify as verify
     from xlarray.sharded import evaluate_sharded as evaluate_sharded
 else:

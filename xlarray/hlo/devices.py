@@ -20,8 +20,8 @@ from xlarray.hlo.attributes.groups import Groups
 from xlarray.hlo.ir import Instruction, Module
 from xlarray.hlo.meshes import meshes_of
 from xlarray.shape.arguments import brief
-from xlarray.shape.hlo_sharding import named_device_count
 from xlarray.shape.sharding.grid import MAX_DEVICES
+from xlarray.shape.sharding.hlo_sharding import named_device_count
 
 _SPAN_PARTITIONS = "all-gather", "all-reduce", "reduce-scatter"
 

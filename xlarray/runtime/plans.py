@@ -23,14 +23,14 @@ from xlarray.runtime.routing import (
 from xlarray.runtime.sharding.shardings import Sharding, as_sharding, known_boxes
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import TypeLike, format_of, primitive_type
-from xlarray.shape.hlo_sharding import (
+from xlarray.shape.shape import Shape, ShapeLike, as_shape
+from xlarray.shape.sharding.hlo_sharding import (
     HloSharding,
     check_device_count,
     maximal_device,
     named_device_count,
     tile_boxes,
 )
-from xlarray.shape.shape import Shape, ShapeLike, as_shape
 from xlarray.shape.sharding.overlaps import Boxes, Overlaps
 
 _PRINTED_TRANSFERS = 32

@@ -5,7 +5,7 @@ The table in `opcodes.py` says which of them an opcode has.
 
 from xlarray.hlo.attributes import fields, groups, readers, writers
 from xlarray.hlo.attributes.attribute import Attribute, Attributes, Syntax, as_text, enum
-from xlarray.shape.hlo_sharding import read_sharding
+from xlarray.shape.sharding.hlo_sharding import read_sharding
 
 _INTEGER = Syntax(readers.integer, str, int)
 _INTEGERS: Syntax[tuple[int, ...]] = Syntax(readers.integers, writers.listed, tuple)

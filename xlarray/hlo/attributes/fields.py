@@ -19,8 +19,8 @@ from xlarray.hlo.attributes.readers import (
     WindowAxis,
 )
 from xlarray.shape.arguments import MAX_NESTING, brief
-from xlarray.shape.hlo_sharding import HloSharding
 from xlarray.shape.shape import Shape, shape_from_message
+from xlarray.shape.sharding.hlo_sharding import HloSharding
 
 _PRECISIONS = "default", "high", "highest"
 _WORD = re.compile(r"\w*", re.ASCII)

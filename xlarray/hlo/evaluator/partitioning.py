@@ -17,8 +17,8 @@ from xlarray.hlo.evaluator.support import Needs
 from xlarray.hlo.ir import Instruction, Module
 from xlarray.shape.algebra.trees import subshapes
 from xlarray.shape.boxes import Box
-from xlarray.shape.hlo_sharding import HloSharding, device_tiles, tile_boxes
 from xlarray.shape.shape import Shape
+from xlarray.shape.sharding.hlo_sharding import HloSharding, device_tiles, tile_boxes
 
 REPLICATED = HloSharding.parse("{replicated}")
 UNKNOWN_SHARDINGS = (

@@ -14,7 +14,7 @@ from xlarray.runtime.sharding.drawing import Drawing, draw
 from xlarray.runtime.sharding.mesh import Mesh
 from xlarray.shape.arguments import MAX_RANK, brief, integer, integers, numbers
 from xlarray.shape.boxes import Box
-from xlarray.shape.hlo_sharding import (
+from xlarray.shape.sharding.hlo_sharding import (
     HloSharding,
     check_device_count,
     maximal_device,
