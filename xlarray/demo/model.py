@@ -1,17 +1,13 @@
 """A Llama of random weights, in the form that transformers saves."""
 
 import json
-from collections.abc import Mapping
+import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xlarray.checkpoint.commands.save import save
 from xlarray.literal.literal import asliteral
-
-Weights = Mapping[str, NDArray[Any]]
 
 _WIDTH, _HIDDEN, _LAYERS, _VOCABULARY = 1024, 2816, 2, 2000
 _CONFIG = {
@@ -38,22 +34,18 @@ _LAYER_DIMENSIONS = {
 }
 
 
-def make_weights() -> Weights:
-    """In f32, and the same each time."""
+def save_model(folder: Path) -> int:
+    """Write a new model folder in bf16, the same each time, and return its number of weights."""
     modules = {"embed_tokens": (_VOCABULARY, _WIDTH), "norm": (_WIDTH,)}
     for layer in range(_LAYERS):
         for name, dimensions in _LAYER_DIMENSIONS.items():
             modules[f"layers.{layer}.{name}"] = dimensions
     random = np.random.default_rng(0)
-    return {
-        f"model.{name}.weight": random.standard_normal(dimensions, np.float32) / 50
-        for name, dimensions in modules.items()
-    }
-
-
-def save_model(folder: Path, weights: Weights) -> None:
-    """As a new model folder, in bf16."""
+    tensors = {}
+    for name, dimensions in modules.items():
+        weight = random.standard_normal(dimensions, np.float32) / 50
+        tensors[f"model.{name}.weight"] = asliteral(weight).convert("bf16")
     folder.mkdir()
-    tensors = {name: asliteral(weight).convert("bf16") for name, weight in weights.items()}
     save(folder / "model.safetensors", tensors)
     (folder / "config.json").write_text(json.dumps(_CONFIG))
+    return sum(map(math.prod, modules.values()))

@@ -1,87 +1,64 @@
-"""Conversions and transposes, checked against NumPy and timed beside it."""
+"""A lazy chain and two single steps, checked against NumPy and timed beside it."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xlarray.checkpoint.commands.load import load
-from xlarray.demo.model import Weights
 from xlarray.engine import threads
 from xlarray.errors import Error
-from xlarray.literal.literal import Literal, asliteral
-from xlarray.shape.element_types import PrimitiveType, format_of
+from xlarray.literal.functions import copyto
+from xlarray.literal.lazy import lazy
+from xlarray.shape.element_types import PrimitiveType
 
-# Each job: its title, the type that it converts to, and whether it transposes.
-_JOBS = (
-    ("f32 -> bf16", PrimitiveType.BF16, False),
-    ("transpose + bf16", PrimitiveType.BF16, True),
-)
+# The same steps take an ndarray, which computes each at once, or a lazy array.
+Steps = Callable[[Any], Any]
+
+_DRAWN = np.random.default_rng(0).permutation(128)[:64]
+_MEAN, _SCALE = np.array([[124, 116, 104], [1 / 58, 1 / 57, 1 / 57]], np.float32)
 
 
 class Timing(NamedTuple):
-    """Seconds for all matrices."""
+    """A job's bytes, read plus written, and each contender's best time in seconds."""
 
     job: str
     moved_bytes: int
-    # Into memory that exists.
     ours: float
     numpy: float
     memcpy: float
-    # Into new arrays, for which only we reuse memory.
-    ours_anew: float
-    numpy_anew: float
 
 
-def check_converted(path: Path, weights: Weights) -> None:
-    """The file must hold the weights in bf16, with the MLP transposed, bit for bit as NumPy."""
-    results = load(path)
-    for name, weight in weights.items():
-        expected = weight.T if ".mlp." in name else weight
-        _check(name, results[name], expected.astype(PrimitiveType.BF16.dtype))
+def make_batch(images: Any) -> Any:
+    crops = images[_DRAWN, 16:240, 16:240][:, :, ::-1]
+    return ((crops - _MEAN) * _SCALE).transpose((0, 3, 1, 2))
 
 
-def time_jobs(weights: Weights) -> Iterator[Timing]:
-    matrices = [weight for weight in weights.values() if weight.ndim == 2]
-    for job in _JOBS:
-        yield _time_job(matrices, *job)
+def time_jobs() -> Iterator[Timing]:
+    random = np.random.default_rng(0)
+    images = random.integers(256, size=(128, 256, 256, 3), dtype=np.uint8)
+    yield time_job("that chain, to bf16", make_batch, images)
+    matrix = random.standard_normal((6000, 4000), np.float32)
+    yield time_job("f32 to bf16", lambda x: x, matrix)
+    yield time_job("transpose, to bf16", lambda x: x.transpose((1, 0)), matrix)
 
 
-def _time_job(
-    matrices: list[NDArray[Any]], job: str, element_type: PrimitiveType, transposes: bool
-) -> Timing:
-    axes = (1, 0) if transposes else (0, 1)
-    literals = list(map(asliteral, matrices))
-
-    def ours() -> list[Literal]:
-        return [literal.transpose(axes, element_type=element_type) for literal in literals]
-
-    def theirs() -> list[NDArray[Any]]:
-        return [matrix.transpose(axes).astype(element_type.dtype, order="C") for matrix in matrices]
-
-    def ours_into() -> None:
-        for literal, result in zip(literals, results, strict=True):
-            literal.transpose(axes, element_type=element_type, out=result)
-
-    def theirs_into() -> None:
-        for matrix, array in zip(matrices, expected, strict=True):
-            np.copyto(array, matrix.transpose(axes), casting="unsafe")
-
-    results, expected = ours(), theirs()
-    for pair in zip(results, expected, strict=True):
-        _check(job, *pair)
-    moved = sum(matrix.size * (4 + format_of(element_type).size) for matrix in matrices)
-    into = _best_time(ours_into), _best_time(theirs_into, 2), _memcpy_time(moved)
-    return Timing(job, moved, *into, _best_time(ours), _best_time(theirs, 2))
+def time_job(job: str, steps: Steps, source: NDArray[Any]) -> Timing:
+    """Have both libraries write the steps' result to bf16 memory, and refuse unequal bits."""
+    ours, theirs = (np.empty(steps(source).shape, PrimitiveType.BF16.dtype) for _ in range(2))
+    our_time = _best_time(lambda: copyto(ours, steps(lazy(source))))
+    their_time = _best_time(lambda: np.copyto(theirs, steps(source), casting="unsafe"), rounds=3)
+    if ours.tobytes() != theirs.tobytes():
+        raise Error(f"{job}: the result differs from NumPy's")
+    moved_bytes = ours.size * source.itemsize + ours.nbytes
+    return Timing(job, moved_bytes, our_time, their_time, _memcpy_time(moved_bytes))
 
 
 def _memcpy_time(moved_bytes: int) -> float:
-    """As many bytes read plus written, into memory that exists, on as many threads."""
+    """Time a copy that reads and writes as many bytes, on as many threads as xlarray would use."""
     count = threads.available(threads.worthwhile(moved_bytes))
     parts = [np.array_split(np.ones(moved_bytes // 2, np.uint8), count) for _ in range(2)]
     with ThreadPoolExecutor(count) as pool:
@@ -95,8 +72,3 @@ def _best_time(call: Callable[[], object], rounds: int = 5) -> float:
         call()
         best = min(best, time.perf_counter() - start)
     return best
-
-
-def _check(name: str, result: Literal, expected: NDArray[Any]) -> None:
-    if result.dimensions != expected.shape or bytes(result.data) != expected.tobytes():
-        raise Error(f"{name}: the result differs from NumPy's")
