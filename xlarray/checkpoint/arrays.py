@@ -1,4 +1,4 @@
-"""Small things that steps do with a checkpoint's tensors, which are nodes of lazy arrays."""
+"""Helpers that read, compare and rearrange a checkpoint's tensors, which are lazy nodes."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def read_numbers(tensor: Node, element_type: PrimitiveType | None = None) -> NDA
 
 
 def first_elements(tensor: Node, count: int, element_type: PrimitiveType | None = None) -> bytes:
-    """Give the bytes of a box in a tensor's first corner, which has at most so many elements."""
+    """Return the bytes of a box of at most `count` elements at a tensor's first corner."""
     sizes = []
     for size in reversed(tensor.dimensions):
         sizes.append(min(size, count))
@@ -33,7 +33,7 @@ def first_elements(tensor: Node, count: int, element_type: PrimitiveType | None 
 
 
 def look_alike(first: Node, second: Node, tolerance: float = 1e-5) -> bool:
-    """Tell whether all their values are the same, but for this relative rounding."""
+    """Tell whether two tensors have the same values, within a relative tolerance."""
     if first.dimensions != second.dimensions:
         return False
     if first == second or (first.shape == second.shape and equal(first, second)):
@@ -46,20 +46,22 @@ def look_alike(first: Node, second: Node, tolerance: float = 1e-5) -> bool:
 
 
 def is_all_zeros(tensor: Node) -> bool:
-    """Read a small tensor to tell."""
+    """Tell whether a small tensor is all zeros. This reads its values."""
     return not read_numbers(tensor, PrimitiveType.F32).any()
 
 
 def swapped(tensor: Node) -> Node:
     """Exchange the last two axes."""
     axes = list(range(len(tensor.dimensions)))
-    return rewrites.transposed(tensor, axes[:-2] + axes[-2:][::-1])
+    axes[-2:] = reversed(axes[-2:])
+    return rewrites.transposed(tensor, axes)
 
 
 def without_leading_ones(dimensions: tuple[int, ...]) -> tuple[int, ...]:
-    """Give them as llama-quantize lists them."""
-    count = next((axis for axis, size in enumerate(dimensions) if size != 1), len(dimensions) - 1)
-    return dimensions[max(count, 0) :]
+    """Drop leading dimensions of size 1, as llama-quantize does. The last always stays."""
+    while len(dimensions) > 1 and dimensions[0] == 1:
+        dimensions = dimensions[1:]
+    return dimensions
 
 
 def span(tensor: Node, axis: int, start: int, stop: int) -> Node:
@@ -69,7 +71,7 @@ def span(tensor: Node, axis: int, start: int, stop: int) -> Node:
 
 
 def regrouped(tensor: Node, axis: int, rows: int, columns: int, run: int = 1) -> Node:
-    """Take an axis for grids of runs of elements, and transpose each grid."""
+    """View an axis as grids of `rows` x `columns` runs of elements, and transpose each grid."""
     before, (size, *after) = tensor.dimensions[:axis], tensor.dimensions[axis:]
     sizes = *before, size // (rows * columns * run), rows, columns, run, *after
     axes = [*range(axis + 1), axis + 2, axis + 1, *range(axis + 3, len(sizes))]

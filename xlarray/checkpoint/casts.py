@@ -53,9 +53,10 @@ def judged_cast(tensor: Node, element_type: PrimitiveType, saturate: bool) -> No
 
 
 def checked_cast(tensor: Node, element_type: PrimitiveType, subject: str) -> Node:
-    """Give a tensor whose values fit the type, or else make a run fail. `subject` names it.
+    """Wrap a tensor so that a run fails if any of its values does not fit the type.
 
-    It has its own type if every value of that fits, since a copy then converts it faster.
+    `subject` names the tensor in that error. If every value of the tensor's own type fits, it is
+    returned unconverted, since the copy that follows converts it faster.
     """
     if tensor.element_type is element_type or tensor.element_type.is_complex:
         return tensor
@@ -85,11 +86,11 @@ class _Census(NamedTuple):
 
 
 class _Damage(NamedTuple):
-    """These sums are of one band, or of several."""
+    """These sums measure what a cast has spoilt, in one band or in several."""
 
     lost_nans: float = 0
     overflows: float = 0
-    # Unless it is sound:
+    # The rest are measured only for bands that are not sound.
     squares: float = 0
     error_squares: float = 0
     nonzeros: float = 0  # in the source
@@ -116,10 +117,8 @@ class _JudgedCast(Derived, Judge):
 
     def part(self, box: Box, band: Band) -> Node:
         source = band.fetch(self.source, box)
-        result, review = (
-            converted(source, self.element_type, self.saturate),
-            functools.partial(self._review, source),
-        )
+        result = converted(source, self.element_type, self.saturate)
+        review = functools.partial(self._review, source)
         if not self.element_type.is_complex:
             return tallied(result, _Census.ranges(self.format), band, review)
         band.review(lambda: review(*count(self._real(source), *_Census.ranges(self.format.part))))
@@ -141,7 +140,8 @@ class _JudgedCast(Derived, Judge):
             # The sound bands may outweigh the others, so now they are measured too.
             survey = Survey([self.source], lambda at, box, source: self._measure(source))
             damage = _Damage.total(survey.results())
-        return (ruin := damage.ruin()) and f"in {wanted}, {ruin}; {remedy}"
+        ruin = damage.ruin()
+        return f"in {wanted}, {ruin}; {remedy}" if ruin else None
 
     def _real(self, source: Node) -> Node:
         """A complex number is judged by its real part, since it is made of a real one."""
@@ -150,7 +150,8 @@ class _JudgedCast(Derived, Judge):
     def _review(self, source: Node, *counts: int) -> Finding | None:
         result = _Census.of(self.format.part, *counts)
         damage = _Damage() if self._is_sound(source, result) else self._measure(source)
-        damage = _Damage(*self._count_spoilt(source, result.not_finite), *damage[2:])
+        lost_nans, overflows = self._count_spoilt(source, result.not_finite)
+        damage = damage._replace(lost_nans=lost_nans, overflows=overflows)
         return Finding(self, damage) if any(damage) else None
 
     def _count_spoilt(self, source: Node, not_finite: int) -> tuple[int, int]:
@@ -174,17 +175,16 @@ class _JudgedCast(Derived, Judge):
         finite, zeros, near = source.size - result.not_finite, result.zeros, result.near_zero
         if near <= share * finite and 2 * zeros <= finite:
             return True
-        exact = _Census.take(source).zeros  # and a pruned weight has many
+        exact = _Census.take(source).zeros  # zeros convert exactly, and a pruned weight has many
         return near - exact <= share * (finite - exact) and 2 * (zeros - exact) <= finite - exact
 
     def _measure(self, source: Node) -> _Damage:
         before, after = converted(source, _F32), self._real(source)
         zeros = _Census.take(source).zeros
         vanished = _Census.take(after).zeros - zeros
-        if self.saturate:  # the user has accepted what that does
-            for operation, end in zip(
-                ("at least", "at most"), _range_of(after.format), strict=True
-            ):
+        if self.saturate:  # the user has accepted clamping, so it counts as no error
+            low, high = _range_of(after.format)
+            for operation, end in ("at least", low), ("at most", high):
                 bound = broadcast(Source.of_numbers(np.array(end, np.float32)), source.dimensions)
                 before = computed(operation, _F32, before, bound)
         return _Damage(0, 0, *sum_squares(before, after), source.size - zeros, vanished)
@@ -204,13 +204,17 @@ class _CheckedCast(_JudgedCast):
 
 
 def _range_of(form: Format) -> tuple[float, float]:
-    if form.kind in (Kind.UNSIGNED, Kind.BOOLEAN):
-        return 0, 1 if form.kind is Kind.BOOLEAN else 2.0**form.bits - 1
-    return -form.largest_value - (form.kind is Kind.SIGNED), form.largest_value
+    if form.kind is Kind.BOOLEAN:
+        return 0, 1
+    if form.kind is Kind.UNSIGNED:
+        return 0, 2.0**form.bits - 1
+    if form.kind is Kind.SIGNED:
+        return -form.largest_value - 1, form.largest_value
+    return -form.largest_value, form.largest_value
 
 
 def _beyond(form: Format) -> list[Range]:
-    """Give the finite f64 that overflow a format which has neither infinity nor NaN."""
+    """Return the ranges of finite f64 that overflow a format without infinity or NaN."""
     if form.kind is Kind.FLOAT:
         # Half a step beyond the largest value, whose odd code loses the tie.
         steps = (2 << form.mantissa_bits) - 1

@@ -34,16 +34,16 @@ Notes: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 
 
 class Index(NamedTuple):
-    """What a folder's index says, which results keep."""
+    """This holds the contents of a folder's index, which results keep."""
 
     name: str  # of a result's index
     fields: Mapping[str, Any]
-    files: Mapping[str, str]  # for each tensor
+    files: Mapping[str, str]  # the name of each tensor's file
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The files that a checkpoint was opened from, and what their headers say."""
+    """An origin holds the files that a checkpoint was opened from, and what their headers say."""
 
     location: Location
     tensors: Mapping[str, Node]  # as stored, in the order of their names
@@ -53,7 +53,7 @@ class Origin:
     stem: str = STEM  # libraries look for a folder's weights by name, so results keep it
     index: Index | None = None
     ways: int | None = None  # the number of ranks
-    may_lack_ranks: bool = False  # whether nothing records that number
+    may_lack_ranks: bool = False  # true if nothing records how many ranks there should be
     rules: Mapping[str, str] | None = None  # by which `split` cut each tensor
     components: tuple[str, ...] = ()  # subfolders with weights that belong to the model
     prefix: str = ""  # of a component: its subfolder and a slash, with which its keys start
@@ -77,17 +77,17 @@ class Origin:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        """A folder's config.json or the one that is supplied, or nothing."""
+        """Return the config.json of the model's own or supplied folder, or an empty mapping."""
         return self.nearest_config if self.has_folder else {}
 
     @property
     def has_folder(self) -> bool:
-        """Whether the files in `nearest_folder` are surely its own."""
+        """Whether the files in `nearest_folder` are known to belong to this model."""
         return self.is_folder or self.config_folder is not None
 
     @functools.cached_property
     def nearest_config(self) -> Mapping[str, Any]:
-        """That or, for a file on its own, the one beside it, which may be another model's."""
+        """Return `nearest_folder`'s config.json. Beside a lone file it may be another model's."""
         return read_optional(self.nearest_folder / CONFIG)
 
     @property
@@ -120,12 +120,12 @@ class Origin:
             )
 
     def check_unchanged(self) -> None:
-        """After reading: what was read of a file that changed meanwhile cannot be trusted."""
+        """Refuse if a file has changed since it was opened. Call this after reading values."""
         check_unchanged(self.files.values())
 
 
 class Step(NamedTuple):
-    """What happens to one tensor of the source, in words."""
+    """A step says in words what happens to one tensor of the source."""
 
     name: str
     shape: Shape | BlockShape
@@ -133,7 +133,7 @@ class Step(NamedTuple):
 
 
 class Plan(list[Step]):
-    """The steps of a command, one for each tensor of its source."""
+    """A plan lists the steps of a command, one for each tensor of its source."""
 
     def __init__(
         self,
@@ -143,14 +143,14 @@ class Plan(list[Step]):
     ) -> None:
         super().__init__(steps)
         self.sizes = dict(sizes or {})
-        """The bytes of each result's weights, for a GGUF or for several results."""
+        """This maps each file of weights to its bytes, for a GGUF or for several results."""
         self.byte_size = sum(self.sizes.values()) if self.sizes else None
         self.rules = list(rules)
-        """The rules of a split or a merge that the model's family gave."""
+        """These are the rules that a split or a merge used, if `auto` was given."""
 
 
 class Output(NamedTuple):
-    """A tensor as a result stores it."""
+    """An output is a tensor as a result stores it."""
 
     key: str
     name: str
@@ -158,7 +158,7 @@ class Output(NamedTuple):
 
 
 def keys_by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """From keys and their names in a result, in which no two may have the same."""
+    """Map names in a result to keys, from (key, name) pairs. Refuse two keys with one name."""
     keys: dict[str, str] = {}
     for key, name in pairs:
         if keys.setdefault(name, key) != key:
@@ -179,13 +179,13 @@ class Checkpoint:
     tensors: Mapping[str, Node]
     names: Mapping[str, str] = field(default_factory=dict)  # in the result, if not the key
     actions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # in words, by key
-    # By key, unless it is just that one: the stored tensors that each is made of.
+    # By key: the stored tensors that each is made of. One that is its own source needs no entry.
     sources: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # By key: the type in the result of what is computed in f32, and is not rounded until the end.
     types: Mapping[str, PrimitiveType] = field(default_factory=dict)
     new_config: Mapping[str, Any] | None = None
     new_files: Mapping[str, bytes] = field(default_factory=dict)  # of a folder, by their paths
-    quantization: Mapping[str, Any] | None = None  # the config's section about it
+    quantization: Mapping[str, Any] | None = None  # the config's quantisation section
     notes: Notes = field(default_factory=dict)
     quantized_keys: frozenset[str] = frozenset()  # the source's codes and scales
     adapters: tuple[Origin, ...] = ()  # those that were merged
@@ -203,12 +203,12 @@ class Checkpoint:
 
     @property
     def source_keys(self) -> list[str]:
-        """What globs can match: stored arrays, and the quantised weights that they make up."""
+        """List what globs can match: stored arrays, and the quantised weights made of them."""
         return list(dict.fromkeys([*self.origin.tensors, *self.sources, *self.origin.unread]))
 
     @property
     def other_names(self) -> Mapping[str, Sequence[str]]:
-        """Give the keys by the names that another container has for them. Globs may use those."""
+        """Map another container's tensor names to keys. Globs may use those names too."""
         return {}
 
     @property
@@ -225,15 +225,14 @@ class Checkpoint:
         return self.sources.get(key, (key,))
 
     def made_of(self, stored: Collection[str]) -> list[str]:
-        """The keys of the tensors that have any of these as a source."""
+        """Return the keys of the tensors that are made of any of these stored tensors."""
         return [key for key in self.tensors if any(s in stored for s in self.sources_of(key))]
 
     def outputs(self, key: str) -> list[Output]:
-        """The tensors that a result holds for this one."""
+        """List the tensors that a result stores for a key: one, or a quantised weight's planes."""
         tensor = self.tensors[key]
-        pairs = zip(
-            planes_of(tensor, key).items(), planes_of(tensor, self.name_of(key)), strict=True
-        )
+        planes, new_names = planes_of(tensor, key), planes_of(tensor, self.name_of(key))
+        pairs = zip(planes.items(), new_names, strict=True)
         return [Output(own, self.names.get(own, name), plane) for (own, plane), name in pairs]
 
     def all_outputs(self) -> Iterator[Output]:
@@ -241,12 +240,12 @@ class Checkpoint:
             yield from self.outputs(key)
 
     def changed(self, tensors: Mapping[str, Node], actions: Mapping[str, str]) -> Checkpoint:
-        """With some tensors replaced, and a note of what was done to each."""
+        """Return a copy with some tensors replaced, and with actions added to their history."""
         noted = {key: (*self.actions.get(key, ()), words) for key, words in actions.items()}
         return replace(self, tensors={**self.tensors, **tensors}, actions={**self.actions, **noted})
 
     def plan(self) -> list[Step]:
-        """What is done to a tensor is told of its first source."""
+        """Return a step for each stored tensor. A weight's actions go to its first source."""
         names = {output.key: output.name for output in self.all_outputs()}
         words = {stored: list(self.actions.get(stored, ())) for stored in self.origin.tensors}
         for key in reversed(list(self.tensors)):
@@ -267,7 +266,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Translated(Checkpoint):
-    """A model whose keys are the names that a container has for its tensors, in their order."""
+    """This is a model under a container's tensor names, and in that container's order."""
 
     original: Checkpoint
     original_keys: Mapping[str, tuple[str, ...]]  # of the tensors that each is made of

@@ -57,11 +57,13 @@ def dealt_pieces(
         raise InvalidValueError(
             f"its shard is {shard.shape}, but its placements imply dimensions {list(expected)}"
         )
+    if not all(expected):
+        return ()
     placed = [
         zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False) for runs in held
     ]
     pieces = []
-    for axes in itertools.product(*placed) if all(expected) else ():
+    for axes in itertools.product(*placed):
         box = Box(tuple(run.start for run, _ in axes), tuple(len(run) for run, _ in axes))
         pieces.append(Piece(box, tuple(offset for _, offset in axes)))
     return tuple(pieces)

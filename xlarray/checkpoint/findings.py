@@ -13,7 +13,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 class Judge(Node):
-    """It reviews its bands, and gives a `Finding` for each that may have lost something."""
+    """A judge is a node that returns a `Finding` for each band that may have lost something."""
 
     def loss(self, figures: Sequence[Sequence[float]]) -> str | None:
         """Say, from the figures of all those bands, what is lost besides precision."""
@@ -31,8 +31,10 @@ def losses(tensors: Mapping[str, Node], findings: Iterable[object]) -> dict[str,
     for finding in findings:
         assert isinstance(finding, Finding)
         figures[finding.judge].append(finding.figures)
+    if not figures:
+        return {}
     found = {}
-    for key, tensor in tensors.items() if figures else ():
+    for key, tensor in tensors.items():
         judges = (node for node in tensor.walk() if isinstance(node, Judge) and node in figures)
         if loss := next(filter(None, (judge.loss(figures[judge]) for judge in judges)), None):
             found[key] = loss

@@ -21,20 +21,20 @@ from xlarray.shape.sharding.overlaps import Boxes, Piece, cover, overlaps
 
 
 class RankPart(NamedTuple):
-    """A piece of the whole, the shard that holds it, and the name of that shard's file."""
+    """A part is a piece of the whole, with the shard that holds it and that shard's file."""
 
     piece: Piece
     shard: Node
     file: str
 
     def fetch(self, box: Box, band: Band) -> Node:
-        """Give a box that is named by its place in the whole."""
+        """Fetch a box from the shard. The box is in the coordinates of the whole."""
         return band.fetch(self.shard, self.piece.locate(box))
 
 
 @dataclass(frozen=True, eq=False)
 class Joined(Node):
-    """Each band of it is an assembly. Where parts overlap they are replicas, which must be equal.
+    """This node assembles a tensor from shards. Overlaps are replicas, and must be equal.
 
     `subject` names the tensor in a refusal, and `advice` ends it.
     """
@@ -68,10 +68,11 @@ class Joined(Node):
         return all(part.piece.box.dimensions == self.dimensions for part in self.parts)
 
     def find_hole(self) -> Box | None:
-        """A box that no part holds."""
+        """Return a box that no part holds, or None if the parts cover the whole."""
         # In this order the boxes of a grid leave few gaps behind at any time.
         boxes = sorted({part.piece.box for part in self.parts})
-        return next(iter(cover(Box.whole(self.dimensions), boxes)[1]), None)
+        _, holes = cover(Box.whole(self.dimensions), boxes)
+        return next(iter(holes), None)
 
     def part(self, box: Box, band: Band) -> Node:
         parts = self._meeting(box)
@@ -79,8 +80,9 @@ class Joined(Node):
         chosen, _ = cover(box, boxes)
         holders: list[list[tuple[RankPart, Box]]] = [[] for _ in chosen]
         if sum(common.size for common in map(box.intersection, boxes) if common) > box.size:
-            sides = (Boxes.of(side, len(box.start)) for side in ([own for _, own in chosen], boxes))
-            for at, index, common in overlaps(*sides).listed():
+            rank = len(box.start)
+            chosen_boxes = Boxes.of([own for _, own in chosen], rank)
+            for at, index, common in overlaps(chosen_boxes, Boxes.of(boxes, rank)).listed():
                 if index != chosen[at][0]:
                     holders[at].append((parts[index], common))
         fetchers = [
@@ -90,7 +92,7 @@ class Joined(Node):
         return band.assemble(self, box, fetchers)
 
     def cut(self, box: Box) -> Node:
-        """Give a box. Unless replicas must be compared there, it is just the shards' own boxes."""
+        """Return a box of the tensor, as plain slices of shards unless replicas overlap there."""
         met = [(part, part.piece.box.intersection(box)) for part in self.parts]
         held = [(part, common) for part, common in met if common]
         if sum(common.size for _, common in held) != box.size:
@@ -129,7 +131,7 @@ class Joined(Node):
 
 
 class Unreadable(Node):
-    """Shards that do not fit together. That is an error only if the tensor is wanted."""
+    """This stands for shards that do not fit together, and raises only if it is read."""
 
     def __init__(self, shape: Shape, reason: str) -> None:
         self.element_type, self.dimensions = shape.element_type, shape.dimensions
@@ -143,7 +145,7 @@ class Unreadable(Node):
 
 
 def check_replicas(tensors: Iterable[Node]) -> None:
-    """Read whatever is stored more than once, which refuses if the copies differ."""
+    """Read whatever is stored more than once, and refuse if the copies differ."""
 
     def job(node: Node) -> Job:
         return Job([node], lambda box, band: band.fetch(node, box))

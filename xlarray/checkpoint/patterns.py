@@ -40,7 +40,7 @@ _STEPS_TO_COMPILE = 1000  # for each character of a class, since `re` walks thro
 
 @dataclass(frozen=True)
 class _Test:
-    """A class of characters or an anchor. `re` decides it, since it has nothing to take back."""
+    """A test is a character class or an anchor. `re` matches it, as it cannot backtrack."""
 
     source: str
 
@@ -96,7 +96,7 @@ class Patterns:
         return self._keys[min(found)] if found else None
 
     def _step(self, waiting: list[_State], name: str, at: int) -> tuple[set[_State], list[_State]]:
-        """Give all states that are reached before a character, and those that it leads to."""
+        """Return the states that are reachable before a character, and those that it leads to."""
         reached: set[_State] = set()
         following, character, steps = [], name[at : at + 1], 0
         while waiting:
@@ -114,7 +114,7 @@ class Patterns:
         return reached, following
 
     def _add(self, start: _State, term: _Term) -> _State:
-        """Give the state in which a term ends. No later term leads into a state that is shared."""
+        """Add a term, and return its end state. No later term leads into a shared state."""
         if term in start.after:
             return start.after[term]
         end = start.after[term] = self._new_state()

@@ -10,7 +10,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 
 class Meter:
-    """Tells `progress(done, total)` of bytes, from any thread but one at a time."""
+    """A meter calls `progress(done, total)` with bytes, from any thread but one at a time."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
         if progress is not None:

@@ -38,7 +38,7 @@ class Property(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> Property:
-        """Take text, a flag, a number, or a list of one of those, in llama.cpp's usual types."""
+        """Encode text, a flag, a number or a list of those, in llama.cpp's usual type for it."""
         items = value if isinstance(value, list) else [value]
         kinds = set(map(type, items))
         if kinds <= {str}:
@@ -52,7 +52,7 @@ class Property(NamedTuple):
 
     @classmethod
     def typed(cls, kind: GGUFValueType, value: Any) -> Property:
-        """Take a value, or a list of them, that this type holds."""
+        """Encode a value or a list of values in this type, and refuse any that it cannot hold."""
         items, length = (value, len(value)) if isinstance(value, list) else ([value], None)
         allowed = _PYTHON_TYPES[NUMBERS[kind].kind] if kind in NUMBERS else {str}
         try:
@@ -66,7 +66,7 @@ class Property(NamedTuple):
         raise InvalidValueError(f"{kind.name.lower()} cannot hold {brief(value)}")
 
     def items(self) -> Iterator[Any]:
-        """Its values; one, unless it is an array."""
+        """Yield the items of an array, or else the one value."""
         if self.kind in NUMBERS:
             yield from np.frombuffer(self.data, NUMBERS[self.kind])
             return
@@ -78,7 +78,7 @@ class Property(NamedTuple):
 
     @property
     def integer(self) -> int | None:
-        """Its value or, for an array with one for each layer, the first."""
+        """Return the integer value, or the first item of a per-layer array, or else None."""
         if self.kind not in NUMBERS or NUMBERS[self.kind].kind not in "iu" or not self.data:
             return None
         return int(np.frombuffer(self.data, NUMBERS[self.kind], 1)[0])

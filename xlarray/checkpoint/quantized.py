@@ -16,7 +16,7 @@ from xlarray.shape.shape import Shape
 
 
 class Quantized(Node, ABC):
-    """A weight that is stored as several *planes*, its codes first. Reading it gives its values.
+    """This weight is stored as several *planes*, codes first. Reading it gives its values.
 
     Its methods take the weight's key, from which the keys of the planes follow.
     """
@@ -26,7 +26,7 @@ class Quantized(Node, ABC):
     @property
     @abstractmethod
     def values(self) -> Node:
-        """Give it as a plain tensor of f32."""
+        """Return the weight as a plain tensor of f32."""
 
     @abstractmethod
     def planes(self, name: str) -> dict[str, Node]: ...
@@ -36,7 +36,7 @@ class Quantized(Node, ABC):
         """Say, for a message, how one can tell that it is quantised."""
 
     def check_readable(self, key: str) -> None:
-        """Refuse if its values cannot be had. It can be copied and renamed all the same."""
+        """Refuse if the values cannot be decoded. Such a weight can still be copied and renamed."""
         _ = self.values
 
     def transposed(self, key: str) -> Quantized:
@@ -54,7 +54,7 @@ class Quantized(Node, ABC):
 
 @dataclass(frozen=True)
 class Blocks(Quantized):
-    """It is in one of ggml's block types: bytes that hold its rows, record by record."""
+    """This weight is in one of ggml's block types. `records` holds each row's blocks as bytes."""
 
     records: Node
     kind: BlockType
@@ -86,7 +86,7 @@ class Blocks(Quantized):
 
 @dataclass(frozen=True, eq=False)
 class Corrected(Quantized):
-    """It is stored as another weight is, but more than that one's planes went into its values."""
+    """This weight has the planes of `stored`, but its values depend on more than those planes."""
 
     stored: Node
     corrected: Node
@@ -110,18 +110,18 @@ class Corrected(Quantized):
 
 
 def planes_of(tensor: Node, name: str) -> dict[str, Node]:
-    """Give the tensors that a file holds for this one: itself, unless it is quantised."""
+    """Return the tensors that a file stores for a tensor: its planes, or else just itself."""
     return tensor.planes(name) if isinstance(tensor, Quantized) else {name: tensor}
 
 
 def listed_shape(tensor: Node) -> Shape | BlockShape:
-    """Give its shape as a file lists it."""
+    """Return a tensor's shape as a file lists it, which for `Blocks` has the block type."""
     return (
         BlockShape(tensor.kind, tensor.dimensions) if isinstance(tensor, Blocks) else tensor.shape
     )
 
 
 def stored_bytes(tensor: Node) -> int:
-    """Count those of one copy, in the files that it comes from."""
+    """Count the bytes that one copy of a tensor takes in its source files."""
     stored = tensor.records if isinstance(tensor, Blocks) else tensor
     return -(-stored.size * stored.stored_bits // 8)

@@ -16,7 +16,7 @@ from xlarray.checkpoint.formats.files import format_named
 from xlarray.checkpoint.formats.files.gguf import GGUF
 from xlarray.checkpoint.formats.files.safetensors import SAFETENSORS
 from xlarray.checkpoint.output.publishing import publish
-from xlarray.checkpoint.output.targets import Container, Target, as_size
+from xlarray.checkpoint.output.targets import Container, Target, as_max_size
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.presets import Options
 from xlarray.checkpoint.schemes.recognition import recognise
@@ -131,7 +131,7 @@ def convert(
         by_names=bool(by_names),
         loader=loader,
         metadata=metadata,
-        max_size=None if max_size is None else as_size(max_size, "a file's largest size"),
+        max_size=as_max_size(max_size),
     )
     rungs = ladder(target, choices, quantize, target_size)
     quantize = rungs[0].choices.quantize
@@ -178,7 +178,7 @@ def convert(
             own = [merge_adapter(own[0], adapter, choices.dequantize)]
         if experts and container.has_forms_of_experts:
             own = [to_form(own[0], experts, for_quantizing=bool(quantize))]
-        _check_still_there(transposed.keys() & selected, own)
+        _check_not_regrouped(transposed.keys() & selected, own)
         own = [transposition.transpose(member, transposed) for member in own]
         is_changed = bool(own[0].adapters or experts)
         has_config = output.is_folder or output.file_format is GGUF
@@ -194,9 +194,8 @@ def convert(
     with folders_for(rungs, target):
         results = list(map(container.plan, outputs, encoded))
         publish(results, dry_run, progress)
-    steps = merged_plans(
-        rungs, [[s for member in members for s in member.plan()] for members in encoded]
-    )
+    plans = [[step for member in members for step in member.plan()] for members in encoded]
+    steps = merged_plans(rungs, plans)
     if len(results) == 1 and output.file_format is not GGUF:
         return Plan(steps)
     return Plan(steps, {d.path: d.layout.byte_size for result in results for d in result.drafts})
@@ -242,7 +241,8 @@ def _model_in_gguf(origin: Origin, keeps_mxfp4: bool) -> Checkpoint:
             ) from None
 
 
-def _check_still_there(transposed: Set[str], members: Sequence[Checkpoint]) -> None:
+def _check_not_regrouped(transposed: Set[str], members: Sequence[Checkpoint]) -> None:
+    """Refuse to transpose experts that regrouping has replaced, which would silently do nothing."""
     keys = {key for member in members for key in member.tensors}
     if lost := [key for key in transposed - keys if ".experts." in key]:
         raise InvalidValueError(

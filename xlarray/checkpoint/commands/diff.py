@@ -1,4 +1,4 @@
-"""`diff`."""
+"""`diff`: compare two checkpoints tensor by tensor."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def diff(
     progress: Progress | None = None,
     summary: bool = False,
 ) -> Differences:
-    """How two checkpoints differ, in the order of names. Files, cuts and metadata do not count.
+    """List how two checkpoints differ, by name. Files, cuts and metadata do not count.
 
     Args:
         first: a checkpoint, at a path or a URL.
@@ -75,10 +75,8 @@ def diff(
     own, other = ([_opened(member, dequantize) for member in members] for members in sides)
     if summary:
         own[0], other[0] = separated_like(own[0], other[0]), separated_like(other[0], own[0])
-    first_side, second_side = (
-        _side(own, origins[1], dequantize),
-        _side(other, origins[0], dequantize),
-    )
+    first_side = _side(own, origins[1], dequantize)
+    second_side = _side(other, origins[0], dequantize)
     ours, theirs = first_side.tensors, second_side.tensors
     own_name, their_name = (members[0].value_name for members in sides)
     if own_name is not None and their_name is not None:
@@ -86,10 +84,9 @@ def diff(
 
     members = sides[0] + sides[1]
     names = sorted({*ours, *theirs, *all_unread(members)})
-    others = first_side.other_names or second_side.other_names
-    names = _chosen(
-        members, names, *(on_either_side(one, names, others) for one in (only, exclude))
-    )
+    aliases = first_side.other_names or second_side.other_names
+    only, exclude = on_either_side(only, names, aliases), on_either_side(exclude, names, aliases)
+    names = _chosen(members, names, only, exclude)
     for origin in members:
         with naming(origin.location):
             origin.refuse_unread(set(names))
@@ -127,14 +124,16 @@ def diff(
 
 
 def _opened(origin: Origin, dequantize: bool) -> Checkpoint:
-    if not (dequantize and (checkpoint := recognise(origin)).quantized_keys):
-        return Checkpoint.of(origin)
-    with naming(origin.location):
-        return with_plain_values(checkpoint)
+    if dequantize:
+        checkpoint = recognise(origin)
+        if checkpoint.quantized_keys:
+            with naming(origin.location):
+                return with_plain_values(checkpoint)
+    return Checkpoint.of(origin)
 
 
 class _Side(NamedTuple):
-    """It has a checkpoint's tensors, under the names by which they are compared."""
+    """A side holds one checkpoint's tensors, under the names by which they are compared."""
 
     tensors: Mapping[str, Node]
     # If it is translated: its own tensors, and the names that each of those goes into.
@@ -148,7 +147,7 @@ class _Side(NamedTuple):
 
 
 def _side(members: Sequence[Checkpoint], other: Origin, dequantize: bool) -> _Side:
-    """A model's folder is compared with a GGUF as what it would be in one."""
+    """Name a checkpoint's tensors. A model's folder is translated if `other` is a GGUF."""
     origin = members[0].origin
     if other.properties is None or "model_type" not in origin.config:
         return _Side(
@@ -156,7 +155,8 @@ def _side(members: Sequence[Checkpoint], other: Origin, dequantize: bool) -> _Si
         )
     from xlarray.checkpoint.steps.translating import like_gguf
 
-    model, names = members[0] if dequantize else recognise(origin), defaultdict(list)
+    model = members[0] if dequantize else recognise(origin)
+    names = defaultdict(list)
     with naming(origin.location):
         weights = like_gguf(model, other, dequantize)
     for name, weight in weights.items():
@@ -168,15 +168,20 @@ def _side(members: Sequence[Checkpoint], other: Origin, dequantize: bool) -> _Si
 def _chosen(
     origins: Iterable[Origin], names: list[str], only: list[str], exclude: list[str]
 ) -> list[str]:
-    """A weight brings its scales: twice a weight has the same codes."""
+    """Return the names that the globs select.
+
+    A quantised weight brings all its planes, since a doubled weight differs only in its scales.
+    """
     if not (only or exclude):
         return names
     weights = [pair for origin in origins for pair in plane_keys(origin).items()]
     selection = Selection.of([*dict.fromkeys([*names, *dict(weights)])], only, exclude)
     kept, unwanted = set(selection.kept), set(selection.unwanted)
     for key, planes in weights:
-        kept.update(planes if key in selection.kept else ())
-        unwanted.update(planes if key in selection.unwanted and key not in planes else ())
+        if key in selection.kept:
+            kept.update(planes)
+        if key in selection.unwanted and key not in planes:
+            unwanted.update(planes)
     return [name for name in names if name in kept and name not in unwanted]
 
 

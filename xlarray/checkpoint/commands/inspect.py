@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""`inspect`: list a checkpoint's tensors from its headers."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -76,7 +76,7 @@ def inspect(
 
 
 def _chosen(origin: Origin, only: list[str], exclude: list[str]) -> set[str]:
-    """The name of a packed weight, which no tensor has, stands for all of its own."""
+    """Return the names that the globs select. A packed weight's name selects all its planes."""
     if not (only or exclude):
         return {*origin.tensors, *origin.unread}
     # The schemes take a tenth of the command's time to import.

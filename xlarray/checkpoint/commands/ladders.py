@@ -39,14 +39,15 @@ def ladder(target: PathLike, choices: Choices, schemes: object, sizes: object) -
         raise InvalidValueError(
             f"for {len(named)} results, the name needs a {_PLACE}, as in 'model-{_PLACE}.gguf'"
         )
-    for name, own in named:
-        if str(name).lower() in rungs:
-            raise InvalidValueError(f"{brief(name)} is given twice")
-        if os.path.basename(str(name)) != str(name):
-            raise InvalidValueError(f"no scheme is named {brief(name)}")
+    for given, own in named:
+        name = str(given)
+        if name.lower() in rungs:
+            raise InvalidValueError(f"{brief(given)} is given twice")
+        if os.path.basename(name) != name:
+            raise InvalidValueError(f"no scheme is named {brief(given)}")
         own = own._replace(is_one_of_several=len(named) > 1)
-        path = text.replace(_PLACE, str(name))
-        rungs[str(name).lower()] = Rung(str(name), path, own, is_typed=path == text)
+        path = text.replace(_PLACE, name)
+        rungs[name.lower()] = Rung(name, path, own, is_typed=path == text)
     return list(rungs.values())
 
 
@@ -57,7 +58,7 @@ def _several(given: object) -> list[Any]:
 
 
 def _listed(given: object) -> list[Any]:
-    """Take one, several, or text with commas."""
+    """Return the items of one value, an iterable, or text with commas."""
     words = []
     for one in _several(given):
         words += [word.strip() for word in one.split(",")] if isinstance(one, str) else [one]
@@ -87,7 +88,7 @@ def naming_rung(rung: Rung) -> contextlib.AbstractContextManager[object]:
 
 
 def merged_plans(rungs: Sequence[Rung], plans: Sequence[Sequence[Step]]) -> list[Step]:
-    """Give one step for each tensor, which names the rungs unless all do the same with it."""
+    """Return one step for each tensor. Where the rungs' actions differ, it names the rungs."""
     steps = []
     for own in zip(*plans, strict=True):
         names = defaultdict[str, list[str]](list)

@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 
 
 class Tensors(Mapping[str, Value]):
-    """A checkpoint's tensors in the order of their names, with its `metadata`."""
+    """This maps names, in sorted order, to a checkpoint's tensors, and has its `metadata`."""
 
     def __init__(self, origin: Origin) -> None:
         self.metadata = dict(origin.metadata)
@@ -76,7 +76,7 @@ class Loaded(Tensors[Literal]):
 
 
 def _as_stored(node: Node) -> Shape:
-    """A tensor that lies densely in its file keeps its order and its packing."""
+    """Return the shape to load into. A tensor that is dense in its file keeps its layout."""
     order = node.access.minor_to_major
     if isinstance(node, FileSource) and node.view._replace(packed_bits=0).is_dense(order):
         layout = Layout(order, element_size_in_bits=node.view.packed_bits)

@@ -7,7 +7,7 @@ from xlarray.checkpoint.formats import open_components, open_or_list, with_confi
 from xlarray.checkpoint.joined import Joined
 from xlarray.checkpoint.models.rules import Rule, Rules, as_rules, axis_of
 from xlarray.checkpoint.output.publishing import publish
-from xlarray.checkpoint.output.targets import Target
+from xlarray.checkpoint.output.targets import Target, as_max_size
 from xlarray.checkpoint.progress import Progress
 from xlarray.checkpoint.schemes.recognition import recognise
 from xlarray.checkpoint.steps.cutting import assign, cuttable, for_weights, recorded_rules
@@ -78,7 +78,8 @@ def merge(
         origin.refuse_pipeline("merged")
         with naming(location):
             _check_agreement(origin, given)
-    checkpoint, output = recognise(origin), Target(target, origin, max_size, overwrite)
+    checkpoint = recognise(origin)
+    output = Target(target, origin, as_max_size(max_size), overwrite)
     with naming(location):
         checkpoint = select(checkpoint, Selection.of(checkpoint.source_keys, only, exclude, rename))
         # What `split` wrote comes back as it was, whatever that is.
@@ -98,7 +99,7 @@ def merge(
 
 
 def _check_agreement(origin: Origin, rules: list[Rule]) -> None:
-    """Rules are not needed here, but those that contradict the files point to a mistake."""
+    """Refuse rules that contradict the cuts which the files record, as a likely mistake."""
     if rules and not origin.ways:
         raise InvalidValueError("there are rules to join ranks by, but this is not several ranks")
     if origin.rules is None or not rules:

@@ -85,7 +85,7 @@ def _opened(path: PathLike) -> Origin:
 def _choose(
     tensors: Collection[str], shardings: Sharding | Device | Mapping[str, Sharding | Device]
 ) -> dict[str, Sharding]:
-    """A tensor's own name goes before the first glob that it matches."""
+    """Give each tensor its sharding. An exact name wins over the first glob that matches."""
     if not isinstance(shardings, Mapping):
         return dict.fromkeys(tensors, as_sharding(shardings))
     keys = matching(tensors, [key for key in shardings if key not in tensors])

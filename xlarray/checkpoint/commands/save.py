@@ -180,10 +180,8 @@ def _planned(
                 )
             meeting = Meeting(target, group, timeout)
             stack.enter_context(meeting.telling_of_failure())
-            check, write = (
-                saving.check_folder,
-                functools.partial(write_rank, target, meeting=meeting),
-            )
+            check = saving.check_folder
+            write = functools.partial(write_rank, target, meeting=meeting)
         contents = Contents.of(tree, metadata, has_record=flat is None)
         check(target, contents)
         yield contents, write

@@ -1,4 +1,4 @@
-"""`split`."""
+"""`split`: cut a checkpoint into a file for each rank."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -90,7 +90,8 @@ def split(
         cuts = cutting.cut(checkpoint, others | fresh, ways)
     if ways > 1:
         fused = attention.unsegmented(Model(checkpoint), fresh, cutting.cuttable(checkpoint))
-        for rule, name in {rule: name for name, rule in reversed(fused.items())}.items():
+        first_names = {rule: name for name, rule in reversed(fused.items())}
+        for rule, name in first_names.items():
             warn(
                 f"{brief(name)} is named like a fused weight, but {brief(str(rule))} treats it as "
                 f"one matrix; if each rank holds a share of each part, give their sizes as "

@@ -1,1 +1,1 @@
-"""What is told of the values of tensors: fingerprints, differences and their summaries."""
+"""Measures of the values of tensors: fingerprints, differences and their summaries."""

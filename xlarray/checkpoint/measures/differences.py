@@ -9,7 +9,7 @@ from xlarray.shape.shape import Shape
 
 @dataclass(frozen=True)
 class Difference:
-    """A tensor that is missing on one side, or differs in type, dimensions or values."""
+    """This records a tensor that one side lacks, or that differs in type, dimensions or values."""
 
     name: str
     first: Shape | BlockShape | None
@@ -17,4 +17,4 @@ class Difference:
     changed: int = 0  # how many elements differ by more than the tolerance
     largest_error: float = 0  # among those; infinite where only one side is NaN
     index: tuple[int, ...] | None = None  # of the first element with that error
-    values: tuple[Any, Any] | None = None  # there
+    values: tuple[Any, Any] | None = None  # of both sides at that index

@@ -1,4 +1,4 @@
-"""A short mark that tells checkpoints apart."""
+"""A short fingerprint that tells checkpoints apart."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _SAMPLED_AT_ONCE = 256  # tensors
 
 
 def fingerprint(tensors: Mapping[str, Node]) -> str:
-    """From the names, the shapes and the first elements of each tensor."""
+    """Hash the name, the shape and the first elements of each tensor."""
     digest, names = hashlib.sha256(), sorted(tensors)
     is_remote = any(tensor.access.is_remote for tensor in tensors.values())
     for start in range(0, len(names), _SAMPLED_AT_ONCE):

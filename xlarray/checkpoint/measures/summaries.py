@@ -25,7 +25,7 @@ class Size(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A relative error is the norm of the differences over that of the first's values."""
+    """A summary has sizes and relative errors, each `norm(first - second) / norm(first)`."""
 
     first: Size
     second: Size
@@ -42,7 +42,7 @@ class Summary(NamedTuple):
 
 
 class Differences(list[Difference]):
-    """The tensors that differ, with a summary of all if one was asked for."""
+    """This lists the tensors that differ, with a summary of all tensors if one was asked for."""
 
     def __init__(self, differences: Iterable[Difference], summary: Summary | None = None) -> None:
         super().__init__(differences)

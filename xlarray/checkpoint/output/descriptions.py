@@ -61,7 +61,10 @@ def check_model_stays_true(target: LocalPath, result: Checkpoint, draft: Draft) 
 
 
 class _Place:
-    """What a folder says of one name in it. A damaged file says nothing, and may be replaced."""
+    """This holds what a folder's config, indices and weights say about one file name in it.
+
+    A damaged file says nothing, and may be replaced.
+    """
 
     def __init__(self, target: LocalPath) -> None:
         self._folder, self._name = folder, name = target.parent, target.name
@@ -153,7 +156,7 @@ def _untrue_after(place: _Place, result: Checkpoint, draft: Draft) -> str | None
 
 
 def _is_alike(old: Node, new: Node) -> bool:
-    """Tell whether a loader takes one for the other. It casts among the wide floats."""
+    """Tell whether a loader takes one tensor for the other. It casts among the wide floats."""
     are_floats = is_wide_float(old) and is_wide_float(new)
     return old.dimensions == new.dimensions and (are_floats or old.element_type is new.element_type)
 

@@ -35,12 +35,12 @@ def start_file(file: BinaryIO, layout: FileLayout) -> None:
 
 
 class OutputFile:
-    """Packed elements that share a byte must all be written through the same object."""
+    """Threads write boxes through this. Packed elements that share a byte must use one object."""
 
     def __init__(
         self, file: BinaryIO, label: object, meter: Meter | None = None, *, cached: bool = False
     ) -> None:
-        """Unless `cached`, what has reached the disk leaves the page cache."""
+        """Unless `cached` is set, written pages leave the page cache once they are on disk."""
         self._descriptor, self._label = file.fileno(), label
         self._meter, self._cached = meter, cached
         self._shared: dict[int, tuple[int, int]] = {}  # by offset: a byte's value, and bits so far
@@ -50,7 +50,7 @@ class OutputFile:
         self.is_busy = False  # a hint that a thread is writing, and another would have to wait
 
     def write(self, entry: Entry, box: Box, block: Buffer) -> None:
-        """The block holds the box's elements row-major and unpacked."""
+        """Write a box of a tensor. The block holds its elements row-major and unpacked."""
         self.is_busy = True
         with naming_file(self._label):
             bits = self._write(entry, box, np.asarray(block))
@@ -59,7 +59,7 @@ class OutputFile:
             self._meter.advance(bits)
 
     def _write(self, entry: Entry, box: Box, block: NDArray[np.uint8]) -> int:
-        """Give the number of bits that were written."""
+        """Write a box, and return the number of bits that were written."""
         stored = live_view(entry.shape, entry.shape.dimensions)
         bits = stored.stored_bits
         if box.is_stretch_of(stored.dimensions) and not stored.packed_bits:
@@ -82,7 +82,7 @@ class OutputFile:
         return length * len(starts)
 
     def _write_runs(self, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> None:
-        """What the kernel leaves is written here, which also tells why a write fails."""
+        """Write many runs with a kernel. Python writes the rest, and so raises any error."""
         done = 0
         if len(offsets) >= _MANY_RUNS and hasattr(os, "pwrite"):
             from xlarray.engine.files import write_runs  # loads LLVM
@@ -97,13 +97,13 @@ class OutputFile:
             offset, run = offset + written, run[written:]
 
     def _seek_and_write(self, descriptor: int, run: NDArray[np.uint8], offset: int) -> int:
-        """Windows has no `pwrite`."""
+        """Stand in for `pwrite`, which Windows lacks."""
         with self._lock:
             os.lseek(descriptor, offset, os.SEEK_SET)
             return os.write(descriptor, run.data)
 
     def _write_bits(self, start: int, end: int, run: NDArray[np.uint8]) -> None:
-        """A byte that two runs share is written by each, with all of its bits known so far."""
+        """Write a range of bits. A byte that runs share is written with all bits known so far."""
         with self._lock:
             for byte in {position // 8 for position in (start, end) if position % 8}:
                 known, count = self._shared.pop(byte, (0, 0))
@@ -135,7 +135,7 @@ class OutputFile:
 
 
 def _pack(values: NDArray[np.uint8], stored: View, first_bit: int) -> NDArray[np.uint8]:
-    """The bytes that hold these elements, from `first_bit` of the first byte on; else zeros."""
+    """Pack values into bytes, starting at `first_bit` of the first. All other bits are zero."""
     bits, plain = stored.packed_bits, View(stored.format, values.shape, (1,))
     offset = next(offset for offset in range(8) if offset * bits % 8 == first_bit)
     packed = np.zeros(((offset + values.size) * bits + 7) // 8, np.uint8)

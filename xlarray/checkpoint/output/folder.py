@@ -48,7 +48,7 @@ from xlarray.shape.arguments import brief
 
 
 class Folder:
-    """Checkpoints are added to it, and then it is written. It appears whole, or not at all."""
+    """A folder collects checkpoints, and is then written. It appears whole, or not at all."""
 
     def __init__(self, path: Path, read: Sequence[Origin], overwrite: bool) -> None:
         """`read` has the source first, and then all else that the result is made of."""
@@ -68,7 +68,7 @@ class Folder:
         return OtherFiles(origin, adapters, passed_over=self.path)
 
     def add_model(self, checkpoint: Checkpoint, max_size: int | None) -> None:
-        """As a model folder, or as the subfolder of a component."""
+        """Add a checkpoint as the folder's model, or as the subfolder of a component."""
         origin = checkpoint.origin
         if origin.prefix and not self._source.is_pipeline:  # then no glob reaches it
             with naming(origin.location):
@@ -96,13 +96,12 @@ class Folder:
             path = self.path / origin.prefix / name
             drafts.append(Draft.plan(path, tensors, result_metadata(checkpoint, declared.metadata)))
         if is_indexed:
-            names = [
-                origin.index.name if origin.index and stem == origin.stem else index_name(stem)
-            ]
+            index = origin.index.name if origin.index and stem == origin.stem else index_name(stem)
+            names = [index]  # a loader opens the index in place of the files
             files = {name: draft.path.name for draft in drafts for name in draft.tensors}
             total = sum(draft.layout.tensor_bytes for draft in drafts)
             has_all = checkpoint.has_all_tensors
-            self._texts[origin.prefix + names[0]] = index_bytes(origin.index, files, total, has_all)
+            self._texts[origin.prefix + index] = index_bytes(origin.index, files, total, has_all)
         if WEIGHTS_KEY in declared.config and names:
             declared = declared._replace(config={**declared.config, WEIGHTS_KEY: names[0]})
         self.add_files(checkpoint, drafts, declared, others)
@@ -127,14 +126,13 @@ class Folder:
             changed[CONFIG] = json_bytes(declared.config) if declared.config else None
         for name, text in changed.items():
             if original := self._copies.pop(prefix + name, None):
-                self._permissions[prefix + name] = original.permissions & self._allowed(
-                    prefix + name
-                )
+                allowed = self._allowed(prefix + name)
+                self._permissions[prefix + name] = original.permissions & allowed
             if text is not None:
                 self._texts[prefix + name] = text
 
     def checked(self) -> Folder:
-        """Refuse it if it may not be written. Nothing is added after this."""
+        """Return the folder, or refuse if it may not be written. Add nothing after this."""
         with naming(self.path):
             check_vacant(self.path, self._is_replaced)
             if not self._overwrite and self.path.exists() and any(self.path.iterdir()):
@@ -191,7 +189,7 @@ class Folder:
 
 
 def _with_new_files(checkpoint: Checkpoint) -> Declared:
-    """Those of an adapter's tokenizer go before the ones that were made of a GGUF."""
+    """Declare a checkpoint with its new files, except any that an adapter's tokenizer replaces."""
     declared = declare(checkpoint, in_config=True)
     tokenizer = TokenizerFiles.of(checkpoint.origin, checkpoint.adapters)
     new = checkpoint.new_files.items()
@@ -213,7 +211,8 @@ def _ending_as_tuned(checkpoint: Checkpoint, declared: Declared) -> Declared:
         generation = read_optional(TokenizerFiles.of(checkpoint.origin, adapters) / GENERATION)
     if generation and not any((one.own_folder / GENERATION).exists() for one in adapters):
         ending = with_end_token(generation, token, keeps_others=True)
-        files |= {} if ending is generation else {GENERATION: json_bytes(ending)}
+        if ending is not generation:
+            files[GENERATION] = json_bytes(ending)
     config = with_end_token(declared.config, token, keeps_others=False)
     return declared._replace(config=config, files=files)
 
@@ -221,7 +220,7 @@ def _ending_as_tuned(checkpoint: Checkpoint, declared: Declared) -> Declared:
 def _divide(
     checkpoint: Checkpoint, weights: Mapping[str, list[Output]], max_size: int | None, folder: Path
 ) -> list[list[Output]]:
-    """Into files by size or, if none is given, as the source's are. A weight's planes share one."""
+    """Divide weights into files by size, or else as the source does. Planes stay together."""
     groups: dict[Any, list[Output]] = {}
     origin = checkpoint.origin
     if max_size:
@@ -243,7 +242,7 @@ def _divide(
 
 
 def _needs_index(others: OtherFiles) -> bool:
-    """Without one, vLLM would load every safetensors file in the folder."""
+    """Tell whether other safetensors files are copied, which vLLM would load without an index."""
     return SAFETENSORS in (format_named(name) for name in others.copied if "/" not in name)
 
 
@@ -261,5 +260,5 @@ def _copy(original: WholeFile, path: Path, allowed: Permissions) -> None:
         for start in range(0, original.size, WINDOW_BYTES):
             stop = min(start + WINDOW_BYTES, original.size)
             copy.write(np.asarray(original.read(start, stop)).data)
-        if original.size > WINDOW_BYTES:  # or one reply had all of it
+        if original.size > WINDOW_BYTES:  # a smaller file came in one read, so from one version
             original.check_unchanged()

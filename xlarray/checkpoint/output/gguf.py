@@ -62,7 +62,8 @@ def _part(path: Path, number: str, count: str) -> Path:
 
 def _files_named(path: Path) -> Iterator[Path]:
     """Find a whole file, and its parts in any number."""
-    pattern = _part(Path(glob.escape(path.name)), *["[0-9]" * 5] * 2).name
+    digits = "[0-9]" * 5
+    pattern = _part(Path(glob.escape(path.name)), digits, digits).name
     yield from filter(Path.is_file, [path, *sorted(path.parent.glob(pattern))])
 
 

@@ -36,7 +36,7 @@ _LFS_RULES = ".gitattributes"
 
 
 class OtherFiles:
-    """They are listed by their paths within the folder. Its components have their own."""
+    """This lists a folder's other files by their paths within it, but not its components'."""
 
     def __init__(
         self, origin: Origin, adapters: Sequence[Origin] = (), passed_over: Path | None = None
@@ -48,7 +48,8 @@ class OtherFiles:
         self.unmerged: list[str] = []  # the weights of an adapter that gives way to those merged
         self._origin, self._tokenizer = origin, TokenizerFiles.of(origin, adapters)
         self._passed_over = {_identity(adapter.own_folder) for adapter in adapters}
-        self._passed_over |= {str(passed_over.resolve())} if passed_over else set()
+        if passed_over:
+            self._passed_over.add(str(passed_over.resolve()))
         if origin.is_folder:
             self._walk(origin.location, "")
         if adapters or (origin.config_folder and self.copied.keys().isdisjoint(ADAPTER_WEIGHTS)):
@@ -60,13 +61,13 @@ class OtherFiles:
                 self._supply(adapter.own_folder, only_tokenizer=True)
 
     def _drop_adapter(self) -> None:
-        """transformers would apply one that lies beside the weights, or look for it."""
+        """Leave out an adapter beside the weights, which transformers would apply or look for."""
         names = [name for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if self.copied.pop(name, None)]
         if _identity(self._origin.location) not in self._passed_over:
             self.unmerged = weight_files(names)
 
     def _supply(self, folder: Location, only_tokenizer: bool) -> None:
-        """Take its tokenizer and perhaps all else, but not its weights or what describes those."""
+        """Copy a folder's tokenizer and perhaps all else, but no weights or their metadata."""
         entries = folder.list()
         for path in [path for path in self.copied if self._is_home(folder, path.split("/")[0])]:
             del self.copied[path]
@@ -78,7 +79,7 @@ class OtherFiles:
             self._walk(folder / TEMPLATES, f"{TEMPLATES}/")
 
     def _is_home(self, folder: Location, name: str) -> bool:
-        """Tell whether this folder's tokenizer takes the place of another's file."""
+        """Tell whether the result takes the tokenizer file of this name from this folder."""
         return is_tokenizer_file(name) and str(self._tokenizer.home(name)) == str(folder)
 
     def _walk(self, folder: Location, prefix: str) -> None:
@@ -93,7 +94,8 @@ class OtherFiles:
                 continue
             if kind is EntryKind.OTHER or (name.startswith(".") and name != _LFS_RULES):
                 continue
-            if is_for_resuming(name) if kind is EntryKind.FILE else is_step_folder(name):
+            is_training_state = is_for_resuming if kind is EntryKind.FILE else is_step_folder
+            if is_training_state(name):
                 continue
             if kind is EntryKind.FILE and is_stale(path, origin.stem):
                 self.left_out += weight_files([path])

@@ -17,7 +17,7 @@ from xlarray.naming import naming_file
 
 
 class Result(Protocol):
-    """A file or a folder that has been planned and checked."""
+    """A result is a file or a folder that has been planned and checked."""
 
     @property
     def members(self) -> Sequence[Checkpoint]: ...
@@ -30,7 +30,7 @@ class Result(Protocol):
 
 
 class Files(NamedTuple):
-    """A result that is one file, or a GGUF in several parts."""
+    """This result is one file, or a GGUF in several parts."""
 
     drafts: Sequence[Draft]
     members: Sequence[Checkpoint]
@@ -45,7 +45,7 @@ class Files(NamedTuple):
 
 
 def publish(results: Iterable[Result], dry_run: bool, progress: Progress | None) -> None:
-    """None of them appears until all are written and found to be right."""
+    """Write the results. None of them appears until all are written and checked."""
     results = list(results)
     drafts = [draft for result in results for draft in result.drafts]
     if dry_run:

@@ -81,7 +81,7 @@ def _files_read(members: Sequence[Checkpoint], others: Iterable[File]) -> list[F
 def _check(
     path: Path, overwrite: bool, read: Iterable[Path], check_model: Callable[[LocalPath], None]
 ) -> None:
-    """Make first the refusals that `--overwrite` would not lift, so that its advice works."""
+    """Check a target. Refusals that `--overwrite` cannot lift come first, so its advice works."""
     check_target(path, True, read)
     with naming(path):
         for place in _places(path):
@@ -112,7 +112,7 @@ def _local(locations: Iterable[Location | None]) -> Iterator[Path]:
 
 
 def _check_nothing_is_lost(source: Checkpoint, stored_as: FileFormat, draft: Draft) -> None:
-    """A lone file is its own target, so there will be no other copy of it."""
+    """Refuse to overwrite a lone source with another format, or with fewer tensors."""
     if stored_as is not draft.file_format:
         raise InvalidValueError(
             f"this is the source, and would become a file of another format; {_ANOTHER_NAME}"
@@ -125,7 +125,7 @@ def _check_nothing_is_lost(source: Checkpoint, stored_as: FileFormat, draft: Dra
 
 
 def _is_side_file(path: Path, origins: Sequence[Origin]) -> bool:
-    """Tell whether it is a config, a tokenizer or any other such part of what is read."""
+    """Tell whether a path is a config, a tokenizer or another side file of what is read."""
     beside = {folder for one in origins for folder in _local([one.own_folder, one.config_folder])}
     folders = list(_local(origin.location for origin in origins if origin.is_folder))
     for place in _places(path):

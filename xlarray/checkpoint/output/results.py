@@ -12,7 +12,7 @@ from xlarray.naming import in_natural_order, listing, naming, naming_tensor
 
 
 def named_outputs(members: Sequence[Checkpoint]) -> dict[str, list[Output]]:
-    """The tensors that each weight is stored as, by its key, in the natural order of new names."""
+    """Return each weight's stored tensors by its key, in the natural order of the new names."""
     weights = {key: member.outputs(key) for member in members for key in member.tensors}
     with naming(members[0].origin.location):
         keys_by_name((key, output.name) for key, outputs in weights.items() for output in outputs)
@@ -20,26 +20,30 @@ def named_outputs(members: Sequence[Checkpoint]) -> dict[str, list[Output]]:
 
 
 def result_metadata(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> dict[str, str]:
-    """One rank's file may be cast on its own. After anything else its record would be untrue."""
+    """Return the metadata without the entries that would be untrue of the result.
+
+    A rank's record of its cuts survives a cast, but no rearrangement. A tree's record needs all its
+    tensors under their names.
+    """
     if checkpoint.origin.properties is not None:  # which describe a GGUF, and no other file
         metadata = {
             key: text for key, text in metadata.items() if key not in checkpoint.origin.metadata
         }
     untrue = {RECORD, OFFSETS} if checkpoint.is_rearranged else set()
-    if TREE in metadata and {one.name for one in checkpoint.all_outputs()} != {
-        *checkpoint.origin.tensors
-    }:
-        untrue.add(TREE)
+    if TREE in metadata:
+        names = {output.name for output in checkpoint.all_outputs()}
+        if names != set(checkpoint.origin.tensors):
+            untrue.add(TREE)
     return {key: value for key, value in metadata.items() if key not in untrue}
 
 
 def origins_of(members: Iterable[Checkpoint]) -> list[Origin]:
-    """List all that the members' values are read from."""
+    """List the origins that the members' values are read from, with their adapters."""
     return [origin for member in members for origin in (member.origin, *member.adapters)]
 
 
 def common_permissions(members: Iterable[Checkpoint]) -> Permissions:
-    """Give those that all their origins have, so that private weights stay private."""
+    """Return the permissions that all origins share, so that private weights stay private."""
     permissions = PUBLIC
     for origin in origins_of(members):
         permissions &= origin.folder_permissions

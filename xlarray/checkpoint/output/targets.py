@@ -40,14 +40,14 @@ class Target:
         self,
         path: PathLike,
         source: Origin,
-        max_size: int | str | None,
+        max_size: int | None,
         overwrite: bool,
         is_typed: bool = True,
     ) -> None:
-        """A name that a pattern gives, and the user has not typed, may not be the source."""
+        """`is_typed` says that the user gave this very path. Only then may it be the source."""
         self._is_typed = is_typed
         self.path, self._overwrite = as_path(path), bool(overwrite)
-        self.max_size = None if max_size is None else as_size(max_size, "a file's largest size")
+        self.max_size = max_size
         with naming(self.path):
             is_file = self.path.is_file() or format_named(self.path.name)
             usual = None if source.properties is None else GGUF  # a GGUF stays one
@@ -63,7 +63,7 @@ class Target:
                 )
 
     def plan(self, members: Sequence[Checkpoint]) -> Result:
-        """The members are a model and its components. A file takes only those of a pipeline."""
+        """Plan the result for a model and its components. A file takes only a pipeline's."""
         if not self.is_folder:
             return self.as_files([self._plan_file(members)], members)
         folder = Folder(self.path, origins_of(members), self._overwrite)
@@ -94,7 +94,11 @@ class Target:
         others: Sequence[File] = (),
         earlier: Iterable[Path] = (),
     ) -> Result:
-        """`others` are read too. `earlier` has the files of a GGUF of this name, in any parts."""
+        """Check drafts as a result, and return it.
+
+        `others` are files that are read besides the members'. `earlier` has the files of an
+        existing GGUF of this name, whole or in parts.
+        """
         paths, overwrite = [draft.path for draft in drafts], self._overwrite
         if len(drafts) == 1:
             overwrite = check_file(drafts[0], members, others, overwrite, self._is_typed)
@@ -132,8 +136,12 @@ def _warn_of_other_weights(members: Sequence[Checkpoint]) -> None:
         warn(f"{root.location}: {skipping(skipped, reason)}")
 
 
+def as_max_size(size: int | str | None) -> int | None:
+    return None if size is None else as_size(size, "a file's largest size")
+
+
 def as_size(size: int | str, subject: str) -> int:
-    """Bytes, from a number or from text such as 5GB or 512MiB."""
+    """Return a count of bytes, from a number or from text such as 5GB or 512MiB."""
     if isinstance(size, str):
         if not (match := _SIZE.fullmatch(size)):
             raise InvalidValueError(f"a size looks like 5GB, 512MiB or 1000000; got {brief(size)}")

@@ -37,7 +37,7 @@ _MOST_OPEN_FILES = 256
 
 
 class Draft(NamedTuple):
-    """A file as planned. It holds each tensor whole, unless that has a cut."""
+    """A draft is a planned file. It holds each tensor whole, unless `cuts` has a cut for it."""
 
     path: Path
     layout: FileLayout
@@ -54,10 +54,12 @@ class Draft(NamedTuple):
         cuts: Mapping[str, Cut] | None = None,
         file_format: FileFormat | None = None,
     ) -> Draft:
-        """Its format is the given one, or the one that its name asks for, or else safetensors."""
+        """Lay out a file in the given format, or that of its name, or else as safetensors."""
         cuts, file_format = cuts or {}, file_format or format_named(path.name) or SAFETENSORS
-        own = {name: cut.shard_of(tensors[name]) for name, cut in cuts.items() if cut.shifts}
-        tensors, cuts = {**tensors, **own}, {n: cut for n, cut in cuts.items() if n not in own}
+        # A cut that shifts values is no plain copy, so its shard becomes a tensor of its own.
+        shifted = {name: cut.shard_of(tensors[name]) for name, cut in cuts.items() if cut.shifts}
+        tensors = {**tensors, **shifted}
+        cuts = {name: cut for name, cut in cuts.items() if name not in shifted}
         shapes = {name: listed_shape(tensor) for name, tensor in tensors.items()}
         for name, cut in cuts.items():
             if not isinstance(tensors[name], Blocks):
@@ -69,7 +71,7 @@ class Draft(NamedTuple):
 
 
 class Sink(NamedTuple):
-    """Where a piece of a tensor goes."""
+    """A sink is the place in a file to which a piece of a tensor goes."""
 
     file: OutputFile
     entry: Entry
@@ -77,7 +79,7 @@ class Sink(NamedTuple):
 
 
 def _most_open_files() -> int:
-    """How many drafts to write at a time. The process keeps half of its limit for itself."""
+    """Return how many drafts to open at a time, which is at most half of the process's limit."""
     if sys.platform != "win32":
         import resource
 
