@@ -1,7 +1,7 @@
 """XLA's data model in Python, on kernels that move tensors at the speed of memory."""
 
 import os
-import threading  # noqa: F401  Only if it is loaded by then can a save tell that Python is exiting.
+import threading  # noqa: F401  A save can tell that Python is exiting only if this was loaded.
 from typing import TYPE_CHECKING
 
 from xlarray.names import lazy_names

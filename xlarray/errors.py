@@ -42,15 +42,15 @@ class ExchangeError(Error, BufferError):
 
 
 class OutOfMemoryError(MemoryError, Error):
-    """With its bases the other way round, it cannot be unpickled once Dask is imported."""
+    """`MemoryError` comes first, or this could not be unpickled once Dask is imported."""
 
 
 class DeviceError(Error, RuntimeError):
-    """A device was lost, and the work that needed it."""
+    """A device was lost, and so was the work that needed it."""
 
 
 class FileError(Error, OSError):
-    """Made from an error number, a reason and a file's name."""
+    """It takes an error number, a reason and a file's name, as `OSError` does."""
 
     def __str__(self) -> str:
         return f"{self.filename}: {self.strerror}"
@@ -87,7 +87,7 @@ class Naming:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or isinstance(error, FileError):  # which has its subject already
+        if error is None or isinstance(error, FileError):  # a FileError names its file already
             return
         if isinstance(error, OSError):
             raise file_error(error, self._describe(self._subject)) from None
@@ -96,6 +96,6 @@ class Naming:
 
 
 def file_error(error: OSError, name: str) -> FileError:
-    """The system's refusal as ours, about the file of this name."""
+    """Convert an `OSError` to a `FileError` about the named file."""
     kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
     return kind(error.errno, error.strerror, name)

@@ -10,7 +10,7 @@ from typing import Any
 def lazy_names(
     package: str, modules: Mapping[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`. `modules` has each name's module within it."""
+    """Make a package's `__getattr__` and `__dir__`. `modules` maps each name to its submodule."""
     namespace = vars(sys.modules[package])
 
     def attribute(name: str) -> Any:

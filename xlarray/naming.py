@@ -18,7 +18,7 @@ def naming(subject: object) -> Naming:
 
 @contextlib.contextmanager
 def naming_file(path: object) -> Iterator[None]:
-    """Blame a file for the system's refusals, and leave ours as they are."""
+    """Turn an `OSError` into a `FileError` about this path. Our own errors pass unchanged."""
     try:
         yield
     except FileError:
@@ -36,17 +36,20 @@ def warn(message: str) -> None:
 
 
 def listing(names: Iterable[str]) -> str:
-    """Names for a message, in their natural order. Many are cut short."""
+    """List names for a message, in natural order. A long list is cut short."""
     return some([brief(name) for name in sorted(names, key=in_natural_order)], shown=_SHOWN_NAMES)
 
 
 def skipping(names: Iterable[str], reason: str) -> str:
-    """The warning for weights that are not read."""
+    """Word the warning about weights that are not read."""
     return f"skipped {listing(names)}: {reason}"
 
 
 def in_natural_order(name: str) -> list[str | tuple[int, str]]:
-    """A key that sorts layer 2 before layer 10."""
+    """Return a key that sorts layer 2 before layer 10."""
     words = re.split(r"([0-9]+)", name)
-    numbers = [word.lstrip("0") for word in words]
-    return [(len(numbers[at]), numbers[at]) if at % 2 else word for at, word in enumerate(words)]
+    key: list[str | tuple[int, str]] = list(words)
+    for at in range(1, len(words), 2):
+        digits = words[at].lstrip("0")
+        key[at] = len(digits), digits  # `int` would refuse thousands of digits
+    return key

@@ -73,7 +73,7 @@ class _Rehearsal(NamedTuple):
 
 @contextlib.contextmanager
 def _started(level: Level) -> Iterator[_Rehearsal]:
-    """However the block ends, the process is gone afterwards, and so are its files."""
+    """Start one level's rehearsal. On any exit, kill its process and delete its files."""
     target = {"NUMBA_CPU_NAME": level.processor, "NUMBA_CPU_FEATURES": level.features}
     with (
         tempfile.TemporaryDirectory(prefix="xlarray-") as folder,
@@ -93,7 +93,7 @@ def _started(level: Level) -> Iterator[_Rehearsal]:
 
 
 def _compile_codecs() -> None:
-    """Grids are left out. Their tables are large, and a job with them is long in any case."""
+    """Compile the codecs without grids. A grid's tables are large, and its jobs long anyway."""
     codecs = {name: CODECS[name] for name in ENCODED if not CODECS[name].grid}
     encoding.band_encoder()
     for form in (format_of(primitive_type(name)) for name in _TYPES):
@@ -108,7 +108,7 @@ def _compile_codecs() -> None:
 
 
 def _compile_casts() -> None:
-    """A cast's values and size decide whether it needs these, so a rehearsal may miss them."""
+    """Compile kernels that only some values and sizes need, which a rehearsal may miss."""
     forms = [format_of(primitive_type(name)) for name in _TYPES]
     for source, target in itertools.permutations(forms, 2):
         counter(source.size)
@@ -118,7 +118,8 @@ def _compile_casts() -> None:
 
 def _rehearse(folder: Path) -> None:
     compiler.compile_only()
-    driver.leader(), driver.helper(), shortcuts.caller(), files.run_writer()
+    for load_kernel in driver.leader, driver.helper, shortcuts.caller, files.run_writer:
+        load_kernel()
     _compile_codecs()
     _compile_casts()
     source, target, coded = (folder / f"{name}.safetensors" for name in "abc")

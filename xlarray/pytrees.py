@@ -39,7 +39,7 @@ class Tree(NamedTuple):
 
     @classmethod
     def of(cls, tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Tree:
-        """None is a leaf too."""
+        """Flatten a tree. None counts as a leaf."""
         met: set[type] = set()
 
         def stops_at(node: Any) -> bool:
@@ -73,7 +73,7 @@ def dotted(keys: Keys) -> str:
 
 
 def is_numbers(x: Any) -> bool:
-    """Tell whether it is a number or nested lists of them, which can stand for one array."""
+    """Tell whether `x` is a number or nested lists of numbers, and so can stand for one array."""
     if not isinstance(x, SEQUENCES):
         return isinstance(x, _NUMBERS)
     rows: Iterable[Any] = [x]
@@ -109,7 +109,7 @@ def _register(kind: type) -> None:
 
 
 def _node_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """Give those that take a container apart and make it again, or None for a leaf."""
+    """Return the functions that flatten and rebuild a container, or None for a leaf type."""
     if (jax := sys.modules.get("jax")) and jax.tree_util.is_tree_node(kind):
         return _flatten_with_jax, lambda structure, children: structure.unflatten(children)
     if issubclass(kind, Mapping):

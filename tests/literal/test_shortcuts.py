@@ -35,7 +35,7 @@ def natively(call, *, first=None):
     python = []
 
     def watch(frame, event, _):
-        if event == "call" and frame.f_code.co_name in ("_move", "_get", "_adopt", "_copyto"):
+        if event == "call" and frame.f_code.co_name in ("_move", "_get", "_asliteral", "_copyto"):
             python.append(frame.f_code.co_name)
 
     sys.setprofile(watch)

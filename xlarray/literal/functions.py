@@ -11,7 +11,7 @@ from xlarray.graph.bands import reading
 from xlarray.graph.rewrites import check_reads
 from xlarray.literal import indexing, reshaping, shortcuts
 from xlarray.literal.interop.adoption import locate, node_of
-from xlarray.literal.interop.filling import copy_between, try_copy
+from xlarray.literal.interop.filling import plan_copyto, try_copy
 from xlarray.literal.lazy import Lazy, of_node
 from xlarray.literal.literal import Literal, check_layout, iterate, unwrap, wrap, writable
 from xlarray.literal.moves import filled
@@ -42,9 +42,12 @@ def copyto(target: Any, source: Any, saturate: bool = False) -> None:
 
 def _copyto(source: Any, target: Any, _: tuple[()], saturate: bool) -> None:
     if (written := _locate(target)) and (read := _locate(source)):
-        copy = copy_between(read[0], written[0], bool(saturate))
-        if try_copy(copy, read[1], written[1], target):
-            shortcuts.learn((_copyto, source, target, (), saturate), copy, read[0], written[0])
+        source_placement, source_buffer = read
+        target_placement, target_buffer = written
+        copy = plan_copyto(source_placement, target_placement, bool(saturate))
+        if try_copy(copy, source_buffer, target_buffer, target):
+            called = _copyto, source, target, (), saturate
+            shortcuts.learn(called, copy, source_placement, target_placement)
             return
     indexing.put(node_of(target), source, bool(saturate))
 

@@ -1,4 +1,4 @@
-"""What our arrays answer when they are used like NumPy's: an error that names our way.
+"""Errors that name our equivalent when one of our arrays is used like NumPy's.
 
 Each name is a descriptor of a base class. A `__getattr__` would do the same in fewer lines, but
 Python 3.11 then looks up every attribute of the class, real ones too, on its slow path.
@@ -26,15 +26,16 @@ COMMON_ADVICE = {
         *("squeeze", "std", "sum", "tobytes", "tolist"),
     )
 }
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_LAZY_BINARY = ("add", "sub", "mul", "truediv")
+_BINARY = (*_LAZY_BINARY, "floordiv", "mod", "pow", "matmul")
 _OTHER_OPERATORS = ("lt", "le", "gt", "ge", "neg", "abs")
 _LAZY_OPERATORS = {"__neg__", "__abs__"} | {
-    f"__{r}{name}__" for r in ("", "r") for name in _BINARY[:4]
+    f"__{prefix}{name}__" for prefix in ("", "r") for name in _LAZY_BINARY
 }
 
 
 class NumpyHabits:
-    """A subclass gives its advice. To `hasattr` and to `dir(x)`, those names do not exist."""
+    """A subclass maps NumPy's names to advice. `hasattr` and `dir(x)` do not see those names."""
 
     __slots__ = ()
     _noun: ClassVar[str]

@@ -27,7 +27,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 def resolve(key: Any, dimensions: tuple[int, ...]) -> tuple[Key, bool]:
-    """NumPy's basic indexing: one entry for each axis, and whether they name one element."""
+    """Resolve a basic NumPy index to an entry for each axis, and tell if it names one element."""
     entries = key if isinstance(key, tuple) else (key,)
     dots = named = 0
     for entry in entries[: 2 * MAX_RANK + 1]:
@@ -80,7 +80,7 @@ def element(source: Stored, key: Key) -> np.generic:
 
 
 def element_bytes(source: Stored, index: Any) -> bytes:
-    """The bits of the element at an index, or at an integer for a vector."""
+    """Read the bits of one element. A vector's index may be a bare integer."""
     view = source.view
     resolved, is_element = resolve(
         tuple(index) if isinstance(index, list) else index, view.dimensions
@@ -105,7 +105,7 @@ def select(node: Node, key: Any) -> Node:
     listed = [at for at, entry in enumerate(entries) if _is_array(entry)]
     if not listed:
         return viewed(node, IndexMap.indexing(resolve(key, node.dimensions)[0]))
-    if listed[1:]:
+    if len(listed) > 1:
         raise InvalidTypeError("an index may have one list or array; take one axis at a time")
     at, given = listed[0], entries[listed[0]]
     # Beside an array, integers count as arrays too. If anything parts them, their axis goes first.
@@ -113,11 +113,11 @@ def select(node: Node, key: Any) -> Node:
     goes_first = picks[-1] - picks[0] >= len(picks)
     entries[at] = slice(None)
     resolved = resolve(tuple(entries), node.dimensions)[0]
-    if any(entry is Ellipsis for entry in entries[:at]):  # which has become some slices
+    if any(entry is Ellipsis for entry in entries[:at]):  # `resolve` has expanded it
         at += len(resolved) - len(entries)
-    along = sum(entry is not None for entry in resolved[:at])  # the node's axis
-    axis = sum(not isinstance(entry, int) for entry in resolved[:at])  # the result's
-    indices = _checked_indices(given, along, node.dimensions[along])
+    source_axis = sum(entry is not None for entry in resolved[:at])
+    axis = sum(not isinstance(entry, int) for entry in resolved[:at])  # in the result
+    indices = _checked_indices(given, source_axis, node.dimensions[source_axis])
 
     found = taken(viewed(node, IndexMap.indexing(resolved)), axis, indices.ravel())
     if goes_first:
@@ -133,9 +133,10 @@ def _is_array(entry: Any) -> bool:
 
 
 def _checked_indices(given: Any, axis: int, size: int) -> NDArray[np.int64]:
-    """Give a copy without negative ones, so that no later change can mislead a kernel."""
-    if isinstance(given, range) and given:  # which may be too long to list
-        _entry(given[0], axis, size), _entry(given[-1], axis, size)
+    """Check indices and wrap negative ones, in a copy that the caller cannot change later."""
+    if isinstance(given, range) and given:  # a range out of bounds may be too long to list
+        for end in given[0], given[-1]:
+            _entry(end, axis, size)
     node = node_of(given)
     if node.size and not node.element_type.is_integer:
         is_mask = node.element_type is PrimitiveType.PRED
@@ -152,14 +153,14 @@ def _checked_indices(given: Any, axis: int, size: int) -> NDArray[np.int64]:
 
 
 def put(target: Node, value: Any, saturate: bool = False) -> None:
-    """Convert a value, and broadcast it as NumPy does."""
+    """Write a value to the target, converting it and broadcasting it as NumPy does."""
     node = stretched(values_for(value, target.element_type), target)
     with reading(node):
         assign(target, node, saturate)
 
 
 def values_for(value: Any, element_type: PrimitiveType) -> Node:
-    """Python's integers must fit the type that they are meant for."""
+    """Return a value as a node. Python integers must fit the type that they are meant for."""
     if isinstance(value, list | tuple | range | int) and not element_type.is_floating:
         return adopt(value, element_type).node
     return node_of(value)

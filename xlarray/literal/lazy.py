@@ -220,7 +220,7 @@ class Lazy(LazyHabits):
         return _computed("absolute", self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """An ndarray's operators come here. Ours stay lazy, and NumPy does the rest."""
+        """Keep `+ - * /` with an ndarray lazy, and leave every other ufunc to NumPy."""
         if method == "__call__" and not options and ufunc in _UFUNCS:
             return _computed(_UFUNCS[ufunc], *inputs)
         written = inputs[:1] if method == "at" else options.get("out", ())
@@ -327,7 +327,7 @@ def lazy(x: Any) -> Lazy:
 
 
 def of_node(node: Node) -> Lazy:
-    node.shape  # which refuses impossible dimensions  # noqa: B018
+    node.shape  # making the shape refuses impossible dimensions  # noqa: B018
     if node.depth > MAX_DEPTH:
         raise InvalidValueError(
             f"a lazy array nests at most {MAX_DEPTH} steps that cannot be fused; "
@@ -367,16 +367,14 @@ def _computed(operation: str, *values: Any) -> Lazy:
 
 
 def _operands(*values: Any) -> tuple[PrimitiveType, list[Node]]:
-    """Give the type that these are computed in, and a node for each."""
+    """Return the type in which the values are computed, and a node for each value."""
     arrays = {at: node_of(x) for at, x in enumerate(values) if type(x) not in (bool, int, float)}
     for node in arrays.values():
         if not rewrites.is_exact_in_floats(node.element_type):
-            is_complex = node.element_type.is_complex
-            way = (
-                "compute with np.asarray(x)"
-                if is_complex
-                else 'first give x.convert("f32") or "f64"'
-            )
+            if node.element_type.is_complex:
+                way = "compute with np.asarray(x)"
+            else:
+                way = 'first give x.convert("f32") or "f64"'
             raise InvalidTypeError(
                 f"arithmetic is in f32 or f64, and f32 cannot hold every {node.element_type}; {way}"
             )

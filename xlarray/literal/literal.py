@@ -60,7 +60,7 @@ class Literal(LiteralHabits):
     _stored: Stored
 
     def __init__(self, shape: ShapeLike) -> None:
-        """A literal whose bits are all zero. Dynamic axes start at their bounds."""
+        """Make a literal whose bits are all zero. Dynamic axes start at their bounds."""
         self._stored = Stored.zeros(as_shape(shape))
 
     @classmethod
@@ -159,7 +159,7 @@ class Literal(LiteralHabits):
         f16[2]{0} {0.099976, 65504}
         """
         if element_type is None:
-            primitive_type(element_type)  # which refuses it; `_move` would keep the type
+            primitive_type(element_type)  # this raises; to `_move`, None means the same type
         return shortcuts.call(_move, self, out, (), element_type, saturate, layout, whole)
 
     def relayout(self, layout: LayoutLike, *, out: Any = None) -> Literal:
@@ -174,7 +174,7 @@ class Literal(LiteralHabits):
         array([1, 3, 2, 4], dtype=int32)
         """
         if layout is None:
-            as_layout(layout, self.shape.rank)
+            as_layout(layout, self.shape.rank)  # this raises; to `_move`, None means the default
         return shortcuts.call(_move, self, out, (), None, False, layout, whole)
 
     def transpose(
@@ -366,7 +366,7 @@ class Literal(LiteralHabits):
     # Parts.
 
     def __getitem__(self, key: Any) -> Any:
-        """A NumPy scalar, a read-only copy of a basic slice, or a tuple's member at a path."""
+        """Return a NumPy scalar, a read-only copy of a basic slice, or the member at a path."""
         return shortcuts.call(_get, self, None, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -466,7 +466,7 @@ class Literal(LiteralHabits):
         return predicates.first_integer(self._stored)
 
     def __bytes__(self) -> bytes:
-        """The live values of a u8 vector."""
+        """Return the live values of a u8 vector."""
         if (self.shape.element_type, self.shape.rank) != (PrimitiveType.U8, 1):
             raise InvalidTypeError(f"bytes() takes a u8 vector, not {self.shape}; see .data")
         return np.asarray(read_dense(self._stored.view, self._stored.buffer)).tobytes()
@@ -474,7 +474,7 @@ class Literal(LiteralHabits):
     # Questions about the values.
 
     def is_all(self, value: complex) -> bool:
-        """Whether every element has this number's bits. Floats are rounded to a floating type.
+        """Tell whether all elements have this number's bits. Floats round to a floating type.
 
         >>> xl.asliteral([0.1, 0.1], element_type="bf16").is_all(0.1)
         True
@@ -482,7 +482,7 @@ class Literal(LiteralHabits):
         return predicates.is_all(self._stored, value)
 
     def is_all_first(self) -> bool:
-        """Whether each array has a first element, and all its others have the same bits.
+        """Tell whether each array has a first element, and all its others have the same bits.
 
         >>> xl.asliteral([7, 7, 7]).is_all_first()
         True
@@ -490,7 +490,7 @@ class Literal(LiteralHabits):
         return predicates.is_all_first(self._stored)
 
     def is_zero(self, index: Index | None = None) -> bool:
-        """Whether the element at `index`, or without one every element, is 0 or -0.
+        """Tell whether the element at `index`, or without one every element, is 0 or -0.
 
         >>> a = xl.asliteral([-0.0, 1.0])
         >>> a.is_zero(0), a.is_zero()
@@ -499,7 +499,7 @@ class Literal(LiteralHabits):
         return predicates.is_zero(self._stored, index)
 
     def is_iota(self) -> bool:
-        """Whether this is the vector 0, 1, 2, ...
+        """Tell whether this is the vector 0, 1, 2, ...
 
         >>> xl.asliteral([0, 1, 2]).is_iota()
         True
@@ -507,7 +507,7 @@ class Literal(LiteralHabits):
         return predicates.is_iota(self._stored)
 
     def iota_stride(self) -> int | None:
-        """The k of an integer vector 0, k, 2k, ..., with k not 0; otherwise None.
+        """Return the k of an integer vector 0, k, 2k, ..., with k not 0; otherwise None.
 
         >>> xl.asliteral([0, 3, 6]).iota_stride()
         3
@@ -526,7 +526,7 @@ class Literal(LiteralHabits):
         return trees.hash_values(self._stored)
 
     def __eq__(self, other: object) -> bool:
-        """Whether type, live dimensions and the bits of each value agree, whatever the layouts."""
+        """Tell whether type, live dimensions and each value's bits agree, in any layouts."""
         if not isinstance(other, Literal):
             return NotImplemented
         return trees.equal(self._stored, other._stored)
@@ -550,7 +550,7 @@ class Literal(LiteralHabits):
         return printing.to_string(self._stored, **options)
 
     def __repr__(self) -> str:
-        """XLA's text with the layout, abbreviated as NumPy's print options say."""
+        """Write XLA's text with the layout, abbreviated as NumPy's print options say."""
         options = {"shape": True, "layout": True, "oneline": False, "abbreviate": True}
         return printing.to_string(self._stored, **options)
 
@@ -566,7 +566,7 @@ class Literal(LiteralHabits):
         return proto.to_proto(self._stored)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        """A view of the live values or, if tiled or packed, a read-only copy."""
+        """Return a view of the live values or, if they are tiled or packed, a read-only copy."""
         return exporting.to_numpy(self._stored, None, copy)
 
     def __dlpack__(
@@ -577,7 +577,7 @@ class Literal(LiteralHabits):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Shares writable, aligned, dense memory. Anything else is copied, unless `copy=False`."""
+        """Share writable, aligned, dense memory. Copy anything else, unless `copy=False`."""
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
         return exporting.to_dlpack(self._stored, copy, **options)
 
@@ -622,19 +622,20 @@ def asliteral(x: Any, *, element_type: TypeLike | None = None, copy: bool | None
     >>> xl.asliteral(np.float32([1, 2]))
     f32[2]{0} {1, 2}
     """
-    return shortcuts.call(_adopt, x, None, (), element_type, copy)
+    return shortcuts.call(_asliteral, x, None, (), element_type, copy)
 
 
 # These three take their arguments as `shortcuts.call` does.
 
 
-def _adopt(x: Any, _: None, __: tuple[()], element_type: Any, copy: Any) -> Literal:
+def _asliteral(x: Any, _target: None, _index: tuple[()], element_type: Any, copy: Any) -> Literal:
     wanted = None if element_type is None else primitive_type(element_type)
+    # `unwrap` would share this memory too, but `learn` needs the placement.
     if not copy and (found := locate(x)) is not None:
         placement, buffer = found
         if placement.form is not None and wanted in (None, placement.element_type):
             stored = Stored.of(placement.form, buffer)
-            shortcuts.learn((_adopt, x, None, (), element_type, copy), None, placement, stored)
+            shortcuts.learn((_asliteral, x, None, (), element_type, copy), None, placement, stored)
             return wrap(stored)
     stored = unwrap(x, wanted, None if copy is None else bool(copy))
     return x if isinstance(x, Literal) and stored is x._stored else wrap(stored)
@@ -682,7 +683,8 @@ def _move(
     result: Placement | Stored | None
     if out is None:
         recipe = prepare(form, *options, None)
-        copy, result = recipe.copy, (stored := recipe.run((buffer,)))
+        stored = recipe.run((buffer,))
+        copy, result = recipe.copy, stored
     elif isinstance(out, Literal):
         stored = out._stored
         stored.check_writable("out")
@@ -713,7 +715,7 @@ def unwrap(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None
 
 
 def check_layout(layout: object) -> None:
-    """Refuse what cannot be the key of a cache."""
+    """Refuse a layout of the wrong type before it is used as a cache key."""
     if layout is not None and not isinstance(layout, (str, Layout)):
         as_layout(layout, 0)
 

@@ -33,19 +33,17 @@ def filled(shape: Shape, node: Node, saturate: bool = False, out: Stored | None 
     if out is not None:
         assign(out.node, node, saturate)
     else:
-        is_full = node.dimensions == shape.dimensions
-        out = (
-            Stored.uninitialised(storable(shape))
-            if is_full
-            else Stored.zeros(shape, node.dimensions)
-        )
+        if node.dimensions == shape.dimensions:
+            out = Stored.uninitialised(storable(shape))
+        else:
+            out = Stored.zeros(shape, node.dimensions)
         store(node, out.node, saturate)
     padding_of(out.shape).clear(out.buffer)
     return out
 
 
 class Move:
-    """It does what `filled` does, for a ready node whose buffers are placeholders."""
+    """A reusable plan of what `filled` does, for a ready node whose buffers are placeholders."""
 
     __slots__ = ("_allocate", "_form", "_padding", "_parts", "_store", "copy")
 
@@ -54,10 +52,10 @@ class Move:
         is_full = node.dimensions == shape.dimensions
         self._allocate = allocate if is_full else allocate_zeros
         self._padding = padding_of(shape) or None
-        self._store: Callable[[Sequence[Buffer]], object] = len  # which does nothing
-        # Each buffer of the plan is some bytes into a source's, unless they are just the same.
+        self._store: Callable[[Sequence[Buffer]], object] = lambda buffers: None
+        # Each buffer of the plan is a source's number and a byte offset. None means the sources.
         self._parts: list[tuple[int, int]] | None = None
-        self.copy: Copy | None = None  # if that is all of it
+        self.copy: Copy | None = None  # set if one copy does the whole move
         if not node.size:
             return
         target = Source(shape.element_type, self._form.view, Placeholder(0))

@@ -13,7 +13,7 @@ from xlarray.shape.element_types import PrimitiveType, format_of
 
 
 def array_from_numbers(numbers: Any, wanted: PrimitiveType | None) -> NDArray[Any]:
-    """An array that holds the numbers exactly, so that a conversion to `wanted` rounds once."""
+    """Put numbers into an array exactly, so that a conversion to `wanted` rounds only once."""
     try:
         array = np.asarray(numbers)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -56,7 +56,7 @@ def integer_range(form: Format) -> range:
 
 
 def overflow_threshold(form: Format) -> float:
-    """The least double that rounds to something beyond the largest finite value."""
+    """Return the least double that rounds beyond the format's largest finite value."""
     if form == FLOAT64:
         return math.inf
     exponent, fraction = divmod(form.largest_code, 1 << form.mantissa_bits)

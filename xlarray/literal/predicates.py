@@ -15,9 +15,11 @@ from xlarray.literal.stored import Stored
 from xlarray.shape.arguments import brief
 from xlarray.shape.element_types import format_of
 
+_DOUBLE_OVERFLOW = 2**1024 - 2**970  # the least integer that `float` refuses
+
 
 def number(data: bytes, form: Format) -> Any:
-    """The exact Python number that an element's bytes stand for."""
+    """Decode an element's bytes to the exact Python number."""
     bits = np.frombuffer(data, f"u{form.part.size}")
     if form.part.kind is Kind.FLOAT:
         parts = convert_bits(bits, form.part, FLOAT64).view(np.float64).tolist()
@@ -40,7 +42,7 @@ def first_integer(source: Stored) -> int | None:
 
 
 def _encoded(value: int | float | complex, form: Format) -> bytes | None:
-    """An integer exactly or a float rounded; None if the format has no such value."""
+    """Encode an integer exactly, or a float rounded. Return None if the format cannot hold it."""
     if form.kind is Kind.COMPLEX:
         real, imaginary = _encoded(value.real, form.part), _encoded(value.imag, form.part)
         return real + imaginary if real and imaginary else None
@@ -53,12 +55,12 @@ def _encoded(value: int | float | complex, form: Format) -> bytes | None:
             return None
         return (int(value) % (1 << form.bits)).to_bytes(form.size, "little")
 
-    if math.inf > abs(value) >= min(overflow_threshold(form), 2**1024 - 2**970):
+    if min(overflow_threshold(form), _DOUBLE_OVERFLOW) <= abs(value) < math.inf:
         return None
     data = convert_bits(np.array([float(value)]), FLOAT64, form).tobytes()
     held = number(data, form)
-    if value != value:
-        return data if held != held else None
+    if math.isnan(value):
+        return data if math.isnan(held) else None
     was_rounded = isinstance(value, float) and held and np.isfinite([held, value]).all()
     return data if held == value or was_rounded else None
 

@@ -113,7 +113,8 @@ def quantize(
             Codes(format_of(code), has_zero_points=bool(zero_points)), extents, rule
         )
         with reading(source):
-            found = quantizer.run(source := Band().fetch(source), codes.buffer, divisor)
+            source = Band().fetch(source)
+            found = quantizer.run(source, codes.buffer, divisor)
         if math.isnan(found[0].max()):
             _refuse_overflow(source, extents, np.isnan(found[0]), code, kept)
     else:
@@ -131,7 +132,7 @@ def _refuse_overflow(
     code: PrimitiveType,
     scale_type: PrimitiveType,
 ) -> None:
-    """A NaN scale is right only for a block that holds a NaN or an infinity."""
+    """Refuse a block of finite values whose scale came out as NaN, since it overflowed."""
     is_finite = np.isfinite(Band().numbers(source))
     for axis, (size, extent) in enumerate(zip(source.dimensions, extents, strict=True)):
         is_finite = np.logical_and.reduceat(is_finite, np.arange(0, size, extent), axis)

@@ -45,7 +45,7 @@ def new_dimensions(node: Node, dimensions: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _inferred(dimensions: tuple[int, ...], count: int) -> tuple[int, ...]:
-    """The dimensions, with their -1 replaced by the size that makes `count` elements."""
+    """Replace the -1 among the dimensions by the size that makes `count` elements."""
     if sum(size < 0 for size in dimensions) > 1:
         raise InvalidValueError(
             f"one dimension may be -1, and no other negative; got {brief(dimensions)}"
@@ -62,7 +62,10 @@ def _inferred(dimensions: tuple[int, ...], count: int) -> tuple[int, ...]:
 
 
 def _reshaped_bounds(source: IndexSelection, dimensions: tuple[int, ...]) -> dict[int, int]:
-    """A dynamic axis passes its room to grow to the result's axis in which it starts."""
+    """Map the result's dynamic axes to their bounds.
+
+    A dynamic axis of the source passes its room to grow to the result's axis in which it starts.
+    """
     bounds: dict[int, int] = {}
     starts = [math.prod(dimensions[:axis]) for axis in range(len(dimensions))]
     for axis in source.dynamic_axes:
@@ -85,10 +88,8 @@ def _bounded(element_type: PrimitiveType, sizes: tuple[int, ...], bounds: dict[i
 
 
 def bitcast(source: Stored, target: PrimitiveType) -> Stored:
-    selection, element_type = (
-        IndexSelection.of(source.shape, source.sizes),
-        source.shape.element_type,
-    )
+    selection = IndexSelection.of(source.shape, source.sizes)
+    element_type = source.shape.element_type
     if PrimitiveType.PRED in (element_type, target) and element_type is not target:
         raise InvalidTypeError(
             f"cannot bitcast {element_type} to {target}: pred has no defined bits"
@@ -137,7 +138,8 @@ def concatenate(
     layout: LayoutLike | None,
     out: Stored | None,
 ) -> Stored:
-    wanted, forms = None if out is None else out.form, tuple([part.form for part in parts])
+    forms = tuple([part.form for part in parts])
+    wanted = None if out is None else out.form
     recipe = _prepare_join(forms, axis, element_type, saturate, layout, wanted)
     return recipe.run([part.buffer for part in parts], None if out is None else out.buffer)
 

@@ -91,12 +91,13 @@ def sliced(
     limit: tuple[int, ...],
     strides: tuple[int, ...],
 ) -> IndexSelection:
-    """As in XLA, a dynamic axis is sliced within its bound, and keeps the live part of that."""
+    """Select a box. As in XLA, a dynamic axis is sliced within its bound, and stays dynamic."""
     check_rank(len(source.bounds), start=start, limit=limit, strides=strides)
     if not all(stride > 0 for stride in strides):
         raise InvalidValueError(f"strides must be positive; got {brief(strides)}")
     check_box(start, limit, source.capacity)
-    sizes = map(len, map(range, start, map(min, limit, source.node.dimensions), strides))
+    live_limit = map(min, limit, source.node.dimensions)
+    sizes = [len(span) for span in map(range, start, live_limit, strides)]
     spans = zip(source.bounds, map(range, start, limit, strides), strict=True)
     bounds = tuple(None if bound is None else len(span) for bound, span in spans)
     node = viewed(source.node, IndexMap.slicing(Box(start, tuple(sizes)), strides))
@@ -106,7 +107,7 @@ def sliced(
 def as_slices(
     source: Form, start: tuple[int, ...], limit: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[slice, ...]:
-    """Give the slices that select what `sliced` would, or none if it may differ or refuse."""
+    """Express the arguments of `sliced` as slices, or as () if it might differ or refuse them."""
     has_rank = len(start) == len(limit) == len(strides) == len(source.sizes)
     if source.shape.dynamic_axes or not has_rank:
         return ()
@@ -119,7 +120,7 @@ def as_slices(
 def broadcast(
     source: IndexSelection, dimensions: tuple[int, ...], axes: tuple[int, ...]
 ) -> IndexSelection:
-    """A dynamic axis stays dynamic, and may be given by its bound or by its live size."""
+    """Repeat the source. A dynamic axis stays dynamic, and is given by its bound or live size."""
     rank, sizes, axes = len(dimensions), list(dimensions), from_start(axes, len(dimensions))
     if len(axes) != len(source.bounds) or len(set(axes) & set(range(rank))) != len(axes):
         raise InvalidValueError(
@@ -137,13 +138,13 @@ def broadcast(
                 f"but it becomes the result's axis {place} of size {brief(dimensions[place])}"
             )
     order = _with_new_axes([axes[axis] for axis in source.kept_order], rank)
-    Shape(source.node.element_type, sizes)  # which refuses impossible dimensions
+    Shape(source.node.element_type, sizes)  # making the shape refuses impossible dimensions
     node = viewed(source.node, IndexMap.broadcasting(source.node.dimensions, tuple(sizes), axes))
     return IndexSelection(node, tuple(bounds), order, False)
 
 
 def indexed(source: IndexSelection, key: Key) -> IndexSelection:
-    """An integer drops an axis, a range slices one, and None adds one. All are within bounds."""
+    """Apply a resolved key: an integer drops an axis, a range slices one, and None adds one."""
     axes, places, bounds = iter(range(len(source.bounds))), {}, list[int | None]()
     for entry in key:
         if entry is None:
@@ -159,9 +160,9 @@ def indexed(source: IndexSelection, key: Key) -> IndexSelection:
 
 
 def at_origin(source: Form, key: Key) -> tuple[int, Key]:
-    """Trade where a key starts for an offset in bytes, so that one plan serves wherever that is.
+    """Split a key into a byte offset and a key that starts at 0, so that one plan serves any start.
 
-    No offset can stand for a place among tiles or packed elements.
+    Tiled and packed arrays keep their key, since no offset can stand for a position in them.
     """
     if source.byte_strides is None:
         return 0, key
@@ -179,7 +180,7 @@ def at_origin(source: Form, key: Key) -> tuple[int, Key]:
 
 
 def _with_new_axes(order: list[int], rank: int) -> tuple[int, ...]:
-    """New axes stay where row-major order has them; the ordered ones fill the other places."""
+    """Extend a minor-to-major order to `rank`. New axes take their row-major places."""
     old = iter(order)
     return tuple(next(old) if axis in order else axis for axis in reversed(range(rank)))
 

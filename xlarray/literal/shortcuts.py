@@ -60,7 +60,7 @@ _lessons = itertools.count(1)
 
 
 class _BlockBuffer(Buffer):
-    """The kernel's results start so many bytes into a bytearray, which NumPy takes quickly."""
+    """A kernel's result, which starts `skipped` bytes into a bytearray that NumPy wraps fast."""
 
     __slots__ = ("skipped",)
     owner: bytearray
@@ -143,7 +143,7 @@ def _learn(
 
 
 def _stand_in(array: Any, placement: Placement, writable: bool | None) -> object:
-    """Give a private view of an array that still lies so, or else something that has no key."""
+    """Return a private view of an array, or an object without a key if the array has changed."""
     from xlarray.literal.literal import Literal, wrap
 
     if type(array) is Literal and isinstance(placement, Form):

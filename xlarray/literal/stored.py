@@ -21,10 +21,10 @@ _NO_BYTES = allocate_zeros(0)
 
 
 class Placement:
-    """How an array's values lie in a buffer, wherever that is.
+    """How an array's values lie in a buffer, at any address.
 
-    As a key it counts by identity, which is quick. So each comes from a cache, and serves all the
-    arrays that lie alike.
+    It hashes by identity, which is quick. So placements come from caches, and arrays that lie alike
+    share one.
     """
 
     element_type: PrimitiveType
@@ -34,7 +34,7 @@ class Placement:
 
 
 class Form(Placement):
-    """A shape and its live sizes. Only an array's has a view."""
+    """A shape and its live sizes. A tuple's or a token's form has no `view`."""
 
     __slots__ = ("axes",)  # for `shortcuts`
 
@@ -56,11 +56,11 @@ class Form(Placement):
 
     @functools.cached_property
     def byte_strides(self) -> tuple[int, ...] | None:
-        """Give them if they alone tell where each element is."""
+        """The strides in bytes, or None if the array is tiled or packed."""
         view = self.view
-        return (
-            tuple(stride * view.format.size for stride in view.strides) if view.is_plain else None
-        )
+        if not view.is_plain:
+            return None
+        return tuple(stride * view.format.size for stride in view.strides)
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -108,7 +108,7 @@ class Stored:
 
     @classmethod
     def uninitialised(cls, shape: Shape) -> Stored:
-        """An array for a caller that writes all of its bytes."""
+        """Allocate an array. The caller must write all of its bytes."""
         return cls(shape, allocate(shape.byte_size))
 
     @property
@@ -134,7 +134,7 @@ class Stored:
         return Source(form.element_type, form.view, self.buffer)
 
     def leaves(self) -> Iterator[Stored]:
-        """All arrays, depth first."""
+        """Yield all arrays, depth first."""
         if self.shape.is_array:
             yield self
         for member in self.members:
@@ -161,7 +161,7 @@ def check_array(shape: Shape) -> None:
 
 
 def storable(shape: Shape) -> Shape:
-    """The shape of an array or a token, with a layout; or a refusal if no literal can have it."""
+    """Give an array's shape a layout if it has none. Refuse a shape that no literal can have."""
     if shape.element_type is PrimitiveType.OPAQUE:
         raise InvalidValueError("a literal cannot hold an opaque value")
     if not shape.is_array:
@@ -187,5 +187,5 @@ def read_dense(view: View, buffer: Buffer, minor_to_major: tuple[int, ...] | Non
 
 
 def read_bits(view: View, buffer: Buffer) -> NDArray[Any]:
-    """A view's values as a row-major vector of unsigned integers; two for a complex value."""
+    """Copy a view's values to a row-major vector of unsigned integers, two if complex."""
     return np.asarray(read_dense(view, buffer)).view(f"u{view.format.part.size}")

@@ -74,7 +74,7 @@ def to_static(stored: Stored) -> Stored:
 
 
 def conform(stored: Stored, shape: Shape, *, converts: bool, saturate: bool = False) -> Stored:
-    """The values in a shape of the same structure. An array without layout keeps its order."""
+    """Copy the values into a shape of the same structure. Without a layout, the order is kept."""
     _check_structure(stored.shape, shape)
     if shape.is_tuple:
         pairs = zip(stored.members, shape.elements, strict=True)
@@ -100,9 +100,7 @@ def copy_into(target: Stored, source: Stored) -> None:
         _check_types(theirs.shape, ours.shape, converts=False)
         check_sizes(ours.shape, theirs.sizes)
     # A member may be read after another has been written, as when two are swapped.
-    if len(pairs) > 1 and _any_overlap(
-        [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
-    ):
+    if len(pairs) > 1 and _any_overlap(pairs):
         pairs = [(ours, move(theirs)) for ours, theirs in pairs]
     for ours, theirs in pairs:
         node = theirs.node
@@ -112,9 +110,12 @@ def copy_into(target: Stored, source: Stored) -> None:
         ours.sizes = sizes
 
 
-def _any_overlap(first: list[Stored], second: list[Stored]) -> bool:
+def _any_overlap(pairs: list[tuple[Stored, Stored]]) -> bool:
+    """Tell whether any pair's target overlaps any pair's source."""
     spans = [
-        (s.buffer.address, s.buffer.size, side) for side in (0, 1) for s in (first, second)[side]
+        (leaf.buffer.address, leaf.buffer.size, side)
+        for pair in pairs
+        for side, leaf in enumerate(pair)
     ]
     ends = [0, 0]
     for address, size, side in sorted(spans):

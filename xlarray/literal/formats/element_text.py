@@ -32,11 +32,12 @@ def write_elements(bits: NDArray[Any], form: Format) -> list[str]:
 
 
 def _write_floats(codes: NDArray[Any], form: Format) -> list[str]:
-    """With as many digits as always suffice; f32 and f64 try first as many as always survive."""
+    """Print enough digits to read each value back. f32 and f64 try a shorter form first."""
     values = _as_doubles(codes, form)
     numbers, digits = values.tolist(), form.mantissa_bits * math.log10(2)
     enough = math.ceil(digits + math.log10(2)) + 1
-    texts = [f"{number:.{int(digits) if form.bits >= 32 else enough}g}" for number in numbers]
+    precision = int(digits) if form.bits >= 32 else enough
+    texts = [f"{number:.{precision}g}" for number in numbers]
     if form.bits >= 32:
         for index in np.flatnonzero(_round(texts, form)[1] != codes).tolist():
             texts[index] = f"{numbers[index]:.{enough}g}"
@@ -55,7 +56,7 @@ def _as_doubles(codes: NDArray[Any], form: Format) -> NDArray[Any]:
 
 
 def _round(tokens: list[str], form: Format) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The doubles that decimal numbers stand for, and the format's nearest codes."""
+    """Return the doubles that decimal tokens stand for, and the format's nearest codes."""
     values = np.array([float(token.partition("(")[0]) for token in tokens], np.float64)
     if form != FLOAT64:
         # A double with a short significand may be a tie, which the decimal was only close to.
@@ -67,7 +68,7 @@ def _round(tokens: list[str], form: Format) -> tuple[NDArray[Any], NDArray[Any]]
 
 
 def read_elements(tokens: list[str], element_type: PrimitiveType) -> NDArray[Any]:
-    """The bits of tokens that match the type's pattern. A value that it cannot hold is refused."""
+    """Convert tokens of the type's syntax to bits. Refuse a value that the type cannot hold."""
     form = format_of(element_type).part
     if form.kind is Kind.BOOLEAN:
         return np.array([token in ("true", "1") for token in tokens], np.uint8)

@@ -59,7 +59,7 @@ def _leading_tuple_shape(scanner: Scanner) -> Shape | None:
 
 
 def read_values(scanner: Scanner, shape: Shape) -> Stored:
-    """The values of a literal whose shape is known."""
+    """Read the values of a literal whose shape is known."""
     start = scanner.position
     if shape.is_tuple:
         scanner.expect("(")

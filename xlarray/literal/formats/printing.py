@@ -34,7 +34,7 @@ def to_string(
 
 
 def _shown_indices(dimensions: tuple[int, ...], abbreviate: bool) -> list[list[range]]:
-    """For each axis, the one or two equal runs of indices to print."""
+    """Choose the indices to print: for each axis, one run, or two of equal length."""
     options = np.get_printoptions()
     groups = math.prod(dimensions[: dimensions.index(0)] if 0 in dimensions else dimensions)
     if not abbreviate and 0 in dimensions and groups > _MOST_EMPTY_GROUPS:
@@ -78,10 +78,10 @@ def _values(stored: Stored, view: View, abbreviate: bool) -> str:
                 space = " " if len(members) > 1 else ""
                 groups.append(f"  {{{space}{', '.join(members)}{space}}}")
             else:
-                label = (
-                    f" /*i{axis - 1}={labels[group % len(labels)]}*/" if rank > 3 and axis else ""
-                )
-                opening = "{" + label if label and not members else "{" + label + "\n"
+                opening = "{\n"
+                if rank > 3 and axis:
+                    label = f"/*i{axis - 1}={labels[group % len(labels)]}*/"
+                    opening = "{ " + label + ("\n" if members else "")
                 groups.append(opening + ",\n".join(members) + "\n}")
         items = groups
     return items[0]

@@ -93,7 +93,7 @@ def _unpacked(shape: Shape) -> Shape:
 
 
 def _pieces(stored: Stored) -> list[wire.Piece]:
-    """The fields in the order of their numbers, as XLA writes them."""
+    """Serialize the fields in the order of their numbers, as XLA does."""
     shape = stored.shape
     fields: list[tuple[int, list[wire.Piece]]] = [(LITERAL_SHAPE, [_unpacked(shape).to_proto()])]
     fields += [(LITERAL_MEMBERS, _pieces(member)) for member in stored.members]
@@ -124,7 +124,7 @@ def from_proto(data: Any, allow_empty: bool) -> Stored:
 
 
 def _lift(message: memoryview, path: _Path, lifted: _Lifted) -> list[wire.Piece]:
-    """The message without what was added to `lifted`. Anything unusual is left to protobuf."""
+    """Move the values into `lifted`, and return the rest. Anything unusual is left to protobuf."""
     fields = wire.split(message, len(message) // _LIFTED_FIELD_BYTES)
     if fields is None or len(path) > _LIFTED_DEPTH:
         return [message]
@@ -183,7 +183,7 @@ def _check(message: Any, shape: Shape, path: _Path, lifted: _Lifted, allow_empty
             raise InvalidValueError(f"the shape is {shape}, but the message has {other} values")
     found = _entries(message, element_type, path, lifted)
     needed = shape.element_count * format_of(element_type).size // _entry_size(element_type)
-    if found == 0 < needed and not allow_empty:
+    if needed and not found and not allow_empty:
         raise InvalidValueError(f"the message has no values for {shape}; allow_empty reads zeros")
     if found not in (0, needed):
         raise InvalidValueError(f"{shape} needs {needed:,} entries in {name}; got {found:,}")

@@ -41,14 +41,14 @@ def varint(value: int) -> bytes:
 
 
 def delimited(number: int, payload: Sequence[Piece]) -> list[Piece]:
-    """A field, as pieces to be joined."""
+    """Return a length-delimited field as pieces to be joined."""
     length = sum(map(len, payload))
     return [varint((number << 3) | _DELIMITED) + varint(length), *payload]
 
 
 def join(pieces: Sequence[Piece]) -> bytes:
     """Write each piece straight into the result, and a large one on all threads."""
-    result: bytes = _new_bytes(None, sum(map(len, pieces)))  # which its maker may fill
+    result: bytes = _new_bytes(None, sum(map(len, pieces)))  # CPython lets us fill new bytes
     whole, offset = Buffer.borrow(np.frombuffer(result, np.uint8)), 0
     writable = np.asarray(Buffer(whole, whole.address, whole.size)).data
     for piece in pieces:
@@ -65,7 +65,7 @@ def join(pieces: Sequence[Piece]) -> bytes:
 
 
 def split(message: memoryview, most: int) -> list[Field] | None:
-    """The fields, if they are all whole and length-delimited and there are at most so many."""
+    """Split a message into at most `most` whole, length-delimited fields, or else return None."""
     fields: list[Field] = []
     while message:
         tag, message = _take_varint(message)

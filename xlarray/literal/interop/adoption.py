@@ -1,4 +1,4 @@
-"""Taking arrays as users hold them."""
+"""Turning any array that a user passes into a `Stored` or a node."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def locate(x: Any) -> tuple[Strided, Buffer] | None:
 
 
 def shared(x: Any) -> Stored | None:
-    """Share the memory of such an array, if it is dense in some order of its axes."""
+    """Share the memory of an ordinary ndarray or tensor, if it is dense in some order of axes."""
     if (found := locate(x)) is None or (form := found[0].form) is None:
         return None
     return Stored.of(form, found[1])
@@ -63,7 +63,7 @@ def node_of(x: Any) -> Node:
 
 
 def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None) -> Stored:
-    """What `asliteral` does; `x` may also be what a Literal or a Lazy holds."""
+    """Implement `asliteral`. `x` may also be a `Stored` or a node."""
     if isinstance(x, _NUMBERS):
         if copy is False:
             raise InvalidValueError(f"a {type(x).__name__} has no memory to share, but copy=False")
@@ -98,7 +98,7 @@ def adopt(x: Any, wanted: PrimitiveType | None = None, copy: bool | None = None)
 
 
 def _taken(x: Any, must_share: bool) -> Stored | NDArray[Any]:
-    """It stays an ndarray if it is not dense."""
+    """Return a foreign array as a `Stored`, or as an ndarray if it is not dense."""
     found, why_copied = take(x, must_share)
     if must_share and why_copied:
         raise needs_copy(why_copied)

@@ -1,4 +1,4 @@
-"""Borrowing stored bytes."""
+"""`Literal.from_buffer`, which shares bytes that are already in a shape's layout."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from xlarray.shape.shape import Shape
 
 
 def borrow(buffer: Any, shape: Shape) -> Stored:
-    """An array from one buffer, or a tuple from a buffer for each of its arrays."""
+    """Wrap one buffer as an array, or a list of buffers as the arrays of a tuple."""
     if shape.is_array:
         return _borrow(iter([buffer]), shape)
     needed = _count_arrays(shape)

@@ -85,7 +85,7 @@ def mark_as_copy(capsule: Any) -> None:
 
 
 class _Relabelled:
-    """A producer whose tensors NumPy can take."""
+    """Wraps a producer, and relabels its floats as unsigned integers so that NumPy takes them."""
 
     element_type: PrimitiveType
     is_null: bool
@@ -101,8 +101,11 @@ class _Relabelled:
         tensor, versioned = _tensor_in(capsule), _versioned(capsule)
         self.is_null = not tensor.data
         self.is_copy = bool(versioned and versioned.flags & _IS_COPIED)
-        element_type = _BY_CODE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
-        element_type = PAIRED if (tensor.code, tensor.bits, tensor.lanes) == _PAIR else element_type
+        element_type = None
+        if (tensor.code, tensor.bits, tensor.lanes) == _PAIR:
+            element_type = PAIRED
+        elif tensor.lanes == 1:
+            element_type = _BY_CODE.get((tensor.code, tensor.bits))
         if element_type is None:
             raise InvalidTypeError(
                 f"XLA has no element type for DLPack's type {tensor.code} "
@@ -115,9 +118,10 @@ class _Relabelled:
 
 
 def from_dlpack(producer: Any) -> tuple[NDArray[Any], bool, bool]:
-    """A NumPy view of what the producer exports.
+    """Return a NumPy view of what the producer exports, and two flags.
 
-    With it come whether that is the bytes of pairs of fp4, and whether it is a copy.
+    The first says that the view holds bytes with two fp4 values each. The second says that the
+    producer exported a copy.
     """
     relabelled, name = _Relabelled(producer), type(producer).__name__
     try:

@@ -22,7 +22,7 @@ HOST = 1, 0  # DLPack's CPU device
 
 
 def to_numpy(source: Stored, dtype: np.dtype[Any] | None, copy: bool | None) -> NDArray[Any]:
-    """See the values as NumPy's, by default in their own type."""
+    """Return the values as an ndarray, with their bits read as `dtype` if that is given."""
     form = source.form
     if (strides := form.byte_strides) is not None and not copy:
         return source.buffer.as_array(form.sizes, form.dtype if dtype is None else dtype, strides)
@@ -40,8 +40,9 @@ def packed_in_pairs(dimensions: tuple[int, ...]) -> Shape:
 def to_dlpack(source: Stored, copy: bool | None, **options: Any) -> Any:
     element_type, is_copy = source.shape.element_type, False
     if element_type is PAIRED:
-        bytes_, is_copy = _pairs_as_bytes(source, copy)
-        source, copy = bytes_, False if is_copy else copy
+        source, is_copy = _pairs_as_bytes(source, copy)
+        if is_copy:
+            copy = False  # one copy is enough
     elif element_type._dlpack_code is None:
         raise ExchangeError(
             f"DLPack consumers have no unpacked {element_type}; convert or bitcast it first"
@@ -69,7 +70,7 @@ def to_dlpack(source: Stored, copy: bool | None, **options: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _exported(form: Form) -> tuple[np.dtype[Any], int, bool]:
-    """Give the type in which NumPy carries the values, their alignment, and whether dense."""
+    """Return the dtype that carries the values, their alignment, and whether they are dense."""
     view = form.view
     is_numpys = form.dtype.type.__module__ == "numpy"
     carrier = form.dtype if is_numpys else np.dtype(f"u{view.format.size}")

@@ -1,7 +1,7 @@
 """Writing to another library's array.
 
-A copy between two ordinary arrays is checked and planned once for all that lie alike. Anything
-else takes the general way, which has the errors.
+A copy between two ordinary arrays is checked and planned once for each pair of placements. Anything
+else, including any call that must fail, takes the general path, which raises the errors.
 """
 
 from __future__ import annotations
@@ -32,14 +32,15 @@ def stretched(node: Node, target: Node) -> Node:
     # Axes are paired from the last. The value's may stretch from size 1, or vanish if extra.
     sizes, wanted = node.dimensions, target.dimensions
     shift = len(wanted) - len(sizes)
-    if any(n != 1 and (a + shift < 0 or n != wanted[a + shift]) for a, n in enumerate(sizes)):
-        raise InvalidValueError(f"cannot broadcast dimensions {sizes} to {wanted}")
+    for axis, size in enumerate(sizes, shift):
+        if size != 1 and (axis < 0 or size != wanted[axis]):
+            raise InvalidValueError(f"cannot broadcast dimensions {sizes} to {wanted}")
     return node if sizes == wanted else broadcast(reshaped(node, sizes[max(-shift, 0) :]), wanted)
 
 
 @functools.lru_cache(maxsize=1024)
-def copy_between(source: Placement, target: Placement, saturate: bool) -> Copy | None:
-    """Plan `copyto`, if it is one copy and nothing is wrong with it."""
+def plan_copyto(source: Placement, target: Placement, saturate: bool) -> Copy | None:
+    """Plan `copyto`, which broadcasts. Return None unless it is valid and a single copy."""
     try:
         return _copy(stretched(_node(source), _node(target)), target, saturate)
     except Error:
@@ -52,13 +53,13 @@ def _node(placement: Placement) -> Source:
 
 def _copy(node: Node, target: Placement, saturate: bool) -> Copy | None:
     check_target(_node(target))
-    return (
-        Copy(node.view, target.view, saturate) if node.size and isinstance(node, Source) else None
-    )
+    if node.size and isinstance(node, Source):
+        return Copy(node.view, target.view, saturate)
+    return None
 
 
 def try_copy(copy: Copy | None, source: Buffer, target: Buffer, out: Any) -> bool:
-    """Run it, if these buffers allow that. `out` is the array that has the target."""
+    """Run the copy if the buffers allow it, and tell whether it ran. `out` owns `target`."""
     if copy is None or not target.writable or target.overlaps(source):
         return False
     if is_plain(type(out)):
@@ -74,7 +75,7 @@ def fill_foreign(
     saturate: bool,
     layout: LayoutLike | None,
 ) -> None:
-    """Fill an `out=` argument."""
+    """Compute a node into an `out=` argument that is not a Literal."""
     target = node_of(out)
     if layout is not None:
         raise InvalidValueError(f"out is a {type(out).__name__}, which has its own layout")
@@ -103,19 +104,20 @@ def fill_selected(
 ) -> tuple[Copy | None, Placement | None]:
     """Fill an `out=` argument with what one of a Literal's methods selects.
 
-    If that was one copy, it gives that, and how the target lies.
+    If that took a single copy, return the copy and the target's placement, for `shortcuts.learn`.
     """
     if layout is None and (found := locate(out)):
-        copy = _copy_selected(form, select, arguments, element_type, saturate, found[0])
-        if try_copy(copy, buffer, found[1], out):
-            return copy, found[0]
+        placement, target = found
+        copy = _plan_fill(form, select, arguments, element_type, saturate, placement)
+        if try_copy(copy, buffer, target, out):
+            return copy, placement
     selection = select(IndexSelection.of(form.shape, form.sizes, buffer), *arguments)
     fill_foreign(out, selection.node, element_type, saturate, layout)
     return None, None
 
 
 @functools.lru_cache(maxsize=1024)
-def _copy_selected(
+def _plan_fill(
     source: Form,
     select: Callable[..., IndexSelection],
     arguments: tuple[Any, ...],
@@ -123,6 +125,7 @@ def _copy_selected(
     saturate: bool,
     target: Placement,
 ) -> Copy | None:
+    """Plan `out=`, which must match exactly. Return None unless it is valid and a single copy."""
     try:
         node = select(IndexSelection.of(source.shape, source.sizes), *arguments).node
         _check_out(node, element_type, _node(target))

@@ -1,4 +1,4 @@
-"""Seeing any library's array as NumPy's, once it is known that its memory can be read."""
+"""Viewing any library's array as an ndarray, after checking that its memory can be read."""
 
 import itertools
 import sys
@@ -23,9 +23,10 @@ _NESTING = list, tuple, deque, UserList
 
 
 def take(x: Any, must_share: bool) -> tuple[NDArray[Any] | Stored, str | None]:
-    """The array and, if it is known to be a copy, why. Packed elements, which NumPy lacks, stay so.
+    """Return `x` as an ndarray and, if that is known to be a copy, the reason why.
 
-    With `must_share`, no copy goes unnoticed.
+    Packed elements, which NumPy lacks, come as a `Stored`. With `must_share`, every copy is
+    detected.
     """
     masked = sys.modules.get("numpy.ma")
     if masked and masked.is_masked(x):
@@ -60,7 +61,9 @@ def check_members(sequence: Sequence[Any]) -> None:
             return
         members = {id(member): member for row in rows for member in row}.values()
         rows = [member for member in members if isinstance(member, _NESTING)]
-        for member in members if len(rows) < len(members) else ():
+        if len(rows) == len(members):
+            continue
+        for member in members:
             if torch_tensors.is_tensor(member):
                 torch_tensors.detached(member)
             elif not isinstance(member, np.generic) and hasattr(member, "__array_interface__"):

@@ -53,16 +53,16 @@ def check_readable(x: Any) -> None:
 
 
 def is_viewed(x: Any) -> bool:
-    """Whether NumPy sees the shards where they are. JAX packs the types of less than a byte."""
+    """Tell whether NumPy can view the shards in place. JAX packs types narrower than a byte."""
     kind = primitive_type(x.dtype)
     is_packed = kind.bits < 8 and x.dtype != np.bool_
     return not is_packed and all(device.platform == "cpu" for device in x.sharding.device_set)
 
 
 def shards_of(x: Any) -> dict[Box, NDArray[Any]]:
-    """One replica of each shard, by its box."""
+    """Map each shard's box to one replica of its values."""
     check_readable(x)
-    if x.is_fully_replicated and is_viewed(x):  # which spares making an object for each shard
+    if x.is_fully_replicated and is_viewed(x):  # this avoids making an object for each shard
         return {Box.whole(x.shape): np.asarray(x)}
     shards: dict[Box, Any] = {}
     for shard in x.addressable_shards:
@@ -72,7 +72,7 @@ def shards_of(x: Any) -> dict[Box, NDArray[Any]]:
 
 
 def whole(x: Any) -> tuple[NDArray[Any], bool]:
-    """All values, and whether they are a view of the array's own memory."""
+    """Return all values, and whether they are a view of the array's own memory."""
     check_readable(x)
     if x.is_fully_replicated and is_viewed(x):
         return np.asarray(x), True
@@ -84,6 +84,6 @@ def _read(shard: Any) -> NDArray[Any]:
 
 
 def _alias(x: Any) -> Any:
-    """Another array of the same device memory."""
+    """Make another `jax.Array` over the same device memory."""
     shards = [shard.data for shard in x.addressable_shards]
     return sys.modules["jax"].make_array_from_single_device_arrays(x.shape, x.sharding, shards)

@@ -25,7 +25,7 @@ from xlarray.shape.element_types import format_of, primitive_type
 
 
 def locate(array: NDArray[Any]) -> tuple[Strided, Buffer] | None:
-    """Give where an array's elements lie, unless no view describes that."""
+    """Return an array's placement and buffer, or None if no view can describe it."""
     if (placement := numpy_placement(array.dtype, array.shape, array.strides)) is None:
         return None
     address = address_of(array) - placement.first
@@ -33,12 +33,12 @@ def locate(array: NDArray[Any]) -> tuple[Strided, Buffer] | None:
 
 
 def node_of_ndarray(array: NDArray[Any], is_copy: bool = False) -> Node:
-    """A copy is read-only, since a write to it would vanish unnoticed."""
+    """Wrap an array as a node. A copy becomes read-only, or writes to it would be lost."""
     if is_copy:
         array = array.view()
         array.flags.writeable = False
     if (found := locate(array)) is None:
-        return _Misfit(array.view())  # whose shape nobody else can change
+        return _Misfit(array.view())  # nobody else can reshape this view
     placement, buffer = found
     return Source(placement.element_type, placement.view, buffer)
 
@@ -52,7 +52,8 @@ def _memory_of(array: NDArray[Any]) -> tuple[Buffer, int]:
 
 def _byte_view(array: NDArray[Any]) -> tuple[View, Buffer]:
     """See an array as bytes in native order, along two more axes: a complex part, and its byte."""
-    width, (memory, first) = format_of(primitive_type(array.dtype)).part.size, _memory_of(array)
+    width = format_of(primitive_type(array.dtype)).part.size
+    memory, first = _memory_of(array)
     dimensions = *array.shape, array.itemsize // width, width
     if array.dtype.isnative:
         return View(BYTE, dimensions, (*array.strides, width, 1), first), memory
@@ -60,8 +61,9 @@ def _byte_view(array: NDArray[Any]) -> tuple[View, Buffer]:
 
 
 def _copy_bytes(source: NDArray[Any], target: NDArray[Any]) -> None:
-    (ours, origin), (theirs, destination) = _byte_view(source), _byte_view(target)
-    Copy(ours, theirs).run(origin, destination)
+    source_view, source_buffer = _byte_view(source)
+    target_view, target_buffer = _byte_view(target)
+    Copy(source_view, target_view).run(source_buffer, target_buffer)
 
 
 @dataclass(frozen=True, eq=False)

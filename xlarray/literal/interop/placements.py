@@ -1,4 +1,4 @@
-"""Where the elements of another library's array lie. That is worked out once for all alike."""
+"""Where another library's array has its elements, cached by type, dimensions and strides."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Strided(Placement):
 def numpy_placement(
     dtype: np.dtype[Any], dimensions: tuple[int, ...], strides: tuple[int, ...]
 ) -> Strided | None:
-    """Give None for the other byte order, and for strides that split elements."""
+    """Return the placement, or None for swapped bytes or strides that split elements."""
     element_type, size = primitive_type(dtype), dtype.itemsize
     splits = any(n > 1 and stride % size for n, stride in zip(dimensions, strides, strict=True))
     if not dtype.isnative or (splits and 0 not in dimensions):

@@ -15,7 +15,7 @@ from xlarray.literal.interop.placements import Strided
 from xlarray.shape.element_types import primitive_type
 
 _LOAD_FIRST = "it has a shape but no values; load them into host memory first"
-# By the name of a class, since importing these takes seconds.
+# The keys are names, since importing these classes takes seconds.
 _WRAPPERS = {
     "AsyncCollectiveTensor": "its values are still on the way; pass x.wait()",
     "DTensor": (
@@ -29,13 +29,13 @@ _WRAPPERS = {
 
 
 class TensorBuffer(Buffer):
-    """Autograd hears of a write, and then refuses a gradient that needed the old values."""
+    """Tells autograd of each write, so that it refuses a gradient that needed the old values."""
 
     __slots__ = ("_tensor",)
 
     def __init__(self, buffer: Buffer, tensor: Any) -> None:
         super().__init__(buffer, buffer.address, buffer.size, buffer.writable)
-        self._tensor = tensor.detach()  # which shares the count of writes, and no history
+        self._tensor = tensor.detach()  # this shares the version counter, but holds no graph
 
     def announce_write(self) -> None:
         announce_write(self._tensor)
@@ -46,7 +46,7 @@ def announce_write(tensor: Any) -> None:
 
 
 def locate(tensor: Any) -> tuple[Strided, Buffer] | None:
-    """Give where an ordinary tensor's elements lie. Any other takes `detached` and DLPack."""
+    """Return an ordinary tensor's placement and buffer. None means that it must go by DLPack."""
     try:
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             return None
@@ -69,7 +69,7 @@ def _placement(dtype: Any, sizes: tuple[int, ...], strides: tuple[int, ...]) -> 
 
 
 def _is_plain(kind: type) -> bool:
-    """Tell whether it is torch's own class. A subclass may say what it likes of its storage."""
+    """Tell whether a class is torch's own. A subclass may misreport its storage."""
     torch = sys.modules.get("torch")
     return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
@@ -83,7 +83,7 @@ def is_tensor(x: object) -> bool:
 
 
 def detached(tensor: Any) -> Any:
-    """The tensor outside autograd, if its storage holds all of its elements."""
+    """Detach a tensor from autograd. Refuse it unless its storage holds all of its elements."""
     try:
         if not _is_wrapper(tensor) and _is_within_storage(plain := tensor.detach()):
             return plain
@@ -93,7 +93,7 @@ def detached(tensor: Any) -> Any:
 
 
 def _is_wrapper(tensor: Any) -> bool:
-    """Such a subclass computes its own values, so its storage, if it has any, does not tell."""
+    """Tell whether the tensor's class computes its values, which makes its storage meaningless."""
     return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
@@ -112,7 +112,7 @@ def _is_within_storage(tensor: Any) -> bool:
 
 
 def _obstacle(tensor: Any) -> str:
-    """Why the tensor cannot be read, and the way on."""
+    """Say why the tensor cannot be read, and what to do instead."""
     for kind in type(tensor).__mro__:
         if kind.__name__ in _WRAPPERS:
             return _WRAPPERS[kind.__name__]
