@@ -23,7 +23,7 @@ _HEAD_START_SECONDS = 1e-3  # for the caller, who needs the GIL to return from s
 
 
 class Pending(Promise[None]):
-    """A save. It knows whether anyone has asked for its outcome."""
+    """This is the future of a save. It records whether anyone has asked for its outcome."""
 
     def __init__(self, path: Path, byte_size: int) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ def start(path: Path, byte_size: int, take: Callable[[], Callable[[], None]]) ->
                 earlier.wait()
         pending, work = Pending(Path(os.path.realpath(path)), byte_size), [take()]
         run = functools.partial(_run, pending, _saves_to(pending.path), work)
-        if threading.main_thread().is_alive():  # or Python has done its waiting already
+        if threading.main_thread().is_alive():  # otherwise Python is past waiting for threads
             with contextlib.suppress(RuntimeError):  # the process may have no more threads
                 threading.Thread(target=run, name="xlarray save", daemon=False).start()
                 _saves[:] = *_unfinished(), pending
@@ -73,7 +73,7 @@ def _saves_to(path: Path) -> list[Pending]:
 
 
 def _run(pending: Pending, earlier: list[Pending], work: list[Callable[[], None]]) -> None:
-    """The work comes in a list, so that its memory is free by the time the future is done."""
+    """Run a save. The work comes in a list, so that it is freed before the future is done."""
     error = None
     try:
         time.sleep(_HEAD_START_SECONDS)
@@ -90,7 +90,7 @@ def _run(pending: Pending, earlier: list[Pending], work: list[Callable[[], None]
 
 
 class _FailedOutput:
-    """It stands in for standard output, and fails the last flush, which Python makes as it exits.
+    """This wraps standard output, and fails the last flush, which Python makes as it exits.
 
     That is the one way to change the exit status, to 120, that skips no other clean-up.
     """
@@ -117,7 +117,7 @@ def _fail_at_exit() -> None:
 
 
 def _forget() -> None:
-    """A forked child has none of the threads, and its parent finishes the saves."""
+    """Reset a forked child, which has none of the threads. Its parent finishes the saves."""
     global _starting
     _starting = threading.RLock()
     _saves.clear()

@@ -61,7 +61,7 @@ class Contents(NamedTuple):
         return sum(node.size * node.format.size for node in self.nodes.values())
 
     def copied(self) -> Contents:
-        """Take the values as they are now, into one buffer. An Array never changes."""
+        """Copy the current values into one buffer. Arrays never change, so they need no copy."""
         nodes = {name: node for name, node in self.nodes.items() if name not in self.arrays}
         spans, end = {}, 0
         for name, node in nodes.items():
@@ -78,9 +78,9 @@ class Contents(NamedTuple):
 
 
 def as_flat(x: Any) -> Tree | None:
-    """Give a mapping of names to arrays, which needs no record, or None for any other tree.
+    """Return the tree of a flat mapping of names to arrays, which needs no record, or None.
 
-    Among such arrays, a number or a list of them is one too.
+    In such a mapping, a number or a list of numbers counts as an array.
     """
     if not (isinstance(x, Mapping) and all(isinstance(key, str) for key in x)):
         return None

@@ -31,12 +31,12 @@ from xlarray.shape.element_types import format_of
 from xlarray.shape.shape import Shape
 from xlarray.shape.sharding.overlaps import Piece
 
-_WHOLE_BYTES = 4  # so many elements fill whole bytes, in every type of the format
+_WHOLE_BYTES = 4  # this many elements fill whole bytes, in every type of safetensors
 
 
 @dataclass(frozen=True)
 class Save(Task):
-    """Write boxes of a tensor, each of which is made up of the next few inputs."""
+    """This task writes boxes of a tensor. Each box is assembled from the next few inputs."""
 
     path: Path
     entry: Entry
@@ -51,9 +51,8 @@ class Save(Task):
             for box, places in self.boxes:
                 parts = [(place, next(remaining)) for place in places]
                 piece = Piece(Box.whole(box.dimensions), box.start)
-                sinks[assembled(element_type, box.dimensions, parts)] = [
-                    Sink(output, self.entry, piece)
-                ]
+                values = assembled(element_type, box.dimensions, parts)
+                sinks[values] = [Sink(output, self.entry, piece)]
             write_tensors(sinks)
 
 
@@ -78,7 +77,7 @@ def saving_steps(
 
 
 def _bands(shape: Shape) -> Iterator[list[Box]]:
-    """Runs of elements that start on a byte, and on as major an axis as their size allows."""
+    """Yield runs of elements that start on a byte, and on as major an axis as their size allows."""
     sizes, budget = shape.dimensions, budgets.SAVED_BAND_BYTES // format_of(shape.element_type).size
     if not sizes:
         yield [Box((), ())]

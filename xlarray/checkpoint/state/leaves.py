@@ -44,7 +44,7 @@ PYTHON = "python"  # which no file names
 
 
 class Leaf:
-    """An array in this process's memory, which is restored in place. Other kinds override that."""
+    """This base class is an array in this process's memory, which is restored in place."""
 
     is_in_place = True
 
@@ -56,18 +56,18 @@ class Leaf:
 
     @functools.cached_property
     def node(self) -> Node:
-        """The values that this process has."""
+        """Return the values that this process has."""
         return node_of(self.x)
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
-        """The boxes of the whole array that those are."""
+        """Return the pieces of the whole array that `node` holds."""
         whole = Box.whole(self.node.dimensions)
         return (Piece(whole, whole.start),)
 
     @property
     def dimensions(self) -> tuple[int, ...] | None:
-        """Those of the whole array, or None if it takes any."""
+        """Return the dimensions of the whole array, or None if the leaf takes any."""
         return self.node.dimensions
 
     @property
@@ -76,7 +76,7 @@ class Leaf:
 
     @property
     def identity(self) -> Hashable:
-        """Tied weights have the same."""
+        """Return a key that is equal for leaves which share memory, such as tied weights."""
         node = self.node
         if isinstance(node, Source) and node.size:
             return node.buffer.address, node.view
@@ -103,7 +103,7 @@ class _Tensor(Leaf):
 
     @property
     def identity(self) -> Hashable:
-        # Not its address, which an empty shard lacks: all ranks must find the same ties.
+        # An empty shard has no address, so use the storage: all ranks must find the same ties.
         local = self._local
         self._storage = local.untyped_storage()  # which keeps its id while we hold it
         return id(self._storage), local.storage_offset(), local.shape, local.stride(), local.dtype
@@ -158,7 +158,7 @@ class DTensor(_Tensor):
 
 
 class New(Leaf):
-    """A whole array that is made in new memory, and then handed to a library."""
+    """This leaf is a whole array that is made in new memory, and then handed to a library."""
 
     is_in_place = False
 
@@ -236,7 +236,7 @@ _MAKERS: dict[str, Callable[[Literal], Any]] = {
 
 
 class _JaxArray(Leaf):
-    """A `jax.Array` or, as a target, a `jax.ShapeDtypeStruct`."""
+    """This leaf is a `jax.Array` or, as a target, a `jax.ShapeDtypeStruct`."""
 
     is_in_place = False
 
@@ -258,7 +258,7 @@ class _JaxArray(Leaf):
 
     @property
     def _sharding(self) -> Any:
-        """Give None for one that JAX may move. Committed to a device, it would not meet others."""
+        """Return the sharding, or None for an uncommitted array, which must stay free to move."""
         if isinstance(self.x, sys.modules["jax"].core.Tracer):
             jax_shards.check_present(self.x)
         return self.x.sharding if getattr(self.x, "committed", True) else None
@@ -313,9 +313,8 @@ class _JaxKey(_JaxArray):
         return PrimitiveType.U32
 
     def check_kind(self, saved: SavedArray) -> None:
-        ours = str(
-            sys.modules["jax"].random.key_impl(self._wrapped(np.zeros(self.dimensions, "u4")))
-        )
+        example = self._wrapped(np.zeros(self.dimensions, "u4"))
+        ours = str(sys.modules["jax"].random.key_impl(example))
         if saved.generator not in (None, ours):
             raise InvalidValueError(
                 f"it is a key of {brief(saved.generator)}, not of {brief(ours)}"
@@ -335,7 +334,7 @@ class _JaxKey(_JaxArray):
 
 
 class OnDevices(Leaf):
-    """An Array or, as a target, a sharding. Each device reads or writes its own box."""
+    """This leaf is an Array or, as a target, a sharding. Each device handles its own box."""
 
     is_in_place = False
 
@@ -344,7 +343,7 @@ class OnDevices(Leaf):
 
     @functools.cached_property
     def array(self) -> Array:
-        """Give one that keeps the values, whatever the caller does with theirs."""
+        """Return a new handle to the Array, which keeps its values if the caller deletes theirs."""
         return copy.copy(self.x)  # type: ignore[no-any-return]
 
     @property

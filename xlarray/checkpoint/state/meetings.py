@@ -27,7 +27,7 @@ _FIRST_NAP, _LONGEST_NAP = 0.5e-3, 50e-3  # seconds
 
 
 class Meeting:
-    """Making one waits for all ranks, as a collective would.
+    """A meeting joins the ranks for one save. Making it waits for all, as a collective would.
 
     Otherwise a rank that had skipped a save could join the others' with the values of a later step.
     """
@@ -66,7 +66,7 @@ class Meeting:
 
     @contextlib.contextmanager
     def telling_of_failure(self) -> Iterator[None]:
-        """If the block fails, the other ranks need not wait for this one."""
+        """Tell the other ranks if the block fails, so that they need not wait for this one."""
         try:
             yield
         except BaseException as error:
@@ -78,7 +78,7 @@ class Meeting:
             raise
 
     def agree(self, message: Any, answer: Callable[[Iterator[Any]], Any]) -> Any:
-        """Give the leader's answer to the messages of all ranks, in order. Both are JSON."""
+        """Post a message, and return the leader's answer to those of all ranks. Both are JSON."""
         self._rounds += 1
         self._post(f"{self._rounds}/{self.rank}", message)
         if self.rank == 0:
@@ -87,7 +87,7 @@ class Meeting:
         return self._read(f"{self._rounds}/answer", 0)
 
     def end(self) -> None:
-        """The leader leaves last, since its process often serves the store, and tidies that."""
+        """Leave. The leader goes last and deletes the keys, as its process often has the store."""
         with contextlib.suppress(Error, RuntimeError):
             self._post(f"left/{self.rank}", None)
             if self.rank == 0:
@@ -104,7 +104,7 @@ class Meeting:
             self._store.set(self._prefix + key, json.dumps(message))
 
     def _read(self, key: str, sender: int) -> Any:
-        """Ask again and again, since a wait in the store would hold up its other users."""
+        """Poll for a message, since a blocking wait would hold up the store's other users."""
         store, prefix, nap = self._store, self._prefix, _FIRST_NAP
         beats, heard_at = 0, time.monotonic()
         while True:

@@ -73,7 +73,7 @@ def _offer(contents: Contents, cuts: dict[str, Cut]) -> dict[str, Any]:
 
 
 def _plan(offers: Iterator[Any]) -> dict[str, Any]:
-    """Give each tensor's type, dimensions and writers, and what all files say."""
+    """Return each tensor's type, dimensions and writers, the metadata and the fingerprint."""
     shapes: dict[str, Any] = {}
     holders = defaultdict[str, dict[tuple[Box, ...], tuple[int, list[int]]]](dict)
     metadata, trees = dict[str, str](), dict[str, None]()

@@ -69,9 +69,8 @@ def describe(structure: Structure, leaves: Iterator[Saved]) -> Saved:
         return Container(_NAMED_TUPLE, children, f"{own.__module__}:{own.__name__}")
     if own in _KINDS:
         return Container(_KINDS[own], children)
-    if issubclass(own, list | tuple | collections.deque) and list(children) == [
-        *range(len(children))
-    ]:
+    is_sequence = issubclass(own, list | tuple | collections.deque)
+    if is_sequence and list(children) == list(range(len(children))):
         return Container("tuple" if issubclass(own, tuple) else "list", children)
     return Container("dict", children)
 

@@ -56,7 +56,7 @@ def restored(origin: Origin, like: Any) -> Any:
 
 
 def _has_no_arrays(x: Any) -> bool:
-    """Tell whether it is a plain container of values, which may have grown since.
+    """Tell whether this is a plain container of values, whose saved size may differ.
 
     A list of losses is one, and so is the empty mapping that a new optimiser has for its state.
     """
@@ -71,7 +71,7 @@ def _has_no_arrays(x: Any) -> bool:
 
 
 def _in_its_container(like: Any, value: Any) -> Any:
-    """A record knows few containers. So a deque keeps its limit, and a defaultdict its default."""
+    """Give a deque its limit again, and a defaultdict its default, which no record holds."""
     if isinstance(like, dict) and isinstance(value, dict):
         for key in like.keys() & value.keys():
             value[key] = _in_its_container(like[key], value[key])
@@ -83,7 +83,7 @@ def _in_its_container(like: Any, value: Any) -> Any:
 
 
 class _Match:
-    """The arrays that are to be restored, and the tensor that each one gets."""
+    """A match pairs each array that is to be restored with its tensor in the checkpoint."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin, self._leaves = origin, dict[str, Leaf]()
@@ -102,7 +102,7 @@ class _Match:
             self._record, self._unlisted = Container("dict", arrays), sorted(names)
 
     def check_lengths(self, leaves: Collection[Keys]) -> None:
-        """Refuse a list of arrays that is shorter than the saved one. Only a mapping chooses."""
+        """Refuse a list of arrays that is shorter than the saved one. Only a mapping may omit."""
         places = {keys[:depth] for keys in leaves for depth in range(len(keys) + 1)}
         for keys in sorted((one for one in places if one and type(one[-1]) is int), key=dotted):
             saved, following = records.find(self._record, keys[:-1]), keys[-1] + 1
@@ -123,7 +123,7 @@ class _Match:
         if not (is_value(like) or _has_no_arrays(like)):
             return self._add_array(keys, like, saved)
         if isinstance(like, dict) and like:
-            # It chooses among arrays that were saved there. Values cost nothing, so it gets all.
+            # Its keys choose among saved arrays. If only values were saved there, it gets them all.
             if not keys or saved is MISSING or any(records.arrays_in(saved)):
                 return Container("dict", {k: self.add((*keys, k), one) for k, one in like.items()})
         elif keys and name in self._names and is_numbers(like):
@@ -161,14 +161,14 @@ class _Match:
         """Refuse to give a part of the tree without tensors that belong to it by their names."""
         prefix = dotted((*keys, ""))
         at = bisect.bisect_left(self._unlisted, prefix)
-        if self._unlisted[at:] and self._unlisted[at].startswith(prefix):
+        if at < len(self._unlisted) and self._unlisted[at].startswith(prefix):
             raise InvalidValueError(
                 f"it has {brief(self._unlisted[at])}, but no record of that tensor's place in a "
                 f"tree; give `like` an array for each such tensor, or use xl.load"
             )
 
     def find_tensors(self) -> None:
-        """Refuse whatever the headers tell."""
+        """Find each leaf's tensor, and refuse every mismatch that the headers show."""
         self._origin.refuse_unread(self._leaves, "`like` can leave out")
         ties: dict[Hashable, list[str]] = collections.defaultdict(list)
         for name, leaf in self._leaves.items():
@@ -228,15 +228,14 @@ class _Match:
         return checked_cast(tensor, wanted, subject)
 
     def fill(self) -> dict[str, Any]:
-        """Make the new arrays first, since that changes nothing of the caller's."""
+        """Restore all arrays. New ones come first, so a failure there leaves the caller's alone."""
         leaves, arrays = self._leaves, dict[str, Any]()
         in_place = [name for name in self._tensors if leaves[name].is_in_place]
+        new = [name for name in self._tensors if not leaves[name].is_in_place]
         with contextlib.ExitStack() as on_failure:
             with reading(*self._tensors.values()):
                 started = []
-                for names in self._in_groups(
-                    [n for n in self._tensors if not leaves[n].is_in_place]
-                ):
+                for names in self._in_groups(new):
                     _store(self._fills(names))
                     for name in names:
                         with naming_tensor(name):
@@ -257,7 +256,7 @@ class _Match:
         return fills
 
     def _in_groups(self, names: Sequence[str]) -> Iterator[list[str]]:
-        """A library may copy what it is handed, so only a few new arrays are made at a time."""
+        """Yield names in groups of about a band's size, as a library may copy each new array."""
         group, size = list[str](), 0
         for name in names:
             group.append(name)

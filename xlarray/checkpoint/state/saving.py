@@ -58,7 +58,7 @@ def _check_storable(path: Path, contents: Contents) -> None:
 
 
 def write_file(path: Path, contents: Contents, by_devices: bool = False) -> None:
-    """With `by_devices`, they write their own Arrays, and must see the file for that."""
+    """Write one file. With `by_devices`, devices write their own Arrays, and must see the path."""
     draft = Draft.plan(path, contents.nodes, contents.metadata)
     arrays = contents.arrays if by_devices else {}
     nodes = {name: node for name, node in draft.tensors.items() if name not in arrays}
@@ -83,7 +83,7 @@ def fill(place: Path, draft: Draft) -> None:
 
 
 def check_folder(path: Path, contents: Contents) -> None:
-    """An earlier split folder may be replaced, if it has nothing but its ranks."""
+    """Refuse what cannot be stored, or a folder that holds anything but the files of ranks."""
     _check_storable(path, contents)
     with naming(path):
         check_vacant(path, is_rank_file)
@@ -132,7 +132,7 @@ def plan_rank(
     shares: Mapping[str, _Share],
     metadata: object,
 ) -> Draft:
-    """Every file has every tensor, which is empty where it holds none of that."""
+    """Plan a rank's file. It lists every tensor, as an empty one if the rank has no share."""
     if record.ways > MAX_WAYS:
         raise InvalidValueError(f"a split has at most {MAX_WAYS:,} ways; got {record.ways:,}")
     nodes, cuts = {}, {}

@@ -30,9 +30,10 @@ _SAVE_EMBEDDINGS = "peft saves it with save_embedding_layers=True"
 def merge_adapter(
     checkpoint: Checkpoint, adapter: Adapter, dequantizes: bool, is_inside: bool = False
 ) -> Checkpoint:
-    """With `dequantizes`, a GGUF may still have its blocks.
+    """Merge an adapter into a checkpoint.
 
-    `is_inside` tells that the adapter was saved in this checkpoint, with the model that it ran on.
+    With `dequantizes`, a GGUF may still have its blocks. `is_inside` says that the adapter was
+    saved in this checkpoint, with the model that it ran on.
     """
     if (quantized_weights(checkpoint) or checkpoint.quantization is not None) and not dequantizes:
         raise InvalidValueError(
@@ -70,11 +71,12 @@ class _Merging:
             embedding = self._tensors[self._tied[0]]
             head = self._tensors.setdefault(parameters.head, embedding)
             # Whatever the config says, transformers does not tie a head that has other values.
-            self._tied = self._tied if head is embedding or look_alike(embedding, head) else []
+            if head is not embedding and not look_alike(embedding, head):
+                self._tied = []
         self._before = dict(self._tensors)
 
     def put_bases(self, bases: Mapping[str, Node]) -> None:
-        """Tied weights were one tensor when they were saved, unless their values differ."""
+        """Take the adapter's copies of base weights. Tied ones stay shared unless they differ."""
         tied = [tensor for name, tensor in bases.items() if self._key(name) in self._tied]
         is_shared = len(tied) < 2 or look_alike(tied[0], tied[1])
         for name, tensor in bases.items():
@@ -90,7 +92,7 @@ class _Merging:
             self._set(own, tensor, "replace by the adapter's", is_shared)
 
     def put_tokens(self, tokens: Mapping[str, Node]) -> None:
-        """peft gives a tied head the embedding's new rows, unless it has tokens of its own."""
+        """Set trained tokens' rows. As in peft, a tied head shares them unless it has its own."""
         modules = {self._key(f"{module}.weight"): module for module in tokens}
         indices = {
             key: self._settings.tokens(module, key in self._parameters.embeddings)
@@ -149,8 +151,10 @@ class _Merging:
             self._add_to_experts(module, experts)
 
     def _add(self, target: str, name: str, update: Update, is_direct: bool = False) -> None:
-        """`target` is the module that peft adapted or, with `is_direct`, the parameter itself."""
-        key, (rank, *inputs), outputs = self._key(name), update.a.dimensions, update.b.dimensions[0]
+        """Add an update. `target` is the adapted module or, with `is_direct`, the parameter."""
+        key = self._key(name)
+        rank, *inputs = update.a.dimensions
+        outputs = update.b.dimensions[0]
         scaling = self._scaling(target, rank)
         is_transposed = not is_direct and (
             update.is_embedding or self._has_inputs_first(key, (outputs, *inputs))
@@ -169,8 +173,8 @@ class _Merging:
             self._set(key, merged, "add the adapter's")
 
     def _add_to_experts(self, module: str, experts: Mapping[str, tuple[Stack, Update]]) -> None:
-        """A module's updates all lie the same way round, which any that is not square shows."""
-        ways = {True, False}
+        """Add updates to experts. All have one orientation, which any non-square one shows."""
+        ways = {True, False}  # the values of `takes_inputs` that fit all updates so far
         for name, (stack, update) in experts.items():
             a, b = update.a.dimensions, update.b.dimensions
             sizes = {True: (stack.outputs, stack.inputs), False: (stack.inputs, stack.outputs)}
@@ -182,7 +186,8 @@ class _Merging:
                     f"{stack.outputs} outputs and {stack.inputs} inputs; is it for another model?"
                 )
         usual = self._parameters.first_factor_takes_inputs(self._settings.release)
-        if (takes_inputs := ways.pop() if len(ways) == 1 else usual) is None:
+        takes_inputs = ways.pop() if len(ways) == 1 else usual
+        if takes_inputs is None:
             raise InvalidValueError(
                 f"the experts of {brief(module)} are square, so only a known family and the "
                 f"peft_version in {ADAPTER_CONFIG} tell which way round their updates lie"
@@ -199,7 +204,11 @@ class _Merging:
                 self._set(key, merged, f"add an update of rank {rank}")
 
     def result(self, has_own_tokens: bool) -> Checkpoint:
-        """With `has_own_tokens`, the weights tell the number of tokens even if none is added."""
+        """Return the merged checkpoint.
+
+        With `has_own_tokens`, the config takes its number of tokens from the embedding, even if
+        none was added.
+        """
         checkpoint, tensors, actions = self._checkpoint, self._tensors, self._actions
         stored = {key: key if key in checkpoint.tensors else self._tied[0] for key in tensors}
         changed = {
@@ -222,7 +231,8 @@ class _Merging:
         # The last adapter's tokenizer counts, but that which goes with new embeddings stays last.
         adapters = [*checkpoint.adapters]
         is_after_tokens = not checkpoint.adapted.isdisjoint(self._parameters.embeddings)
-        adapters.insert(len(adapters) - is_after_tokens, self._adapter.origin)
+        position = len(adapters) - 1 if is_after_tokens else len(adapters)
+        adapters.insert(position, self._adapter.origin)
         return replace(
             checkpoint,
             types={**checkpoint.types, **types},
@@ -231,7 +241,7 @@ class _Merging:
         )
 
     def _new_vocabulary(self, has_own_tokens: bool) -> int | None:
-        """Give the number of tokens, if the config must follow it."""
+        """Return the new number of tokens for the config, or None if that stays as it is."""
         keys = sorted(self._parameters.by_token & self._tensors.keys())
         old = {key: self._before[key].dimensions[:1] for key in keys}
         resized = next((key for key in keys if self._size(key)[:1] != old[key]), None)
@@ -290,7 +300,10 @@ class _Merging:
         return key
 
     def _has_inputs_first(self, key: str, dimensions: tuple[int, ...]) -> bool:
-        """peft corrects its own setting module by module, so that counts last."""
+        """Tell whether a weight is stored with its inputs first.
+
+        The model decides if it knows, since peft overrides its own setting module by module.
+        """
         if (known := self._parameters.has_inputs_first(key)) is not None:
             return known
         stored = self._tensors[key].dimensions
@@ -319,7 +332,8 @@ class _Merging:
 
     def _set(self, key: str, tensor: Node, action: str, is_shared: bool = False) -> None:
         self._tensors[key], self._actions[key] = tensor, action
-        self._alone |= set() if is_shared else {key}
+        if not is_shared:
+            self._alone.add(key)
 
     def _size(self, key: str) -> tuple[int, ...]:
         return self._tensors[key].dimensions

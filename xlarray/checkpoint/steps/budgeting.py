@@ -96,7 +96,10 @@ class BudgetPolicy(MixPolicy):
         return {name: option.kind for name, option in zip(names, chosen, strict=True)}
 
     def weights(self, model: Translated, name: str) -> Weights | None:
-        """llama-imatrix has none for the head, unless it is asked and the head is not tied."""
+        """Return a tensor's importance, or an estimate for a head that has none.
+
+        llama-imatrix measures the head only if it is asked to, and the head is not tied.
+        """
         given = super().weights(model, name)
         is_head = name == budgets.head_of(model.tensors)
         return self._head_weights(model) if is_head and given is None else given
@@ -108,14 +111,14 @@ class BudgetPolicy(MixPolicy):
         return _Guess(Band().numbers(norm, element_type=PrimitiveType.F32).tobytes())
 
     def _part_bytes(self, budget: int, model: Translated, step: int) -> int:
-        """Bound what the headers of several parts add. Any two in a row are more than full."""
+        """Bound the bytes that parts' headers add. Two parts in a row exceed the largest size."""
         if (largest := self.choices.max_size) is None:
             return 0
         count = min(2 * budget // largest + 1, len(model.tensors) + 1)
         return count * (_PART_BYTES + step)
 
     def _least_budget(self, size: int, model: Translated, step: int) -> decimal.Decimal:
-        """Give a round one that has room for so many bytes."""
+        """Return the least budget of four digits that holds `size` bytes and the parts' headers."""
         budget = decimal.Decimal(0)
         while budget < (needed := size + self._part_bytes(int(budget), model, step)):
             budget = decimal.Context(4, decimal.ROUND_CEILING).create_decimal(needed)
@@ -123,24 +126,24 @@ class BudgetPolicy(MixPolicy):
 
     def _options(self, model: Translated, name: str, factor: float, step: int) -> list[Option]:
         """List the types that a tensor may have, from the smallest, with their usual losses."""
-        tensor, unsafe = (
-            model.tensors[name],
-            WITH_WIDE_INPUTS if name.endswith(model.overflowing) else (),
-        )
+        tensor = model.tensors[name]
+        unsafe = WITH_WIDE_INPUTS if name.endswith(model.overflowing) else ()
         is_weighted, options = self.encoders.weights(name, tensor) is not None, []
         for kind, error in budgets.USUAL_ERRORS.items():
             fits = tensor.dimensions[-1] % records.block_type(kind).length == 0
             if fits and (is_weighted or kind not in NEED_IMPORTANCE):
                 options.append(Option(kind, _padded_size(tensor, kind, step), factor * error))
         own = str(tensor.element_type)
-        for kind, error in {"bf16": budgets.BF16_ERROR, own if own in PLAIN else "f32": 0}.items():
+        exact = own if own in PLAIN else "f32"
+        plain_errors = {"bf16": budgets.BF16_ERROR, exact: 0}  # a bf16 tensor has only the last
+        for kind, error in plain_errors.items():
             options.append(Option(kind, _padded_size(tensor, kind, step), factor * error))
         return budgets.useful([option for option in options if option.kind not in unsafe])
 
 
 @dataclass(frozen=True)
 class _Guess:
-    """The head's weights. Those of several budgets are equal, so they share an encoder."""
+    """This estimates the head's importance. It compares by value, so budgets share an encoder."""
 
     gains: bytes
 
@@ -151,34 +154,38 @@ class _Guess:
 def _measured(
     tensor: Node, weights: Weights | None, options: list[Option], first: Option
 ) -> list[Option]:
-    """Try the types near the first choice. The others are taken to be off as the nearest is."""
-    at, values, importance = options.index(first), _sample(tensor), weights(0) if weights else None
-    near = range(
-        max(at - _NEAR, 0), min(at + _NEAR + 1, sum(one.kind not in PLAIN for one in options))
-    )
+    """Measure the types near the first choice, and scale the others by the nearest result."""
+    at, values = options.index(first), _sample(tensor)
+    importance = weights(0) if weights else None
+    block_types = sum(one.kind not in PLAIN for one in options)
+    near = range(max(at - _NEAR, 0), min(at + _NEAR + 1, block_types))
     kinds = [options[index].kind for index in near]
     factors = [_relative_error(values, k, importance) / budgets.USUAL_ERRORS[k] for k in kinds]
     if not (factors and all(map(math.isfinite, factors))):
         return options  # these rows tell nothing, and may be zeros or damaged
     # Values that one type happens to suit need not suit a smaller one.
-    factors = (
-        [max(factors[0], 1)] * near.start + factors + [factors[-1]] * (len(options) - near.stop)
-    )
-    pairs = zip(options, factors, strict=True)
+    smaller = [max(factors[0], 1)] * near.start
+    larger = [factors[-1]] * (len(options) - near.stop)
+    pairs = zip(options, smaller + factors + larger, strict=True)
     scaled = (one._replace(loss=one.loss * max(factor, _LEAST_FACTOR)) for one, factor in pairs)
     return budgets.useful(list(scaled))
 
 
 def _sample(tensor: Node) -> Source:
-    """Read some rows from the middle of its first matrix."""
+    """Read some rows from the middle of a tensor's first matrix."""
     *outer, rows, columns = tensor.dimensions
     count = min(rows, _SAMPLED_ROWS)
-    box = Box((*[0] * len(outer), (rows - count) // 2, 0), (*[1] * len(outer), count, columns))
+    start = (0,) * len(outer) + ((rows - count) // 2, 0)
+    box = Box(start, (1,) * len(outer) + (count, columns))
     return Source.of_numbers(Band().numbers(tensor, box, PrimitiveType.F32).reshape(count, columns))
 
 
 def _relative_error(values: Source, kind: str, importance: NDArray[np.float32] | None) -> float:
-    """Give NaN if the type cannot hold the values, which writing them will report."""
+    """Return a type's relative squared error, weighted by importance.
+
+    It is NaN if the values are all zero, or if the type cannot hold them, which writing them will
+    report.
+    """
     block = records.block_type(kind)
     stored = Source.dense(PrimitiveType.U8, block.stored_dimensions(values.dimensions))
     if records.encode(kind, values, importance, stored.buffer):
@@ -197,7 +204,7 @@ def _sum(terms: NDArray[Any]) -> float:
 
 
 def _padded_size(tensor: Node, kind: str | None, step: int) -> int:
-    """Count a tensor's bytes in a type, or with None in its own."""
+    """Count a tensor's bytes in a type, or in its own if that is None, padded to `step`."""
     if kind is None:
         size = listed_shape(tensor).byte_size
     elif kind in PLAIN:

@@ -50,9 +50,8 @@ class _Checked(Derived):
 
     def _refuse(self, values: Node, start: tuple[int, ...]) -> None:
         for box, numbers in pieces_of(values, PrimitiveType.F64):
-            for at in np.argwhere(
-                ~np.isfinite(numbers) if self.must_be_finite else np.isnan(numbers)
-            ):
+            is_bad = ~np.isfinite(numbers) if self.must_be_finite else np.isnan(numbers)
+            for at in np.argwhere(is_bad):
                 index = box.moved_by(start).moved_by(tuple(at.tolist())).start
                 with naming_tensor(self.name):
                     raise InvalidValueError(

@@ -23,20 +23,20 @@ from xlarray.shape.sharding.overlaps import Piece
 
 
 def assign(checkpoint: Checkpoint, rules: Sequence[Rule]) -> dict[str, Rule]:
-    """The first rule that matches each key, or each stored tensor."""
+    """Return the first rule that matches each key or stored tensor."""
     by_glob, keys = {rule.glob: rule for rule in reversed(rules)}, checkpoint.source_keys
     matches = matching(keys, [rule.glob for rule in rules])
     return {key: by_glob[matches[key]] for key in keys if key in matches}
 
 
 def recorded_rules(checkpoint: Checkpoint) -> dict[str, Rule]:
-    """Those by which a split folder was cut."""
+    """Return the rules by which a split folder was cut."""
     rules = {key: Rule.parse(f"={text}") for key, text in (checkpoint.origin.rules or {}).items()}
     return for_weights(checkpoint, rules, are_of_codes=True)
 
 
 def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -> dict[str, Rule]:
-    """Those of the model's family. The keys in `ruled` have the user's."""
+    """Return the rules of the model's family, except for the keys in `ruled`."""
     tensors = checkpoint.tensors
     sizes = Sizes(
         lambda key, axis: tensors[key].dimensions[axis],
@@ -58,7 +58,7 @@ def automatic_rules(checkpoint: Checkpoint, ways: int, ruled: Collection[str]) -
 
 
 def cuttable(checkpoint: Checkpoint) -> dict[str, Node]:
-    """The checkpoint's tensors. Fp8 in blocks that we cannot tell is its planes."""
+    """Return the tensors to cut. An fp8 weight with unknown blocks is cut as its planes."""
     tensors: dict[str, Node] = {}
     for key, tensor in checkpoint.tensors.items():
         tensors |= planes_of(tensor, key) if _has_unknown_blocks(tensor) else {key: tensor}
@@ -74,9 +74,10 @@ def _has_unknown_blocks(tensor: Node) -> bool:
 def for_weights(
     checkpoint: Checkpoint, rules: Mapping[str, Rule], are_of_codes: bool = False
 ) -> dict[str, Rule]:
-    """By the keys of `cuttable`. A rule for a weight's codes is put in the weight's terms.
+    """Return the rules by the keys of `cuttable`, with those for codes restated for their weights.
 
-    Where the codes have the weight's name, the rule is the weight's unless they `are_of_codes`.
+    Where the codes have the weight's name, the rule is taken as the weight's unless `are_of_codes`
+    is set.
     """
     found: dict[str, Rule] = {}
     for key, tensor in checkpoint.tensors.items():
@@ -100,12 +101,10 @@ def _rule_of_weight(weight: Weight, rule: Rule) -> Rule:
     for axis in range(len(weight.dimensions)):
         number, extent = _axis_of_codes(weight, axis)
         if number == stored:
-            sizes = (
-                [size * extent for size in rule.segments],
-                [size * extent for size in rule.granule],
-            )
+            segments = [size * extent for size in rule.segments]
+            granule = [size * extent for size in rule.granule]
             return Rule(
-                rule.glob, axis, segments=sizes[0], granule=sizes[1], replicate=rule.replicate
+                rule.glob, axis, segments=segments, granule=granule, replicate=rule.replicate
             )
     raise InvalidValueError(f"axis {stored} of its codes lies within a group, and cannot be cut")
 
@@ -129,7 +128,7 @@ def _axis_of_codes(weight: Weight, axis: int) -> Axis:
 
 
 def least_granule(tensor: Node, axis: int) -> int:
-    """Of a cut that keeps quantisation blocks whole."""
+    """Return the least granule along an axis that keeps quantisation blocks whole."""
     along = (axes[axis] for axes in _axes_of_parts(tensor).values())
     return math.lcm(*(own.extent for own in along if own))
 
@@ -141,7 +140,7 @@ def _axes_of_parts(tensor: Node) -> dict[str, Axes]:
 
 
 def cut(checkpoint: Checkpoint, rules: Mapping[str, Rule], ways: int) -> dict[str, list[Cut]]:
-    """Each rank's cut of every stored tensor that is not replicated, by its key."""
+    """Return each rank's cut of every stored tensor that is not replicated, by its key."""
     tensors, cuts = cuttable(checkpoint), dict[str, list[Cut]]()
     for key, ranks in _ranges(Model(checkpoint), tensors, rules, ways).items():
         tensor, rule = tensors[key], rules[key]
@@ -156,11 +155,14 @@ def cut(checkpoint: Checkpoint, rules: Mapping[str, Rule], ways: int) -> dict[st
 
 
 def cuts_of(key: str, tensor: Node, axis: int, size: int, ranks: Ranges) -> dict[str, list[Cut]]:
-    """Those of its stored tensors. It is the whole or a shard, and the whole axis has this size."""
+    """Return each rank's cut of each plane of a tensor.
+
+    The tensor may be the whole or a shard. `size` is that of the whole axis.
+    """
     if not isinstance(tensor, Weight):
         whole = _with(tensor.dimensions, axis, size)
         return {key: [cut_along(axis, whole, ranges) for ranges in ranks]}
-    _axis_of_codes(tensor, axis)
+    _axis_of_codes(tensor, axis)  # which refuses a flattened weight
     cuts, names = {}, dict(zip(tensor.parts, planes_of(tensor, key), strict=True))
     _check_edges(ranks, size, least_granule(tensor, axis))
     for part, axes in _axes_of_parts(tensor).items():
@@ -179,13 +181,13 @@ def cuts_of(key: str, tensor: Node, axis: int, size: int, ranks: Ranges) -> dict
 
 
 def _cut_of_sizes(rank: int, axis: int, missing: int) -> Cut:
-    """A rank lists the dimensions of its own share."""
+    """Cut the plane that lists a weight's dimensions, so that a rank lists its own share's."""
     pieces = tuple(Piece(Box((at,), (1,)), (at,)) for at in range(rank))
     return Cut((rank,), pieces, shifts=_with((0,) * rank, axis, missing))
 
 
 def _renumbered(columns: Cut, width: int) -> Cut:
-    """A rank counts its own groups."""
+    """Shift the columns' group numbers, so that a rank counts only its own groups."""
     shifts = tuple((piece.box.start[0] - piece.offset[0]) // width for piece in columns.pieces)
     return columns._replace(shifts=shifts)
 
@@ -197,7 +199,7 @@ def _with(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
 def _ranges(
     model: Model, tensors: Mapping[str, Node], rules: Mapping[str, Rule], ways: int
 ) -> dict[str, Ranges]:
-    """What each rank holds of each tensor's axis."""
+    """Return the ranges that each rank holds of each tensor's axis."""
     cuts, origin = {}, model.checkpoint.origin
     for key, rule in rules.items():
         dimensions = tensors[key].dimensions
@@ -219,7 +221,7 @@ def _ranges(
 
 
 def cut_along(axis: int, dimensions: tuple[int, ...], ranges: Sequence[range]) -> Cut:
-    """The ranges end to end."""
+    """Return the cut that puts these ranges of an axis end to end."""
     zeros, offsets = (0,) * len(dimensions), itertools.accumulate(map(len, ranges), initial=0)
     pieces = []
     for held, offset in zip(ranges, offsets, strict=False):

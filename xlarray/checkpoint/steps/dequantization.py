@@ -39,7 +39,7 @@ def has_stale_section(checkpoint: Checkpoint) -> bool:
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:
-    """Refuse it, though, if dequantising would not help."""
+    """Tell whether a checkpoint is quantised. Refuse if it is but cannot be dequantised."""
     if checkpoint.quantization is None and not quantized_weights(checkpoint):
         return False
     readable_weights(checkpoint)
@@ -47,7 +47,7 @@ def is_quantized(checkpoint: Checkpoint) -> bool:
 
 
 def readable_weights(checkpoint: Checkpoint) -> dict[str, Quantized]:
-    """All quantised weights, or a refusal if the values of any cannot be had."""
+    """Return all quantised weights, and refuse if any cannot be decoded."""
     weights = quantized_weights(checkpoint)
     is_marked = any(map(strays.MARK.fullmatch, checkpoint.origin.tensors))
     for key, tensor in checkpoint.tensors.items():
@@ -89,7 +89,7 @@ def with_plain_values(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def dequantize(checkpoint: Checkpoint) -> Checkpoint:
-    """Exactly. In the result they have the config's type, or else bf16, unless they are cast."""
+    """Decode all weights to f32. Unless cast, they are written in the config's type, or bf16."""
     checkpoint = with_plain_values(checkpoint)
     weights = quantized_weights(checkpoint)
     tensors = {key: weight.values for key, weight in weights.items()}
@@ -111,14 +111,16 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _with_divided_columns(checkpoint: Checkpoint) -> dict[str, Node]:
-    """AWQ may divide an activation by a vector, and the next matrix has to do that instead.
+    """Fold the vectors by which AWQ divides activations into the matrices that follow.
 
     The vector is taken from the source, so a weight is right even if it is selected alone.
     """
     stored = checkpoint.origin.tensors
     names = list(filter(strays.DIVISORS.fullmatch, stored))
+    if not names:
+        return {}
     following: dict[str, list[str]] = defaultdict(list)
-    for key in checkpoint.source_keys if names else ():
+    for key in checkpoint.source_keys:
         if key.endswith(".weight") and projection_of(key) is Projection.DOWN:
             following[block_of(key)].append(key)
     values = {}

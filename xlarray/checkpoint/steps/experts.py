@@ -56,15 +56,13 @@ def to_form(checkpoint: Checkpoint, form: str, for_quantizing: bool) -> Checkpoi
     is_for_loaders = experts.only_for is None or for_quantizing or checkpoint.quantization
     if not experts.parts or (form == "separate" and not is_for_loaders):
         raise InvalidValueError(f"transformers has only one form of the experts of {model.type}")
-    return (
-        separate(checkpoint, model, stacked)
-        if form == "separate"
-        else stack(checkpoint, model, keys)
-    )
+    if form == "separate":
+        return separate(checkpoint, model, stacked)
+    return stack(checkpoint, model, keys)
 
 
 def separated_like(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
-    """Quantising may have separated the experts of the other."""
+    """Separate the experts that the other checkpoint has separate, as quantising may leave them."""
     if not any(map(SEPARATE.fullmatch, other.tensors)):
         return checkpoint
     model = Model(checkpoint)
@@ -88,12 +86,12 @@ def stacked_again(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _block_names(model: Model, rename: Callable[[str], str]) -> Callable[[str], str]:
-    """Only where transformers has both forms does the block around them have a name for each."""
+    """Return `rename`, or the identity unless transformers has both forms of these experts."""
     return rename if model.family.experts.parts else str
 
 
 def _modules(model: Model) -> dict[str, Sequence[str]]:
-    """For each stacked tensor, the modules of an expert that it joins."""
+    """Map the name of each stacked tensor to the modules of an expert that it joins."""
     *first, down = model.expert_parts
     return {"gate_up_proj" if len(first) == 2 else "up_proj": first, "down_proj": [down]}
 
@@ -116,7 +114,7 @@ def separate(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Che
 
 
 def _share(tensor: Node, expert: int, index: int, count: int) -> Node:
-    """One of `count` equal shares of an expert's rows."""
+    """Return one of `count` equal shares of an expert's rows."""
     if isinstance(tensor, Weight):
         _check_rows(tensor, tensor.dimensions[1] // count if count > 1 else 0)
         return _part_by_part([tensor], lambda parts: _share(parts[0], expert, index, count))
@@ -151,7 +149,7 @@ def stack(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Checkp
 
 
 def _stacked(tensors: Sequence[Node], count: int) -> Node:
-    """Each `count` of them are one expert's."""
+    """Stack experts, each of which is the concatenation of `count` tensors in a row."""
     forms = {(type(one), *one.parts) if isinstance(one, Weight) else () for one in tensors}
     if len(forms) > 1 or len({one.shape for one in tensors}) > 1:
         raise InvalidValueError("the experts that it is stacked with have other types or shapes")
@@ -163,7 +161,7 @@ def _stacked(tensors: Sequence[Node], count: int) -> Node:
 
 
 def _check_rows(weight: Weight, edge: int) -> None:
-    """Each part must have rows of its own for gate and for up, which meet at `edge`."""
+    """Refuse unless each part has separate rows for gate and for up, which meet at `edge`."""
     rank, structure = len(weight.dimensions), weight.structure
     for part in weight.parts.keys() - {structure.sizes}:
         rows = structure.axes.get(part, (None,) * rank)[-2]
@@ -189,7 +187,7 @@ def _part_by_part(weights: Sequence[Weight], change: Callable[[list[Node]], Node
 def _replaced(
     checkpoint: Checkpoint, new: Mapping[str, _Regrouped], rename: Callable[[str], str], action: str
 ) -> Checkpoint:
-    """The new tensors' names are their keys. The rest of their block follows its form's names."""
+    """Put new tensors, named by their keys, in place of their sources. Rename their block too."""
     old = {key for one in new.values() for key in one.sources}
     blocks = {checkpoint.name_of(key).rpartition(".experts.")[0] for key in old}
     names = {}
@@ -206,10 +204,8 @@ def _replaced(
         sources[key] = tuple(name for own in made_of for name in checkpoint.sources_of(own))
         actions[key] = *checkpoint.actions.get(made_of[0], ()), action
         actions |= dict.fromkeys(sources[key][1:], (action,))
-        if kind := next(
-            (checkpoint.types[own] for own in made_of if own in checkpoint.types), None
-        ):
-            types[key] = kind
+        if noted := [checkpoint.types[own] for own in made_of if own in checkpoint.types]:
+            types[key] = noted[0]
     checkpoint = renamed_to(
         checkpoint, {k: n for k, n in names.items() if n != checkpoint.name_of(k)}
     )

@@ -59,9 +59,10 @@ def fitted(
 
 
 def _check(model: Model, needs_all: bool) -> set[str]:
-    """Give the names of the tensors whose every size the config confirms."""
+    """Refuse a misfit, and return the tensors whose every size the config confirms."""
     assert model.fit
-    fit, faults = model.fit, model.fit.faults - (set() if needs_all else set(model.fit.missing))
+    fit = model.fit
+    faults = fit.faults if needs_all else fit.faults - set(fit.missing)
     if faults:
         raise InvalidValueError(_misfit(model, fit, faults))
     return fit.verified
@@ -74,7 +75,8 @@ def _misfit(model: Model, fit: Fit, faults: set[str]) -> str:
             options = (f"--rename {shlex.quote('='.join(pair))}" for pair in renames.items())
             place = ", before any other --rename" if model.checkpoint.names else ""
             return f"{words}; the names fit with {' '.join(options)}{place}"
-        words += f", and it has no place for {brief(next(iter(fit.unused)))}" if fit.unused else ""
+        if fit.unused:
+            words += f", and it has no place for {brief(next(iter(fit.unused)))}"
     elif faults <= fit.doubled.keys():
         words += "; leave one of them out with --except"
     elif faults.isdisjoint(fit.wrong):
@@ -91,7 +93,7 @@ def _misfit(model: Model, fit: Fit, faults: set[str]) -> str:
 
 
 def _check_scheme(checkpoint: Checkpoint) -> None:
-    """A loader takes codes for weights unless it has their scales, and the config tells it so."""
+    """Refuse codes without scales or a declared scheme, which a loader would take for weights."""
     section = whole_section(checkpoint.quantization, checkpoint.notes)
     method = None if section is None else section.get("quant_method")
     if method is not None and str(method) not in SCHEMES:
@@ -112,7 +114,7 @@ def _check_scheme(checkpoint: Checkpoint) -> None:
 
 
 def _check_unknown(model: Model, needs_all: bool) -> set[str]:
-    """Compare with the weights that the config was saved with, for lack of anything better."""
+    """Compare a model of unknown architecture with the weights that lie beside its config."""
     origin = model.checkpoint.origin
     if (beside := weights_beside_config(origin)) is None:
         if origin.config_folder and model.is_described and not kind_of(model.config):
@@ -136,7 +138,11 @@ def _check_unknown(model: Model, needs_all: bool) -> set[str]:
 
 
 def _shows_all_ranks(checkpoint: Checkpoint, model: Model, verified: set[str]) -> bool:
-    """A lost rank takes rows from most of what was cut, or else whole layers."""
+    """Tell whether the config proves that no rank is missing.
+
+    A lost rank takes rows from most of what was cut, or else whole layers. So the config must give
+    the number of layers, and confirm most of the elements that were cut.
+    """
     tensors = {checkpoint.name_of(key): tensor for key, tensor in checkpoint.tensors.items()}
     cut = {
         name: tensor
@@ -145,13 +151,12 @@ def _shows_all_ranks(checkpoint: Checkpoint, model: Model, verified: set[str]) -
     }
     sizes = {name: tensor.size for name, tensor in (cut or tensors).items()}
     has_all_layers = not model.fit or None not in model.fit.architecture.counts.values()
-    return has_all_layers and 2 * sum(sizes[n] for n in verified & sizes.keys()) > sum(
-        sizes.values()
-    )
+    confirmed = sum(sizes[name] for name in verified & sizes.keys())
+    return has_all_layers and 2 * confirmed > sum(sizes.values())
 
 
 def _with_true_tying(checkpoint: Checkpoint, model: Model) -> Checkpoint:
-    """Servers take a tied model's embedding for its head, whatever else the files hold."""
+    """Untie a head with values of its own, since servers would use the embedding in its place."""
     for keys in model.tied_keys:
         pair = [checkpoint.tensors[key] for key in keys]
         if (

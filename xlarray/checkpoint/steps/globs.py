@@ -29,7 +29,7 @@ def listed(globs: Globs) -> list[str]:
 
 
 def matching(names: Collection[str], globs: Globs) -> dict[str, str]:
-    """The first glob that each name matches. One that matches nothing is surely a mistake."""
+    """Return the first glob that each name matches, and refuse a glob that matches nothing."""
     globs, found = listed(globs), dict[str, str]()
     index = _WordIndex(names)
     for glob in dict.fromkeys(globs):
@@ -68,7 +68,7 @@ def on_either_side(
 
 
 class _WordIndex:
-    """Names by their words, which are what dots divide them into."""
+    """This indexes names by their words, which are the parts between dots."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
@@ -86,14 +86,14 @@ class _WordIndex:
         return by_word
 
     def candidates(self, glob: str) -> Collection[str]:
-        """The names that have the rarest of the words which the glob spells out."""
+        """Return the names that have the rarest of the glob's literal words."""
         words = re.sub(r"\[.*\]", "*", glob, flags=re.DOTALL).split(".")
         lists = (self._by_word.get(word, []) for word in words if not _WILDCARDS.search(word))
         return min(lists, key=len, default=self._names)
 
 
 def renamed(names: Collection[str], rename: Mapping[str, str] | None) -> dict[str, str]:
-    """Each star of a new name stands for what the glob's star in that position matched."""
+    """Return the new names. Each star in one stands for what the same star of its glob matched."""
     rename = {} if rename is None else rename
     if not isinstance(rename, Mapping) or not all(isinstance(new, str) for new in rename.values()):
         raise InvalidTypeError(f"rename must map globs to new names; got {brief(rename)}")
@@ -108,7 +108,8 @@ def renamed(names: Collection[str], rename: Mapping[str, str] | None) -> dict[st
     for name, glob in matches.items():
         first, *rest = rename[glob].split("*")
         match = patterns[glob].fullmatch(name) if rest else None
-        result[name] = first + "".join(map(str.__add__, match.groups() if match else (), rest))
+        pairs = zip(match.groups() if match else (), rest, strict=False)
+        result[name] = first + "".join(matched + fixed for matched, fixed in pairs)
     return result
 
 

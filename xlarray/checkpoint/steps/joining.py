@@ -58,7 +58,7 @@ class Choice(NamedTuple):
 def join_by_rules(
     ranks: Ranks, rules: list[Rule], is_automatic: bool, choice: Choice
 ) -> tuple[Origin, list[Rule]]:
-    """Also the rules that were used, with those of the family if it `is_automatic`."""
+    """Return the joined origin and the rules used, which include the family's if automatic."""
     folder, files, expected, config = ranks
     by_file = {file.location.name: file.tensors for file in files}
     # A tensor that is left out need not fit together, so its first shard stands for it.
@@ -106,7 +106,10 @@ def _automatic_rules(
     ways: int,
     ruled: Collection[str],
 ) -> dict[str, Rule]:
-    """`sample` has the first rank's tensors. The other tool may have left some blocks whole."""
+    """Return the family's rules, except for blocks that the other tool left whole.
+
+    `sample` has the first rank's tensors.
+    """
 
     @functools.cache
     def shares(key: str) -> list[Node]:
@@ -116,10 +119,8 @@ def _automatic_rules(
         return sum(sum(share.dimensions[axis : axis + 1]) for share in shares(key))
 
     def is_replicated(key: str) -> bool:
-        starts = {
-            first_elements(share, _SAMPLED_ELEMENTS) for share in (shares(key)[:: ways - 1 or 1])
-        }
-        return len(starts) == 1
+        first_and_last = shares(key)[:: max(ways - 1, 1)]
+        return len({first_elements(share, _SAMPLED_ELEMENTS) for share in first_and_last}) == 1
 
     sizes = Sizes(whole, lambda key, axis: least_granule(sample.tensors[key], axis), are_cut=True)
     found: dict[str, Rule] = {}
@@ -130,7 +131,7 @@ def _automatic_rules(
 
 
 def _shares(key: str, sample: Node, shards: Mapping[str, Mapping[str, Node]]) -> Mapping[str, Node]:
-    """What each file holds of a tensor, or of a quantised weight."""
+    """Return what each file holds of a tensor, or of a quantised weight."""
     if not isinstance(sample, Weight):
         return shards[key]
     names = dict(zip(sample.parts, sample.planes(key), strict=True))
@@ -148,7 +149,11 @@ def _cuts(shard: tuple[int, ...], axis: int, size: int, held: Ranges) -> list[Cu
 def _check_fused(
     model: Model, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Node]]
 ) -> None:
-    """Shares of fused parts fit end to end as well as shares of one matrix do."""
+    """Refuse these rules for fused weights, which have no segments.
+
+    Shapes cannot tell whether a weight was cut part by part or as one matrix, since the shards fit
+    end to end either way.
+    """
     in_parts, whole = dict[str, Rule](), dict[str, Rule]()
     for key, rule in rules.items():
         size = sum(shard.dimensions[rule.axis] for shard in shards[key].values())
@@ -175,9 +180,10 @@ def _check_fused(
 def _check_shared_heads(
     model: Model, rules: Mapping[str, Rule], shards: Mapping[str, Mapping[str, Node]]
 ) -> None:
-    """Copies of a KV head fit end to end as well as different heads do, so the config must tell.
+    """Refuse or warn of rules that would join copies of a KV head as different heads.
 
-    It may not describe every layer or tower, so only copies that agree are proof.
+    Copies fit end to end as well as different heads do, so the config must tell. It may not
+    describe every layer or tower, so only copies that agree are proof.
     """
     proven: dict[Rule, str] = {}
     suspected: dict[Rule, str] = {}
@@ -195,9 +201,8 @@ def _check_shared_heads(
         heads = attention.find_heads(model, name, stacked, rule)
         fits_config = all(heads) and sum(rule.segments) in (0, stacked[axis])
         # The shards of another tower's bias may agree by being all zeros.
-        if not (fits_config and len(sizes) == 1) and _replicas_agree(
-            model, name, right, shards[name]
-        ):
+        may_agree_by_chance = fits_config and len(sizes) == 1
+        if not may_agree_by_chance and _replicas_agree(model, name, right, shards[name]):
             proven.setdefault(right, name)
         elif not fits_config:
             suspected.setdefault(right, name)
@@ -224,7 +229,7 @@ def _replicas_agree(model: Model, name: str, rule: Rule, shards: Mapping[str, No
 
 
 def _ranges(model: Model, name: str, rule: Rule, shards: list[Node]) -> tuple[int, int, Ranges]:
-    """The axis, its whole size, and what each rank holds of it."""
+    """Return the axis, its whole size, and what each rank holds of it."""
     axes = [axis_of(rule, shard.dimensions) for shard in shards]
     if rule.segments:
         size, ways = sum(rule.segments), len(shards)
@@ -248,7 +253,8 @@ def _check_numbering(names: list[str], ways: int | None) -> bool:
                 f"the names of ranks must differ in one number and nothing else; got {brief(names)}"
             )
         numbers = [int(word[varying[0]]) for word in words]
-        start = int(numbers[0] > 0 and numbers[-1] == expected)
+        counts_from_one = numbers[0] > 0 and numbers[-1] == expected
+        start = 1 if counts_from_one else 0
         for rank, number in enumerate(numbers, start):
             if rank != number:
                 may_count_from_one = number == 1 and not expected

@@ -13,7 +13,7 @@ _MOST_RENAMES = 8
 
 
 def mending_renames(model: Model) -> dict[str, str]:
-    """Give globs and new names, as for `--rename`. There are none unless they mend everything."""
+    """Return globs and new names for `--rename`, or nothing unless they mend every fault."""
     assert model.fit
     checkpoint, fit, renames = model.checkpoint, model.fit, dict[str, str]()
     names = {key: checkpoint.name_of(key) for key in checkpoint.tensors}
@@ -58,7 +58,8 @@ def _candidates(keys: list[str], wanted: str) -> Iterator[tuple[str, str]]:
     alike = alike or (nearest if len(nearest) == 1 else [])
     for key in sorted(alike, key=lambda key: -sum(common(key)))[:2]:
         (start, end), words = common(key), glob.escape(key).split(".")
-        head, tail = ["*"] * bool(start), ["*"] * bool(end)
+        head = ["*"] if start else []
+        tail = ["*"] if end else []
         old, new = words[start : len(words) - end], goal[start : len(goal) - end]
         if old or not start:
             yield ".".join([*head, *old, *tail]), ".".join([*head, *new, *tail])

@@ -41,14 +41,14 @@ _IMPORTANCE_KEYS = "quantize.imatrix."
 _MOST_NOTE_CHARACTERS = 127
 
 
-# It gives the importance of a tensor's columns, by the number of an expert.
+# This function takes the number of an expert, and returns the importance of a tensor's columns.
 Weights: TypeAlias = Callable[[int], NDArray[np.float32]]
-# It is the name of a GGUF's tensor, with the key of one that it is made of.
+# A share is the name of a GGUF's tensor, with the key of one tensor that it is made of.
 _Share: TypeAlias = tuple[str, str]
 
 
 class Encoders:
-    """The results of one command share these, so that a tensor is encoded once in each type."""
+    """All results of one command share this cache, so a tensor is encoded once in each type."""
 
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
@@ -79,7 +79,7 @@ class Encoders:
 
 
 class MixPolicy(Policy):
-    """Without a mix, the tensors that the user gives no type keep theirs."""
+    """This policy applies a mix. Without one, tensors that the user gives no type keep theirs."""
 
     declares_anew = True
 
@@ -95,17 +95,17 @@ class MixPolicy(Policy):
         self.can_saturate = self.sets_every_type or choices.dequantize
 
     def restore(self, model: Checkpoint) -> Checkpoint:
-        """A GGUF's own blocks are decoded only where the mix has another type for them."""
+        """Leave a GGUF's blocks as they are. They are decoded later, if their type changes."""
         return model if self._is_from_gguf else super().restore(model)
 
     def kept(self, members: Sequence[Checkpoint]) -> set[str]:
-        """Its globs may have llama.cpp's names, so they wait until the model is translated."""
+        """Return nothing yet. The globs may use llama.cpp's names, so `encode` applies them."""
         return set()
 
     def cast(self, model: Checkpoint, kept: Collection[str]) -> Checkpoint:
-        """Where the mix has a type, that is the only rounding."""
+        """Round to the noted types, unless the mix sets every type and so is the only rounding."""
         if not self._is_from_gguf and (model.quantization is not None or quantized_weights(model)):
-            readable_weights(model)  # or dequantising would not help
+            readable_weights(model)  # refuse first what --dequantize would not mend
         return model if self.sets_every_type else self._rounded(model, model.types)
 
     def encode(self, model: Checkpoint, kept: Collection[str]) -> Translated:
@@ -113,9 +113,8 @@ class MixPolicy(Policy):
         encoders = self.encoders
         if self.sets_every_type and not self.choices.by_names:
             mixes.check_architecture(model.properties)
-        chosen = _kept_types(model, self.choices.keep) | _chosen_types(
-            model, self.choices.tensor_types
-        )
+        chosen = _kept_types(model, self.choices.keep)
+        chosen |= _chosen_types(model, self.choices.tensor_types)
         tensors, types = dict(model.tensors), self._new_types(model, chosen)
         if self.sets_every_type:
             tensors = {name: encoders.without_leading_ones(one) for name, one in tensors.items()}
@@ -142,7 +141,7 @@ class MixPolicy(Policy):
     def choose(
         self, model: Translated, names: Sequence[str], given: Mapping[str, str]
     ) -> dict[str, str]:
-        """Give the types of the tensors for which the user has none. `given` has the others'."""
+        """Choose types for the tensors in `names`. `given` has the types that are settled."""
         mix, is_weighted = MIXES[self.mix or _DEQUANTISED], self.encoders.importance is not None
         if self.choices.pure:
             return dict.fromkeys(names, mix.base)
@@ -155,13 +154,13 @@ class MixPolicy(Policy):
     def properties(
         self, model: Translated, quantised: Mapping[str, Node] | None
     ) -> dict[str, Property]:
-        """Give the model's, then those that say how it was quantised, and then the user's."""
-        news = {} if quantised is None else self._notes(quantised)
-        olds = {key: value for key, value in model.properties.items() if key not in news}
-        return olds | news | given_properties(self.choices.metadata or {}, olds | news)
+        """Return the model's properties, then notes on its quantisation, and then the user's."""
+        notes = {} if quantised is None else self._notes(quantised)
+        own = {key: value for key, value in model.properties.items() if key not in notes} | notes
+        return own | given_properties(self.choices.metadata or {}, own)
 
     def _new_types(self, model: Translated, chosen: Mapping[_Share, str]) -> dict[str, str]:
-        """`chosen` has the user's types."""
+        """Return the new type of each tensor whose type changes. `chosen` has the user's."""
 
         def fitting(types: Mapping[str, str]) -> dict[str, str]:
             return {n: mixes.fitting(t, model.tensors[n].dimensions[-1]) for n, t in types.items()}
@@ -257,7 +256,7 @@ class MixPolicy(Policy):
             )
 
     def _notes(self, tensors: Mapping[str, Node]) -> dict[str, Property]:
-        """The properties that say how the file was quantised."""
+        """Return the properties that say how the file was quantised."""
         notes: dict[str, object] = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
         if mix := self.mix or _mix_of_type(_commonest_type(tensors)):
             notes[_FILE_TYPE] = mixes.file_type(mix)
@@ -307,7 +306,7 @@ def _shares(model: Translated, glob: str, with_planes: bool) -> list[_Share]:
 
 
 def _kept_types(model: Translated, globs: Sequence[str]) -> dict[_Share, str]:
-    """What a step has computed in f32 gets the type that it would have had without a mix."""
+    """Return the types of kept tensors. One that a step computed in f32 gets its noted type."""
     shares = (share for glob in globs for share in _shares(model, glob, with_planes=True))
     noted = {share: str(model.original.types.get(share[1])) for share in shares}
     return {share: kind if kind in PLAIN else _KEPT for share, kind in noted.items()}

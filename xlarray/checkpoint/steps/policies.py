@@ -49,7 +49,7 @@ class Choices(NamedTuple):
 
 
 class Policy:
-    """The plainest policy only casts. `kept` names stored tensors, which a policy spares."""
+    """This base policy only casts. `kept` names the stored tensors that a policy spares."""
 
     declares_anew = False  # whether its result says nothing of the source's scheme
 
@@ -64,12 +64,13 @@ class Policy:
         if self.choices.dequantize and kind and not kind.is_floating:
             raise InvalidValueError(f"dequantised values need a floating type; got {kind}")
         if any(member.quantized_keys for member in members):
-            for member in members if self.source_block else ():
-                self._check_block(member)
+            if self.source_block:
+                for member in members:
+                    self._check_block(member)
         elif self.source_block:
             raise InvalidValueError("a block is given, but no weight is quantised")
         elif self.choices.dequantize and not any(map(has_stale_section, members)):
-            for member in members:  # which may have a better reason
+            for member in members:  # any refusal from here is more specific
                 readable_weights(member)
             raise InvalidValueError("there is nothing to dequantise: no weight has scales")
 
@@ -119,7 +120,7 @@ class Policy:
         return replace(model.changed(tensors, actions), types={})
 
     def _check_block(self, checkpoint: Checkpoint) -> None:
-        """It replaces the one on record, without which the scales cannot be read."""
+        """Refuse a given block that does not fit the scales. It has replaced the recorded one."""
         for key, weight in checkpoint.tensors.items():
             if isinstance(weight, Fp8) and weight.block is None:
                 raise InvalidValueError(
@@ -131,7 +132,7 @@ class Policy:
 
 
 class PresetPolicy(Policy):
-    """It quantises the linear weights to a scheme, and casts the rest."""
+    """This policy quantises the linear weights to a scheme, and casts the rest."""
 
     declares_anew = True
 

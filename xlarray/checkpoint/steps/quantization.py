@@ -43,10 +43,10 @@ class Wishes(NamedTuple):
 
 
 def quantize(checkpoint: Checkpoint, wishes: Wishes, kept: Collection[str]) -> Checkpoint:
-    """`kept` has names of stored tensors. What is made of any of them stays as it is."""
+    """Quantise the linear weights, except those made of a stored tensor that `kept` names."""
     if is_quantized(checkpoint):
         raise InvalidValueError("this checkpoint is quantised already; add --dequantize")
-    wishes.preset.block_for(wishes.options)
+    wishes.preset.block_for(wishes.options)  # which refuses bad options first
     source = _Source(checkpoint, kept)
     _check_known(source.model, checkpoint, wishes.by_names)
     choice = _Choice(source, wishes)
@@ -64,8 +64,9 @@ def quantize(checkpoint: Checkpoint, wishes: Wishes, kept: Collection[str]) -> C
         )
     elif fault:
         warn(fault)
-    for words in () if wishes.preset.is_for_stacked_experts else choice.left_out():
-        warn(f"not quantised: {words}")
+    if not wishes.preset.is_for_stacked_experts:
+        for words in choice.left_out():
+            warn(f"not quantised: {words}")
     return choice.quantized()
 
 
@@ -84,7 +85,7 @@ def _check_known(model: Model, checkpoint: Checkpoint, by_names: bool) -> None:
 
 
 class _Source:
-    """It holds a model in the forms that its experts may take, each made once."""
+    """This holds a model, and caches its form with separate experts."""
 
     def __init__(self, checkpoint: Checkpoint, kept: Collection[str]) -> None:
         self.checkpoint, self.model, self.kept = checkpoint, Model(checkpoint), kept
@@ -110,7 +111,7 @@ class _Source:
 
 
 class _Choice:
-    """These are the weights that some wishes would have quantised."""
+    """A choice holds the weights that one set of wishes would quantise."""
 
     def __init__(self, source: _Source, wishes: Wishes) -> None:
         self._source, self._wishes = source, wishes

@@ -18,7 +18,7 @@ from xlarray.shape.arguments import brief
 
 
 class Selection(NamedTuple):
-    """What the user's globs make of a source's keys."""
+    """A selection holds the keys that the user's globs keep, leave out and rename."""
 
     kept: frozenset[str]
     unwanted: Mapping[str, str]  # with the glob that leaves each out
@@ -73,7 +73,7 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
 def renamed_to(
     checkpoint: Checkpoint, names: Mapping[str, str], gone: Collection[str] = ()
 ) -> Checkpoint:
-    """With new names for some keys, in whatever declares the scheme too."""
+    """Give some keys new names, also in the config or metadata that declares the scheme."""
     if not (names or gone):
         return checkpoint
     changed = replace(checkpoint, names={**checkpoint.names, **names})

@@ -42,7 +42,7 @@ _TYPE_NAMES = {_F32: "float32", PrimitiveType.F16: "float16", _BF16: "bfloat16"}
 
 @dataclass(frozen=True)
 class _Untranslated(Checkpoint):
-    """It is the model that a GGUF holds. Its keys are transformers' names."""
+    """This is the model that a GGUF holds, with transformers' names as its keys."""
 
     @property
     def has_gguf_names(self) -> bool:
@@ -63,7 +63,7 @@ class _Untranslated(Checkpoint):
 
 
 def as_model(origin: Origin, keeps_mxfp4: bool) -> Checkpoint:
-    """Give what a GGUF's folder has: parameters, a config and a tokenizer. Blocks are decoded."""
+    """Turn a GGUF into a model's parameters, config and tokenizer. Blocks are decoded."""
     stored = GgufModel(origin.properties or {}, origin.tensors)
     translation = FromGguf(stored, is_whole=True)
     weights = translation.weights.backward(origin.tensors, keeps_mxfp4, is_whole=True)
@@ -80,7 +80,8 @@ def as_model(origin: Origin, keeps_mxfp4: bool) -> Checkpoint:
         with naming_tensor(weight.sources[0]):
             if is_decoded or _was_widened(key, weight, parts, kind, translation):
                 types[key] = kind
-        actions[key] = *["dequantise"] * is_decoded, f"write as {key}"
+        written = f"write as {key}"
+        actions[key] = ("dequantise", written) if is_decoded else (written,)
         actions |= dict.fromkeys(weight.sources[1:], (f"join into {key}",))
     blocks = {name for name, tensor in origin.tensors.items() if isinstance(tensor, Blocks)}
     model = _Untranslated(
@@ -172,8 +173,10 @@ def changed_as_model(
             stored = name if name in tensors else EMBEDDINGS[0]  # of a head that is tied no more
             kind = _BF16 if isinstance(tensors[stored], Blocks) else checkpoint.type_of(stored)
             changed[name], sources[name] = part, checkpoint.sources_of(stored)
-            types |= {} if part.element_type is kind else {name: kind}
-            actions |= {name: ", ".join(after.actions[key])} if key in after.actions else {}
+            if part.element_type is not kind:
+                types[name] = kind
+            if key in after.actions:
+                actions[name] = ", ".join(after.actions[key])
     return replace(
         checkpoint.changed(changed, actions),
         types=types,

@@ -13,7 +13,7 @@ from xlarray.shape.arguments import brief
 
 
 def transpose(checkpoint: Checkpoint, matches: Mapping[str, str]) -> Checkpoint:
-    """`matches` has the glob that chose each key."""
+    """Transpose the keys in `matches`, which maps each to the glob that chose it."""
     if not matches:
         return checkpoint
     tensors: dict[str, Node] = {}

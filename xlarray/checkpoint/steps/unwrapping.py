@@ -93,7 +93,7 @@ def _without(checkpoint: Checkpoint, keys: Collection[str]) -> Checkpoint:
 
 
 def _without_marks(checkpoint: Checkpoint, leading_too: bool) -> Checkpoint:
-    """A mark stays if the source's name lacks it, since the user has then asked for it."""
+    """Drop wrappers' marks from names. One that the user's rename has added stays."""
     names = {
         key: wrappers.without_inner_marks(name, key.split("."))
         for key, name in _names(checkpoint).items()
@@ -138,7 +138,7 @@ def _with_own_adapter(
 
 
 def _check_only_lora(names: Mapping[str, str], plain: Collection[str]) -> None:
-    """Any other tensor in a wrapped module belongs to another of peft's methods."""
+    """Refuse any other tensor in a wrapped module, as it belongs to another of peft's methods."""
     wrapped = {module for name in names.values() if (module := wrappers.wrapped_module(name))}
     for key in plain:
         words = names[key].split(".")
@@ -152,7 +152,7 @@ def _check_only_lora(names: Mapping[str, str], plain: Collection[str]) -> None:
 def _own_adapter(
     checkpoint: Checkpoint, state: Mapping[str, Node], adapters: Sequence[Adapter]
 ) -> tuple[Adapter, Sequence[Adapter]]:
-    """Find the settings for the adapter inside. If it is among those given, it counts only once."""
+    """Return the adapter inside with its settings, and the given adapters other than that."""
     for at, given in enumerate(adapters):
         if not given.origin.tensors or _holds(state, given):
             return with_state(given, state), [*adapters[:at], *adapters[at + 1 :]]

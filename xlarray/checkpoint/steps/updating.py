@@ -34,7 +34,7 @@ class Scaling(NamedTuple):
 def updated_weight(
     weight: Node, a: Node, b: Node, lengths: Node | None, is_transposed: bool, scaling: Scaling
 ) -> Node:
-    """`b` is a matrix with a row for each output, whose `lengths` DoRA sets."""
+    """Add the update `b @ a` to a weight. `b` has a row for each output; DoRA has `lengths`."""
     a = reshaped(a, (a.dimensions[0], math.prod(a.dimensions[1:])))
     flat = weight if is_transposed else reshaped(weight, (b.dimensions[0], a.dimensions[1]))
     merged: Node
@@ -104,7 +104,8 @@ def with_rows(table: Node, indices: Sequence[int], rows: Node) -> Node:
     for index, row in sorted((index, row) for row, index in enumerate(indices)):
         if index > done:
             parts.append((table, done, index))
-        start = parts.pop()[1] if parts and parts[-1][0] is rows and parts[-1][2] == row else row
+        extends_last = parts and parts[-1][0] is rows and parts[-1][2] == row
+        start = parts.pop()[1] if extends_last else row
         parts.append((rows, start, row + 1))
         done = index + 1
     if done < count:
@@ -118,7 +119,7 @@ def _same_factors(strength: float, rows: slice) -> tuple[Numbers, Numbers]:
 
 
 class _Dora:
-    """The factors that give each row of `direction` its length, as far as the strength goes."""
+    """This gives the factors that scale each row of `direction` to its length, by the strength."""
 
     def __init__(self, direction: Node, lengths: Node, scaling: Scaling) -> None:
         self._lengths, self._scale, self._strength = lengths, scaling.scale, scaling.strength

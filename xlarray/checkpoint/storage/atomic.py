@@ -46,10 +46,10 @@ def replacing(
 def drafting(
     paths: Sequence[Path], overwrite: bool, permissions: Permissions, stale: Sequence[Path] = ()
 ) -> Iterator[list[Path]]:
-    """Do the same for empty files that are not open, and remove the `stale` ones with the old.
+    """Yield empty drafts that replace `paths` if, and only if, the block succeeds.
 
-    Like `open`, it follows a symbolic link, respects a read-only file, and keeps the owner and the
-    mode, as far as `permissions` allows.
+    The `stale` files are removed with the old ones. Like `open`, this follows a symbolic link,
+    respects a read-only file, and keeps the owner and the mode, as far as `permissions` allows.
     """
     paths = [Path(os.path.realpath(path)) for path in paths]
     drafts = {path: _draft_beside(path) for path in paths}
@@ -77,7 +77,7 @@ def drafting(
 
 
 def _replace_together(drafts: Mapping[Path, Path], stale: Sequence[Path]) -> None:
-    """The first file goes first and comes last, so no loader finds it beside a mixture."""
+    """Replace several files. The first goes first and returns last, so no loader sees a mixture."""
     present = (path for path in (*drafts, *stale) if path.exists())
     olds = {path: _draft_beside(path).with_suffix(".replaced") for path in present}
     try:
@@ -110,7 +110,7 @@ def check_vacant(folder: Path, is_replaced: Callable[[str], bool] | None = None)
     With `--overwrite`, `is_replaced` tells by a file's path whether the result takes its place.
     """
     if not folder.exists():
-        Path(os.path.realpath(folder)).parent.stat()
+        Path(os.path.realpath(folder)).parent.stat()  # which raises if the parent is missing
     elif not folder.is_dir():
         raise OSError(errno.ENOTDIR, "this is a file, and the result is a folder")
     elif folder.samefile(".") or os.path.ismount(folder.resolve()):
@@ -160,7 +160,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _files_in(folder: Path, prefix: str = "") -> Iterator[str]:
-    """List all that is not a subfolder, by its path. Links are not followed."""
+    """Yield the path of every entry below a folder that is no subfolder. Links are not followed."""
     for entry in sorted(folder.iterdir()):
         if entry.is_dir() and not entry.is_symlink():
             yield from _files_in(entry, f"{prefix}{entry.name}/")
@@ -177,7 +177,7 @@ def _replaced_file(path: Path, overwrite: bool) -> os.stat_result | None:
     try:
         status = path.stat()
     except FileNotFoundError:
-        path.parent.stat()
+        path.parent.stat()  # which raises if the folder is missing too
         return None
     check_regular(status)
     if not os.access(path, os.W_OK):
@@ -190,7 +190,7 @@ def _replaced_file(path: Path, overwrite: bool) -> os.stat_result | None:
 
 
 def _check_not_in_use(path: Path) -> None:
-    """Windows neither replaces nor renames a file that is mapped, which is best known at once."""
+    """Refuse a mapped file before any work, since Windows can neither replace nor rename it."""
     try:
         path.replace(path)
     except PermissionError:

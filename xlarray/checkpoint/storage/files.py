@@ -16,14 +16,14 @@ from xlarray.engine.buffers import Buffer
 from xlarray.errors import InvalidValueError
 
 MAX_HEADER_BYTES = 100_000_000
-# Of anything that takes more room in memory than in its file.
+# This limits anything that takes more room in memory than in its file.
 MAX_EXPANDED_BYTES = 16 << 30
 _PAGE_BYTES = 4096
 _KEPT_PAGES = 16
 
 
 class File(ABC):
-    """Bytes that any thread may read. Pickled, it is a reference that another process can open."""
+    """Any thread may read a file's bytes. Pickled, it is a reference for another process."""
 
     label: str  # for messages
     size: int
@@ -34,27 +34,27 @@ class File(ABC):
     @property
     @abstractmethod
     def whole(self) -> WholeFile:
-        """The file that it is a part of, or itself."""
+        """Return the file that this is a part of, or itself."""
 
     @property
     def position(self) -> int | None:
-        """Where its bytes start in the whole, if they are there as they are."""
+        """Return the offset of these bytes in `whole`, or None if they are not stored verbatim."""
         return None
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Buffer:
-        """A range within the file. It takes memory only as long as the buffer lives."""
+        """Return a range within the file. It takes memory only as long as the buffer lives."""
 
     def read_bytes(self, start: int, stop: int) -> bytes:
-        """A copy of a header. It ends early if the file does."""
+        """Return a copy of a range, such as a header. It ends early if the file does."""
         stop = min(stop, self.size)
         return np.asarray(self.read(start, stop)).tobytes() if start < stop else b""
 
 
 class WholeFile(File):
-    """No part of another. Parsers read a few bytes at a time, so it keeps some pages."""
+    """This file is no part of another. It caches some pages, since parsers read in small steps."""
 
-    must_stay = False  # whether it counts as changed if it is only replaced or deleted
+    must_stay = False  # if true, being replaced or deleted counts as a change
 
     def __init__(self) -> None:
         self._pages: dict[int, bytes] = {}
@@ -91,7 +91,7 @@ class WholeFile(File):
 
 
 class HeldFile(WholeFile):
-    """Bytes that were decoded from a header. Pickled, it takes them along."""
+    """This file is bytes in memory, decoded from a header. Its pickle includes them."""
 
     def __init__(self, data: bytes | bytearray, label: str) -> None:
         super().__init__()
@@ -105,7 +105,7 @@ class HeldFile(WholeFile):
 
 
 class Slice(File):
-    """A range of a file, as a file."""
+    """A slice presents a range of a file as a file."""
 
     def __init__(self, whole: File, start: int, size: int) -> None:
         if start + size > whole.size:
@@ -130,7 +130,7 @@ class Slice(File):
 
 
 class Cursor:
-    """A file as the object that libraries parse headers from."""
+    """A cursor gives a file `read`, `seek` and `tell`, for libraries that parse headers."""
 
     def __init__(self, file: File) -> None:
         self._file, self._position = file, 0
@@ -162,7 +162,7 @@ class EntryKind(enum.Enum):
 
 
 class Location(ABC):
-    """A path or a URL. Its `str` is for messages, and holds no credentials."""
+    """A location is a path or a URL. Its `str` is for messages, and holds no credentials."""
 
     is_remote = False
 
@@ -190,18 +190,18 @@ class Location(ABC):
 
     @abstractmethod
     def list(self) -> Mapping[str, EntryKind]:
-        """What a folder holds, by name."""
+        """Return the kind of each entry of a folder, by name."""
 
     @abstractmethod
     def open(self) -> WholeFile: ...
 
     @abstractmethod
     def tensorstore_spec(self) -> dict[str, Any]:
-        """This folder as a key-value store of tensorstore, which does its own reading."""
+        """Describe this folder as a key-value store for tensorstore, which does its own reading."""
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether a name that a file gives stays within that file's folder."""
+    """Tell whether a name that was read from a file stays within that file's folder."""
     # Windows has the most ways to name another place: drives, and both slashes.
     return name not in ("", "..") and PureWindowsPath(name).name == name and name.isprintable()
 

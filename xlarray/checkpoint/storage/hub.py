@@ -84,7 +84,7 @@ class Hub(Protocol):
         raise InvalidValueError("the Hub names no commit for it; download the files first")
 
     def _list(self, folder: str, is_recursive: bool) -> dict[str, Listing]:
-        """The listings of a folder and perhaps of all below it, by their places."""
+        """Return the listings of a folder and, if recursive, of all below it, by their places."""
         listings: dict[str, Listing] = {folder: {}}
         url = f"{self._api}/tree/{self._commit}/{quote(self._path(folder), safe='')}".rstrip("/")
         for entry in _entries(f"{url}?recursive={is_recursive}"):
@@ -135,7 +135,7 @@ def _endpoint() -> str:
 
 
 def _request(url: str) -> Request:
-    """A mirror's link to the next page may lead to another host, which gets no token."""
+    """Make a request. Only the endpoint gets the token, as a next page may be on another host."""
     from huggingface_hub import constants, get_token
 
     is_home = urlsplit(url)[:2] == urlsplit(_endpoint())[:2]

@@ -71,7 +71,7 @@ def _kind(entry: os.DirEntry[str]) -> EntryKind:
 
 
 class MappedFile(WholeFile):
-    """It stays readable if it is deleted or replaced. Another process maps it on first use."""
+    """A mapped file stays readable if it is deleted or replaced. Other processes map it anew."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -124,12 +124,12 @@ class MappedFile(WholeFile):
 
 
 def local_paths(files: Iterable[File]) -> set[Path]:
-    """Give the real paths of those that are on this machine."""
+    """Return the real paths of those files that are on this machine."""
     return {file.path.resolve() for file in files if isinstance(file, MappedFile)}
 
 
 def check_regular(status: os.stat_result) -> None:
-    """Pipes and devices can be neither mapped nor replaced, and opening one may block."""
+    """Refuse all but regular files. Others cannot be mapped or replaced, and opening may block."""
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, "this is a folder, not a file")
     if not stat.S_ISREG(status.st_mode):

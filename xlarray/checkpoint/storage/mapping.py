@@ -55,7 +55,7 @@ else:
 
 
 class Mapping:
-    """A whole file, read-only. It is unmapped when the last buffer into it is dropped."""
+    """This maps a whole file, read-only, until the last buffer into it is dropped."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         empty = Buffer.borrow(np.empty(0, np.uint8))
@@ -87,7 +87,7 @@ _loans: collections.deque[_MappingLoan] = collections.deque()
 
 
 def _take_back(but: range) -> None:
-    """Release what is no longer used. A new loan takes over those that lie within it."""
+    """Release the pages of dropped loans, except those in `but`, which a new loan takes over."""
     with contextlib.suppress(IndexError):  # another thread was faster
         for _ in range(len(_loans)):
             loan = _loans.popleft()

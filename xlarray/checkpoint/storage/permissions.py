@@ -1,4 +1,4 @@
-"""Who may use a source. Nobody else may use a result that is made of it."""
+"""Permissions say who may use a source. Nobody else may use a result that is made of it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _ALL = 0o777
 
 class Permissions(NamedTuple):
     mode: int = _ALL
-    group: int | None = None  # if its members may read what others may not
+    group: int | None = None  # set only if the group may read, and others may not
 
     @classmethod
     def of(cls, status: os.stat_result) -> Permissions:

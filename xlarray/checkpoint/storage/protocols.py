@@ -1,4 +1,4 @@
-"""What each kind of URL provides. Its row is in `remote.py`."""
+"""The interface of each kind of URL. `remote.py` has the table of kinds."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ class Protocol(ABC):
         self.listings: dict[str, Listing] = {}  # by the place of each folder
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each task of a worker carries a reference to a file, which needs no listing."""
+        """Leave out the listings, since every task of a worker carries a pickled file."""
         return vars(self) | {"listings": {}}
 
     def split(self, url: str) -> tuple[str, str]:
-        """The part that names a place, and the query that follows it."""
+        """Split a URL into the part that names a place, and the query that follows it."""
         return url.rstrip("/"), ""
 
     def parent(self, url: str) -> str:
@@ -43,20 +43,20 @@ class Protocol(ABC):
         return self.split(url)[0].rpartition("/")[2]
 
     def list(self, url: str) -> Listing:
-        """The server is asked once for each folder."""
+        """List a folder. The server is asked only once for each."""
         if (place := self.split(url)[0]) not in self.listings:
             self.listings[place] = self.read_folder(url)
         return self.listings[place]
 
     def is_listed(self, url: str) -> bool | None:
-        """Whether its folder's listing names it, or None if there is no listing to go by."""
+        """Tell whether the parent's listing names a URL. Return None if there is no listing."""
         try:
             return self.name(url) in self.list(self.parent(url))
         except Exception:  # each library has its own; the caller refuses if it needs to know
             return None
 
     def is_alone(self) -> bool:
-        """Whether the user's URL gives access to one file, and to nothing beside it."""
+        """Tell whether the user's URL gives access to one file, and to nothing beside it."""
         return False
 
     @abstractmethod
@@ -70,4 +70,4 @@ class Protocol(ABC):
 
     @abstractmethod
     def fetch(self, url: str, info: Info, span: range) -> bytes:
-        """A range, which is not empty, of that version of a file."""
+        """Fetch a range, which is not empty, of the version of a file that `info` describes."""

@@ -75,7 +75,7 @@ class Relay:
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
-    """It closes the connection after each reply, so no thread outlives a read."""
+    """The handler closes the connection after each reply, so no thread outlives a read."""
 
     timeout = 60
     disable_nagle_algorithm = True
@@ -88,7 +88,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         try:
             try:
                 file = relay.open(path)
-            except MissingFileError:  # tensorstore knows whether it may be
+            except MissingFileError:  # tensorstore decides whether that is an error
                 return self._start(HTTPStatus.NOT_FOUND, {})
             self._send(file)
         except Error as error:
@@ -142,7 +142,7 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 128
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """tensorstore hangs up on replies that it no longer needs, and reports any other fault."""
+        """Ignore errors. tensorstore hangs up on replies it no longer needs, and reports others."""
 
 
 @functools.cache
@@ -153,7 +153,7 @@ def _port(process: int) -> int:
 
 
 def _bypass_proxies() -> None:
-    """tensorstore would ask a proxy for this machine's address. Only the environment stops it."""
+    """Add 127.0.0.1 to `no_proxy`, the only way to keep tensorstore from asking a proxy for it."""
     proxies = getproxies_environment()
     spared = proxies.get("no", "")
     if proxies.keys() & {"http", "all"} and spared != "*" and _HOST not in spared.split(","):

@@ -141,7 +141,7 @@ class Url(Location):
         return _asking(self._url, self._protocol.info)
 
     def _answer(self) -> int | None:
-        """The error number with which the server turns down a request for this file, if it does."""
+        """Return the errno with which the server refuses this file, or None if it serves it."""
         try:
             self._info()
         except FileError as error:
@@ -168,7 +168,7 @@ class RemoteFile(WholeFile):
 
 
 class UnversionedFile(WholeFile):
-    """Nothing tells its versions apart. So it gives headers, or else all of it in one reply."""
+    """This file has no strong validator, so it gives only headers, or all of it in one reply."""
 
     is_remote = True
 
@@ -194,7 +194,7 @@ def _shown(url: str) -> str:
 
 
 def _asking(url: str, call: Callable[[str], Result]) -> Result:
-    """Each library has exceptions of its own, and puts whole URLs into their messages."""
+    """Make a call, and turn its exception into ours, since libraries put whole URLs into theirs."""
     try:
         return call(url)
     except Exception as error:

@@ -21,7 +21,7 @@ _VALIDATORS = ETAG, DATE, "repr-digest", "digest", "x-goog-hash"
 
 
 class Info(NamedTuple):
-    """One version of a file."""
+    """This identifies one version of a file."""
 
     size: int | None
     validators: Headers  # if one of them changes, the file has changed
@@ -68,7 +68,7 @@ def range_header(span: range) -> str:
 
 
 async def read_range(status: int, headers: Headers, read: Reader, info: Info, span: range) -> bytes:
-    """The headers are checked first, since the body might be the whole file, or another one."""
+    """Read a range's body after checking the headers, as it might be all of a file, or another."""
     held = headers.get("content-range", "").partition("/")[0]
     is_whole = status == HTTPStatus.OK and len(span) == info.size
     if _is_encoded(headers) or not (held or is_whole):

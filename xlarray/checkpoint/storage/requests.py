@@ -34,14 +34,16 @@ class Page(NamedTuple):
 
 
 class Request(NamedTuple):
-    """It is made again if it fails. The token goes to the URL's own host and port alone."""
+    """A request is retried if it fails. Its token goes only to the URL's own host and port."""
 
     url: str
     is_encoded: bool = True  # then it is sent exactly as it is
     token: str | None = None
 
     def info(self) -> Info:
-        """A range is asked for, since a signed URL allows no HEAD, whose headers may differ too."""
+        """Describe the file by a GET of one byte. A signed URL allows no HEAD, which may differ
+        too.
+        """
 
         async def describe(reply: Any) -> Info:
             if reply.status == HTTPStatus.PARTIAL_CONTENT:
@@ -82,7 +84,7 @@ class Request(NamedTuple):
         method: str = "GET",
         is_first: bool = False,
     ) -> Result:
-        """A body is read only as far as `read` reads it, and that of an error not at all."""
+        """Send the request. Only `read` reads a body, so that of an error is never read."""
         from fsspec.asyn import get_loop, sync
 
         async def exchange() -> Result:
@@ -128,7 +130,7 @@ def _headers(reply: Any) -> Headers:
 
 @functools.cache
 def _client(process: int, trust_env: bool) -> Any:
-    """fsspec's file system only owns the session here, and closes it when the process ends."""
+    """Return an fsspec file system that only owns the session, and closes it at exit."""
     import aiohttp
     import fsspec
 

@@ -15,9 +15,9 @@ from xlarray.errors import Error
 
 Result = TypeVar("Result")
 
-# Before each further attempt at a request, unless the server asks for more.
+# One of these comes before each further attempt, unless the server asks for a longer pause.
 PAUSES_SECONDS = 0.25, 0.5, 1, 2, 4
-# For all attempts at one request. The Hub counts requests in windows of five minutes.
+# This bounds all pauses of one request. The Hub counts requests in windows of five minutes.
 MAX_WAIT_SECONDS = 360
 _TRANSIENT = HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS
 

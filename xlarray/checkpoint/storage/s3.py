@@ -105,7 +105,7 @@ class S3(Protocol):
         read: Callable[[Any], Awaitable[Result]],
         is_first: bool = False,
     ) -> Result:
-        """s3fs's own calls would share a cache of listings, and try again without waiting."""
+        """Call the client directly, as s3fs would share cached listings and retry at once."""
         from botocore.exceptions import ClientError, NoCredentialsError
         from fsspec.asyn import sync
 
@@ -133,7 +133,7 @@ async def _headers(reply: Any) -> dict[str, str]:
 
 
 class _Body:
-    """Stands in for a reply whose body has been read."""
+    """This stands in for a reply whose body has been read."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -148,7 +148,7 @@ def _system(process: int) -> Any:
     from aiobotocore.httpsession import AIOHTTPSession
 
     class BoundedSession(AIOHTTPSession):  # type: ignore[misc]
-        """aiobotocore would read listings and errors to their ends, however far those are."""
+        """This session limits listings and errors, which aiobotocore would read to any length."""
 
         async def send(self, request: Any) -> Any:
             is_object, request.stream_output = request.stream_output, True

@@ -10,12 +10,12 @@ from xlarray.shape.shape import Shape
 
 
 def dense_in(file: File, shape: Shape, start: int) -> FileSource:
-    """The caller has checked that the shape's bytes are in the file."""
+    """Return a dense tensor at `start`. The caller has checked that its bytes are in the file."""
     return FileSource(shape.element_type, live_view(shape, shape.dimensions), file, start)
 
 
 def strided_in(storage: File, element_type: PrimitiveType, view: View) -> FileSource:
-    """Check an offset and strides, none negative, that a file claims."""
+    """Return a strided tensor, after checking the offset and non-negative strides a file claims."""
     shape = plain_shape(element_type, view.dimensions)  # which refuses impossible dimensions
     if not view.count:
         return dense_in(storage, Shape(element_type, view.dimensions), 0)

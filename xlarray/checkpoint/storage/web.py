@@ -1,4 +1,4 @@
-"""`https://` and `http://`."""
+"""The protocol for `https://` and `http://`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Web(Protocol):
         return place.rstrip("/"), mark + query
 
     def parent(self, url: str) -> str:
-        """The query of a folder is for all its files, and that of a file for itself."""
+        """Return the parent's URL. It keeps the query only if the source is a folder."""
         return super().parent(url) + (self.split(url)[1] if self.is_folder(self._source) else "")
 
     def child(self, url: str, name: str) -> str:
