@@ -3,8 +3,6 @@ site_name: xlarray
 site_description: An array engine with XLA's data model
 docs_dir: build/manual
 site_dir: build/site
-# Links name files, so the site also works without a server.
-use_directory_urls: false
 validation:
   invalid_links: true
   invalid_link_anchors: true
@@ -18,7 +16,12 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra:
+  polyfills: [assets/iframe-worker.js]
+extra_javascript: [assets/copy-code.js]
+
 plugins:
+  - offline # links name files and the search index is a script, so the site needs no server
   - search
   - mkdocstrings:
       handlers:
@@ -29,7 +32,7 @@ plugins:
             docstring_section_style: list
             docstring_options:
               warn_missing_types: false
-            extensions: ["tools/manual.py:FenceExamples"]
+            extensions: ["tools/manual.py:FenceExamples", "tools/manual.py:UnquoteAliases"]
             filters: ["!^_"]
             heading_level: 2
             inherited_members: true
@@ -44,6 +47,7 @@ plugins:
             show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
+            signature_crossrefs: true
 
 markdown_extensions:
   - admonition
@@ -90,6 +94,7 @@ nav:
       - api/xlarray.algebra.md
       - api/xlarray.checkpoint.md
       - api/xlarray.hlo.md
+      - api/aliases.md
       - api/commands.md
   - Specifications:
       - specifications/hash.md

@@ -1,7 +1,9 @@
 """Headless Chromium, for the tests of pages that are opened from disk."""
 
 import contextlib
+import importlib.util
 import os
+import re
 import shutil
 
 import pytest
@@ -30,12 +32,21 @@ LOWEST_CONTRAST = """() => {
 }"""
 
 
+def give_up(reason):
+    """Skip a test that lacks something, or fail it if XLARRAY_NEEDS_BROWSER is set, as in CI."""
+    if os.environ.get("XLARRAY_NEEDS_BROWSER"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 @contextlib.contextmanager
 def chromium():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program or not importlib.util.find_spec("playwright"):
+        give_up("this test needs Chromium and the extra `browser`")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
         # Chromium does not start as root with its sandbox.
         is_root = hasattr(os, "geteuid") and os.geteuid() == 0
         browser = driver.chromium.launch(
@@ -47,14 +58,21 @@ def chromium():
 
 @contextlib.contextmanager
 def opened(browser, path, width=1200, scheme="light"):
-    """Open a file without a network, and check afterwards that its scripts raised no error."""
-    viewport, errors = {"width": width, "height": 900}, []
+    """Open a file without a network. Check afterwards that no script failed or asked a host."""
+    viewport, errors, asked = {"width": width, "height": 900}, [], []
+
+    def refuse(route):
+        asked.append(route.request.url)
+        route.abort()
+
     with browser.new_context(viewport=viewport, color_scheme=scheme, offline=True) as context:
+        context.route(re.compile("^(?!file:)"), refuse)
         page = context.new_page()
         page.on("pageerror", errors.append)
         page.goto(path.as_uri())
         yield page
-    assert not errors
+    assert not errors, errors
+    assert not asked, asked
 
 
 def scrolls_sideways(page):
