@@ -1,4 +1,4 @@
-"""The dashboard's front page, on made-up results."""
+"""These tests build the dashboard's pages from made-up results."""
 
 import importlib
 import json
@@ -49,8 +49,8 @@ def results(tmp_path):
 
 
 def test_each_case_shows_its_latest_speed_up_or_loss(dashboard, results):
-    page = dashboard.front_page(results)
-    rows = [re.sub("<.*?>", "", row.replace("</td><td>", " | ")) for row in page.splitlines()]
+    page = dashboard.pages(results)["index.html"]
+    rows = [re.sub("<.*?>", "", row.replace("</td><td", " | <td")) for row in page.splitlines()]
     assert {
         "&lt;i&gt;won, 8 | 4.0&times; | aaaaaaaa",
         "lost, 8 | 0.2&times; | aaaaaaaa",
@@ -62,13 +62,40 @@ def test_each_case_shows_its_latest_speed_up_or_loss(dashboard, results):
     } <= set(rows)
     assert "2.0&times; | 0.2&times; | 4.0&times; | 1 of 3" in "".join(rows)
     assert '<span class="loss">0.2&times;' in page
-    assert not re.search("Missing|Seconds", page)
+    assert "Missing" not in page
+    assert [row for row in rows if "Seconds" in row] == ["Seconds"]
 
 
-def test_the_page_escapes_text_and_fetches_nothing(dashboard, results):
-    page = dashboard.front_page(results)
-    assert not re.search("<i>|<script|<link|src=|url[(]", page)
-    assert all(link.startswith("history/") for link in re.findall('href="(.*?)"', page))
+def test_the_pages_escape_text_and_fetch_nothing(dashboard, results):
+    for page in dashboard.pages(results).values():
+        assert not re.search("<i>|<link|src=|url[(]", page)
+
+
+def test_a_chart_has_a_point_for_each_commit_that_measured_its_case(dashboard, results):
+    page = dashboard.pages(results)["charts/a.track_peer.html"]
+    charts = re.findall("<svg.*?</svg>", page)
+    assert [re.findall("<title>(.*?)</title>", chart) for chart in charts] == [
+        ["0.01 at bbbbbbbb", "0.25 at aaaaaaaa"],
+        ["0.01 at bbbbbbbb", "5 at aaaaaaaa"],
+        ["0.5 at bbbbbbbb"],
+    ]
+    assert 'points="0.0,76.8 300.0,0.0"' in charts[0]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"), [(0, "0"), (0.0009999, "1 ms"), (-0.01234, "-12.3 ms"), (4321, "4,320 s")]
+)
+def test_a_chart_scales_its_unit(dashboard, results, value, shown):
+    run = {"commit_hash": "c" * 40, "date": 2, "result_columns": ["result"]}
+    write(results / "idle/c.json", run | {"results": {"a.track_seconds": [[value]]}})
+    assert f">{shown} at cccccccc<" in dashboard.pages(results)["charts/a.track_seconds.html"]
+
+
+def test_results_of_a_benchmark_that_has_since_changed_are_left_out(dashboard):
+    run = {"commit_hash": "c" * 40, "result_columns": ["result", "version"]}
+    runs = [run | {"results": {"a": [[2.0], "old"]}}]
+    assert dashboard.histories(runs, "a", "old") == {"": [("cccccccc", 2.0)]}
+    assert not dashboard.histories(runs, "a", "new")
 
 
 def test_thumbnails_get_points_and_empty_ones_are_hidden(dashboard, results, tmp_path):
@@ -79,8 +106,9 @@ def test_thumbnails_get_points_and_empty_ones_are_hidden(dashboard, results, tmp
     write(history / "graphs/summary/a.full.json", [[1, 0.5]])
     write(history / "graphs/summary/a.skipped.json", [[1, None]])
     (history / "summarygrid.js").write_text("series: {shadowSize: 0}")
+    (history / "index.html").write_text("of another version")
     (history / "graphdisplay.js").write_text("of another version")
     dashboard.main(tmp_path)
     assert (history / "summarygrid.js").read_text().count("points") == 1
     assert re.findall(r"#([\w.-]+)", (history / "asv.css").read_text()) == ["group-b", "a.skipped"]
-    assert (tmp_path / "html/index.html").read_text() == dashboard.front_page(results)
+    assert (tmp_path / "html/index.html").read_text() == dashboard.pages(results)["index.html"]
