@@ -1,4 +1,4 @@
-"""`hlo.evaluate_sharded`: the evaluator on the shards of Arrays.
+"""`hlo.evaluate_sharded` runs the evaluator on the shards of Arrays.
 
 This is the one place that needs both `hlo` and `runtime`.
 """
@@ -92,7 +92,10 @@ def _devices_of(arguments: Sequence[Any]) -> tuple[Device, ...]:
 
 
 def _takes_shards(run: Evaluation, arguments: Sequence[Any]) -> bool:
-    """If the module itself leaves that open, an Array that is larger than its parameter tells."""
+    """Tell whether the module's parameters are shards rather than whole arrays.
+
+    If the module does not show that, an Array with other dimensions than its parameter's does.
+    """
     pairs = zip(run.module.entry.parameters, arguments, strict=True)
     is_larger = any(isinstance(x, Array) and x.dimensions != op.shape.dimensions for op, x in pairs)
     return is_partitioned(run.module, run.needs) or (is_larger and not run.needs.has_shard_maps)
@@ -103,7 +106,7 @@ def _subject(op: Instruction) -> str:
 
 
 def _whole(op: Instruction, given: Any, count: int) -> Value:
-    """For a module that is not partitioned, and so has whole arrays on every device."""
+    """Accept an argument for an unpartitioned module, which has whole arrays on every device."""
     if isinstance(given, list):
         return accept_shards(given, op.shape, _subject(op), count)
     return accept(given.to_literal() if isinstance(given, Array) else given, op.shape, _subject(op))

@@ -1,4 +1,4 @@
-"""The `xlarray` command: arguments and printing, and no logic."""
+"""The `xlarray` command parses arguments and prints results. All logic is in the library."""
 
 import atexit
 import gc
@@ -22,7 +22,7 @@ _NAMES = "convert", "demo", "diff", "hlo", "inspect", "precompile", "shape", "sp
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
-        """When a reader such as `head` has left, click would exit with 1, which is a verdict."""
+        """Exit as for SIGPIPE on a closed pipe. click would exit with 1, which means a finding."""
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -62,8 +62,8 @@ def main() -> None:
 
 
 def _spare_needless_work() -> None:
-    """These would take a quarter of a short command's time."""
-    # Imports make many objects and no garbage. Neither need the last collections visit them.
+    """Cut collections and BLAS threads, which would take a quarter of a short command's time."""
+    # Imports make many objects and no garbage, so collect seldom, and skip them all at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     evaluates = sys.argv[1:3] == ["hlo", "run"]
@@ -75,7 +75,7 @@ def _spare_needless_work() -> None:
 
 
 def _exit_on_signal(number: int, frame: object) -> None:
-    """A further signal is passed over while the first one's clean-up runs."""
+    """Exit by an exception, unless the clean-up for an earlier signal is still running."""
     handled = sys.exception()
     while handled is not None and not isinstance(handled, SystemExit):
         handled = handled.__context__
@@ -84,7 +84,7 @@ def _exit_on_signal(number: int, frame: object) -> None:
 
 
 def _describe(error: Exception) -> str:
-    """A refusal or a failure of the system takes one line. Anything else is a fault of ours."""
+    """Describe a refusal or a system failure in one line, and a fault of ours by its traceback."""
     match error:
         case click.ClickException():
             error.show(usage := io.StringIO())
@@ -101,7 +101,7 @@ def _describe(error: Exception) -> str:
             )
         case OSError(strerror=str(reason), filename=name):
             return f"xlarray: {name}: {reason}" if name else f"xlarray: {reason}"
-        case OSError() | ImportError():  # a library's may end pages of advice with the cause
+        case OSError() | ImportError():  # A library may put pages of advice before the cause.
             return "xlarray: " + str(error).strip().rpartition("\n")[2]
     import traceback
 
@@ -109,7 +109,7 @@ def _describe(error: Exception) -> str:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try to write it again when it exits, and then fail with another status."""
+    """Discard output that cannot be written, or Python would fail on it again when it exits."""
     for stream in sys.stdout, sys.stderr:
         try:
             stream.flush()

@@ -1,4 +1,4 @@
-"""`xlarray convert`."""
+"""`xlarray convert` passes its options to `checkpoint.convert`."""
 
 import os
 import re
@@ -21,12 +21,14 @@ def _block(context: object, option: object, text: str | None) -> tuple[int, int]
 
 
 def _adapters(context: object, option: object, texts: tuple[str, ...]) -> list[tuple[str, float]]:
-    """Trainers put settings in the names of folders, so one that exists has no strength."""
+    """Parse FOLDER[=STRENGTH]. A path that exists is taken whole, as trainers put `=` in names."""
     pairs = []
     for text in texts:
         match = re.fullmatch(r"([^?]+)=([-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?)", text)
-        is_paired = match and not os.path.exists(text)
-        pairs.append((match[1], float(match[2])) if match and is_paired else (text, 1.0))
+        if match and not os.path.exists(text):
+            pairs.append((match[1], float(match[2])))
+        else:
+            pairs.append((text, 1.0))
     return pairs
 
 

@@ -1,4 +1,4 @@
-"""`xlarray demo`: it shows a few commands, and runs them in a temporary folder."""
+"""`xlarray demo` shows a few commands, and runs them in a temporary folder."""
 
 import contextlib
 import inspect

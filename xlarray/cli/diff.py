@@ -1,4 +1,4 @@
-"""`xlarray diff`."""
+"""`xlarray diff` compares two checkpoints."""
 
 import json
 import math
@@ -13,6 +13,7 @@ from xlarray.checkpoint.measures.summaries import Summary
 from xlarray.cli import options
 from xlarray.naming import in_natural_order
 from xlarray.shape.arguments import printable, url_without_secrets
+from xlarray.shape.shape import Shape
 from xlarray.shape.text.figures import size_text
 
 _WORST = 5
@@ -62,7 +63,8 @@ def _print_summary(summary: Summary, names: tuple[str, str]) -> None:
         figures = f"{size_text(size.byte_size, 1000):>9}  {size.bits_per_weight:5.2f} bits a weight"
         click.echo(f"{printable(name):{width}}  {figures}")
     if whole is None:
-        return click.echo("They have no floating tensor in common.")
+        click.echo("They have no floating tensor in common.")
+        return
     changed = [name for name, error in errors.items() if error]
     click.echo(f"Relative error: {whole:.3g}. {len(changed):,} of {len(errors):,} tensors changed.")
     for name in changed[:_WORST]:
@@ -70,18 +72,20 @@ def _print_summary(summary: Summary, names: tuple[str, str]) -> None:
 
 
 def _difference_fields(found: Difference) -> dict[str, Any]:
-    sides = {
-        side: None
-        if shape is None
-        else {"type": str(shape.element_type), "dimensions": list(shape.dimensions)}
-        for side, shape in {"first": found.first, "second": found.second}.items()
-    }
-    return sides | {
+    return {
+        "first": _shape_fields(found.first),
+        "second": _shape_fields(found.second),
         "changed": found.changed,
         "largest_error": _number(found.largest_error),
         "index": found.index,
         "values": found.values and [_number(value) for value in found.values],
     }
+
+
+def _shape_fields(shape: Shape | None) -> dict[str, Any] | None:
+    if shape is None:
+        return None
+    return {"type": str(shape.element_type), "dimensions": list(shape.dimensions)}
 
 
 def _summary_fields(summary: Summary) -> dict[str, Any]:
@@ -100,7 +104,7 @@ def _summary_fields(summary: Summary) -> dict[str, Any]:
 
 
 def _number(value: Any) -> Any:
-    """What JSON has no number for is text."""
+    """Convert a complex or non-finite number to text, since JSON has no such numbers."""
     is_special = isinstance(value, complex) or (
         isinstance(value, float) and not math.isfinite(value)
     )

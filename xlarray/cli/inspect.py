@@ -1,4 +1,4 @@
-"""`xlarray inspect`."""
+"""`xlarray inspect` lists a checkpoint's tensors."""
 
 import collections
 import json
@@ -29,13 +29,13 @@ def inspect(as_json: bool, **given: Any) -> None:
         click.echo(json.dumps(_fields(listing), indent=2))
         return
 
-    options.print_rows(
-        (
-            [name, shape, size_text(size, 1000), *([] if digest is None else [f"{digest:016x}"])]
-            for name, shape, size, digest in listing.tensors
-        ),
-        right=[2],
-    )
+    rows = []
+    for name, shape, byte_size, digest in listing.tensors:
+        cells = [name, shape, size_text(byte_size, 1000)]
+        if digest is not None:
+            cells.append(f"{digest:016x}")
+        rows.append(cells)
+    options.print_rows(rows, right=[2])
     by_type: collections.Counter[object] = collections.Counter()
     for tensor in listing.tensors:
         by_type[tensor.shape.element_type] += tensor.byte_size

@@ -1,4 +1,4 @@
-"""Commands that are imported when they are run, so that none waits for the others' imports."""
+"""Import each command only when it runs, so that none waits for the others' imports."""
 
 import collections
 import importlib
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class LazyCommands(collections.UserDict[str, Any]):
-    """For a click group. `modules` has each command's module within the package."""
+    """The commands of a click group. `modules` has each command's module within the package."""
 
     def __init__(self, package: str, modules: dict[str, str]) -> None:
         super().__init__(modules)

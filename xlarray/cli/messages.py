@@ -1,4 +1,4 @@
-"""The one place that prints on standard error. No URL leaves it with its password or its query."""
+"""Only this module prints on standard error. It strips passwords and queries from URLs."""
 
 import contextlib
 import sys

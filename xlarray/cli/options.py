@@ -1,4 +1,4 @@
-"""What the checkpoint commands share: options, the progress bar and tables."""
+"""The checkpoint commands share these options, a progress bar and tables."""
 
 import contextlib
 import shlex
@@ -25,7 +25,7 @@ _QUIET_SECONDS, _MOMENT_SECONDS = 0.1, 0.3
 
 
 def pairs(usage: str) -> Callable[[object, object, tuple[str, ...]], dict[str, str]]:
-    """The callback of an option that takes GLOB=VALUE."""
+    """Make the callback of an option that takes GLOB=VALUE."""
 
     def parse(context: object, option: object, texts: tuple[str, ...]) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -99,7 +99,7 @@ config = click.option(
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """Shown on a terminal only. A short command is over before tqdm is even imported."""
+    """Show progress on a terminal only. A short command ends before tqdm is even imported."""
     start, bar = time.monotonic(), None
 
     def progress(done: int, total: int) -> None:

@@ -1,4 +1,4 @@
-"""`xlarray precompile`."""
+"""`xlarray precompile` fills the cache of kernels."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`xlarray shape`."""
+"""`xlarray shape` explains the size of an array."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`xlarray split` and `xlarray merge`."""
+"""`xlarray split` and `xlarray merge` cut and join tensor-parallel ranks."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ _MODULES = {
     **dict.fromkeys(("load", "parse"), "formats.loading"),
     "assign_layouts": "layouts.assignment",
     "evaluate": "evaluator.evaluation",
-    "evaluate_sharded": ".sharded",  # which needs the runtime too, and so lies in a room above both
+    "evaluate_sharded": ".sharded",  # It needs the runtime too, so it lies outside this package.
     "memory": "report.memory",
     "simplify": "layouts.simplifier",
     "verify": "verifier",

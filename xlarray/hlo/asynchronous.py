@@ -21,13 +21,13 @@ _TRANSFERS = "send", "recv"
 
 @functools.lru_cache(maxsize=1024)
 def stage_of(opcode: str) -> str:
-    """One of start, update and done, or else nothing."""
+    """Return "start", "update" or "done", or "" for a synchronous opcode or a send or recv."""
     stem, _, stage = opcode.rpartition("-")
     return stage if stage in ("start", "update", "done") and stem not in _TRANSFERS else ""
 
 
 def operands_path(op: Instruction) -> Path | None:
-    """Where the state of any stage has the operands: in a tuple, unless there is just one."""
+    """Return the path of the operands in the state. They are a tuple unless there is just one."""
     return _STATES.get(op.opcode.rpartition("-")[0], _USUAL_STATE)[0]
 
 
@@ -44,7 +44,7 @@ def result_shape(op: Instruction, state: Shape) -> Shape:
 
 
 def synchronous(op: Instruction) -> Instruction:
-    """A start as the instruction that does its work at once, and anything else as it is."""
+    """Return the synchronous form of a start. Any other instruction is returned unchanged."""
     if stage_of(op.opcode) != "start":
         return op
     shape = result_shape(op, op.shape)

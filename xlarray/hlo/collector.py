@@ -1,4 +1,4 @@
-"""Pausing Python's collector of cycles while a pass runs."""
+"""Passes over a whole module pause Python's cycle collector."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_cycle_collection() -> Iterator[None]:
-    """A large module is millions of objects that all stay, which Python would search in vain."""
+    """Pause the collector: a large module is millions of live objects, and scanning frees none."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -39,7 +39,7 @@ _COUNTS: WeakKeyDictionary[Module, DeviceCounts] = WeakKeyDictionary()
 
 
 def device_counts(module: Module) -> DeviceCounts:
-    """Those of the header. Protos and JAX's lowered text have none, so there they are inferred."""
+    """Read the counts from the header, or infer them: protos and lowered JAX text omit them."""
     if module not in _COUNTS:
         keys = "replica_count", "num_partitions"
         if any(key in module.attributes for key in keys):
@@ -52,6 +52,14 @@ def device_counts(module: Module) -> DeviceCounts:
     return _COUNTS[module]
 
 
+def has_passed_partitioner(module: Module) -> bool:
+    """Tell whether a module shows that XLA's SPMD partitioner has run. False proves nothing.
+
+    The partitioner adds `_spmd` to the entry's name, and scheduling comes after it.
+    """
+    return module._is_scheduled or "_spmd" in module.entry.name
+
+
 def _stated(module: Module, key: str) -> int:
     text = module.attributes.get(key, "1")
     if not (text.isascii() and text.isdecimal() and len(text) < 20 and int(text)):
@@ -60,7 +68,7 @@ def _stated(module: Module, key: str) -> int:
 
 
 def _inferred(module: Module) -> DeviceCounts:
-    """The fewest that have every device that a mesh, a collective or a sharding names."""
+    """Return the smallest counts that cover every device in a mesh, collective or sharding."""
     replicas = devices = 1
     partitions = max((prod(mesh.grid.dimensions) for mesh in meshes_of(module).values()), default=1)
     for op in module.instructions():
@@ -71,9 +79,10 @@ def _inferred(module: Module) -> DeviceCounts:
                 continue
         if "replica_groups" in op.attributes or "source_target_pairs" in op.attributes:
             count = _count_named(written_groups(op))
-            if _mode(op) == "devices":
+            mode = _mode(op)
+            if mode == "devices":
                 devices = max(devices, count)
-            elif _mode(op) == "partitions":
+            elif mode == "partitions":
                 partitions = max(partitions, count)
             else:
                 replicas = max(replicas, count)
@@ -94,7 +103,7 @@ def _mode(op: Instruction) -> str:
 
 
 def written_groups(op: Instruction) -> Groups:
-    """Its groups or, for a collective-permute, its pairs of a source and a target."""
+    """Return the replica groups as written, or a collective-permute's source-target pairs."""
     if not op.opcode.startswith("collective-permute"):
         return op._get(attributes.REPLICA_GROUPS).members
     pairs = op._get(attributes.PAIRS)
@@ -104,7 +113,7 @@ def written_groups(op: Instruction) -> Groups:
 
 
 def device_groups(op: Instruction, counts: DeviceCounts) -> Groups:
-    """`written_groups`, with the numbers of devices."""
+    """Return `written_groups`, translated to device numbers."""
     groups, mode = written_groups(op), _mode(op)
     if op.opcode.startswith("collective-permute") and not groups:
         return ()

@@ -26,11 +26,11 @@ from xlarray.shape.shape import Shape, joined
 from xlarray.shape.text.scanner import Scanner
 
 if TYPE_CHECKING:
-    from xlarray.literal.literal import Literal  # and with it NumPy, which reports do without
+    from xlarray.literal.literal import Literal  # This imports NumPy, which reports do not need.
 
 Value = TypeVar("Value")
 Path: TypeAlias = tuple[int, ...]
-"""The way to a member of nested tuples."""
+"""The indices that lead to a member of nested tuples."""
 
 ASSIGNED_MARK = "// These layouts have been assigned."
 LISTED_CALLEES = frozenset({"branch_computations", "called_computations"})
@@ -84,7 +84,7 @@ class Instruction:
     def _read(
         self, key: str, reader: Callable[[Scanner], Value], default: Value | None = None
     ) -> Value:
-        """An attribute, as `reader` parses it. Without a default, it has to be there."""
+        """Parse an attribute with `reader`. A missing one is an error without a default."""
         if key not in self.attributes:
             if default is None:
                 raise self._error(f"the attribute {key} is missing")
@@ -182,7 +182,7 @@ class Instruction:
 
     @cached_property
     def metadata(self) -> Mapping[str, str]:
-        """`op_name`, `source_line` and so on."""
+        """The fields of its `metadata` attribute, such as `op_name` and `source_line`."""
         return dict(self._get(declared.METADATA))
 
     @property
@@ -219,13 +219,13 @@ class Instruction:
         operands: tuple[Instruction, ...],
         callees: Mapping[str, tuple[Computation, ...]],
     ) -> Instruction:
-        """As `dataclasses.replace`, which is too slow to use on all of a large module."""
+        """Copy it like `dataclasses.replace`, which is too slow for a whole large module."""
         new = object.__new__(type(self))
         vars(new).update(vars(self), shape=shape, operands=operands, callees=callees)
         return new
 
     def _error(self, message: str) -> InvalidValueError:
-        """A refusal that names this instruction."""
+        """Make an error that names this instruction."""
         return InvalidValueError(f"%{self.name} ({self.opcode}): {message}")
 
     def __str__(self) -> str:
@@ -280,7 +280,7 @@ class Computation:
 
     @cached_property
     def parameters(self) -> tuple[Instruction, ...]:
-        """In the order of their numbers."""
+        """Its parameter instructions, in the order of their numbers."""
         found = [op for op in self.instructions if op.opcode == "parameter"]
         return tuple(sorted(found, key=lambda op: int(op.payload)))
 
@@ -301,7 +301,7 @@ class Computation:
 
     @cached_property
     def _callers(self) -> tuple[Instruction, ...]:
-        """Those of its instructions that name computations."""
+        """The instructions that call a computation."""
         return tuple([op for op in self.instructions if op.callees])
 
     @cached_property
@@ -436,7 +436,8 @@ class Module:
 
     def _stack(self, frame: str | None) -> Iterator[tuple[str, str]]:
         """Give the line and the function of a stack frame, and then those of its callers."""
-        # XLA prints a parent's number one too high. The first frame has no parent, and shows that.
+        # XLA prints a parent's number one too high. The first frame shows whether this text does,
+        # since its parent is always number 0.
         excess = int(self._row("StackFrames", "1").get("parent_frame_id") == "1")
         while row := self._row("StackFrames", frame):
             location = self._row("FileLocations", row.get("file_location_id"))

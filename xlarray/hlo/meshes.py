@@ -28,7 +28,7 @@ _MADE_UP = re.compile(r"axis_[0-9]\w*")
 
 
 def read_meshes(header: str) -> dict[str, NamedMesh]:
-    """Those in a module's first line, by name. Older dumps have them inside a string."""
+    """Read the meshes in a module's header, by name. Older dumps have them inside a string."""
     scanner, meshes = Scanner(header.replace('\\"', '"')), {}
     for found in _DEFINITION.finditer(scanner.text):
         scanner.advance(found.end())
@@ -46,7 +46,10 @@ def _read_definition(scanner: Scanner) -> NamedMesh:
 
 
 def read_shardy_shardings(text: str, module: Module) -> list[tuple[NamedMesh, list[list[AxisRef]]]]:
-    """`#sdy.sharding_per_value<[<@mesh, [{"x"}, {}]>]>`: each mesh, and each dimension's axes."""
+    """Read each mesh and the axes of each dimension from a Shardy attribute.
+
+    The text has the form `#sdy.sharding_per_value<[<@mesh, [{"x"}, {}]>]>`.
+    """
     scanner, meshes = Scanner(text), meshes_of(module)
 
     def axes(mesh: NamedMesh) -> list[AxisRef]:
@@ -78,7 +81,7 @@ def meshes_of(module: Module) -> dict[str, NamedMesh]:
 
 
 def mesh_in(text: str) -> NamedMesh | None:
-    """The user's mesh in some HLO text, if that has just one of several devices."""
+    """Return the user's mesh in HLO text, if exactly one such mesh has several devices."""
     written = [read_mesh(Scanner(each)) for each in set(_WRITTEN.findall(text))]
     meshes = [*read_meshes(text.partition("\n")[0]).values(), *written]
     found = {mesh for mesh in meshes if prod(mesh.grid.dimensions) > 1 and not is_made_up(mesh)}
@@ -86,7 +89,7 @@ def mesh_in(text: str) -> NamedMesh | None:
 
 
 def program_mesh(module: Module) -> NamedMesh | None:
-    """The mesh that the program was written for, if the module still shows it."""
+    """Return the mesh that the program was written for, if the module still shows it."""
     keys = "sharding", "replica_groups"
     texts = {
         op.attributes[key] for op in module.instructions() for key in keys if key in op.attributes
@@ -95,5 +98,5 @@ def program_mesh(module: Module) -> NamedMesh | None:
 
 
 def is_made_up(mesh: NamedMesh) -> bool:
-    """The partitioner has meshes of its own, whose names mean nothing to a user."""
+    """Tell whether the partitioner invented a mesh, whose axis names mean nothing to a user."""
     return any(map(_MADE_UP.fullmatch, mesh.names))

@@ -8,14 +8,14 @@ _SUFFIX = re.compile(r"\.[0-9]+$")
 
 
 class Names:
-    """Hands out `copy.1`, `copy.2` and so on, passing over those that are taken."""
+    """A source of names such as `copy.1` and `copy.2`, which skips those that are taken."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)
         self._counts: Counter[str] = Counter()
 
     def unused(self, name: str) -> str:
-        """That very name, if it is free."""
+        """Claim `name` if it is free, or else a numbered variant of it."""
         if name in self._taken:
             return self.fresh(name)
         self._taken.add(name)

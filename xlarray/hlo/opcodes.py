@@ -41,23 +41,23 @@ class LayoutFamily(Enum):
     OUTFEED = auto()
     CHANNEL = auto()
     CONTINUING = auto()
-    """An update or a done, which takes its start's state as it is."""
+    """An update or a done takes its start's state as it is."""
 
 
 class Opcode(NamedTuple):
     operands: range
-    """How many there may be."""
+    """The numbers of operands that it accepts."""
     shape_rule: ShapeRule
     family: LayoutFamily
     attributes: Attributes = ()
-    """Besides its computations, and those that any instruction may have."""
+    """Its own attributes, without its callees and those that any instruction may have."""
     has_effect: bool = False
     """Whether it has to run even if nothing uses its result."""
     is_kernel: bool = False
     """Whether back ends commonly have a routine for it that dictates its layouts."""
     is_elementwise: bool = False
     sent_share: Callable[[int], Fraction] | None = None
-    """What a device sends around a ring of this many, as a multiple of the result's bytes."""
+    """Maps the size of a ring to what each device sends, as a multiple of the result's bytes."""
 
     @property
     def is_collective(self) -> bool:
@@ -112,7 +112,7 @@ def _all_but_its_own(devices: int) -> Fraction:
 
 
 def _whole(devices: int) -> Fraction:
-    return Fraction(devices > 1)
+    return Fraction(1 if devices > 1 else 0)
 
 
 def _complex_of(element_type: PrimitiveType) -> PrimitiveType:
@@ -122,7 +122,7 @@ def _complex_of(element_type: PrimitiveType) -> PrimitiveType:
 UNKNOWN = _effect(
     _from(0), unchecked, LayoutFamily.ROW_MAJOR, has.OPTIONAL_DIMENSIONS, *has.COLLECTIVE
 )
-"""What is assumed of an opcode that has no row."""
+"""This row stands in for any opcode that is not in the table."""
 
 OPCODES: dict[str, Opcode] = {
     **_elementwise("negate sign", 1, elementwise()),
@@ -283,10 +283,11 @@ def opcode_row(name: str) -> Opcode:
 
 
 def is_known(name: str) -> bool:
-    """Any operation can also be run asynchronously, as `name-start` and `name-done`."""
+    """Tell whether an opcode has a row, or is an asynchronous stage of one, as `name-start` is."""
     return name in OPCODES or bool(stage_of(name) and name.rpartition("-")[0] in OPCODES)
 
 
 def unknown_opcode(name: str) -> str:
     close = difflib.get_close_matches(name[:100], OPCODES, 1)
-    return f"no opcode is named {brief(name)}" + "".join(f"; is it {other}?" for other in close)
+    hint = f"; is it {close[0]}?" if close else ""
+    return f"no opcode is named {brief(name)}{hint}"

@@ -1,4 +1,4 @@
-"""Shapes as HLO text has them: the same few many times over, and some marked as buffers."""
+"""Read and write shapes in HLO text, where a few recur often and some are marked as buffers."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ parse_array = functools.lru_cache(maxsize=4096)(Shape.parse)
 
 
 class MemberCounts:
-    """Counts the members of tuples at every depth, in time for the distinct ones only."""
+    """A counter of tuple members at every depth, which visits each distinct tuple only once."""
 
     def __init__(self) -> None:
         # Comparing tuples would visit every member. Keeping the shape keeps its id unique.
@@ -39,7 +39,7 @@ class MemberCounts:
 def read_hlo_shape(
     scanner: Scanner, buffers: set[tuple[int, ...]], path: tuple[int, ...] = ()
 ) -> Shape:
-    """A shape. `b(f32[2])` reads as its array, whose path is added to `buffers`."""
+    """Read a shape. `b(f32[2])` reads as its array, whose path is added to `buffers`."""
     if found := _PLAIN_ARRAY.match(scanner.text, scanner.position):
         try:
             shape = parse_array(found.group())
@@ -66,7 +66,7 @@ def read_hlo_shape(
 
 
 def read_entry_layout(scanner: Scanner) -> ProgramShape:
-    """`{(f32[2]{0}, s32[])->f32[2]{0}}`."""
+    """Read a layout such as `{(f32[2]{0}, s32[])->f32[2]{0}}`."""
     scanner.expect("{")
     scanner.expect("(")
     parameters = scanner.sequence(lambda: read_hlo_shape(scanner, set()), ")")

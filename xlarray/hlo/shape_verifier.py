@@ -1,4 +1,4 @@
-"""Checking a module's shapes against the table of opcodes."""
+"""Check a module's shapes against the table of opcodes."""
 
 from weakref import WeakSet
 
@@ -17,13 +17,13 @@ _FREE_MEMBERS, _MOST_USES = 50_000, 100
 _ONLY_SHAPES = {"copy", "parameter", "reshape"} | {
     name for name, row in OPCODES.items() if row.is_elementwise and not row.attributes
 }
-"""The opcodes whose rules look at nothing else."""
+"""The rules of these opcodes read no attributes and no callees."""
 _CHECKED: WeakSet[Module] = WeakSet()
-"""Modules are immutable, and a report takes one through several passes."""
+"""These modules have passed. They are immutable, so a report's later passes skip the check."""
 
 
 def check_shapes(module: Module, *, lenient: bool = False) -> None:
-    """`lenient` admits unknown opcodes, and the mixed float precisions that some back ends use."""
+    """Check every shape. `lenient` admits unknown opcodes and back ends' mixed float precisions."""
     if not isinstance(module, Module):
         raise InvalidTypeError(
             f"expected a Module, from hlo.parse or hlo.load; got {brief(module)}"
@@ -61,7 +61,7 @@ def check_shapes(module: Module, *, lenient: bool = False) -> None:
 
 
 def _likeness(op: Instruction) -> object:
-    """Give all that an instruction's check depends on."""
+    """Return a key that holds everything that an instruction's check depends on."""
     shapes = id(op.shape), *[id(operand.shape) for operand in op.operands]
     if op.opcode in _ONLY_SHAPES:
         return op.opcode, shapes
@@ -75,7 +75,10 @@ def _likeness(op: Instruction) -> object:
 
 
 def check_tuples(module: Module) -> None:
-    """Passes walk a tuple wherever it is used, though the text names it there with one word."""
+    """Refuse a module whose tuples would take too long to walk.
+
+    Passes walk a tuple wherever it is used, though the text names it there with one word.
+    """
     counts, total, size = MemberCounts(), 0, 0
     for computation in module.computations:
         shapes = [op.shape for op in computation.instructions if op.shape.elements]
@@ -98,7 +101,7 @@ def check_tuples(module: Module) -> None:
 
 
 def trust_shapes(module: Module) -> None:
-    """For a module that a pass has made from a checked one."""
+    """Mark a module as checked, because a pass made it from a checked one."""
     _CHECKED.add(module)
 
 

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify` checks a module's shapes and, if asked, its layouts."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ def verify(
         constraints: as for `assign_layouts`. Giving any implies `layouts`.
         layouts: whether the layouts must also be ones that `assign_layouts` could have given.
 
-    Those of a dump from before layout assignment seldom are.
+    A dump from before layout assignment seldom passes the check of `layouts`.
 
     >>> hlo.verify(hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }"))
     """

@@ -1,4 +1,4 @@
-"""`xlarray hlo`."""
+"""`xlarray hlo` groups the commands that work on HLO."""
 
 import click
 

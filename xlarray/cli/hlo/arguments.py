@@ -1,4 +1,4 @@
-"""The files that `xlarray hlo run` takes as a module's arguments."""
+"""Read the files that `xlarray hlo run` takes as a module's arguments."""
 
 import os
 import warnings
@@ -21,9 +21,9 @@ from xlarray.shape.arguments import brief, some
 
 class ArgumentFile(NamedTuple):
     name: str
-    """The `NAME=` before it, or nothing."""
+    """The NAME of `NAME=FILE`, which is empty for a bare file."""
     location: Location
-    """It prints without a URL's secrets."""
+    """A location prints without a URL's secrets."""
     values: Loaded
     parts: tuple[str, ...]
     """The names of the files that hold its values."""
@@ -70,12 +70,16 @@ def read_arguments(
 
 
 def _check_unused(arguments: Arguments, file: ArgumentFile, names: list[str]) -> None:
-    """A misnamed tensor would be replaced by a random or a recorded one."""
-    for name in names if arguments.missing() else ():
-        if place := arguments.free_place_for(file.values[name]):
-            raise InvalidValueError(
-                f"{file.location}: no parameter is named {brief(name)}, though it would fit "
-                f"{place}, which is not given; rename it or leave it out with `xlarray convert`"
-            )
+    """Warn of unused tensors, and refuse one that seems misnamed.
+
+    A random or a recorded value would otherwise take its place.
+    """
+    if arguments.missing():
+        for name in names:
+            if place := arguments.free_place_for(file.values[name]):
+                raise InvalidValueError(
+                    f"{file.location}: no parameter is named {brief(name)}, though it would fit "
+                    f"{place}, which is not given; rename it or leave it out with `xlarray convert`"
+                )
     message = f"{file.location}: no parameter takes {some([*map(brief, names)])}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)

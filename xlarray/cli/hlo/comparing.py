@@ -1,4 +1,4 @@
-"""`xlarray hlo diff`."""
+"""`xlarray hlo diff` compares two modules or two dumps."""
 
 import json
 import sys
@@ -103,9 +103,9 @@ def _check_apart(one: Path, other: Path) -> None:
 
 
 def _lone(place: sources.Place) -> Profile:
-    with sources.analysing(place) as subject:
-        profile = Profile(*subject)
-    return _measured(profile)
+    with sources.analysing(place) as profile:
+        profile.totals  # noqa: B018  (An error here names the file.)
+    return profile
 
 
 def _measured(profile: Profile) -> Profile:

@@ -1,4 +1,4 @@
-"""One execution of a module for `xlarray hlo run`: its arguments, its result and its verdict."""
+"""Prepare, run and judge one execution of a module for `xlarray hlo run`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class Record(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a search has come to."""
+    """The result of a search for a NaN."""
 
     text: str
     weight: int
@@ -91,7 +91,8 @@ class Execution:
         with source.naming():
             self._values: list[Value] = arguments.values()
             if self._partitioning:
-                self._values = [self._partitioning.accept(*e) for e in enumerate(self._values)]
+                accept = self._partitioning.accept
+                self._values = [accept(number, value) for number, value in enumerate(self._values)]
                 self._count = self._partitioning.counts.total
             else:
                 self._count = self._evaluation.needed_devices()
@@ -143,7 +144,7 @@ def print_text(text: object) -> None:
 
 
 def _check_is_no_comparison(request: Request) -> None:
-    """Without a result to compare with, exit status 0 must not read as agreement."""
+    """Refuse a replay with nothing to compare or output, since status 0 would read as agreement."""
     reason = (
         "an argument was replaced"
         if request.files
@@ -158,7 +159,7 @@ def _check_is_no_comparison(request: Request) -> None:
 
 
 def _partitioning(evaluation: Evaluation, path: Path | None) -> Partitioning | None:
-    """The result is None if the module is run as on one device."""
+    """Return how the module's arrays are split, or None if it is run as on one device."""
     module = evaluation.module
     if not is_partitioned(module, evaluation.needs):
         return None
@@ -175,7 +176,7 @@ def _partitioning(evaluation: Evaluation, path: Path | None) -> Partitioning | N
 def _given(
     evaluation: Evaluation, files: Sequence[ArgumentFile], partitioning: Partitioning | None
 ) -> tuple[Arguments, Partitioning | None]:
-    """Without collectives, one device's arguments will do too. Then nothing is partitioned."""
+    """Read whole arguments or, if the module has no collectives, those of one device."""
     try:
         return read_arguments(evaluation.module, files, partitioning), partitioning
     except InvalidValueError as error:

@@ -1,4 +1,4 @@
-"""`xlarray hlo layout` and `xlarray hlo explain`."""
+"""`xlarray hlo layout` assigns layouts, and `xlarray hlo explain` gives reasons for copies."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`xlarray hlo report`."""
+"""`xlarray hlo report` writes an HTML page."""
 
 import json
 
@@ -10,7 +10,6 @@ from xlarray.cli import options
 from xlarray.cli.hlo import sources
 from xlarray.cli.messages import show
 from xlarray.hlo.report.page import page
-from xlarray.hlo.report.profile import Profile
 from xlarray.naming import naming_file
 from xlarray.paths import as_path
 from xlarray.shape.arguments import printable
@@ -37,8 +36,7 @@ def report(file: str, glob: str | None, output: str | None, overwrite: bool, as_
     target = None if output is None or output == "-" else as_path(output)
     if target:
         check_other_file(target, overwrite, sources.files_of(place))
-    with sources.analysing(place) as subject:
-        profile = Profile(*subject)
+    with sources.analysing(place) as profile:
         fields = profile.to_dict() if as_json else None
         text = page(profile).encode() if output is not None else b""
     if output == "-":

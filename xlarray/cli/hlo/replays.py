@@ -1,4 +1,4 @@
-"""The snapshots of a dump folder, searched or replayed by `xlarray hlo run`."""
+"""Search or replay the snapshots of a dump folder for `xlarray hlo run`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,7 +68,7 @@ def replays(dump: Dump, chosen: DumpedModule, request: Request) -> Iterator[Exec
 
 
 def own_snapshots(module: DumpedModule) -> list[Path]:
-    """Leave out those of another run whose module had the same number and name."""
+    """List a module's snapshots, without those of another program of its number and name."""
     if not module.snapshots:
         return []
     own = module.load()
@@ -94,14 +94,14 @@ def _execution(path: Path, request: Request) -> Execution:
 
 
 def _is_unrecorded(module: DumpedModule) -> bool:
-    """A module that XLA never finished compiling cannot have run."""
+    """Tell whether a module may have run without a snapshot. One that never compiled cannot."""
     if not module.snapshots:
         return module.has(Stage.OPTIMIZED) or module.has(Stage.OPTIONS)
     return not own_snapshots(module)
 
 
 def _is_same_program(one: hlo.Module, other: hlo.Module) -> bool:
-    """The two may be from different stages, so only what they take and give is compared."""
+    """Compare only parameters and results, since the modules may be from different stages."""
     ours, theirs = (
         Shape.from_elements([*module.entry_layout.parameters, module.entry_layout.result])
         for module in (one, other)

@@ -1,4 +1,4 @@
-"""`xlarray hlo memory` and `collectives`."""
+"""`xlarray hlo memory` and `xlarray hlo collectives` print their reports."""
 
 import json
 
@@ -7,7 +7,6 @@ import click
 from xlarray.cli.hlo import sources
 from xlarray.hlo.report import traffic
 from xlarray.hlo.report.breakdown import breakdowns
-from xlarray.hlo.report.memory import memory_of
 from xlarray.hlo.report.tables import plain, total_bytes
 
 
@@ -18,8 +17,8 @@ from xlarray.hlo.report.tables import plain, total_bytes
 @sources.json_option
 def memory(file: str, glob: str | None, top: int, as_json: bool) -> None:
     """Show the peak of a module's memory, and what is live then."""
-    with sources.analysing(sources.find(file, glob)) as subject:
-        use = memory_of(subject.analysis, subject.assigned_bytes)
+    with sources.analysing(sources.find(file, glob)) as profile:
+        use = profile.memory
     click.echo(json.dumps(use.to_dict(), indent=2) if as_json else use.to_string(top))
 
 
@@ -30,12 +29,12 @@ def memory(file: str, glob: str | None, top: int, as_json: bool) -> None:
 @sources.json_option
 def collectives(file: str, glob: str | None, top: int, as_json: bool) -> None:
     """List what a module sends between devices, costliest first."""
-    with sources.analysing(sources.find(file, glob)) as subject:
-        found = traffic.collectives_of(subject.analysis, subject.path)
+    with sources.analysing(sources.find(file, glob)) as profile:
+        found = traffic.collectives_of(profile.analysis, profile.path)
     if as_json:
         totals = breakdowns(traffic.traffic_charges(found))
         fields = {
-            "module": subject.analysis.module.name,
+            "module": profile.module.name,
             "collective_bytes": total_bytes(found),
             "sent_bytes": traffic.sent_bytes(found),
             **{f"{way}s": totals.get(way, ()) for way in ("scope", "phase", "source", "caller")},

@@ -1,4 +1,4 @@
-"""`xlarray hlo run`."""
+"""`xlarray hlo run` evaluates a module or replays a snapshot."""
 
 import sys
 from pathlib import Path
@@ -37,7 +37,7 @@ from xlarray.paths import as_path
 @options.overwrite
 @click.option("--show", metavar="GLOB", multiple=True, help="Print these instructions' values.")
 @click.option("--find-nan", is_flag=True, help="Name the instruction that made the result's NaN.")
-@click.option("--find-non-finite", is_flag=True, help="The same for a NaN or an infinity.")
+@click.option("--find-non-finite", is_flag=True, help="Like --find-nan, but for infinities too.")
 @click.option(
     "--atol",
     type=float,
@@ -109,14 +109,17 @@ def run(
 
 
 def _uses_snapshots(dump: Dump, request: Request) -> bool:
-    """Arguments that are given take their place, and so does a seed where the module has none."""
+    """Tell whether to use a dump's snapshots.
+
+    Argument files take their place, and so does a seed if the largest module has no snapshot.
+    """
     if request.files or not any(module.snapshots for module in dump.modules):
         return False
     return request.seed is None or bool(dump.largest().snapshots)
 
 
 def _check_is_meant(place: modules.Place, record: Record | None, request: Request) -> None:
-    """A folder's largest module may take no arguments, but it cannot clear the others."""
+    """Refuse to search one of several modules by default: a clean one says nothing of the rest."""
     is_chosen = record or request.files or request.seed is not None
     if isinstance(place, Dump) and len(place.modules) > 1 and not is_chosen:
         raise InvalidValueError(
@@ -145,7 +148,7 @@ def _conclude(outcome: Outcome) -> int:
 
 
 def _finish(execution: Execution, request: Request, target: Path | None) -> bool:
-    """Compute the result and hand it over. The answer is False if it differs from XLA's."""
+    """Compute the result, and save, compare or print it. Return False if it differs from XLA's."""
     result = execution.result()
     if target:
         _save(target, result)

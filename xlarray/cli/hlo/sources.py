@@ -1,4 +1,4 @@
-"""Where a command's module comes from: a file, a dump folder or standard input."""
+"""Read a command's module from a file, a dump folder or standard input."""
 
 import contextlib
 import math
@@ -11,12 +11,12 @@ import click
 
 from xlarray.cli.messages import tell
 from xlarray.hlo import Module, parse
-from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.formats.dump_files import assigned_bytes, belongs_to_dump, side_files
 from xlarray.hlo.formats.dumps import Dump, DumpedModule, Need
 from xlarray.hlo.formats.files import MOST_TEXT_BYTES, read_stream
 from xlarray.hlo.formats.loading import locate
 from xlarray.hlo.formats.reading import load_file
+from xlarray.hlo.report.profile import Profile
 from xlarray.naming import naming
 from xlarray.shape.arguments import printable
 
@@ -54,12 +54,6 @@ class ModuleSource(NamedTuple):
         return naming(self.path or "standard input")
 
 
-class Subject(NamedTuple):
-    analysis: Analysis
-    path: Path | None
-    assigned_bytes: int | None
-
-
 def find(file: str, glob: str | None) -> Place:
     if file != "-":
         return locate(file, glob)
@@ -86,19 +80,19 @@ def read(place: Place, need: Need = Need.TEXT) -> ModuleSource:
 
 
 @contextlib.contextmanager
-def analysing(place: Place) -> Iterator[Subject]:
+def analysing(place: Place) -> Iterator[Profile]:
     """Read a module for a report. Errors inside the block begin with its file's name."""
     if isinstance(place, Dump):
         chosen = place.largest()
         announce(place, chosen)
-        subject = Subject(chosen.analysis(), chosen.path(), chosen.recorded_bytes())
+        profile = Profile(chosen.analysis(), chosen.path(), chosen.recorded_bytes())
     else:
         source = read(place)
         assigned = assigned_bytes(source.path) if source.path else None
         with source.naming():
-            subject = Subject(Analysis(source.module), source.path, assigned)
-    with naming(subject.path or "standard input"):
-        yield subject
+            profile = Profile(source.module, source.path, assigned)
+    with naming(profile.path or "standard input"):
+        yield profile
 
 
 def read_chosen(dump: Dump, chosen: DumpedModule, need: Need) -> ModuleSource:
@@ -115,7 +109,7 @@ def announce(dump: Dump, chosen: DumpedModule, need: Need = Need.TEXT) -> None:
 
 
 def not_negative(context: object, option: object, value: float | None) -> float | None:
-    """An option's callback. click's own range would let a NaN through."""
+    """Check an option's value, since click's own range would let a NaN through."""
     if value is not None and not 0 <= value < math.inf:
         raise click.BadParameter(f"it must be a finite number, not negative; got {value}")
     return value

@@ -1,1 +1,1 @@
-"""Facts about a module that layout assignment, the evaluator and the reports share."""
+"""These analyses are shared by layout assignment, the evaluator and the reports."""

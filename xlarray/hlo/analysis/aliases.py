@@ -1,4 +1,4 @@
-"""Which results XLA stores over operands: those that it must, and those that it may."""
+"""Find the results that XLA must store over operands, and those that it may."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _SHARDING_HINTS = "sharding_constraint", "sharding-constraint", "reshard", "shar
 
 
 def only_carries_a_sharding(copy: Instruction, module: Module) -> bool:
-    """The partitioner leaves a copy where a sharding was asked for. XLA removes it later."""
+    """Tell whether a copy only marks where a sharding was asked for. XLA removes those later."""
     if module._is_scheduled or copy.shape != copy.operands[0].shape:
         return False
     names = copy.name, copy.metadata.get("op_name", "").rpartition("/")[2]
@@ -21,7 +21,7 @@ def only_carries_a_sharding(copy: Instruction, module: Module) -> bool:
 
 
 def in_place(op: Instruction) -> Iterator[Alias]:
-    """The parts of the result that are updates of operands. XLA copies one that is still needed."""
+    """Yield the parts of the result that update operands. XLA copies one that is still needed."""
     if op.opcode in ("dynamic-update-slice", "set-dimension-size"):
         yield Alias((), 0, ())
     elif op.opcode == "ragged-all-to-all":
@@ -45,7 +45,7 @@ def _results(op: Instruction) -> list[tuple[Path, Shape]]:
 
 
 def fused_results(fused: Computation) -> list[tuple[Path, Instruction]]:
-    """The instruction that gives each of a fusion's results."""
+    """List each of a fusion's results as its path and the instruction that computes it."""
     if fused.root.opcode == "tuple":
         return [((at,), op) for at, op in enumerate(fused.root.operands)]
     return [((), fused.root)]
@@ -60,7 +60,9 @@ def before_bitcasts(op: Instruction) -> Instruction:
 def _fused_updates(fused: Computation) -> Iterator[Alias]:
     for path, result in fused_results(fused):
         update = before_bitcasts(result)
-        for alias in in_place(update) if update.opcode != "fusion" else ():
+        if update.opcode == "fusion":
+            continue
+        for alias in in_place(update):
             source = before_bitcasts(update.operands[alias.number])
             if source.opcode == "parameter":
                 yield Alias((*path, *alias.result_path), source.parameter_number, alias.path)
@@ -71,7 +73,7 @@ def may_work_in_place(op: Instruction) -> bool:
 
 
 def may_overwrite(op: Instruction, path: Path, number: int) -> bool:
-    """Whether a result can take an operand's memory: each element is read just before its write."""
+    """Tell whether a result can reuse an operand: each element is read just before its write."""
     operand, result = op.operands[number].shape, op.shape
     if not may_work_in_place(op):
         return False
@@ -93,7 +95,7 @@ def _lie_alike(one: Shape, other: Shape) -> bool:
 
 
 def _is_read_elementwise(parameter: Instruction, fused: Computation, path: Path) -> bool:
-    """And only for the result at this path."""
+    """Tell whether a fusion reads a parameter elementwise, and only for the result at `path`."""
     reached, pending = {parameter}, [parameter]
     while pending:
         op = pending.pop()

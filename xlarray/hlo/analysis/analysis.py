@@ -1,4 +1,4 @@
-"""The analyses of one module, each made when it is first needed."""
+"""`Analysis` holds the analyses of one module, and makes each when it is first needed."""
 
 from functools import cached_property
 

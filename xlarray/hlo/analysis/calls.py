@@ -1,4 +1,4 @@
-"""The call graph: who calls a computation, and how often it runs."""
+"""The call graph records who calls each computation, and how often it runs."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -16,11 +16,11 @@ _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 class Runs(NamedTuple):
     most: int
-    """If every branch is taken, and a loop of unknown length runs once."""
+    """The number of runs if every branch is taken, and a loop of unknown length runs once."""
     in_branch: bool = False
-    """Whether it may be fewer."""
+    """Whether a conditional may skip some of those runs."""
     in_open_loop: bool = False
-    """Whether it is that many on each trip of a loop of unknown length."""
+    """Whether `most` counts just one trip of a loop of unknown length."""
 
     def plus(self, other: "Runs") -> "Runs":
         return self._with(other, self.most + other.most)
@@ -40,16 +40,18 @@ class CallGraph:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.runs = {module.entry: _ONCE}
-        """Only of the computations that the entry reaches."""
+        """How often each computation runs. One that the entry does not reach is absent."""
         self.callers: dict[Computation, Instruction] = {}
-        """One for each."""
+        """One caller of each computation, even if it has several."""
         self.fusion_of: dict[Computation, Instruction] = {}
         """The outermost fusion that a computation is part of."""
         self.home: dict[Instruction, Computation] = {}
-        """Of each caller."""
+        """The computation that contains each caller."""
         self._shared: set[Computation] = set()
         for computation in reversed(module.computations):
-            for op in computation._callers if computation in self.runs else ():
+            if computation not in self.runs:
+                continue
+            for op in computation._callers:
                 if stage_of(op.opcode) in ("", "start"):
                     self._add(op, computation)
 
@@ -68,7 +70,7 @@ class CallGraph:
                 self.fusion_of[callee] = self.fusion_of.get(computation, op)
 
     def _trip_count(self, loop: Instruction) -> int | None:
-        """XLA notes it while it optimizes. If it has not by then, it could not tell."""
+        """Return the trip count that XLA noted, or work it out if XLA has yet to optimize."""
         if found := _TRIP_COUNT.search(loop.attributes.get("backend_config", "")):
             return int(found[1])
         return None if self.module._is_scheduled else _counted_trips(loop)
@@ -79,7 +81,7 @@ class CallGraph:
 
 
 def control_callees(op: Instruction) -> tuple[Computation, ...]:
-    """The computations that run as part of the schedule, in order. A fusion's does not."""
+    """Return the callees that run as part of the schedule, in order. A fusion's does not."""
     if not op.callees:
         return ()
     op = synchronous(op)
@@ -109,7 +111,7 @@ def check_repetition(
 
 
 def _counted_trips(loop: Instruction) -> int | None:
-    """Of `for i in range(start, limit, step)` with constants, which is how JAX lowers a scan."""
+    """Count the trips of `for i in range(start, limit, step)` with constants, as in a JAX scan."""
     test, first, last = loop.callee("condition").root, loop.operands[0], loop.callee("body").root
     if test.opcode != "compare" or test.string("direction") != "LT":
         return None
@@ -124,7 +126,7 @@ def _counted_trips(loop: Instruction) -> int | None:
     )
     if start is None or limit is None or step is None or step < 1:
         return None
-    return max(-((start - limit) // step), 0)
+    return max((limit - start + step - 1) // step, 0)
 
 
 def _state_index(op: Instruction) -> int | None:

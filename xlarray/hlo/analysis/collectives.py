@@ -1,4 +1,4 @@
-"""What crosses devices."""
+"""Find the instructions that send data between devices, and how much they send."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from xlarray.hlo.analysis.trees import arrays
 from xlarray.hlo.asynchronous import stage_of, synchronous
 from xlarray.hlo.attributes import readers
 from xlarray.hlo.attributes.groups import Groups
-from xlarray.hlo.devices import device_counts, device_groups, written_groups
+from xlarray.hlo.devices import device_counts, device_groups, has_passed_partitioner, written_groups
 from xlarray.hlo.ir import Computation, Instruction, Module
 from xlarray.hlo.meshes import is_made_up, program_mesh
 from xlarray.hlo.opcodes import opcode_row
@@ -47,17 +47,17 @@ class Collective(NamedTuple):
     """An instruction that sends data between devices."""
 
     instruction: Instruction
-    """Of an asynchronous pair, the start, or the instruction that it wraps."""
+    """For an asynchronous pair, this is the start or the instruction that it wraps."""
     kind: str
     """The opcode, without `-start`."""
     groups: Groups
-    """The devices that meet; of a collective-permute, each source and its target."""
+    """The groups of devices that exchange data, or a collective-permute's source-target pairs."""
     byte_size: int
-    """Of its result on one device."""
+    """The bytes of its result on one device."""
     runs: int
     """How often it runs, if every branch is taken and a loop of unknown length runs once."""
     source: str | None
-    """`model.py:12`."""
+    """Its source line, as in `model.py:12`."""
     axes: tuple[str, ...] | None
     """The mesh axes along which the devices of a group differ, if the mesh is known."""
     in_branch: bool
@@ -69,7 +69,7 @@ class Collective(NamedTuple):
     scope: str | None
     """The named scopes that all of its parts are in, as in `layer_0/mlp`."""
     parts: tuple[Part, ...]
-    """One for each of the collectives that XLA has combined into this one."""
+    """There is a part for each of the collectives that XLA has combined into this one."""
 
 
 def find_collectives(analysis: Analysis, mesh: NamedMesh | None = None) -> Iterator[Collective]:
@@ -94,7 +94,7 @@ def find_collectives(analysis: Analysis, mesh: NamedMesh | None = None) -> Itera
                 charges = [(size, each or own) for size, each in zip(sizes, members, strict=True)]
             else:
                 charges = [(sum(sizes), own)]
-            parts = [Part(size, math.ceil(size * share), *each[:5]) for size, each in charges]
+            parts = [_part(size, share, origin) for size, origin in charges]
             yield Collective(
                 instruction=written,
                 kind=op.opcode,
@@ -111,8 +111,14 @@ def find_collectives(analysis: Analysis, mesh: NamedMesh | None = None) -> Itera
             )
 
 
+def _part(byte_size: int, share: Fraction, origin: Provenance) -> Part:
+    sent_bytes = math.ceil(byte_size * share)
+    source, scope, phase, function, caller, _ = origin
+    return Part(byte_size, sent_bytes, source, scope, phase, function, caller)
+
+
 def _ring_size(op: Instruction, groups: Groups) -> int:
-    """Where a module does not count its devices, a gather's or a scatter's shapes still do."""
+    """Return the size of a group. Without device counts, a gather's or scatter's shapes give it."""
     size = max((len(set(group)) for group in groups), default=1)
     if size <= 1 and op.opcode in ("all-gather", "reduce-scatter"):
         sides = op.operands[0].shape, op.shape
@@ -124,10 +130,11 @@ def _ring_size(op: Instruction, groups: Groups) -> int:
 def _members(
     analysis: Analysis, combined: Instruction, computation: Computation
 ) -> list[Provenance | None]:
-    """A combined collective has the metadata of just one of those that it stands for.
+    """Return the provenance of each collective that XLA has combined into this one.
 
-    XLA leaves that of the others where their results are picked out. Where it has not, each is
-    charged to what computes its operand.
+    The combined collective has the metadata of just one of them. XLA leaves that of the others on
+    the get-tuple-elements of its result. Where it has not, each is charged to what computes its
+    operand.
     """
     provenances, users = analysis.provenances, computation.users
     ends = users[combined] if stage_of(combined.opcode) else (combined,)
@@ -151,9 +158,7 @@ def _common_scope(parts: list[Part]) -> str | None:
 
 def awaits_partitioning(module: Module) -> bool:
     """Tell whether XLA has yet to turn a module's shardings into collectives."""
-    if module._is_scheduled or "_spmd" in module.entry.name:
-        return False
-    if device_counts(module).partitions == 1:
+    if has_passed_partitioner(module) or device_counts(module).partitions == 1:
         return False
     is_sharded = has_collectives = False
     for op in module.instructions():
@@ -169,7 +174,7 @@ def awaits_partitioning(module: Module) -> bool:
 
 
 def _groups(op: Instruction, module: Module) -> Groups:
-    """Groups that contradict the header are for `verify` to refuse."""
+    """Return the device groups. Any that contradict the header are left for `verify` to refuse."""
     try:
         return device_groups(op, device_counts(module))
     except Error:

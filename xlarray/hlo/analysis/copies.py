@@ -1,4 +1,4 @@
-"""Why XLA has made a copy that changes neither layout nor memory space.
+"""Find why XLA has made a copy that changes neither layout nor memory space.
 
 Two buffers are needed where one would be written while its old contents still matter. So the cause
 follows from where the source comes from, and from what happens to it and to the copy afterwards.
@@ -18,7 +18,7 @@ from xlarray.shape.shape import Shape
 
 CauseName: TypeAlias = Literal["not donated", "still needed", "constant", "duplicate"]
 
-_LONGEST_WALK = 512  # which keeps the whole linear
+_LONGEST_WALK = 512  # This bound keeps the analysis linear in the module's size.
 _ARGUMENT = re.compile(r"(?!(?:kw)?args\b)[A-Za-z_]\w*(?=$|[.\[])")
 
 
@@ -51,25 +51,25 @@ _SAME_START = Cause(
 
 
 def argument_name(parameter: Instruction) -> str | None:
-    """The name of the jitted function's argument that has this parameter among its leaves."""
+    """Return the name of the jitted function's argument that this parameter is a leaf of."""
     found = _ARGUMENT.match(parameter.metadata.get("op_name", ""))
     return found.group() if found else None
 
 
 def parameter_text(parameter: Instruction) -> str:
-    """Its number counts arrays, and only those that are used, so JAX's name for it helps."""
+    """Name a parameter by number and by JAX's name, since the number counts only used arrays."""
     known_as = parameter.metadata.get("op_name")
     return f"parameter {parameter.parameter_number}" + (f" ({known_as})" if known_as else "")
 
 
 def hoisted_constants(entry: Computation) -> set[Instruction]:
-    """Newer JAX passes a function's large constants as parameters, before those that have names."""
+    """Return the large constants that newer JAX passes as unnamed leading parameters."""
     unnamed = set(takewhile(lambda op: "op_name" not in op.metadata, entry.parameters))
     return unnamed if len(unnamed) < len(entry.parameters) else set()
 
 
 class CopyCauses:
-    """Of one computation. Arrays are those of its flow."""
+    """The causes of one computation's copies. An array is given by its number in the flow."""
 
     def __init__(self, module: Module, flow: Flow, is_branch: bool) -> None:
         self.flow, self.is_branch = flow, is_branch
@@ -83,8 +83,10 @@ class CopyCauses:
         self.replaced = {new: old for old, new in flow.successors.items() if new != old}
         """For a result, the parameter over which it is stored."""
         self.donated = set(flow.successors)
-        for number, path in module._donors if self.is_entry else ():
-            self.donated.update(leaves(subtree(flow.trees[module.entry.parameters[number]], path)))
+        if self.is_entry:
+            for number, path in module._donors:
+                parameter = flow.trees[module.entry.parameters[number]]
+                self.donated.update(leaves(subtree(parameter, path)))
         self.result_kinds = {self._kind(each) for each in flow.results if each not in self.replaced}
         self.copies: dict[int, list[int]] = defaultdict(list)
 
@@ -116,7 +118,7 @@ class CopyCauses:
         return self.flow.arrays[array].shape.without_layout()
 
     def note(self, source: int, copy: int) -> None:
-        """Every copy must be noted before any cause is asked for."""
+        """Record a copy. Every copy must be recorded before `cause` is called."""
         self.copies[source].append(copy)
 
     def cause(self, source: int, copy: int) -> Cause | None:
@@ -157,7 +159,10 @@ class CopyCauses:
         return Cause("not donated", f"{subject} is not donated, so it must stay as it is", advice)
 
     def _shared_places(self, source: int, copy: int) -> set[Instruction | None]:
-        """The loops, and None for the result, that also get the source or another copy of it."""
+        """Return the copy's destinations that also get the source or another copy of it.
+
+        A destination is a loop, or None for the computation's result.
+        """
         twins = [source, *islice(self.copies[source], 8)]
         if source in self.flow.successors:  # the loop's state: two names for it are no duplicate
             twins = twins[1:]
@@ -171,7 +176,7 @@ class CopyCauses:
         return loops | {None} if array in self.returned else loops
 
     def _conflict(self, source: int, copy: int) -> Cause | None:
-        """One of the two is overwritten, while what it held has yet to be read."""
+        """Return a cause if the source or the copy is overwritten before its last read."""
         flow = self.flow
         own = flow.arrays[copy].instruction
         if copy in self.updaters:
@@ -196,7 +201,7 @@ class CopyCauses:
         return next((op for op in reversed(self.flow.readers[array]) if op is not besides), None)
 
     def _reader_after_update(self, source: int, copy: int) -> Instruction | None:
-        """One that reads the source and depends on the copy's update. No schedule avoids that."""
+        """Find a reader of the source that depends on the copy's update, in any schedule."""
         users, queue = self.flow.computation.users, list(self.updaters.get(copy, ()))
         seen = set(queue)
         for op in islice(queue, _LONGEST_WALK):

@@ -37,7 +37,7 @@ class Flow:
         self.trees: dict[Instruction, Tree] = {}
         self.made: dict[Instruction, range] = {}
         self.reads: dict[Instruction, list[int]] = {}
-        """Only of the instructions that do more than pass arrays on."""
+        """The arrays that each instruction reads. One that only passes arrays on has no entry."""
         self.updates: dict[int, int] = {}
         """For each update, the array that it is stored over."""
         self.successors: dict[int, int] = {}
@@ -58,7 +58,7 @@ class Flow:
         if op.opcode == "copy" and only_carries_a_sharding(op, self._module):
             return operands[0]
         self.reads[op] = leaves(operands)
-        if opcode_row(op.opcode).is_elementwise and op.shape.is_array:  # the short way, for most
+        if opcode_row(op.opcode).is_elementwise and op.shape.is_array:  # the common case
             self.arrays.append(Made(op, (), op.shape))
             return len(self.arrays) - 1
         passed = self._passed(op, operands)
@@ -79,7 +79,7 @@ class Flow:
         return tree
 
     def _passed(self, op: Instruction, operands: tuple[Tree, ...]) -> dict[Path, int]:
-        """The arrays of the result that are those of operands."""
+        """Return the operands' arrays that pass into the result unchanged, by their path there."""
         stage = stage_of(op.opcode)
         if stage == "start" and (path := operands_path(op)):
             is_alone = len(operands) == 1 and not op.shape.elements[path[0]].is_tuple
@@ -136,13 +136,15 @@ def _by_path(tree: Tree, path: Path = ()) -> dict[Path, int]:
 
 
 def flows_of(module: Module) -> dict[Computation, Flow]:
-    """Those of the entry and of the loops, branches and calls that it reaches, callees first.
+    """Return the flows of the entry and of the loops, branches and calls it reaches, callees first.
 
     The module's shapes must have been checked.
     """
     reached, bodies = {module.entry}, set()
     for computation in reversed(module.computations):
-        for op in computation._callers if computation in reached else ():
+        if computation not in reached:
+            continue
+        for op in computation._callers:
             reached.update(control_callees(op))
             if op.opcode == "while":
                 bodies.add(op.callee("body"))

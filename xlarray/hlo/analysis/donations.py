@@ -1,4 +1,4 @@
-"""Which arguments could give their memory to a result.
+"""Find the arguments that could give their memory to a result.
 
 JAX gives the donated arrays of each type and dimensions, in order, to the first results of that
 kind, whatever they are. That saves a result's memory if the array is no longer needed when the
@@ -17,7 +17,7 @@ from xlarray.shape.shape import Shape, layout_of
 
 
 def possible_donations(liveness: Liveness) -> Iterator[tuple[int, int]]:
-    """Pairs of an argument and the buffer of a result, as the numbers of their first values."""
+    """Yield pairs of an argument and a result's buffer, as the numbers of their first values."""
     values, taken = liveness.values, set(liveness.donated.values())
     buffers: dict[object, list[int]] = defaultdict(list)
     for result in liveness.results:
@@ -26,7 +26,10 @@ def possible_donations(liveness: Liveness) -> Iterator[tuple[int, int]]:
 
     # An argument that is updated in a copy only gains from the result that this copy becomes.
     copies = [
-        b for each in buffers.values() for b in each if values[b].instruction.opcode == "copy"
+        buffer
+        for of_one_kind in buffers.values()
+        for buffer in of_one_kind
+        if values[buffer].instruction.opcode == "copy"
     ]
     updated_in = {values[buffer].operands[0]: buffer for buffer in copies}
 
@@ -53,7 +56,7 @@ def possible_donations(liveness: Liveness) -> Iterator[tuple[int, int]]:
 
 
 def _kept_arguments(liveness: Liveness) -> list[list[int]]:
-    """The arrays that are not donated, grouped by the name that JAX has for them."""
+    """Return the arguments that are not donated, grouped by the name that JAX has for them."""
     donors, constants = set(liveness.module._donors), hoisted_constants(liveness.module.entry)
     kept = []
     for argument in liveness.arguments:

@@ -1,4 +1,4 @@
-"""The arithmetic of products. As in XLA's cost analysis, a multiply and an add are two flops."""
+"""Count the flops of products. As in XLA's cost analysis, a multiply and an add are two."""
 
 import math
 import re
@@ -20,7 +20,7 @@ class Product(NamedTuple):
     instruction: Instruction
     computation: Computation
     flops: int | None
-    """Over all its runs. None for a library's kernel, of which only the name is known."""
+    """The total over all its runs, or None if it is unknown, as for a library's kernel."""
 
 
 def find_products(calls: CallGraph) -> Iterator[Product]:
@@ -38,12 +38,12 @@ def find_products(calls: CallGraph) -> Iterator[Product]:
 
 
 def _sizes(array: Shape) -> list[int]:
-    """`?` counts as 1."""
+    """Return the dimensions, with `?` counted as 1."""
     return [1 if size == Shape.UNBOUNDED else size for size in array.dimensions]
 
 
 def _matrix_product(op: Instruction, other_axes: Sequence[int]) -> int:
-    """Each element on the left meets those along the right's free axes."""
+    """Count two flops for each left element and each position on the right's free axes."""
     left, right = (_sizes(operand.shape) for operand in op.operands[:2])
     free = (size for axis, size in enumerate(right) if axis not in other_axes)
     return 2 * math.prod(left) * math.prod(free)
@@ -63,7 +63,7 @@ def _gemm(op: Instruction) -> int:
 
 
 def _convolution(order: tuple[int, int, int]) -> Callable[[Instruction], int]:
-    """`order` finds the input, the kernel and the output among two operands and the result."""
+    """Make a counter. `order` gives the input, kernel and output among (lhs, rhs, result)."""
 
     def count(op: Instruction) -> int:
         result = op.shape.elements[0] if op.shape.is_tuple else op.shape
@@ -81,13 +81,15 @@ def _convolution(order: tuple[int, int, int]) -> Callable[[Instruction], int]:
 
 
 def _taps(op: Instruction, window: WindowAxis, size: int, positions: int) -> int:
-    """Along one axis, how often a window's element lies on the input, not on padding or a hole."""
+    """Count, on one axis, how often a window's element is on the input, not padding or a hole."""
     # They meet at position * stride + tap * dilation - low. Loop over the shorter of the two.
     (few, few_step), (many, step) = sorted(
         [(positions, window.stride), (window.size, window.window_dilation)]
     )
     if few > _LONGEST_WINDOW:
         raise op._error(f"a window may have at most {_LONGEST_WINDOW:,} elements on an axis")
+    # For each start, count the i < many for which start + i * step is within the input and is a
+    # multiple of the base dilation. Those i are congruent to `on_input`, modulo `period`.
     base, common = window.base_dilation, math.gcd(step, window.base_dilation)
     period, total = base // common, 0
     for start in range(-window.low, few * few_step - window.low, few_step):

@@ -1,4 +1,4 @@
-"""When each array is needed, and so how much memory is in use at each step of the schedule.
+"""Find when each array is needed, and so how much memory is in use at each step of the schedule.
 
 As in XLA, the schedule is flat: the steps of a loop's condition and body, or of each branch, come
 once, just before the instruction that calls them. A *value* is an array at one place in that
@@ -32,7 +32,7 @@ MOST_STEPS = 5_000_000
 
 
 def last_uses(order: Sequence[Instruction]) -> dict[Instruction, list[Instruction]]:
-    """For each instruction, the operands that no later one in this order has."""
+    """Map each instruction to the operands that no later instruction in this order uses."""
     last = {operand: op for op in order for operand in op.operands}
     found: dict[Instruction, list[Instruction]] = {op: [] for op in order}
     for operand, op in last.items():
@@ -54,11 +54,11 @@ class Value:
     first: int
     last: int
     operands: Sequence[int] = ()
-    """For each operand of the instruction that is an array, its value; and else -1."""
+    """The value of each of the instruction's operands, or -1 for one that is not an array."""
 
 
 class Span(NamedTuple):
-    """Steps, both included, in which a buffer holds this value."""
+    """The steps from `first` to `last`, inclusive, in which a buffer holds this value."""
 
     first: int
     last: int
@@ -91,7 +91,7 @@ class Liveness:
     def _walk(self, flow: Flow, arguments: Sequence[int]) -> list[int]:
         """Add one run of a computation to the schedule, and give the values that it returns."""
         value_of = dict(zip(flow.parameters, arguments, strict=True))
-        held: dict[Instruction, range] = {}  # by an asynchronous call, until it is done
+        held: dict[Instruction, range] = {}  # An asynchronous call holds its values until done.
         for op in flow.computation.instructions:
             if op.opcode == "parameter":
                 self.steps.append(ScheduleStep(op, flow.computation))
@@ -100,11 +100,10 @@ class Liveness:
             count = len(self.values)
             returned = self._call(op, flow, value_of) if op.callees else {}
             if stage := stage_of(op.opcode):
-                held[op] = (
-                    range(count, len(self.values))
-                    if stage == "start"
-                    else held.get(op.operands[0], range(0))
-                )
+                if stage == "start":
+                    held[op] = range(count, len(self.values))
+                else:
+                    held[op] = held.get(op.operands[0], range(0))
                 read += held[op]
             self.steps.append(ScheduleStep(op, flow.computation))
             trees = map(flow.trees.__getitem__, op.operands) if flow.made[op] else ()
@@ -135,7 +134,7 @@ class Liveness:
         return len(self.values) - 1
 
     def _call(self, op: Instruction, flow: Flow, value_of: dict[int, int]) -> dict[int, int]:
-        """Walk an instruction's computations. Gives the values of the arrays that they make."""
+        """Walk an instruction's computations, and return the values of the arrays they make."""
         callees = [self._flows[callee] for callee in control_callees(op)]
         if not callees:
             return {}
@@ -159,7 +158,8 @@ class Liveness:
 
     def _buffers(self) -> list[int]:
         sets = UnionFind(len(self.values))
-        for new, old in [*((new, old) for old, new in self.donated.items()), *self._stored_over]:
+        donations = [(result, argument) for argument, result in self.donated.items()]
+        for new, old in donations + self._stored_over:
             first, second = sorted((sets.find(new), sets.find(old)))
             is_kept = first in self.arguments and first not in self.donated
             if (
@@ -175,7 +175,7 @@ class Liveness:
         return [sets.find(value) for value in range(len(self.values))]
 
     def spans(self) -> Iterator[Span]:
-        """All the memory that is in use, but for constants, each byte once."""
+        """Yield spans that cover each byte in use once, except for constants."""
         members: dict[int, list[int]] = defaultdict(list)
         for number, buffer in enumerate(self.buffer_of):
             if not self.is_constant(buffer):
@@ -225,7 +225,7 @@ class Liveness:
         return max(self.timeline(spans)) + sum(constants)
 
     def _gaps(self, values: list[int]) -> Iterator[Span]:
-        """The steps between a buffer's values, each time with the value that comes next."""
+        """Yield the idle steps between a buffer's values, each with the value that follows."""
         reached = self.values[values[0]].last
         for number in values[1:]:
             if (first := self.values[number].first) > reached + 1:
@@ -233,11 +233,13 @@ class Liveness:
             reached = max(reached, self.values[number].last)
 
     def _lodgers(self, members: dict[int, list[int]], gaps: list[Span]) -> set[int]:
-        """The temporaries that fit in a gap of their size. Each takes the longest."""
-        found = set()
+        """Return the temporaries that fit in a gap of their size. Each takes the longest gap."""
+        found: set[int] = set()
+        if not gaps:
+            return found
         coming = sorted(gaps)
         open_gaps: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for number, *others in members.values() if gaps else ():
+        for number, *others in members.values():
             value = self.values[number]
             while coming and coming[0].first <= value.first:
                 gap = heapq.heappop(coming)
@@ -246,19 +248,20 @@ class Liveness:
             heap = open_gaps[stored_bytes(value.shape)]
             if others or not heap or number in self._returned:
                 continue
-            following = self.values[heap[0][1]]
+            _, next_value = heap[0]
+            following = self.values[next_value]
             is_replaced = number in following.operands and self.can_replace(
                 following, following.operands.index(number)
             )
             if value.last < following.first or is_replaced:
                 found.add(number)
-                heapq.heappush(
-                    coming, Span(value.last + 1, following.first - 1, heapq.heappop(heap)[1])
-                )
+                heapq.heappop(heap)
+                rest_of_gap = Span(value.last + 1, following.first - 1, next_value)
+                heapq.heappush(coming, rest_of_gap)
         return found
 
     def _overwritten(self, members: dict[int, list[int]]) -> set[int]:
-        """The values whose last reader writes its result over them."""
+        """Return the values whose last reader writes its result over them."""
         found = set()
         for number, *others in members.values():
             value = self.values[number]
@@ -272,7 +275,7 @@ class Liveness:
         return found
 
     def can_replace(self, value: Value, position: int) -> bool:
-        """Whether a value can be written over an operand, since that is read for the last time."""
+        """Tell whether a value can be written over an operand that it is the last to read."""
         operand = value.operands[position]
         if self.values[operand].last != value.first or operand in self._returned:
             return False
@@ -289,7 +292,7 @@ class Liveness:
 
 
 def _check_length(flows: dict[Computation, Flow]) -> None:
-    """A computation with several callers is in the schedule once for each."""
+    """Refuse too long a schedule. A computation is in it once for each of its callers."""
     lengths: dict[Computation, int] = {}
     depths: dict[Computation, int] = {}
     for computation in flows:

@@ -1,4 +1,4 @@
-"""The scope and the phase that JAX writes into an instruction's `op_name`.
+"""Read the scope and the phase that JAX writes into an instruction's `op_name`.
 
     jit(step)/transpose(jvp(layer_0))/jvp(layer_0)/checkpoint/rematted_computation/mlp/dot_general
 
@@ -49,7 +49,7 @@ def scope_of(op_name: str) -> str | None:
 
 
 def _without_repeat(parts: list[str]) -> list[str]:
-    """The backward pass of a checkpoint lists the scopes around the checkpoint twice."""
+    """Drop a repeated prefix: a checkpoint's backward pass lists the scopes around it twice."""
     for count in range(min(len(parts) // 2, 32), 0, -1):
         if parts[:count] == parts[count : 2 * count]:
             return parts[count:]

@@ -1,4 +1,4 @@
-"""Where in the user's program an instruction or an array comes from.
+"""Find where in the user's program an instruction or an array comes from.
 
 An array is charged to the instruction that computes it. That is often not the one that holds it:
 a fusion has many results, a scan stacks what its body makes, and XLA combines collectives. So we
@@ -17,7 +17,7 @@ from xlarray.hlo.analysis.op_names import Phase, phase_of, scope_of
 from xlarray.hlo.ir import Computation, Instruction, Path
 from xlarray.hlo.opcodes import opcode_row
 
-_LONGEST_WALK = 64  # which keeps the whole linear
+_LONGEST_WALK = 64  # This bound keeps the analysis linear in the module's size.
 _MOVES = "broadcast", "copy", "dynamic-slice", "reshape", "slice", "transpose"
 _SCANS_HELPER = re.compile(r"/body/jit\(dynamic_(?:update_)?index_in_dim\)/")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
@@ -26,13 +26,13 @@ _ANONYMOUS = re.compile(r"\.<\w+>")
 
 class Provenance(NamedTuple):
     source: str | None = None
-    """`model.py:12`."""
+    """The source line, as in `model.py:12`."""
     scope: str | None = None
     phase: Phase | None = None
     function: str | None = None
-    """The one that has that line."""
+    """The function that contains the source line."""
     caller: str | None = None
-    """`model.py:30 in block`: the nearest line that leads there, outside installed libraries."""
+    """The nearest calling line outside installed libraries, as in `model.py:30 in block`."""
     stacked_by: str | None = None
     """The line of the scan that keeps one such array for each trip."""
 
@@ -54,8 +54,10 @@ class Provenances:
         for computation in reversed(self._module.computations):
             caller = calls.only_caller(computation)
             home = calls.home[caller] if caller else None
-            is_loop = caller and caller.opcode == "while"
-            self._loops[computation] = caller if is_loop else self._loops[home] if home else None
+            if caller and caller.opcode == "while":
+                self._loops[computation] = caller
+            else:
+                self._loops[computation] = self._loops[home] if home else None
             # Until XLA has inlined a call, the names inside it lack those of the call itself.
             if caller and home and caller.opcode == "call":
                 self._prefixes[computation] = self._op_name(caller, home)[:1000] + "/"
@@ -65,7 +67,7 @@ class Provenances:
         return any("metadata" in op.attributes for op in self._module.instructions())
 
     def of(self, op: Instruction, computation: Computation) -> Provenance:
-        """Describe an instruction. One that XLA has added has no metadata, but neighbours do."""
+        """Describe an instruction. One that XLA added has no metadata, so neighbours supply it."""
         is_argument = op.opcode == "parameter" and computation is self._module.entry
         if is_argument or not self.has_metadata:
             return Provenance(self._module.source_of(op))
@@ -82,7 +84,7 @@ class Provenances:
         return Provenance(source, scope_of(op_name), phase_of(op_name), function, caller)
 
     def of_array(self, place: Place) -> Provenance | None:
-        """Describe what computes an array. The result is None for an argument or a filling."""
+        """Describe what computes an array, or return None for an argument, constant or iota."""
         if not self.has_metadata:
             return None
         *before, (op, computation, _) = self.trail(place)
@@ -90,7 +92,7 @@ class Provenances:
             return None
         found = self.of(op, computation)
         for step in before:
-            if step.instruction.opcode == "dynamic-slice":  # a later loop's copy of one trip's
+            if step.instruction.opcode == "dynamic-slice":  # A later loop reads one trip's array.
                 return found._replace(phase=self.of(step.instruction, step.computation).phase)
             if self.is_stacking(step) and (loop := self._loops[step.computation]):
                 return found._replace(stacked_by=self._module.source_of(loop))
@@ -143,13 +145,13 @@ class Provenances:
         if caller.opcode == "while":
             body = caller.callee("body")
             if path and not is_invariant(body, path[0]):
-                return Place(body.root, body, path)  # which the trip before has made
+                return Place(body.root, body, path)  # The previous trip made it.
         elif caller.opcode not in ("fusion", "call", "async-start"):
             return None
         return Place(caller.operands[parameter.parameter_number], self._calls.home[caller], path)
 
     def _is_bookkeeping(self, op: Instruction, computation: Computation) -> bool:
-        """XLA's own instructions have no line, and those that a scan adds have the scan's."""
+        """Tell whether XLA or a scan added an instruction: it has no line, or the scan's."""
         # JAX traces these helpers once for each shape, so they may have an earlier scan's line.
         if _SCANS_HELPER.search(op.metadata.get("op_name", "")):
             return True

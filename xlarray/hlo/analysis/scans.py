@@ -1,4 +1,4 @@
-"""Scans that read an array slice by slice, update each slice, and stack the slices again.
+"""Find the scans that read an array slice by slice, update each slice, and stack them again.
 
 A decoding loop does that to its cache when the cache is among the scan's inputs and outputs. The
 old array and the new one are then both in memory, and every slice is copied.
@@ -38,9 +38,8 @@ def find_restackings(calls: CallGraph, provenances: Provenances) -> Iterator[Res
             continue
         body = loop.callee("body")
         for index, shape in enumerate(loop.shape.elements):
-            if shape.rank > 1 and _is_restacked(
-                provenances, Place(body.root, body, (index,)), shape
-            ):
+            member = Place(body.root, body, (index,))
+            if shape.rank > 1 and _is_restacked(provenances, member, shape):
                 yield Restacking(loop, shape, calls.module.source_of(loop))
 
 

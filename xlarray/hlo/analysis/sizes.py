@@ -1,4 +1,4 @@
-"""The bytes of an array, even if a dimension is `?`, which then counts as 1."""
+"""Count the bytes of an array. A dimension that is `?` counts as 1."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from xlarray.shape.storage.padding import logical_bytes
 
 @functools.lru_cache(maxsize=4096)
 def moved_bytes(array: Shape) -> int:
-    """What it costs to move an array, in any layout. An element takes whole bytes."""
+    """Return the cost of moving an array, in any layout. Each element takes whole bytes."""
     count = math.prod(size for size in array.dimensions if size != Shape.UNBOUNDED)
     return count * stored_bits(array.element_type, None) // 8
 

@@ -19,7 +19,7 @@ def tree_of(shape: Shape, leaf: Callable[[Path, Shape], int], path: Path = ()) -
 
 
 def regrouped(op: Instruction, trees: Mapping[Instruction, Tree]) -> Tree | None:
-    """The tree of a `tuple` or a `get-tuple-element`, which only point to the arrays of others."""
+    """Return the tree of a `tuple` or a `get-tuple-element`, or None for any other opcode."""
     if op.opcode == "tuple":
         return tuple(trees[operand] for operand in op.operands)
     if op.opcode == "get-tuple-element":
@@ -40,14 +40,14 @@ def leaves(tree: Tree) -> list[int]:
 
 
 def paired(one: Tree, other: Tree) -> list[tuple[int, int]]:
-    """The leaves of two trees, side by side."""
+    """Pair the leaves of two trees."""
     if isinstance(one, int) and isinstance(other, int):
         return [(one, other)]
     return list(zip(leaves(one), leaves(other), strict=False))
 
 
 def arrays(shape: Shape) -> Iterator[Shape]:
-    """A shape's arrays, in the order of its tree's leaves."""
+    """Yield a shape's arrays, in the order of its tree's leaves."""
     if shape.is_array:
         yield shape
     for member in shape.elements:
@@ -55,7 +55,7 @@ def arrays(shape: Shape) -> Iterator[Shape]:
 
 
 def subtree(tree: Tree, path: Path) -> Tree:
-    """The empty tree, if the path leads nowhere."""
+    """Follow a path into a tree. A path that leads nowhere gives the empty tree."""
     for index in path:
         tree = tree[index] if isinstance(tree, tuple) and 0 <= index < len(tree) else ()
     return tree
@@ -75,7 +75,7 @@ class UnionFind:
         return member
 
     def join(self, one: int, other: int) -> None:
-        """A set is represented by its lowest member."""
+        """Merge two sets. A set is represented by its lowest member."""
         one, other = self.find(one), self.find(other)
         if one < other:
             self._parent[other] = one
@@ -83,7 +83,7 @@ class UnionFind:
             self._parent[one] = other
 
     def numbered(self) -> list[int]:
-        """For each member, the number of its set. Sets are counted in order, from 0."""
+        """Return the number of each member's set. Sets are numbered in order, from 0."""
         numbers: list[int] = []
         count = 0
         for member, parent in enumerate(self._parent):
@@ -96,7 +96,7 @@ class UnionFind:
 
 
 def components(count: int, edges: Iterable[tuple[int, int]]) -> list[int]:
-    """For each of `count` nodes, the number of its connected component, counted from 0."""
+    """Return the number of the connected component of each of `count` nodes, from 0."""
     sets = UnionFind(count)
     for one, other in edges:
         sets.join(one, other)

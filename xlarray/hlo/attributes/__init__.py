@@ -1,4 +1,4 @@
-"""Every attribute, once: its key in text, its kind of value, and its field in a proto.
+"""Each attribute is declared here once, with its key in text, its syntax and its proto field.
 
 The table in `opcodes.py` says which of them an opcode has.
 """
@@ -16,12 +16,12 @@ _BYTES = as_text(lambda data: writers.quoted(data) if data else None)
 
 
 def _axes(message: str, keys: str) -> tuple[Attribute[tuple[int, ...]], ...]:
-    """Lists of axes that may be left out, whose fields have the names of their keys."""
+    """Declare optional lists of axes, whose proto fields are named like their keys."""
     return tuple(Attribute(key, _INTEGERS, f"{message}.{key}", ()) for key in keys.split())
 
 
 def _listed(message: str, keys: str) -> tuple[Attribute[tuple[int, ...]], ...]:
-    """The same, for those that XLA's parser wants even when they are empty."""
+    """Declare lists of axes that XLA's parser requires even when they are empty."""
     return tuple(each._replace(default=None) for each in _axes(message, keys))
 
 

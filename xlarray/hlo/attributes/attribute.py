@@ -1,4 +1,4 @@
-"""What is declared about an attribute, and attributes that were never text."""
+"""These types declare an attribute, and hold the attribute values that were read from a proto."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -12,12 +12,12 @@ Value = TypeVar("Value")
 
 
 class Syntax(NamedTuple, Generic[Value]):
-    """A kind of value."""
+    """The functions that read, write and take from a proto one kind of attribute value."""
 
     read: Callable[[Scanner], Value]
     write: Callable[[Value], str]
     take: Callable[[Any], Value | None]
-    """From a proto's field. None means that the attribute is not there."""
+    """Converts a proto's field, and returns None if the attribute is absent."""
 
 
 class Attribute(NamedTuple, Generic[Value]):
@@ -26,7 +26,7 @@ class Attribute(NamedTuple, Generic[Value]):
     field: str
     """Its path in an HloInstructionProto. An empty one is the message itself."""
     default: Any = None
-    """What text means by leaving it out. Without one, reading it then is an error."""
+    """Its value if the text omits it. With None, reading an omitted attribute is an error."""
 
     def from_proto(self, message: Any) -> Value | None:
         value = self.syntax.take(attrgetter(self.field)(message) if self.field else message)
@@ -37,12 +37,12 @@ Attributes: TypeAlias = tuple[Attribute[Any], ...]
 
 
 def enum(names: str) -> Syntax[str]:
-    """The names are those of the numbers from 0."""
+    """Make the syntax of an enum, given the names of its values from 0 upwards."""
     return Syntax(readers.string, str, partial(fields.enum_name, names.split()))
 
 
 def as_text(take: Callable[[Any], str | None]) -> Syntax[str]:
-    """For an attribute that is only passed on."""
+    """Make the syntax of an attribute that is kept as text, because nothing interprets it."""
     return Syntax(readers.verbatim, str, take)
 
 

@@ -1,6 +1,6 @@
-"""How each kind of value is taken from the fields of an HloInstructionProto.
+"""Take each kind of attribute value from the fields of an HloInstructionProto.
 
-None stands for an attribute that is not there. Those that nothing here reads are taken as text.
+None stands for an absent attribute. Attributes that nothing interprets are taken as text.
 """
 
 import re
@@ -33,7 +33,7 @@ def word(text: str) -> str:
 
 
 def enum_name(names: Sequence[str], number: int) -> str:
-    """A newer XLA may have more of them, whose numbers are kept."""
+    """Return an enum value's name, or its number if only a newer XLA has that value."""
     return names[number] if 0 <= number < len(names) else str(number)
 
 
@@ -109,7 +109,7 @@ def convolution_axes(numbers: Any) -> ConvolutionAxes | None:
 
 
 def comparison_type(text: str) -> str | None:
-    """The others follow from the element type."""
+    """Keep only TOTALORDER, since the other comparison types follow from the element type."""
     return text if text == "TOTALORDER" else None
 
 
@@ -130,13 +130,13 @@ def literal(data: bytes) -> str | None:
 
 
 def domain(op: Any) -> str:
-    """Its text names the two sides the other way round."""
+    """Write a domain as text, where entry and exit are the reverse of the proto's fields."""
     sides = sharding(op.domain_exit_sharding), sharding(op.domain_entry_sharding)
     return '{{kind="sharding", entry={}, exit={}}}'.format(*(side or "{}" for side in sides))
 
 
 def slice_sizes(op: Any) -> str | None:
-    """Those of a collective-permute that works in place, which the proto has in one list."""
+    """Write the slice sizes of an in-place collective-permute, which a proto has as one list."""
     sizes, array = op.dynamic_slice_sizes, op.shape
     while array.tuple_shapes:
         array = array.tuple_shapes[0]
@@ -158,7 +158,7 @@ def statistics(message: Any) -> str | None:
 
 
 def origin(message: Any) -> str | None:
-    """`{({"a"}, {"b" {1}})}`: for each array, where it was in the module before optimization."""
+    """Write where each array was before optimization, as in `{({"a"}, {"b" {1}})}`."""
 
     def tree(elements: list[Any], depth: int) -> str:
         deeper = [each for each in elements if len(each.path) > depth]

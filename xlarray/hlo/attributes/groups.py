@@ -1,4 +1,4 @@
-"""`replica_groups`, in its three spellings.
+"""Read and write `replica_groups`, which has three spellings.
 
 {{0,2},{1,3}}             listed
 [2,2]<=[2,2]T(1,0)        an iota, with one row for each group
@@ -20,11 +20,11 @@ Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class ReplicaGroups:
-    """With neither a list nor a grid, as `{}` is, it means one group of all."""
+    """Groups of devices. With neither a list nor a grid, as in `{}`, all form one group."""
 
     listed: Groups = ()
     grid: DeviceGrid | None = None
-    """A row for each group."""
+    """The grid has one row for each group."""
     mesh: NamedMesh | None = None
     axes: tuple[AxisRef, ...] = ()
 

@@ -1,4 +1,4 @@
-"""The values of attributes, and how each kind is read from text."""
+"""Read each kind of attribute value from text."""
 
 import codecs
 import re
@@ -26,7 +26,7 @@ _LABELS = re.compile(r"([bf0-9?]{2,})_([io0-9?]{2,})->([bf0-9?]{2,})")
 
 
 def verbatim(scanner: Scanner) -> str:
-    """Any value, as text: words, strings and bracketed groups, up to a space or a comma."""
+    """Read any value as text: words, strings and bracketed groups, up to a space or a comma."""
     text, start = scanner.text, scanner.position
     end = start
     while True:
@@ -49,8 +49,10 @@ def _end_of_group(scanner: Scanner, start: int) -> int:
             openers.append(found.start())
         elif token == '"':
             raise scanner.error("this string is never closed", found.start())
-        elif len(token) == 1 and token != (wanted := _CLOSERS[scanner.text[openers.pop()]]):
-            raise scanner.error(f"expected '{wanted}'", found.start())
+        elif len(token) == 1:  # a closing bracket, and not a string or a comment
+            wanted = _CLOSERS[scanner.text[openers.pop()]]
+            if token != wanted:
+                raise scanner.error(f"expected '{wanted}'", found.start())
         if not openers:
             return found.end()
     raise scanner.error("this bracket is never closed", openers[-1])
@@ -61,12 +63,12 @@ def integer(scanner: Scanner) -> int:
 
 
 def integers(scanner: Scanner) -> tuple[int, ...]:
-    """`{1,0}`."""
+    """Read a list such as `{1,0}`."""
     return _listed(scanner, integer)
 
 
 def integer_lists(scanner: Scanner) -> tuple[tuple[int, ...], ...]:
-    """`{{0,1},{2,3}}`."""
+    """Read lists such as `{{0,1},{2,3}}`."""
     return _listed(scanner, integers)
 
 
@@ -75,7 +77,7 @@ def flag(scanner: Scanner) -> bool:
 
 
 def string(scanner: Scanner) -> str:
-    """A quoted string with C's escapes, which stand for bytes of UTF-8; or any other value."""
+    """Read a quoted string, whose C escapes are bytes of UTF-8, or any other value verbatim."""
     if not scanner.sees('"'):
         return verbatim(scanner)
     text = scanner.match(_STRING, "a string")[1:-1]
@@ -91,12 +93,12 @@ def name(scanner: Scanner) -> str:
 
 
 def names(scanner: Scanner) -> tuple[str, ...]:
-    """`{%a, %b}`."""
+    """Read a list such as `{%a, %b}`."""
     return _listed(scanner, name)
 
 
 def fields(scanner: Scanner) -> dict[str, str]:
-    """`{op_name="add" source_line=3}`."""
+    """Read fields such as `{op_name="add" source_line=3}`."""
     if printed := _PRINTED_FIELDS.match(scanner.text, scanner.position):
         scanner.advance(printed.end())
         pairs = _PRINTED_FIELD.findall(printed.group())
@@ -116,7 +118,7 @@ def shape(scanner: Scanner) -> Shape:
 
 
 def shapes(scanner: Scanner) -> tuple[Shape, ...]:
-    """`{f32[2,3]{0,1}, token[]}`."""
+    """Read a list such as `{f32[2,3]{0,1}, token[]}`."""
     return _listed(scanner, shape)
 
 
@@ -129,7 +131,7 @@ class Alias(NamedTuple):
 
 
 def aliases(scanner: Scanner) -> tuple[Alias, ...]:
-    """`{ {0}: (2, {}, may-alias), {1}: (0, {1}) }`."""
+    """Read a list such as `{ {0}: (2, {}, may-alias), {1}: (0, {1}) }`."""
 
     def alias(scanner: Scanner) -> Alias:
         result_path = integers(scanner)
@@ -147,7 +149,7 @@ def aliases(scanner: Scanner) -> tuple[Alias, ...]:
 
 
 def donors(scanner: Scanner) -> tuple[tuple[int, tuple[int, ...]], ...]:
-    """`buffer_donor={ (2, {}), (0, {1}) }`."""
+    """Read the value of `buffer_donor={ (2, {}), (0, {1}) }`."""
 
     def donor(scanner: Scanner) -> tuple[int, tuple[int, ...]]:
         scanner.expect("(")
@@ -167,7 +169,7 @@ class Range(NamedTuple):
 
 
 def ranges(scanner: Scanner) -> tuple[Range, ...]:
-    """`slice={[0:4], [1:9:2]}`."""
+    """Read the value of `slice={[0:4], [1:9:2]}`."""
 
     def one(scanner: Scanner) -> Range:
         scanner.expect("[")
@@ -185,7 +187,7 @@ class AxisPadding(NamedTuple):
 
 
 def padding(scanner: Scanner) -> tuple[AxisPadding, ...]:
-    """`padding=1_2x0_-1_3`."""
+    """Read the value of `padding=1_2x0_-1_3`."""
     return tuple(AxisPadding(*numbers) for numbers in _per_axis(scanner, 2, 3))
 
 
@@ -200,7 +202,7 @@ class WindowAxis(NamedTuple):
 
 
 def window(scanner: Scanner) -> tuple[WindowAxis, ...]:
-    """`window={size=3x3 stride=2x2 pad=0_1x0_1 lhs_dilate=1x1 rhs_dilate=2x2 rhs_reversal=0x1}`."""
+    """Read `{size=3x3 stride=2x2 pad=0_1x0_1 lhs_dilate=1x1 rhs_dilate=2x2 rhs_reversal=0x1}`."""
     defaults = {
         "size": [1], "stride": [1], "pad": [0, 0],
         "lhs_dilate": [1], "rhs_dilate": [1], "rhs_reversal": [0],
@@ -233,16 +235,13 @@ def window(scanner: Scanner) -> tuple[WindowAxis, ...]:
 class ConvolutionAxes(NamedTuple):
     """The axis numbers of each array, with the spatial ones last and in the window's order."""
 
-    input: tuple[int, ...]
-    """Batch, feature, spatial..."""
-    kernel: tuple[int, ...]
-    """Input feature, output feature, spatial..."""
-    output: tuple[int, ...]
-    """Batch, feature, spatial..."""
+    input: tuple[int, ...]  # batch, feature, spatial...
+    kernel: tuple[int, ...]  # input feature, output feature, spatial...
+    output: tuple[int, ...]  # batch, feature, spatial...
 
 
 def convolution_axes(scanner: Scanner) -> ConvolutionAxes:
-    """`dim_labels=b01f_01io->b01f`."""
+    """Read the value of `dim_labels=b01f_01io->b01f`."""
     start = scanner.position
     parts = re.split("_|->", scanner.match(_LABELS, "labels such as b01f_01io->b01f"))
     spatial = "0123456789"[: len(parts[0].replace("?", "")) - 2]

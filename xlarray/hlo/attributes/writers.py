@@ -1,4 +1,4 @@
-"""How each kind of value is written as text."""
+"""Write each kind of attribute value as text."""
 
 import functools
 import json
@@ -32,7 +32,7 @@ def quoted(text: str | bytes) -> str:
 
 @functools.lru_cache(maxsize=256)
 def json_or_quoted(text: str | bytes) -> str:
-    """XLA leaves a JSON object without quotes."""
+    """Quote text unless it is a JSON object, which XLA prints without quotes."""
     try:
         is_object = text.isascii() and isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):
@@ -55,7 +55,7 @@ def frontend_attributes(fields: Mapping[str, str]) -> str:
 
 
 def aliases(entries: Iterable[Alias], kinds: Iterable[str] = ()) -> str:
-    """A module's aliases each have a kind, and an instruction's have none."""
+    """Write aliases. Those of a module each have a kind, and those of an instruction have none."""
     remaining, texts = iter(kinds), []
     for result_path, number, path in entries:
         parts = filter(None, [str(number), listed(path), next(remaining, "")])

@@ -1,4 +1,4 @@
-"""Custom calls: those that JAX and XLA's own passes leave in a module, and the user's."""
+"""Run the user's custom calls, and those that JAX and XLA's own passes leave in a module."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -91,7 +91,7 @@ def _threefry(op: Instruction, context: Context) -> Kernel:
 def _special_function(
     op: Instruction, context: Context, function: Callable[[Array], Any]
 ) -> Kernel:
-    _annotation(op, context)  # which checks that the result is like the one operand
+    _annotation(op, context)  # This checks that the result is like the one operand
     Check(op).that(op.shape.element_type.is_floating, "it takes floats")
     return lambda x: computed(function, [x], [PrimitiveType.F64], op.shape.element_type)
 
@@ -131,7 +131,7 @@ _BUILT_IN: dict[str, Prepare] = {
 
 
 def is_debug_callback(op: Instruction) -> bool:
-    """A call back into Python that returns nothing, such as `jax.debug.print`."""
+    """Tell whether this is a Python callback that returns nothing, such as `jax.debug.print`."""
     target = target_of(op)
     return (
         target.startswith("xla_") and target.endswith("pu_callback") and not any(arrays(op.shape))

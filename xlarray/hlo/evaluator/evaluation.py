@@ -1,4 +1,4 @@
-"""`evaluate`, and the one way in which a module is run, on one device or on many."""
+"""`evaluate` runs a module through `Evaluation`, which serves one device or many."""
 
 from __future__ import annotations
 
@@ -51,19 +51,19 @@ def evaluate(
     """
     run = Evaluation(module, custom_calls, watching(observe))
     values = run.whole_arguments(arguments)
-    return wrap(
-        store(on_device(run.result(values, run.needed_devices()), 0), module.entry_layout.result)
-    )
+    result = run.result(values, run.needed_devices())
+    return wrap(store(on_device(result, 0), module.entry_layout.result))
 
 
 def watching(observe: Observer | None, *, with_devices: bool = False) -> Watch | None:
-    """Without `with_devices`, a value that differs among devices is shown for each in turn."""
+    """Adapt a user's observer. Without `with_devices`, it sees a shared value only once."""
     if observe is None:
         return None
     check_callable(observe, "observe")
 
     def watch(op: Instruction, operands: list[Value], value: Value, team: Team) -> None:
-        for device in team.devices if with_devices or varies(value) else team.devices[:1]:
+        devices = team.devices if with_devices or varies(value) else team.devices[:1]
+        for device in devices:
             literal = wrap(share(on_device(value, device), op.shape))
             if with_devices:
                 observe(op, literal, device)
@@ -96,7 +96,7 @@ class Evaluation:
             raise InvalidTypeError(f"the module takes {count} ({wanted}); got {len(arguments)}")
 
     def needed_devices(self) -> int:
-        """For a run that is given one value for each parameter."""
+        """Count the devices for a run on whole arguments, and refuse a module that needs shards."""
         if not (op := self.needs.other_devices):
             return 1
         count = device_counts(self.module).total
@@ -105,7 +105,7 @@ class Evaluation:
         return count
 
     def whole_arguments(self, arguments: Sequence[Any]) -> list[Value]:
-        self.needed_devices()
+        self.needed_devices()  # This refuses a module that needs shards.
         self.check_count(arguments)
         return [
             accept(argument, op.shape, f"the argument for parameter {op.payload} (%{op.name})")

@@ -1,4 +1,4 @@
-"""How the arrays that a partitioned module takes and gives are parts of whole ones.
+"""Cut whole arrays into the shards that a partitioned module takes, and join those it gives.
 
 Where the module does not say, the whole array has a first axis that counts the devices, as it does
 for `jax.pmap`.
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xlarray.errors import Error, InvalidValueError
 from xlarray.hlo import attributes
-from xlarray.hlo.devices import device_counts
+from xlarray.hlo.devices import device_counts, has_passed_partitioner
 from xlarray.hlo.evaluator.machine.arrays import Array, assign, empty, part_of, reshaped, type_of
 from xlarray.hlo.evaluator.machine.teams import merged, on_device
 from xlarray.hlo.evaluator.machine.values import Value, accept, grouped, leaves
@@ -35,9 +35,9 @@ class Split(NamedTuple):
     whole: Shape
     sharding: HloSharding
     boxes: tuple[Box, ...]
-    """For each device."""
+    """Each device's box of the whole array."""
     is_stacked: bool
-    """Whether the module does not say, so that `whole` has a first axis for the devices."""
+    """Whether the sharding is unknown, so that `whole` has a first axis for the devices."""
 
     def cut(self, whole: Array) -> Value:
         parts = {
@@ -47,7 +47,7 @@ class Split(NamedTuple):
         return merged({device: parts[box] for device, box in enumerate(self.boxes)})
 
     def join(self, value: Value) -> Array:
-        """Of devices that hold one box, the first counts."""
+        """Assemble the whole array. If several devices hold a box, the first one supplies it."""
         holders = {box: device for device, box in reversed(list(enumerate(self.boxes)))}
         whole = empty(type_of(on_device(value, 0)), self.whole.dimensions)
         for box, device in holders.items():
@@ -56,16 +56,20 @@ class Split(NamedTuple):
 
 
 def is_partitioned(module: Module, needs: Needs) -> bool:
-    """Whether its arrays are those of one device among several."""
+    """Tell whether a module's arrays are those of one device among several.
+
+    This is not the negation of `awaits_partitioning`, which asks whether collectives are still to
+    come. For example, both are false for a module that runs on one device.
+    """
     if device_counts(module).total == 1 or needs.has_shard_maps:
         return False
-    if needs.other_devices or module._is_scheduled or "_spmd" in module.entry.name:
+    if needs.other_devices or has_passed_partitioner(module):
         return True
     return not any("sharding" in op.attributes for op in module.instructions())
 
 
 def shardings_of(op: Instruction) -> list[HloSharding | None]:
-    """One for each of an instruction's arrays."""
+    """Return the sharding of each of an instruction's arrays, or None where it has none."""
     shapes = [shape for _, shape in subshapes(op.shape, leaves_only=True) if not shape.is_tuple]
     found: Sequence[HloSharding | None] = [None] * len(shapes)
     if "sharding" in op.attributes:
@@ -121,7 +125,7 @@ class Partitioning:
         return _whole_shape(self.module.entry.root.shape, iter(self.result))
 
     def accept(self, number: int, given: Any) -> Value:
-        """A list has one array for each device, and anything else is the whole array."""
+        """Accept an argument: a list with one array for each device, or else the whole array."""
         op, splits = self.module.entry.parameters[number], self.parameters[number]
         what, count = f"the argument for parameter {number} (%{op.name})", self.counts.total
         if isinstance(given, list):

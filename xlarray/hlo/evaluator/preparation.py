@@ -1,4 +1,4 @@
-"""From a module to programs. All that can be refused without the arguments is refused here."""
+"""Turn a module into programs. All that can be refused without the arguments is refused here."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Preparation:
         watch: Watch | None = None,
         plain: Preparation | None = None,
     ) -> None:
-        """With `plain`, which prepares for values, this one prepares for lanes."""
+        """Prepare for lanes if `plain` is given, which is the preparation for ordinary values."""
         self.module = module
         self._custom_calls, self._watch, self._plain = custom_calls, watch, plain or self
         self._programs: dict[Computation, SlotProgram] = {}
@@ -81,8 +81,9 @@ class Preparation:
         return Preparation(self.module, self._custom_calls).program(computation)
 
     def kernel(self, op: Instruction) -> Kernel:
-        rule = rules.STAGES[stage] if (stage := stage_of(op.opcode)) else rules.RULES[op.opcode]
-        return (rule.on_lanes if self is self._on_lanes else rule.prepare)(op, self)
+        stage = stage_of(op.opcode)
+        rule = rules.STAGES[stage] if stage else rules.RULES[op.opcode]
+        return rule.on_lanes(op, self) if self is self._on_lanes else rule.prepare(op, self)
 
     def plain_kernel(self, op: Instruction) -> Kernel:
         return self._plain.kernel(op)

@@ -1,4 +1,4 @@
-"""One rule for each opcode. A new opcode is a new row.
+"""Each opcode has one rule. A new opcode is a new row.
 
 A rule reads an instruction's attributes, once, and gives the kernel that computes its value. The
 module's shapes have been verified by then.
@@ -52,19 +52,19 @@ class Context(Protocol):
     module: Module
 
     def kernel(self, op: Instruction) -> Kernel:
-        """That of any instruction."""
+        """Prepare the kernel of any instruction."""
 
     def program(self, computation: Computation) -> SlotProgram:
-        """A computation that runs as its caller does, on values or on lanes."""
+        """Prepare a computation that runs as its caller does, on values or on lanes."""
 
     def inner(self, computation: Computation) -> SlotProgram:
-        """A computation that runs on one device's values, and that no observer sees."""
+        """Prepare a computation that runs on one device's values, and that no observer sees."""
 
     def body(self, computation: Computation) -> Body:
-        """A computation on scalars, to run on whole arrays."""
+        """Prepare a computation on scalars to run on whole arrays."""
 
     def plain_kernel(self, op: Instruction) -> Kernel:
-        """An instruction's kernel for values, even if its computation runs on lanes."""
+        """Prepare an instruction's kernel for values, even if its computation runs on lanes."""
 
     def custom_call(self, op: Instruction) -> Kernel: ...
 
@@ -80,7 +80,7 @@ def _one_by_one(op: Instruction, context: Context) -> Kernel:
 class KernelRule(NamedTuple):
     prepare: Prepare
     on_lanes: Prepare = _one_by_one
-    """The same inside a reducer, a comparator or the like."""
+    """This takes the place of `prepare` inside a reducer, a comparator or the like."""
 
 
 def _always(kernel: Kernel) -> Prepare:
@@ -96,12 +96,12 @@ def _on_lanes(prepare: Callable[[Instruction, Context], Function], adapt: Adapt)
 
 
 def _shared(op: Instruction, function: Function) -> Kernel:
-    """Every lane has the same value."""
+    """Adapt a kernel without operands, whose value is the same in every lane."""
     return lambda: map_leaves(lambda x: x[..., None], function())
 
 
 def _spread(op: Instruction, function: Function) -> Kernel:
-    """The lanes are one more axis that takes no part."""
+    """Adapt a kernel for which the lanes are just one more axis that it leaves alone."""
     return lambda *operands: function(*lanes.spread(*operands))
 
 
@@ -256,10 +256,7 @@ def _dimension_size(op: Instruction, context: Context) -> Kernel:
 
 
 def _dot(op: Instruction, context: Context, dot: Function = products.dot) -> Kernel:
-    left, right = (
-        products.DotSide(*(op.integers(f"{side}_{k}_dims", ()) for k in ("batch", "contracting")))
-        for side in ("lhs", "rhs")
-    )
+    left, right = products.dot_side(op, "lhs"), products.dot_side(op, "rhs")
     return partial(dot, left=left, right=right, element_type=op.shape.element_type)
 
 
@@ -395,7 +392,7 @@ def _all_to_all(op: Instruction, context: Context) -> Trade:
 
 
 def _start(op: Instruction, context: Context) -> Kernel:
-    """It does all the work. The rest of the state is bookkeeping that means nothing here."""
+    """Do all the work at the start. The rest of the state is bookkeeping, and is left as zeros."""
     work = context.kernel(synchronous(op))
     if not (kept := operands_path(op)):
         return work

@@ -1,4 +1,4 @@
-"""What a module needs of the evaluator, and everything in it that the evaluator cannot run."""
+"""Find what a module needs of the evaluator, and everything in it that the evaluator cannot run."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -28,9 +28,9 @@ class Needs(NamedTuple):
     other_devices: Instruction | None
     """The first instruction that has to know which device it runs on."""
     has_shard_maps: bool
-    """Then the module is not partitioned, and its parameters and results are whole arrays."""
+    """Whether it has a `shard_map`, and so is unpartitioned and takes and gives whole arrays."""
     skipped: tuple[Instruction, ...]
-    """Calls back into Python that only print or record."""
+    """The callbacks into Python that only print or record, which the evaluator skips."""
 
 
 def check_support(module: Module, custom_calls: CustomCalls) -> Needs:
@@ -98,28 +98,32 @@ def _runs_on_many_elements(op: Instruction) -> bool:
 
 
 def observable(module: Module) -> Iterator[Instruction]:
-    """The instructions that an observer can see. A reducer's have no values of their own shapes."""
+    """Yield the instructions that an observer can see. A reducer's run on lanes, so are hidden."""
     reached = {module.entry}
     for computation in reversed(module.computations):
-        for op in computation.instructions if computation in reached else ():
+        if computation not in reached:
+            continue
+        for op in computation.instructions:
             yield op
             reached.update(_run_whole(op))
 
 
 def _run_whole(op: Instruction) -> tuple[Computation, ...]:
-    """The computations that run on the instruction's own arrays, and not element by element."""
+    """Return the callees that run on the instruction's own arrays, not element by element."""
     return op.called if synchronous(op).opcode == "fusion" else control_callees(op)
 
 
 def _reachable(module: Module, custom_calls: CustomCalls) -> dict[Computation, bool]:
-    """With whether each is, or is called by, a reducer or the like."""
+    """Map each reachable computation to whether it is, or is called by, a reducer or the like."""
     depths, on_elements = {module.entry: 0}, set[Computation]()
     for computation in reversed(module.computations):
-        for op in computation._callers if computation in depths else ():
+        if computation not in depths:
+            continue
+        for op in computation._callers:
             is_users = op.opcode == "custom-call" and target_of(op) in custom_calls
-            for callee in (
-                () if is_users or stage_of(op.opcode) in ("update", "done") else op.called
-            ):
+            if is_users or stage_of(op.opcode) in ("update", "done"):
+                continue
+            for callee in op.called:
                 depths[callee] = max(depths.get(callee, 0), depths[computation] + 1)
                 if depths[callee] > MAX_NESTING:
                     raise op._error(f"calls may nest at most {MAX_NESTING} deep")

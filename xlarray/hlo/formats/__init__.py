@@ -1,1 +1,1 @@
-"""Where modules come from: text, protos, JAX's objects, and the files of a dump."""
+"""Modules are read from text, protos, JAX's objects and the files of a dump."""

@@ -80,7 +80,7 @@ class DumpFile(NamedTuple):
 
 
 def dump_file(path: Path) -> DumpFile | None:
-    """Read a file's name. The result is None if it is none of those that tell of a module."""
+    """Parse a file's name, or return None if it belongs to no stage of a module."""
     if path.name.startswith(".") or not _MAY_BE_STAGE.search(path.name):
         return None
     for pattern, stage in _STAGES.items():
@@ -140,7 +140,7 @@ def optimized_text(path: Path) -> Path | None:
 
 
 def mesh_of(path: Path) -> NamedMesh | None:
-    """XLA drops the names of a program's mesh, but its unoptimized module has them."""
+    """Read the program's mesh from the unoptimized module, since XLA later drops its names."""
     if not (earlier := unoptimized_text(path)):
         return None
     with naming(earlier):
@@ -167,5 +167,5 @@ def _buffer_assignment(path: Path) -> Path | None:
 
 
 def _beside(path: Path, name: str) -> Path | None:
-    """A broken link counts as there, so that reading it fails."""
+    """Find a sibling file or its .gz. A broken link counts as found, so that reading it fails."""
     return next(filter(os.path.lexists, (path.parent / name, path.parent / f"{name}.gz")), None)

@@ -1,4 +1,4 @@
-"""The modules of a dump or a profile, and the one that needs most memory, for which it stands.
+"""List the modules of a dump or a profile, and find the default one, which needs most memory.
 
 A module needs what XLA's buffer assignment says, or without one our own estimate. An estimate takes
 parsing, so it is made only for the modules that a quick upper bound does not rule out.
@@ -27,11 +27,11 @@ from xlarray.shape.arguments import brief, some
 
 
 class Need(Enum):
-    """Which of a module's files is best for a job, if it is there."""
+    """The kind of file that a caller prefers, if the module has one."""
 
     TEXT = auto()
     PROTO = auto()
-    """It has every constant, and the shardings of the parameters and the result."""
+    """A proto has every constant, and the shardings of the parameters and the result."""
     UNOPTIMIZED = auto()
 
 
@@ -53,7 +53,7 @@ class DumpedModule:
 
     @property
     def snapshots(self) -> list[Path]:
-        """They are in the order of their executions."""
+        """The paths of its snapshots, in the order of their executions."""
         files = (file for file in self.files if file.stage is Stage.SNAPSHOT)
         return [file.path for file in sorted(files, key=lambda file: (file.time, file.step))]
 
@@ -78,7 +78,7 @@ class DumpedModule:
         return self._analysis.module if self._analysis and path == self.path() else load_file(path)
 
     def analysis(self) -> Analysis:
-        """The result is kept until `forget`."""
+        """Load and analyse the module, and keep the result until `forget`."""
         if self._analysis is None:
             module = self.load()
             with naming(self.path()):
@@ -98,7 +98,10 @@ class DumpedModule:
 
     @cached_property
     def _assigned_bytes(self) -> int | None:
-        """An assignment that cannot even hold the arguments is cut short, or another module's."""
+        """The total of XLA's buffer assignment, if it is plausible.
+
+        An assignment that cannot even hold the arguments is cut short, or is another module's.
+        """
         total = self.recorded_bytes()
         return total if total is not None and total >= least_bytes(self.path()) else None
 
@@ -115,7 +118,7 @@ class DumpedModule:
             return analysis.liveness.device_bytes()
 
     def is_copy_of(self, other: "DumpedModule") -> bool:
-        """Each process of a job dumps the same modules."""
+        """Compare the files' contents, since each process of a job dumps the same modules."""
         with naming(self.path()):
             return filecmp.cmp(self.path(), other.path(), shallow=False)
 
@@ -163,14 +166,17 @@ class Dump:
         # A profile also has whatever was compiled before it began, such as an initialisation.
         relevant = [each for each in chosen if not isinstance(each, ProfiledModule) or each.has_run]
         self.modules = relevant or chosen
-        """They are in the order in which they were compiled."""
+        """The modules are in the order in which they were compiled."""
         if not self.modules:
             names = self.listing(reversed(found), shown=8)
             raise InvalidValueError(f"{folder}: no module matches {brief(glob)}; there are {names}")
 
     def listing(self, modules: Iterable[DumpedModule], shown: int = 3) -> str:
         """Name modules for a message, in words that choose them when given as the glob."""
-        names = (m.name if m.name and self._name_counts[m.name] == 1 else m.label for m in modules)
+        names = []
+        for module in modules:
+            is_unique = module.name and self._name_counts[module.name] == 1
+            names.append(module.name if is_unique else module.label)
         return some(list(dict.fromkeys(names)), shown=shown)
 
     def largest(self, among: Sequence[DumpedModule] | None = None) -> DumpedModule:
@@ -292,7 +298,10 @@ def _without_twins(modules: list[DumpedModule]) -> list[DumpedModule]:
 
 
 def _matching(folder: Path, modules: list[DumpedModule], glob: str) -> list[DumpedModule]:
-    """Short names are tried first, or `*0012*` would find timestamps and the numbers of passes."""
+    """Return the modules that match a glob by name, or else by path, or else by a file's name.
+
+    Short names are tried first, or `*0012*` would match timestamps and the numbers of passes.
+    """
     spellings: list[Callable[[DumpFile], Iterable[str]]] = [
         lambda file: (file.name, file.stem.removeprefix(f"{file.time}.")),
         lambda file: (file.stem, (file.path.parent.relative_to(folder) / file.stem).as_posix()),

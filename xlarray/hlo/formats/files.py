@@ -1,4 +1,4 @@
-"""The contents of a file, which is compressed if its name ends in .gz."""
+"""Read a file's contents, and decompress them if its name ends in .gz."""
 
 import contextlib
 import gzip
@@ -8,9 +8,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import BinaryIO
 
-from xlarray.errors import (
-    InvalidValueError,
-)
+from xlarray.errors import InvalidValueError
 
 MOST_EXPANDED_BYTES = 512 << 20
 MOST_TEXT_BYTES = 1 << 30
@@ -37,8 +35,9 @@ def check_not_bytecode(data: bytes) -> None:
 
 
 def read_bytes(path: Path, most: int) -> bytes:
-    """Read a module's file, which has at most this many bytes."""
-    check_not_bytecode(data := _contents(path, most))
+    """Read a module's file, and refuse one of more than `most` bytes."""
+    data = _contents(path, most)
+    check_not_bytecode(data)
     return data
 
 
@@ -47,7 +46,7 @@ def _contents(path: Path, most: int) -> bytes:
         if not isinstance(file, gzip.GzipFile):
             _check_size(path.stat().st_size, most)
             return file.read() if path.is_file() else read_stream(file, most)
-        file.seek(MOST_EXPANDED_BYTES)  # which keeps nothing in memory
+        file.seek(MOST_EXPANDED_BYTES)  # Seeking decompresses, but keeps nothing in memory.
         if file.read(1):
             raise InvalidValueError(
                 f"a .gz file may expand to at most {MOST_EXPANDED_BYTES >> 20} MiB; "

@@ -1,6 +1,6 @@
-"""The shape of an instruction that is written without one, as people do: `y = add(x, x)`.
+"""Infer the shape of an instruction that is written without one, such as `y = add(x, x)`.
 
-It runs the opcode's shape rule, and takes for the result what that would have compared it with.
+This runs the opcode's shape rule, and records the shape that the rule compares the result with.
 """
 
 import copy
@@ -25,7 +25,7 @@ _READ_THE_RESULT = (
 
 
 def inferred_shape(op: Instruction) -> Shape:
-    """`op.shape` is an empty tuple that holds the place."""
+    """Return the shape of `op`, whose own `shape` is an empty tuple as a placeholder."""
     row, inference = opcode_row(op.opcode), _Inference(op)
     is_plain = len(op.operands) in row.operands and not any(each.buffers for each in op.operands)
     if is_plain and row.shape_rule not in _READ_THE_RESULT:

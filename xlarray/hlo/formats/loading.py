@@ -1,4 +1,4 @@
-"""`parse` and `load`."""
+"""`parse` reads a module from text or from JAX, and `load` reads one from a path."""
 
 import os
 import re
@@ -71,7 +71,7 @@ def load(path: str | os.PathLike[str], *, module: str | None = None) -> Module:
 
 
 def locate(path: str | os.PathLike[str], glob: str | None) -> Dump | Path:
-    """Tell what holds several modules from a file of one."""
+    """Return a `Dump` if the path holds several modules, and otherwise the path itself."""
     found = as_path(path)
     if not (glob is None or isinstance(glob, str)):
         raise InvalidTypeError(f"module must be a glob such as '*step*'; got {brief(glob)}")

@@ -1,4 +1,4 @@
-"""Reading HLO text, as XLA has printed it over the years and as people write it.
+"""Read HLO text, as XLA has printed it over the years and as people write it.
 
     module       [HloModule name {, attribute}] {table} computation...
     computation  [ENTRY] name [signature] '{' instruction... '}' {, attribute}
@@ -90,7 +90,7 @@ class _Parser:
         self.scanner = Scanner(text)
         self.computations: dict[str, Computation] = {}
         self.fused = set(_FUSED.findall(text))
-        """Callees come before their callers, so this has to look ahead."""
+        """The names of fused computations. They precede their callers, so this looks ahead."""
         self.nesting = 0
         self.invented: Names | None = None
         self.members, self.inferred_members = MemberCounts(), 0
@@ -131,7 +131,7 @@ class _Parser:
         )
 
     def seems_cut(self) -> bool:
-        """Whether reading failed in the last of several lines, which closes no computation."""
+        """Tell whether reading failed in the last of several lines, which closes no computation."""
         earlier, _, last = self.scanner.text.rstrip().rpartition("\n")
         is_closed = last.lstrip().startswith("}") or last.count("}") > last.count("{")
         return bool(earlier) and self.scanner.position > len(earlier) and not is_closed
@@ -141,7 +141,8 @@ class _Parser:
         while self.sees(_ROW):
             number = scanner.natural("a row's number")
             start = scanner.position
-            (readers.fields if scanner.sees("{") else readers.string)(scanner)
+            check_syntax = readers.fields if scanner.sees("{") else readers.string
+            check_syntax(scanner)
             scanner.advance(start)
             rows[number] = readers.verbatim(scanner)
         return rows
@@ -204,7 +205,7 @@ class _Parser:
         return tuple(new.values()), new[root]
 
     def instruction(self, scope: dict[str, Instruction]) -> tuple[Instruction, str]:
-        """With the text of its shape, which is empty if that is left out."""
+        """Read an instruction. Also return its shape's text, which is empty if it is omitted."""
         scanner, start = self.scanner, self.scanner.position
         expected = "an instruction or '}'" if scope else "an instruction"
         name = scanner.match(readers.NAME, expected).removeprefix("%")
@@ -224,7 +225,7 @@ class _Parser:
         buffers: set[Path],
         scope: dict[str, Instruction],
     ) -> Instruction:
-        """What follows an instruction's shape. One without a name is nested in an operand list."""
+        """Read what follows an instruction's shape. `name` is None inside an operand list."""
         scanner, operands, payload = self.scanner, [], ""
         start = scanner.position
         opcode = scanner.match(_OPCODE, "an opcode and '('")
@@ -250,7 +251,7 @@ class _Parser:
         return scope[name]
 
     def count_inferred(self, shape: Shape, start: int) -> None:
-        """A shape that is not written may double with each line, as in `tuple(t, t)`."""
+        """Limit inferred tuple members, which may double with each line, as in `tuple(t, t)`."""
         self.inferred_members += self.members.of(shape)
         if self.inferred_members > MOST_INFERRED_MEMBERS:
             raise self.scanner.error(
@@ -294,7 +295,7 @@ class _Parser:
         return found
 
     def member(self, whole: Instruction, scope: dict[str, Instruction]) -> Instruction:
-        """The `get-tuple-element` that `%whole#1` stands for, made where it is first used."""
+        """Return the `get-tuple-element` that `%whole#1` stands for, making it on first use."""
         start, index = self.scanner.position, self.scanner.natural("the number of a member")
         if index >= len(whole.shape.elements):
             raise self.scanner.error(f"%{whole.name} has no member {index}", start)
@@ -354,7 +355,7 @@ class _Parser:
         return found
 
     def predecessors(self, scope: dict[str, Instruction]) -> str:
-        """Text that has `%p#0` may name a `get-tuple-element` that it has left out."""
+        """Read control predecessors, without any `get-tuple-element` that `%p#0` has replaced."""
         scanner = self.scanner
 
         def name() -> str | None:
@@ -393,7 +394,7 @@ class _Parser:
         return self.computations[name]
 
     def names(self) -> Names:
-        """For what is written in place. They are unlike any word of the text."""
+        """Return the source of names for inline definitions, which avoids the text's words."""
         if self.invented is None:
             self.invented = Names(readers.KEY.findall(self.scanner.text))
         return self.invented
@@ -416,7 +417,10 @@ class _Parser:
 def _may_be_entry(
     computation: Computation, header: dict[str, str], tables: dict[str, dict[int, str]]
 ) -> bool:
-    """People may leave ENTRY out. XLA does not, and a dump without it has lost its end."""
+    """Tell whether the last computation can be the entry, though it is not marked ENTRY.
+
+    People may leave ENTRY out. XLA does not, so a dump without it is cut short.
+    """
     if "entry_computation_layout" not in header:
         return not tables
     layout = read_entry_layout(Scanner(header["entry_computation_layout"]))

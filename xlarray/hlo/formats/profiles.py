@@ -31,10 +31,11 @@ def is_profile(path: Path) -> bool:
 
 
 def latest_profiles(files: Iterable[Path]) -> list[Path]:
-    """Leave out the profiles of earlier runs, which are of a program as it no longer is."""
+    """Return the profiles of the latest run, since earlier runs are of an outdated program."""
     profiles = list(filter(is_profile, files))
     runs = sorted({path.parent for path in profiles if path.parent.parent.name == "profile"})
-    earlier = set(runs) - set({run.parent: run for run in runs}.values())
+    latest_by_folder = {run.parent: run for run in runs}  # A run is named after its time.
+    earlier = set(runs) - set(latest_by_folder.values())
     return [path for path in profiles if path.parent not in earlier]
 
 
@@ -58,7 +59,7 @@ def protos_in(profile: Path) -> Iterator[ProfiledProto]:
 
 
 def _modules_that_ran(planes: Iterable[Any], titles: set[str]) -> set[str]:
-    """A title, such as `jit_step(12)`, ends in the id of its program.
+    """Return the titles of the modules that ran. A title such as `jit_step(12)` ends in its id.
 
     A TPU has an event of that title for each run. Other back ends note the id with each operation.
     """
@@ -68,7 +69,9 @@ def _modules_that_ran(planes: Iterable[Any], titles: set[str]) -> set[str]:
     programs = set()
     for plane in traces:
         keys = {each.value.id for each in plane.stat_metadata if each.value.name == "program_id"}
-        for line in plane.lines if keys else ():
+        if not keys:
+            continue
+        for line in plane.lines:
             stats = (s for event in line.events for s in event.stats if s.metadata_id in keys)
             programs |= {stat.int64_value or stat.uint64_value for stat in stats}
     endings = {f"{each})" for each in programs}

@@ -1,4 +1,4 @@
-"""An HloModuleProto as a `Module`."""
+"""Convert an HloModuleProto to a `Module`."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _Payloads: TypeAlias = Callable[[int], str]
 
 _UNFIT_FOR_NAMES = re.compile(r"[^A-Za-z0-9_.\-]|^(?![A-Za-z_])")
 _OPCODE = re.compile(r"[a-z][a-z0-9-]*")
-# In the order of `called_computation_ids`. Any other opcode has `to_apply`.
+# The keys are in the order of `called_computation_ids`. Any other opcode has `to_apply`.
 _SINGLE_CALLEES = {
     "async-start": ("calls",),
     "fusion": ("calls",),
@@ -44,7 +44,7 @@ _TEXT = Syntax(readers.verbatim, str, str)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Constant(Instruction):
-    """It keeps its values, even if it is so large that it prints as `{...}`, as in XLA."""
+    """A constant that keeps its values, even if it is so large that it prints as `{...}`."""
 
     values: Literal = field(kw_only=True)
 
@@ -98,7 +98,7 @@ def _header(module: Any) -> dict[str, str]:
 
 
 def _note_shardings(module: Any, entry: Any) -> None:
-    """The partitioner moves the shardings of the parameters and the result to the module."""
+    """Restore the shardings of parameters and root, which the partitioner moves to the module."""
     given = module.spmd_parameters_shardings
     for op in entry.instructions:
         if op.id == entry.root_id and module.spmd_output_sharding:
@@ -108,7 +108,7 @@ def _note_shardings(module: Any, entry: Any) -> None:
 
 
 def _put_in_order(instructions: Any, ids: Iterable[int]) -> None:
-    """In text, the order of the instructions is the schedule."""
+    """Sort instructions by their schedule, since text has no schedule but their order."""
     positions = {number: position for position, number in enumerate(ids)}
     instructions.sort(key=lambda each: positions.get(each.id, len(positions)))
 
@@ -118,7 +118,7 @@ def _name(message: Any) -> str:
 
 
 def _names(messages: Any) -> list[str]:
-    """Ids tell the parts of a proto apart, so its names may repeat. Those of text may not."""
+    """Return unique names, which text needs. A proto goes by ids, so its names may repeat."""
     if len({each.id for each in messages}) < len(messages):
         raise InvalidValueError("two computations, or two instructions of one, have the same id")
     given = list(map(_name, messages))
@@ -210,11 +210,11 @@ def _callees(
 
 
 def _backend_config(message: Any, payloads: _Payloads) -> str:
-    """A large one may be stored once, in the module."""
+    """Return the backend config as text. A large one may be stored once, in the module."""
     payload = message.backend_config_payload
     if shared := [payloads(number) for number in payload.id]:
         return shared[-1]
-    config = [message.backend_config, *payload.value][-1]
+    config = payload.value[-1] if payload.value else message.backend_config
     return writers.json_or_quoted(config) if config else ""
 
 
@@ -240,7 +240,7 @@ def _constant(name: str, shape: Shape, attributes: Values, data: bytes) -> Instr
 
 
 def _location(message: Any) -> str:
-    """XLA's parser wants every field, zeros too."""
+    """Write a FileLocations row with every field, since XLA's parser requires the zeros too."""
     names = "file_name_id", "function_name_id", "line", "end_line", "column", "end_column"
     return "{" + " ".join(f"{name}={getattr(message, name)}" for name in names) + "}"
 

@@ -1,4 +1,4 @@
-"""The messages that hold a module. protobuf is imported only when one of them is read."""
+"""Find the module in a serialized message. protobuf is imported only when one is read."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,7 +40,7 @@ def _unoptimized(message: Any) -> tuple[Any, Sequence[bytes], bytes]:
 # A file does not say which message it holds, but only the right one finds computations in it.
 _MESSAGES: dict[str, Callable[[Any], tuple[Any, Sequence[bytes], bytes]]] = {
     "HloSnapshot": lambda message: (message.hlo.hlo_module, message.arguments, message.result),
-    "HloUnoptimizedSnapshot": _unoptimized,  # which an HloProto also reads as
+    "HloUnoptimizedSnapshot": _unoptimized,  # An HloProto parses as this too.
     "HloModuleProto": lambda message: (message, (), b""),
 }
 

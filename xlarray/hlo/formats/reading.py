@@ -1,4 +1,4 @@
-"""One file as a module, and bounds on its memory that are much quicker to find than the module."""
+"""Load one file as a module, or bound its memory, which is much quicker than parsing it."""
 
 import math
 import re
@@ -31,7 +31,8 @@ def load_file(path: Path) -> Module:
 
 
 def load_proto(data: bytes) -> Module:
-    from xlarray.hlo.formats.proto_modules import read_module  # which text need not wait for
+    # This imports NumPy, which reading text does not need.
+    from xlarray.hlo.formats.proto_modules import read_module
 
     return read_module(read_parts(data).module)
 

@@ -1,7 +1,7 @@
-"""The short way through the lines of a dump.
+"""This is the parser's fast path for the lines of a dump.
 
 Nearly every line that XLA prints is like an earlier one but for its names and its metadata. The
-parser reads the first of each kind with care, and the others are made from that one. Any other
+parser reads the first of each kind in full, and the others are copied from that one. Any other
 line, and any fault, is left to the parser.
 """
 

@@ -1,4 +1,4 @@
-"""The protos of an XLA dump: a module, with the arguments and the result of one of its runs."""
+"""Read a snapshot, which is a module with the arguments and the result of one of its runs."""
 
 import os
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Snapshot:
     module: Module
     """The module that ran."""
     arguments: tuple[Literal, ...]
-    """What it was given; empty if the file has only the module."""
+    """The arguments of the run. It is empty if the file has only the module."""
     result: Literal | None
     """What XLA computed, if the file has it."""
 
@@ -57,7 +57,7 @@ def read_snapshot(data: bytes) -> Snapshot:
     module = read_module(parts.module)
     given = tuple(_literal(each, f"argument {at}") for at, each in enumerate(parts.arguments))
     result = _literal(parts.result, "the result") if parts.result else None
-    # Of a run that was donated an argument, XLA records the result as an empty tuple.
+    # If an argument was donated, XLA records the result as an empty tuple.
     return Snapshot(module, given, result if result is not None and result.leaves() else None)
 
 

@@ -1,4 +1,4 @@
-"""Layout assignment, and its explanation.
+"""This package assigns layouts, and explains them.
 
 `rules` states what a module demands as a `graph`, which `problem` reduces to variables and costs.
 `propagation` and `search` choose a value for each variable, and `rewriting` builds the new module.

@@ -1,4 +1,4 @@
-"""`assign_layouts`."""
+"""`assign_layouts` checks its arguments, and runs the stages of layout assignment."""
 
 from collections.abc import Iterable
 from typing import Literal, SupportsIndex

@@ -1,4 +1,4 @@
-"""Whether the layouts that a module has are legal. Only the order of the axes is compared."""
+"""Check that a module's layouts are legal. Only the order of the axes is compared."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -11,12 +11,12 @@ from xlarray.hlo.opcodes import LayoutFamily, opcode_row
 
 
 def check_layouts(graph: Graph) -> None:
-    for fault in chain(mismatches(graph), unmet(graph)):
+    if fault := next(chain(mismatches(graph), unmet(graph)), None):
         raise InvalidValueError(fault)
 
 
 def mismatches(graph: Graph) -> Iterator[str]:
-    """The places that must share a layout, and do not."""
+    """Describe each pair of places that must share a layout, and do not."""
     for op in graph.assigned():
         if opcode_row(op.opcode).family is not LayoutFamily.FORWARDING:
             continue
@@ -30,7 +30,7 @@ def mismatches(graph: Graph) -> Iterator[str]:
 
 
 def unmet(graph: Graph) -> Iterator[str]:
-    """The places that must have a given layout, and have another."""
+    """Describe each place that must have a given layout, and has another."""
     for node, layout, reason, _ in graph.pins:
         if order_of(graph.nodes[node].shape) != layout.minor_to_major:
             wanted = order_text(layout.minor_to_major)

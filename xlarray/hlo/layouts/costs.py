@@ -1,4 +1,4 @@
-"""The cost of a choice of orders, as a sum of terms that is kept up to date.
+"""The cost of a choice of orders is a sum of terms that is kept up to date.
 
 Every term has one form. Some variables each show a *key*, and the term costs its weight for each
 different key after the first.
@@ -35,7 +35,7 @@ class TermView(dict[Order, Order | None]):
         self.order_for = order_for
         """The effective order that shows a key, if any does."""
         self.axes = axes
-        """Those whose place in the order matters."""
+        """The axes whose place in the order matters."""
 
     def __missing__(self, order: Order) -> Order | None:
         key = self[order] = self._key(order)
@@ -75,6 +75,7 @@ class Costs:
     def _add_terms(self, problem: Problem) -> None:
         nodes, variable_of = problem.graph.nodes, problem.variable_of
         plain, through = functools.cache(_plain_view), functools.cache(_view_through)
+        # With no axis of size 1, the key is the whole order.
         exact = functools.cache(lambda rank: _plain_view((2,) * rank))
 
         def add(weight: int, members: list[tuple[int, TermView]]) -> None:
@@ -102,7 +103,7 @@ class Costs:
             add(1, [(variable_of[node], view), (wish, view)])
 
     def start(self, orders: list[Order]) -> None:
-        """Take these values. Preferences are variables too, and need not be among them."""
+        """Start from these orders. The variables that stand for preferences may be omitted."""
         self.orders = orders + [self.fixed[wish] for wish in range(len(orders), len(self.ranks))]
         for term in self.terms:
             keys = term.keys = {}
@@ -126,7 +127,7 @@ class Costs:
         return change
 
     def estimate(self, variable: int, order: Order) -> int:
-        """What `assign` would return, unless the variable is twice in one term."""
+        """Predict what `assign` would return, unless the variable is twice in one term."""
         old, change = self.orders[variable], 0
         for term, view in self.links[variable]:
             before, after = view[old], view[order]

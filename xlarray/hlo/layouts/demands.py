@@ -1,4 +1,4 @@
-"""The hook through which a back end adds its own constraints and propagation rules."""
+"""A back end adds its own constraints and propagation rules through `Demands`."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ Place: TypeAlias = _Whole | tuple[_Whole, *tuple[SupportsIndex, ...]]
 
 
 class Demands:
-    """What a constraint is called with, once for each instruction outside fusions but copies.
+    """A constraint is called with one of these for each instruction outside fusions, except copies.
 
     A *place* is an operand's number or "result". Of a tuple it means every array, and
     `("result", 1, 0)` means member 0 of member 1.
@@ -108,7 +108,9 @@ class Demands:
     def _layout(self, node: int, spelling: LayoutLike) -> Layout:
         shape = self._graph.nodes[node].shape
         try:
-            return (_known_layout if isinstance(spelling, str) else _layout_for)(shape, spelling)
+            if isinstance(spelling, str):
+                return _known_layout(shape, spelling)
+            return _layout_for(shape, spelling)
         except Error as error:
             raise type(error)(f"{self._graph.describe(node)}: {error}") from None
 

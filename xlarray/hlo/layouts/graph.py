@@ -1,4 +1,4 @@
-"""Every place in a module that has a layout, and what relates those places.
+"""The graph holds every place in a module that has a layout, and what relates those places.
 
 A *buffer* is an array that an instruction defines. `tuple` and `get-tuple-element` define none:
 they point to the buffers of others. A *use* is an array that an instruction reads or a computation
@@ -43,10 +43,10 @@ class Node(NamedTuple):
     computation: Computation
     owner: Owner
     operand: int | None
-    """Which operand of the owner this is. None for a buffer."""
+    """The number of the owner's operand, or None for a buffer."""
     path: Path
     shape: Shape
-    """With the layout that the module gives it."""
+    """Its shape, with the layout that the module gives it."""
 
 
 class Pin(NamedTuple):
@@ -75,10 +75,10 @@ class Graph:
         self.values: dict[Instruction, Tree] = {}
         """The buffers that each instruction's result points to."""
         self.uses: dict[tuple[Owner, int], Tree] = {}
-        """Only for operands whose layout matters. A computation's operand 0 is its root."""
+        """The nodes of each operand whose layout matters. A computation's operand 0 is its root."""
         self.buffer_of: dict[int, int] = {}
         self.ties: list[tuple[int, int]] = []
-        """Nodes that must have one order, the one that data comes from first."""
+        """Pairs of nodes that must have one order. Data flows from the first to the second."""
         self.shared: list[tuple[int, int]] = []
         """The ties whose nodes are one piece of memory, so that tiles and the like agree too."""
         self.moves: list[tuple[Instruction, int, int]] = []
@@ -93,7 +93,7 @@ class Graph:
         self.values[op] = self._add(op, None, op.shape) if tree is None else tree
 
     def use(self, owner: Owner, number: int) -> Tree:
-        """The nodes of an operand, made when they are first asked for."""
+        """Return the nodes of an operand, and make them on first request."""
         if (tree := self.uses.get((owner, number))) is None:
             operand = operands_of(owner)[number]
             tree = self.uses[owner, number] = self._add(owner, number, operand.shape)
@@ -103,7 +103,7 @@ class Graph:
         return tree
 
     def returned(self, computation: Computation) -> Tree:
-        """No copy can be put inside a fusion, so that returns its root's own buffers."""
+        """Return a computation's result nodes. In a fusion, no copy can follow the root's own."""
         if self.modes[computation] is Mode.ASSIGNED:
             return self.use(computation, 0)
         return self.values[computation.root]
@@ -122,9 +122,9 @@ class Graph:
 
     def tie(self, source: Tree, target: Tree) -> None:
         """Give corresponding arrays one order, where their ranks agree."""
-        for pair in paired(source, target):
-            if self.nodes[pair[0]].shape.rank == self.nodes[pair[1]].shape.rank:
-                self.ties.append(pair)
+        for one, other in paired(source, target):
+            if self.nodes[one].shape.rank == self.nodes[other].shape.rank:
+                self.ties.append((one, other))
 
     def share(self, source: Tree, target: Tree) -> None:
         """Tie arrays that are passed on as they are."""
@@ -133,13 +133,13 @@ class Graph:
         self.shared += self.ties[count:]
 
     def assigned(self) -> Iterator[Instruction]:
-        """The instructions whose layouts follow the rules."""
+        """Yield the instructions whose layouts follow the rules."""
         for computation in self.module.computations:
             if self.modes[computation] is Mode.ASSIGNED:
                 yield from computation.instructions
 
     def donations(self) -> Iterator[tuple[int, Tree, Tree]]:
-        """Each donated entry parameter's number and part, and the part of the result over it."""
+        """Yield each donated parameter's number and nodes, and the result's nodes over them."""
         entry = self.module.entry
         parameters = tuple(self.values[op] for op in entry.parameters)
         for result_path, number, path in self.module.aliases:
@@ -147,7 +147,7 @@ class Graph:
             yield number, subtree(parameters, (number, *path)), result
 
     def describe(self, number: int) -> str:
-        """`parameter 0`, `operand 1 of dot.3`, `result {2}`."""
+        """Name a node, as in `parameter 0`, `operand 1 of dot.3` or `result {2}`."""
         computation, owner, operand, path, _ = self.nodes[number]
         member = f" {order_text(path)}" if path else ""
         where = "" if computation is self.module.entry else f" of {computation.name}"
@@ -165,9 +165,9 @@ def operands_of(owner: Owner) -> tuple[Instruction, ...]:
 
 
 def computation_modes(module: Module, opened: Container[Computation] = ()) -> Modes:
-    """Callers decide. A computation that any of them needs layouts from is assigned them.
+    """Derive each computation's mode from its callers. If any needs layouts, it is ASSIGNED.
 
-    The `opened` ones are treated as called, even where they are fused.
+    The `opened` computations are treated as called, even where they are fused.
     """
     wishes: dict[Computation, set[Mode]] = {module.entry: {Mode.ASSIGNED}}
     modes = {}

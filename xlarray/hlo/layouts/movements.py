@@ -1,4 +1,4 @@
-"""The instructions of a laid-out module that move data, and the buffers that are padded."""
+"""Find the instructions of a laid-out module that move data, and the buffers that are padded."""
 
 import functools
 from collections.abc import Container, Iterator, Sequence
@@ -8,7 +8,7 @@ from xlarray.hlo.analysis.aliases import before_bitcasts, fused_results, only_ca
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.analysis.calls import Runs, control_callees
 from xlarray.hlo.analysis.copies import CONSTANT, DUPLICATE, Cause, CauseName, CopyCauses
-from xlarray.hlo.analysis.scans import CARRY_IT
+from xlarray.hlo.analysis.scans import CARRY_IT, Restacking
 from xlarray.hlo.analysis.sizes import padding_bytes, stored_bytes
 from xlarray.hlo.analysis.trees import Tree, arrays, subtree
 from xlarray.hlo.ir import Computation, Instruction, Path
@@ -28,29 +28,29 @@ class Movement(NamedTuple):
     instruction: Instruction
     computation: Computation
     kind: Literal["layout", "memory", "plain"]
-    """Whether elements change their offsets; or else their memory space; or neither."""
+    """It is "layout" if offsets change, else "memory" if the memory space does, else "plain"."""
     byte_size: int
     before: Shape
     after: Shape
     source: str | None
-    """`model.py:12`."""
+    """Its source line, as in `model.py:12`."""
     fusion: Instruction | None
     runs: int
     """How often it runs, if every branch is taken and a loop of unknown length runs once."""
     repeats: Instruction | None
     """An earlier copy of the same buffer to the same layout."""
     demands: tuple[Demand, ...]
-    """For a change of layout, the operand's and the result's."""
+    """For a change of layout, the reasons for the operand's layout and for the result's."""
     remedies: tuple[tuple[EntryLayout, ...], ...]
     """Each is a set of entry layouts that would remove this movement, and add none."""
     cause: CauseName | None = None
-    """Of a plain copy, if it is one of the usual four."""
+    """The cause of a plain copy, if it is one of the usual four."""
     reason: str = ""
     """A plain copy's cause, in words."""
     advice: str = ""
     """What to change in a JAX program to remove it."""
     dimensions: tuple[int, ...] | None = None
-    """Those on which the texts of both demands number the axes, if there are such."""
+    """The dimensions that both demands' texts refer to, if the two sides share such a list."""
     in_branch: bool = False
     """Whether it may run less often than `runs`."""
     in_open_loop: bool = False
@@ -64,10 +64,10 @@ class Padding(NamedTuple):
     computation: Computation
     shape: Shape
     byte_size: int
-    """Of the padding alone."""
+    """The bytes of the padding alone."""
     source: str | None
     tightest: Shape | None
-    """A smaller one with the same tiles, in another order."""
+    """A smaller shape with the same tiles and another order of axes, if there is one."""
 
 
 def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> Iterator[Movement]:
@@ -134,16 +134,15 @@ class _PlainCopies:
         self.analysis, self.graph = analysis, graph
         self.extra_copies = functools.cache(_extra_copies)
         self.causes_in = functools.cache(self._causes_in)
-        self.restackings = {
-            Shape(
-                each.shape.element_type, (count, *each.shape.dimensions[1:])
-            ).without_layout(): each
-            for each in analysis.restackings
-            for count in (1, each.shape.dimensions[0])
-        }
+        self.restackings: dict[Shape, Restacking] = {}
         """Each is listed under the shape of its array, and under that of one slice."""
+        for restacking in analysis.restackings:
+            trips, *sizes = restacking.shape.dimensions
+            for count in 1, trips:
+                shape = Shape(restacking.shape.element_type, (count, *sizes))
+                self.restackings[shape.without_layout()] = restacking
         self.crossings: dict[Crossing, tuple[Computation, int, int] | Cause | None] = {}
-        """For each, where to ask for its cause; or else the cause itself, if it has one."""
+        """Each copy maps to its computation, source and copy in a flow, or to a known cause."""
         for crossing in crossings:
             op = crossing.op
             is_plain = op.opcode in ("copy", "copy-start") and not crossing.changes_offsets
@@ -190,7 +189,7 @@ class _PlainCopies:
 
 
 def find_paddings(analysis: Analysis) -> Iterator[Padding]:
-    """Each buffer counts once, under the instruction that first fills it."""
+    """Yield each padded buffer once, under the instruction that first fills it."""
     shapes = {op.shape for op in analysis.module.instructions()}
     if not any(padding_bytes(array) for shape in shapes for array in arrays(shape)):
         return
@@ -217,7 +216,7 @@ def _tighter(array: Shape) -> Shape | None:
 
 
 def _written_bytes(fused: Computation, moving: Container[Instruction]) -> dict[Instruction, int]:
-    """For each result, the nearest of `moving` whose elements it holds, and their bytes."""
+    """Charge the bytes of each fusion result to the nearest of `moving` that it comes from."""
     found: dict[Instruction, int] = {}
     seen: set[Instruction] = set()
     for _, result in fused_results(fused):
@@ -235,7 +234,7 @@ def _written_bytes(fused: Computation, moving: Container[Instruction]) -> dict[I
 
 
 def _written_whole(op: Instruction) -> Sequence[Instruction]:
-    """The operands of which every element gives one of the result."""
+    """Return the operands of which every element gives an element of the result."""
     row = opcode_row(op.opcode)
     if (
         row.is_elementwise
@@ -249,7 +248,7 @@ def _written_whole(op: Instruction) -> Sequence[Instruction]:
 
 
 def _extra_copies(fused: Computation) -> dict[Instruction, Path]:
-    """The results that copy what is in memory already, or is also another result."""
+    """Return the results of a fusion that copy what is in memory already, or another result."""
     results = [(path, before_bitcasts(op)) for path, op in fused_results(fused)]
     written, found = {op for _, op in results}, {}
     for path, op in results:

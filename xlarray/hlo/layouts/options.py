@@ -1,4 +1,4 @@
-"""Whole layouts: the chosen orders, with tiles and the other options.
+"""Complete the chosen orders to layouts, with tiles and the other options.
 
 An array keeps the options that it has, unless it is pinned to others. Pinned options spread to all
 that is the same memory and, where that saves a copy, into loops, back to producers, and across the
@@ -65,7 +65,7 @@ class Layouts:
         return found
 
     def reordered(self, node: int, other: int) -> Layout:
-        """One node's options, with another's order."""
+        """Return the layout of `node`, with the order of `other`."""
         layout, order = self.exact[node], self.orders[other]
         return layout if layout.minor_to_major == order else replace(layout, minor_to_major=order)
 
@@ -79,7 +79,7 @@ class Layouts:
         return self.settle(other, carried) if is_free else []
 
     def neighbours(self) -> dict[int, list[int]]:
-        """For each node, those that can take its options instead of being copied."""
+        """Map each node to the nodes that can take its options instead of being copied."""
         found: dict[int, list[int]] = {}
         for use, buffer in self.graph.buffer_of.items():
             if use in self.across:  # even if a copy comes between, since that keeps the options

@@ -1,4 +1,4 @@
-"""Axis orders, and how they carry across an instruction that need not move any bytes.
+"""Carry an order of axes across an instruction that need not move any bytes.
 
 An order is a layout's minor_to_major. The *effective* order leaves out the axes of size 1: layouts
 that agree in it put every element at the same offset.
@@ -7,7 +7,6 @@ that agree in it put every element at the same offset.
 import functools
 import math
 import operator
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
@@ -39,7 +38,7 @@ def effective_order(sizes: tuple[int, ...], order: Order) -> Order:
 
 
 def completed(effective: Order, like: Order) -> Order:
-    """An order with this effective order, and with its other axes where `like` has them."""
+    """Add the axes of size 1 to an effective order, in the places where `like` has them."""
     if len(effective) == len(like):
         return effective
     remaining = iter(effective)
@@ -65,21 +64,20 @@ class Rearrangement(NamedTuple):
 
     @classmethod
     def of(cls, op: Instruction, source: Shape, target: Shape) -> "Rearrangement":
-        axes: list[Iterable[int]] = [range(source.rank), range(target.rank)]
+        source_axes, target_axes = tuple(range(source.rank)), tuple(range(target.rank))
         if op.opcode == "transpose":
-            axes[0] = op.integers("dimensions", ())
+            source_axes = op.integers("dimensions", ())
         elif op.opcode == "bitcast":
-            axes = [order_of(source)[::-1], order_of(target)[::-1]]
+            source_axes, target_axes = order_of(source)[::-1], order_of(target)[::-1]
         return cls(
-            Traversal(source.dimensions, tuple(axes[0])),
-            Traversal(target.dimensions, tuple(axes[1])),
+            Traversal(source.dimensions, source_axes), Traversal(target.dimensions, target_axes)
         )
 
     def reversed(self) -> "Rearrangement":
         return Rearrangement(self.target, self.source)
 
     def carry(self, order: Order) -> Order | None:
-        """The effective order in which the target has the source's bytes, if there is one."""
+        """Return the effective order in which the target has the source's bytes, or None."""
         return _carry(self, effective_order(self.source.sizes, order))
 
     @property
@@ -88,7 +86,7 @@ class Rearrangement(NamedTuple):
         return self.source.visited == self.target.visited
 
     def follow(self, order: Order) -> Order | None:
-        """As `carry`, with a place for the axes of size 1 too."""
+        """Return the order that `carry` finds, completed with the axes of size 1."""
         if self.keeps_axes:
             return tuple(self.target.axes[self.source.axes.index(axis)] for axis in order)
         effective = self.carry(order)
@@ -117,7 +115,7 @@ def _carry(move: Rearrangement, effective: Order) -> Order | None:
 def common_axes(
     move: Rearrangement, source: Order, target: Order
 ) -> tuple[tuple[int, ...], Order, Order] | None:
-    """The orders of both sides on one list of dimensions, which is the source's if that will do."""
+    """Express both sides' orders on one list of dimensions, preferably the source's."""
     if (carried := move.reversed().follow(target)) is not None:
         return move.source.sizes, source, carried
     if (carried := move.follow(source)) is not None:
@@ -140,7 +138,7 @@ def common_axes(
 
 @functools.lru_cache(maxsize=4096)
 def keeps_offsets(move: Rearrangement, old: Shape, new: Shape) -> bool:
-    """Whether every element stays where it is, in whichever memory that may be."""
+    """Tell whether every element keeps its offset, whatever the memory space."""
     before, after = (replace(layout_of(array), memory_space=0) for array in (old, new))
     if 0 in old.dimensions:
         return True

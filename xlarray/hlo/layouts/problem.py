@@ -1,4 +1,4 @@
-"""The graph as an optimisation problem: tied nodes become one variable, whose value is an order."""
+"""Reduce the graph to an optimisation problem: tied nodes become one variable, valued in orders."""
 
 from xlarray.errors import InvalidValueError
 from xlarray.hlo.analysis.trees import components

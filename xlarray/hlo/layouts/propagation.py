@@ -1,4 +1,4 @@
-"""XLA's algorithm: spread the known layouts depth first, and let the first to arrive win.
+"""XLA's algorithm spreads the known layouts depth first, and lets the first to arrive win.
 
 Computations are settled one at a time, callees first, so that a callee's choice binds its callers.
 In each, the constraints go on a stack, with the result's on top. A use passes its order to its
@@ -17,7 +17,7 @@ from xlarray.hlo.layouts.problem import Problem
 
 
 def propagate(problem: Problem) -> list[Order]:
-    """An order for each variable."""
+    """Choose an order for each variable."""
     graph, propagation = problem.graph, _Propagation(problem)
     nodes_of: dict[Computation, list[int]] = {}
     for number, node in enumerate(graph.nodes):
@@ -71,7 +71,7 @@ class _Propagation:
             self.follow_rules(variable)
 
     def follow_rules(self, variable: int) -> None:
-        """Rules apply at once, before an order from elsewhere can spoil a bitcast."""
+        """Apply a variable's rules at once, before an order from elsewhere can spoil a bitcast."""
         pending = [variable]
         while pending:
             variable = pending.pop()
@@ -91,14 +91,13 @@ class _Propagation:
             for node in nodes:
                 for use in self.problem.uses_of.get(node, ()):
                     self.offer(variable_of[use], order)
-            for use in (
-                use for node in nodes if node in buffer_of for use in self.with_tuple(node)
-            ):
+            uses = (use for node in nodes if node in buffer_of for use in self.with_tuple(node))
+            for use in uses:
                 if known := self.orders.get(variable_of[use]):
                     self.offer(variable_of[buffer_of[use]], known)
 
     def with_tuple(self, use: int) -> Iterable[int]:
-        """A tuple's members reach their buffers together, and the first of them wins."""
+        """Return a use with the rest of its tuple: they spread together, and the first wins."""
         _, owner, operand, path, _ = self.graph.nodes[use]
         if not path or operand is None or (owner, operand) in self.tuples_spread:
             return (use,)
@@ -107,7 +106,7 @@ class _Propagation:
 
 
 def _callees_first(module: Module) -> Iterator[Computation]:
-    """A loop's body comes before its condition, and a conditional's largest branch first."""
+    """Yield callees first: a loop's body before its condition, and the largest branch first."""
     seen: set[Computation] = set()
     stack = [(computation, False) for computation in (*module.computations, module.entry)]
     while stack:

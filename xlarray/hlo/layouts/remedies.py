@@ -1,4 +1,4 @@
-"""What a JAX program can change so that XLA no longer changes a layout.
+"""Find what a JAX program can change so that XLA no longer changes a layout.
 
 A region whose only origins are entry layouts can change as a whole at no cost. If that makes an
 instruction on its border free, the new entry layouts are a *remedy*.
@@ -20,7 +20,7 @@ from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape, layout_of
 
 NO_REMEDY = "We know of no change to an argument or a result that would remove it."
-# These bound the work for each instruction, and so keep the whole linear.
+# These bound the work for each instruction, and so keep the total time linear.
 _MOST_CHANGES = 16
 _MOST_FLOODS = 8
 _LONGEST_WALK = 32
@@ -36,11 +36,8 @@ class EntryLayout(NamedTuple):
 
     def __str__(self) -> str:
         name = "the result" if self.parameter is None else f"parameter {self.parameter}"
-        return (
-            f"{name} {order_text(self.path)} as {self.layout}"
-            if self.path
-            else f"{name} as {self.layout}"
-        )
+        member = f" {order_text(self.path)}" if self.path else ""
+        return f"{name}{member} as {self.layout}"
 
 
 class Remedies:
@@ -65,7 +62,7 @@ class Remedies:
         return tuple(found), advice
 
     def _copies_an_argument_anyway(self, crossing: Crossing) -> bool:
-        """An argument that is returned or updated needs a copy in any layout."""
+        """Tell whether an argument is returned or updated, which needs a copy in any layout."""
         first, last = (self._origin_nearby(node) for node in (crossing.source, crossing.target))
         is_argument = isinstance(first, Instruction) and first.opcode == "parameter"
         is_claimed = isinstance(last, Computation) or (last is not None and bool(last.aliases))
@@ -91,7 +88,8 @@ class Remedies:
 
     def _in_jax(self, change: EntryLayout) -> str:
         tiles = change.layout.tiles
-        layout = f"Layout({change.layout.minor_to_major[::-1]}{f', {tiles}' if tiles else ''})"
+        major_to_minor = change.layout.minor_to_major[::-1]
+        layout = f"Layout({major_to_minor}, {tiles})" if tiles else f"Layout({major_to_minor})"
         if change.parameter is not None:
             name = self._name(change.parameter)
             return f"{name} = jax.device_put({name}, Format({layout}, {name}.sharding))"
@@ -175,7 +173,7 @@ class Remedies:
         return None if is_tiled and not move.keeps_axes else move.follow(order)
 
     def _flood(self, start: int, order: Order) -> dict[int, Order] | None:
-        """The orders of the whole region, if it stays free of moves when `start` has this one."""
+        """Return the region's orders if `start` has this one, or None if that would add a move."""
         floods = self.floods.setdefault(self.tracer.region_of[start], [])
         for orders, is_whole in floods:
             if orders.get(start) == order:
@@ -186,15 +184,14 @@ class Remedies:
         floods.append((orders, False))
         for node in queue:
             for other, move in self.tracer.links[node]:
-                found, sizes = self._across(move, orders[node], node, other), self._shape(other)
+                found = self._across(move, orders[node], node, other)
+                sizes = self._shape(other).dimensions
                 if found is None:
                     return None
                 if other not in orders:
                     orders[other] = found
                     queue.append(other)
-                elif effective_order(sizes.dimensions, orders[other]) != effective_order(
-                    sizes.dimensions, found
-                ):
+                elif effective_order(sizes, orders[other]) != effective_order(sizes, found):
                     return None
         floods[-1] = orders, True
         return orders

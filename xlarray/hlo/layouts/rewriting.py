@@ -1,4 +1,4 @@
-"""Building the module that has the chosen layouts, with a copy wherever a use needs one."""
+"""Build the module that has the chosen layouts, with a copy wherever a use needs one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from xlarray.shape.shape import Shape, joined, layout_of
 
 
 def rewrite(graph: Graph, orders: list[Order]) -> Module:
-    """`orders` has one for each node."""
+    """Return the graph's module with `orders`, which has an order for each node."""
     module, layouts = graph.module, Layouts(graph, orders)
     names = Names(op.name for op in module.instructions())
     done: dict[Computation, Computation] = {}
@@ -60,7 +60,7 @@ class _Rewriter:
         self.returned = set(leaves(self.graph.values[computation.root]))
 
     def _uses_of_tuples(self) -> dict[Instruction, Tree]:
-        """A `tuple` is built as its last use wants it. Any other use may need a second one."""
+        """Map each `tuple` to its last use, whose layouts it gets. Others may need a new one."""
         found: dict[Instruction, Tree] = {}
         owners: list[Owner] = [self.computation, *reversed(self.computation.instructions)]
         for owner in owners:
@@ -121,7 +121,7 @@ class _Rewriter:
         return self.convert(op, self.graph.values[old], self.layouts.applied(use, op.shape))
 
     def convert(self, op: Instruction, buffers: Tree, shape: Shape) -> Instruction:
-        """An instruction with the values of `op` in `shape`'s layouts. Tuples are taken apart."""
+        """Return an instruction with the values of `op` in `shape`'s layouts, member by member."""
         if op.shape is shape or op.shape == shape:
             return op
         if isinstance(buffers, int):
@@ -137,7 +137,7 @@ class _Rewriter:
         return self.add("tuple", shape, tuple(members), op)
 
     def staged(self, source: Instruction, shape: Shape) -> Instruction:
-        """What to copy to get `shape`. XLA changes a layout on the device, not on the way there."""
+        """Return what to copy to get `shape`. XLA changes layouts on the device, not in transit."""
         old, new = layout_of(source.shape), layout_of(shape)
         if (old.memory_space == HOST_MEMORY) == (new.memory_space == HOST_MEMORY):
             return source
@@ -148,7 +148,7 @@ class _Rewriter:
         return self.add("copy", shape.replace(layout=between), (source,), source)
 
     def nearest_version(self, op: Instruction, buffer: int, shape: Shape) -> Instruction:
-        """One that has this shape; failing that, one that has its offsets; or else the original."""
+        """Return a buffer's version with this shape, or else its offsets, or else the original."""
         versions = self.versions.setdefault(buffer, {})
         versions.setdefault(op.shape, op)
         if shape in versions:

@@ -1,4 +1,4 @@
-"""What makes layouts legal: one rule for each family of opcodes, stated in the graph."""
+"""Build the graph of what makes layouts legal, with one rule for each family of opcodes."""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -26,7 +26,7 @@ def build_graph(
     free: Collection[int | str] = (),
     modes: Modes | None = None,
 ) -> Graph:
-    """The module's shapes must have been checked."""
+    """Build the layout graph of a module, whose shapes must have been checked."""
     rules = _Rules(Graph(module, modes or computation_modes(module)))
     hooks = [
         (constraint, f"by {getattr(constraint, '__name__', type(constraint).__name__)}")
@@ -35,12 +35,15 @@ def build_graph(
     graph = rules.graph
     for computation in module.computations:
         mode = graph.modes[computation]
-        for op in computation.instructions if mode is not Mode.SCALAR else ():
+        if mode is Mode.SCALAR:
+            continue
+        for op in computation.instructions:
             graph.define(op, computation)
             if mode is Mode.ASSIGNED:
-                # These are what meets the demands, so they cannot be bound by any.
-                for constraint, reason in () if op.opcode in ("bitcast", "copy") else hooks:
-                    constraint(Demands(graph, op, reason, rules.claimed))
+                # Copies and bitcasts are how constraints get met, so none may apply to them.
+                if op.opcode not in ("bitcast", "copy"):
+                    for constraint, reason in hooks:
+                        constraint(Demands(graph, op, reason, rules.claimed))
                 _RULES[opcode_row(op.opcode).family](rules, op)
     rules.join_channels()
     rules.entry(free)
@@ -51,7 +54,7 @@ class _Rules:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.claimed: set[int] = set()
-        """The nodes that a back end has spoken for, so that row-major is not assumed."""
+        """The nodes that a back end has constrained, so that row-major is not assumed."""
         self.channels: dict[object, list[tuple[Instruction, Tree]]] = {}
 
     def pin(self, tree: Tree, shape: Shape, reason: str) -> None:
@@ -134,7 +137,7 @@ class _Rules:
                     graph.pins.append(Pin(node, layout, f"as {op.opcode} is row-major"))
 
     def continuing(self, op: Instruction) -> None:
-        """No copy may come between the stages of an asynchronous operation."""
+        """Share the state, since no copy may come between the stages of an async operation."""
         graph, state = self.graph, self.graph.use(op, 0)
         graph.share(graph.values[op.operands[0]], state)
         is_done = stage_of(op.opcode) == "done"
@@ -189,7 +192,7 @@ class _Rules:
         self.channels.setdefault(op.attributes.get("channel_id", start), []).append((op, data))
 
     def join_channels(self) -> None:
-        """A channel has one layout. If its other end is out of sight, it is the one written."""
+        """Give each channel one layout: the written one, if its other end is not in the module."""
         for ends in self.channels.values():
             (first, data), opcodes = ends[0], {op.opcode for op, _ in ends}
             for _, other in ends[1:]:

@@ -1,4 +1,4 @@
-"""Choosing the orders that move the fewest bytes.
+"""Choose the orders that move the fewest bytes.
 
 The problem is a multiway cut, so no fast method is always right. This one is local search from two
 starts: propagation's answer, and a tree grown from the fixed variables along the heaviest terms,
@@ -42,7 +42,7 @@ class _Subproblem(NamedTuple):
 
 
 def minimize(problem: Problem, start: list[Order]) -> list[Order]:
-    """An order for each variable, at no greater cost than `start`."""
+    """Choose an order for each variable, at no greater cost than `start`."""
     costs = Costs(problem)
     search, parts = _LayoutSearch(costs), _independent_parts(costs)
     starts = search.heaviest_first(), start
@@ -68,7 +68,7 @@ def minimize(problem: Problem, start: list[Order]) -> list[Order]:
 
 
 def _signature(part: _Subproblem, costs: Costs, starts: Iterable[list[Order]]) -> Hashable:
-    """All that the search of a part depends on, without the numbers of its variables."""
+    """Return a key of all that a part's search depends on, without its variables' numbers."""
     place = {variable: number for number, variable in enumerate(part.variables)}
     terms = tuple(
         (term.weight, *((place.get(v, costs.fixed.get(v)), id(view)) for v, view in term.members))
@@ -78,7 +78,7 @@ def _signature(part: _Subproblem, costs: Costs, starts: Iterable[list[Order]]) -
 
 
 def _independent_parts(costs: Costs) -> list[_Subproblem]:
-    """The open variables and their terms, heaviest first, in groups that share neither."""
+    """Split the open variables and their terms, heaviest first, into parts that share neither."""
     opened = [[v for v, _ in term.members if v not in costs.fixed] for term in costs.terms]
     edges = [(variables[0], other) for variables in opened for other in variables[1:]]
     part_of = components(len(costs.ranks), edges)
@@ -101,12 +101,12 @@ class _LayoutSearch:
         self.axes = functools.cache(self._axes)
 
     def _axes(self, variable: int) -> frozenset[int]:
-        """Those whose place in its order can cost bytes."""
+        """Return the axes whose place in a variable's order can cost bytes."""
         links = self.costs.links[variable]
         return frozenset[int]().union(*(view.axes for term, view in links if term.weight > 1))
 
     def heaviest_first(self) -> list[Order]:
-        """Prim's algorithm, from all the fixed variables at once."""
+        """Grow orders by Prim's algorithm, from all the fixed variables at once."""
         costs, ticket = self.costs, count()
         orders: dict[int, Order] = {}
         offers: list[tuple[int, int, int, Order]] = []
@@ -150,7 +150,9 @@ class _LayoutSearch:
                 for seed in self.seeds(term, is_bold):
                     if not term.cost or self.work_left <= 0:
                         break
-                    for changed in () if seed in self.futile else self.flood(*seed, patience):
+                    if seed in self.futile:
+                        continue
+                    for changed in self.flood(*seed, patience):
                         rounds_without_gain = 0
                         nearby = (other for other, _ in self.costs.links[changed] if other.cost)
                         waiting.update(dict.fromkeys(nearby))
@@ -175,7 +177,7 @@ class _LayoutSearch:
             yield from ((variable, order) for order in orders)
 
     def showing(self, key: Order | None, variable: int, view: TermView) -> Iterable[Order]:
-        """The orders, other than its own, in which a variable would show a key."""
+        """Return the orders, other than its own, in which a variable would show a key."""
         current = self.costs.orders[variable]
         self.work_left -= 1
         if key is None or view[current] == key or (found := view.order_for(key)) is None:
@@ -183,7 +185,7 @@ class _LayoutSearch:
         return _placements(found, self.axes(variable) - view.axes, current)
 
     def flood(self, variable: int, order: Order, patience: int) -> Iterable[int]:
-        """The variables that it has changed, which are none unless it has lowered the cost."""
+        """Run one flood, and return the variables it changed: none unless the cost has fallen."""
         costs, ticket = self.costs, count(1)
         seed, is_cut_short = (variable, order), False
         offers = [(0, 0, *seed)]
@@ -200,7 +202,10 @@ class _LayoutSearch:
             if change < lowest:
                 lowest, kept = change, len(trail)
             for term, view in costs.links[variable]:
-                if len(term.keys) == 1 or (term, key := view[order]) in offered:
+                if len(term.keys) == 1:
+                    continue
+                key = view[order]
+                if (term, key) in offered:
                     continue
                 if all(n > patience for other_key, n in term.keys.items() if other_key != key):
                     is_cut_short = True  # too many would have to follow before a key is gone
@@ -223,7 +228,7 @@ class _LayoutSearch:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _placements(effective: Order, axes: frozenset[int], like: Order) -> tuple[Order, ...]:
-    """An axis that has size 1 in one term may matter to another, so each place for it is tried."""
+    """Try each place for `axes`, which have size 1 in this term but matter to another."""
     orders = [effective]
     for axis in sorted(axes):
         wider = ((*o[:at], axis, *o[at:]) for o in orders for at in range(len(o) + 1))

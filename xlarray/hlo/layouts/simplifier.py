@@ -1,4 +1,4 @@
-"""Removing the work that layouts have made needless.
+"""Remove the work that layouts have made needless.
 
 Instructions are visited in order, so a rule sees operands that are simplified already. A rule
 returns an instruction with the same values in the same layout: an earlier one, or a new one under
@@ -17,7 +17,7 @@ from xlarray.shape.shape import Shape, layout_of
 
 
 def simplify(module: Module) -> Module:
-    """The module without needless tuples, copies and dead code, and with bitcasts where it can.
+    """Remove needless tuples, copies and dead code, and make bitcasts where the layouts allow.
 
     It trusts the layouts, so it belongs after `assign_layouts`. Fusions only lose dead code.
 
@@ -72,7 +72,7 @@ def _may_stand_for(new: Instruction, old: Instruction) -> bool:
 
 
 def _in_control_dependencies(computation: Computation) -> set[str]:
-    """The names at either end of one. Those instructions stay as they are."""
+    """Return the names at either end of a control dependency, which must stay as they are."""
     found: set[str] = set()
     for op in computation.instructions:
         if predecessors := op.control_predecessors:
@@ -81,7 +81,7 @@ def _in_control_dependencies(computation: Computation) -> set[str]:
 
 
 def _without_dead_code(computation: Computation, effectful: set[Computation]) -> Computation:
-    """Adds the result to `effectful` if calling it has an effect."""
+    """Remove dead code, and add the result to `effectful` if calling it has an effect."""
     effects = {
         op
         for op in computation.instructions
@@ -107,7 +107,7 @@ def _member(op: Instruction) -> Instruction:
 
 
 def _reassembled(op: Instruction) -> Instruction:
-    """The tuple of all of another's members, in order, is that tuple."""
+    """Replace a tuple of all of another tuple's members, in order, with that tuple."""
     for index, member in enumerate(op.operands):
         if member.opcode != "get-tuple-element" or member.integer("index") != index:
             return op

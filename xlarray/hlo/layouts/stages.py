@@ -1,4 +1,4 @@
-"""Whether a module's layouts mean anything yet. XLA prints placeholders before it assigns them."""
+"""Tell real layouts from the placeholders that XLA prints before layout assignment."""
 
 from xlarray.hlo.analysis.trees import arrays
 from xlarray.hlo.ir import Computation, Module
@@ -10,12 +10,12 @@ from xlarray.hlo.layouts.rules import build_graph
 
 
 def _is_final(module: Module) -> bool:
-    """Only the passes after layout assignment make bitcasts and schedules."""
+    """Detect a schedule or a bitcast, which only the passes after layout assignment make."""
     return module._is_scheduled or any(op.opcode == "bitcast" for op in module.instructions())
 
 
 def with_layouts(module: Module, constraints: list[Constraint]) -> Module:
-    """The module itself if it has real layouts, and else one that is given some."""
+    """Return the module itself if it has real layouts, or else a copy with layouts assigned."""
     if _is_final(module) or (module.is_assigned and _fits_its_header(module)):
         return module
     graph = build_graph(module, constraints)
@@ -39,7 +39,7 @@ def _is_laid_out(graph: Graph) -> bool:
 
 
 def with_inner_layouts(module: Module) -> set[Computation]:
-    """A fusion that was formed after layout assignment still has its inner layouts."""
+    """Return the computations that kept their layouts, as fusions formed after assignment do."""
     if module.is_assigned or not _is_final(module):
         return set()
     return {

@@ -1,4 +1,4 @@
-"""Why each array of a laid-out module has its layout.
+"""Find why each array of a laid-out module has its layout.
 
 Nodes are *linked* where one's layout decides the other's: a buffer and its uses, tied nodes, and
 the two sides of a transpose, reshape or copy that leaves every element in its place. Linked nodes
@@ -25,7 +25,7 @@ from xlarray.hlo.opcodes import opcode_row
 from xlarray.shape.layout import Layout
 from xlarray.shape.shape import Shape, layout_of
 
-# These bound the work for each instruction, and so keep the whole linear.
+# These bound the work for each instruction, and so keep the total time linear.
 _LONGEST_TRAIL = 6
 _LONGEST_WALK = 256
 
@@ -34,16 +34,16 @@ class Demand(NamedTuple):
     """The reason for one side's layout."""
 
     text: str
-    """`parameter 0 is {0,1} by the entry layout`. Both sides' texts number the same axes."""
+    """It reads like `parameter 0 is {0,1} by the entry layout`. Both sides number the same axes."""
     origin: Instruction
     layout: Layout
-    """The one at the origin, on its own axes."""
+    """The layout at the origin, on the origin's own axes."""
     trail: tuple[Instruction, ...]
-    """The first few instructions on the way there."""
+    """The first few instructions on the way to the origin."""
 
 
 class _Trace(NamedTuple):
-    """A demand, but for the layout in its text."""
+    """The parts of a `Demand`, before the layout is put into its text."""
 
     node: int
     subject: str
@@ -66,7 +66,7 @@ class Tracer:
         """With `presumes_kernels`, a dot or the like is taken to need the layouts that it has."""
         self.graph = graph
         self.reasons: dict[int, str] = {}
-        """The origins."""
+        """For each origin, why it has its layout."""
         self._find_origins(presumes_kernels)
         self.links: list[list[tuple[int, Rearrangement | None]]] = [[] for _ in graph.nodes]
         self.crossings: list[Crossing] = []
@@ -79,7 +79,7 @@ class Tracer:
             self.origins_in.setdefault(self.region_of[node], []).append(node)
         self.origin_of = {node: node for node in self.reasons}
         self.next_of: dict[int, int] = {}
-        """A step towards the origin."""
+        """For each node, the next one on the way to its origin."""
         queue = list(self.reasons)
         for node in queue:
             for other, _ in self.links[node]:
@@ -98,7 +98,9 @@ class Tracer:
                 # A back end that did not follow our rule had one of its own.
                 is_met = order_of(self._shape(node)) == layout.minor_to_major
                 self.reasons[node] = self.reasons.get(node, reason if is_met else "")
-        for op in graph.assigned() if presumes_kernels else ():
+        if not presumes_kernels:
+            return
+        for op in graph.assigned():
             is_closed = any(graph.modes[callee] is Mode.FUSED for callee in op.called)
             if is_closed or opcode_row(op.opcode).is_kernel:
                 uses = (graph.use(op, number) for number in range(len(op.operands)))
@@ -139,7 +141,7 @@ class Tracer:
         self.links[other].append((one, move and move.reversed()))
 
     def demands(self, crossing: Crossing) -> tuple[tuple[int, ...] | None, tuple[Demand, ...]]:
-        """What decides the operand's layout and the result's, and the dimensions of their texts."""
+        """Return the dimensions that the texts refer to, and the operand's and result's demands."""
         op, source, target, move, _ = crossing
         sides = self._shape(source), self._shape(target)
         layouts = [layout_of(side) for side in sides]
@@ -189,7 +191,7 @@ class Tracer:
         return _Trace(node, subject, why, walk)
 
     def _meeting(self, crossing: Crossing) -> _Trace | None:
-        """Where the result meets the operand again, as in x + x.T, so that one has to move."""
+        """Find where the result meets the operand again, as in x + x.T, which forces a move."""
         graph, way = self.graph, self._way(crossing.target, crossing.source)
         for place, (node, following) in enumerate(pairwise(way)):
             _, owner, operand, _, _ = graph.nodes[node]
@@ -204,7 +206,7 @@ class Tracer:
         return None
 
     def _way(self, start: int, end: int) -> list[int]:
-        """A shortest one along links, or none if `end` is far."""
+        """Return a shortest path along links, or an empty one if `end` is far away."""
         before, queue = {start: start}, [start]
         steps = ((node, other) for node in queue for other, _ in self.links[node])
         for node, other in islice(steps, _LONGEST_WALK):

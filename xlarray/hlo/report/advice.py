@@ -1,4 +1,4 @@
-"""What to try, to lower a peak of memory.
+"""Suggest what to try, to lower a peak of memory.
 
 Each finding gives the bytes that are at stake. None but that on donation estimates a saving, since
 XLA makes a new schedule for a changed program.
@@ -212,12 +212,12 @@ def _attention_scores(use: MemoryUse, analysis: Analysis) -> list[LiveBuffer]:
         for op in analysis.module.instructions()
         if op.opcode == "exponential" and op.shape.rank > 1
     }
-    # A scan's stack has one more axis.
-    found = [
-        buffer
-        for buffer in squares
-        if _without_ones(buffer.shape)[bool(buffer.stacked_by) :] in softmaxes
-    ]
+    found = []
+    for buffer in squares:
+        sizes = _without_ones(buffer.shape)
+        of_one_trip = sizes[1:] if buffer.stacked_by else sizes  # A scan's stack adds an axis.
+        if of_one_trip in softmaxes:
+            found.append(buffer)
     return found if _bytes(found) > _LEAST_SHARE * use.peak_bytes else []
 
 

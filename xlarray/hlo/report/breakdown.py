@@ -1,4 +1,4 @@
-"""Bytes by scope, by phase, by caller and by line, for memory and for traffic alike."""
+"""Add up bytes of memory or of traffic by scope, by phase, by caller and by line."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -59,8 +59,13 @@ def breakdowns(charges: Sequence[Charge]) -> dict[str, list[Total]]:
     return {
         way: totals(charges, name_of)
         for way, name_of in ways.items()
-        if any(not (getattr(each, way) or "(").startswith("(") for each in charges)
+        if any(_is_from_metadata(getattr(each, way)) for each in charges)
     }
+
+
+def _is_from_metadata(name: str | None) -> bool:
+    """Tell a real name from a placeholder, such as `(arguments)`, which is in parentheses."""
+    return bool(name and not name.startswith("("))
 
 
 def breakdown_tables(title: str, counted: str, charges: Sequence[Charge]) -> Iterator[Table]:

@@ -24,7 +24,7 @@ class LiveBuffer(NamedTuple):
     """Memory that is in use at the peak."""
 
     instruction: Instruction
-    """The one that made what it holds then."""
+    """The instruction that made the buffer's contents at the peak."""
     shape: Shape
     byte_size: int
     padding_bytes: int
@@ -70,7 +70,7 @@ class BufferDescriber:
         return LiveBuffer(op, shape, *sizes, kind, **found._asdict(), is_saved=is_saved)
 
     def _provenance(self, number: int) -> Provenance:
-        """A buffer that is only filled with zeros so far belongs to what is then stored in it."""
+        """Find a value's origin. A buffer of zeros is charged to what is next stored in it."""
         members = self.members[self.liveness.buffer_of[number]]
         start = bisect_left(members, number)
         for each in members[start : start + _MOST_SUCCESSORS]:

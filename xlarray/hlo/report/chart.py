@@ -1,4 +1,4 @@
-"""The page's chart of live memory over the schedule, and the data behind a click on it."""
+"""Draw the page's chart of live memory over the schedule, with the data behind a click on it."""
 
 import json
 from bisect import bisect_left, bisect_right
@@ -21,7 +21,7 @@ _OTHERS = "(others)"
 
 
 class Chart:
-    """Each bar shows the highest of its steps, so that no peak is lost.
+    """A stacked bar chart. Each bar shows the highest of its steps, so that no peak is lost.
 
     Arguments are live throughout. They get a band of fixed height below the bars, which they would
     otherwise squeeze.
@@ -34,7 +34,7 @@ class Chart:
         self.steps = [max(range(*ends), key=timeline.__getitem__) for ends in pairwise(edges)]
         self.peak = self.steps.index(timeline.index(use.peak_bytes))
         self.kinds: list[LiveBuffer] = []
-        """One for each group of buffers that are alike."""
+        """One buffer stands for each group of buffers that are alike."""
         self.stays: Counter[tuple[int, int, int]] = Counter()
         """How many buffers of a kind are live from one bar up to another."""
         describer, numbers, scopes = BufferDescriber(analysis), dict[object, int](), set()

@@ -1,4 +1,4 @@
-"""Two modules side by side."""
+"""Compare the figures of two modules."""
 
 from collections import Counter, defaultdict
 from pathlib import PurePath
@@ -28,7 +28,7 @@ _FURTHER_TITLES = {
 
 
 class Change(NamedTuple):
-    """Of one figure, at one line of source."""
+    """A change of one figure, at one line of source."""
 
     source: str
     figure: str
@@ -45,7 +45,8 @@ class ProfileComparison:
         elsewhere = [sum(use.peak_bytes for use in p.memory.other_spaces) for p in self.profiles]
         if any(elsewhere):
             self.totals[_ELSEWHERE] = elsewhere[0], elsewhere[1]
-        if any(kernels := (_uncounted_calls(before), _uncounted_calls(after))):
+        kernels = _uncounted_calls(before), _uncounted_calls(after)
+        if any(kernels):
             self.totals[_KERNELS] = kernels
         changes = _changes(_by_source(before), _by_source(after))
         self.changes = [change for change in changes if change.figure in self.totals]
@@ -157,7 +158,7 @@ def _by_source(profile: Profile) -> dict[str, Counter[str]]:
 
 
 def _changes(before: dict[str, Counter[str]], after: dict[str, Counter[str]]) -> list[Change]:
-    """An edit renumbers the lines below it, so those that keep all their figures are dropped."""
+    """List the changes by line. One that only moved, and keeps all its figures, is left out."""
     pairs = [
         (source, figures) for source, figures in before.items() if after.get(source) != figures
     ]

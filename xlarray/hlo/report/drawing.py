@@ -1,4 +1,4 @@
-"""An explanation as a Graphviz drawing. Data flows downwards, and each computation is a box."""
+"""Draw an explanation for Graphviz. Data flows downwards, and each computation is a box."""
 
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +27,9 @@ def drawing(module: Module, movements: Sequence[Movement]) -> str:
             size = f"{_VERBS[movement.kind]} {byte_text(movement.byte_size)}"
             notes[op].update(dict.fromkeys(filter(None, [size, movement.source])))
     for movement in movements:
-        for demand in movement.demands if movement.instruction in shown else ():
+        if movement.instruction not in shown:
+            continue
+        for demand in movement.demands:
             if demand.origin in shown:
                 fills.setdefault(demand.origin, _ORIGIN_FILL)
                 notes[demand.origin][demand.text] = None
@@ -61,7 +63,7 @@ def drawing(module: Module, movements: Sequence[Movement]) -> str:
 
 
 def _shown(module: Module, movements: Sequence[Movement]) -> dict[Instruction, None]:
-    """Every computation with a layout to show; of a large module, what is near the movements."""
+    """Choose each computation with a layout to show or, if large, what is near the movements."""
     moving = {movement.computation for movement in movements}
     fused = {
         callee for op in module.instructions() if op.opcode == "fusion" for callee in op.called
@@ -91,7 +93,7 @@ def _surroundings(movement: Movement) -> Iterator[Instruction]:
 
 
 def _label(lines: list[str]) -> str:
-    """Graphviz obeys backslashes and HTML's entities even in a plain string."""
+    """Quote lines as a label. Graphviz obeys backslashes and HTML entities even in a string."""
     short = (
         line[: _LONGEST_LINE - 3] + "..." if len(line) > _LONGEST_LINE else line for line in lines
     )

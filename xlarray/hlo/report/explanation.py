@@ -1,9 +1,9 @@
-"""`explain`: why a module copies and pads."""
+"""`explain` finds why a module copies and pads."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +85,7 @@ class Explanation:
     """
 
     module: Module
-    """The one that is explained."""
+    """The module that is explained."""
     is_reassigned: bool
     """Whether the given module's layouts were placeholders, so that `module` is a new one."""
     movements: tuple[Movement, ...]
@@ -100,11 +100,11 @@ class Explanation:
 
     @property
     def total_bytes(self) -> int:
-        """The same, with each counted as often as it runs."""
+        """The bytes of the movements that change a layout, each counted as often as it runs."""
         return total_bytes(found for found in self.movements if found.kind == "layout")
 
     def to_string(self, limit: int | None = None) -> str:
-        """The report, with at most `limit` entries in each list. Like findings are one entry.
+        """Write the report, with at most `limit` entries a list. Similar findings are one entry.
 
         >>> module = hlo.parse('''HloModule m, is_scheduled=true
         ... ENTRY main { x = f32[2,3]{1,0} parameter(0)  y = f32[2,3]{0,1} copy(x) }''')
@@ -120,7 +120,7 @@ class Explanation:
                     [f"{counted(len(found), one, many)}: {total_text(found, byte_text)}"]
                 )
                 sections += [list(self._lines(group)) for group in groups[:limit]]
-                sections += _rest(sum(map(len, groups[limit:])) if limit is not None else 0)
+                sections += _rest(groups, limit)
             elif kind == "layout":
                 sections.append(["No instruction changes a layout."])
         if self.paddings:
@@ -130,7 +130,7 @@ class Explanation:
                 [f"{counted(len(self.paddings), 'buffer is', 'buffers are')} padded: {total}"]
             )
             sections += [list(self._padding_lines(group)) for group in padded[:limit]]
-            sections += _rest(sum(map(len, padded[limit:])) if limit is not None else 0)
+            sections += _rest(padded, limit)
         return "\n\n".join("\n".join(map(printable, lines)) for lines in sections)
 
     def _title(self, found: Movement | Padding, fusion: Instruction | None = None) -> list[str]:
@@ -166,7 +166,7 @@ class Explanation:
             yield f"    {_alike(group)}. Together: {byte_text(len(group) * first.byte_size)}."
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON. Instructions and computations are names; shapes and layouts are text.
+        """Return data for JSON. Instructions and computations are names; shapes and layouts, text.
 
         >>> module = hlo.parse('''HloModule m, is_scheduled=true
         ... ENTRY main { x = f32[2,3]{1,0} parameter(0)  y = f32[2,3]{0,1} copy(x) }''')
@@ -183,7 +183,7 @@ class Explanation:
         }
 
     def to_dot(self) -> str:
-        """A Graphviz drawing of the module, with the movements and their origins marked.
+        """Draw the module for Graphviz, with the movements and their origins marked.
 
         >>> module = hlo.parse('''HloModule m, is_scheduled=true
         ... ENTRY main { x = f32[2,3]{1,0} parameter(0)  y = f32[2,3]{0,1} copy(x) }''')
@@ -200,7 +200,7 @@ class Explanation:
 
 
 def movement_groups(movements: Iterable[Movement]) -> list[list[Movement]]:
-    """A model repeats a finding in every layer, where only the numbers in names differ."""
+    """Group the movements that repeat in every layer, where only numbers in names differ."""
 
     def likeness(each: Movement) -> tuple[object, ...]:
         texts = [each.reason, *(demand.text for demand in each.demands)]
@@ -222,7 +222,9 @@ def _alike(group: list[Movement] | list[Padding]) -> str:
     return f"The same goes for {some([each.instruction.name for each in group[1:]])}"
 
 
-def _rest(count: int) -> list[list[str]]:
+def _rest(groups: Sequence[Sized], limit: int | None) -> list[list[str]]:
+    """Return a section that counts the findings beyond the limit, if there are any."""
+    count = 0 if limit is None else sum(map(len, groups[limit:]))
     return [[f"  and {count:,} more"]] if count else []
 
 

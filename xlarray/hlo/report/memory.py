@@ -1,4 +1,4 @@
-"""`memory`: the peak, and what is live then."""
+"""`memory` finds the peak of a module's memory, and what is live then."""
 
 from __future__ import annotations
 
@@ -51,15 +51,15 @@ class MemoryUse:
     argument_bytes: int
     output_bytes: int
     aliased_bytes: int
-    """Those of the output that are stored over donated arguments."""
+    """The bytes of the output that are stored over donated arguments."""
     constant_bytes: int
-    """They are part of the program, and not of the peak."""
+    """The bytes of constants, which are part of the program and not of the peak."""
     buffers: tuple[LiveBuffer, ...]
-    """Those that are live at the peak, largest first."""
+    """The buffers that are live at the peak, largest first."""
     donations: tuple[Donation, ...]
-    """Those that would lower the peak."""
+    """The donations that would lower the peak."""
     donated_peak_bytes: int
-    """The peak if all of them were made."""
+    """The peak if all of those donations were made."""
     timeline: tuple[int, ...]
     """The bytes that are live at each step of the schedule."""
     other_spaces: tuple[MemoryUse, ...] = ()
@@ -114,7 +114,7 @@ def memory(module: Module) -> MemoryUse:
     """Find the peak of a module's memory on one device, and what is live then.
 
     Args:
-        module: best one from after optimizations, which has XLA's fusions and schedule.
+        module: preferably one from after optimizations, which has XLA's fusions and schedule.
 
     The result is about the default memory space, and its `other_spaces` about the rest.
 
@@ -129,7 +129,8 @@ def memory(module: Module) -> MemoryUse:
 
 def memory_of(analysis: Analysis, assigned_bytes: int | None = None) -> MemoryUse:
     liveness = analysis.liveness
-    for value in {id(value.shape): value for value in liveness.values}.values():
+    one_per_shape = {id(value.shape): value for value in liveness.values}
+    for value in one_per_shape.values():
         if Shape.UNBOUNDED in value.shape.dimensions:
             raise value.instruction._error("an unbounded dimension has no size in memory")
     spans, donations = spans_by_space(liveness), list(possible_donations(liveness))
@@ -198,19 +199,23 @@ class _Space:
     def useful(
         self, pairs: list[tuple[int, int]], timeline: list[int]
     ) -> tuple[list[Donation], int]:
-        """Those whose result is live at some step that they would bring down to the new peak."""
+        """Return the donations that help, and the peak with all of them made.
+
+        A donation helps if its result is live at a step that is above the new peak.
+        """
         buffer_of = self.liveness.buffer_of
         argument_of = {buffer: argument for argument, buffer in pairs}
         lowest = max(
             self.liveness.timeline(s for s in self.spans if buffer_of[s.value] not in argument_of)
         )
+        # For each step, this counts the earlier steps that are above the new peak.
         higher = [0, *accumulate(count > lowest for count in timeline)]
         arguments = {
             argument_of[buffer_of[value]]
             for first, last, value in self.spans
             if buffer_of[value] in argument_of and higher[last + 1] > higher[first]
         }
-        # Those before them stay too, or they would move up to other results.
+        # Earlier arguments of the same kind must be donated too, since JAX pairs them in order.
         kinds = {argument: kind_of(self.liveness.values[argument].shape) for argument, _ in pairs}
         latest = {kinds[argument]: argument for argument in sorted(arguments)}
         values = (self.liveness.values[at] for at in kinds if at <= latest.get(kinds[at], -1))

@@ -1,4 +1,4 @@
-"""A profile as one HTML file. It loads nothing, and its policy lets only its own script run."""
+"""Write a profile as one HTML file. It loads nothing, and its policy lets only its script run."""
 
 import base64
 import hashlib

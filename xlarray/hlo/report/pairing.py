@@ -1,4 +1,4 @@
-"""Which modules of two dump folders are the same program.
+"""Pair the modules of two dump folders that are the same program.
 
 Numbers shift from run to run, and the largest module may be an initialisation that never changes.
 So modules are paired by name, and every program that is more than a helper is compared.
@@ -21,7 +21,7 @@ _WAY_ON = "choose one program with --module, or give the two files to compare"
 
 class Pairing(NamedTuple):
     pairs: list[tuple[DumpedModule, DumpedModule]]
-    """The first is the one for which the folders stand."""
+    """The first pair is the main program, which the report always shows."""
     doubts: list[str]
     """Each is a reason why these pairs cannot show that nothing has changed."""
 
@@ -55,7 +55,8 @@ def pair_dumps(before: Dump, after: Dump) -> Pairing:
             found.pairs.extend(zip(old, new, strict=True))
             continue
         # Where A has one form of a program, each of B's is compared with that.
-        found.pairs.extend(itertools.product(old[:1], new if len(old) == 1 else new[:1]))
+        compared = new if len(old) == 1 else new[:1]
+        found.pairs.extend(itertools.product(old[:1], compared))
         if doubt := _unpaired(name, old, new):
             found.doubts.append(doubt)
     return found if found.pairs else Pairing([largest], found.doubts)

@@ -1,9 +1,12 @@
-"""All that is known of one module, and the few findings that matter most."""
+"""A `Profile` gathers every report on one module, and the few findings that matter most.
+
+`explanation` is imported on first use: it loads all of `layouts/`, which `hlo memory` never needs.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xlarray.hlo.analysis.analysis import Analysis
 from xlarray.hlo.analysis.collectives import Collective, awaits_partitioning
@@ -11,7 +14,7 @@ from xlarray.hlo.analysis.flops import Product, find_products
 from xlarray.hlo.analysis.sizes import stored_bytes
 from xlarray.hlo.analysis.trees import arrays
 from xlarray.hlo.ir import Module
-from xlarray.hlo.report import explanation, memory, traffic
+from xlarray.hlo.report import memory, traffic
 from xlarray.hlo.report.advice import Finding
 from xlarray.hlo.report.breakdown import Charge, breakdowns
 from xlarray.hlo.report.buffers import charge_of
@@ -19,12 +22,15 @@ from xlarray.hlo.report.tables import plain, total_bytes, total_text
 from xlarray.shape.arguments import counted, some
 from xlarray.shape.text.figures import size_text
 
+if TYPE_CHECKING:
+    from xlarray.hlo.report.explanation import Explanation
+
 
 class Profile:
     def __init__(
         self, module: Module | Analysis, path: Path | None = None, assigned_bytes: int | None = None
     ) -> None:
-        """The files beside `path` may tell what the module does not."""
+        """The files beside `path` may supply the mesh's names, and a later stage to point to."""
         self.analysis = module if isinstance(module, Analysis) else Analysis(module)
         self.module, self.path, self._assigned_bytes = self.analysis.module, path, assigned_bytes
 
@@ -34,14 +40,16 @@ class Profile:
 
     @cached_property
     def collectives(self) -> list[Collective] | None:
-        """They are unknown until XLA has partitioned the module."""
+        """The collectives, or None if XLA has yet to partition the module."""
         if awaits_partitioning(self.module):
             return None
         return traffic.collectives_of(self.analysis, self.path)
 
     @cached_property
-    def explanation(self) -> explanation.Explanation:
-        return explanation.explanation_of(self.analysis)
+    def explanation(self) -> "Explanation":
+        from xlarray.hlo.report.explanation import explanation_of
+
+        return explanation_of(self.analysis)
 
     @cached_property
     def products(self) -> list[Product]:
@@ -49,7 +57,7 @@ class Profile:
 
     @property
     def constant_bytes(self) -> int:
-        """They are those of every memory space, and the tables inside fusions and reducers."""
+        """The bytes of constants in every memory space, and of tables in fusions and reducers."""
         inner = (
             array
             for computation in self.analysis.calls.runs
@@ -76,11 +84,13 @@ class Profile:
 
     @property
     def caveats(self) -> list[str]:
+        from xlarray.hlo.report.explanation import REASSIGNED
+
         found = memory.caveats(self.module)
         if self.collectives is None:
             found.append(f"{traffic.unpartitioned(self.path)}.")
         if self.explanation.is_reassigned:
-            found.append(explanation.REASSIGNED)
+            found.append(REASSIGNED)
         if unknown := [each.instruction for each in self.products if each.flops is None]:
             names = dict.fromkeys(op.string("custom_call_target", op.opcode) for op in unknown)
             found.append(
@@ -105,7 +115,8 @@ class Profile:
         use, liveness = self.memory, self.analysis.liveness
         step = use.timeline.index(use.peak_bytes)
         phase = self.analysis.provenances.of(*liveness.steps[step]).phase
-        when = f", in the {'forward' if phase == 'forward' else 'backward'} pass" if phase else ""
+        direction = "forward" if phase == "forward" else "backward"
+        when = f", in the {direction} pass" if phase else ""
         reason = f"That much is live at once, at step {step + 1:,} of {len(use.timeline):,}."
         reason += _whose(list(map(charge_of, use.buffers)))
         text = f"Memory peaks at {size_text(use.peak_bytes)}{when}."
@@ -127,9 +138,11 @@ class Profile:
         yield Finding("collectives", traffic.sent_bytes(self.collectives), text, reason)
 
     def _copies(self) -> Iterator[Finding]:
+        from xlarray.hlo.report.explanation import movement_groups
+
         movements = self.explanation.movements
         # Without advice, a duplicate only fills a buffer that would have to be filled anyway.
-        groups = explanation.movement_groups(
+        groups = movement_groups(
             each for each in movements if each.advice or each.cause != "duplicate"
         )
         for kind, (one, many, why) in _COPIES.items():

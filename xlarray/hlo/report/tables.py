@@ -1,4 +1,4 @@
-"""Tables and sizes as text, and records as plain data."""
+"""Write tables and sizes as text, and records as plain data."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     rows: Sequence[tuple[Cell, ...]]
 
     def filled(self) -> "Table":
-        """Without the columns that are empty."""
+        """Return the table without its empty columns."""
         kept = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]
         rows = [tuple(row[at] for at in kept) for row in self.rows]
         return Table(self.title, tuple(self.columns[at] for at in kept), rows)
@@ -93,7 +93,7 @@ def total_bytes(items: Iterable[Repeated]) -> int:
 
 
 def runs_cell(item: Repeated) -> Figure:
-    """`12`, `at most 12`, `12 a trip`."""
+    """Write a count of runs as `12`, `at most 12` or `12 a trip`."""
     text = f"at most {item.runs:,}" if item.in_branch else f"{item.runs:,}"
     return Figure(item.runs, f"{text} a trip" if item.in_open_loop else text)
 
@@ -115,7 +115,7 @@ def hedged(text: str, items: Sequence[Repeated]) -> str:
 
 
 def plain(value: Any) -> Any:
-    """For JSON. Instructions and computations are names; shapes and layouts are text."""
+    """Convert a value for JSON. Instructions and computations become names, and shapes text."""
     if isinstance(value, Instruction | Computation):
         return value.name
     if isinstance(value, Shape | Layout):

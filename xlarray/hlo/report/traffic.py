@@ -1,4 +1,4 @@
-"""`collectives` and `flops`."""
+"""`collectives` lists what a module sends between devices, and `flops` counts its arithmetic."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ def collectives(module: Module) -> list[Collective]:
 
 
 def collectives_of(analysis: Analysis, path: Path | None = None) -> list[Collective]:
-    """The files beside `path` may have the names of the mesh's axes."""
+    """List the collectives, costliest first. The files beside `path` may name the mesh's axes."""
     if awaits_partitioning(analysis.module):
         raise InvalidValueError(unpartitioned(path))
     found = find_collectives(analysis, dump_files.mesh_of(path) if path else None)
@@ -86,7 +86,8 @@ def collective_groups(found: Sequence[Collective]) -> list[list[Collective]]:
 
     def likeness(each: Collective) -> object:
         parts = tuple(part._replace(scope=unnumbered(part.scope)) for part in each.parts)
-        return each._replace(scope=None, parts=parts)[1:]
+        _instruction, *fields = each._replace(scope=None, parts=parts)
+        return tuple(fields)
 
     return sorted(grouped(found, likeness), key=lambda group: -sent_bytes(group))
 
@@ -145,16 +146,12 @@ def collectives_table(found: Sequence[Collective]) -> Table:
 
 
 def _groups_text(groups: Groups, are_pairs: bool) -> str:
-    """`2 of 4: {0-3} {4-7}`, or `3 pairs: 0>1 1>2 ...`."""
+    """Summarise groups as `2 of 4: {0-3} {4-7}`, and pairs as `3 pairs: 0>1 1>2 ...`."""
     if are_pairs:
-        title, texts = (
-            counted(len(groups), "pair"),
-            [">".join(map(str, pair)) for pair in groups[:2]],
-        )
+        title = counted(len(groups), "pair")
+        texts = [">".join(map(str, pair)) for pair in groups[:2]]
     else:
         sizes = numbers(sorted(set(map(len, groups))))
-        title, texts = (
-            f"{len(groups):,} of {sizes}",
-            [f"{{{numbers(group)}}}" for group in groups[:2]],
-        )
+        title = f"{len(groups):,} of {sizes}"
+        texts = [f"{{{numbers(group)}}}" for group in groups[:2]]
     return " ".join([f"{title}:", *texts, "..." if len(groups) > 2 else ""]).rstrip()

@@ -1,1 +1,1 @@
-"""What each opcode's shapes must be. `check.py` is the vocabulary of the rules."""
+"""These rules say what each opcode's shapes must be, using the comparisons in `check.py`."""

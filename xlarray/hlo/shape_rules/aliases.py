@@ -1,4 +1,4 @@
-"""Checking the results that are stored over parameters or operands, as XLA's verifier does."""
+"""Check the results that are stored over parameters or operands, as XLA's verifier does."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ def check_operand_aliases(op: Instruction) -> None:
 
 
 def check_donations(module: Module, *, layouts: bool = False) -> None:
-    """Until there are `layouts`, padding that only one side has so far is no fault."""
+    """Check the header's aliases and donors. Without `layouts`, sizes may differ by padding."""
     aliases, entry = module.aliases, module.entry_layout
     donated: set[tuple[int, Path]] = set()
 
@@ -49,7 +49,7 @@ def check_donations(module: Module, *, layouts: bool = False) -> None:
 def _ends(
     aliases: Sequence[Alias], kind: str, inputs: Sequence[Shape], result: Shape
 ) -> Iterator[tuple[Alias, Shape, Shape]]:
-    """Each alias, with the shapes of its input and its result."""
+    """Yield each alias with the shapes of its input and its result."""
     seen: set[Path] = set()
     for alias in aliases:
         if alias.result_path in seen:

@@ -24,7 +24,7 @@ _COMPARISONS = "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"
 
 
 def unchecked(check: Check) -> None:
-    """The instruction's own shape is all that is known about it."""
+    """Accept any shapes."""
 
 
 def elementwise(
@@ -129,7 +129,7 @@ def transpose(check: Check) -> None:
 
 
 def reverse(check: Check) -> None:
-    # No shape would show that the attribute is missing.
+    # `check.axes` would accept a missing attribute, and the result's shape would not reveal that.
     check.distinct("dimensions", check.op.integers("dimensions"), check.arrays()[0].rank)
     unchanged(check)
 
@@ -141,7 +141,8 @@ def slice_(check: Check) -> None:
     for (start, limit, stride), size in zip(ranges, operand.dimensions, strict=True):
         is_inside = 0 <= start <= limit and (limit <= size or size == Shape.UNBOUNDED)
         check.that(is_inside and stride > 0, f"[{start}:{limit}:{stride}] is no slice of {size}")
-    check.gives(operand.element_type, (-((start - limit) // step) for start, limit, step in ranges))
+    sizes = ((limit - start + stride - 1) // stride for start, limit, stride in ranges)
+    check.gives(operand.element_type, sizes)
 
 
 def _moving_box(check: Check, sizes: tuple[int, ...], first_index: int) -> None:
@@ -244,7 +245,7 @@ def token(check: Check) -> None:
 
 
 def _carried(check: Check, shape: Shape) -> Shape:
-    """The data in the state of a transfer."""
+    """Return the shape of the data in a transfer's state."""
     check.that(shape.elements, "a transfer's state must be a tuple that begins with its data")
     return shape.elements[0]
 

@@ -1,4 +1,4 @@
-"""The vocabulary of the shape rules: comparisons that fail with the instruction's name."""
+"""Shape rules are written with these comparisons, whose errors name the instruction."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -31,7 +31,7 @@ class Check:
             raise self.op._error(rule)
 
     def arrays(self) -> list[Shape]:
-        """The operands, which must all be arrays."""
+        """Return the operands' shapes, which must all be arrays."""
         for operand in self.op.operands:
             if not operand.shape.is_array:
                 raise self.op._error(f"%{operand.name} must be an array; got {operand.shape}")
@@ -43,7 +43,7 @@ class Check:
         return self.result
 
     def results(self, count: int) -> Sequence[Shape]:
-        """The arrays of an operation that gives a tuple unless there is just one."""
+        """Return the `count` arrays of the result, which is a tuple or a single array."""
         found = self.result.elements if self.result.is_tuple else [self.result]
         if len(found) != count or not all(member.is_array for member in found):
             raise self.op._error(f"the result must have {count} arrays; got {self.result}")
@@ -51,7 +51,7 @@ class Check:
 
     @property
     def has_sizes(self) -> bool:
-        """Whether there is no `?` to spoil arithmetic on dimensions."""
+        """Whether every size is known, so that arithmetic on dimensions is valid."""
         shapes = (self.result, *self.result.elements, *self.operands)
         return all(Shape.UNBOUNDED not in shape.dimensions for shape in shapes)
 
@@ -87,7 +87,7 @@ class Check:
         self.array(f"%{self.op.operands[number].name}", self.operands[number], element_type, sizes)
 
     def axes(self, key: str, rank: int, count: int | None = None) -> tuple[int, ...]:
-        """An attribute that lists different axes of an array. One that is missing lists none."""
+        """Read an attribute that lists distinct axes of an array. A missing one lists none."""
         axes = self.op.integers(key, ())
         self.distinct(key, axes, rank)
         if count is not None:
@@ -114,7 +114,7 @@ class Check:
     def applies(
         self, key: str, arguments: Sequence[PrimitiveType], results: Sequence[PrimitiveType]
     ) -> None:
-        """A computation on scalars. It may wrap a lone result in a tuple."""
+        """Check the signature of a scalar computation, which may wrap one result in a tuple."""
         callee, scalars = self.op.callee(key), [*map(_scalar, results)]
         is_tuple = len(results) != 1 or callee.root.shape.is_tuple
         result = Shape.from_elements(scalars) if is_tuple else scalars[0]

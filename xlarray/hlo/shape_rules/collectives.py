@@ -11,12 +11,12 @@ from xlarray.shape.shape import Shape
 
 
 def _when_strict(rule: ShapeRule) -> ShapeRule:
-    """Passes that do not run a collective have no reason to refuse one."""
+    """Skip a rule in lenient checks: a pass that does not run a collective need not refuse it."""
     return lambda check: None if check.is_lenient else rule(check)
 
 
 def _group_size(check: Check, may_differ: bool = False) -> int | None:
-    """None if the module does not say how many devices `{}` stands for."""
+    """Check the groups and return their size, or None if the module counts only one device."""
     groups = device_groups(check.op, check.devices)
     members = [device for group in groups for device in group]
     check.that(len(set(members)) == len(members), "a device may be in only one group, and once")
@@ -26,7 +26,7 @@ def _group_size(check: Check, may_differ: bool = False) -> int | None:
 
 
 def _resized(check: Check, scale: Callable[[int, int], int]) -> None:
-    """Each result is its operand, with one axis scaled by the size of a group."""
+    """Check that each result is its operand with one axis scaled by the size of a group."""
     operands, count = check.arrays(), _group_size(check)
     for operand, result in zip(operands, check.results(len(operands)), strict=True):
         (axis,) = check.axes("dimensions", operand.rank, 1)
@@ -41,7 +41,7 @@ def _share(check: Check, size: int, count: int) -> int:
 
 
 def _reduces(check: Check) -> None:
-    """XLA lets one computation on scalars serve operands of several types."""
+    """Check the reducer alone, since XLA lets one reducer serve operands of several types."""
     callee = check.op.callee("to_apply")
     element_type = callee.root.shape.element_type
     check.that(callee.root.shape.is_array, f"the root of %{callee.name} must be a scalar")
@@ -74,7 +74,7 @@ def reduce_scatter(check: Check) -> None:
 
 @_when_strict
 def all_to_all(check: Check) -> None:
-    """It splits one array along an axis, or has an operand for each member of a group."""
+    """An all-to-all splits one array along an axis, or has an operand for each group member."""
     _unchanged(check)
     count, first = _group_size(check), check.operands[0]
     if "dimensions" in check.op.attributes:
@@ -124,7 +124,7 @@ def device_id(check: Check) -> None:
 
 @_when_strict
 def state(check: Check) -> None:
-    """What a start or a done has to do with the state. The operation has a rule of its own."""
+    """Check a start or a done against its state. The wrapped operation has a rule of its own."""
     op = check.op
     if stage_of(op.opcode) == "done":
         check.same("the result", op.shape, result_shape(op, check.operands[0]))

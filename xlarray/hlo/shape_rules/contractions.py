@@ -32,12 +32,13 @@ def dot(check: Check) -> None:
 
 
 def _windowed(check: Check, sizes: Sequence[int]) -> list[int]:
-    """How many places the window takes along each axis."""
+    """Count the positions of the window along each axis."""
     window = check.op.window
     check.count("window", window, len(sizes))
     counts = []
     for size, axis in zip(sizes, window, strict=True):
-        padded = axis.low + ((size - 1) * axis.base_dilation + 1 if size else 0) + axis.high
+        dilated = (size - 1) * axis.base_dilation + 1 if size else 0
+        padded = axis.low + dilated + axis.high
         span = (axis.size - 1) * axis.window_dilation + 1
         count = max((padded - span) // axis.stride + 1, 0)
         counts.append(size if size == Shape.UNBOUNDED else count)
@@ -71,7 +72,7 @@ def convolution(check: Check) -> None:
 
 
 def _reduction(check: Check, sizes: Sequence[int]) -> None:
-    """Operands are some arrays and then as many initial values."""
+    """Check a reduction, whose operands are some arrays and then as many initial values."""
     count, odd = divmod(len(check.operands), 2)
     check.that(not odd, "each array needs an initial value")
     types = [initial.element_type for initial in check.operands[count:]]
@@ -125,12 +126,15 @@ def top_k(check: Check) -> None:
 def _indexing(
     check: Check, indices: Shape, keys: tuple[str, str, str, str]
 ) -> tuple[list[int], tuple[int, ...]]:
-    """What gather and scatter share. Gives the batch's sizes and the axes that a window lacks."""
+    """Check the indices of a gather or a scatter.
+
+    Return the batch's sizes, and the operand's axes that a window lacks.
+    """
     map_key, dropped_key, batching_key, index_batching_key = keys
     operand, vector_axis = check.operands[0], check.op.integer("index_vector_dim")
     check.that(indices.element_type.is_integer, f"the indices must be integers; got {indices}")
     check.distinct("index_vector_dim", [vector_axis], indices.rank + 1)
-    length = (*indices.dimensions, 1)[vector_axis]
+    length = indices.dimensions[vector_axis] if vector_axis < indices.rank else 1
     mapped = check.axes(map_key, operand.rank, None if length == Shape.UNBOUNDED else length)
     batching = check.axes(batching_key, operand.rank)
     index_batching = check.axes(index_batching_key, indices.rank, len(batching))
@@ -146,7 +150,7 @@ def _indexing(
 
 
 def _interleaved(check: Check, key: str, window: Sequence[int], batch: Sequence[int]) -> list[int]:
-    """The window's sizes at the axes that the attribute lists, and the batch's at the others."""
+    """Put the window's sizes at the axes that the attribute lists, and the batch's at the rest."""
     axes = check.axes(key, len(window) + len(batch), len(window))
     check.that(list(axes) == sorted(axes), f"{key} must be in rising order")
     sizes = list(batch)

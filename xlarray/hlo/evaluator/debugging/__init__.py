@@ -1,1 +1,1 @@
-"""What `xlarray hlo run` needs: arguments by name, the search for a NaN, and comparing."""
+"""`xlarray hlo run` uses these to match arguments by name, find a NaN and compare results."""

@@ -1,4 +1,4 @@
-"""How closely a result agrees with XLA's.
+"""Measure how closely a result agrees with XLA's.
 
 Compiled code fuses, reorders sums and approximates functions, so wide floats seldom agree bit for
 bit. A sum that cancels keeps the error of its terms, which is why the absolute tolerance follows
@@ -33,23 +33,23 @@ _TOLERANCES = {
 
 
 class Agreement(NamedTuple):
-    """Of one array of the result."""
+    """The comparison of one array of the result with XLA's."""
 
     path: Path
     shape: Shape
     instruction: Instruction
-    """The one that gives it."""
+    """The instruction that computes the array."""
     beyond: int
     """How many values differ by more than the tolerance."""
     largest_error: float
-    """Among those if there are any. Infinite where only one side is NaN."""
+    """The largest beyond the tolerance, or else of all. It is infinite if only one side is NaN."""
     position: tuple[int, ...]
     values: tuple[object, object] | None
-    """Ours and XLA's there, unless the arrays are equal."""
+    """Our value and XLA's at that position, or None if the arrays are equal."""
 
 
 def check_comparable(module: Module, expected: Literal) -> None:
-    """XLA flattens the tuples of a result, so only the arrays count."""
+    """Check that the result's arrays match XLA's. Tuples are ignored, since XLA flattens them."""
     ours, theirs = [shape for _, shape in _arrays(module)], expected.to_static().leaves()
     if len(ours) != len(theirs) or not all(map(compatible, ours, (x.shape for x in theirs))):
         raise InvalidValueError(
@@ -63,12 +63,10 @@ def agreements(
 ) -> Iterator[Agreement]:
     """Values agree if `abs(ours - theirs) <= atol + rtol * abs(theirs)`, or if both are NaN."""
     rows = zip(_arrays(module), result.leaves(), expected.to_static().leaves(), strict=True)
-    for (path, shape), *pair in rows:
-        nodes, where = (
-            (node_of(pair[0]), node_of(pair[1])),
-            (path, shape, _origin(module.entry.root, path)),
-        )
-        ours, theirs = (load(unwrap(each)) for each in pair)
+    for (path, shape), our_leaf, their_leaf in rows:
+        nodes = node_of(our_leaf), node_of(their_leaf)
+        where = path, shape, _origin(module.entry.root, path)
+        ours, theirs = load(unwrap(our_leaf)), load(unwrap(their_leaf))
         beyond = _mismatch(nodes, _tolerance(theirs, atol, rtol))
         worst = beyond if beyond.changed else _mismatch(nodes, Tolerance(0, 0))
         if (index := worst.position) is None:
@@ -91,7 +89,8 @@ def _origin(op: Instruction, path: Path) -> Instruction:
     # The copies that XLA adds at the end come from no line of the program.
     while not op.metadata and len(op.operands) == 1 and op.operands[0].shape.is_array:
         is_wrapped = op.opcode == "fusion" and len(op.callee("calls").instructions) == 2
-        if (op.callee("calls").root if is_wrapped else op).opcode not in ("bitcast", "copy"):
+        inner = op.callee("calls").root if is_wrapped else op
+        if inner.opcode not in ("bitcast", "copy"):
             break
         (op,) = op.operands
     return op
@@ -111,8 +110,6 @@ def _tolerance(theirs: Array, atol: float | None, rtol: float | None) -> Toleran
         return Tolerance(atol or 0, rtol or 0)
     with np.errstate(all="ignore"):
         sizes = converted(np.asarray(np.abs(widened(theirs))), PrimitiveType.F64)
-    sizes, relative = (
-        sizes[np.isfinite(sizes) & (sizes > 0)],
-        _TOLERANCES.get(element_type.real_type, 0),
-    )
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    relative = _TOLERANCES.get(element_type.real_type, 0)
     return Tolerance(relative * float(np.median(sizes)) if sizes.size else 0, relative)

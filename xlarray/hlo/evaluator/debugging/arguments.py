@@ -1,4 +1,4 @@
-"""Finding an argument for every parameter: by position, by name, or at random.
+"""Find an argument for every parameter: by position, by name, or at random.
 
 A place is one array of the entry computation's parameters, so a tuple has several.
 """
@@ -44,7 +44,7 @@ class _ParameterLeaf(NamedTuple):
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """JAX's `params['w']`, which HLO spells `params__w__`, is a checkpoint's `params.w`."""
+    """Split a name into words, so that `params['w']`, `params__w__` and `params.w` all match."""
     return tuple(_WORD.findall(name))
 
 
@@ -68,12 +68,16 @@ class Arguments:
                 self._named[name][place] = self._named[_words(name)][place] = None
 
     def add_named(self, values: Mapping[str, Literal], prefix: str | None = None) -> list[str]:
-        """Gives the names that fit no parameter. `prefix` alone names a lone value."""
+        """Add values by name, and return the unused names. `prefix` alone may name a lone value."""
         unused = []
         for name in values:
-            options = [name] if prefix is None else [f"{prefix}.{name}"]
-            options += [prefix] if prefix is not None and len(values) == 1 else []
-            if place := next(filter(None, map(self._find, reversed(options))), None):
+            if prefix is None:
+                place = self._find(name)
+            elif len(values) == 1:
+                place = self._find(prefix) or self._find(f"{prefix}.{name}")
+            else:
+                place = self._find(f"{prefix}.{name}")
+            if place:
                 self._put(place, values[name])
             else:
                 unused.append(name)
@@ -86,7 +90,7 @@ class Arguments:
         return unused
 
     def add_next(self, value: Literal) -> None:
-        """Its arrays take the first places that are free."""
+        """Put a value's arrays in the first places that are free."""
         leaves, free = value.leaves(), self._free()
         if len(leaves) > len(free):
             raise InvalidValueError(f"no parameter is left for {leaves[len(free)].shape}")
@@ -94,7 +98,7 @@ class Arguments:
             self._put(place, leaf)
 
     def add_recorded(self, recorded: tuple[Literal, ...]) -> None:
-        """All of a run's arguments, of which those are taken that have not been given."""
+        """Fill the free places from a recorded run, which must have every argument."""
         leaves = [leaf for each in recorded for leaf in each.leaves()]
         if len(leaves) != len(self._places):
             raise InvalidValueError(
@@ -105,7 +109,7 @@ class Arguments:
                 self._put(place, leaf)
 
     def add_random(self, seed: int) -> None:
-        """Each free place has a stream of its own, so giving one argument changes no other."""
+        """Fill each free place from its own stream, so giving one argument changes no other."""
         for number, place in enumerate(self._places):
             if place not in self._values:
                 drawn = _random(np.random.default_rng([seed, number]), place.shape)
@@ -143,7 +147,7 @@ class Arguments:
 
 
 def _random(rng: np.random.Generator, shape: Shape) -> Value:
-    """Integers are small and positive, since they are often indices, divisors or loop counts."""
+    """Draw an array. Integers are small and positive, as they are often indices or divisors."""
     element_type, dimensions = shape.element_type, shape.dimensions
     if element_type.is_complex:
         part = Shape(element_type.real_type, dimensions)

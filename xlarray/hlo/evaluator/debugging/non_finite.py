@@ -1,4 +1,4 @@
-"""`find_non_finite`: the instruction that made a NaN or an infinity that matters."""
+"""`find_non_finite` finds the instruction that made a NaN or an infinity that matters."""
 
 import functools
 import warnings
@@ -65,19 +65,19 @@ class NonFinite:
     value: Literal
     """That instruction's result."""
     leaf: int
-    """Which of `value.leaves()` has it."""
+    """The number of the array in `value.leaves()` that has the NaN or infinity."""
     index: tuple[int, ...]
-    """Its position there."""
+    """Its position in that array."""
     earlier_runs: int
     """How often the instruction had already run, as it does in a loop."""
     source: str | None
     """The file and line from the instruction's metadata."""
     device: int | None = None
-    """The first that makes it, if the module runs on several."""
+    """The first device that makes it, if the module runs on several."""
     in_result: bool = True
     """Whether it reaches the module's result."""
     absorbed_by: Instruction | None = None
-    """If it is not in the result: an instruction that turned it into an ordinary value."""
+    """An instruction that turned it into an ordinary value, if it is not in the result."""
 
     def __str__(self) -> str:
         op, found = self.instruction, self.value.leaves()[self.leaf][self.index]
@@ -116,7 +116,7 @@ def find_non_finite(
         arguments: as for `evaluate` or, if the module is partitioned, for `evaluate_sharded`.
         custom_calls: as for `evaluate`. If a constant is to blame, they run a second time.
         observe: as for whichever of those two takes these arguments.
-        infinities: whether those count too.
+        infinities: whether infinities count, as well as NaNs.
 
     If the result has none, it is the first that was turned into an ordinary value, as by a
     comparison, or else the first that no `select` has discarded. A bad argument is blamed on its
@@ -163,7 +163,7 @@ class _Blame(NamedTuple):
 
 
 class _EndlessError(BaseException):
-    """Ends the run."""
+    """This stops a run that may never end."""
 
 
 class Search:
@@ -185,7 +185,7 @@ class Search:
         self.names_devices = False
         self.custom_calls, self.blames_constants = custom_calls, False
         self.first_maker: Instruction | None = None
-        """Even if what it makes is discarded."""
+        """The first instruction that made a bad value, even if that was later discarded."""
 
     def run(self, arguments: list[Value], device_count: int) -> NonFinite | None:
         self.names_devices = device_count > 1 and not self.evaluation.needs.has_shard_maps
@@ -224,7 +224,8 @@ class Search:
             self.also(op, operands, value, team)
         work, runs = synchronous(op), self.runs[op]
         if stage_of(op.opcode) == "start":
-            value = functools.reduce(lambda state, at: state[at], result_path(op), value)
+            for index in result_path(op):
+                value = value[index]
         is_argument = op.opcode == "parameter" and op in self.module.entry.users
         # Whatever else these kernels return is an array that has been seen already.
         if is_argument or not isinstance(self.kernel_for(work), Passing | Teamed):
@@ -291,7 +292,7 @@ class Search:
         return functools.reduce(np.minimum, map(self.shadows.keys, inputs))
 
     def moved(self, op: Instruction, inputs: list[Array]) -> Any:
-        """The keys of an instruction that moves elements, unless it regroups their bits."""
+        """Move the keys as the instruction moves elements, or return None if it regroups bits."""
         operands = list(inputs)
         operands[_MOVED[op.opcode]] = map(self.shadows.keys, inputs[_MOVED[op.opcode]])
         if op.opcode != "bitcast":
@@ -345,10 +346,8 @@ class Search:
                 if op.callees and not shadows.of(x):  # a sum may overflow
                     is_new = shadows.made(x, known, is_elementwise=False)
                     value = results if op.shape.is_tuple else results[0]
-                    details = (
-                        _Event(op, operands, value, device, self.reductions[op, devices]),
-                        leaf,
-                    )
+                    event = _Event(op, operands, value, device, self.reductions[op, devices])
+                    details = event, leaf
                 self.cast(x, next(remaining), inputs, is_new, details)
         self.reductions[op, devices] += 1
 
@@ -368,9 +367,8 @@ class Search:
         if op.callees or op.opcode == "ragged-all-to-all":
             return shadows.by_rerunning(inputs, outputs, rerun, least_of_all)
         # Counted down from CLEAN, the zeros that a device gets from nobody are clean too.
-        return [
-            CLEAN - moved for moved in rerun([np.asarray(CLEAN - shadows.keys(x)) for x in inputs])
-        ]
+        counted_down = [np.asarray(CLEAN - shadows.keys(x)) for x in inputs]
+        return [CLEAN - moved for moved in rerun(counted_down)]
 
 
 def _first(found: Iterable[_Blame | None]) -> _Blame | None:
@@ -387,7 +385,7 @@ def _changes_type(op: Instruction) -> bool:
 
 
 def _keeps_suspicion(op: Instruction) -> bool:
-    """Whether a result that is no float still stands for one: as its bits, or as its `isnan`."""
+    """Tell whether a result that is no float still stands for one, as its bits or its `isnan`."""
     given, result = op.operands[0].shape.element_type, op.shape.element_type
     if op.opcode == "compare":
         return op.string("direction") in ("EQ", "NE")

@@ -1,4 +1,4 @@
-"""Where each NaN or infinity in a running program comes from.
+"""Track where each NaN or infinity in a running program comes from.
 
 An array that holds some has a *shadow*: for each element, a key for the element at which it was
 first made, or `CLEAN`. Keys grow with time, so the least is the earliest. The shadow of a result
@@ -27,21 +27,21 @@ from xlarray.hlo.ir import Instruction
 CLEAN = np.iinfo(np.int64).max
 Rerun: TypeAlias = Callable[[list[Array]], list[Array]]
 Feeding: TypeAlias = Callable[[list[Array]], Any]
-"""From the inputs' keys, the least of those that go into each element of an output."""
+"""A feeding maps the inputs' keys to the least key that goes into each element of an output."""
 
 
 class NonFiniteOrigin(NamedTuple):
     """The bad elements that one run of an instruction has made in one array."""
 
     first_key: int
-    """That of the array's first element. The others follow row-major."""
+    """The key of the array's first element. The others follow in row-major order."""
     details: Any
 
 
 class Shadow(NamedTuple):
     keys: Array
     origins: list[NonFiniteOrigin]
-    """Those of its keys, in order. An origin is forgotten with the last shadow that has it."""
+    """The origins of its keys, in order. Each is forgotten with the last shadow that has it."""
 
     def origin_of(self, key: int) -> NonFiniteOrigin:
         return self.origins[bisect_right(self.origins, key, key=lambda o: o.first_key) - 1]
@@ -67,7 +67,7 @@ class Shadows:
         return ~np.isfinite(widened(x)) if self._infinities else np.isnan(widened(x))
 
     def made(self, x: Array, inputs: Sequence[Array], is_elementwise: bool) -> Any:
-        """Where a result is bad, but for infinities that may have come from its inputs."""
+        """Mask where a result is bad, except for infinities that may have come from its inputs."""
         if not (is_bad := self.is_bad(x)).any():
             return np.False_
         is_nan = np.isnan(widened(x))
@@ -94,7 +94,7 @@ class Shadows:
         self._of[id(x)] = weakref.ref(x), Shadow(keys, origins)
 
     def harmless(self, inputs: Sequence[Array], kept: range = range(0)) -> list[Array]:
-        """With 1 for each element that has a key, unless that is among `kept`."""
+        """Return the inputs with 1 in place of each element whose key is not among `kept`."""
         found = []
         for x in inputs:
             if (shadow := self.of(x)) and _is_inexact(x):
@@ -112,7 +112,7 @@ class Shadows:
         rerun: Rerun,
         feeding: Feeding,
     ) -> list[Array]:
-        """For each bad element of the outputs, the earliest origin that alone would make it bad."""
+        """Key each bad output element with the earliest origin that alone would make it bad."""
         shadows = [shadow for shadow in map(self.of, inputs) if shadow]
         starts = sorted({origin.first_key for shadow in shadows for origin in shadow.origins})
         unexplained = [np.broadcast_to(self.is_bad(x), x.shape) for x in outputs]
@@ -143,7 +143,7 @@ def least_of_all(keys: list[Array]) -> Any:
 
 
 def feeding_of(op: Instruction) -> Feeding:
-    """Sums and products know what goes into an element. Of others, anything may."""
+    """Say which inputs feed each output element: exactly for reduce and dot, and else all."""
 
     def reduced(keys: list[Array]) -> Any:
         axes = op.integers("dimensions")

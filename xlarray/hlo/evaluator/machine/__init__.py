@@ -1,1 +1,1 @@
-"""How a computation runs: its values, its steps, its control flow and its devices."""
+"""The machine runs a computation: its values, its steps, its control flow and its devices."""

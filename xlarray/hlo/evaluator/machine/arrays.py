@@ -1,4 +1,4 @@
-"""The evaluator's arrays: NumPy views, whose copies and conversions the engine makes.
+"""The evaluator's arrays are NumPy views, whose copies and conversions the engine makes.
 
 An array holds logical values, in whatever order its memory happens to have, so a transpose or a
 broadcast costs nothing. No array is written to once it is a value, except through `claim`.
@@ -39,7 +39,7 @@ def type_of(x: Array) -> PrimitiveType:
 
 @functools.cache
 def working_type(element_type: PrimitiveType) -> PrimitiveType:
-    """The narrowest type that holds all of a type's values and that processors compute in."""
+    """Return the narrowest type that processors compute in that holds all of a type's values."""
     if element_type.is_floating and element_type.bits < 32:
         return PrimitiveType.F32
     if element_type.is_integer and element_type.bits < 8:
@@ -48,7 +48,7 @@ def working_type(element_type: PrimitiveType) -> PrimitiveType:
 
 
 def empty(element_type: PrimitiveType, dimensions: Sequence[int]) -> Array:
-    """A writable row-major array."""
+    """Allocate a writable row-major array."""
     block = allocate(_shape(element_type, tuple(dimensions)).byte_size)
     return _array_in(
         _UnsharedBuffer(block, block.address, block.size), element_type.dtype, dimensions
@@ -92,7 +92,7 @@ def assign(target: Array, source: Array) -> None:
 
 
 def copied(x: Array, element_type: PrimitiveType | None = None) -> Array:
-    """A writable row-major copy."""
+    """Return a writable row-major copy."""
     result = empty(element_type or type_of(x), x.shape)
     assign(result, x)
     return result
@@ -103,7 +103,7 @@ def filled(value: Array, dimensions: Sequence[int]) -> Array:
 
 
 def unrepeated(x: Array) -> Array:
-    """A broadcast array with size 1 on the axes along which it repeats."""
+    """Shrink a broadcast array to size 1 on the axes along which it repeats."""
     if 0 not in x.strides:
         return x
     return x[tuple(slice(None if stride else 1) for stride in x.strides)]
@@ -119,12 +119,12 @@ def common_dimensions(arrays: Iterable[Array]) -> Axes:
 
 
 def converted(x: Array, element_type: PrimitiveType) -> Array:
-    """The values in another type, rounded once. A complex number made real loses the other part."""
+    """Convert values, rounding once. A complex number made real loses its imaginary part."""
     if x.dtype.kind == "c" and not element_type.is_complex:
         x = x.real
-    return (
-        x if type_of(x) is element_type else repeated(copied(unrepeated(x), element_type), x.shape)
-    )
+    if type_of(x) is element_type:
+        return x
+    return repeated(copied(unrepeated(x), element_type), x.shape)
 
 
 def widened(x: Array) -> Array:
@@ -132,7 +132,7 @@ def widened(x: Array) -> Array:
 
 
 def reshaped(x: Array, dimensions: Sequence[int]) -> Array:
-    """A view if the strides allow one."""
+    """Reshape an array, as a view if the strides allow one."""
     try:
         return x.reshape(dimensions, copy=False)
     except ValueError:
@@ -140,19 +140,19 @@ def reshaped(x: Array, dimensions: Sequence[int]) -> Array:
 
 
 def bits_of(x: Array) -> Array:
-    """The same memory as unsigned integers."""
+    """View the same memory as unsigned integers."""
     return x.view(f"u{x.itemsize}")
 
 
 def windows_of(x: Array, sizes: Sequence[int], axes: Sequence[int]) -> Array:
-    """A view that has a window's first index on each of `axes`, and the window on new last axes."""
+    """View sliding windows: `axes` count their positions, and new last axes their elements."""
     # NumPy's stride tricks know only its own types.
     opaque = x.view(f"V{x.itemsize}")
     return sliding_window_view(opaque, tuple(sizes), tuple(axes)).view(x.dtype)
 
 
 def part_of(x: Array, key: Iterable[Any]) -> Array:
-    """`x[key]`, but an array even where NumPy would give a scalar."""
+    """Return `x[key]`, as an array even where NumPy would give a scalar."""
     whole_key: Any = (*key, ...)
     part: Array = x[whole_key]
     return part

@@ -1,4 +1,4 @@
-"""Reducers, comparators and the like, and what can be told about one without running it."""
+"""Describe reducers, comparators and the like, so that simple ones need not be run."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -25,10 +25,10 @@ ASSOCIATIVE: dict[str, np.ufunc] = {
 
 
 class Operation(NamedTuple):
-    """All there is to a result, if it is one opcode of its own two parameters."""
+    """The single opcode that computes a result from its own two parameters, if there is one."""
 
     opcode: str
-    """Empty if there is more to it."""
+    """It is empty if the result takes more than one operation."""
     element_type: PrimitiveType
 
 
@@ -48,14 +48,15 @@ class Body(NamedTuple):
 
 def body_of(computation: Computation, run: Callable[[Arrays], Arrays]) -> Body:
     root, parameters = computation.root, computation.parameters
-    results, half = root.operands if root.opcode == "tuple" else (root,), len(parameters) // 2
+    results = root.operands if root.opcode == "tuple" else (root,)
+    half = len(parameters) // 2  # Result i combines parameters i and half + i.
     operations = tuple(_operation(op, parameters[at :: half or 1]) for at, op in enumerate(results))
     used = tuple(bool(computation.users[op]) or op is root for op in parameters)
     return Body(run, operations, results == parameters[half:], used)
 
 
 def _operation(result: Instruction, pair: tuple[Instruction, ...]) -> Operation:
-    """XLA:CPU does narrow arithmetic in the working type, with conversions there and back."""
+    """Recognise a result's operation, also between the conversions that XLA:CPU adds."""
     op, rounded_to = _before_conversions(result)
     inputs = list(map(_before_conversions, op.operands))
     operands = tuple(source for source, _ in inputs)
@@ -72,7 +73,7 @@ def _operation(result: Instruction, pair: tuple[Instruction, ...]) -> Operation:
 
 
 def _before_conversions(op: Instruction) -> tuple[Instruction, set[PrimitiveType]]:
-    """Where a value comes from, and the types that it has had since."""
+    """Return the instruction before any conversions, and the types that its value has had."""
     types = {op.shape.element_type}
     while op.opcode == "convert":
         (op,) = op.operands

@@ -1,4 +1,4 @@
-"""Loops and conditionals. Each lets go of what it passes on, so that the callee can reuse it."""
+"""Run loops and conditionals. Each lets go of what it passes on, so the callee can reuse it."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def loop(state: list[Value], team: Team, condition: SlotProgram, body: SlotProgr
 
 
 def branch_numbers(choice: Array, count: int) -> Array:
-    """True is the first branch, and a number out of range is the last."""
+    """Return the chosen branches. True picks the first, and a number out of range the last."""
     if choice.dtype == bool:
         return np.where(choice, 0, 1)
     return np.where((choice >= 0) & (choice < count), choice, count - 1)
@@ -42,4 +42,5 @@ def conditional(operands: list[Value], team: Team, branches: Sequence[SlotProgra
         for number, devices in takers.items()
     }
     operands.clear()
-    return (yield from runs[team.devices] if len(runs) == 1 else in_turns(runs))
+    run = runs[team.devices] if len(runs) == 1 else in_turns(runs)
+    return (yield from run)

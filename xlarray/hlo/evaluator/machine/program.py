@@ -1,4 +1,4 @@
-"""A computation prepared to run: one kernel for each instruction, and when to free each value."""
+"""A prepared computation has a kernel for each instruction, and knows when to free each value."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -18,7 +18,7 @@ from xlarray.hlo.evaluator.machine.values import Value
 from xlarray.hlo.ir import Computation, Instruction
 
 Watch: TypeAlias = Callable[[Instruction, list[Value], Value, Team], object]
-"""Sees an instruction, its operands' values and its own."""
+"""A watch sees an instruction, its operands' values and its own."""
 
 
 class Consuming(NamedTuple):
@@ -50,7 +50,7 @@ def applied(kernel: Kernel, operands: list[Value], team: Team) -> Run:
 
 
 def applied_alone(kernel: Kernel, operands: list[Value]) -> Value:
-    """On one device, and so with nobody to wait for."""
+    """Run a kernel on one device, where it never has to wait."""
     team = Team((0,), Meetings())
     return team.meetings.finish(applied(kernel, operands, team))
 
@@ -83,7 +83,7 @@ class _ProgramStep(NamedTuple):
 
 
 class SlotProgram:
-    """Values live in numbered slots: first the arguments, and then one for each instruction."""
+    """A runnable computation. Its numbered slots hold the arguments, then each result."""
 
     def __init__(
         self,
@@ -105,7 +105,10 @@ class SlotProgram:
             self._steps.append(_ProgramStep(op, prepare(op), inputs, slots[op], freed, is_needed))
 
     def start(self, arguments: list[Value], team: Team) -> Run:
-        """Empties `arguments`. No local variable outlives a step, or it would keep a value too."""
+        """Run for a team, and empty `arguments`.
+
+        No local variable may outlive a step, or it would keep a value alive.
+        """
         values, watch = arguments + [None] * len(self._steps), self._watch
         arguments.clear()
         for op, kernel, inputs, output, freed, is_needed in self._steps:
@@ -127,12 +130,12 @@ class SlotProgram:
         return values[self._result]
 
     def run(self, arguments: list[Value]) -> Value:
-        """On one device."""
+        """Run on one device."""
         return applied_alone(Teamed(self.start), arguments)
 
 
 def _schedule(computation: Computation) -> Iterator[Instruction]:
-    """The listed order, but a tuple is taken apart at once, since it keeps all its members."""
+    """Yield the listed order, but take a tuple apart at once, since it keeps all members alive."""
     for op in computation.instructions:
         pending = [] if op.opcode == "get-tuple-element" else [op]
         while pending:

@@ -1,4 +1,4 @@
-"""Many devices on one thread.
+"""Run many devices on one thread.
 
 Devices that take the same path through a program are a *team*, which runs each instruction for all
 of them before the next. A value that they all have is stored and computed once; an array that
@@ -22,7 +22,7 @@ from xlarray.hlo.ir import Instruction
 
 Run: TypeAlias = Generator[None, None, Value]
 Trade: TypeAlias = Callable[[list[Value]], list[Value]]
-"""From the value that each member of a group brings, to the one that each takes away."""
+"""A trade maps the values that a group's members bring to the values that they take away."""
 
 
 class Varying(dict[int, Array]):
@@ -42,7 +42,7 @@ def on_device(value: Value, device: int) -> Value:
 
 
 def merged(values: Mapping[int, Value]) -> Value:
-    """One value from that of each device."""
+    """Combine the devices' values into one, in which arrays that differ are `Varying`."""
     first = next(iter(values.values()))
     if all(value is first for value in values.values()):
         return first
@@ -53,12 +53,12 @@ def merged(values: Mapping[int, Value]) -> Value:
 
 
 def identity(value: Value) -> tuple[int, ...]:
-    """Equal for values that have the very same arrays."""
+    """Return a key that is equal for values that have the very same array objects."""
     return tuple(map(id, leaves(value)))
 
 
 def sharing(value: Value, devices: Sequence[int]) -> list[list[int]]:
-    """The devices, grouped by the arrays that they have of a value."""
+    """Group the devices that have the same arrays for a value."""
     if not varies(value):
         return [list(devices)]
     groups: dict[tuple[int, ...], list[int]] = {}
@@ -71,7 +71,7 @@ class GroupExchange:
     """What one instruction does among the devices of each of its groups."""
 
     def __init__(self, op: Instruction, groups: Groups, trade: Callable[[int], Trade]) -> None:
-        """`trade` takes the number of a group. Every device is in one."""
+        """`trade` maps a group's number to its trade. Every device must be in a group."""
         self.op, self.groups, self.trade = op, groups, trade
         self.group_of = {device: at for at, group in enumerate(groups) for device in group}
 
@@ -117,7 +117,8 @@ class Meetings:
         group, trade = exchange.groups[number], exchange.trade(number)
         arrived = self._brought.pop((exchange, number))
         brought = [arrived[device] for device in group]
-        if (key := (trade, identity(tuple(brought)))) not in done:
+        key = trade, identity(tuple(brought))
+        if key not in done:
             done[key] = Trading(exchange.op, group, trade, brought, trade(brought))
             if self._watch:
                 self._watch(done[key])

@@ -1,4 +1,4 @@
-"""What an instruction gives: an array, a tuple of values, or None for a token.
+"""An instruction's value is an array, a tuple of values, or None for a token.
 
 Values have no layout. They get one here, when they become literals.
 """
@@ -25,7 +25,7 @@ Value: TypeAlias = Any
 
 
 def leaves(value: Value) -> Iterator[Array]:
-    """All arrays, depth first."""
+    """Yield all arrays, depth first."""
     if isinstance(value, tuple):
         for member in value:
             yield from leaves(member)
@@ -40,7 +40,7 @@ def map_leaves(function: Callable[[Array], Array], value: Value) -> Value:
 
 
 def grouped(arrays: Iterator[Any], shape: Shape) -> Value:
-    """The next arrays, in the tuples of a shape."""
+    """Take the next arrays from an iterator, and nest them in the tuples of a shape."""
     if shape.is_tuple:
         return tuple([grouped(arrays, member) for member in shape.elements])
     return next(arrays) if shape.is_array else None
@@ -55,7 +55,7 @@ def zeros(shape: Shape) -> Value:
 
 
 def load(stored: Stored) -> Value:
-    """A view of a literal's memory, unless that is tiled or packed."""
+    """Return a view of a literal's memory, or a copy if that is tiled, packed or unaligned."""
     if stored.shape.is_tuple:
         return tuple(map(load, stored.members))
     if not stored.shape.is_array:
@@ -65,7 +65,7 @@ def load(stored: Stored) -> Value:
 
 
 def store(value: Value, shape: Shape) -> Stored:
-    """A copy in the shape's layouts."""
+    """Copy a value into the shape's layouts."""
     if shape.is_tuple:
         return Stored.of_members(map(store, value, shape.elements))
     if not shape.is_array:
@@ -75,7 +75,7 @@ def store(value: Value, shape: Shape) -> Stored:
 
 
 def share(value: Value, shape: Shape) -> Stored:
-    """The values in the shape's layouts, read-only. They are copied only if they lie otherwise."""
+    """Return a read-only literal in the shape's layouts, copying only if the layouts differ."""
     if shape.is_tuple:
         return Stored.of_members(map(share, value, shape.elements))
     if shape.is_array:
@@ -89,7 +89,7 @@ def share(value: Value, shape: Shape) -> Stored:
 
 
 def accept(given: Any, shape: Shape, what: str) -> Value:
-    """A user's arrays as a value of this shape. Only plain numbers are converted."""
+    """Check a user's arrays against a shape, and load them. Only plain numbers are converted."""
     wanted = shape.without_layout()
     if shape.is_tuple and isinstance(given, tuple | list):
         if len(given) != len(shape.elements):
@@ -117,7 +117,7 @@ def accept(given: Any, shape: Shape, what: str) -> Value:
 
 
 def _holds(shape: Shape, numbers: Stored) -> bool:
-    """Whether the numbers are of the shape's kind or a lesser one, so that at most digits go."""
+    """Tell whether the numbers are of the shape's kind or below: bool, int, float, complex."""
 
     def kind(shape: Shape) -> int:
         element_type = shape.element_type

@@ -1,1 +1,1 @@
-"""What each opcode computes, on NumPy arrays."""
+"""These modules compute each opcode on NumPy arrays."""

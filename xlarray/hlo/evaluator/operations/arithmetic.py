@@ -1,4 +1,4 @@
-"""The functions in which XLA and NumPy differ, or that NumPy lacks.
+"""These are the functions in which XLA and NumPy differ, or that NumPy lacks.
 
 Each takes arrays of one working type. Those with a `bits` argument also serve integers narrower
 than a byte, which arrive extended to one.
@@ -18,7 +18,7 @@ from xlarray.kernels.formats import Format
 
 
 def integer_divide(x: Array, y: Array) -> Any:
-    """Towards zero. Dividing by zero gives all ones, and the least value over -1 is itself."""
+    """Divide towards zero. Dividing by zero gives all ones; the least value over -1 is itself."""
     return np.where(y == 0, ~np.zeros((), x.dtype), (x - np.fmod(x, y)) // y)
 
 
@@ -27,7 +27,7 @@ def integer_remainder(x: Array, y: Array) -> Any:
 
 
 def integer_power(x: Array, y: Array) -> Any:
-    """Wraps. A negative power is the truncated fraction, so 0 unless the base is 1 or -1."""
+    """Raise to a power, wrapping. A negative power truncates to 0 unless the base is 1 or -1."""
     is_negative = y < 0
     power = np.power(x, np.where(is_negative, y & 1, y))
     return np.where(is_negative & (np.abs(x) != 1), np.zeros((), x.dtype), power)
@@ -38,7 +38,7 @@ def _unsigned(x: Array, bits: int) -> Any:
 
 
 def multiply_high(x: Array, y: Array, bits: int) -> Any:
-    """The upper half of the whole product."""
+    """Return the upper half of the double-width product."""
     if bits < 64:
         wide = np.multiply(x, y, dtype=f"{x.dtype.kind}8")
         return wide >> bits
@@ -59,7 +59,7 @@ def shift_right_logical(x: Array, amount: Array, bits: int) -> Any:
 
 
 def shift_right_arithmetic(x: Array, amount: Array, bits: int) -> Any:
-    """The top bit is copied, even in an unsigned type."""
+    """Shift right and copy the top bit, even in an unsigned type."""
     signed, spare = f"i{x.itemsize}", 8 * x.itemsize - bits
     extended = (x.view(signed) << spare) >> spare
     return (extended >> np.minimum(_unsigned(amount, bits), bits - 1).view(signed)).view(x.dtype)
@@ -129,7 +129,7 @@ def log_gamma(x: Array) -> Any:
 
 
 def digamma(x: Array) -> Any:
-    """Reflected to the right of 1/2, and moved on by 16 to where an asymptotic series holds."""
+    """Reflect x to the right of 1/2, then shift it by 16, where an asymptotic series holds."""
     is_reflected = x < 0.5
     z = np.where(is_reflected, 1 - x, x)
     far = z + 16
@@ -145,7 +145,7 @@ _ERF_STEPS, _ERF_END = 256, 6  # beyond the end, erf rounds to 1 in f64
 
 @functools.cache
 def _erf_series() -> Array:
-    """Row n has the nth Taylor coefficient of erf at each multiple of the step."""
+    """Tabulate erf: row n has its nth Taylor coefficient at each multiple of the step."""
     points = np.arange(_ERF_STEPS * _ERF_END + 1) / _ERF_STEPS
     rows = [np.array(list(map(math.erf, points))), 2 / math.sqrt(math.pi) * np.exp(-(points**2))]
     for n in range(5):  # from y'' = -2xy'
@@ -154,7 +154,7 @@ def _erf_series() -> Array:
 
 
 def erf(x: Array) -> Any:
-    """A short Taylor series around the nearest point of a table."""
+    """Sum a short Taylor series around the nearest point of a table."""
     size = np.minimum(np.abs(x), _ERF_END)
     nearest = np.rint(np.fmin(size, _ERF_END) * _ERF_STEPS)
     offset, index = size - nearest / _ERF_STEPS, nearest.astype(np.intp)
@@ -183,7 +183,7 @@ def reduce_precision(x: Array, form: Format, exponent_bits: int, mantissa_bits: 
 
 
 def total_order(x: Array, form: Format) -> Any:
-    """Integers that order floats as -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
+    """Map floats to integers that order them as -NaN, -inf, ..., -0, 0, ..., inf, NaN."""
     if not form.sign_bit:
         return bits_of(x)
     magnitude = (bits_of(x) & form.magnitude_mask).view(f"i{x.itemsize}")
@@ -202,7 +202,7 @@ def make_complex(real: Array, imaginary: Array) -> Array:
 
 
 def complex_log1p(z: Array) -> Any:
-    """NumPy adds 1 first, which loses the real part of a small number."""
+    """Compute log(1 + z). NumPy adds 1 first, which loses the real part of a small number."""
     near_zero = np.log1p(z.real * (2 + z.real) + z.imag**2) / 2
     real = np.where(np.abs(z) < 0.5, near_zero, np.log(np.abs(1 + z)))
     return make_complex(real, np.arctan2(z.imag, 1 + z.real))

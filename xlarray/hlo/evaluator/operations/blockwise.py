@@ -1,4 +1,4 @@
-"""Applying a NumPy function to arrays that broadcast against each other.
+"""Apply a NumPy function to arrays that broadcast against each other.
 
 What a broadcast repeats is computed once. A large array goes block by block, so the
 widened operands and the function's temporaries stay in cache, and every thread takes part.
@@ -41,7 +41,7 @@ def computed(
     working: Sequence[PrimitiveType],
     element_type: PrimitiveType,
 ) -> Array:
-    """`function` of the operands in their working types, rounded to `element_type`."""
+    """Apply `function` to the operands in their working types, and round to `element_type`."""
     parts = list(map(unrepeated, operands))
     dimensions = common_dimensions(parts)
     if math.prod(dimensions) <= MOST_AT_ONCE:

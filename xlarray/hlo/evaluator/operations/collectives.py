@@ -1,4 +1,4 @@
-"""Collectives. A device brings the tuple of its operands, and takes the tuple of its results.
+"""In a collective, a device brings the tuple of its operands, and takes the tuple of its results.
 
 Data moves by the engine's copies, and what several devices get alike is made once. A reduction
 folds a group's values in the group's order.
@@ -39,8 +39,14 @@ def among_groups(op: Instruction, counts: DeviceCounts, trade: Trade) -> Teamed:
 
 
 def _for_each_operand(function: Callable[[Sequence[Array]], Sequence[Array]]) -> Trade:
-    """`function` takes one operand from each member, and gives one result to each."""
-    return lambda brought: list(zip(*map(function, zip(*brought, strict=True)), strict=True))
+    """Make a trade of `function`, which takes one operand from each member and gives one back."""
+
+    def trade(brought: list[Value]) -> list[Value]:
+        by_operand = zip(*brought, strict=True)
+        results = map(function, by_operand)
+        return list(zip(*results, strict=True))
+
+    return trade
 
 
 def _joined(parts: Sequence[Array], axis: int) -> Array:
@@ -73,7 +79,7 @@ def reduce_scatter(op: Instruction, body: Body, axis: int) -> Trade:
 
 
 def all_to_all(axis: int | None) -> Trade:
-    """Without an axis, each member has an operand for each."""
+    """Exchange parts along an axis. Without one, each member has an operand for each member."""
     if axis is None:
         return lambda brought: list(zip(*brought, strict=True))
 
@@ -88,7 +94,7 @@ def all_to_all(axis: int | None) -> Trade:
 
 
 def ragged_all_to_all(op: Instruction) -> Trade:
-    """The operands are the data, the output to update, and four lists of offsets and sizes."""
+    """Exchange rows. The operands are the data, the output, and four lists of offsets and sizes."""
 
     def trade(brought: list[Value]) -> list[Value]:
         outputs = [copied(operands[1]) for operands in brought]
@@ -109,7 +115,7 @@ def ragged_all_to_all(op: Instruction) -> Trade:
 
 
 def _from_sources(op: Instruction, counts: DeviceCounts, pairs: Groups) -> Teamed:
-    """Each target gets its source's operands, and any other device zeros."""
+    """Give each target its source's operands, and any other device zeros."""
     group_of = components(counts.total, [(source, target) for source, target in pairs])
     groups: list[list[int]] = [[] for _ in range(max(group_of) + 1)]
     for device, number in enumerate(group_of):
@@ -139,12 +145,15 @@ def collective_broadcast(op: Instruction, counts: DeviceCounts) -> Teamed:
 
 
 def device_id(op: Instruction, counts: DeviceCounts) -> Teamed:
-    """Devices with one id share its array, and so all that is computed from it."""
+    """Give each device its id. Equal ids share one array, and so all that is computed from it."""
     array_of = functools.cache(lambda number: np.array(number, np.uint32))
-    which = 0 if op.opcode == "replica-id" else 1
+
+    def id_of(device: int) -> int:
+        replica, partition = divmod(device, counts.partitions)
+        return replica if op.opcode == "replica-id" else partition
 
     def run(operands: list[Value], team: Team) -> Run:
-        yield from ()
-        return merged({d: array_of(divmod(d, counts.partitions)[which]) for d in team.devices})
+        yield from ()  # A run is a generator, even if it never waits.
+        return merged({device: array_of(id_of(device)) for device in team.devices})
 
     return Teamed(run)

@@ -1,4 +1,4 @@
-"""Elementwise opcodes: for each, a function for every kind of type that it takes.
+"""Each elementwise opcode has a function for every kind of type that it takes.
 
 A narrow type is widened, computed on, and rounded back after every operation. Operands broadcast
 against each other, so the same functions run a reducer's scalars on whole arrays.
@@ -26,7 +26,7 @@ class Functions(NamedTuple):
     complex: Function | None = None
     takes_bits: bool = False
     is_inexact: bool = False
-    """Computed in f64 and rounded once, so that a result hardly depends on the machine."""
+    """Whether to compute in f64 and round once, so that a result hardly depends on the machine."""
 
 
 def _arithmetic(function: Function, boolean: Function | None = None) -> Functions:
@@ -155,19 +155,14 @@ def clamping(element_type: PrimitiveType) -> Function:
 def precision_reduction(
     element_type: PrimitiveType, exponent_bits: int, mantissa_bits: int
 ) -> Function:
-    working = (
-        element_type
-        if format_of(element_type).specials is Specials.IEEE
-        else working_type(element_type)
-    )
+    is_ieee = format_of(element_type).specials is Specials.IEEE
+    working = element_type if is_ieee else working_type(element_type)
     options = format_of(working), exponent_bits, mantissa_bits
     return _in_type(lambda x: arithmetic.reduce_precision(x, *options), working, element_type)
 
 
 def sort_key(x: Array, element_type: PrimitiveType) -> Array:
-    """Integers in the order of the values, which for floats is the total order."""
-    return (
-        np.asarray(arithmetic.total_order(x, format_of(element_type)))
-        if element_type.is_floating
-        else widened(x)
-    )
+    """Map values to integers in the same order, which for floats is the total order."""
+    if element_type.is_floating:
+        return np.asarray(arithmetic.total_order(x, format_of(element_type)))
+    return widened(x)

@@ -1,4 +1,4 @@
-"""Fourier transforms over the last axes, computed in f64 and rounded once."""
+"""Compute Fourier transforms over the last axes, in f64, and round once."""
 
 from collections.abc import Callable
 

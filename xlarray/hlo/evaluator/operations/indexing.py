@@ -1,7 +1,7 @@
-"""Gather and scatter.
+"""Gather and scatter both pair each index vector with a window of the operand.
 
-Both pair each index vector with a window of the operand. Gather clamps a window that sticks out;
-scatter skips it whole. Updates of one element are applied in the order of their index vectors.
+Gather clamps a window that sticks out; scatter skips it whole. Updates of one element are applied
+in the order of their index vectors.
 """
 
 import itertools
@@ -34,7 +34,7 @@ _UNBUFFERED = ASSOCIATIVE | {"subtract": np.subtract}
 
 
 def positions_of(indices: Array) -> Array:
-    """As s64. An index too large for that stays too large."""
+    """Convert indices to s64, clamping a u64 so that it stays out of range instead of wrapping."""
     if type_of(indices) is PrimitiveType.U64:
         indices = np.asarray(np.minimum(indices, MAX_SIZE))
     return converted(indices, PrimitiveType.S64)
@@ -51,7 +51,7 @@ class Indexing(NamedTuple):
     index_vector_axis: int
 
     def starts(self, indices: Array) -> tuple[Axes, dict[int, Array]]:
-        """The dimensions that count the index vectors, and where each starts on operand axes."""
+        """Return the batch's dimensions, and each window's start on the operand's axes."""
         vector_axis, indices = self.index_vector_axis, positions_of(indices)
         if vector_axis == indices.ndim:
             indices = indices[..., None]
@@ -66,7 +66,7 @@ class Indexing(NamedTuple):
         return batch, starts
 
     def order(self, rank: int) -> Axes:
-        """The axes of gather's result or scatter's updates, with the window's last."""
+        """Order the axes of gather's result or scatter's updates, with the window's last."""
         return (*other_axes(rank, self.window_axes), *self.window_axes)
 
 

@@ -1,4 +1,4 @@
-"""Running a computation on scalars, such as a reducer, for many sets of arguments at once.
+"""Run a computation on scalars, such as a reducer, for many sets of arguments at once.
 
 Each set is a lane, and every array inside the computation gets one more axis, the last, that counts
 the lanes. So axis numbers keep their meaning, and most kernels serve unchanged. Where all lanes
@@ -34,7 +34,7 @@ from xlarray.shape.shape import Shape
 
 
 def run(program: SlotProgram, arguments: Arrays) -> Arrays:
-    """Each position of the arguments, which broadcast against each other, is a lane."""
+    """Run a program with a lane for each position of the arguments, broadcast together."""
     dimensions = common_dimensions(arguments)
     lanes = (math.prod(dimensions),)
     flat = [reshaped(repeated(x, dimensions), lanes) if x.ndim else x for x in arguments]
@@ -42,7 +42,7 @@ def run(program: SlotProgram, arguments: Arrays) -> Arrays:
 
 
 def spread(*values: Value) -> tuple[Value, ...]:
-    """The values, each with all the lanes that any of them has."""
+    """Broadcast the values so that each has all the lanes that any of them has."""
     count = _count(values)
     return tuple(map_leaves(lambda x: repeated(x, (*x.shape[:-1], count)), v) for v in values)
 
@@ -85,7 +85,7 @@ def conditional(operands: Sequence[Value], branches: Sequence[SlotProgram], shap
 
 
 def one_by_one(kernel: Kernel, shape: Shape, *operands: Value) -> Value:
-    """The last resort, as for a user's function that expects the instruction's own shapes."""
+    """Run a kernel lane by lane, as a last resort, such as for a user's function."""
     operands = spread(*operands)
     result = _empty(shape, count := _count(operands))
     for lane in range(count):
@@ -95,7 +95,7 @@ def one_by_one(kernel: Kernel, shape: Shape, *operands: Value) -> Value:
 
 
 def rearranging(kernel: Callable[..., Array], operands: Sequence[Shape]) -> Callable[..., Array]:
-    """For a kernel that only moves elements. It moves their numbers, which all lanes then share."""
+    """Adapt a kernel that only moves elements: run it once on indices, and gather all lanes."""
     limits = [0, *itertools.accumulate(shape.element_count for shape in operands)]
     pairs = zip(itertools.pairwise(limits), operands, strict=True)
     origins = kernel(*(np.arange(*ends).reshape(shape.dimensions) for ends, shape in pairs))
@@ -108,7 +108,7 @@ def rearranging(kernel: Callable[..., Array], operands: Sequence[Shape]) -> Call
 
 
 def _boxes(dimensions: Axes, sizes: Axes, indices: Arrays) -> tuple[Array, ...]:
-    """The key of each lane's box."""
+    """Return the NumPy index that picks each lane's box."""
     starts = [start for x in indices for start in np.atleast_2d(indexing.positions_of(x))]
     *within, lanes = np.indices((*sizes, dimensions[-1]), sparse=True)
     axes = zip(starts, within, dimensions, sizes, strict=False)
@@ -137,7 +137,7 @@ def dot(
 
 
 def _batching(numbers: indexing.Indexing, x: Array, indices: Array) -> indexing.Indexing:
-    """The lanes as one more batching axis. An implied axis of index vectors stays the last."""
+    """Add the lanes as one more batching axis. An implied axis of index vectors stays the last."""
     lanes, vector_axis = indices.ndim - 1, numbers.index_vector_axis
     return numbers._replace(
         batching_axes=(*numbers.batching_axes, x.ndim - 1),

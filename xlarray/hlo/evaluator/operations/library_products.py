@@ -1,15 +1,15 @@
-"""Products that are more than a dot: XLA:GPU's calls of cuBLAS, and `ragged-dot`."""
+"""Compute the products that are more than a dot: XLA:GPU's calls of cuBLAS, and `ragged-dot`."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from xlarray.hlo.evaluator.machine.arrays import Array, converted, filled, other_axes, working_type
 from xlarray.hlo.evaluator.machine.values import Value
 from xlarray.hlo.evaluator.operations.movement import concatenate
-from xlarray.hlo.evaluator.operations.products import DotSide, dot
+from xlarray.hlo.evaluator.operations.products import DotSide, dot, dot_side
 from xlarray.hlo.ir import Instruction
 from xlarray.shape.shape import layout_of
 
@@ -25,31 +25,28 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _gemm_side(numbers: Mapping[str, Iterable[str | int]], side: str) -> DotSide:
+    batch = numbers.get(f"{side}_batch_dimensions", ())
+    contracting = numbers.get(f"{side}_contracting_dimensions", ())
+    return DotSide(tuple(map(int, batch)), tuple(map(int, contracting)))
+
+
 def gemm(op: Instruction) -> Callable[..., Value]:
-    """`activation(alpha * dot + beta * matrix + vector)`, and perhaps a workspace beside it."""
+    """Prepare `activation(alpha * dot + beta * matrix + vector)`, with any workspace as zeros."""
     try:
         config = json.loads(op.string("backend_config"))
         config = config.get("gemm_backend_config", config)
         numbers = config["dot_dimension_numbers"]
-        left, right = (
-            DotSide(
-                *(
-                    tuple(map(int, numbers.get(f"{side}_{k}_dimensions", ())))
-                    for k in DotSide._fields
-                )
-            )
-            for side in ("lhs", "rhs")
-        )
+        left, right = _gemm_side(numbers, "lhs"), _gemm_side(numbers, "rhs")
         alpha, beta = float(config.get("alpha_real", 0)), float(config.get("beta", 0))
-        imaginary, epilogue = (
-            float(config.get("alpha_imag", 0)),
-            str(config.get("epilogue", "DEFAULT")),
-        )
+        imaginary = float(config.get("alpha_imag", 0))
+        epilogue = str(config.get("epilogue", "DEFAULT"))
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise op._error("its backend_config is not that of a product") from None
     has_vector = epilogue.startswith("BIAS")
     activation = _ACTIVATIONS.get(epilogue.removeprefix("BIAS").lstrip("_") or "DEFAULT")
-    if activation is None or len(op.operands) != 2 + [beta != 0, has_vector].count(True):
+    bias_count = int(beta != 0) + int(has_vector)
+    if activation is None or len(op.operands) != 2 + bias_count:
         raise op._error(
             f"the epilogue {epilogue} with {len(op.operands)} operands is not supported"
         )
@@ -79,11 +76,8 @@ def gemm(op: Instruction) -> Callable[..., Value]:
 
 
 def ragged_dot(op: Instruction) -> Callable[..., Value]:
-    """Groups of rows each meet a matrix of their own, or groups of terms are summed apart."""
-    left, right = (
-        DotSide(*(op.integers(f"{side}_{kind}_dims", ()) for kind in DotSide._fields))
-        for side in ("lhs", "rhs")
-    )
+    """Prepare a dot with a matrix for each group of rows, or a sum for each group of terms."""
+    left, right = dot_side(op, "lhs"), dot_side(op, "rhs")
     ragged, grouped = op.integers("lhs_ragged_dims"), op.integers("rhs_group_dims", ())
     if len(op.operands) != 3 or len(ragged) != 1 or left.batch or op.operands[2].shape.rank != 1:
         raise op._error("only one without batch dimensions is supported")

@@ -19,7 +19,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 Options: TypeAlias = dict[str, str]
 Routine: TypeAlias = Callable[..., Sequence[Any]]
-"""Takes the options and the operands of one matrix. None stands for a result that means nothing."""
+"""A routine takes the options and one matrix's operands. It gives None for a meaningless result."""
 
 _OPTION = re.compile(r"(\w{1,30}+) = ([0-9]{2}) : ui8")
 
@@ -78,7 +78,7 @@ def _triangle(a: Array, uplo: str) -> Array:
 
 
 def _potrf(options: Options, a: Array) -> tuple[Array, int]:
-    """The other triangle stays as it is."""
+    """Compute a Cholesky factor in one triangle, and leave the other as it is."""
     is_lower = options["uplo"] == "L"
     factor = np.tril(a if is_lower else a.conj().T)
     for k in range(len(a)):
@@ -115,7 +115,8 @@ def _getrf(options: Options, a: Array) -> tuple[Array, Array, int]:
     lu, pivots, info = np.array(a), np.zeros(min(a.shape), np.int32), 0
     for k in range(len(pivots)):
         pivot = k + int(np.argmax(np.abs(lu[k:, k].real) + np.abs(lu[k:, k].imag)))
-        pivots[k], lu[[k, pivot]] = pivot + 1, lu[[pivot, k]]
+        pivots[k] = pivot + 1  # LAPACK counts from 1.
+        lu[[k, pivot]] = lu[[pivot, k]]
         if lu[k, k] == 0:
             info = info or k + 1
         else:
@@ -154,7 +155,7 @@ def _gesdd(options: Options, a: Array) -> Sequence[Any]:
 
 
 def _geev(options: Options, a: Array) -> Sequence[Any]:
-    """A real matrix gives the two parts of its eigenvalues as two results."""
+    """Compute eigenvalues and vectors. A real matrix gives the values' two parts separately."""
     is_complex = a.dtype.kind == "c"
     if not np.isfinite(a).all():
         return *[np.nan] * (3 if is_complex else 4), -4
@@ -164,18 +165,22 @@ def _geev(options: Options, a: Array) -> Sequence[Any]:
         left = np.linalg.pinv(right).conj().T
         largest = left[np.abs(left).argmax(0), np.arange(len(a))]
         left = left / (np.linalg.norm(left, axis=0) * np.sign(largest))
-    return *([values] if is_complex else [values.real, values.imag]), left, right, 0
+    parts = [values] if is_complex else [values.real, values.imag]
+    return *parts, left, right, 0
 
 
 def _gtsv(options: Options, below: Array, diagonal: Array, above: Array, b: Array) -> Sequence[Any]:
-    """Row k has the diagonal's element and the two after it, for which a swap needs room."""
+    """Solve a tridiagonal system. `rows[k]` has the diagonal and two more, as pivoting needs."""
     count = len(diagonal)
     rows, x = np.zeros((count, 3), b.dtype), np.zeros((count + 2, *b.shape[1:]), b.dtype)
-    rows[:, 0], rows[:-1, 1], x[:count] = diagonal, above[:-1], b
+    rows[:, 0] = diagonal
+    rows[:-1, 1] = above[:-1]
+    x[:count] = b
     for k in range(count - 1):
         following = np.array([below[k + 1], *rows[k + 1, :2]])
         if abs(following[0]) > abs(rows[k, 0]):
-            following, rows[k], x[[k, k + 1]] = rows[k].copy(), following, x[[k + 1, k]]
+            following, rows[k] = rows[k].copy(), following
+            x[[k, k + 1]] = x[[k + 1, k]]
         scale = following[0] / rows[k, 0]
         rows[k + 1, :2] = (following - scale * rows[k])[1:]
         x[k + 1] -= scale * x[k]

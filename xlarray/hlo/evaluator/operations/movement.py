@@ -1,4 +1,4 @@
-"""Opcodes that move elements and compute nothing."""
+"""These opcodes move elements and compute nothing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ from xlarray.shape.shape import Shape, layout_of
 
 
 def bitcast(x: Array, source: Shape, target: Shape) -> Array:
-    """The bytes that `source` stores, with its tiles and packing, read as `target`."""
+    """Read the bytes that `source` stores, with its tiles and packing, as `target`."""
     if source.byte_size != target.byte_size:
         # Some back ends add tiles or packing after they have made their bitcasts.
         source, target = _tight(source), _tight(target)
@@ -41,12 +41,12 @@ def _tight(shape: Shape) -> Shape:
 
 
 def reinterpreted(x: Array, element_type: PrimitiveType) -> Array:
-    """Each element's bytes as a type of the same size."""
+    """Read each element's bytes as another type of the same size."""
     return _cleaned(x.view(element_type.dtype), type_of(x))
 
 
 def _cleaned(x: Array, former: PrimitiveType) -> Array:
-    """A copy clears the spare bits, in which another type may have left ones."""
+    """Copy a sub-byte array to clear its spare bits, which the former type may have set."""
     return copied(x) if type_of(x).bits < 8 and type_of(x) is not former else x
 
 
@@ -58,7 +58,7 @@ def bitcast_convert(x: Array, element_type: PrimitiveType) -> Array:
 
 
 def broadcast(x: Array, dimensions: Axes, axes: Axes) -> Array:
-    """Axis i becomes `axes[i]`."""
+    """Broadcast `x` so that its axis i becomes `axes[i]`."""
     new_axes = other_axes(len(dimensions), axes)
     return np.broadcast_to(np.expand_dims(x.transpose(inverse(axes)), new_axes), dimensions)
 
@@ -70,7 +70,7 @@ def iota(element_type: PrimitiveType, dimensions: Axes, axis: int) -> Array:
 
 
 def sliced(x: Array, key: Sequence[slice]) -> Array:
-    """A view, or a copy where a view would keep alive much more memory than it shows."""
+    """Slice as a view, or as a copy if a view would keep much more memory alive than it shows."""
     part = part_of(x, key)
     return part if 2 * part.size >= x.size or 0 in x.strides else copied(part)
 
@@ -105,7 +105,7 @@ def concatenate(parts: Sequence[Array], axis: int, dimensions: Axes) -> Array:
 
 
 def pad(x: Array, value: Array, padding: Sequence[tuple[int, int, int]]) -> Array:
-    """Low, high and interior padding for each axis. A negative edge removes elements."""
+    """Add low, high and interior padding on each axis. A negative edge removes elements."""
     if not any(map(any, padding)):
         return x
     dimensions, source, target = [], [], []

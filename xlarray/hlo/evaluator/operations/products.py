@@ -1,4 +1,4 @@
-"""Dot and convolution, as batches of matrix products.
+"""Compute dot and convolution as batches of matrix products.
 
 Products are summed in f32 or wider and rounded once, as XLA:CPU does. A convolution copies the
 windows of its input into the rows of a matrix, a bounded number at a time.
@@ -27,12 +27,19 @@ from xlarray.hlo.evaluator.machine.arrays import (
 )
 from xlarray.hlo.evaluator.operations.movement import pad
 from xlarray.hlo.evaluator.operations.windows import padding_of, slide
+from xlarray.hlo.ir import Instruction
 from xlarray.shape.element_types import PrimitiveType
 
 
 class DotSide(NamedTuple):
     batch: Axes
     contracting: Axes
+
+
+def dot_side(op: Instruction, side: str) -> DotSide:
+    """Read the dimension numbers of the side "lhs" or "rhs"."""
+    batch = op.integers(f"{side}_batch_dims", ())
+    return DotSide(batch, op.integers(f"{side}_contracting_dims", ()))
 
 
 def dot(x: Array, y: Array, left: DotSide, right: DotSide, element_type: PrimitiveType) -> Array:
@@ -47,7 +54,7 @@ def dot(x: Array, y: Array, left: DotSide, right: DotSide, element_type: Primiti
 
 
 def _grouped(x: Array, *groups: Sequence[int]) -> Array:
-    """One axis for each group of axes."""
+    """Merge each group of axes into one axis."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return reshaped(x.transpose([axis for group in groups for axis in group]), sizes)
 
@@ -78,7 +85,7 @@ def _product(x: Array, y: Array, working: PrimitiveType, element_type: Primitive
 
 
 def _for_blas(x: Array, element_type: PrimitiveType) -> Array:
-    """Matrices whose rows or whose columns are contiguous."""
+    """Return matrices of this type with contiguous rows or columns, copying only if needed."""
     minor, major = sorted(x.strides[1:])
     is_usable = type_of(x) is element_type and x.flags.aligned and minor == x.itemsize and major > 0
     return x if is_usable else copied(x, element_type)

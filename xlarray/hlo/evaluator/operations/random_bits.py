@@ -39,15 +39,14 @@ def bit_generator(op: Instruction) -> Callable[[Array], Value]:
         words, bits = _GENERATORS[algorithm](
             given.tolist(), data.dimensions, element_type.bits == 64
         )
-        return np.array(words, np.uint64), reinterpreted(
-            bits.astype(f"u{element_type.bits // 8}"), element_type
-        )
+        unsigned = bits.astype(f"u{element_type.bits // 8}")
+        return np.array(words, np.uint64), reinterpreted(unsigned, element_type)
 
     return generate
 
 
 def threefry(key: Sequence[Array], counter: Sequence[Array]) -> tuple[Array, Array]:
-    """Twenty rounds on pairs of u32, with the key added after every fourth."""
+    """Run twenty rounds on pairs of u32, and add the key after every fourth."""
     keys = key[0], key[1], key[0] ^ key[1] ^ np.uint32(_KEY_PARITY)
     x, y = counter[0] + keys[0], counter[1] + keys[1]
     for number in range(1, 6):
@@ -97,10 +96,8 @@ def _philox_bits(state: list[int], sizes: Axes, is_wide: bool) -> tuple[list[int
         a_low, a_high = _halves(a.astype(np.uint64) * _MULTIPLIERS[0])
         c_low, c_high = _halves(c.astype(np.uint64) * _MULTIPLIERS[1])
         a, b, c, d = c_high ^ b ^ first_key, c_low, a_high ^ d ^ second_key, a_low
-        first_key, second_key = (
-            (first_key + _KEY_STEPS[0]) & _LOW_32,
-            (second_key + _KEY_STEPS[1]) & _LOW_32,
-        )
+        first_key = (first_key + _KEY_STEPS[0]) & _LOW_32
+        second_key = (second_key + _KEY_STEPS[1]) & _LOW_32
     bits = np.stack([_whole(a, b), _whole(c, d)] if is_wide else [a, b, c, d], -1)
     counter = (high << 64) + low + count
     words = [key, counter & _LOW_64, (counter >> 64) & _LOW_64]

@@ -1,4 +1,4 @@
-"""Reducing with a computation of the module, which is only ever called on whole arrays.
+"""Reduce with a computation of the module, which is only ever called on whole arrays.
 
 XLA requires a reducer to be associative and leaves the grouping open. Up to 32 elements are folded
 one by one. More are first cut into groups of 32, which are all folded at once. This keeps their
@@ -76,7 +76,7 @@ def fold(operands: Arrays, rank: int, combine: Combine, initial: Arrays | None =
 
 
 def _fold_groups(operands: Arrays, combine: Combine) -> Arrays:
-    """One value for each group of the last axis. The first and the last share the shortfall."""
+    """Fold each group of the last axis. The first and the last group share any shortfall."""
     *kept, count = operands[0].shape
     groups, shortfall = -(-count // MOST_IN_ORDER), -count % MOST_IN_ORDER
     start = MOST_IN_ORDER - shortfall // 2
@@ -90,6 +90,6 @@ def _fold_groups(operands: Arrays, combine: Combine) -> Arrays:
 
 
 def _in_groups(x: Array, size: int) -> Array:
-    """The last axis split in two, stored so that the nth elements of all groups lie together."""
+    """Split the last axis into groups, stored so that their nth elements lie together."""
     groups = reshaped(x, (*x.shape[:-1], x.shape[-1] // size, size))
     return np.moveaxis(copied(np.moveaxis(groups, -1, 0)), 0, -1)

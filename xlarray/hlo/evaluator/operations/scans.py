@@ -1,4 +1,4 @@
-"""`scan`: a loop along one axis, whose body takes slices and carries and gives new ones."""
+"""`scan` loops along one axis, with a body that takes slices and carries and gives new ones."""
 
 from collections.abc import Callable
 
@@ -26,13 +26,14 @@ def scan(op: Instruction, body: SlotProgram) -> Callable[..., Value]:
             for output, result in zip(outputs, results, strict=False):
                 assign(part_of(np.moveaxis(output, axis, 0), [step]), result)
             carries = results[len(outputs) :]
-        return (*outputs, *carries) if op.shape.is_tuple else [*outputs, *carries][0]
+        returned = (*outputs, *carries)
+        return returned if op.shape.is_tuple else returned[0]
 
     return run
 
 
 def _checked(op: Instruction) -> tuple[int, list[Shape]]:
-    """The axis, and the results that have it."""
+    """Check a scan's shapes, and return its axis and the shapes of its stacked results."""
     check, carried = Check(op), op.integer("num_carries")
     operands, results = check.arrays(), list(check.results(len(op.shape.elements) or 1))
     check.that(0 <= carried < len(operands), "it needs an input besides its carries")

@@ -1,4 +1,4 @@
-"""The edges of a `shard_map` in a module that has yet to be partitioned.
+"""Run the edges of a `shard_map` in a module that has yet to be partitioned.
 
 Outside it every device has whole arrays, which are one shared value. On the way in each takes its
 tile, and on the way out the devices that hold an array's tiles join them. Shardy and GSPMD write
@@ -36,9 +36,9 @@ _UNREDUCED = re.compile(r"unreduced=\w*\{([^}]*)")
 
 class _Tiling(NamedTuple):
     pieces: tuple[int, ...]
-    """Along each axis."""
+    """The number of tiles along each axis."""
     groups: Groups
-    """Each has one device for each tile, row-major."""
+    """Each group has one device for each tile, in row-major order."""
 
 
 def edge(op: Instruction, module: Module) -> Teamed:
@@ -53,10 +53,8 @@ def edge(op: Instruction, module: Module) -> Teamed:
         whole, tile = (operand, result) if is_entering else (result, operand)
         pieces = tiling.pieces or (1,) * tile.rank
         sizes = tuple(size * count for size, count in zip(tile.dimensions, pieces, strict=False))
-        if len(pieces) != tile.rank or (sizes, tile.element_type) != (
-            whole.dimensions,
-            whole.element_type,
-        ):
+        fits = len(pieces) == tile.rank and sizes == whole.dimensions
+        if not fits or tile.element_type is not whole.element_type:
             raise op._error(f"{list(pieces)} tiles of {tile} do not make {whole}")
         if math.prod(pieces) == 1:
             exchanges.append(None)
@@ -97,7 +95,8 @@ def _tilings(op: Instruction, module: Module, is_entering: bool) -> list[_Tiling
     if op.string("custom_call_target").startswith("SPMD"):
         if len(op.operands) != 1:
             raise op._error("it takes one operand")
-        leaf = (op.operands[0] if is_entering else op)._get(attributes.SHARDING)._form
+        annotated = op.operands[0] if is_entering else op
+        leaf = annotated._get(attributes.SHARDING)._form
         if not isinstance(leaf, Leaf):
             raise op._error("it needs the sharding of one array")
         return [_tiling(leaf.grid, leaf.pieces) if leaf.grid else _Tiling((), ())]

@@ -1,4 +1,4 @@
-"""Sorting by a comparator of the module, which is only ever called on whole arrays.
+"""Sort by a comparator of the module, which is only ever called on whole arrays.
 
 Nearly every comparator orders by the values of the operands that it reads, up or down. So NumPy
 sorts in those ways first, and the comparator judges the outcome: if it puts every element before
@@ -17,21 +17,21 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 def sort(operands: Arrays, axis: int, comparator: Body) -> Arrays:
-    """Always stable."""
+    """Sort the operands along an axis. The sort is always stable."""
     rows = [np.moveaxis(x, axis, -1) for x in operands]
     order = _order(rows, comparator)
     return [np.moveaxis(np.take_along_axis(x, order, -1), -1, axis) for x in rows]
 
 
 def top_k(x: Array, k: int, is_largest: bool) -> tuple[Array, Array]:
-    """In the total order. Of equal values the first comes first."""
+    """Return the top k values in the total order, and their indices. Ties keep their order."""
     key = sort_key(x, type_of(x))
     order = np.argsort(~key if is_largest else key, kind="stable")[..., :k]
     return np.take_along_axis(x, order, -1), copied(order, PrimitiveType.S32)
 
 
 def top_k_by(x: Array, k: int, comparator: Body) -> tuple[Array, Array]:
-    """The comparator takes two values and, if it wants them, their positions."""
+    """Return the top k by a comparator, which takes two values and perhaps their positions."""
     positions = np.broadcast_to(converted(np.arange(x.shape[-1]), PrimitiveType.S32), x.shape)
     order = _order([x, positions][: len(comparator.used) // 2], comparator)[..., :k]
     return np.take_along_axis(x, order, -1), copied(order, PrimitiveType.S32)
@@ -49,7 +49,7 @@ def _order(rows: Arrays, comparator: Body) -> Array:
 
 
 def _guesses(rows: Arrays) -> Iterator[list[Array]]:
-    """Integer keys, most significant first."""
+    """Yield the likely sort orders, each as integer keys with the most significant first."""
     parts = [part for x in rows for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
     for key in _numeric_key, lambda x: sort_key(x, type_of(x)):
         if keys := list(map(key, parts)):
@@ -62,18 +62,17 @@ def _guesses(rows: Arrays) -> Iterator[list[Array]]:
 
 
 def _numeric_key(x: Array) -> Array:
-    """As `jnp.sort` has it: both zeros are equal, and so are all NaNs, which come last."""
+    """Key values as `jnp.sort` does: both zeros are equal, and so are all NaNs, which come last."""
     x = widened(x)
     element_type = type_of(x)
-    return (
-        sort_key(np.where(np.isnan(x), np.nan, x + 0), element_type)
-        if element_type.is_floating
-        else x
-    )
+    if not element_type.is_floating:
+        return x
+    canonical = np.where(np.isnan(x), np.nan, x + 0)  # Adding 0 turns -0 into 0.
+    return sort_key(canonical, element_type)
 
 
 def _precedes(first: Arrays, second: Arrays, comparator: Body) -> Array:
-    """Each element ends in its original position, which breaks ties."""
+    """Compare elements. The last array of each side is the original position, which breaks ties."""
     pairs = list(zip(first[:-1], second[:-1], strict=True))
     (is_before,) = comparator.run([x for pair in pairs for x in pair])
     (is_after,) = comparator.run([x for pair in pairs for x in reversed(pair)])
@@ -81,7 +80,7 @@ def _precedes(first: Arrays, second: Arrays, comparator: Body) -> Array:
 
 
 def _merge_exchange(rows: Arrays, comparator: Body) -> Array:
-    """Batcher's network. Even with a comparator that is no order, it gives a permutation."""
+    """Sort by Batcher's network, which gives a permutation even if the comparator is no order."""
     count = rows[0].shape[-1]
     positions = np.arange(count)
     columns = [copied(x) for x in (*rows, np.broadcast_to(positions, rows[0].shape))]
@@ -96,7 +95,7 @@ def _merge_exchange(rows: Arrays, comparator: Body) -> Array:
 
 
 def _rounds(count: int) -> Iterator[tuple[int, int, int]]:
-    """In a round, each i with `i & bit == wanted` meets `i + distance`."""
+    """Yield (distance, bit, wanted): each i with `i & bit == wanted` meets `i + distance`."""
     bits = [1 << power for power in reversed(range(max(count - 1, 0).bit_length()))]
     for bit in bits:
         yield bit, bit, 0

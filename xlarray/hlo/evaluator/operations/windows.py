@@ -1,4 +1,4 @@
-"""Sliding windows: reduce-window and select-and-scatter.
+"""Compute reduce-window and select-and-scatter over sliding windows.
 
 The operand is padded and dilated, and then every window is a strided view of it. Padding and holes
 take no part, as in XLA, so a mask of the real elements travels with them as one more operand.
@@ -42,12 +42,12 @@ def _span(window: WindowAxis) -> int:
 
 
 def _count(window: WindowAxis, padded_size: int) -> int:
-    """How many windows fit."""
+    """Count the windows that fit along an axis."""
     return max((padded_size - _span(window)) // window.stride + 1, 0)
 
 
 def slide(padded: Array, window: dict[int, WindowAxis]) -> Array:
-    """A view with the windows' positions in place of the given axes, and their elements last."""
+    """View the windows, with their positions in place of the given axes and their elements last."""
     dimensions = [
         _count(window[axis], size) if axis in window else size
         for axis, size in enumerate(padded.shape)
@@ -63,7 +63,7 @@ def slide(padded: Array, window: dict[int, WindowAxis]) -> Array:
 def reduce_window(
     operands: Arrays, initial: Arrays | None, window: Sequence[WindowAxis], combine: Combine
 ) -> Arrays:
-    """Without an initial value, one more result says which windows hold a real element."""
+    """Reduce each window. Without `initial`, one more result says which hold a real element."""
     window = [*window, *[WindowAxis(1)] * (operands[0].ndim - len(window))]  # for the lanes
     padding = list(map(padding_of, window))
     results = len(operands) + 1 if initial is None else len(operands)
@@ -89,7 +89,7 @@ def _real_elements(
 
 
 def _skipping(combine: Combine) -> Combine:
-    """The same reducer, for elements that end in a flag which says whether they are real."""
+    """Wrap a reducer to skip padding. Each side gets a last array that flags the real elements."""
 
     def skipping(first: Arrays, second: Arrays) -> Arrays:
         (*ours, has_first), (*theirs, has_second) = first, second
