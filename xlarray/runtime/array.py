@@ -57,7 +57,7 @@ class CopySemantics(enum.Enum):
     REUSE_INPUT = 1
     """The result shares the shards that are already as it wants them."""
     DONATE_INPUT = 2
-    """The same, and the input is deleted: its memory is freed when the copies finish."""
+    """The result may share shards. The input is deleted, and freed when the copies finish."""
 
 
 class _ArrayHabits(NumpyHabits):
@@ -86,7 +86,7 @@ class Array(_ArrayHabits):
     __slots__ = ("__weakref__", "_claim", "_ending", "_state")
     _state: ArrayState
     _claim: Claim
-    _ending: str  # once the claim has ended
+    _ending: str  # how and where it was deleted, for messages
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise InvalidTypeError("make an Array with xl.device_put, or one of Array.from_...")
@@ -150,9 +150,8 @@ class Array(_ArrayHabits):
         >>> xl.Array.from_single_device_arrays("s64[2]", sharding, shards).to_literal()
         s64[2]{0} {0, 1}
         """
-        listed = list(arrays) if isinstance(arrays, Iterable) else [None]
-        given = [array for array in listed if isinstance(array, Array)]
-        if len(given) < len(listed):
+        given = list(arrays) if isinstance(arrays, Iterable) else None
+        if given is None or not all(isinstance(array, Array) for array in given):
             raise InvalidTypeError(f"expected a sequence of xl.Array; got {brief(arrays)}")
         whole, shares = as_shape(shape), _shares(semantics)
         array_shape(whole)
@@ -192,7 +191,7 @@ class Array(_ArrayHabits):
 
     @property
     def shape(self) -> Shape:
-        """That of the whole array. Each shard has its layout."""
+        """The shape of the whole array. Each shard has the same layout."""
         return self._state.shape
 
     @property
@@ -226,7 +225,10 @@ class Array(_ArrayHabits):
 
     @property
     def ready(self) -> Future[None]:
-        """Done when every shard is, or with the error that stopped one. It cannot be cancelled."""
+        """A future that is done when all shards are, or has the error that stopped one.
+
+        It cannot be cancelled.
+        """
         self._check_alive()
         return self._state.ready
 
@@ -280,7 +282,7 @@ class Array(_ArrayHabits):
     def disassemble(
         self, *, semantics: CopySemantics = CopySemantics.REUSE_INPUT
     ) -> tuple[Array, ...]:
-        """A single-device array for each shard, in the order of the sharding's devices.
+        """Return a single-device array for each shard, in the order of the sharding's devices.
 
         >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
         >>> [shard.to_literal() for shard in xl.device_put([1, 2], sharding).disassemble()]
@@ -291,7 +293,7 @@ class Array(_ArrayHabits):
     def fully_replicated_shard(
         self, *, semantics: CopySemantics = CopySemantics.REUSE_INPUT
     ) -> Array:
-        """The first device's shard, if every device has the whole array.
+        """Return the first device's shard, if every device has the whole array.
 
         >>> a = xl.device_put([1, 2], xl.GspmdSharding(xl.Client(2).devices, "{replicated}"))
         >>> a.fully_replicated_shard().sharding
@@ -354,7 +356,7 @@ class Array(_ArrayHabits):
         return self._read(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        """A copy of the live values. It is read-only, unless a copy was asked for."""
+        """Copy the live values. The result is read-only, unless a copy was asked for."""
         if copy is False:
             raise InvalidValueError("an Array cannot be read without a copy; leave out copy=False")
         check_array(self.shape)
@@ -376,7 +378,7 @@ class Array(_ArrayHabits):
         return lazy.as_node(self._share(self._state.claim()))
 
     def hash(self) -> int:
-        """The same as `to_literal().hash()`, computed by the devices.
+        """Have the devices compute what `to_literal().hash()` would return.
 
         >>> a = xl.device_put([1, 2], xl.Client().devices[0])
         >>> a.hash() == a.to_literal().hash()
@@ -387,7 +389,7 @@ class Array(_ArrayHabits):
             return hash_array(state)
 
     def to_jax(self, devices: Iterable[Any] | None = None) -> Any:
-        """A `jax.Array`, sharded alike. Our device i becomes `devices[i]`, or JAX's own i-th.
+        """Make a `jax.Array`, sharded alike. Device i becomes `devices[i]`, or JAX's own i-th.
 
         >>> xl.device_put(np.float32([1, 2]), xl.Client().devices[0]).to_jax().tolist()
         [1.0, 2.0]
@@ -395,7 +397,7 @@ class Array(_ArrayHabits):
         return jax_arrays.to_jax(self._state, self.disassemble(), devices)
 
     def to_dask(self) -> Any:
-        """A `dask.array.Array` with a chunk for each box. On workers, the chunks stay there.
+        """Make a `dask.array.Array` with a chunk for each box. On workers, the chunks stay there.
 
         >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
         >>> xl.device_put([1, 2, 3, 4], sharding).to_dask().chunks
@@ -452,7 +454,7 @@ class Array(_ArrayHabits):
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[ArrayState]:
-        """The shards, which stay whole even if another thread deletes the array meanwhile."""
+        """Claim the shards for a block, so that they survive a `delete` on another thread."""
         claim = self._state.claim()
         try:
             yield self._share(claim).state
@@ -478,11 +480,14 @@ class Array(_ArrayHabits):
 
     def __repr__(self) -> str:
         ready = self._state.ready
-        status = "pending" if not ready.done() else "failed" if ready.exception() else "ready"
-        status = self._ending if self.is_deleted else status
-        live = (
-            "" if self.dimensions == self.shape.dimensions else f" of live sizes {self.dimensions}"
-        )
+        if self.is_deleted:
+            status = self._ending
+        elif not ready.done():
+            status = "pending"
+        else:
+            status = "failed" if ready.exception() else "ready"
+        is_full = self.dimensions == self.shape.dimensions
+        live = "" if is_full else f" of live sizes {self.dimensions}"
         return f"<Array {self.shape}{live}, {status}, {self.sharding}>"
 
 
@@ -518,7 +523,7 @@ def device_put(
     """
     options = element_type, bool(saturate), layout, bool(borrow)
     tree = None if hasattr(x, "__dlpack__") else Tree.of(x, is_numbers)
-    if tree is None or () in tree.leaves:
+    if tree is None or () in tree.leaves:  # the root is itself a leaf
         return _put(x, as_sharding(sharding), *options)
     shardings, placed = _by_leaf(tree, sharding), []
     with contextlib.ExitStack() as on_failure:
@@ -567,7 +572,7 @@ def _put(
 
 
 def adopt(owned: ClaimedState) -> Array:
-    """Only the array keeps the claim, so that dropping it frees its memory."""
+    """Wrap a state as an Array. Only that keeps the claim, so dropping it frees its memory."""
     array = object.__new__(Array)
     array._state, array._claim, array._ending = *owned, ""
     return array

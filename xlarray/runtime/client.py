@@ -18,7 +18,7 @@ MAX_DEVICES = 2**16
 
 
 class _Resource:
-    """There is only one of each, so a copy of a value that refers to it refers to it too."""
+    """An object with an identity: copying it gives the same object, and pickling it is refused."""
 
     __slots__ = ()
 
@@ -136,11 +136,11 @@ class Device(_Resource):
 
     @property
     def memories(self) -> tuple[Memory, ...]:
-        """One of each kind, the default first."""
+        """Its memories, one of each kind, with the default first."""
         return tuple(self._memories.values())
 
     def memory(self, kind: str | None = None) -> Memory:
-        """Its memory of one kind: "device" (the default), "pinned_host" or "unpinned_host".
+        """Return its memory of one kind: "device" (the default), "pinned_host" or "unpinned_host".
 
         >>> xl.Client().devices[0].memory("pinned_host").kind
         'pinned_host'
@@ -217,7 +217,7 @@ def checked_capacities(capacity: int | Mapping[str, int] | None) -> dict[str, in
 
 
 def checked_devices(devices: Iterable[Device]) -> tuple[Device, ...]:
-    """One or more distinct devices of one client."""
+    """Check that there are one or more distinct devices, all of one client."""
     if not isinstance(devices, Iterable):
         raise InvalidTypeError(f"expected a sequence of devices; got {brief(devices)}")
     listed = tuple(islice(devices, MAX_DEVICES + 1))

@@ -158,7 +158,7 @@ def _plan(
 
 
 def placement(sharding: Sharding, shape: Shape, sizes: tuple[int, ...]) -> Placement:
-    """A sharding cuts a dynamic shape at its bounds, so a shard may have few live elements."""
+    """Find each device's live box. A dynamic shape is cut at its bounds, so boxes may shrink."""
     boxes = known_boxes(sharding, shape.dimensions)
     if sizes != shape.dimensions:
         boxes = tuple(live_part(box, sizes) for box in boxes)
@@ -166,7 +166,7 @@ def placement(sharding: Sharding, shape: Shape, sizes: tuple[int, ...]) -> Place
 
 
 def array_shape(shape: ShapeLike) -> Shape:
-    """A shape that an Array can have."""
+    """Check that an Array can have this shape, and give it a layout if it has none."""
     if (shape := as_shape(shape)).is_tuple:
         raise InvalidTypeError(f"an Array holds one array or a token, not the tuple {shape}")
     return storable(shape)

@@ -54,25 +54,25 @@ def _holders(source: Placement) -> _Holders:
 
 
 def check_covered(source: Placement, target: Placement, sizes: tuple[int, ...]) -> None:
-    """Refuse a target with elements that the source lacks. The array has these sizes."""
+    """Refuse a target that needs elements which the source lacks. `sizes` are the array's."""
     boxes, _, are_disjoint = _holders(source)
     if are_disjoint:
         has_gaps = boxes.sizes.sum() < math.prod(sizes)
     else:
         has_gaps = bool(cover(Box.whole(sizes), sorted(set(source.boxes)))[1])
     if has_gaps:
-        routes(source, target)
+        routes(source, target)  # this raises if the target needs anything in a gap
 
 
 def local_elements(source: Placement, target: Placement) -> int:
-    """How many the devices find in their own shards."""
+    """Count the target's elements that devices find in their own shards."""
     held = dict(zip(*source, strict=True))
     pairs = ((held[device], box) for device, box in zip(*target, strict=True) if device in held)
     return sum(common.size for own, box in pairs if (common := own.intersection(box)))
 
 
 def routes(source: Placement, target: Placement) -> Overlaps:
-    """The disjoint parts that make up each target box, with the two positions of each."""
+    """Split each target box into disjoint parts, with the sender's and receiver's positions."""
     holders, positions = _holders(source), {device: at for at, device in enumerate(source.devices)}
     own_position = np.array([positions.get(device, -1) for device in target.devices], np.int64)
     own_holder = np.where(own_position < 0, -1, holders.of_position[own_position])
@@ -97,7 +97,11 @@ def _weigh_routes(found: list[tuple[Sized, Sized]], held: Placement, wanted: Pla
 def local_routes(
     held: Placement, wanted: Placement
 ) -> list[tuple[list[tuple[int, Box]], tuple[Box, ...]]]:
-    """For each wanted box: its sources' positions with boxes of those, and their places in it."""
+    """Return `routes` grouped by wanted box, with each part relative to its two shards.
+
+    Each wanted box gets a list of (source position, box in that source), and the parts' places in
+    it.
+    """
     origins: list[list[tuple[int, Box]]] = [[] for _ in wanted.boxes]
     places: list[list[Box]] = [[] for _ in wanted.boxes]
     for source, target, part in routes(held, wanted).listed():
@@ -107,11 +111,14 @@ def local_routes(
 
 
 def _in_turn(asked: Indices, of_position: Indices) -> Indices:
-    """For each holder that is asked, the position of the replica whose turn it is."""
-    counts, replicas = np.bincount(of_position), np.argsort(of_position, kind="stable")
+    """Pick a replica's position for each request to a holder, round-robin."""
+    replicas = np.argsort(of_position, kind="stable")  # positions, grouped by holder
+    counts = np.bincount(of_position)
+    group_starts = np.cumsum(counts) - counts
+    # A request's turn is the number of earlier requests to the same holder.
     order, turns = np.argsort(asked, kind="stable"), np.empty_like(asked)
     turns[order] = np.arange(len(asked)) - np.searchsorted(asked[order], asked[order])
-    return np.asarray(replicas[(np.cumsum(counts) - counts)[asked] + turns % counts[asked]])
+    return np.asarray(replicas[group_starts[asked] + turns % counts[asked]])
 
 
 def _made_disjoint(found: Overlaps, wanted: Sequence[Box], own_holder: list[int]) -> Overlaps:
@@ -132,7 +139,7 @@ def _made_disjoint(found: Overlaps, wanted: Sequence[Box], own_holder: list[int]
 
 
 def live_part(box: Box, sizes: tuple[int, ...]) -> Box:
-    """What is left of a box within the live sizes. Only the axes that are cut become empty."""
+    """Clip a box to the live sizes. Only an axis on which it lies beyond them becomes empty."""
     limits = map(max, box.start, map(min, box.limit, sizes))
     return Box.between(box.start, tuple(limits))
 
@@ -140,7 +147,7 @@ def live_part(box: Box, sizes: tuple[int, ...]) -> Box:
 def as_grid(
     boxes: Sequence[Box], sizes: tuple[int, ...]
 ) -> tuple[list[list[int]], dict[tuple[int, ...], list[int]]]:
-    """The lengths that each axis is cut into, and the positions of each cell's holders."""
+    """Return the lengths that each axis is cut into, and the positions of each cell's holders."""
     spans = [
         sorted({(box.start[axis], box.dimensions[axis]) for box in boxes})
         for axis in range(len(sizes))

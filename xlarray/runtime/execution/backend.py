@@ -57,8 +57,9 @@ class Backend(Protocol):
     def run(self, device: int | None, task: Task, parts: Sequence[ShardPart], keeps: bool) -> Any:
         """Run a task on a device or, with None, in the caller's process. Never wait for others.
 
-        Gives the result or, if that is still to come, a promise of a function that gives it. With
-        `keeps`, the result stays on the device and we get a handle; dropping that frees it.
+        Return the result or, if that is still to come, a promise of a function that returns it.
+        With `keeps`, the result stays on the device and we get a handle; dropping the handle frees
+        it.
         """
 
     def close(self) -> None: ...

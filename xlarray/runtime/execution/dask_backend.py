@@ -45,7 +45,7 @@ Bytes = NDArray[np.uint8]
 
 
 class _Form(NamedTuple):
-    """It says how to read some stored bytes."""
+    """The type and the view with which to read some stored bytes."""
 
     element_type: PrimitiveType
     view: View
@@ -55,7 +55,7 @@ class _Form(NamedTuple):
 
 
 def _cut(node: Node, piece: _Form, saturate: bool) -> Bytes:
-    """Give a node's values as the dense bytes of a piece, which are its own if those will do."""
+    """Return a node's values as the dense bytes of a piece, without a copy if they already are."""
     size = piece.view.count * piece.view.format.size
     if (
         isinstance(node, Source)
@@ -70,7 +70,7 @@ def _cut(node: Node, piece: _Form, saturate: bool) -> Bytes:
 
 
 class _CutTask:
-    """Takes a piece out of a shard. Dask would look inside a tuple or a dataclass."""
+    """Cuts a piece out of a shard. It is no tuple or dataclass, since Dask looks inside those."""
 
     def __init__(self, held: _Form, piece: _Form, saturate: bool) -> None:
         self.held, self.piece, self.saturate = held, piece, saturate
@@ -80,7 +80,7 @@ class _CutTask:
 
 
 class _Call:
-    """Runs a task on a worker. Its memory is not pooled, so that freeing it really does."""
+    """Runs a task on a worker. Its memory is not pooled, so freeing it returns it at once."""
 
     def __init__(self, task: Task, forms: list[_Form]) -> None:
         self.task, self.forms = task, forms
@@ -88,13 +88,13 @@ class _Call:
     def __call__(self, *data: Bytes) -> Any:
         if self.task.may_wait:
             sys.modules["distributed"].secede()  # so the worker starts another thread
-        inputs = list(map(_Form.over, self.forms, data))  # which leaves out the fuse
+        inputs = list(map(_Form.over, self.forms, data))  # `map` stops before the fuse
         result = self.task(inputs, allocate_zeros)
         return np.asarray(result) if isinstance(result, Buffer) else result
 
 
 class _Elsewhere(NamedTuple):
-    """A piece that has yet to be cut."""
+    """A piece that has yet to be cut from a shard on another device."""
 
     device: int
     cut: _CutTask
@@ -179,7 +179,7 @@ class DaskBackend:
         return functools.partial(call, *pieces)
 
     async def _sent(self, device: int | None, data: list[Any]) -> list[Any]:
-        """A future for each input. The list is emptied, so that it keeps nothing alive."""
+        """Return a future for each input, and empty `data` so that it keeps nothing alive."""
         futures = []
         for one in data:
             if isinstance(one, _Elsewhere):
@@ -208,11 +208,12 @@ def _piece(
 
 
 def _sealed(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A worker dies of a task that it cannot unpickle, so we unpickle while the task runs.
+    """Wrap a call so that neither loading it nor its exceptions can kill the worker.
 
-    It also dies of a `SystemExit`, and Dask garbles an exception that the caller cannot unpickle.
-    So every exception returns inside a plain one, which has its text; `dask_watch` takes it out.
-    A nested function travels by value, and this one needs only modules that Dask needs.
+    A worker dies of a task that it cannot unpickle, so we unpickle while the task runs. It also
+    dies of a `SystemExit`, and Dask garbles an exception that the caller cannot unpickle. So every
+    exception returns inside a plain one, which has its text; `dask_watch` takes it out. A nested
+    function travels by value, and this one needs only modules that Dask needs.
     """
     import cloudpickle
     from tblib import pickling_support

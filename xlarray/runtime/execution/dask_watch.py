@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.25
 
 
 class _TaskError(Exception):
-    """A task's own exception, on its way past the handling of Dask's."""
+    """Carries a task's own exception past the handler for Dask's failures."""
 
 
 class _PendingTask(NamedTuple):
@@ -56,7 +56,7 @@ class Watch:
         return result
 
     async def outcome(self, future: Any, fetches: bool) -> Any:
-        """A Dask future's value, or else the future itself once it has one."""
+        """Wait for a Dask future. Return its value if `fetches`, and otherwise the future."""
         error = await future.exception(asynchronous=True)
         if error is not None and not type(error).__module__.startswith("distributed"):
             raise _TaskError(_opened(error))
@@ -84,7 +84,7 @@ class Watch:
         except (Exception, asyncio.CancelledError) as error:
             if result not in self._open:
                 raise
-            # The thread can tell better which device is at fault, so it gets the first word.
+            # The watching thread can name the device at fault, so give it time to report first.
             failure = DeviceError(f"Dask failed on device {numbers(sorted(devices))}: {error!r}")
             await asyncio.sleep(4 * _POLL_SECONDS)
             self._settle(result, error=failure)
@@ -121,7 +121,7 @@ class Watch:
             calls.clear()
 
     def _survey(self, heard: dict[int, tuple[float, float]]) -> dict[int, str] | None:
-        """What is wrong with each device; None if the scheduler does not say.
+        """Map each lost device to the reason, or return None if the scheduler does not answer.
 
         `heard` has each worker's last good heartbeat, by the scheduler's clock and then by ours.
         """
@@ -156,7 +156,7 @@ class Watch:
 
 
 def _opened(error: BaseException) -> Any:
-    """The exception that a worker has enclosed in this one, if it can be unpickled here."""
+    """Return the exception that a worker enclosed in `error`, or `error` if none unpickles."""
     try:
         return pickle.loads(vars(error).pop("enclosed"))
     except Exception:

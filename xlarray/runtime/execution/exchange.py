@@ -51,7 +51,7 @@ class _ExchangeSide(NamedTuple):
     views: tuple[View, ...]
 
     def locate(self, positions: Indices, starts: Indices) -> _Located:
-        """From where overlaps start in the whole array."""
+        """Find overlaps in this side's shards, given where they start in the whole array."""
         rank = starts.shape[1]
         within = starts - Boxes.of(self.placement.boxes, rank).start[positions]
         strides = np.array([view.strides for view in self.views], np.int64)
@@ -77,7 +77,7 @@ class _Located(NamedTuple):
 
 
 def _weigh(join: Join, sources: _ExchangeSide, targets: _ExchangeSide, *_: bool) -> int:
-    """A view takes about as much as its box."""
+    """Estimate a cache entry's bytes. A view takes about as much memory as its box."""
     return join.byte_size + 2 * (sources.placement.byte_size + targets.placement.byte_size)
 
 

@@ -19,12 +19,12 @@ from xlarray.errors import DeviceError, InvalidTypeError
 
 T = TypeVar("T")
 Callback: TypeAlias = Callable[[], None]
-# It gives the users' callbacks of whatever it has settled in turn.
+# A follower may settle other promises, and returns the users' callbacks that are then due.
 Follower: TypeAlias = Callable[[], Iterable[Callback]]
 
 
 class Promise(Future[T]):
-    """It keeps its outcome and its lock itself, and tells its base only for `futures.wait`.
+    """A future with its own outcome and lock. It updates its base class only for `futures.wait`.
 
     The base's Condition stays taken if an interrupt comes just as it is entered. So none of the
     methods that a caller may use enters it.
@@ -49,7 +49,8 @@ class Promise(Future[T]):
     def cancelled(self) -> bool:
         return False
 
-    cancel = cancelled
+    def cancel(self) -> bool:
+        return False
 
     def result(self, timeout: float | None = None) -> T:
         if (error := self.exception(timeout)) is None:
@@ -133,7 +134,7 @@ class Promise(Future[T]):
 
 
 def _as_failure(error: BaseException) -> Exception:
-    """An exception that steers control would end or cancel whatever waits, or never wake it."""
+    """Wrap a control-flow exception, which would end or cancel a waiter, or never wake it."""
     steering = StopIteration, StopAsyncIteration, CancelledError
     if isinstance(error, Exception) and not isinstance(error, steering):
         return error
@@ -147,7 +148,7 @@ READY.settle(None, None)
 
 
 def when_all(promises: Iterable[Promise[Any]], value: Any = None) -> Promise[Any]:
-    """Done when all are, with `value` or else with the first one's error.
+    """Join promises into one that settles last, with `value` or with the first of their errors.
 
     It never fails early, so whoever sees it fail knows that nothing is still being written.
     """

@@ -28,7 +28,7 @@ from xlarray.runtime.execution.backend import Backend, ShardPart, Task
 from xlarray.runtime.execution.futures import READY, Callback, Promise
 from xlarray.runtime.execution.shards import Claim, Ledger, Shard
 
-_ROUND = 4
+_ROUND = 4  # steps for each device, in `run_in_rounds`
 _WAITING_THREADS = 32  # they need no core while they wait
 
 
@@ -37,7 +37,7 @@ class JobStep(NamedTuple):
     task: Task
     parts: Sequence[ShardPart] = ()
     makes: Sequence[Shard] = ()  # for more than one, the task gives a list
-    keeps: bool = False  # the result on the device, though it is no shard
+    keeps: bool = False  # whether the result stays on the device, though it is no shard
 
 
 class Work(NamedTuple):
@@ -100,7 +100,7 @@ class Scheduler:
             job.claim.open()
             after.follow(partial(job.crew.queue, lambda: job.begin(after.exception())))
         except BaseException as error:
-            job.begin(error)  # which does nothing if the pool has begun it
+            job.begin(error)  # this does nothing if the pool has begun the job
             raise
         return job.done
 
@@ -114,7 +114,7 @@ class Scheduler:
         return results
 
     def run_in_rounds(self, steps: Sequence[JobStep]) -> list[Any]:
-        """Like `run`, with results in any order, but few steps of a device have inputs at once."""
+        """Run a few steps for each device at a time, to bound memory. Results are in any order."""
         queues: dict[int | None, list[JobStep]] = {}
         for step in steps:
             queues.setdefault(step.device, []).append(step)
@@ -149,7 +149,7 @@ class Scheduler:
         self.waiting.pool.close()
 
     def _restart(self) -> None:
-        """In a forked child, the threads that would have finished the pending work are gone."""
+        """Fail the pending jobs in a forked child, where the threads that ran them are gone."""
         self.ledger.lock, self._lock = threading.RLock(), threading.Lock()
         self.working, self.waiting = _Crew(self), _Crew(self)
         self._users, jobs = [], list(self.jobs)
@@ -164,7 +164,7 @@ class _ScheduledJob:
         self.claim = Claim(scheduler.ledger, [*work.reads, *work.makes], owns=False)
         self.done: Promise[list[Any]] = Promise()
         self._scheduler, self._work = scheduler, work
-        self._ticket = [None]  # whoever takes it begins the job
+        self._ticket = [None]  # whoever pops it begins the job; a pop is one atomic step
         self._lock = threading.Lock()
         self._remaining = 0
         self._results: list[Any] = []
@@ -194,7 +194,7 @@ class _ScheduledJob:
         _Lanes(self.crew, self._scheduler.working.most_threads).add(attempts, takes_part=True)
 
     def end(self, error: BaseException | None, last: Sequence[Shard] | None = None) -> None:
-        """`last` has the shards that are not settled yet, if that is not all of them."""
+        """Finish the job. If some shards are settled already, `last` lists the others."""
         self.claim.end()
         callbacks = _settle(self._work.makes if last is None else last, error)
         results, self._results = self._results, []
@@ -228,7 +228,7 @@ class _ScheduledJob:
 
 
 class _Lanes:
-    """Calls that begin in order, on few threads however long any of them waits."""
+    """A queue of calls that begin in order, on at most `count` of a crew's threads."""
 
     def __init__(self, crew: _Crew, count: int) -> None:
         self._submit, self._free = crew.submit, count
@@ -260,12 +260,11 @@ def _resume(rest: Promise[Callable[[], Any]]) -> Any:
 
 
 def _deliver(step: JobStep, result: Any) -> Any:
-    """Give the step's shards their data. What is left is its result."""
+    """Store a result in the step's shards, or return it if the step makes none."""
     if not step.makes:
         return result
-    for shard, data in zip(
-        step.makes, result if isinstance(result, list) else [result], strict=True
-    ):
+    outputs = result if isinstance(result, list) else [result]
+    for shard, data in zip(step.makes, outputs, strict=True):
         shard.data = data
     return None
 

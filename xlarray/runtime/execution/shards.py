@@ -70,7 +70,7 @@ class Shard:
 
     @property
     def data(self) -> Any:
-        """Only the backend knows what this is."""
+        """The backend's handle on the bytes: a buffer, or a Dask future."""
         return self._cell().data
 
     @data.setter
@@ -78,20 +78,20 @@ class Shard:
         self._cell().data = data
 
     def hand_over(self) -> object:
-        """What keeps the data. From now on the shard itself does not."""
+        """Return the cell that holds the data, and keep only a weak reference to it."""
         cell, self._unclaimed = self._cell(), None
         return cell
 
 
 class _LedgerEntry(weakref.ref["Claim"]):
     __slots__ = ("charges", "owns")
-    __hash__ = object.__hash__  # which outlives the claim
+    __hash__ = object.__hash__  # a weak reference's own hash would need the claim alive
     charges: list[_Charge]
     owns: bool
 
 
 class Claim:
-    """It counts from when a ledger opens it until it is ended or dropped."""
+    """A hold on some shards, which counts from when it is opened until it is ended or dropped."""
 
     __slots__ = ("__weakref__", "_cells", "entry", "ledger")
 
@@ -105,7 +105,7 @@ class Claim:
         return self.ledger.has(self.entry)
 
     def open(self) -> Claim:
-        """For all the shards or, if some memory is too small, for none.
+        """Charge all the shards to their memories or, if one is too small, charge none and raise.
 
         Memory that is about to be freed is waited for, so timing never decides what fits.
         """
@@ -118,7 +118,7 @@ class Claim:
         return self
 
     def end(self) -> None:
-        """It may be repeated, and the claim need not have been opened."""
+        """Release the shards. This is safe to repeat, and on a claim that was never opened."""
         self.ledger.ended.append(self.entry)
         self._cells = []
         self.ledger.settle()
@@ -197,7 +197,7 @@ def _fits(charges: Iterable[_Charge]) -> bool:
 
 def _count(entry: _LedgerEntry, change: int) -> None:
     """Add a claim, or with -1 take it away."""
-    edge = 1 if change > 0 else 0  # the count that the first claim leaves, or the last
+    edge = 1 if change > 0 else 0  # the count after the first claim is added, or the last removed
     for charge in entry.charges:
         account = charge.account
         if entry.owns:

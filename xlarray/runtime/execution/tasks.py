@@ -108,7 +108,7 @@ class Assemble(Task):
 
 @dataclass(frozen=True, eq=False)
 class Received(Node):
-    """It stands for a node of which a worker is sent one box, as some of its task's inputs."""
+    """A stand-in for a node, one box of which reaches a worker among its task's inputs."""
 
     element_type: PrimitiveType
     dimensions: tuple[int, ...]
@@ -131,7 +131,7 @@ class Compute(Task):
     node: Node
     device: int
     saturate: bool = False
-    arrived: list[Input] = field(default_factory=list)  # which its `Received` nodes share
+    arrived: list[Input] = field(default_factory=list)  # shared with its `Received` nodes
 
     @property
     def may_wait(self) -> bool:

@@ -115,7 +115,7 @@ def _by_chunks(x: Any, client: Client) -> Sharding:
 
 
 def _as_bytes(chunk: Any, declared: str) -> NDArray[np.uint8]:
-    """Bytes have no type and no mask, so those are checked first."""
+    """View a chunk as u8, after checking its type and that it has no mask."""
     if str(actual := asliteral(chunk).shape.element_type) != declared:
         raise InvalidValueError(f"the Dask array promised {declared}, and gave {actual}")
     return np.asarray(chunk).view(np.uint8)

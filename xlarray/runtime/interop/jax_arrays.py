@@ -37,7 +37,7 @@ def sharding_like(x: Any, devices: Iterable[Device]) -> Sharding:
 
 
 def to_jax(array: ArrayState, pieces: Iterable[Any], devices: Iterable[Any] | None) -> Any:
-    """`pieces` has an array for each of its devices."""
+    """Assemble a `jax.Array` from `pieces`, which has an array for each device."""
     import jax
 
     check_array(array.shape)

@@ -53,15 +53,20 @@ def _bands(box: Box, source: ArrayState) -> Iterator[Box]:
     element_size = format_of(source.shape.element_type).size
     leaf = leaf_extents(source.sizes, element_size)
 
-    def rounded(corner: tuple[int, ...], up: bool) -> tuple[int, ...]:
-        return tuple(
-            size if place == size else min(size, (place + up * (extent - 1)) // extent * extent)
-            for place, extent, size in zip(corner, leaf, source.sizes, strict=True)
-        )
+    def rounded(corner: tuple[int, ...], *, up: bool) -> tuple[int, ...]:
+        """Move a corner to the edges of leaves. The array's end counts as an edge."""
+        edges = []
+        for place, extent, size in zip(corner, leaf, source.sizes, strict=True):
+            if place == size:
+                edges.append(size)
+            else:
+                leaves = -(-place // extent) if up else place // extent
+                edges.append(min(size, leaves * extent))
+        return tuple(edges)
 
-    start = rounded(box.start, True)
-    owned = Box.between(start, rounded(box.limit, True))
-    inside = owned.intersection(Box.between(start, rounded(box.limit, False)))
+    start = rounded(box.start, up=True)
+    owned = Box.between(start, rounded(box.limit, up=True))
+    inside = owned.intersection(Box.between(start, rounded(box.limit, up=False)))
     if inside:
         yield inside
     order, budget = row_major_order(len(leaf)), budgets.HASHED_BAND_BYTES // element_size

@@ -32,7 +32,7 @@ def new_literal(source: ArrayState) -> Literal:
 
 
 def with_strides(source: ArrayState, buffer: Any, byte_strides: Any) -> NDArray[Any]:
-    """Negative strides count down from the end of what they span."""
+    """View a buffer with these strides. An axis with a negative stride starts at its far end."""
     check_array(source.shape)
     if hasattr(buffer, "__dlpack__") and not isinstance(buffer, np.ndarray):
         buffer = np.asarray(asliteral(buffer, copy=False))
@@ -50,7 +50,8 @@ def with_strides(source: ArrayState, buffer: Any, byte_strides: Any) -> NDArray[
             f"strides {brief(strides)} span {brief(needed)} bytes; the buffer has {memory.size:,}"
         )
     moving = [stride if span else 0 for stride, span in zip(strides, spans, strict=True)]
-    return np.ndarray(source.sizes, dtype, memory, -sum(min(span, 0) for span in spans), moving)
+    offset = sum(-span for span in spans if span < 0)
+    return np.ndarray(source.sizes, dtype, memory, offset, moving)
 
 
 def writing_steps(source: ArrayState, out: Any) -> list[JobStep]:

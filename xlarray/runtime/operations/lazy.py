@@ -53,9 +53,8 @@ class _OnDevices(Node):
         self.element_type, self.dimensions = owned.state.shape.element_type, owned.state.sizes
 
     def find_access(self) -> Access:
-        return (
-            super().find_access()._replace(is_remote=not self.state.scheduler.backend.shares_memory)
-        )
+        is_remote = not self.state.scheduler.backend.shares_memory
+        return super().find_access()._replace(is_remote=is_remote)
 
     def part(self, box: Box, band: Band) -> Node:
         state = self.state
@@ -72,7 +71,7 @@ class _OnDevices(Node):
         return joined(box.dimensions, places, sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle takes the values, as it does of any other memory."""
+        """Pickle the values, as any other node in memory does."""
         return Source.dense, (self.element_type, self.dimensions, stored(self).buffer)
 
 
@@ -107,11 +106,11 @@ class _Shipment:
         self._detached: dict[tuple[int, Box | None], Node] = {}
 
     def is_for_the_caller(self, node: Node) -> bool:
-        """Tell whether only the caller has what it reads."""
+        """Tell whether the caller must compute a node, since only it has the node's data."""
         return not (_can_be_sent(node) or any(map(self._is_on_workers, node.walk())))
 
     def detached(self, node: Node, box: Box | None) -> Node:
-        """Give a node that can be pickled, and is good for this box. With None, it is not read."""
+        """Return a picklable node that is valid within `box`. None means that it is never read."""
         if (id(node), box) not in self._detached:
             self._detached[id(node), box] = self._detach(node, box)
         return self._detached[id(node), box]
@@ -140,11 +139,12 @@ class _Shipment:
 
 
 def _can_be_sent(node: Node) -> bool:
-    """Tell whether it reads only files and little memory. A pickle takes each buffer whole."""
+    """Tell whether a node reads only files and small buffers, which are pickled whole."""
     size = 0
     for one in node.walk():
         if isinstance(one, _OnDevices):
             return False
-        if buffer := one.buffer if isinstance(one, Source) else one.memory:
+        buffer = one.buffer if isinstance(one, Source) else one.memory
+        if buffer:
             size += buffer.size
     return size <= _MOST_SENT_BYTES

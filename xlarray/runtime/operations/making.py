@@ -38,7 +38,7 @@ from xlarray.shape.shape import Shape
 
 
 def changed_shape(shape: Shape, element_type: TypeLike | None, layout: LayoutLike | None) -> Shape:
-    """An array keeps its layout as it moves, unless it is given another."""
+    """Return the shape after a move. The layout is kept unless another is given."""
     if element_type is None and layout is None:
         return array_shape(shape)
     chosen_type = None if element_type is None else primitive_type(element_type)
@@ -61,7 +61,7 @@ def host_values(x: Any, wanted: PrimitiveType | None) -> tuple[Shape, Node | Non
 
 
 def from_host(node: Node, spec: ArraySpec) -> ClaimedState:
-    """Values that lie in memory are only cut, as in a reshard. Any others are computed."""
+    """Put a node on devices: cut it as a reshard does if it lies in memory, or else compute it."""
     parts: Sequence[Node] = (node,)
     boxes: tuple[Box, ...] = (Box.whole(node.dimensions),)
     if type(node) is Assemble:
@@ -89,11 +89,11 @@ def resharded(
     if source.sharding._boxes(shape.dimensions) is not None:
         return recut(spec, source.shards, source.placement)
     shard_specs = list(map(as_it_is, source.shards))
+    bounds = tuple(shard_spec.bounds for shard_spec in shard_specs)
     if (
         sharding._boxes(shape.dimensions) is not None
         or len(sharding.devices) != len(shard_specs)
-        or sharding._shard_dimensions(shape.dimensions)
-        not in (None, tuple(r.bounds for r in shard_specs))
+        or sharding._shard_dimensions(shape.dimensions) not in (None, bounds)
     ):
         raise InvalidValueError(
             f"{source.sharding} does not say where its shards lie, "
@@ -164,16 +164,14 @@ def _check_shards(shape: Shape, sharding: Sharding, pieces: Sequence[ArrayState]
 def _live_sizes(
     shape: Shape, boxes: Sequence[Box] | None, shard_sizes: list[tuple[int, ...]]
 ) -> tuple[int, ...]:
-    """The live elements of the shards must make one box at the array's start."""
+    """Find the array's live sizes. The shards' live elements must form one box at its start."""
     if boxes is None or not shape.dynamic_axes:
         return shape.dimensions
     lives = [Box(box.start, sizes) for box, sizes in zip(boxes, shard_sizes, strict=True)]
-    sizes = tuple(
-        max((live.limit[axis] for live in lives if live.dimensions[axis]), default=0)
-        if axis in shape.dynamic_axes
-        else bound
-        for axis, bound in enumerate(shape.dimensions)
-    )
+    ends = list(shape.dimensions)
+    for axis in shape.dynamic_axes:
+        ends[axis] = max((live.limit[axis] for live in lives if live.dimensions[axis]), default=0)
+    sizes = tuple(ends)
     for index, (box, live) in enumerate(zip(boxes, lives, strict=True)):
         if (expected := live_part(box, sizes)) != live:
             raise InvalidValueError(

@@ -52,7 +52,7 @@ class ArrayShard:
 
 
 def shards_of(state: ArrayState) -> tuple[ArrayShard, ...]:
-    """Give each a claim of its own, so that keeping one does not keep the others."""
+    """Give each shard a claim of its own, so that keeping one does not keep the others."""
     boxes, shards = state.sharding._boxes(state.shape.dimensions), []
     for at, (device, shard) in enumerate(zip(state.sharding.devices, state.shards, strict=True)):
         sharding = SingleDeviceSharding(device, state.sharding.memory_kind)

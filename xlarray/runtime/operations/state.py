@@ -42,7 +42,7 @@ class ArrayState(NamedTuple):
         return gathered(self.shards, self.placement, Placement((HOST,), (box,)))[0]
 
     def claim(self) -> Claim:
-        """One that would own its shards."""
+        """Make a claim that will own the shards once it is opened."""
         return Claim(self.scheduler.ledger, self.shards)
 
 
@@ -57,7 +57,7 @@ class ArraySpec(NamedTuple):
     shape: Shape
     sizes: tuple[int, ...]
     sharding: Sharding
-    shares: bool = False  # the sources' memory, where it is already as wanted
+    shares: bool = False  # whether to reuse the sources' memory where it is already as wanted
     saturate: bool = False
     after: Promise[None] = READY
     waits: bool = False
@@ -80,7 +80,7 @@ def scheduler_of(sharding: Sharding) -> Scheduler:
 def gathered(
     sources: Sequence[Shard] | Sequence[Source], held: Placement, wanted: Placement
 ) -> list[tuple[list[ShardPart], tuple[Box, ...]]]:
-    """For each wanted box, the parts of the sources that make it up, and their places in it."""
+    """List the parts of the sources that make up each wanted box, and their places in it."""
     return [
         ([ShardPart(sources[index], box) for index, box in origins], places)
         for origins, places in local_routes(held, wanted)
@@ -92,7 +92,7 @@ def as_it_is(shard: Shard) -> ShardSpec:
 
 
 def make(spec: ArraySpec, shard_specs: Sequence[ShardSpec]) -> ClaimedState:
-    """Each shard on its own."""
+    """Make an array with a separate step for each shard that cannot be shared."""
     shards, steps = [], []
     for position, (bounds, sizes, source, task, inputs) in enumerate(shard_specs):
         shard = _new_shard(spec, position, bounds, sizes, Promise())
@@ -113,7 +113,7 @@ def tokens(spec: ArraySpec) -> ClaimedState:
 def recut(
     spec: ArraySpec, sources: Sequence[Shard] | Sequence[Source], held: Placement
 ) -> ClaimedState:
-    """From sources in any boxes. The caller's thread does nothing for each overlap."""
+    """Make an array from sources in any boxes. Copies are planned later, when the work runs."""
     shape, sizes, sharding, *_ = spec
     if not shape.is_array:
         return tokens(spec)
@@ -128,8 +128,8 @@ def recut(
     reads = [source for source in sources if isinstance(source, Shard)]
     shared: dict[int, Shard] = {}
     if spec.shares and reads:
-        own = dict(zip(zip(*held, strict=True), reads, strict=True))
-        for at, key in enumerate(zip(*wanted, strict=True)):
+        own = dict(zip(zip(held.devices, held.boxes, strict=True), reads, strict=True))
+        for at, key in enumerate(zip(wanted.devices, wanted.boxes, strict=True)):
             if key in own and _can_share(spec, own[key], shards[at]):
                 shared[at] = own[key]
     elif spec.shares and is_joined and not spec.saturate:
@@ -154,7 +154,7 @@ def _recutting(
     shards: Sequence[Shard],
     wanted: Placement,
 ) -> list[JobStep]:
-    """One step for all shards where devices share memory, and otherwise one for each."""
+    """Plan one step for all shards if devices share memory, and otherwise one for each."""
     if scheduler_of(spec.sharding).backend.shares_memory:
         shapes, streams = [shard.shape for shard in shards], is_large(spec.shape.byte_size)
         wholes = list(map(ShardPart, sources, [Box.whole(box.dimensions) for box in held.boxes]))

@@ -12,6 +12,8 @@ from xlarray.runtime.sharding.shardings import Integers, Sharding, checked_dimen
 from xlarray.shape.arguments import brief, integers
 from xlarray.shape.boxes import Box
 
+_SHOWN_SHARDS = 8
+
 
 class ConcreteSharding(Sharding):
     """Give each device a box that you list, for one size of array.
@@ -52,7 +54,7 @@ class ConcreteSharding(Sharding):
         shard_dimensions: Iterable[Integers],
         memory_kind: str | None = None,
     ) -> ConcreteSharding:
-        """Shards of known sizes at unknown places. They can change devices, but not be recut.
+        """Describe shards of known sizes at unknown places. They can move, but not be recut.
 
         Args:
             devices: those that hold a shard.
@@ -69,7 +71,7 @@ class ConcreteSharding(Sharding):
         shards = self._for_each_device(shard_dimensions, "shards")
         self._shards = tuple(map(checked_dimensions, shards))
         for sizes in self._shards:
-            self._box(map(slice, sizes))
+            self._box(map(slice, sizes))  # this refuses a shard that does not fit the array
         return self
 
     def _for_each_device(self, items: Iterable[Any], name: str) -> list[Any]:
@@ -100,7 +102,7 @@ class ConcreteSharding(Sharding):
         return Box.between(start, limit)
 
     def _boxes(self, dimensions: tuple[int, ...]) -> tuple[Box, ...] | None:
-        self._shard_dimensions(dimensions)
+        self._shard_dimensions(dimensions)  # this refuses other dimensions
         return self._drawn
 
     def _shard_dimensions(self, dimensions: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
@@ -114,6 +116,10 @@ class ConcreteSharding(Sharding):
         return self._dimensions, self._drawn, self._shards
 
     def _describe(self) -> str:
-        shown = [*map(str, self._drawn[:9] if self._drawn else map(list, self._shards[:9]))]
-        shown[8:] = ["..."] * len(shown[8:])
+        if self._drawn:
+            shown = [str(box) for box in self._drawn[:_SHOWN_SHARDS]]
+        else:
+            shown = [str(list(sizes)) for sizes in self._shards[:_SHOWN_SHARDS]]
+        if len(self._shards) > _SHOWN_SHARDS:
+            shown.append("...")
         return f"{super()._describe()}, {list(self._dimensions)}: {' '.join(shown)}"

@@ -18,7 +18,7 @@ _GOLDEN_ANGLE = 137.5  # keeps neighbouring hues apart
 
 @dataclass(frozen=True, repr=False)
 class Drawing:
-    """Prints as text, and shows as a coloured table in a notebook."""
+    """A grid that prints as text, and shows as a coloured table in a notebook."""
 
     _title: str
     _columns: list[str]
@@ -45,14 +45,15 @@ class Drawing:
 def draw(
     held: Mapping[int, Box], dimensions: tuple[int, ...], axes: Iterable[SupportsIndex] | None
 ) -> Drawing:
-    """`held` has each device's box, by its number."""
+    """Draw the boxes in `held`, whose keys are device ids."""
     boxes = held.values()
     edges = [
         sorted({0, size, *(end for box in boxes for end in (box.start[axis], box.limit[axis]))})
         for axis, size in enumerate(dimensions)
     ]
     if axes is None:
-        shown = sorted(sorted(range(len(edges)), key=lambda axis: len(edges[axis]) <= 2)[:2])
+        cut_axes_first = sorted(range(len(edges)), key=lambda axis: len(edges[axis]) <= 2)
+        shown = sorted(cut_axes_first[:2])
     else:
         shown = list(from_start(integers(axes, "axes"), len(dimensions)))
         if len(shown) > 2 or len(set(shown) & set(range(len(edges)))) < len(shown):
@@ -62,18 +63,18 @@ def draw(
     labels = [[f"{a}:{b}" for a, b in pairwise(edges[axis])] for axis in shown]
     holders: dict[tuple[int, ...], list[int]] = {}
     for device, box in held.items():
-        spans = [
-            range(_MOST_CELLS)[
-                bisect_left(edges[axis], box.start[axis]) : bisect_left(
-                    edges[axis], box.limit[axis]
-                )
-            ]
-            for axis in shown
-        ]
-        for cell in product(*spans) if box.size else ():
+        if not box.size:
+            continue
+        spans = []
+        for axis in shown:
+            first = bisect_left(edges[axis], box.start[axis])
+            end = bisect_left(edges[axis], box.limit[axis])
+            spans.append(range(first, min(end, _MOST_CELLS)))
+        for cell in product(*spans):
             holders.setdefault((0,) * (2 - len(cell)) + cell, []).append(device)
 
-    rows, columns = [[""], [""], *labels][-2:]
+    rows = labels[0] if len(labels) == 2 else [""]
+    columns = labels[-1] if labels else [""]
     title = " x ".join(f"axis {axis}" for axis in shown)
     if max(len(rows), len(columns)) > _MOST_CELLS:
         title += f"\n(part of {len(rows)} x {len(columns)})"

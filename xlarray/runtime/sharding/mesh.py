@@ -30,7 +30,7 @@ class Mesh:
     """The name of each axis."""
     dimensions: tuple[int, ...]
     """The size of each axis."""
-    # They mean nothing here, and are only kept from `from_jax` for `to_jax`.
+    # JAX's axis types mean nothing here. `from_jax` keeps them only for `to_jax`.
     _jax_axis_types: tuple[Any, ...] | None = field(compare=False)
 
     def __init__(self, devices: Iterable[Device], axes: Mapping[str, int]) -> None:

@@ -54,7 +54,7 @@ class Sharding:
         return self._memory_kind
 
     def index_domains(self, dimensions: Integers) -> tuple[tuple[slice, ...], ...]:
-        """For each device, the slices of an array of these dimensions that it holds.
+        """Return the slices that each device holds of an array of these dimensions.
 
         >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
         >>> sharding.index_domains([5])
@@ -81,7 +81,7 @@ class Sharding:
         return draw(dict(held), sizes, axes)
 
     def _boxes(self, dimensions: tuple[int, ...]) -> tuple[Box, ...] | None:
-        """Each device's box; None if the sharding does not say where its shards lie."""
+        """Return each device's box, or None if the sharding does not say where its shards lie."""
         raise NotImplementedError
 
     def _shard_dimensions(self, dimensions: tuple[int, ...]) -> tuple[tuple[int, ...], ...] | None:
@@ -89,7 +89,7 @@ class Sharding:
         return None if boxes is None else tuple(box.dimensions for box in boxes)
 
     def _definition(self) -> tuple[Any, ...]:
-        """What tells two of a kind apart, besides their devices and memory kind."""
+        """Return what equality compares, besides the class, the devices and the memory kind."""
         raise NotImplementedError
 
     def _describe(self) -> str:
@@ -169,11 +169,17 @@ class NamedSharding(Sharding):
     @property
     def spec(self) -> tuple[str | tuple[str, ...] | None, ...]:
         """For each axis of the array, the mesh axis that splits it, a tuple of them, or None."""
-        groups = (tuple(self._mesh.axis_names[axis] for axis in group) for group in self._axes)
-        return tuple(names if len(names) > 1 else names[0] if names else None for names in groups)
+        entries: list[str | tuple[str, ...] | None] = []
+        for group in self._axes:
+            names = tuple(self._mesh.axis_names[axis] for axis in group)
+            if len(names) == 1:
+                entries.append(names[0])
+            else:
+                entries.append(names or None)
+        return tuple(entries)
 
     def to_hlo_sharding(self, rank: int) -> HloSharding:
-        """XLA's form for arrays of this rank. Its device i is `devices[i]`.
+        """Return XLA's form for arrays of this rank. Its device i is `devices[i]`.
 
         >>> mesh = xl.Mesh(xl.Client(2).devices, {"x": 2})
         >>> print(xl.NamedSharding(mesh, ["x"]).to_hlo_sharding(2))
