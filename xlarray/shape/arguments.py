@@ -39,7 +39,7 @@ _BRIEF.maxtuple = _BRIEF.maxlist = MAX_RANK
 
 
 def brief(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Show a user's value in a message: shortened, and with control characters escaped."""
     return _BRIEF.repr(value)
 
 
@@ -49,26 +49,28 @@ def without_secrets(text: str) -> str:
 
 
 def url_without_secrets(value: str) -> str:
-    """Do the same for a value that may be one URL, in which a space then ends nothing."""
-    if not _URL.search(start := value[:_LONGEST_URL]):
+    """Remove the secrets from a value that may be one whole URL, with spaces in it."""
+    start = value[:_LONGEST_URL]
+    if not _URL.search(start):
         return value
-    shown = without_secrets(whole := re.sub(r"\s", "%20", start))
-    return value if shown == whole and start == value else shown
+    escaped = re.sub(r"\s", "%20", start)
+    shown = without_secrets(escaped)
+    return value if shown == escaped and start == value else shown
 
 
 def some(names: Sequence[str], separator: str = ", ", shown: int = 3) -> str:
-    """The first few names for a message, and the number of the others."""
+    """List the first few names for a message, and count the others."""
     listed, others = separator.join(names[:shown]), len(names) - shown
     return f"{listed} and {others:,} more" if others > 0 else listed
 
 
 def counted(count: int, one: str, many: str = "") -> str:
-    """`1 copy`, `2 copies`."""
+    """Write a count with its noun, as in `1 copy` or `2 copies`."""
     return f"1 {one}" if count == 1 else f"{count:,} {many or one + 's'}"
 
 
 def printable(text: str) -> str:
-    """The text with everything escaped that a terminal might obey."""
+    """Escape every character that a terminal might obey."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -85,7 +87,7 @@ def integer(value: SupportsIndex, name: str, least: int) -> int:
 
 
 def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
-    """One integer for each axis."""
+    """Check a sequence of integers, such as one for each axis, and return it as a tuple."""
     if type(values) is tuple and len(values) <= MAX_RANK:
         for value in values:
             if type(value) is not int:
@@ -105,7 +107,7 @@ def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
 
 
 def from_start(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """Count the negative ones from the last axis, as NumPy does. The caller checks their range."""
+    """Resolve negative axes as NumPy does. The caller must still check their range."""
     return tuple([axis + rank if -rank <= axis < 0 else axis for axis in axes])
 
 
@@ -120,12 +122,15 @@ def check_callable(value: object, name: str) -> None:
 
 
 def numbers(ids: Iterable[int]) -> str:
-    """Device numbers in their order, with runs shortened: `0-3,7`."""
+    """List device numbers in their order, with runs shortened, as in `0-3,7`."""
     runs: list[list[int]] = []
     for number in ids:
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    texts = [f"{a}{',' if b == a + 1 else '-'}{b}" if a < b else str(a) for a, b in runs]
+    texts = []
+    for first, last in runs:
+        separator = "," if last == first + 1 else "-"
+        texts.append(str(first) if first == last else f"{first}{separator}{last}")
     return ",".join(texts if len(texts) <= 12 else [*texts[:10], "..."])

@@ -15,7 +15,7 @@ class BlockType(NamedTuple):
         return self.name
 
     def stored_dimensions(self, dimensions: tuple[int, ...]) -> tuple[int, ...]:
-        """Those of the bytes that hold such values."""
+        """Return the dimensions of the bytes that encode values of these dimensions."""
         if not dimensions or dimensions[-1] % self.length:
             raise InvalidValueError(
                 f"{self} needs rows of a multiple of {self.length} values; "
@@ -25,7 +25,7 @@ class BlockType(NamedTuple):
 
 
 class BlockShape(NamedTuple):
-    """What stands for the `Shape` of such an array in a listing."""
+    """A stand-in for `Shape` in listings, for an array of a block type."""
 
     element_type: BlockType
     dimensions: tuple[int, ...]

@@ -51,7 +51,10 @@ class Box(NamedTuple):
         return Box(*((*own[:first], *new, *own[first + count :]) for own, new in pairs))
 
     def last_cut(self, dimensions: tuple[int, ...]) -> int:
-        """Give the axis from which on it is one stretch of a row-major array of these sizes."""
+        """Return the last axis along which the box is smaller than the array, or 0.
+
+        From that axis on, the box is contiguous in a row-major array of these dimensions.
+        """
         pairs = enumerate(zip(self.dimensions, dimensions, strict=True))
         return max((axis for axis, (size, whole) in pairs if size < whole), default=0)
 
@@ -75,7 +78,7 @@ class Box(NamedTuple):
         return common if all(size > 0 for size in common.dimensions) else None
 
     def without(self, inner: Box) -> list[Box]:
-        """Disjoint boxes that cover what is left once a box inside this one is taken away."""
+        """Return disjoint boxes that cover this one, less a box inside it."""
         rest, low, high = [], inner.start, inner.limit
         for axis in range(len(low)):
             start, limit = self.start[axis:], self.limit[axis:]
@@ -93,11 +96,13 @@ def flat_range(dimensions: tuple[int, ...], start: int, limit: int) -> Iterator[
     strides = [math.prod(dimensions[axis + 1 :]) for axis in range(len(dimensions))]
     while start < limit:
         corner = tuple(start // step % size for step, size in zip(strides, dimensions, strict=True))
+        # Take the slowest axis of which a whole step begins here and fits in the range.
         axis = next(
             i for i, step in enumerate(strides) if not start % step and start + step <= limit
         )
         count = min(dimensions[axis] - corner[axis], (limit - start) // strides[axis])
-        yield (box := Box(corner, (*[1] * axis, count, *dimensions[axis + 1 :])))
+        box = Box(corner, (*[1] * axis, count, *dimensions[axis + 1 :]))
+        yield box
         start += box.size
 
 

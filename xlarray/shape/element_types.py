@@ -11,7 +11,7 @@ from xlarray.kernels.formats import Format, Kind, Specials, complex_of, floating
 from xlarray.shape.arguments import brief
 
 if TYPE_CHECKING:
-    import numpy as np  # imported where it is needed, since `xlarray shape` is done without
+    import numpy as np  # imported where it is needed, since `xlarray shape` runs without it
 
 
 def _signed(bits: int) -> Format:
@@ -112,12 +112,12 @@ class PrimitiveType(Enum):
 
     @property
     def is_integer(self) -> bool:
-        """Signed or unsigned; pred is neither."""
+        """Whether it is a signed or an unsigned integer; pred is neither."""
         return self.is_array and format_of(self).kind in (Kind.SIGNED, Kind.UNSIGNED)
 
     @property
     def is_floating(self) -> bool:
-        """A real floating-point type."""
+        """Whether it is a real floating-point type."""
         return self.is_array and format_of(self).kind is Kind.FLOAT
 
     @property
@@ -127,14 +127,14 @@ class PrimitiveType(Enum):
 
     @property
     def is_signed(self) -> bool:
-        """A signed integer or a real float that has a sign, as all but f8e8m0fnu do."""
+        """Whether it is a signed integer or a real float with a sign, which f8e8m0fnu lacks."""
         if self.is_floating:
             return bool(format_of(self).sign_bit)
         return self.is_array and format_of(self).kind is Kind.SIGNED
 
     @property
     def real_type(self) -> PrimitiveType:
-        """The type of a complex number's parts; any other array type's is itself."""
+        """The type of a complex number's parts. Any other array type is its own."""
         return next(
             element_type
             for element_type in ARRAY_TYPES
@@ -176,14 +176,14 @@ _SPELLINGS.update((element_type._numpy_name, element_type) for element_type in A
 
 
 def format_of(element_type: PrimitiveType) -> Format:
-    """How its bits encode a value, which is what the engine and the kernels go by."""
+    """Return how a type's bits encode a value, which is what the engine and the kernels use."""
     if element_type._encoding is None:
         raise element_type._not_an_array_type()
     return element_type._encoding
 
 
 def primitive_type(spelling: object) -> PrimitiveType:
-    """The type that a user means. NumPy's short codes are refused: its "u8" is not XLA's."""
+    """Resolve a user's spelling of a type. NumPy's short codes are refused: its "u8" differs."""
     if isinstance(spelling, (str, PrimitiveType)):
         if element_type := _SPELLINGS.get(spelling):
             return element_type

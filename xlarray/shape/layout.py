@@ -12,7 +12,7 @@ from xlarray.shape.text.scanner import Scanner
 
 MAX_TILES = 8
 
-# The options that take one number, in the text's order: letter, field, default and least value.
+# The options that take one number, in the text's order: letter, field, and default (also minimum).
 _OPTIONS = (
     ("L", "tail_padding_alignment_in_elements", 1),
     ("E", "element_size_in_bits", 0),
@@ -91,7 +91,7 @@ class Layout:
 LayoutLike: TypeAlias = Layout | str
 
 HOST_MEMORY = 5
-"""The memory space `S(5)`."""
+"""XLA's memory space for the host, `S(5)`."""
 
 
 @functools.lru_cache(maxsize=MAX_RANK + 1)
@@ -100,7 +100,7 @@ def row_major(rank: int) -> Layout:
 
 
 def as_layout(spelling: object, rank: int, kept: Layout | None = None) -> Layout:
-    """The layout that a user means. `kept` is what "K" stands for, where there is a source."""
+    """Resolve a user's spelling of a layout. "K" stands for `kept`, if there is a source."""
     if isinstance(spelling, Layout):
         return spelling
     if not isinstance(spelling, str):
@@ -169,7 +169,7 @@ def _refuse_unsupported(scanner: Scanner) -> None:
 
 
 def layout_fields(layout: Layout) -> dict[str, Any]:
-    """Those of a LayoutProto."""
+    """Return the fields of a LayoutProto."""
     return {
         "minor_to_major": layout.minor_to_major,
         "tiles": [{"dimensions": tile} for tile in layout.tiles],

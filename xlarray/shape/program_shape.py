@@ -134,7 +134,7 @@ def _checked_names(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def read_program_shape(scanner: Scanner, layout_start: re.Pattern[str] = BRACE) -> ProgramShape:
-    """`layout_start` tells the result's layout from other braces that may follow it."""
+    """Read a program shape. `layout_start` tells the result's layout from other braces."""
 
     def parameter() -> tuple[str, Shape]:
         name = ""

@@ -11,7 +11,7 @@ BlockLike: TypeAlias = Iterable[SupportsIndex | None] | None
 
 
 def block_extents(block: BlockLike, dimensions: tuple[int, ...]) -> tuple[int, ...]:
-    """A block's extent along every axis, from 1 up to the axis's size."""
+    """Resolve `block` to an extent along every axis, from 1 up to the axis's size."""
     if block is None:
         block = (None,) * len(dimensions)
     if isinstance(block, tuple | list):

@@ -214,7 +214,7 @@ class Shape:
         layout: LayoutLike | None = None,
         dynamic_axes: Iterable[SupportsIndex] | None = None,
     ) -> Shape:
-        """This array, or every array of this tuple, with the given parts changed.
+        """Return this array, or every array of this tuple, with the given parts changed.
 
         A type of another width loses the old `E(n)`. Layout "K" keeps only the order of the axes.
 
@@ -241,7 +241,7 @@ class Shape:
         return Shape(chosen_type, self.dimensions, chosen, dynamic_axes=axes)
 
     def without_layout(self) -> Shape:
-        """This shape with no layout, in any of its arrays.
+        """Return this shape with no layout in any of its arrays.
 
         >>> print(xl.Shape.parse("f32[2,3]{0,1}").without_layout())
         f32[2,3]
@@ -304,7 +304,7 @@ def as_shape(spelling: object) -> Shape:
 
 
 def joined(shapes: Iterable[Shape | str]) -> str:
-    """The shapes between commas, with XLA's reminder of the position before every fifth."""
+    """Join a tuple's members with commas, and with XLA's `/*index=n*/` before every fifth."""
     return ", ".join(
         f"/*index={index}*/{shape}" if index and index % 5 == 0 else str(shape)
         for index, shape in enumerate(shapes)
@@ -319,12 +319,12 @@ def as_array_shape(spelling: object) -> Shape:
 
 
 def layout_of(shape: Shape) -> Layout:
-    """An array's layout; row-major if it has none, as in its text."""
+    """Return an array's layout. One that has none is row-major, as in its text."""
     return shape.layout or row_major(shape.rank)
 
 
 def stored_bits(element_type: PrimitiveType, layout: Layout | None) -> int:
-    """The bits that one element occupies."""
+    """Return the bits that one element occupies."""
     return (layout.element_size_in_bits if layout else 0) or 8 * format_of(element_type).size
 
 
@@ -352,17 +352,15 @@ def _check_array(
         )
     # Empty and unbounded axes count as 1, so that strides fit as well as the size.
     least = tuple(max(size, 1) for size in sizes)
-    if (
-        max(_stored_bytes(element_type, least, layout), _stored_bytes(element_type, least, None))
-        > MAX_SIZE
-    ):
+    stored_bytes = _stored_bytes(element_type, least, layout)
+    if max(stored_bytes, _stored_bytes(element_type, least, None)) > MAX_SIZE:
         raise InvalidValueError(
             f"{element_type} dimensions {brief(sizes)} need more than 2**63 - 1 bytes"
         )
 
 
 def read_shape(scanner: Scanner, nesting: int = 0, layout_start: re.Pattern[str] = BRACE) -> Shape:
-    """`layout_start` tells a layout from other braces that may follow a lone array."""
+    """Read a shape. `layout_start` tells a layout from other braces after a lone array."""
     start = scanner.position
     if scanner.accept("("):
         if nesting == MAX_NESTING:
@@ -398,7 +396,7 @@ def read_shape(scanner: Scanner, nesting: int = 0, layout_start: re.Pattern[str]
 
 
 def shape_fields(shape: Shape) -> dict[str, Any]:
-    """Those of a ShapeProto."""
+    """Return the fields of a ShapeProto."""
     fields: dict[str, Any] = {
         "element_type": shape.element_type.value,
         "dimensions": shape.dimensions,
@@ -411,7 +409,7 @@ def shape_fields(shape: Shape) -> dict[str, Any]:
 
 
 def shape_from_message(message: Any) -> Shape:
-    """Protobuf's own limit on nesting bounds the recursion."""
+    """Read a parsed ShapeProto. Protobuf's own limit on nesting bounds the recursion."""
     element_type = BY_NUMBER.get(message.element_type)
     if element_type is None:
         raise InvalidValueError(f"no element type has the number {message.element_type}")

@@ -22,7 +22,7 @@ from xlarray.shape.shape import Shape, ShapeLike, as_array_shape, layout_of
 
 
 def permute_axes(shape: ShapeLike, axes: Iterable[SupportsIndex]) -> Shape:
-    """The transpose that moves no bytes: the result's axis i is `axes[i]`.
+    """Return the transpose that moves no bytes: the result's axis i is `axes[i]`.
 
     >>> print(xl.algebra.permute_axes("f32[2,3]{1,0}", (1, 0)))
     f32[3,2]{0,1}
@@ -33,7 +33,7 @@ def permute_axes(shape: ShapeLike, axes: Iterable[SupportsIndex]) -> Shape:
 
 
 def physical_shape(shape: ShapeLike) -> Shape:
-    """The same bytes as a row-major array: the axes in their order in memory, slowest first.
+    """Describe the same bytes as a row-major array, with the axes in their order in memory.
 
     >>> print(xl.algebra.physical_shape("f32[2,3]{0,1}"))
     f32[3,2]{1,0}
@@ -43,7 +43,7 @@ def physical_shape(shape: ShapeLike) -> Shape:
 
 
 def delete_axes(shape: ShapeLike, axes: Iterable[SupportsIndex]) -> Shape:
-    """The shape without these axes. Negative ones count from the end.
+    """Remove these axes from a shape. Negative ones count from the end.
 
     >>> print(xl.algebra.delete_axes("f32[2,3,4]", [1]))
     f32[2,4]{1,0}
@@ -54,7 +54,7 @@ def delete_axes(shape: ShapeLike, axes: Iterable[SupportsIndex]) -> Shape:
 
 
 def filter_axes(shape: ShapeLike, keep: Callable[[int], object]) -> Shape:
-    """The shape with only the axes for which `keep(axis)` is true.
+    """Keep only the axes for which `keep(axis)` is true.
 
     >>> print(xl.algebra.filter_axes("f32[2,3,4]", lambda axis: axis > 0))
     f32[3,4]{1,0}
@@ -65,7 +65,7 @@ def filter_axes(shape: ShapeLike, keep: Callable[[int], object]) -> Shape:
 
 
 def append_axis(shape: ShapeLike, size: SupportsIndex, *, minor: bool = False) -> Shape:
-    """The shape with a new last axis: the slowest in memory or, if `minor`, the fastest.
+    """Add a last axis, which is the slowest in memory or, if `minor`, the fastest.
 
     >>> print(xl.algebra.append_axis("f32[2,3]", 4))
     f32[2,3,4]{1,0,2}
@@ -79,7 +79,7 @@ def append_axis(shape: ShapeLike, size: SupportsIndex, *, minor: bool = False) -
 
 
 def move_axis_to_major(shape: ShapeLike, axis: SupportsIndex) -> Shape:
-    """The shape with `axis` the slowest in memory; of a tuple, in every array.
+    """Make `axis` the slowest in memory. In a tuple, do so for every array.
 
     >>> print(xl.algebra.move_axis_to_major("f32[2,3,4]", 2))
     f32[2,3,4]{1,0,2}

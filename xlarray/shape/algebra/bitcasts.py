@@ -26,7 +26,7 @@ _MOST_CHECKED_ONE_BY_ONE = 4096
 
 
 def reshape_is_bitcast(source: ShapeLike, target: ShapeLike) -> bool:
-    """Whether the source's buffer, as it is, is the buffer of its reshape to `target`.
+    """Tell whether the source's buffer, as it is, is the buffer of its reshape to `target`.
 
     True is always right: type, stored width, size and memory space agree, and every element
     keeps its offset. False is right too, but for two cases where it means "not proved": tiled
@@ -48,7 +48,7 @@ def reshape_is_bitcast(source: ShapeLike, target: ShapeLike) -> bool:
 def transpose_is_bitcast(
     source: ShapeLike, target: ShapeLike, axes: Iterable[SupportsIndex]
 ) -> bool:
-    """As `reshape_is_bitcast`, for the transpose whose axis i is the source's `axes[i]`.
+    """Answer as `reshape_is_bitcast` does, for the transpose whose axis i is `axes[i]`.
 
     >>> xl.algebra.transpose_is_bitcast("f32[2,3]{1,0}", "f32[3,2]{0,1}", (1, 0))
     True
@@ -61,7 +61,7 @@ def transpose_is_bitcast(
 
 
 def align_layouts(source: ShapeLike, target: ShapeLike) -> Shape | None:
-    """`target` with a layout that makes the reshape from `source` a bitcast, or None.
+    """Give `target` a layout that makes the reshape from `source` a bitcast, or return None.
 
     For an untiled, static source, None means that no order of the axes will do. For a tiled one,
     the source's own tiles and no tiles are tried, and other tiles are not.
@@ -83,7 +83,7 @@ def align_layouts(source: ShapeLike, target: ShapeLike) -> Shape | None:
 
 
 def find_transpose_021(source: ShapeLike, target: ShapeLike) -> tuple[int, int, int] | None:
-    """Sizes (a, c, b), if the relayout to `target` turns memory [a, b, c] into [a, c, b].
+    """Return sizes (a, c, b) if the relayout to `target` turns memory [a, b, c] into [a, c, b].
 
     None if it does anything else or nothing, if the dimensions differ, or if either is tiled.
 
@@ -119,7 +119,7 @@ def _offset(array: Shape, n: Any) -> Any:
 
 
 def formulas_agree(old: Shape, new: Shape) -> bool:
-    """A proof that each element keeps its offset. With tiles, it may miss that they do."""
+    """Try to prove that each element keeps its offset. With tiles, False proves nothing."""
     n = Formula.position(old.element_count)
     return bool(_offset(old, n) == _offset(new, n))
 
@@ -143,7 +143,7 @@ def _likely_layouts(old: Shape, new: Shape) -> Iterator[Layout]:
     steps = row_major_strides(new.dimensions)
 
     def by_stride(array: Shape) -> list[int]:
-        """In a bitcast, one step along a new axis goes as far as it does in the source."""
+        """Order the new axes by how far one step along each moves in the source."""
         if not array.element_count:
             return others[:]
         return sorted(others, key=lambda axis: _offset(array, steps[axis]))

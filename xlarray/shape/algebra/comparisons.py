@@ -10,7 +10,7 @@ _ASPECTS = "layout", "element_type", "float_precision", "dynamic_axes", "dimensi
 
 
 def equal(a: ShapeLike, b: ShapeLike, *, ignore: str | Iterable[str] = ()) -> bool:
-    """Whether two shapes are equal, apart from the aspects in `ignore`.
+    """Tell whether two shapes are equal, apart from the aspects in `ignore`.
 
     Args:
         a: a Shape or its text.
@@ -48,7 +48,7 @@ def equal(a: ShapeLike, b: ShapeLike, *, ignore: str | Iterable[str] = ()) -> bo
 
 
 def compatible(a: ShapeLike, b: ShapeLike, *, ignore: str | Iterable[str] = ()) -> bool:
-    """Whether types and dimensions agree: `equal`, also ignoring "layout" and "dynamic_axes".
+    """Tell whether two shapes are `equal` when "layout" and "dynamic_axes" are ignored too.
 
     >>> xl.algebra.compatible("f32[2,3]{1,0}", "f32[2,3]{0,1}")
     True
@@ -57,7 +57,7 @@ def compatible(a: ShapeLike, b: ShapeLike, *, ignore: str | Iterable[str] = ()) 
 
 
 def fits_within(shape: ShapeLike, bounds: ShapeLike) -> bool:
-    """Whether nesting and ranks agree and no dimension exceeds its bound. Types are not seen.
+    """Tell whether nesting and ranks agree and no dimension exceeds its bound, in any types.
 
     >>> xl.algebra.fits_within("f32[2,3]", "f32[<=4,3]")
     True

@@ -23,7 +23,7 @@ Terms = dict[int, int]
 
 @dataclass(slots=True)
 class _Unknown:
-    """What formulas in the same n share. Numbering the quotients keeps nested ones small."""
+    """The state shared by formulas in one n. Numbering the quotients keeps nested ones small."""
 
     count: int
     quotients: dict[tuple[frozenset[tuple[int, int]], int], int] = field(default_factory=dict)
@@ -42,7 +42,8 @@ class _Unknown:
         if shared:
             return self.divide(self.divide(terms, min(shared)), divisor // min(shared))
         key = frozenset(terms.items()), divisor
-        return {self.quotients.setdefault(key, -1 - len(self.quotients)): 1}
+        number = self.quotients.setdefault(key, -1 - len(self.quotients))
+        return {number: 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class Formula:
 
     @classmethod
     def position(cls, count: int) -> Formula:
-        """n itself, which runs from 0 to `count - 1`."""
+        """Return the formula for n itself, which runs from 0 to `count - 1`."""
         return cls({1: 1} if count > 1 else {}, count - 1, _Unknown(count))
 
     def __add__(self, other: Formula | int) -> Formula:

@@ -17,7 +17,7 @@ _SPECIAL_VALUES = {
 
 
 def higher_precision_type(a: TypeLike | Shape, b: TypeLike | Shape) -> PrimitiveType:
-    """Of two types, or two arrays' types, the one that XLA prefers.
+    """Return the one of two types, or of two arrays' types, that XLA prefers.
 
     Complex wins, then the float with more range, more significant digits, more bits, and a sign.
 
@@ -30,7 +30,7 @@ def higher_precision_type(a: TypeLike | Shape, b: TypeLike | Shape) -> Primitive
 def can_upcast(
     source: TypeLike | Shape, target: TypeLike | Shape, *, lossless: bool = False
 ) -> bool:
-    """Whether `target` is the higher-precision type, which is XLA's rule.
+    """Tell whether `target` is the higher-precision type, which is XLA's rule.
 
     That rule takes s64 to f16. With `lossless`, the question is instead whether `target` holds
     every value of `source`, infinities, NaN and -0 included.
@@ -79,13 +79,13 @@ def _top_exponent(form: Format) -> int:
 
 
 def _step(form: Format) -> int:
-    """The exponent of a float's smallest positive value."""
+    """Return the exponent of a float's smallest positive value."""
     lowest_field = 0 if form.specials is Specials.FNU else 1
     return lowest_field - form.bias - form.mantissa_bits
 
 
 def _range(form: Format) -> tuple[float, float]:
-    """Bounds on the finite values."""
+    """Return a lower and an upper bound on the finite values."""
     if form.kind is Kind.FLOAT:
         scale = 1 << form.mantissa_bits
         fraction = form.largest_code % scale / scale

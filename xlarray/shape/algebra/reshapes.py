@@ -8,7 +8,7 @@ _EMPTY, _DYNAMIC = 2**89 - 1, 2**107 - 1
 
 
 def unmodified_axes(source: ShapeLike, target: ShapeLike) -> dict[int, int]:
-    """The source's axes along which a reshape keeps every position, each with its new number.
+    """Map each source axis along which a reshape keeps every position to its new number.
 
     >>> xl.algebra.unmodified_axes("f32[2,3,4]", "f32[6,4]")
     {2: 1}
@@ -23,7 +23,7 @@ def unmodified_axes(source: ShapeLike, target: ShapeLike) -> dict[int, int]:
 def degenerate_axes_changed(
     source: ShapeLike, target: ShapeLike
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The source's deleted axes and the target's inserted ones, if all have size 1; else None.
+    """Return the axes that a reshape deletes and inserts if all have size 1, or else None.
 
     >>> xl.algebra.degenerate_axes_changed("f32[1,6]", "f32[6,1]")
     ((0,), (1,))
@@ -50,7 +50,7 @@ def reshape_operands(source: ShapeLike, target: ShapeLike) -> tuple[Shape, Shape
 
 
 def _spans(array: Shape) -> list[tuple[int, int]]:
-    """For each axis, the product of the sizes before it, and that with its own."""
+    """List, for each axis, the product of the sizes before it, without and with its own."""
     spans, before = [], 1
     for axis, size in enumerate(array.dimensions):
         after = before * (size or _EMPTY) * (_DYNAMIC if axis in array.dynamic_axes else 1)

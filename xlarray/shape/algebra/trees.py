@@ -9,7 +9,7 @@ from xlarray.shape.shape import Shape, ShapeLike, as_shape
 
 
 def subshape(shape: ShapeLike, index: Iterable[SupportsIndex]) -> Shape:
-    """The shape at `index`, which is a path through nested tuples.
+    """Return the shape at `index`, which is a path through nested tuples.
 
     >>> print(xl.algebra.subshape("(f32[], (s32[], pred[]))", [1, 0]))
     s32[]
@@ -28,7 +28,7 @@ def subshape(shape: ShapeLike, index: Iterable[SupportsIndex]) -> Shape:
 def subshapes(
     shape: ShapeLike, *, leaves_only: bool = False
 ) -> Iterator[tuple[tuple[int, ...], Shape]]:
-    """Each index and its shape, a tuple before its members. A leaf is anything but a tuple.
+    """Yield each index and its shape, a tuple before its members. Any non-tuple is a leaf.
 
     >>> [index for index, _ in xl.algebra.subshapes("(f32[], (s32[]))")]
     [(), (0,), (1,), (1, 0)]
@@ -44,13 +44,13 @@ def subshapes(
 
 
 def replace_subshape(shape: ShapeLike, index: Iterable[SupportsIndex], new: ShapeLike) -> Shape:
-    """The shape with `new` at `index`, which is a path through nested tuples.
+    """Return the shape with `new` at `index`, which is a path through nested tuples.
 
     >>> print(xl.algebra.replace_subshape("(f32[], s32[])", [1], "pred[]"))
     (f32[], pred[])
     """
     root, path, result = as_shape(shape), integers(index, "a shape index"), as_shape(new)
-    subshape(root, path)
+    subshape(root, path)  # this refuses an invalid path
     for depth in reversed(range(len(path))):
         members = list(subshape(root, path[:depth]).elements)
         members[path[depth]] = result

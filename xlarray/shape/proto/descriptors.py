@@ -15,7 +15,7 @@ LITERAL_SHAPE, LITERAL_MEMBERS, LITERAL_SIZES = 1, 10, 34
 
 
 def number_type(element_type: PrimitiveType) -> str | None:
-    """The protobuf type of LiteralProto's repeated field for a type; None if it holds bytes."""
+    """Return the protobuf type of a type's field in LiteralProto, or None if that is bytes."""
     form = format_of(element_type).part
     if form.kind is Kind.BOOLEAN:
         return "bool"
@@ -105,7 +105,7 @@ _MESSAGES = {
 
 
 def _all(declaration: str, names: str) -> dict[int, str]:
-    """Fields of one type, numbered from 1."""
+    """Declare fields of one type, numbered from 1."""
     return {number: f"{declaration} {name}" for number, name in enumerate(names.split(), 1)}
 
 

@@ -14,7 +14,7 @@ from xlarray.shape.sharding.grid import MAX_DEVICES, DeviceGrid
 
 
 class ShardingKind(IntEnum):
-    """Numbered as in OpSharding."""
+    """The kinds of sharding, numbered as in OpSharding."""
 
     REPLICATED = 0
     MAXIMAL = 1
@@ -35,7 +35,7 @@ GROUP_RELATIONS = ("shard_as", "shard_like")
 
 
 class ShardGroup(NamedTuple):
-    """Asks XLA's sharding propagation to treat the instructions with this number alike."""
+    """A request that XLA's propagation shards the instructions with this number alike."""
 
     relation: str
     number: int
@@ -45,9 +45,9 @@ class ShardGroup(NamedTuple):
 class Leaf:
     kind: ShardingKind
     device: int | None = None
-    """Only if maximal."""
+    """Only a maximal sharding has a device."""
     grid: DeviceGrid | None = None
-    """Only if tiled."""
+    """Only a tiled sharding has a grid."""
     subgroups: tuple[ShardingKind, ...] = ()
     """The meaning of the grid's last axes, which split no dimension of the array."""
     group: ShardGroup | None = None
@@ -63,7 +63,7 @@ Form: TypeAlias = Leaf | tuple[Leaf, ...]
 
 
 def tiled(grid: DeviceGrid, subgroups: Sequence[ShardingKind]) -> Leaf:
-    """The normal form: one axis for each kind of subgroup, in order, and replicas sorted."""
+    """Make a leaf in normal form: one axis for each kind of subgroup, in order; replicas sorted."""
     rank = len(grid.dimensions) - len(subgroups)
     if rank < 0:
         raise InvalidValueError(
@@ -98,7 +98,7 @@ def tiled(grid: DeviceGrid, subgroups: Sequence[ShardingKind]) -> Leaf:
 
 
 class Members:
-    """A tuple being read. Iotas can turn into lists, so a short input could fill the memory."""
+    """Collects a tuple's leaves. It limits iotas that become lists, which could fill the memory."""
 
     def __init__(self) -> None:
         self.leaves: list[Leaf] = []

@@ -23,7 +23,7 @@ from xlarray.errors import InvalidValueError
 from xlarray.shape.arguments import MAX_RANK, brief, check_permutation
 
 if TYPE_CHECKING:
-    import numpy as np  # imported where it is needed, since `xlarray hlo memory` is done without
+    import numpy as np  # imported where it is needed, since `xlarray hlo memory` runs without it
     from numpy.typing import NDArray
 
 MAX_DEVICES = 2**20
@@ -37,13 +37,13 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DeviceGrid:
-    """Made by `listed_grid` or `iota_grid`, which check it."""
+    """A grid of devices. Make one with `listed_grid` or `iota_grid`, which check it."""
 
     dimensions: tuple[int, ...]
     listed: tuple[int, ...] = ()
     """The devices, row-major; empty for an iota."""
     digits: tuple[Digit, ...] = ()
-    """Slowest first. None has size 1, and no two neighbours could be one digit."""
+    """An iota's digits, slowest first. No digit has size 1, and no two neighbours could merge."""
 
     def devices(self) -> NDArray[np.int64]:
         """List the devices in row-major order."""
@@ -57,7 +57,7 @@ class DeviceGrid:
         return devices
 
     def iota(self) -> tuple[list[int], list[int]]:
-        """The sizes and the order in `<=[sizes]T(order)`."""
+        """Return the sizes and the order in `<=[sizes]T(order)`."""
         if not self.digits:
             return [1], [0]
         by_step = sorted(self.digits, key=_falling_step)
@@ -154,7 +154,7 @@ def _split(digit: Digit, slow_size: int) -> tuple[Digit, Digit]:
 
 
 def _deal(digits: Sequence[Digit], sizes: Sequence[int]) -> list[list[Digit]] | None:
-    """The digits of each axis."""
+    """Distribute the digits among axes of these sizes, or return None if they do not divide so."""
     remaining = list(reversed(digits))
     hands: list[list[Digit]] = []
     for size in sizes:
@@ -172,7 +172,7 @@ def _deal(digits: Sequence[Digit], sizes: Sequence[int]) -> list[list[Digit]] | 
 
 
 def _split_fastest(digits: Sequence[Digit], count: int) -> tuple[list[Digit], list[Digit]] | None:
-    """The slow digits, and the fast ones whose sizes multiply to `count`."""
+    """Split off the fastest digits whose sizes multiply to `count`, or return None."""
     slow, fast = list(digits), []
     while count > 1:
         digit = slow.pop()

@@ -96,23 +96,24 @@ def read_sharding(scanner: Scanner) -> HloSharding:
 
 
 def mesh_sharding(mesh_sizes: tuple[int, ...], axes: tuple[tuple[int, ...], ...]) -> HloSharding:
-    """Dimension i is split over the mesh axes `axes[i]`, major first. Devices count row-major."""
+    """Split dimension i over the mesh axes `axes[i]`, major first. Devices count row-major."""
     mesh = named_mesh([("", size) for size in mesh_sizes])
     return _from_form(mesh_leaf(mesh, [[*map(mesh.whole_axis, group)] for group in axes]))
 
 
 def maximal_device(sharding: HloSharding) -> int | None:
-    """The device that holds the whole array, if the sharding is maximal."""
+    """Return the device that holds the whole array, if the sharding is maximal."""
     return sharding._form.device if isinstance(sharding._form, Leaf) else None
 
 
 def device_tiles(
     sharding: HloSharding, device_count: int, rank: int
 ) -> tuple[tuple[int, ...], list[tuple[int, ...]]] | None:
-    """The number of pieces along each dimension, and the index of each device's piece.
+    """Return the number of pieces along each dimension, and the index of each device's piece.
 
-    None if the sharding does not say what a device holds: it is manual, unknown or unreduced, in
-    whole or in a subgroup. A maximal sharding has one piece; `maximal_device` says who holds it.
+    Return None if the sharding does not say what a device holds: it is manual, unknown or
+    unreduced, in whole or in a subgroup. A maximal sharding has one piece; `maximal_device` says
+    who holds it.
     """
     leaf = sharding._form
     if isinstance(leaf, tuple):
@@ -155,7 +156,7 @@ def check_device_count(sharding: HloSharding, count: int) -> None:
 
 
 def named_device_count(sharding: HloSharding) -> int:
-    """The fewest devices that it can be for. A replicated one is for any number."""
+    """Count the fewest devices that a sharding can be for. A replicated one needs only one."""
     counts = [1]
     for leaf in sharding._form if isinstance(sharding._form, tuple) else [sharding._form]:
         counts.append(prod(leaf.grid.dimensions) if leaf.grid else (leaf.device or 0) + 1)
@@ -165,7 +166,7 @@ def named_device_count(sharding: HloSharding) -> int:
 def tile_boxes(
     sharding: HloSharding, device_count: int, dimensions: tuple[int, ...]
 ) -> tuple[Box, ...] | None:
-    """Each device's box of an array, if the sharding says what a device holds."""
+    """Return each device's box of an array, or None if the sharding does not say."""
     if (tiles := device_tiles(sharding, device_count, len(dimensions))) is None:
         return None
     pieces, indices = tiles

@@ -41,13 +41,13 @@ class AxisRef(NamedTuple):
 class NamedMesh:
     names: tuple[str, ...]
     grid: DeviceGrid
-    """It has one axis of size 1 if there are no names."""
+    """A mesh without names has a grid with one axis of size 1."""
 
     def whole_axis(self, axis: int) -> AxisRef:
         return AxisRef(axis, 1, self.grid.dimensions[axis])
 
     def arranged(self, groups: Sequence[Sequence[AxisRef]]) -> DeviceGrid:
-        """The devices, with one axis for each group of axes and a last one for the rest."""
+        """Arrange the devices with one axis for each group of mesh axes, and one for the rest."""
         chosen = [ref for group in groups for ref in group if ref.size > 1]
         parts = [part for axis in range(len(self.names)) for part in self._parts(axis, chosen)]
         order = [*map(parts.index, chosen), *(at for at, p in enumerate(parts) if p not in chosen)]
@@ -57,7 +57,7 @@ class NamedMesh:
         return turned.reshape([*sizes, rest])
 
     def _parts(self, axis: int, chosen: Iterable[AxisRef]) -> list[AxisRef]:
-        """An axis cut into the chosen parts of it and the gaps between them."""
+        """Cut an axis into its chosen parts and the gaps between them."""
         end = AxisRef(axis, self.grid.dimensions[axis], 1)
         parts, reached = [], 1
         for ref in [*sorted(ref for ref in chosen if ref.axis == axis), end]:
@@ -94,7 +94,7 @@ def mesh_leaf(
     manual: Sequence[AxisRef] = (),
     unreduced: Sequence[AxisRef] = (),
 ) -> Leaf:
-    """The sharding that splits dimension i over the axes `dimensions[i]`, major first."""
+    """Make the sharding that splits dimension i over the axes `dimensions[i]`, major first."""
     grid = mesh.arranged([*dimensions, manual, unreduced])
     if prod(grid.dimensions) == 1:
         return Leaf(ShardingKind.REPLICATED)
@@ -102,7 +102,7 @@ def mesh_leaf(
 
 
 def iota_text(grid: DeviceGrid) -> str:
-    """`[2,4]T(1,0)`."""
+    """Write an iota, as in `[2,4]T(1,0)`."""
     sizes, order = (",".join(map(str, numbers)) for numbers in grid.iota())
     return f"[{sizes}]T({order})" if "," in order else f"[{sizes}]"
 
@@ -115,7 +115,7 @@ def read_numbers(scanner: Scanner, brackets: str, description: str) -> list[int]
 
 
 def read_iota(scanner: Scanner, dimensions: Sequence[int], start: int) -> DeviceGrid:
-    """`[2,4]T(1,0)`. A grid that it does not fill is blamed on `start`."""
+    """Read an iota such as `[2,4]T(1,0)`. If it does not fill the grid, blame `start`."""
     sizes, order = read_numbers(scanner, "[]", "an iota's size"), [0]
     if len(sizes) > 1:
         scanner.expect("T")
@@ -125,7 +125,7 @@ def read_iota(scanner: Scanner, dimensions: Sequence[int], start: int) -> Device
 
 
 def read_mesh_axes(scanner: Scanner) -> list[tuple[str, int]]:
-    """`['x'=4,'y'=2]`."""
+    """Read a mesh's axes, such as `['x'=4,'y'=2]`."""
 
     def axis() -> tuple[str, int]:
         name = _read_name(scanner)
@@ -156,7 +156,7 @@ def read_mesh(scanner: Scanner) -> NamedMesh:
 
 
 def read_axis_refs(scanner: Scanner, mesh: NamedMesh) -> list[AxisRef]:
-    """`{'x', 'y':(2)2}`. A `?` lets XLA add axes later, and says nothing of those there are."""
+    """Read axes such as `{'x', 'y':(2)2}`. A `?`, which lets XLA add more later, is dropped."""
 
     def ref() -> AxisRef | None:
         if scanner.accept("?"):
@@ -181,7 +181,7 @@ def read_axis_refs(scanner: Scanner, mesh: NamedMesh) -> list[AxisRef]:
 
 
 def mesh_from_proto(message: Any) -> NamedMesh:
-    """A MeshProto."""
+    """Read a parsed MeshProto."""
     axes, iota = [(axis.name, axis.size) for axis in message.axes], message.iota_transform
     mesh = named_mesh(axes, message.device_ids)
     if iota.sizes:
@@ -190,7 +190,7 @@ def mesh_from_proto(message: Any) -> NamedMesh:
 
 
 def axis_refs_from_proto(messages: Iterable[Any], mesh: NamedMesh) -> list[AxisRef]:
-    """AxisRefProtos."""
+    """Read parsed AxisRefProtos."""
     refs = []
     for each in messages:
         if not 0 <= each.axis < len(mesh.names):

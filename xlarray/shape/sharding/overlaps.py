@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     offset: tuple[int, ...]
 
     def locate(self, part: Box) -> Box:
-        """Where a part of this piece, given in the whole array, lies in the shard."""
+        """Translate a part of this piece from the whole array's coordinates to the shard's."""
         within = map(operator.sub, part.start, self.box.start)
         return Box(tuple(map(operator.add, within, self.offset)), part.dimensions)
 
@@ -49,7 +49,7 @@ class Boxes(NamedTuple):
         return np.asarray(self.dimensions.prod(axis=1))
 
     def meeting(self, box: Box) -> list[int]:
-        """List the rows of those that have elements of a box."""
+        """List the rows whose boxes overlap `box`."""
         meets = (self.start < box.limit) & (self.start + self.dimensions > box.start)
         return np.flatnonzero(meets.all(axis=1)).tolist()
 
@@ -93,7 +93,7 @@ def overlaps(first: Boxes, second: Boxes) -> Overlaps:
 
 
 def run_starts(box: Box, dimensions: tuple[int, ...]) -> Indices:
-    """Give the positions in a row-major array at which the stretches of a box start."""
+    """Return the offsets in a row-major array at which a box's contiguous runs start."""
     strides = row_major_strides(dimensions)
     starts = np.array([sum(map(operator.mul, box.start, strides))], np.int64)
     for size, stride in zip(box.dimensions[: box.last_cut(dimensions)], strides, strict=False):
@@ -103,16 +103,17 @@ def run_starts(box: Box, dimensions: tuple[int, ...]) -> Indices:
 
 
 def expand(begins: Indices, ends: Indices) -> tuple[Indices, Indices]:
-    """Every number of each range, and the range that it is from."""
+    """Concatenate ranges. Return the index of each number's range, and the numbers."""
     lengths = np.maximum(ends - begins, 0)
     which = np.repeat(np.arange(len(lengths)), lengths)
-    return which, np.arange(len(which)) + (begins + lengths - np.cumsum(lengths))[which]
+    firsts = np.cumsum(lengths) - lengths  # where each range starts in the result
+    return which, np.arange(len(which)) + (begins - firsts)[which]
 
 
 def _descend(
     branches: Indices, nodes: Indices, low: Indices, high: Indices
 ) -> tuple[Indices, Indices]:
-    """Each of the intervals with each branch of its node that it meets. Branches are sorted."""
+    """Pair each interval with the branches of its node that it overlaps. Branches are sorted."""
     parents, starts, limits = branches
     # A node and the rank of a coordinate make one number, so one search serves all nodes.
     edges = np.sort(np.concatenate([starts, limits]))
@@ -129,7 +130,7 @@ def _descend(
 def cover(box: Box, candidates: Iterable[Box]) -> tuple[list[tuple[int, Box]], list[Box]]:
     """Cut a box into disjoint parts, each from the first candidate that has it.
 
-    Gives each part with its candidate's number, and the parts that no candidate has.
+    Return each part with its candidate's number, and the parts that no candidate has.
     """
     parts: list[tuple[int, Box]] = []
     missing = [box] if box.size else []

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from xlarray.shape.arguments import MAX_RANK, brief
+from xlarray.shape.shape import joined
 from xlarray.shape.sharding.forms import (
     GROUP_RELATIONS,
     SUBGROUP_KINDS,
@@ -47,11 +48,7 @@ _ROLES = {
 
 def form_text(form: Form) -> str:
     if isinstance(form, tuple):
-        members = (
-            f"/*index={index}*/{form_text(leaf)}" if index and index % 5 == 0 else form_text(leaf)
-            for index, leaf in enumerate(form)
-        )
-        return f"{{{', '.join(members)}}}"
+        return f"{{{joined(map(form_text, form))}}}"
     words = [_grid_text(form.grid) if form.grid else str(form.kind)]
     if form.device is not None:
         words.append(f"device={form.device}")
@@ -65,13 +62,13 @@ def form_text(form: Form) -> str:
 
 
 def _grid_text(grid: DeviceGrid) -> str:
-    text = f"devices=[{_joined(grid.dimensions)}]"
+    text = f"devices=[{_numbers_text(grid.dimensions)}]"
     if grid.listed:
-        return text + _joined(grid.listed)
+        return text + _numbers_text(grid.listed)
     return f"{text}<={iota_text(grid)}"
 
 
-def _joined(numbers: Iterable[int]) -> str:
+def _numbers_text(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
 
 
@@ -135,7 +132,7 @@ def _read_leaf(scanner: Scanner, start: int) -> Leaf:
 
 
 def _read_over_mesh(scanner: Scanner, start: int) -> Leaf:
-    """`mesh['x'=4,'y'=2], [{'x'}, {}], manual={'y'}}`, as the tiles that it stands for."""
+    """Read a sharding such as `mesh['x'=4,'y'=2], [{'x'}, {}], manual={'y'}}` into tiles."""
     if any(map(scanner.accept, _ONE_DEVICE)):
         for token in "[", "device_id", "=":
             scanner.expect(token)
@@ -167,7 +164,7 @@ def _read_over_mesh(scanner: Scanner, start: int) -> Leaf:
 
 
 def _read_attribute_name(scanner: Scanner, words: dict[str, str]) -> str:
-    """Also enters it in `words`, under its role."""
+    """Read an attribute's name, and record it in `words` under its role."""
     start = scanner.position
     word = scanner.match(_WORD, "a sharding's attribute or '}'")
     if word not in _ROLES:
@@ -203,7 +200,7 @@ def _read_grid(scanner: Scanner) -> DeviceGrid:
 
 
 def _skip_metadata(scanner: Scanner) -> None:
-    """It says where in a program's source the sharding came from, and nothing about devices."""
+    """Skip metadata, which says where a sharding came from and nothing about devices."""
     scanner.expect("{")
     depth = 1
     while depth:

@@ -23,7 +23,7 @@ Numbers = Iterable[SupportsIndex]
 
 
 def offset_of(shape: ShapeLike, index: Numbers) -> int:
-    """How many stored elements come before the one at `index`.
+    """Count the stored elements that come before the one at `index`.
 
     >>> xl.algebra.offset_of("f32[2,3]{0,1}", (0, 2))
     4
@@ -36,7 +36,7 @@ def offset_of(shape: ShapeLike, index: Numbers) -> int:
 
 
 def index_at(shape: ShapeLike, offset: SupportsIndex) -> tuple[int, ...] | None:
-    """The index of the element that `offset` stored elements precede; None if it is padding.
+    """Return the index of the element that `offset` stored elements precede; None for padding.
 
     >>> xl.algebra.index_at("f32[2,3]{0,1}", 1)
     (1, 0)
@@ -64,7 +64,7 @@ def index_at(shape: ShapeLike, offset: SupportsIndex) -> tuple[int, ...] | None:
 
 
 def byte_strides(shape: ShapeLike) -> tuple[int, ...]:
-    """Each axis's stride in bytes. Tiled and packed layouts have none, and are refused.
+    """Return each axis's stride in bytes. Tiled and packed layouts have none, and are refused.
 
     >>> xl.algebra.byte_strides("f32[2,3]{0,1}")
     (4, 8)
@@ -78,7 +78,7 @@ def byte_strides(shape: ShapeLike) -> tuple[int, ...]:
 
 
 def data_byte_size(shape: ShapeLike) -> int:
-    """The bytes up to the end of the last stored value: `byte_size` less the trailing padding.
+    """Count the bytes to the end of the last stored value: `byte_size` less trailing padding.
 
     >>> xl.algebra.data_byte_size("f32[5]{0:T(4)}"), xl.Shape.parse("f32[5]{0:T(4)}").byte_size
     (20, 32)
@@ -142,7 +142,7 @@ def indices(
 
 
 def locate(array: Shape, index: Sequence[Any]) -> Any:
-    """The offset of an index that is in bounds. Its entries are integers or `Formula`s."""
+    """Return the offset of an index that is in bounds. Its entries are integers or `Formula`s."""
     offset = 0
     for at, size in _stored_index(array, index):
         offset = offset * size + at
@@ -150,7 +150,7 @@ def locate(array: Shape, index: Sequence[Any]) -> Any:
 
 
 def unravel(position: Any, dimensions: Sequence[int]) -> list[Any]:
-    """The index of a row-major position, which is an integer or a `Formula`."""
+    """Return the index of a row-major position, which is an integer or a `Formula`."""
     index = []
     for size in reversed(dimensions):
         position, at = divmod(position, size)
@@ -159,7 +159,7 @@ def unravel(position: Any, dimensions: Sequence[int]) -> list[Any]:
 
 
 def _stored_index(array: Shape, index: Sequence[Any]) -> list[tuple[Any, int]]:
-    """The position on, and the size of, each axis of storage."""
+    """Map an index to a (position, size) pair for each axis of storage."""
 
     def merge(slow: tuple[Any, int], fast: tuple[Any, int]) -> tuple[Any, int]:
         return slow[0] * fast[1] + fast[0], slow[1] * fast[1]

@@ -22,9 +22,10 @@ class StoredExtent(NamedTuple):
 
 
 def padded_extents(array: Shape) -> list[StoredExtent]:
-    """Each axis's size with its padding. Their product is the number of elements in all tiles.
+    """Return each axis's size with its padding. Their product counts the elements in all tiles.
 
-    Axes that a `*` combines share an extent. One without axes is where a tile outranks the array.
+    Axes that a `*` combines share an extent. An extent has no axes where a tile has a higher rank
+    than the array.
     """
     groups: list[StoredExtent] = []
     for extent in _stored_extents(array)[0]:
@@ -37,7 +38,7 @@ def padded_extents(array: Shape) -> list[StoredExtent]:
 
 
 def tightest_order(array: Shape) -> tuple[Shape, bool]:
-    """The array in the axis order that stores least under its tiles, and whether that is proved.
+    """Find the axis order that stores least under the array's tiles, and tell if that is proved.
 
     Only the sizes of the few axes that tiles reach matter, and an array has at most 20 different
     sizes. So all choices are tried for tiles that reach three axes; past that, if there are too
@@ -68,7 +69,7 @@ def tightest_order(array: Shape) -> tuple[Shape, bool]:
 
 
 def logical_bytes(array: Shape) -> int:
-    """The bytes that the values need: a whole number each, unless the layout packs them."""
+    """Count the bytes that the values need: whole bytes each, unless the layout packs them."""
     unpacked = 8 * format_of(array.element_type).size
     bits = min(layout_of(array).element_size_in_bits or unpacked, unpacked)
     return (math.prod(array._bounds()) * bits + 7) // 8
@@ -79,7 +80,7 @@ def _merge(slow: StoredExtent, fast: StoredExtent) -> StoredExtent:
 
 
 def _stored_extents(array: Shape) -> tuple[list[StoredExtent], int]:
-    """The axes of storage, and how many of the array's axes the tiles reach."""
+    """Return the axes of storage, and how many of the array's axes the tiles reach."""
     reached: set[int] = set()
 
     def split(extent: StoredExtent, side: int) -> tuple[StoredExtent, StoredExtent]:
@@ -87,13 +88,12 @@ def _stored_extents(array: Shape) -> tuple[list[StoredExtent], int]:
         return StoredExtent(extent.axes, -(-extent.size // side)), StoredExtent(extent.axes, side)
 
     axes = [StoredExtent(frozenset([axis]), size) for axis, size in enumerate(array._bounds())]
-    return stored_axes(axes, layout_of(array), StoredExtent(frozenset(), 1), _merge, split), len(
-        reached
-    )
+    extents = stored_axes(axes, layout_of(array), StoredExtent(frozenset(), 1), _merge, split)
+    return extents, len(reached)
 
 
 def _orders(array: Shape, axes: tuple[int, ...], reach: int) -> Iterator[tuple[int, ...]]:
-    """An order for each choice of the first `reach` sizes, beginning with `axes` itself."""
+    """Yield an order for each choice of the first `reach` sizes, beginning with `axes` itself."""
     if not reach:
         yield axes
         return

@@ -73,14 +73,15 @@ def stored_axes(
 
 
 def stored_count(dimensions: tuple[int, ...], layout: Layout) -> int:
-    """How many elements are stored, padding included."""
+    """Count the stored elements, padding included."""
     steps = tile_steps(dimensions, layout)
     count = steps[-1].stored_count if steps else math.prod(dimensions)
-    return count + -count % layout.tail_padding_alignment_in_elements
+    tail_padding = -count % layout.tail_padding_alignment_in_elements
+    return count + tail_padding
 
 
 def dense_strides(dimensions: tuple[int, ...], minor_to_major: tuple[int, ...]) -> tuple[int, ...]:
-    """Each axis's stride in elements, before any tiling."""
+    """Return each axis's stride in elements, before any tiling."""
     strides, stride = [0] * len(dimensions), 1
     for axis in minor_to_major:
         strides[axis] = stride

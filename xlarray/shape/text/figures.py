@@ -25,7 +25,7 @@ def byte_text(count: int, base: Literal[1000, 1024] = 1024) -> str:
 
 def table_lines(rows: Iterable[Sequence[object]], right: Container[int] = ()) -> list[str]:
     """Align the columns of some rows. Those at the positions in `right` are figures."""
-    from tabulate import tabulate  # which is slow to import, and JSON does without
+    from tabulate import tabulate  # it is slow to import, and JSON output does not need it
 
     if not (cells := [[printable(str(cell)) for cell in row] for row in rows]):
         return []

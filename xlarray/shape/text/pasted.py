@@ -28,7 +28,7 @@ _EXPANDED = re.compile(r"(\w+\[[^\]]*\])([0-9].*)")
 
 
 def join_words(words: Sequence[str]) -> str:
-    """The text that a shell split into these words, with the braces that it expanded put back."""
+    """Rejoin the words that a shell split, and put back the braces that it expanded."""
     joined: list[str] = []
     previous = None
     for word in words:
@@ -42,7 +42,7 @@ def join_words(words: Sequence[str]) -> str:
 
 
 def find_shapes(text: str) -> list[Shape]:
-    """The different shapes that the text is about, in order. Operands are passed over."""
+    """Find the distinct shapes that the text is about, in order. Operands are skipped."""
     text = _COLOUR.sub("", text)
     # A row of a memory usage report ends in a list of shapes, each perhaps with a count.
     text = _USAGE_ROW.sub(lambda row: _LISTED.sub(r"Shape: \1", row.group()), text)

@@ -15,7 +15,7 @@ _MOST_DRAWN = 1024
 
 
 def explain(shape: Shape, *, draw: bool = False) -> str:
-    """Sizes, causes of padding and a better order: for an array, or each array of a tuple."""
+    """Report the sizes, the causes of padding and a better axis order for each array of a shape."""
     arrays = [(index, leaf) for index, leaf in subshapes(shape) if leaf.is_array]
     sections = []
     if not shape.is_array:
@@ -38,11 +38,12 @@ def _sizes(logical: int, stored: int) -> Iterator[str]:
 
 
 def _causes(array: Shape) -> Iterator[str]:
-    """A row for each factor of the expansion."""
+    """Yield a line for each factor of the expansion."""
     layout, extents = layout_of(array), padded_extents(array)
     rows = []
     for axes, padded in extents:
-        name = f"ax{'e' if len(axes) > 1 else 'i'}s {','.join(map(str, sorted(axes)))}"
+        noun = "axes" if len(axes) > 1 else "axis"
+        name = f"{noun} {','.join(map(str, sorted(axes)))}"
         size = math.prod(array.dimensions[axis] for axis in axes)
         rows.append((name if axes else "tile's extra axes", size, padded))
     in_tiles = math.prod(extent.size for extent in extents)
@@ -71,7 +72,7 @@ def _advice(array: Shape) -> str:
 
 
 def _drawing(array: Shape) -> Iterator[str]:
-    """The array as it would be printed, with each element's offset for its value."""
+    """Draw the array as it would be printed, with each element's offset in place of its value."""
     if array.element_count > _MOST_DRAWN:
         raise InvalidValueError(
             f"at most {_MOST_DRAWN} elements can be drawn; {array} has {array.element_count:,}"

@@ -52,7 +52,7 @@ class Scanner:
         return found.group()
 
     def natural(self, description: str) -> int:
-        """An integer that is not negative."""
+        """Read an integer that is not negative."""
         start = self.position
         digits = self.match(_INTEGER, description)
         if len(digits) > 30 or digits[0] == "-" or int(digits) > MAX_SIZE:
@@ -60,7 +60,7 @@ class Scanner:
         return int(digits)
 
     def sequence(self, read: Callable[[], Item], closers: str, limit: int = MAX_SIZE) -> list[Item]:
-        """Items between commas. It is empty if one of `closers` is next, which is left unread."""
+        """Read items between commas, or none if one of `closers` is next. That is left unread."""
         if any(self.sees(closer) for closer in closers):
             return []
         items = [read()]

@@ -1,4 +1,4 @@
-"""The syntax of an array's values. It is checked without NumPy, which a dump's reader spares."""
+"""The syntax of an array's values. It needs no NumPy, so that a dump is read without loading it."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ _BOOLEAN = re.compile(r"(?:true|false|0|1)" + _END)
 
 
 def token_pattern(form: Format) -> re.Pattern[str]:
-    """For one number: a real element, or a part of a complex one."""
+    """Return the pattern of one number: a real element, or a part of a complex one."""
     return {Kind.FLOAT: _FLOAT, Kind.BOOLEAN: _BOOLEAN}.get(form.part.kind, _INTEGER)
 
 
@@ -50,7 +50,7 @@ def skip_values(scanner: Scanner, shape: Shape) -> None:
 
 @functools.cache
 def _run_pattern(form: Format) -> re.Pattern[str]:
-    """Any number of plain elements, each with its comma."""
+    """Return a pattern for any number of elements, each followed by a comma."""
     element = token_pattern(form).pattern
     if form.kind is Kind.COMPLEX:
         element = rf"\(\s*+{element}\s*+,\s*+{element}\s*+\)"
@@ -99,15 +99,18 @@ class ArrayReader:
             )
 
     def _read_run(self) -> None:
-        """One element, after as many as a single match can take."""
+        """Read as many elements as a single match can take, and then one more."""
         run = self.scanner.match(_run_pattern(self.form), "elements")
         self.tokens += token_pattern(self.form).findall(run)
         self._read_element()
 
     def _read_element(self) -> None:
         scanner, description = self.scanner, f"a value of type {self.shape.element_type}"
-        for opener in ("(", ",") if self.parts == 2 else ("",):
+        pattern = token_pattern(self.form)
+        if self.parts == 1:
+            self.tokens.append(scanner.match(pattern, description))
+            return
+        for opener in "(", ",":
             scanner.expect(opener)
-            self.tokens.append(scanner.match(token_pattern(self.form), description))
-        if self.parts == 2:
-            scanner.expect(")")
+            self.tokens.append(scanner.match(pattern, description))
+        scanner.expect(")")
