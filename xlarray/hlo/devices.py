@@ -1,4 +1,4 @@
-"""The devices that a module runs on, and which of them meet in a collective.
+"""Count the devices that a module runs on, and find which of them meet in a collective.
 
 Devices are numbered `replica * partitions + partition`. What the numbers in an instruction's
 groups stand for depends on two of its attributes:

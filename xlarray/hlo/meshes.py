@@ -1,4 +1,4 @@
-"""The named meshes of a JAX program, which Shardy keeps in the module's frontend attributes.
+"""Read the named meshes of a JAX program, which Shardy keeps in the module's frontend attributes.
 
 frontend_attributes={xla.sdy.meshes={mesh = #sdy.mesh<["x"=4, "y"=2]>}}
 """

@@ -1,4 +1,4 @@
-"""Names for new instructions and computations."""
+"""Make unique names for new instructions and computations."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The arrays of each computation that runs on whole buffers: who makes, reads and overwrites them.
+"""Find who makes, reads and overwrites each array, in the computations that run on whole buffers.
 
 An instruction either makes an array or passes one on. A bitcast, a tuple and the state of an
 asynchronous operation pass on, and so does a loop with the members that its body leaves alone.

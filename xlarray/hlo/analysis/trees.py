@@ -1,4 +1,4 @@
-"""A value of tuple shape as a tree, whose leaves are the numbers of its arrays."""
+"""A value of tuple shape is a tree, whose leaves are the numbers of its arrays."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The files that `--xla_dump_to` writes: what their names say, and which belong together.
+"""Parse the names of the files that `--xla_dump_to` writes, and find those that belong together.
 
     module_0012.jit_step.before_optimizations.txt
     module_0012.jit_step.0003.simplification.after_cse.before_dce.txt

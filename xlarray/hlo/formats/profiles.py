@@ -1,4 +1,4 @@
-"""The modules in a profile from `jax.profiler`.
+"""Read the modules in a profile from `jax.profiler`.
 
     FOLDER/plugins/profile/2026_01_31_12_00_00/HOST.xplane.pb
 

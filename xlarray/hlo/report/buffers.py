@@ -1,4 +1,4 @@
-"""The buffers of a schedule, each with the part of the program that it is charged to."""
+"""Describe the buffers of a schedule, each with the part of the program that it is charged to."""
 
 from bisect import bisect_left
 from collections import defaultdict
