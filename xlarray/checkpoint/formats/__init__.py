@@ -1,4 +1,4 @@
-"""Opening any checkpoint, by the table of folder formats here and that of files in `files`."""
+"""Opens any checkpoint, by the table of folder formats here or of file formats in `files`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -38,13 +38,11 @@ FOLDER_FORMATS = (
 
 
 def open_or_list(location: Location) -> Origin | list[Origin]:
-    """A checkpoint or, for a folder that does not say how its files belong together, those."""
+    """Open a checkpoint, or each file of a folder that does not say how they belong together."""
     found: Origin | list[Origin]
     if location.is_folder():
         entries = location.list()
-        folder_format = next(
-            folder_format for folder_format in FOLDER_FORMATS if folder_format.recognises(entries)
-        )
+        folder_format = next(row for row in FOLDER_FORMATS if row.recognises(entries))
         found = folder_format.open(location, entries)
     else:
         found = open_file(location)
@@ -55,13 +53,13 @@ def open_or_list(location: Location) -> Origin | list[Origin]:
 
 
 def open_origin(source: PathLike) -> Origin:
-    """Only headers are read. Its components are not opened yet."""
+    """Open a checkpoint, but not its components. Only headers are read."""
     location = locate(source)
     return model.whole(open_or_list(location), location)
 
 
 def with_config(origin: Origin, folder: PathLike | None) -> Origin:
-    """With the config and the tokenizer of another model's folder."""
+    """Make the origin use the config and the tokenizer of another model's folder."""
     if folder is None:
         return origin
     location = locate(folder)
@@ -107,12 +105,12 @@ def open_components(origin: Origin) -> list[Origin]:
 
 
 def open_members(source: PathLike) -> list[Origin]:
-    """For a command that only reads: a checkpoint or, if it is a pipeline, its components."""
+    """Open a checkpoint or, if it is a pipeline, its components, for a command that only reads."""
     return members_of(open_origin(source))
 
 
 def members_of(origin: Origin, with_components: bool = False) -> list[Origin]:
-    """It warns of any weights in the folder that they lack."""
+    """List the origin or its components, and warn of weights in the folder that they lack."""
     components = open_components(origin) if with_components or origin.is_pipeline else []
     if origin.may_lack_ranks:
         warn(
@@ -120,11 +118,11 @@ def members_of(origin: Origin, with_components: bool = False) -> list[Origin]:
             f"last one can go unnoticed; there are {origin.ways or 1}"
         )
     unread = [] if components else [f"{name}/" for name in origin.components]
-    for member in (member for member in (origin, *components) if member.is_folder):
-        beside = (
-            name for name in visible_files(member.location.list()) if name not in member.files
-        )
-        unread += [member.prefix + name for name in further_weights(beside, member.stem)]
+    for member in origin, *components:
+        if member.is_folder:
+            names = visible_files(member.location.list())
+            beside = [name for name in names if name not in member.files]
+            unread += [member.prefix + name for name in further_weights(beside, member.stem)]
     if unread:
         reason = "they are not among the model's own weights; give their paths to read them"
         warn(f"{origin.location}: {skipping(unread, reason)}")

@@ -1,4 +1,4 @@
-"""A LoRA adapter as peft saves it: what it changes in each parameter of a model."""
+"""Reads a LoRA adapter as peft saves it, and finds what it changes in each parameter."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _FACTORS = {
     "embedding_B": "b",
     "magnitude_vector": "magnitude",
 }
-# Those that are implemented, or that only say what was trained, and how. Others must be off.
+# These settings are implemented, or only describe the training. Any other must be off.
 _SETTINGS = """
     alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
@@ -64,7 +64,7 @@ class Update(NamedTuple):
 
 
 class AdapterSettings:
-    """It holds what an adapter_config.json says. Names are those of the loaded model."""
+    """The settings of an adapter_config.json. Names are those of the loaded model."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         _check_settings(config)
@@ -81,7 +81,7 @@ class AdapterSettings:
         self._tokens = config.get("trainable_token_indices")
 
     def scale(self, name: str, rank: int) -> float:
-        """Give the factor for the update of a module, or of a targeted parameter."""
+        """Return the factor for the update of a module, or of a targeted parameter."""
         if (declared := self._ranks.of(name)) != rank:
             raise InvalidValueError(
                 f"{brief(name)} has rank {rank}, but {ADAPTER_CONFIG} says {declared:g}"
@@ -89,7 +89,7 @@ class AdapterSettings:
         return self._alphas.of(name) / (math.sqrt(rank) if self._is_stabilised else rank)
 
     def targeted_parameters(self, module: str) -> set[str]:
-        """Give the own names of the parameters that are adapted directly, if the module has any."""
+        """Return the last names of the module's parameters that are adapted directly."""
         pairs = ((target, target.rpartition(".")[2]) for target in self._parameters)
         return {own for target, own in pairs if _ends_with(f"{module}.{own}", target)}
 
@@ -98,7 +98,7 @@ class AdapterSettings:
         return any(f"{target}." in name for target in self._copied)
 
     def tokens(self, module: str, is_embedding: bool) -> list[int] | None:
-        """Give the tokens whose rows were trained in this module, if it is named for any."""
+        """Return the tokens whose rows were trained in this module, if it is named for any."""
         given = self._tokens
         if isinstance(given, dict):
             found = next((given[key] for key in given if _ends_with(module, key)), None)
@@ -125,7 +125,7 @@ class Adapter(NamedTuple):
 
 
 def open_adapter(path: PathLike, strength: float) -> Adapter:
-    """A folder that has only the settings gives an adapter without tensors."""
+    """Open an adapter. A folder that has only the settings gives one without tensors."""
     location = locate(path)
     names = visible_files(location.list()) if location.is_folder() else []
     # A folder may hold a model too, whose weights would otherwise be taken for the folder's.
@@ -143,13 +143,15 @@ def open_adapter(path: PathLike, strength: float) -> Adapter:
 def adapter_beside(checkpoint: Origin) -> Adapter | None:
     """Find the settings of an adapter whose tensors are inside a trainer's checkpoint."""
     folder = checkpoint.own_folder
-    places = [folder, folder / _BESIDE, *([folder.parent] if is_step_folder(folder.name) else [])]
+    places = [folder, folder / _BESIDE]
+    if is_step_folder(folder.name):
+        places.append(folder.parent)
     place = next((place for place in places if (place / ADAPTER_CONFIG).exists()), None)
     return None if place is None else _read(_without_weights(place), 1, in_state=False)
 
 
 def with_state(adapter: Adapter, tensors: Mapping[str, Node]) -> Adapter:
-    """Give an adapter of the same settings, whose tensors are these of a model's state."""
+    """Return an adapter with the same settings, whose tensors come from a model's state dict."""
     return _read(replace(adapter.origin, tensors=tensors), adapter.strength, in_state=True)
 
 
@@ -169,7 +171,8 @@ def _read(origin: Origin, strength: float, in_state: bool) -> Adapter:
             tensor = origin.tensors[key]
             if kind is Kind.FACTOR:
                 factors[name, depth][_FACTORS.get(factor, factor)] = tensor
-                embeddings |= {name} if factor.startswith("embedding") else set()
+                if factor.startswith("embedding"):
+                    embeddings.add(name)
             elif kind is Kind.TOKENS:
                 tokens[name] = tensor
             elif kind is Kind.COPY or (kind is Kind.PLAIN and settings.trains_a_copy(name)):
@@ -213,7 +216,7 @@ def _check_settings(config: Mapping[str, Any]) -> None:
 
 
 def _check_factors(module: str, parts: Mapping[str, Node], settings: AdapterSettings) -> None:
-    wanted = {"a", "b", *(["magnitude"] if settings.has_magnitudes else [])}
+    wanted = {"a", "b", "magnitude"} if settings.has_magnitudes else {"a", "b"}
     if parts.keys() - {"bias"} != wanted:
         raise InvalidValueError(
             f"{brief(module)} needs lora_A, lora_B and, just if use_dora is set, a magnitude"
@@ -242,7 +245,7 @@ def _ends_with(name: str, end: str) -> bool:
 
 
 class _ByPattern:
-    """A number for each module. The first key counts that matches the end of its name."""
+    """Gives each module a number: that of the first key that matches the end of its name."""
 
     def __init__(self, config: Mapping[str, Any], setting: str, usual: Any) -> None:
         given = config.get(setting) or {}

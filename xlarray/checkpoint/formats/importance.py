@@ -1,4 +1,4 @@
-"""The importance matrices that llama-imatrix writes: for each weight, sums over its columns.
+"""Reads llama-imatrix's importance matrices, which hold sums over each weight's columns.
 
 The GGUF form has two tensors for a weight: the sums, with a row for each expert, and how many
 tokens each row has seen. The older form is a list of names, each with one count and all sums.
@@ -28,7 +28,10 @@ _MOST_ENTRIES, _MOST_NAME_BYTES = 1 << 20, 4096
 
 
 class Sums(NamedTuple):
-    """They stay in the file, since those of a large mixture of experts take a gigabyte."""
+    """One weight's sums.
+
+    They stay in the file, since those of a large mixture of experts take a gigabyte.
+    """
 
     file: File
     start: int
@@ -98,7 +101,7 @@ def _read_older(file: File) -> Importance:
             raise InvalidValueError("this is not an importance matrix, or it is cut short")
 
     def skip(size: int) -> int:
-        """Returns where the bytes start."""
+        """Pass over some bytes, and return where they start."""
         nonlocal position
         require(0 <= size <= file.size - position)
         position += size

@@ -1,4 +1,4 @@
-"""The marks that wrappers of a model leave in the names of its tensors.
+"""Recognises the marks that wrappers of a model leave in the names of its tensors.
 
 torch's wrappers only add words to a name. peft's also add tensors, and move a wrapped module's own.
 """
@@ -40,7 +40,7 @@ def without_inner_marks(name: str, known: Collection[str] | None = None) -> str:
 
 
 def leading_marks(name: str) -> str:
-    """Give the start of a name that wrappers of the whole model added, with its last dot."""
+    """Return the start of a name that wrappers of the whole model added, with its last dot."""
     match = _LEADING.match(name)
     return match[0] if match else ""
 
@@ -73,7 +73,10 @@ class PeftName(NamedTuple):
 
 
 def parse_peft_name(name: str, in_state: bool) -> PeftName:
-    """`in_state` tells that it is from a model's state, whose names include the adapter's."""
+    """Parse a tensor's name.
+
+    `in_state` says that it is from a model's state dict, whose names include the adapter's.
+    """
     if match := _FACTOR.fullmatch(name):
         factor = match["factor"] + (".bias" if match["parameter"] == "bias" else "")
         depth = match["depth"].count(".")
@@ -90,6 +93,6 @@ def parse_peft_name(name: str, in_state: bool) -> PeftName:
 
 
 def wrapped_module(name: str) -> str | None:
-    """Give the module whose wrapper has moved this tensor, if there is one."""
+    """Return the module whose wrapper has moved this tensor, if there is one."""
     match = _UNDER.search(name)
     return name[: match.start()] if match else None

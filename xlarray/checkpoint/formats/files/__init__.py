@@ -40,15 +40,16 @@ def format_named(name: str) -> FileFormat | None:
 
 
 def open_file(location: Location) -> Origin:
-    """A torch file may hold only one rank's shards, so its tensors may have holes."""
+    """Open one file.
+
+    A torch file may hold only one rank's shards, so its tensors may have holes.
+    """
     file, stem = location.open(), PurePath(location.name).stem
     with naming(location):
         file_format = format_of_file(file, location.name)
-        contents = (
-            file_format.join(location, file_format.read(file))
-            if file_format.join
-            else file_format.read(file)
-        )
+        contents = file_format.read(file)
+        if file_format.join:
+            contents = file_format.join(location, contents)
     prefix = stem if contents.is_one_value else ""
     return Origin(
         location,
@@ -78,7 +79,7 @@ def check_whole(file: Origin) -> None:
 
 
 def format_of_file(file: File, name: str) -> FileFormat:
-    """If the content fits none, the format that the name claims will say what is wrong."""
+    """Identify a file by its content, or else by its name, whose reader then reports the fault."""
     check_fetched(start := file.read_bytes(0, _START_BYTES))
     claimed = format_named(name) or SAFETENSORS
     for file_format in claimed, *FORMATS:

@@ -1,4 +1,4 @@
-"""What a row of the table of file formats gives."""
+"""Defines a row of the table of file formats, and what its functions return."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Contents(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Where a tensor lies, row-major."""
+    """A tensor's shape and place in a file. Its elements are row-major."""
 
     shape: Shape
     offset: int  # from the start of the file

@@ -1,4 +1,4 @@
-"""NumPy's .npy files, and its .npz archives of them. NumPy parses the headers."""
+"""Reads NumPy's .npy files and .npz archives, and writes .npy. NumPy parses the headers."""
 
 import io
 import math

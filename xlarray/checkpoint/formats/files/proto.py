@@ -1,4 +1,4 @@
-"""A file of one LiteralProto. It is held in memory."""
+"""Reads and writes a file of one LiteralProto, which is held in memory."""
 
 from collections.abc import Mapping
 
@@ -45,7 +45,7 @@ def _serialize(value: Stored) -> bytes:
     return to_proto(value)
 
 
-# A proto has no signature, so only its name tells.
+# A proto has no signature, so it is recognised only by its suffix.
 PROTO = FileFormat(
     (".pb",), lambda start: False, _read, _lay_out, holds_one_value=True, serialize=_serialize
 )

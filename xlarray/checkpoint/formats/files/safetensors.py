@@ -1,8 +1,8 @@
-"""Safetensors files.
+"""Reads and lays out safetensors files.
 
-A file is an 8-byte little-endian length, that many bytes of JSON, and the tensors' row-major
-bytes. The JSON gives each tensor's type, dimensions and byte range; the ranges cover the rest of
-the file exactly.
+A file is an 8-byte little-endian length, that many bytes of JSON, and the tensors' row-major bytes.
+The JSON gives each tensor's type, dimensions and byte range; the ranges cover the rest of the file
+exactly.
 """
 
 import functools
@@ -34,7 +34,7 @@ _BY_NAME = {
 
 @functools.lru_cache(maxsize=1024)  # a model has many tensors of few shapes
 def stored_shape(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> Shape:
-    """The shape of a tensor as the format stores it."""
+    """Return the shape of a tensor as the format stores it."""
     if not element_type._safetensors_name:
         names = " ".join(map(str, _BY_NAME.values()))
         raise InvalidTypeError(f"safetensors cannot hold {element_type}; it has {names}")
@@ -125,7 +125,7 @@ def checked_metadata(metadata: object) -> dict[str, str]:
 
 
 def _lay_out(shapes: Mapping[str, Shape], metadata: object) -> FileLayout:
-    """Wider types come first and the header is padded, so that every tensor is aligned."""
+    """Put wider types first and pad the header, so that every tensor is aligned."""
     stored = {}
     for name, shape in shapes.items():
         if not isinstance(name, str) or name == _METADATA:

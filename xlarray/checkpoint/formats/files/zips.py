@@ -1,4 +1,4 @@
-"""The members of a ZIP archive, as files. `zipfile` reads the directory.
+"""Opens the members of a ZIP archive as files. `zipfile` reads the directory.
 
 A stored member is a range of the archive, so it is mapped or fetched like any other. Its checksum
 is not verified, since that would read it twice. A deflated one is inflated when it is read.
@@ -40,7 +40,7 @@ _MOST_MARKS = 256
 
 
 def first_name(start: bytes) -> bytes:
-    """That of the first member, or nothing if this is not the start of an archive."""
+    """Return the first member's name, or b"" if these bytes do not start an archive."""
     if not start.startswith(SIGNATURE) or len(start) < _LOCAL_HEADER.size:
         return b""
     _, length, _ = _LOCAL_HEADER.unpack_from(start)
@@ -48,7 +48,7 @@ def first_name(start: bytes) -> bytes:
 
 
 def read_members(archive: File) -> dict[str, File]:
-    """Only the directory is read."""
+    """Return the members by name. Only the directory is read."""
     import zipfile
 
     archive.read_bytes(archive.size - min(archive.size, 1), archive.size)  # zipfile hides OSErrors
@@ -87,7 +87,10 @@ def _member(archive: File, info: zipfile.ZipInfo) -> File:
 
 
 class _StoredMember(File):
-    """Only a member's own header tells where it starts. That is read when it is needed."""
+    """A member's bytes as stored.
+
+    Only its own header says where they start, and that is read on first use.
+    """
 
     def __init__(self, archive: File, name: str, header_offset: int, size: int) -> None:
         self.label, self.size, self.is_remote = archive.label, size, archive.is_remote
@@ -134,7 +137,10 @@ class _RestartPoint(NamedTuple):
 
 
 class _Deflated(File):
-    """Many tensors may view one member. A read that skips bytes leaves marks for the next."""
+    """A deflated member.
+
+    Many tensors may view it, so a read that skips bytes leaves restart points for the next.
+    """
 
     is_compressed = True
 
@@ -158,8 +164,10 @@ class _Deflated(File):
         values, inflater = np.asarray(result), inflater.copy()
         feeds = self._feeds(taken, stop - made)
         while made < stop:
-            if not (packed := inflater.unconsumed_tail):
-                taken += len(packed := next(feeds))
+            packed = inflater.unconsumed_tail
+            if not packed:
+                packed = next(feeds)
+                taken += len(packed)
             try:
                 data = inflater.decompress(packed, min(stop - made, 2 * _FEED_BYTES))
             except zlib.error as error:
@@ -176,7 +184,10 @@ class _Deflated(File):
         return result
 
     def _feeds(self, start: int, wanted: int) -> Iterator[bytes]:
-        """The packed bytes in pieces, and then empty ones. A header needs little to be fetched."""
+        """Yield the packed bytes in pieces, and then empty pieces.
+
+        Little more than `wanted` is fetched at once, so a header is cheap to read.
+        """
         while True:
             packed = self._stored.read_bytes(start, start + min(wanted + 512, _STEP_BYTES))
             start += len(packed)

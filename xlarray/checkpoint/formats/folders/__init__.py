@@ -1,1 +1,1 @@
-"""Checkpoints that are folders."""
+"""Opens the checkpoints that are folders."""

@@ -1,4 +1,4 @@
-"""The subfolders with weights that a diffusers or sentence-transformers model declares."""
+"""Finds the subfolders with weights that a diffusers or sentence-transformers model declares."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -16,13 +16,18 @@ _MODULES, _ROUTER = "modules.json", "router_config.json"  # of sentence-transfor
 
 
 def find_components(folder: Location, entries: Mapping[str, EntryKind]) -> tuple[str, ...]:
-    """Their paths within the folder."""
+    """Return the paths, within the folder, of the declared subfolders that hold weights."""
     declared = declared_folders(folder, entries)
-    paths = []
+    listings = []
     for name, inside in _subfolders(folder, entries, declared):
-        routes = _subfolders(folder / name, inside, _routes(folder / name, inside))
-        paths += [(name, inside), *((f"{name}/{route}", own) for route, own in routes)]
-    return tuple(p for p, own in paths if any(map(format_named, weight_files(visible_files(own)))))
+        listings.append((name, inside))
+        for route, own in _subfolders(folder / name, inside, _routes(folder / name, inside)):
+            listings.append((f"{name}/{route}", own))
+    return tuple(path for path, inside in listings if _has_readable_weights(inside))
+
+
+def _has_readable_weights(entries: Mapping[str, EntryKind]) -> bool:
+    return any(map(format_named, weight_files(visible_files(entries))))
 
 
 def declared_folders(folder: Location, entries: Mapping[str, EntryKind]) -> list[Any]:
@@ -36,7 +41,7 @@ def declared_folders(folder: Location, entries: Mapping[str, EntryKind]) -> list
 
 
 def _routes(folder: Location, entries: Mapping[str, EntryKind]) -> list[Any]:
-    """A router is a module that has modules of its own."""
+    """List the modules inside a sentence-transformers router, if the folder is one."""
     match declaration(folder, entries, _ROUTER):
         case {"types": dict(types)}:
             return list(types)
@@ -44,7 +49,10 @@ def _routes(folder: Location, entries: Mapping[str, EntryKind]) -> list[Any]:
 
 
 def declaration(folder: Location, entries: Mapping[str, EntryKind], name: str) -> Any:
-    """Read a JSON file. One with so common a name may be something else, and then gives None."""
+    """Read a JSON file, or return None if it is absent or invalid.
+
+    Its name is common, so it may be some other program's file.
+    """
     if entries.get(name) is not EntryKind.FILE:
         return None
     text = (folder / name).open().read_bytes(0, MAX_HEADER_BYTES)

@@ -1,4 +1,4 @@
-"""Folders of torch.distributed.checkpoint.
+"""Opens the folders of torch.distributed.checkpoint.
 
 `.metadata` is a pickle. It gives each tensor's type, sizes and chunks, and each chunk's range in a
 `.distcp` file. That range is a whole file of `torch.save`, unless the `.distcp` file is
@@ -152,7 +152,7 @@ def _shape(entry: Mapping[str, Any]) -> Shape | None:
 
 
 def _chunks(chunks: Any) -> Iterator[Box]:
-    """Those that are not empty."""
+    """Yield the box of each chunk that is not empty."""
     if not isinstance(chunks, list):
         raise pickles.damaged("a tensor has no list of chunks")
     for chunk in map(fields, chunks):
@@ -174,7 +174,11 @@ class _Pattern(NamedTuple):
 
 
 class _ChunkParser:
-    """Archives of one length that start alike have their tensors in the same place."""
+    """Finds the tensor in a chunk.
+
+    Archives that have one length and start alike have it in the same place, so only the first of
+    them is parsed.
+    """
 
     def __init__(self) -> None:
         self._patterns: dict[tuple[Shape, int], _Pattern] = {}

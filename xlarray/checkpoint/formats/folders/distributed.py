@@ -1,4 +1,4 @@
-"""A file for each rank of a torch program, in which the shards say where they belong.
+"""Joins the files of a torch program's ranks, in which the shards say where they belong.
 
 - FSDP trainers save each rank's DTensors with `torch.save`.
 - The safetensors writer of torch.distributed.checkpoint puts each shard's offsets in the file's
@@ -34,13 +34,13 @@ _ADVICE = "; if each rank has its own, leave it out with --except"
 
 
 def model_ranks(names: list[str]) -> list[str]:
-    """Trainers save the optimiser and their other state beside the model, a file for each rank."""
+    """Keep only the model's files, if a trainer saved each rank's other state beside them."""
     models = [name for name in names if name.startswith("model") and _RANK.search(name)]
     return models or names
 
 
 def open_ranks(folder: Location, files: Sequence[Origin]) -> Origin | None:
-    """None unless the files say how they belong together."""
+    """Join the ranks' files, or return None if they do not say how they belong together."""
     if all(OFFSETS in file.metadata and _SHARD.match(file.location.name) for file in files):
         return _open_offsets(folder, files)
     if any(isinstance(tensor, Joined) for file in files for tensor in file.tensors.values()):
@@ -64,7 +64,7 @@ def _open_pickles(folder: Location, files: Sequence[Origin]) -> Origin:
         try:
             shape = joiner.common_shape({file: shard.shape for file, shard in shards.items()})
         except InvalidValueError as error:
-            # Such as the state of each rank's data loader, which the user may not want anyway.
+            # It may be the state of each rank's data loader, which the user can still leave out.
             shape = next(iter(shards.values())).shape
             return Unreadable(shape, f"{printable(str(folder))}: tensor {brief(name)}: {error}")
         parts = [part for file, shard in shards.items() for part in _parts(shard, file)]
@@ -79,7 +79,11 @@ def _join_all(
     join: Callable[[str, Mapping[str, Node]], Node],
     missing: str,
 ) -> Origin:
-    """A hole is named if there is one. A missing file may also have held whole tensors."""
+    """Join every tensor, and refuse a folder with a `missing` file.
+
+    The error names a hole if there is one. There may be none, since the file may have held only
+    whole tensors.
+    """
     shards: dict[str, dict[str, Node]] = defaultdict(dict)
     for file in files:  # the stages of a pipeline have different tensors
         for name, tensor in file.tensors.items():
@@ -95,7 +99,7 @@ def _join_all(
 
 
 def _parts(shard: Node, file: str) -> Sequence[RankPart]:
-    """A plain tensor among DTensors is a replica."""
+    """Return the parts that a rank holds. A plain tensor among DTensors is a replica."""
     if isinstance(shard, Joined):
         return shard.parts
     return [RankPart(piece, shard, file) for piece in Cut.whole(shard.dimensions).pieces]
@@ -140,7 +144,7 @@ def _part(record: object, shard: Node, file: str) -> RankPart:
 
 
 def missing_rank(ranks: Collection[int], declared: int) -> str:
-    """The first, in words, or nothing."""
+    """Describe the first missing rank for a message, or return "" if none is missing."""
     count = max(declared, max(ranks, default=-1) + 1)
     missing = next((rank for rank in range(count) if rank not in ranks), None)
     return "" if missing is None else f"the file of rank {missing} is missing"

@@ -1,4 +1,4 @@
-"""What the names of files in a model folder suggest."""
+"""Classifies the files of a model folder by their names."""
 
 import glob
 import re
@@ -16,7 +16,7 @@ _WEIGHTS = (*_FOREIGN, *(suffix for file_format in FORMATS for suffix in file_fo
 _TRAINER_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.\w+"
 )
-# Of those and of other trainers' files, what only serves to resume the training.
+# These files, of those trainers and of others, only serve to resume the training.
 _RESUMING_FILE = re.compile(
     r"""
     (rank[0-9]+-of-[0-9]+-)? (optimizer | (lr_)?scheduler | scaler | rng_state | sampler
@@ -32,7 +32,7 @@ _STEP_FOLDER = re.compile(r"global_step[0-9]+|(optimizer|pytorch_model_fsdp)_[0-
 ADAPTER_CONFIG, ADAPTER_STEM = "adapter_config.json", "adapter_model"
 ADAPTER_WEIGHTS = f"{ADAPTER_STEM}.safetensors", f"{ADAPTER_STEM}.bin"
 
-# Surely the same weights, for another library or in another type.
+# These surely hold the same weights, for another library or in another type.
 _OTHER_FORMS = (
     "{stem}.safetensors",
     "{stem}.bin",
@@ -48,7 +48,7 @@ _OTHER_FORMS = (
     "*.gguf",
     "*.onnx",
 )
-# Most likely the same weights, or what is left of another division into files.
+# These most likely hold the same weights, or are left over from another division into files.
 _STALE = (
     *_OTHER_FORMS,
     "{stem}.*.safetensors",
@@ -81,11 +81,13 @@ def visible_files(entries: Mapping[str, EntryKind]) -> list[str]:
 
 
 def weight_files(paths: Iterable[str]) -> list[str]:
-    """Those that may hold weights, in any format."""
-    names = ((path, path.rpartition("/")[2].lower()) for path in paths)
-    return [
-        p for p, name in names if name.endswith(_WEIGHTS) and not _TRAINER_STATE.fullmatch(name)
-    ]
+    """Keep the paths that may hold weights, in any format."""
+    found = []
+    for path in paths:
+        name = path.rpartition("/")[2].lower()
+        if name.endswith(_WEIGHTS) and not _TRAINER_STATE.fullmatch(name):
+            found.append(path)
+    return found
 
 
 def is_for_resuming(name: str) -> bool:
@@ -99,12 +101,12 @@ def is_step_folder(name: str) -> bool:
 
 
 def further_weights(names: Iterable[str], stem: str) -> tuple[str, ...]:
-    """Of the files beside a checkpoint, those that may hold weights which it lacks."""
+    """Keep those files beside a checkpoint that may hold weights which it lacks."""
     return tuple(name for name in weight_files(names) if not _matches(name, _OTHER_FORMS, stem))
 
 
 def is_stale(path: str, stem: str) -> bool:
-    """Whether a file would contradict the weights of a result, if it were copied there."""
+    """Tell whether a file would contradict the weights of a result, if it were copied there."""
     return _matches(path, _STALE, stem)
 
 
@@ -114,7 +116,7 @@ def is_written_weights(name: str) -> bool:
 
 
 def without_variants(names: list[str]) -> list[str]:
-    """Loaders take model.fp16.safetensors only on request. We also do if it has no plain twin."""
+    """Drop each variant, such as model.fp16.safetensors, that has a plain twin, as loaders do."""
     present, kept = set(names), []
     for name in names:
         plain = re.sub(r"\.[a-zA-Z]\w*(\.\w+)$", r"\1", name)
@@ -124,7 +126,7 @@ def without_variants(names: list[str]) -> list[str]:
 
 
 def numbered_count(name: str) -> int | None:
-    """The 4 of model-00001-of-00004.safetensors."""
+    """Return the 4 of model-00001-of-00004.safetensors."""
     match = re.search(r"[0-9][-_]?of[-_]?([0-9]+)", name)
     return int(match[1]) if match else None
 

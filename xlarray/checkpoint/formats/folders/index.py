@@ -1,4 +1,4 @@
-"""Weights that are divided among several files, with an index that says where each one is."""
+"""Reads and writes the index that says which of several files holds each weight."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ def shard_name(stem: str, number: int, count: int) -> str:
 
 
 def result_stem(stem: str) -> str:
-    """transformers looks for safetensors under another name than for torch's files."""
+    """Replace the stem `pytorch_model`, since transformers looks for safetensors under `model`."""
     return re.sub(r"^pytorch_model(?=\.|$)", STEM, stem)
 
 
@@ -93,7 +93,7 @@ def _checked_map(files: Any) -> dict[str, str]:
 
 
 def common_metadata(files: Iterable[Origin]) -> dict[str, str]:
-    """Every key, with its value in the first file that has it."""
+    """Merge the files' metadata. Each key gets its value in the first file that has it."""
     pairs = [pair for file in files for pair in file.metadata.items()]
     return dict(sorted(dict(reversed(pairs)).items()))
 
@@ -105,7 +105,7 @@ def all_unread(files: Iterable[Origin]) -> dict[str, str]:
 def index_bytes(
     old: Index | None, files: Mapping[str, str], total_bytes: int, has_all_tensors: bool
 ) -> bytes:
-    """A new index, with whatever else the source's said and is still true."""
+    """Serialise a new index, with whatever else the source's said that is still true."""
     fields = dict(old.fields) if old else {}
     metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
     metadata = metadata | {"total_size": total_bytes}

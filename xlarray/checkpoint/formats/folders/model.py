@@ -1,4 +1,4 @@
-"""Model folders: which of their files are the weights. We read what the folder's loader would."""
+"""Chooses which files of a model folder are its weights, as the folder's loader would."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ _OTHER_LOADERS = "params.json", "quantize_config.json"
 
 
 def has_usual_weights(entries: Mapping[str, EntryKind]) -> bool:
-    """Then a loader reads those, whatever a trainer has saved beside them."""
+    """Tell whether the folder has weights that a loader would read, whatever lies beside them."""
     return any(name in entries for name in _FIRST_CHOICES + _SECOND_CHOICES)
 
 
@@ -66,7 +66,7 @@ def is_adapter(origin: Origin) -> bool:
 
 
 def loaded_stem(origin: Origin, config: Mapping[str, Any], beside: Collection[str]) -> str:
-    """Give the stem under which a result's loader looks for its weights, given its other files."""
+    """Return the stem under which a result's loader looks for weights, given its other files."""
     if is_adapter(origin):
         return ADAPTER_STEM
     usual = _DIFFUSERS_STEM if "_diffusers_version" in config else STEM
@@ -79,7 +79,7 @@ def loaded_stem(origin: Origin, config: Mapping[str, Any], beside: Collection[st
 
 
 def open_model(folder: Location, entries: Mapping[str, EntryKind]) -> Origin | list[Origin]:
-    """The checkpoint or, if the folder does not say how its files belong together, those files."""
+    """Open the checkpoint, or each file if the folder does not say how they belong together."""
     components = find_components(folder, entries)
     if components and not _has_own_weights(entries):
         return Origin(folder, {}, {}, {}, is_folder=True, components=components)
@@ -88,7 +88,7 @@ def open_model(folder: Location, entries: Mapping[str, EntryKind]) -> Origin | l
 
 
 def open_component(model: Origin, name: str) -> Origin:
-    """The keys of its tensors start with its name and a slash."""
+    """Open a component. The keys of its tensors start with its name and a slash."""
     folder, prefix = model.location / name, f"{name}/"
     found = whole(_open_weights(folder, folder.list()), folder)
     tensors = {prefix + key: tensor for key, tensor in found.tensors.items()}
@@ -108,7 +108,10 @@ def whole(found: Origin | list[Origin], folder: Location) -> Origin:
 
 
 def _has_own_weights(entries: Mapping[str, EntryKind]) -> bool:
-    """A pipeline often comes with a copy of itself in one file, which diffusers does not read."""
+    """Tell whether the folder has weights besides those of its components.
+
+    A pipeline often comes with a copy of itself in one file, which diffusers does not read.
+    """
     if PIPELINE in entries:
         return has_usual_weights(entries) or any(name.startswith("rank-") for name in entries)
     return bool(weight_files(visible_files(entries)))
@@ -117,9 +120,15 @@ def _has_own_weights(entries: Mapping[str, EntryKind]) -> bool:
 def _open_weights(folder: Location, entries: Mapping[str, EntryKind]) -> Origin | list[Origin]:
     names = visible_files(entries)
     indices = {name: parts for name in names if (parts := INDEX_NAME.fullmatch(name))}
-    plain = [n for n, p in indices.items() if p["format"] == "safetensors" and not p["variant"]]
-    first = *_named_by_config(folder, entries), *_FIRST_CHOICES, *(plain if len(plain) == 1 else ())
-    if name := _first_of(first, folder, names):
+    plain_indices = [
+        name
+        for name, parts in indices.items()
+        if parts["format"] == "safetensors" and not parts["variant"]
+    ]
+    choices = [*_named_by_config(folder, entries), *_FIRST_CHOICES]
+    if len(plain_indices) == 1:
+        choices += plain_indices
+    if name := _first_of(choices, folder, names):
         return open_one(folder, name)
 
     # A folder of GGUFs mostly has one model in many types, so none is taken for the folder's.
@@ -147,7 +156,10 @@ def _open_weights(folder: Location, entries: Mapping[str, EntryKind]) -> Origin 
 
 
 def _first_of(choices: Iterable[str], folder: Location, names: Collection[str]) -> str | None:
-    """An index is passed over if its shards have given way to one file."""
+    """Return the first choice that is present.
+
+    An index is skipped if one file has replaced its shards.
+    """
     for name in (name for name in choices if name in names):
         parts = INDEX_NAME.fullmatch(name)
         has_one_file = parts and f"{parts['stem']}.{parts['format']}" in names
@@ -176,7 +188,10 @@ def _as_folder(folder: Location, file: Origin) -> Origin:
 
 
 def _named_by_config(folder: Location, entries: Mapping[str, EntryKind]) -> list[str]:
-    """It is read only if there is a choice. A damaged one is refused by those who need it."""
+    """Return the weights file that the config names, if there is a choice of files.
+
+    A damaged config is ignored here, and refused by whatever needs it.
+    """
     if len(weight_files(visible_files(entries))) > 1:
         config = declaration(folder, entries, CONFIG)
         if isinstance(config, dict) and isinstance(name := config.get(WEIGHTS_KEY), str):

@@ -1,4 +1,4 @@
-"""Orbax folders, through tensorstore.
+"""Opens Orbax folders, through tensorstore.
 
 `_METADATA` lists the leaves of the saved tree. Each array is a zarr array, of version 2 or 3, under
 its dotted name: in a folder of its own, or in an OCDBT database. A step that a CheckpointManager
@@ -61,7 +61,7 @@ def recognises(entries: Mapping[str, EntryKind]) -> bool:
 
 
 def open_orbax(folder: Location, entries: Mapping[str, EntryKind]) -> Origin:
-    """If a step has several items, their names start those of their tensors."""
+    """Open a folder. If a step has several items, each tensor's name starts with its item's."""
     trees = _find_trees(folder, entries)
     items = [path for path in trees if len(path) <= 1]
     tensors: dict[str, Node] = {}
@@ -99,7 +99,9 @@ def _find_trees(
 ) -> dict[tuple[str, ...], Mapping[str, EntryKind]]:
     """List each tree, by its path. An item such as a random key has its tree one level down."""
     trees: dict[tuple[str, ...], Mapping[str, EntryKind]] = {}
-    for item in [] if _is_tree(entries) else _subfolders(entries):
+    if _is_tree(entries):
+        return {(): entries}
+    for item in _subfolders(entries):
         if _is_tree(own := (folder / item).list()):
             trees[item,] = own
             continue
@@ -120,7 +122,7 @@ def _subfolders(entries: Mapping[str, EntryKind]) -> list[str]:
 def _open_tree(
     folder: Location, witnesses: Mapping[str, File]
 ) -> tuple[dict[str, Node], dict[str, str]]:
-    """Give the arrays, and the reason for each leaf whose values cannot be read."""
+    """Return the arrays, and the reason for each leaf whose values cannot be read."""
     metadata = read_json(witnesses[_TREE])
     arrays: dict[str, Node] = {}
     unread: dict[str, str] = {}
@@ -149,7 +151,7 @@ def _open_tree(
 
 
 def _leaves(tree: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Give the name and the description of each leaf that may be an array."""
+    """Yield the name and the description of each leaf that may be an array."""
     if not isinstance(tree, dict):
         raise InvalidValueError(f"{_TREE} has no tree_metadata")
     for leaf in tree.values():
@@ -167,7 +169,7 @@ def _leaves(tree: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 class _Store:
-    """The arrays of one tree, as any process can open them."""
+    """Opens the arrays of one tree. It can be pickled, for use in any process."""
 
     def __init__(
         self, folder: Location, metadata: Mapping[str, Any], witnesses: Mapping[str, File]
@@ -202,7 +204,7 @@ class _Store:
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
-        """tensorstore's messages end in its source lines and the whole spec, which are cut off."""
+        """Turn tensorstore's errors into ours, without their source lines and spec."""
         relay = cast("Url", self.folder).relay if self.folder.is_remote else None
         try:
             with relay.explaining() if relay else contextlib.nullcontext():
@@ -252,7 +254,7 @@ class _OrbaxArray(Node):
         if self._stored.is_remote:
             for file in self.files:
                 file.read(0, 0)  # which asks no server, but refuses if that tells no versions apart
-        # Into memory from our pool: fresh pages would cost as much as the decompression.
+        # Read into memory from our pool: fresh pages would cost as much as the decompression.
         block = Source.dense(self.element_type, box.dimensions)
         with naming(self._store.folder), naming_tensor(self._name), self._store.refusing():
             if self._array is None:

@@ -1,4 +1,4 @@
-"""Split folders: the record in each rank's file, and whole tensors from their shards.
+"""Reads split folders: the record in each rank's file, and whole tensors from their shards.
 
 docs/specifications/split-folders.md defines the record, and released files must stay readable.
 """
@@ -50,7 +50,7 @@ class Cut(NamedTuple):
         return tuple(map(max, zip(*limits, strict=True)))
 
     def parts(self, shard: Node, file: str) -> list[RankPart]:
-        """Those of the whole that a shard holds."""
+        """Return the parts of the whole tensor that a shard holds."""
         if self.shifts and not shard.element_type.is_integer:
             raise InvalidValueError(
                 f"its shard in {file} should hold integers, but is {shard.shape}"
@@ -67,7 +67,7 @@ class Cut(NamedTuple):
 
 
 class RankRecord(NamedTuple):
-    """A tensor without a cut is whole in the file."""
+    """What a rank's file records of the split. A tensor without a cut is whole in the file."""
 
     rank: int
     ways: int
@@ -131,7 +131,10 @@ def _cut(fields: Any) -> Cut:
         case {"dimensions": list(dimensions), "pieces": list(pieces), "rule": str() | None} if all(
             isinstance(piece, list) and len(piece) == 3 for piece in pieces
         ):
-            read = (Piece(Box(numbers(a), numbers(b)), numbers(c)) for a, b, c in pieces)
+            read = (
+                Piece(Box(numbers(start), numbers(sizes)), numbers(offset))
+                for start, sizes, offset in pieces
+            )
             shifts = fields.get("shifts", [])
             if (
                 isinstance(shifts, list)
@@ -151,11 +154,14 @@ def rank_name(rank: int, ways: int) -> str:
 
 
 def _in_rank_order(records: Mapping[str, RankRecord]) -> list[str]:
-    """The files, if they are all the ranks of one split."""
-    (first, ways), *_ = counts = [(file, record.ways) for file, record in records.items()]
-    for file, other in counts:
-        if other != ways:
-            raise InvalidValueError(f"{first} is one of {ways} ranks, but {file} is one of {other}")
+    """Sort the files by rank, and refuse them unless they are all the ranks of one split."""
+    first = next(iter(records))
+    ways = records[first].ways
+    for file, record in records.items():
+        if record.ways != ways:
+            raise InvalidValueError(
+                f"{first} is one of {ways} ranks, but {file} is one of {record.ways}"
+            )
     files: dict[int, str] = {}
     for file, record in records.items():
         if files.setdefault(record.rank, file) != file:
@@ -169,7 +175,7 @@ def _in_rank_order(records: Mapping[str, RankRecord]) -> list[str]:
 
 
 def open_split(folder: Location, files: Sequence[Origin]) -> Origin:
-    """From those files of a folder that have a record."""
+    """Open a split folder, given those of its files that have a record."""
     records, by_name = {}, {file.location.name: file for file in files}
     for name, file in by_name.items():
         with naming(file.location):
@@ -200,7 +206,7 @@ def open_split(folder: Location, files: Sequence[Origin]) -> Origin:
 
 
 def joined_origin(folder: Location, ranks: Sequence[Origin], tensors: Mapping[str, Node]) -> Origin:
-    """The checkpoint that these files make up, one for each rank."""
+    """Return the checkpoint that these files make up, one for each rank."""
     metadata = {key: value for key, value in common_metadata(ranks).items() if key != RECORD}
     files = {name: file for rank in ranks for name, file in rank.files.items()}
     return Origin(
@@ -209,7 +215,7 @@ def joined_origin(folder: Location, ranks: Sequence[Origin], tensors: Mapping[st
 
 
 def shards_of(name: str, ranks: Mapping[str, Mapping[str, Node]]) -> dict[str, Node]:
-    """A tensor's shard from each file."""
+    """Return a tensor's shard from each file."""
     for file, tensors in ranks.items():
         if name not in tensors:
             raise InvalidValueError(f"it is missing from {file}")
@@ -223,7 +229,7 @@ class Joiner(NamedTuple):
     advice: str = ""  # for shards that do not fit together
 
     def join(self, name: str, shape: Shape, parts: Iterable[RankPart], missing: str = "") -> Joined:
-        """`missing` says more about a hole, if there is one."""
+        """Join parts into a tensor, and refuse a hole. `missing` is appended to that error."""
         whole, kept = Box.whole(shape.dimensions), []
         for part in parts:
             box = part.piece.box
@@ -238,7 +244,7 @@ class Joiner(NamedTuple):
         return tensor
 
     def join_cuts(self, name: str, shards: Mapping[str, Node], cuts: Sequence[Cut]) -> Joined:
-        """From a shard in each file, and what it holds."""
+        """Join the shard of each file, given the cut that says what it holds."""
         pairs, parts = list(zip(shards.items(), cuts, strict=True)), []
         shape = self.common_shape(
             {f: plain_shape(shard.element_type, cut.dimensions) for (f, shard), cut in pairs}
@@ -253,7 +259,7 @@ class Joiner(NamedTuple):
         return self.join(name, shape, parts)
 
     def common_shape(self, shapes: Mapping[str, Shape]) -> Shape:
-        """That of the whole, on which all files must agree."""
+        """Return the whole tensor's shape, on which all files must agree."""
         (first_file, first), *others = shapes.items()
         for file, shape in others:
             if shape != first:

@@ -1,4 +1,4 @@
-"""GGUF files. The modules here import the gguf package, so they wait for such a file."""
+"""Handles GGUF files. The submodules import the gguf package, so they are loaded on first use."""
 
 from collections.abc import Mapping
 

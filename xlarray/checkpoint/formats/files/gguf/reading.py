@@ -1,8 +1,8 @@
-"""Reading a GGUF file's header.
+"""Reads a GGUF file's header.
 
-After its magic and version come the numbers of tensors and of properties, each property's key,
-type and value, and each tensor's name, dimensions, type and offset. Dimensions are listed fastest
-first. Offsets count from the end of the header, rounded up to the file's alignment.
+After its magic and version come the numbers of tensors and of properties, each property's key, type
+and value, and each tensor's name, dimensions, type and offset. Dimensions are listed fastest first.
+Offsets count from the end of the header, rounded up to the file's alignment.
 
 The gguf package's own reader takes seconds over a vocabulary, and reads only local files.
 """
@@ -52,7 +52,7 @@ _NAME = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 class _HeaderReader:
-    """Nothing says how long it is, so twice as much of the file is read whenever it runs out."""
+    """Reads a header, whose length is not recorded, by doubling its buffer whenever it runs out."""
 
     def __init__(self, file: File) -> None:
         self._file, self._data, self.position = file, b"", 0
@@ -73,8 +73,9 @@ class _HeaderReader:
             raise InvalidValueError(f"a name must be UTF-8; got {brief(encoded)}") from None
 
     def strings(self, count: int) -> bytes:
-        """As stored. This is the loop over a vocabulary."""
-        self._reach((end := self.position) + count * LENGTH.size)
+        """Return the next `count` strings as stored. This is the hot loop over a vocabulary."""
+        end = self.position
+        self._reach(end + count * LENGTH.size)
         unpack, data = LENGTH.unpack_from, self._data
         for _ in range(count):
             if end + LENGTH.size > len(data):
@@ -132,7 +133,8 @@ def read(file: File) -> Contents:
 def alignment(properties: Mapping[str, Property]) -> int:
     if (given := properties.get(Keys.General.ALIGNMENT)) is None:
         return GGUF_DEFAULT_ALIGNMENT
-    if not (size := given.integer) or not 0 < size <= _MOST_ALIGNMENT or size & (size - 1):
+    size = given.integer or 0
+    if not 0 < size <= _MOST_ALIGNMENT or size.bit_count() != 1:
         raise InvalidValueError(
             f"{Keys.General.ALIGNMENT} is a power of two up to {_MOST_ALIGNMENT:,}; "
             f"got {brief(str(given))}"
@@ -194,11 +196,11 @@ def _tensor(file: File, listed: _TensorInfo, position: int) -> Node:
     return Blocks(dense_in(file, stored, position), kind)
 
 
-# A model that is split over several files. The first has its properties.
+# A model may be split over several files. The first one has its properties.
 
 
 def join(location: Location, given: Contents) -> Contents:
-    """The whole model, from any of its files."""
+    """Read the whole of a split model, given any one of its files."""
     count = _integer(given, _COUNT) or 1
     if count == 1:
         return _without_split(given)

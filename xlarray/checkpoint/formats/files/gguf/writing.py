@@ -1,4 +1,4 @@
-"""Laying out a GGUF file, with its tensors in the order in which they are given."""
+"""Lays out a GGUF file, with its tensors in the order in which they are given."""
 
 import struct
 from collections.abc import Mapping
@@ -52,7 +52,7 @@ def lay_out(shapes: Mapping[str, Shape | BlockShape], metadata: object) -> FileL
 def divide(
     shapes: Mapping[str, Shape | BlockShape], properties: Mapping[str, Property], max_size: int
 ) -> list[tuple[list[str], dict[str, Property]]]:
-    """Give the tensors and the properties of each part. A larger tensor gets a part of its own."""
+    """Return each part's tensors and properties. An oversized tensor gets a part of its own."""
 
     def own_properties(number: int, count: int) -> dict[str, Property]:
         shared = {key: one for key, one in properties.items() if key == Keys.General.ALIGNMENT}

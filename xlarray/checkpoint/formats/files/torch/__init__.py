@@ -1,4 +1,4 @@
-"""The files of `torch.save`: a pickle that describes tensors, and the storages that they view."""
+"""Reads `torch.save` files: a pickle that describes tensors, and the storages that they view."""
 
 from xlarray.checkpoint.formats.files import zips
 from xlarray.checkpoint.formats.files.base import Contents, FileFormat

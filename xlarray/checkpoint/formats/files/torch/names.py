@@ -1,4 +1,4 @@
-"""Finding the tensors in what `torch.save` was given, and naming each by its path there.
+"""Finds the tensors in what `torch.save` was given, and names each by its path there.
 
 Dicts, lists and tuples are entered, and so are modules, whose tensors get the names of their
 `state_dict`. Any other object is passed over, and is reported if there are arrays inside it.
@@ -37,7 +37,7 @@ _HIDDEN = "its arrays lie where they have no names"
 def name_tensors(
     root: Any, pickle_bytes: int, storages: Storages
 ) -> tuple[dict[str, Node], dict[str, str]]:
-    """Give the tensors by name, and by name why each other array cannot be read."""
+    """Return the tensors by name, and the reason why each other array cannot be read."""
     walk = _TreeWalk(storages, most_values=pickle_bytes + _MOST_REPEATS)
     walk.visit(root, UNNAMED)
     # Tensors that have a name already are no loss, wherever else they are referred to.
@@ -114,7 +114,7 @@ class _TreeWalk:
         self._path.pop()
 
     def _pass_over_attributes(self, attributes: Mapping[str, Any], name: str) -> None:
-        """A module may have arrays outside its `state_dict`. Transient buffers are no loss."""
+        """Note attributes that may hold arrays outside the `state_dict`, bar transient buffers."""
         buffers = pickles.fields(attributes["_buffers"])
         self.named.update(id(buffers[key]) for key in _transient(attributes) if key in buffers)
         for key, held in attributes.items():
@@ -127,7 +127,7 @@ def _within(name: str, part: str) -> str:
 
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    """Keys and values, or None for an object that is not entered."""
+    """Return a container's keys and values, or None for an object that is not entered."""
     if isinstance(value, tuple | list):
         return list(enumerate(value))
     if not isinstance(value, Object):
@@ -146,7 +146,7 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def _listed_pairs(pairs: Any) -> list[tuple[Any, Any]] | None:
-    """Python 2 gave an OrderedDict its entries as an argument."""
+    """Read the entries that Python 2 passed to an OrderedDict as its argument."""
     if not isinstance(pairs, list):
         return None
     return [(p[0], p[1]) if isinstance(p, list) and len(p) == 2 else ((), p) for p in pairs]
@@ -157,7 +157,7 @@ def _is_module(attributes: Mapping[str, Any]) -> bool:
 
 
 def _transient(attributes: Mapping[str, Any]) -> set[str]:
-    """Give the names of the buffers that a module leaves out of its `state_dict`."""
+    """Return the names of the buffers that a module leaves out of its `state_dict`."""
     transient = attributes.get("_non_persistent_buffers_set")
     if isinstance(transient, Object) and transient.arguments:  # a set, before protocol 4
         transient = transient.arguments[0]
@@ -178,8 +178,9 @@ def _is_dict(value: Any) -> bool:
 
 
 def has_arrays(value: Any, seen: set[int]) -> bool:
-    """Apart from those whose `id` has been seen, as all of them are afterwards."""
-    return sum(map(_is_array, pickles.reachable(value, seen))) > 0
+    """Tell whether a value holds an array whose `id` is not in `seen`, and add all it holds."""
+    arrays = [one for one in pickles.reachable(value, seen) if _is_array(one)]
+    return bool(arrays)
 
 
 def _is_array(value: Any) -> bool:

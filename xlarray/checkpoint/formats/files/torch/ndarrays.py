@@ -1,4 +1,4 @@
-"""NumPy's arrays in a pickle. Unlike a tensor's, their bytes lie in the pickle itself."""
+"""Reads NumPy's arrays from a pickle. Unlike a tensor's, their bytes lie in the pickle itself."""
 
 from __future__ import annotations
 
@@ -44,13 +44,13 @@ def is_ndarray(value: Any) -> bool:
 
 
 class NdarrayReader:
-    """It decodes each run of bytes once, however many arrays share it."""
+    """Makes tensors of pickled arrays. Bytes that several arrays share are decoded once."""
 
     def __init__(self, label: str) -> None:
         self._label, self._files = label, dict[int, File]()
 
     def tensor(self, value: Object) -> Node | None:
-        """Give None for an array that is not just numbers of a type that XLA has."""
+        """Return the array as a tensor, or None unless it is plain and of a type that XLA has."""
         if (found := _parts(value)) is None or (typed := _element_type(found.dtype)) is None:
             return None
         element_type, is_big_endian = typed
@@ -68,7 +68,7 @@ class NdarrayReader:
         return byte_swapped(tensor) if is_big_endian else tensor
 
     def _file(self, data: Any) -> File:
-        """Before protocol 3, a pickle has bytes as Latin-1 text."""
+        """Wrap an array's bytes as a file. Before protocol 3, they are stored as Latin-1 text."""
         if isinstance(data, Object) and data.kind in ("encode", "bytes"):
             data = data.arguments[0] if data.arguments else b""
         if id(data) not in self._files:
@@ -94,7 +94,7 @@ def _parts(value: Object) -> _Pickled | None:
 
 
 def _element_type(dtype: Any) -> tuple[PrimitiveType, bool] | None:
-    """Give the type, and whether it is big-endian."""
+    """Return the type, and whether it is big-endian."""
     match dtype:
         case Object(arguments=(str(code), *_), state=(_, order, *_)) if _CODE.fullmatch(code):
             return _BY_NAME[np.dtype(code).name], order == ">"

@@ -1,8 +1,8 @@
-"""A pickle as data.
+"""Reads a pickle as data, without running any of its code.
 
-A pickle is a program for a stack machine, which imports names and calls them. This machine runs
-the same program, but only writes down what it was asked to do: a name becomes a `Global`, and a
-call an `Object`. Readers then look in that tree for what they know.
+A pickle is a program for a stack machine, which imports names and calls them. This machine runs the
+same program, but only writes down what it was asked to do: a name becomes a `Global`, and a call an
+`Object`. Readers then look in that tree for what they know.
 
 Nothing in it is hashed, compared or printed either, since a pickle can make any of those take for
 ever. So a dictionary is a list of pairs. The tree may have cycles, and may share its branches.
@@ -26,7 +26,7 @@ _FIRST_READ_BYTES = 64 << 10
 
 
 class Global:
-    """A class or a function."""
+    """The name of a class or a function, which is never imported."""
 
     __slots__ = ("module", "name")
 
@@ -57,21 +57,21 @@ class Object:
 
     @property
     def kind(self) -> str:
-        """The maker's name without its module, since libraries move classes between releases."""
+        """Return the maker's name without its module, since libraries move their classes."""
         return self.maker.name if isinstance(self.maker, Global) else ""
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.entries[::2], self.entries[1::2], strict=True)
 
     def named(self) -> dict[str, Any]:
-        """The entries whose keys are text. They are kept, since many objects may share them."""
+        """Return the entries whose keys are text. They are cached, as objects may share them."""
         if self._named is None:
             self._named = {key: value for key, value in self.pairs() if isinstance(key, str)}
         return self._named
 
 
 def fields(value: Any) -> Mapping[str, Any]:
-    """The attributes of an object, or the entries of a dict."""
+    """Return the attributes of an object, or the entries of a dict."""
     if isinstance(value, Object) and value.maker is not None and not value.entries:
         value = value.state
     if isinstance(value, tuple):  # an object with slots has a pair of dicts as its state
@@ -80,7 +80,7 @@ def fields(value: Any) -> Mapping[str, Any]:
 
 
 def reachable(root: Any, seen: set[int]) -> Iterator[Any]:
-    """Every container or reference under this value, unless its `id` has been seen."""
+    """Yield each container or reference under `root` whose `id` is not in `seen`, and add it."""
     pending = [root]
     while pending:
         value = pending.pop()
@@ -94,7 +94,7 @@ def reachable(root: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def sizes(value: Any) -> tuple[int, ...]:
-    """A number for each axis, from a tuple, a list or a torch.Size."""
+    """Read a number for each axis, from a tuple, a list or a torch.Size."""
     if isinstance(value, Object) and value.kind == "Size" and len(value.arguments) == 1:
         (value,) = value.arguments
     if not isinstance(value, tuple | list) or len(value) > MAX_RANK:
@@ -113,14 +113,14 @@ def damaged(fault: str) -> InvalidValueError:
 
 
 def load(file: File) -> Any:
-    """A file that is one pickle."""
+    """Read a file that holds one pickle."""
     limit = _MAX_COMPRESSED_PICKLE_BYTES if file.is_compressed else MAX_PICKLE_BYTES
     check_size(file.size, limit, "the pickle")
     return _run(io.BytesIO(file.read_bytes(0, file.size)))
 
 
 def load_at(file: File, start: int) -> tuple[Any, int]:
-    """The pickle that starts here, and where it ends.
+    """Read the pickle at `start`, and return it with the position of its end.
 
     Only running it tells its length. So we try on a little of the file, and then on more.
     """
@@ -150,7 +150,7 @@ def _run(stream: io.BytesIO) -> Any:
 
 
 class _Machine:
-    """A step that makes no sense raises ValueError or LookupError."""
+    """Runs a pickle's opcodes. A step that makes no sense raises ValueError or LookupError."""
 
     def __init__(self) -> None:
         self.stack: list[Any] = []
@@ -171,7 +171,7 @@ class _Machine:
         self.stack = []
 
     def marked(self) -> list[Any]:
-        """Takes everything since the last mark."""
+        """Pop everything since the last mark."""
         values, self.stack = self.stack, self._below.pop()
         return values
 
@@ -197,8 +197,10 @@ class _Machine:
         self.call(values[0], tuple(values[1:]))
 
     def append(self, values: list[Any]) -> None:
-        if not isinstance(target := self.stack[-1], list):
-            target = self._object().items = self._object().items or []
+        target = self.stack[-1]
+        if not isinstance(target, list):
+            owner = self._object()
+            target = owner.items = owner.items or []
         target += values
 
     def assign(self, values: list[Any]) -> None:

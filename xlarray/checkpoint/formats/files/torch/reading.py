@@ -1,4 +1,4 @@
-"""Finding the pickle and the storages of a file.
+"""Finds the pickle and the storages of a file.
 
 Since torch 1.6 a file is a ZIP archive, with the pickle in `data.pkl` and each storage under
 `data/`. Before, it was five pickles in a row: a magic number, a version, facts about the machine,
@@ -31,7 +31,7 @@ class _Saved(NamedTuple):
 
 
 def holds_arrays(file: File) -> bool:
-    """Whether it is an archive of `torch.save` with any tensor or array in it."""
+    """Tell whether a file is an archive of `torch.save` with any tensor or array in it."""
     with contextlib.suppress(InvalidValueError):
         return has_arrays(_open_archive(file).root, set())
     return False
@@ -71,7 +71,8 @@ def _open_legacy(file: File) -> _Saved:
     for _ in range(5):
         value, end = pickles.load_at(file, end)
         values.append(value)
-    root, keys, pickle_bytes = *values[3:], end
+    root, keys = values[3:]
+    pickle_bytes = end
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise pickles.damaged("the keys of its storages are not a list of text")
 

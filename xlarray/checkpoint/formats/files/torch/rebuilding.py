@@ -1,4 +1,4 @@
-"""The table of torch's functions that rebuild a tensor, and what each would have made."""
+"""Makes the tensor that each of torch's `_rebuild` functions would have made."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Storages(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """A pickle's reference to one."""
+    """A pickle's reference to a storage."""
 
     key: str
     element_type: PrimitiveType
@@ -80,7 +80,7 @@ def element_type_of(dtype: Any) -> PrimitiveType | None:
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether torch would rebuild a tensor of any kind from this."""
+    """Tell whether torch would rebuild a tensor of any kind from this value."""
     if not isinstance(value, Object) or not isinstance(value.maker, Global):
         return False
     return value.maker.module.startswith("torch") and value.kind.startswith("_rebuild")
@@ -91,10 +91,10 @@ class Rebuilder:
         self._storages = storages
         self._known: dict[int, Node | None] = {}
         self._depth = 0
-        self.attributes: list[Any] = []  # of tensors: they may hold further ones
+        self.attributes: list[Any] = []  # tensors' attributes, which may hold further tensors
 
     def tensor(self, value: Any) -> Node | None:
-        """None if it is not a tensor, or is one whose values are not simply its elements."""
+        """Rebuild a tensor. Return None for anything else, and for a sparse or quantised one."""
         if not is_tensor(value):
             return None
         if id(value) not in self._known:
@@ -114,12 +114,12 @@ class Rebuilder:
             self._depth -= 1
 
     def _typed(self, arguments: tuple[Any, ...]) -> Node | None:
-        """A storage, an offset, sizes and strides; then two that are for autograd, and flags."""
+        """Read the arguments storage, offset, sizes, strides, requires_grad, hooks and flags."""
         storage = storage_of(arguments[0])
         return storage and self._view(storage, storage.element_type, arguments[1:4], arguments[6:7])
 
     def _untyped(self, arguments: tuple[Any, ...]) -> Node | None:
-        """The same, with the type before the flags."""
+        """Read the arguments of `_typed`, with the element type before the flags."""
         storage, element_type = storage_of(arguments[0]), element_type_of(arguments[6])
         if storage is None or element_type is None:
             return None
@@ -134,7 +134,7 @@ class Rebuilder:
         return tensor if tensor and tensor.element_type is element_type_of(arguments[1]) else None
 
     def _subclass(self, arguments: tuple[Any, ...]) -> Node | None:
-        """The function that makes the tensor, its class, that function's arguments, and a state."""
+        """Read the arguments of a subclass: a function, the class, its arguments and a state."""
         function, subclass, inner, state = arguments[:4]
         if not (isinstance(function, Global) and isinstance(subclass, Global)):
             return None
@@ -158,7 +158,8 @@ class Rebuilder:
     ) -> Node | None:
         if (file := self._storages.files.get(storage.key)) is None:
             raise InvalidValueError(f"its storage {brief(storage.key)} is not in the file")
-        offset, dimensions, strides = pickles.size(geometry[0]), *map(pickles.sizes, geometry[1:])
+        offset = pickles.size(geometry[0])
+        dimensions, strides = map(pickles.sizes, geometry[1:])
         if len(strides) != len(dimensions):
             raise pickles.damaged("a tensor has more or fewer strides than axes")
         view: View | None = View(format_of(element_type), dimensions, strides, offset)
@@ -182,7 +183,7 @@ class Rebuilder:
 
 
 def _unpaired(pairs: View) -> View | None:
-    """Counted in single fp4 elements, if the pairs lie along the last axis."""
+    """Turn a view of fp4 pairs into one of elements, if the pairs lie along the last axis."""
     if not pairs.dimensions or (pairs.strides[-1] != 1 and pairs.dimensions[-1] > 1):
         return None
     dimensions = *pairs.dimensions[:-1], 2 * pairs.dimensions[-1]
@@ -190,7 +191,7 @@ def _unpaired(pairs: View) -> View | None:
     return View(pairs.format, dimensions, strides, 2 * pairs.offset, packed_bits=4)
 
 
-# With the fewest arguments that each has.
+# Each function has the least number of arguments that it takes, and its reader.
 _FUNCTIONS: dict[str, tuple[int, Callable[[Rebuilder, tuple[Any, ...]], Node | None]]] = {
     "_rebuild_tensor": (4, Rebuilder._typed),
     "_rebuild_tensor_v2": (4, Rebuilder._typed),

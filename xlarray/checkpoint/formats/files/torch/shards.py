@@ -1,4 +1,4 @@
-"""One rank's share of a distributed tensor, as a joined tensor that has holes."""
+"""Reads one rank's share of a distributed tensor, as a joined tensor that has holes."""
 
 from __future__ import annotations
 
@@ -47,10 +47,9 @@ def _dtensor(whole: Whole, state: Any, rebuild: Rebuild) -> Joined | None:
     if "_coordinate_on_dim" in mesh and mesh["_coordinate_on_dim"] is None:
         return whole.holding([])  # this rank is outside the mesh
     coordinates, counts = pickles.sizes(mesh.get("_coordinate_on_dim")), _mesh_shape(mesh, rebuild)
-    placements = spec.get("placements")
-    if not isinstance(placements, tuple | list) or not len(placements) == len(counts) == len(
-        coordinates
-    ):
+    placements: Any = spec.get("placements")
+    is_per_axis = isinstance(placements, tuple | list) and len(placements) == len(counts)
+    if not is_per_axis or len(coordinates) != len(counts):
         raise pickles.damaged("a DTensor's placements do not fit its mesh")
 
     dealings, rank = [], len(whole.dimensions)
@@ -63,7 +62,10 @@ def _dtensor(whole: Whole, state: Any, rebuild: Rebuild) -> Joined | None:
 
 
 def _mesh_shape(mesh: Mapping[str, Any], rebuild: Rebuild) -> tuple[int, ...]:
-    """By torch's age, a mesh has a tensor of ranks, a nested shape, or a shape for each axis."""
+    """Find a mesh's shape.
+
+    Torch's releases store a tensor of ranks, a nested shape, or a shape for each axis.
+    """
     if "_layout" not in mesh:
         if (ranks := rebuild(mesh.get("mesh"))) is None:
             raise pickles.damaged("a DTensor's mesh has no shape")
@@ -78,7 +80,7 @@ def _mesh_shape(mesh: Mapping[str, Any], rebuild: Rebuild) -> tuple[int, ...]:
 
 
 def _order(entries: Any, count: int) -> list[int]:
-    """The mesh's axes, in the order in which they cut. That is their own unless it is recorded."""
+    """Return the mesh's axes in the order in which they cut: as recorded, and else ascending."""
     recorded: list[int] = []
     for entry in entries[:MAX_RANK] if isinstance(entries, tuple | list) else ():
         if not isinstance(entry, Object) or len(entry.arguments) != 2:
@@ -101,7 +103,10 @@ def _dealing(placement: Any, rank: int, count: int, coordinate: int) -> Dealing 
 
 
 def _sharded_tensor(whole: Whole, state: Any, rebuild: Rebuild) -> Joined | None:
-    """The DTensor's predecessor. Its state starts with this rank's shards and their offsets."""
+    """Read a ShardedTensor, the DTensor's predecessor.
+
+    Its state starts with this rank's shards and their offsets.
+    """
     if not isinstance(state, tuple) or not state or not isinstance(state[0], list):
         return None
     if len(state[0]) > MOST_PIECES:
