@@ -1,1 +1,1 @@
-"""What is known about models: the role of each tensor, attention heads, and the config's type."""
+"""Holds what is known about models: the role of each tensor, attention heads, and configs."""

@@ -1,4 +1,4 @@
-"""The parameters that transformers makes of a config, by the table that `tools/families` generates.
+"""Lists the parameters that transformers makes of a config, by the table from `tools/families`.
 
 An *architecture* is a class of model, such as `LlamaForCausalLM`. Its row is a tree. A tensor is a
 formula, and a module is a dictionary of its parts with its own formula under "". A number stands
@@ -34,7 +34,7 @@ _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 class Traits(NamedTuple):
-    """Those of the model at `path`. All its patterns are regular expressions for loaded names."""
+    """How the model at `path` is loaded. Patterns are regular expressions for loaded names."""
 
     path: str
     is_tied: bool
@@ -54,12 +54,12 @@ def table() -> Mapping[str, Any]:
 
 
 def kind_of(config: Mapping[str, Any]) -> str:
-    """Give its class in transformers, or nothing for a family that is not known."""
+    """Return the name of the config's class in transformers, or "" for an unknown family."""
     return str(table()["configs"]["types"].get(str(config.get("model_type")), ""))
 
 
 def possible_architectures(config: Mapping[str, Any]) -> list[str]:
-    """Give the one that it names, or else all of its family, with the bare model first."""
+    """Return the architecture that a config names, or else all of its family, bare model first."""
     kind, named = kind_of(config), config.get("architectures")
     known = table()["tasks"].get(kind, {}).get("all", [])
     if kind and isinstance(named, list) and named:
@@ -82,13 +82,13 @@ def row_name(name: str, kind: str) -> str | None:
 
 
 def architecture_for(config: Mapping[str, Any], task: str) -> str:
-    """Give the one that a class such as `AutoModelForCausalLM` takes for a known family."""
+    """Return the architecture that a class such as `AutoModelForCausalLM` takes for a config."""
     name: str = table()["tasks"][kind_of(config)][task]
     return name
 
 
 class Architecture:
-    """The parameters of one, for a config.
+    """The parameters that one architecture has under a config.
 
     `names` are those that a file may fill. They bound the work, since a list is followed only up to
     its first gap, and they settle the questions that the config leaves open.
@@ -113,8 +113,9 @@ class Architecture:
         self._guesses: dict[tuple[str, tuple[int, ...]], bool] = {}
         row = table()["architectures"][name]
         text = config.get("text_config")
-        if isinstance(text, dict) and kind_of(config) != row["config"] == kind_of(text):
-            config = text  # of a language model that was saved without its towers
+        takes_text = isinstance(text, dict) and kind_of(text) == row["config"]
+        if takes_text and kind_of(config) != row["config"]:
+            config = config["text_config"]  # a language model was saved without its towers
         self._visit(row["tensors"], "", Settings(config, row["config"], table()["configs"]))
 
     def _visit(self, node: Any, path: str, settings: Settings) -> None:
@@ -190,11 +191,12 @@ class Architecture:
         ] or found
 
     def _settle(self, formula: str, settings: Settings) -> None:
-        """A part is there, so whatever it needs holds for its neighbours too."""
+        """Record the guesses that a present part implies, which hold for its neighbours too."""
         found = self._possible(formula, settings)
-        needs = [set(answers.items()) for answers, kind in found if found[1:] and kind is not None]
-        for question, answer in set.intersection(*needs) if needs else ():
-            self._guesses.setdefault((question, settings.indices), answer)
+        needs = [set(answers.items()) for answers, kind in found if kind is not None]
+        if len(found) > 1 and needs:
+            for question, answer in set.intersection(*needs):
+                self._guesses.setdefault((question, settings.indices), answer)
 
 
 def _opened(node: Any) -> tuple[str, Mapping[str, Any]]:
@@ -210,6 +212,6 @@ def _joined(path: str, name: str) -> str:
 
 
 def starts_of(name: str) -> Iterator[str]:
-    """Give the modules that a name lies in, outermost first, and then the name."""
+    """Yield the modules that a name lies in, outermost first, and then the name."""
     words = name.split(".", _DEEPEST)
     return (".".join(words[:end]) for end in range(len(words) + 1))

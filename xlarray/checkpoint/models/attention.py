@@ -1,8 +1,8 @@
-"""What the names and the heads of a transformer say about where it may be cut.
+"""Finds where a transformer's tensors may be cut, from their names and its heads.
 
 A segment of a tensor holds heads if the tensor is named like part of an attention layer and the
-segment's size is what its heads imply. Heads set the granule where a rule gives none. Whatever
-the rule, no head may be cut, and a rank must hold the KV heads that its query heads attend to.
+segment's size is what its heads imply. Heads set the granule where a rule gives none. Whatever the
+rule, no head may be cut, and a rank must hold the KV heads that its query heads attend to.
 """
 
 import collections
@@ -26,7 +26,7 @@ _FUSED_PARTS = Projection.QKV, Projection.GATE_UP
 
 
 class Heads(NamedTuple):
-    """Those that make up one segment."""
+    """The heads that make up one segment."""
 
     kind: Projection
     number: int
@@ -34,23 +34,26 @@ class Heads(NamedTuple):
     groups: int  # the layer's number of KV heads
 
     def granule(self, ways: int) -> int:
-        """Query heads go with their KV head, unless that must serve several ranks."""
+        """Return the granule, which keeps query heads with their KV head unless ranks share it."""
         is_grouped = self.kind == _QUERY and self.groups >= ways
         return self.width * (self.number // self.groups if is_grouped else 1)
 
 
 def output_axis(model: Model, name: str) -> int:
-    """Of a linear module's weight. Without a family, GPT-2's names suggest its transposed ones."""
-    tail = starred(at_first_index(module_of(name))[2])
-    if not name.endswith("bias"):
-        if family := family_of(model.config):
-            return int(family.roles.get(tail) == Role.TRANSPOSED)
-        return int(bool(re.search(r"(^|\.)c_(attn|proj)$", module_of(name))))
-    return 0
+    """Return the axis of a linear weight's outputs.
+
+    Without a family, GPT-2's module names mark the transposed weights.
+    """
+    if name.endswith("bias"):
+        return 0
+    if family := family_of(model.config):
+        tail = starred(at_first_index(module_of(name))[2])
+        return 1 if family.roles.get(tail) == Role.TRANSPOSED else 0
+    return 1 if re.search(r"(^|\.)c_(attn|proj)$", module_of(name)) else 0
 
 
 def _kind(model: Model, name: str, axis: int) -> Projection | None:
-    """Of the heads that a tensor's name suggests along an axis."""
+    """Return the kind of heads that a tensor's name suggests along an axis."""
     projection, is_output = projection_of(name), axis == output_axis(model, name)
     if projection is Projection.ATTENTION_OUTPUT and not is_output:
         return _QUERY
@@ -62,7 +65,7 @@ def _kind(model: Model, name: str, axis: int) -> Projection | None:
 def find_heads(
     model: Model, name: str, dimensions: tuple[int, ...], rule: Rule
 ) -> list[Heads | None]:
-    """For each segment."""
+    """Return the heads of each of the rule's segments, or None for a segment without any."""
     axis = axis_of(rule, dimensions)
     kind, segments = _kind(model, name, axis), rule.segments or (dimensions[axis],)
     is_qkv = kind == _FUSED and len(segments) == 3
@@ -84,7 +87,7 @@ def find_heads(
 def sharing_rule(
     model: Model, name: str, shard: tuple[int, ...], axis: int, ways: int
 ) -> Rule | None:
-    """The rule, for all layers, by which shards of these dimensions hold copies of KV heads."""
+    """Find the rule, for all layers, by which shards of this size hold copies of KV heads."""
     if projection_of(name) is Projection.QKV_BY_HEAD:
         return None
     kind = _kind(model, name, axis)
@@ -107,7 +110,10 @@ def granules(found: list[Heads | None], ways: int) -> list[int | None]:
 
 
 def _declared(model: Model, key: str) -> Iterator[Heads]:
-    """The language model's come last, to win over another tower's of the same size."""
+    """Yield the heads that a tensor may hold.
+
+    The language model's come last, to win over another tower's of the same size.
+    """
     for queries, groups, widths in model.attentions(key):
         counts = {_QUERY: queries, _KV: groups, _FUSED: queries + 2 * groups}
         for width in widths:
@@ -115,7 +121,10 @@ def _declared(model: Model, key: str) -> Iterator[Heads]:
 
 
 def check_heads(cuts: Mapping[str, tuple[list[Heads | None], Ranges]]) -> None:
-    """`cuts` has each tensor's heads, and the ranges that its ranks hold."""
+    """Refuse cuts that split a head, or part query heads from their KV head.
+
+    `cuts` has each tensor's heads, and the ranges that its ranks hold.
+    """
     layers: dict[str, dict[str, list[tuple[str, list[range]]]]] = {}
     for name, (found, ranks) in cuts.items():
         layer = layers.setdefault(module_of(name).rpartition(".")[0], collections.defaultdict(list))
@@ -134,7 +143,7 @@ def check_heads(cuts: Mapping[str, tuple[list[Heads | None], Ranges]]) -> None:
 
 
 def _groups_held(name: str, heads: Heads, held: tuple[range, ...]) -> list[range]:
-    """The KV heads that each rank's part of a segment is, or attends to."""
+    """Return the KV heads that each rank's part of a segment is, or attends to."""
     start, step = held[0].start, heads.width * (heads.number // heads.groups)
     for part in held:
         if (part.stop - start) % heads.width:
@@ -168,10 +177,12 @@ def unsegmented(
 
 
 def fused_segments(model: Model, name: str, size: int) -> list[int] | None:
-    """Give the sizes of a fused weight's parts, if they are known."""
+    """Return the sizes of a fused weight's parts, if they are known."""
     if projection_of(name) is Projection.GATE_UP:
         return [size // 2] * 2
-    for heads in _declared(model, name) if projection_of(name) is _FUSED else ():
+    if projection_of(name) is not _FUSED:
+        return None
+    for heads in _declared(model, name):
         if heads.kind == _FUSED and heads.number * heads.width == size:
             shared = heads.groups * heads.width
             return [size - 2 * shared, shared, shared]

@@ -1,4 +1,4 @@
-"""What a config says of its model, which may be nested: its type and its sizes."""
+"""Reads and changes a model's type and sizes in its config, which may be nested."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ def _nested(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
 
 
 def towers(config: Mapping[str, Any], depth: int = _DEEPEST) -> Iterator[Mapping[str, Any]]:
-    """The config and those within it. The language model's comes last."""
+    """Yield the config and those within it. The language model's comes last."""
     nested = _nested(config) if depth else {}
     language = [key for key in nested if _LANGUAGE.search(key)]
     for key in nested:
@@ -42,7 +42,7 @@ def towers(config: Mapping[str, Any], depth: int = _DEEPEST) -> Iterator[Mapping
 
 
 def setting(config: Mapping[str, Any], name: str) -> int:
-    """A positive number under any of its keys, or 0.
+    """Return a setting's positive value under any of its keys, or 0.
 
     It takes 8.0 and "8" too: to overlook one would turn off checks without a word.
     """
@@ -52,7 +52,7 @@ def setting(config: Mapping[str, Any], name: str) -> int:
 
 
 def model_type(config: Mapping[str, Any]) -> PrimitiveType | None:
-    """Loaders cast the weights to it."""
+    """Return the element type that the config names. Loaders cast the weights to it."""
     configs = config, *reversed(list(towers(config)))
     names = (tower.get(key) for tower in configs for key in _TYPE_KEYS)
     return _TYPES.get(str(next(filter(None, names), None)))
@@ -61,7 +61,7 @@ def model_type(config: Mapping[str, Any]) -> PrimitiveType | None:
 def with_model_type(
     config: Mapping[str, Any], element_type: PrimitiveType, depth: int = _DEEPEST
 ) -> Mapping[str, Any]:
-    """It stays as it is if a config cannot name this type."""
+    """Set the config's element type, unless it is one that a config cannot name."""
     name = next((name for name, known in _TYPES.items() if known is element_type), None)
     if name is None or depth < 0:
         return config
@@ -70,7 +70,7 @@ def with_model_type(
 
 
 def tying(config: Mapping[str, Any]) -> list[Any]:
-    """Give what it and the configs within it say about tying the head to the embedding."""
+    """List what a config and those within it say about tying the head to the embedding."""
     return [tower[_TIE] for tower in towers(config) if _TIE in tower]
 
 
@@ -86,16 +86,18 @@ def with_vocabulary(config: Mapping[str, Any], size: int) -> Mapping[str, Any]:
 
 
 def with_end_token(config: Mapping[str, Any], token: int, keeps_others: bool) -> Mapping[str, Any]:
-    """Give a model's config, or its generation config, under which this token ends a text."""
+    """Change a model's config, or its generation config, so that this token ends a text."""
     given = next((one[_END] for one in reversed(list(towers(config))) if _END in one), None)
-    ends = given if isinstance(given, list) else [] if given is None else [given]
+    if given is None:
+        given = []
+    ends = given if isinstance(given, list) else [given]
     if token in ends:
         return config
     return _with_setting(config, _END, [token, *ends] if keeps_others and ends else token)
 
 
 def _with_setting(config: Mapping[str, Any], key: str, value: object) -> Mapping[str, Any]:
-    """Set it for the language model, and in any config around that one which repeats it."""
+    """Set a key for the language model, and in any config around that one which repeats it."""
     language = list(towers(config))[-1]
 
     def changed(tower: Mapping[str, Any]) -> Mapping[str, Any] | None:

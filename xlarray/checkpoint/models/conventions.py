@@ -1,4 +1,4 @@
-"""What modules' names mean, where a family's row does not tell or there is no family."""
+"""Tells what a module is from its name, for models whose family is unknown or does not say."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _NOT_LINEAR = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
-# With the layer's experts, and which of their matrices it is.
+# The first group is the module of a layer's experts, and the last says which matrix it is.
 STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
 SEPARATE = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(\w+)\.weight")
 
@@ -84,7 +84,7 @@ def projection_of(name: str) -> Projection | None:
 
 
 def block_of(name: str) -> str:
-    """The attention or the MLP that a tensor would be part of."""
+    """Return the attention or the MLP that a tensor would be part of."""
     parent = module_of(name).rpartition(".")[0]
     if attention := _ATTENTION.match(f"{parent}."):
         return attention[1]
@@ -104,12 +104,12 @@ def is_gate(module: str) -> bool:
 
 
 def may_be_linear(module: str) -> bool:
-    """Whether it is not named like an embedding, a norm or a head."""
+    """Tell whether a module is not named like an embedding, a norm or a head."""
     return not _NOT_LINEAR.search(module)
 
 
 def is_embedding(name: str) -> bool:
-    """Of tokens, given that it lies outside any layer or tower. Likewise `is_head`."""
+    """Tell whether a tensor outside any layer or tower is named like the token embedding."""
     return bool(_EMBEDDING.search(name))
 
 
@@ -118,12 +118,15 @@ def is_head(name: str) -> bool:
 
 
 def is_classifier(name: str) -> bool:
-    """Tell whether it is part of the head of a model that labels, scores or answers."""
+    """Tell whether a tensor is part of the head of a model that labels, scores or answers."""
     return bool(re.match(r"(classifier|score|qa_outputs)\.", name))
 
 
 def has_qkv_in_turn(config: Mapping[str, Any]) -> bool:
-    """Two families have the usual name for another order of their heads."""
+    """Tell whether a fused QKV has all queries, then all keys, then all values.
+
+    Two families use the usual name for another order.
+    """
     family = config.get("model_type")
     return family != "codegen" and (
         family != "gpt_bigcode" or bool(config.get("multi_query", True))

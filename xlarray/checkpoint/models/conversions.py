@@ -1,4 +1,4 @@
-"""How transformers turns a file's tensors into a model's parameters.
+"""Follows how transformers turns a file's tensors into a model's parameters.
 
 A *conversion* replaces the first match of one of its patterns in a name. Those without operations
 only rename, and all of them apply in turn. Of the others one applies at most, and it joins or
@@ -25,7 +25,7 @@ class Conversion(NamedTuple):
     scopes: tuple[str, ...]  # a name must start with one of these
 
     def apply(self, name: str) -> tuple[str, int] | None:
-        """Give the new name, and which of the sources matched."""
+        """Return the new name, and which of the sources matched."""
         scope = next((scope for scope in self.scopes if name.startswith(scope)), None)
         if scope is None or not (match := self.pattern.search(rest := name[len(scope) :])):
             return None
@@ -42,7 +42,7 @@ class Conversion(NamedTuple):
         return "stack" in self.operations[0]
 
     def whole(self, targets: Sequence[Dimensions]) -> Dimensions:
-        """Give the dimensions of its result before that is divided among its targets."""
+        """Return the dimensions of its result before that is divided among its targets."""
         first = targets[0]
         for operation, *axes in self.operations:
             if operation == "divide" and (axis := axes[0]) < len(first):
@@ -52,7 +52,7 @@ class Conversion(NamedTuple):
         return first
 
     def missing(self, sources: Sequence[Sequence[str]], count: int | None) -> list[str]:
-        """Name what it would join with these tensors of each source, if a stack has `count`."""
+        """Name the tensors that are absent from `sources`, if a stack should have `count`."""
         operations = {operation for operation, *_ in self.operations}
         if operations.isdisjoint({"stack", "concatenate"}) or "other" in operations:
             return []
@@ -68,7 +68,7 @@ class Conversion(NamedTuple):
         return [name for name in dict.fromkeys(names) if name not in present]
 
     def dimensions(self, sources: Sequence[Sequence[tuple[int, ...]]]) -> list[Dimensions] | None:
-        """Give what the tensors of each source may become, or None if that is not known."""
+        """Return the dimensions that the result may have, or None if they are not known."""
         tensors, swapped = [list(one) for own in sources for one in own], []
         for operation, *axes in self.operations:
             if operation == "stack":
@@ -120,20 +120,24 @@ class Conversions:
         return [Conversion(re.compile(pattern), *rest, scopes) for pattern, *rest in rows]  # type: ignore[call-arg]
 
     def _renamed(self, name: str) -> str:
-        for renaming in self._renamings if len(name) <= _LONGEST_NAME else ():
-            name = (renaming.apply(name) or (name,))[0]
+        if len(name) > _LONGEST_NAME:
+            return name
+        for renaming in self._renamings:
+            if found := renaming.apply(name):
+                name = found[0]
         return name
 
     def routes(self, name: str) -> list[Route]:
-        """Give each way that the loader tries, in its order."""
+        """Return the routes that the loader tries for a name, in its order."""
         if len(name) > _LONGEST_NAME:
             return []
         route, renamed = None, self._renamed(name)
         for converter in self._converters:
-            if not route and (found := converter.apply(renamed)):
+            if found := converter.apply(renamed):
                 first, *others = converter.targets
                 names = [found[0], *(found[0].replace(first, other) for other in others)]
                 route = Route(names, converter, found[1])
+                break
         routes = []
         for names, conversion, source in route or Route([renamed]), Route([name]):
             if names[0].startswith(self._prefix):

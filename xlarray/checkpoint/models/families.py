@@ -1,6 +1,6 @@
 """The table of model families, by their `model_type` in config.json.
 
-`tools/families.py` generates it from transformers. In its names, a star stands for an index.
+`tools/families` generates it from transformers. In its names, a star stands for an index.
 """
 
 from __future__ import annotations
@@ -13,13 +13,30 @@ from typing import Any, NamedTuple
 
 
 class Experts(NamedTuple):
-    """A loaded model has `gate_up_proj` or `up_proj`, and `down_proj`, with experts first."""
+    """How a family stores its experts.
 
-    # The modules of each in a file, in that order. Without, loaders take them only stacked.
+    A loaded model has `gate_up_proj` or `up_proj`, and `down_proj`, with the experts on the first
+    axis.
+    """
+
+    # An expert's modules in a file, in that order. If it is empty, loaders take only stacks.
     parts: Sequence[str] = ()
     only_for: str | None = None  # the one `quant_method` with which loaders take them separate
     transposed: bool = False  # whether inputs come before outputs when they are stacked
     interleaved: bool = False  # whether gate and up take turns, rather than follow each other
+
+    def has_inputs_first(self, gate_up: Sequence[int] | None, down: Sequence[int] | None) -> bool:
+        """Tell whether a layer's stacks, of these dimensions, have inputs before outputs.
+
+        Qwen3-VL's files have either order, so the family's counts only if the dimensions fit
+        neither, or a stack is absent.
+        """
+        if gate_up and down:
+            if (gate_up[1], gate_up[2]) == (2 * down[2], down[1]):
+                return False
+            if (gate_up[1], gate_up[2]) == (down[2], 2 * down[1]):
+                return True
+        return self.transposed
 
 
 class Family(NamedTuple):
@@ -71,7 +88,10 @@ def family_of(config: Mapping[str, Any]) -> Family | None:
 
 
 def at_first_index(name: str) -> tuple[str, str, str]:
-    """The list of layers, a layer's index and the name within it, or else just the name."""
+    """Split a name into its list of layers, the layer's index and the name within the layer.
+
+    A name without an index gives `(name, "", "")`.
+    """
     words = name.split(".")
     at = next((at for at, word in enumerate(words) if word.isdecimal()), len(words))
     return ".".join(words[:at]), "".join(words[at : at + 1]), ".".join(words[at + 1 :])
@@ -94,7 +114,7 @@ def _renamed(name: str, renames: Mapping[str, str]) -> str:
 
 
 def _replace_start(name: str, renames: Mapping[str, str]) -> str:
-    """The longest start decides. A name that has the new start already stays."""
+    """Replace the longest start that `renames` has, unless the name has the new start already."""
     pattern, words = starred(name), name.split(".")
     old = max((old for old in renames if is_within(pattern, old)), key=len, default=None)
     if old is None or (len(renames[old]) > len(old) and is_within(pattern, renames[old])):

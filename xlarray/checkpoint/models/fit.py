@@ -1,4 +1,4 @@
-"""Comparing the names and dimensions of a file's tensors with an architecture's parameters."""
+"""Compares the names and dimensions of a file's tensors with an architecture's parameters."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _shown(dimensions: Dimensions) -> str:
 
 
 class Fit:
-    """How a file's tensors fill a model. Names are the file's, but those that it lacks."""
+    """How a file's tensors fill a model. Names are the file's, except those of missing tensors."""
 
     def __init__(self, name: str, config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> None:
         self._tensors, self._config = tensors, config
@@ -93,11 +93,11 @@ class Fit:
             if self.routes[sources[0]].parameters[0] == parameter:
                 self._compare(sources)
         self.surplus = list(self._surplus())
-        # Each with another name for the same parameter. Which one a loader takes is chance.
+        # It maps a name to another for the same parameter. Which one a loader takes is chance.
         self.doubled = {
             names[1]: names[0]
             for names in self.sources.values()
-            if names[1:] and not any(self.routes[name].conversion for name in names)
+            if len(names) > 1 and not any(self.routes[name].conversion for name in names)
         }
 
     @property
@@ -111,7 +111,7 @@ class Fit:
             [name for name in own if name in faults]
             for own in (self.missing, self.wrong, self.surplus)
         )
-        others = " and others" if (missing or wrong or surplus)[1:] else ""
+        others = " and others" if len(missing or wrong or surplus) > 1 else ""
         if missing:
             name = (family_of(self._config) or Family()).stored_name(missing[0])
             return f"{subject} needs the missing tensor {brief(name)}{others}"
@@ -128,7 +128,7 @@ class Fit:
 
     @functools.cached_property
     def ties(self) -> list[list[str]]:
-        """Give each group of parameters that are one tensor in the loaded model."""
+        """Return each group of parameters that are one tensor in the loaded model."""
         groups: dict[str, set[str]] = {}
         parameters = self.architecture.parameters.keys() | self._unknown
         for model in (model for model in self.architecture.traits if model.is_tied):
@@ -144,7 +144,7 @@ class Fit:
         return [sorted(group) for name, group in groups.items() if name == min(group)]
 
     def _separated(self, routes: Mapping[str, list[Route]]) -> Iterator[str]:
-        """Give the stacks of experts that quantising took apart, for loaders that want them so."""
+        """Yield the stacks of experts that quantising took apart, for loaders that want them so."""
         for stored, own in routes.items():
             if self._tensors[stored].is_quantised and not taken(own, self.architecture.parameters):
                 matches = (SEPARATE.fullmatch(route.parameters[0]) for route in own)
@@ -201,7 +201,7 @@ class Fit:
     def _judge(self, names: list[str], found: list[Any], wanted: Dimensions) -> None:
         def agrees(sizes: Dimensions) -> bool:
             pairs = zip(sizes, wanted, strict=False)
-            return len(sizes) == len(wanted) and all(b in (a, None) for a, b in pairs)
+            return len(sizes) == len(wanted) and all(need in (size, None) for size, need in pairs)
 
         if not any(map(agrees, found)):
             self.wrong[names[0]] = wanted
@@ -209,7 +209,7 @@ class Fit:
             self.verified.update(names)
 
     def _surplus(self) -> Iterator[str]:
-        """Give the weights that the loader would skip, and so compute something else."""
+        """Yield the weights that the loader would skip, and so compute something else."""
         architecture, unused = self.architecture, self.unused
         predicting = {match[1] for name in unused if (match := _PREDICTING.fullmatch(name))}
         for name, routes in unused.items():
@@ -226,10 +226,10 @@ class Fit:
 
 
 def best_fit(config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> Fit | None:
-    """Compare with the config's architecture. It is None if the table does not have that."""
+    """Compare the tensors with the config's architecture, or return None if the table lacks it."""
     fits = [Fit(name, config, tensors) for name in possible_architectures(config)]
     # Only a model with a head has a prefix, so such a file is not of the bare model.
     prefixes = tuple(f"{one.prefix}." for fit in fits for one in fit.architecture.traits[:1])
-    if fits[1:] and any(name.startswith(prefixes) for name in tensors):
+    if len(fits) > 1 and any(name.startswith(prefixes) for name in tensors):
         del fits[0]
     return min(fits, key=lambda fit: (-len(fit.routes), bool(fit.faults)), default=None)

@@ -1,4 +1,4 @@
-"""Evaluating the formulas of `architectures.json` for a config.
+"""Evaluates the formulas of `architectures.json` for a config.
 
 A formula is a Python expression over the config's keys and the indices of the layers around it. It
 is interpreted, and comes only from our own table: a config supplies nothing but values. A config
@@ -25,7 +25,7 @@ _MOST_ALTERNATIVES = 64
 
 
 class _UnknownError(Exception):
-    """The config does not tell."""
+    """The config does not determine a value."""
 
 
 class Call(NamedTuple):
@@ -79,7 +79,7 @@ class Settings:
         return value if is_given else row["defaults"][key]
 
     def get(self, key: str) -> Any:
-        """Give None for what is unknown."""
+        """Evaluate a key or a formula, and return None if it is unknown."""
         return self.value(_parsed(key))
 
     def value(self, node: ast.expr) -> Any:
@@ -89,7 +89,7 @@ class Settings:
             return UNKNOWN
 
     def alternatives(self, formula: str) -> list[tuple[dict[str, bool], Any]]:
-        """Give what it may be, each with the answers to unknown questions that lead there."""
+        """Return a formula's possible values, each with the guesses that lead to it."""
         key = formula, self.indices if has_index(formula) else ()
         if key not in self._known:
             found = self._alternatives(_parsed(formula), {})
@@ -101,21 +101,19 @@ class Settings:
     ) -> Iterator[tuple[dict[str, bool], Any]]:
         match node:
             case ast.IfExp(test, body, otherwise):
-                known = self.value(ast.UnaryOp(ast.Not(), test))
-                for answer in (True, False) if known is UNKNOWN else (not known,):
-                    guess = {ast.dump(test): answer} if known is UNKNOWN else {}
-                    yield from self._alternatives(body if answer else otherwise, answers | guess)
+                is_false = self.value(ast.UnaryOp(ast.Not(), test))
+                if is_false is UNKNOWN:
+                    question = ast.dump(test)
+                    yield from self._alternatives(body, answers | {question: True})
+                    yield from self._alternatives(otherwise, answers | {question: False})
+                else:
+                    yield from self._alternatives(otherwise if is_false else body, answers)
             case ast.List(sizes):
                 yield answers, tuple(_size(self.value(size)) for size in sizes)
             case ast.Call(ast.Name(kind), arguments):
                 found = map(self.value, arguments)
-                yield (
-                    answers,
-                    Call(
-                        kind,
-                        tuple(one if isinstance(one, _ARGUMENTS) else UNKNOWN for one in found),
-                    ),
-                )
+                checked = tuple(one if isinstance(one, _ARGUMENTS) else UNKNOWN for one in found)
+                yield answers, Call(kind, checked)
             case ast.Name(kind):
                 yield answers, Call(kind)
             case ast.Constant(value):

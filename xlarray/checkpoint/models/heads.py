@@ -1,4 +1,4 @@
-"""The heads of a model's attentions: by its architecture, or else by its config's usual keys."""
+"""Finds the heads of a model's attentions, by its architecture or by its config's usual keys."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ class Attention(NamedTuple):
 
 
 def declared_attentions(config: Mapping[str, Any]) -> Iterator[Attention]:
-    """Give those of each tower, the language model's last."""
+    """Yield the heads that each tower's config declares, the language model's last."""
     for tower in towers(config):
         if heads := setting(tower, "num_attention_heads"):
             kv_heads = setting(tower, "num_key_value_heads") or heads
@@ -34,7 +34,10 @@ def declared_attentions(config: Mapping[str, Any]) -> Iterator[Attention]:
 def attentions_by_module(
     architecture: Architecture, declared: Sequence[Attention]
 ) -> dict[str, Attention]:
-    """Most modules do not record their number of heads, which their matrices then show."""
+    """Find each attention's heads.
+
+    Most modules do not record their number, which is then inferred from their matrices.
+    """
     matrices: dict[str, dict[Projection | None, list[Dimensions]]] = defaultdict(dict)
     for name, dimensions in architecture.parameters.items():
         module = name.rsplit(".", 2)[0]
@@ -43,9 +46,10 @@ def attentions_by_module(
     found = {}
     for module, (heads, kv_heads, width) in architecture.heads.items():
         rows = {kind: [own[0] or 0 for own in sizes] for kind, sizes in matrices[module].items()}
-        [(_, outputs), *_] = matrices[module].get(Projection.ATTENTION_OUTPUT, [(0, 0)])
-        keys, *_, values = 2 * rows.get(Projection.KV, [0])
-        [fused, *_] = rows.get(Projection.QKV) or rows.get(Projection.QKV_BY_HEAD) or [0]
+        _, outputs = matrices[module].get(Projection.ATTENTION_OUTPUT, [(0, 0)])[0]
+        kv_rows = rows.get(Projection.KV, [0])
+        keys, values = kv_rows[0], kv_rows[-1]
+        fused = (rows.get(Projection.QKV) or rows.get(Projection.QKV_BY_HEAD) or [0])[0]
         if not width:
             continue
         kv_heads = kv_heads or keys // width

@@ -28,14 +28,14 @@ class Plain(NamedTuple):
 
     modules: str
     families: str = ""
-    schemes: Collection[str] | None = None  # unless it is so in all of them
+    schemes: Collection[str] | None = None  # None stands for all schemes
 
 
 class Refusal(NamedTuple):
     """A loader cannot load these families quantised."""
 
     families: str
-    schemes: Collection[str] | None = None  # unless it is so in all of them
+    schemes: Collection[str] | None = None  # None stands for all schemes
 
 
 class Loader(NamedTuple):
@@ -149,7 +149,7 @@ LOADERS = {"transformers": _TRANSFORMERS, "vllm": _VLLM, "sglang": _SGLANG}
 
 
 def loaders_named(name: object) -> list[Loader]:
-    """Give the one of this name or, for None, all."""
+    """Return the loader of this name, or all loaders for None."""
     if name is None:
         return list(LOADERS.values())
     if not isinstance(name, str) or name.lower() not in LOADERS:

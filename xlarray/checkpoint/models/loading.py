@@ -1,4 +1,4 @@
-"""What the loaders of `loaders.py` make of one model, if some of its weights are quantised."""
+"""Works out what the loaders of `loaders.py` make of a model that has quantised weights."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Fused(NamedTuple):
 
 
 class Loading:
-    """It is one loader's view of a model. Its methods take and give the keys of tensors."""
+    """One loader's view of a model. Its methods take and return the keys of tensors."""
 
     def __init__(self, model: Model, loader: Loader) -> None:
         self.model, self.loader = model, loader
@@ -59,7 +59,7 @@ class Loading:
                     yield Fused(fusion, f"{parent}.{fusion.name}".lstrip("."), keys)
 
     def needed_plain(self, scheme: str) -> set[str]:
-        """Find the linear weights that it builds unquantised, or fuses with one that must be."""
+        """Find the linear weights that the loader needs plain, or fuses with one that must be."""
         roles = self.model.roles
         modules = [row.modules for row in self.loader.plain if self._holds(row, scheme)]
         found = set(self.model.matrices_matching("|".join(modules))) if modules else set()
@@ -69,7 +69,7 @@ class Loading:
         return {key for key in found if roles[key] is Role.LINEAR}
 
     def faults(self, keys: Collection[str], form: Form) -> Iterator[str]:
-        """Say why it would misread or refuse the model with these weights quantised."""
+        """Say why the loader would misread or refuse the model with these weights quantised."""
         if any(self._holds(row, form.scheme) for row in self.loader.refusals):
             yield f"{self.loader.title} cannot load the family {self.model.type} in {form.scheme}"
         yield from self._faults_of_experts(keys, form.scheme)
@@ -86,7 +86,7 @@ class Loading:
         return self.model.is_of(row.families) and (row.schemes is None or scheme in row.schemes)
 
     def _joined_experts(self) -> Iterable[Sequence[str]]:
-        """Give the separate experts of each layer, if it makes one tensor of them."""
+        """Return the separate experts of each layer, if the loader makes one tensor of them."""
         experts = self.model.family.experts
         is_joined = self.loader.is_server or (experts.parts and not experts.only_for)
         return self.model.separate_experts.values() if is_joined else ()
@@ -126,7 +126,7 @@ class Loading:
             yield f"{title} takes {scheme} only in blocks of {taken}"
 
     def _shares_of_rows(self, keys: Collection[str]) -> dict[str, Sequence[int]]:
-        """Give the numbers of rows that it puts beside others, which no block may straddle."""
+        """Return the row counts of the parts that the loader joins, which no block may straddle."""
         joined = [key for experts in self._joined_experts() for key in experts]
         for fusion, _, members in self.fused():
             joined += members[:-1] if fusion.takes_partial_end else members
@@ -137,7 +137,7 @@ class Loading:
 
 
 def _stored_fused(model: Model, keys: Iterable[str]) -> dict[str, Sequence[int]]:
-    """Give the rows of each projection, for the weights that a file has fused already."""
+    """Return the rows of each projection, for the weights that a file has fused already."""
     kinds = {key: projection_of(model.name_of(key)) for key in keys}
     queries = {
         block_of(model.name_of(key)): model.dimensions(key)[1]
@@ -160,7 +160,7 @@ def _all_fused(model: Model) -> Iterator[Fused]:
 
 
 def served_together(model: Model, keys: Collection[str]) -> list[tuple[str, ...]]:
-    """Give each of the keys once, with those that any loader fuses it with."""
+    """Group the keys, each with those that any loader fuses it with."""
     groups: dict[str, tuple[str, ...]] = {key: (key,) for key in keys}
     for fused in _all_fused(model):
         members = [member for key in fused.keys for member in groups.get(key, ())]
@@ -210,7 +210,11 @@ def spared_names(model: Model, keys: Collection[str]) -> tuple[list[str], list[s
 
 
 def _names_of_module(model: Model, module: str) -> set[str]:
-    """SGLang has its own prefix for a language model that lies beside towers, but matches ends."""
+    """Return a module's loaded names, with their ends for SGLang.
+
+    SGLang has its own prefix for a language model that lies beside towers, but it matches the ends
+    of names.
+    """
     names = model.loaded_names(module)
     ends = (re.search(r"language_model\.(?:model\.)?(layers\.\d.*)", name) for name in names)
     return names | {end[1] for end in ends if end}

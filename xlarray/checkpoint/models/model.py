@@ -26,7 +26,10 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 class Model:
-    """Its methods take and give keys, and go by the names that the tensors have in the result."""
+    """A checkpoint seen as a model.
+
+    Its methods take and return keys, and go by the names that the tensors have in the result.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -63,17 +66,17 @@ class Model:
 
     @functools.cached_property
     def keys(self) -> Mapping[str, str]:
-        """Give them by name."""
+        """Map each tensor's name to its key."""
         return {self.name_of(key): key for key in self.checkpoint.tensors}
 
     @functools.cached_property
     def stored(self) -> Mapping[str, Stored]:
-        """Give the tensors as a loader finds them, by name."""
+        """Return the tensors as a loader finds them, by name."""
         return {name: Stored.of(self.checkpoint.tensors[key]) for name, key in self.keys.items()}
 
     @functools.cached_property
     def fit(self) -> Fit | None:
-        """Give how the tensors fill the config's architecture, if the table has that."""
+        """Match the tensors with the config's architecture, if the table has that."""
         return best_fit(self.config, self.stored) if "model_type" in self.config else None
 
     def key_of(self, parameter: str) -> str | None:
@@ -85,13 +88,13 @@ class Model:
 
     @property
     def tied_keys(self) -> Iterator[list[str]]:
-        """Give each group of tensors of which the loaded model has only one."""
+        """Yield each group of tensors of which the loaded model has only one."""
         for group in self.fit.ties if self.fit else ():
             if keys := [key for parameter in group if (key := self.key_of(parameter))]:
                 yield keys
 
     def attentions(self, key: str) -> Sequence[Attention]:
-        """Give the heads of a tensor's attention, or else all that the config declares."""
+        """Return the heads of a tensor's attention, or else all that the config declares."""
         route = self.fit.routes.get(self.name_of(key)) if self.fit else None
         modules = starts_of(route.parameters[0]) if route else ()
         own = [self._attentions[module] for module in modules if module in self._attentions]
@@ -142,7 +145,7 @@ class Model:
         return self.fit is not None and name in self.fit.unused and weight in self.fit.routes
 
     def is_of(self, families: str) -> bool:
-        """Tell whether a regular expression matches the start of its or its text's `model_type`."""
+        """Tell whether a pattern matches the start of the model's or its text's `model_type`."""
         configs = self.config, self.config.get("text_config")
         types = (str(one.get("model_type")) for one in configs if isinstance(one, Mapping))
         return any(re.match(families, name) for name in types)
@@ -154,11 +157,11 @@ class Model:
         return self.checkpoint.tensors[key].dimensions
 
     def matrices_called(self, module: str) -> Mapping[str, str]:
-        """Give the keys of the weights of all modules with this last name, by their parents."""
+        """Return the keys of the weights of all modules with this last name, by their parents."""
         return self._matrices.get(module, {})
 
     def matrices_matching(self, modules: str) -> Iterator[str]:
-        """Give the keys of the weights of the modules whose names end in a regular expression."""
+        """Yield the keys of the weights of the modules whose names end in a regular expression."""
         pattern = re.compile(rf"\.({modules})\.weight$")
         return (key for key in self.roles if pattern.search(self.name_of(key)))
 
@@ -173,7 +176,7 @@ class Model:
 
     @functools.cached_property
     def separate_experts(self) -> Mapping[str, Sequence[str]]:
-        """Give the keys of their matrices, by the module that holds a layer's experts."""
+        """Group the keys of separate experts' matrices by the module that holds a layer's."""
         found: dict[str, list[str]] = defaultdict(list)
         for key, role in self.roles.items():
             if role is Role.LINEAR and (match := SEPARATE.fullmatch(self.name_of(key))):
@@ -182,7 +185,7 @@ class Model:
 
     @functools.cached_property
     def stacked_experts(self) -> Mapping[str, Sequence[str]]:
-        """Give the keys of the stacks, by the module that holds a layer's experts."""
+        """Return the keys of the stacks, by the module that holds a layer's experts."""
         found: dict[str, list[str]] = defaultdict(list)
         for key, role in self.roles.items():
             if role is Role.EXPERTS:
@@ -195,7 +198,7 @@ class Model:
         return self.family.experts.parts or conventions.EXPERT_PARTS
 
     def stack_of(self, key: str) -> tuple[str, str] | None:
-        """Give the module of a tensor of stacked experts, and which of their matrices it is."""
+        """Return the module of a tensor of stacked experts, and which of their matrices it is."""
         if match := STACKED.fullmatch(name := self.name_of(key)):
             return match[1], match[2]
         parent, _, own = conventions.module_of(name).rpartition(".")
@@ -203,30 +206,31 @@ class Model:
         return (f"{parent}.experts", stack) if stack else None
 
     def has_experts_inputs_first(self, key: str) -> bool:
-        """Tell it of stacked experts by their dimensions, since Qwen3-VL's files have either."""
+        """Tell whether a stack of experts has inputs before outputs."""
         module, _ = self.stack_of(key) or ("", "")
         stacks = {
             self.stack_of(k): self.dimensions(k) for k in self.stacked_experts.get(module, ())
         }
-        both, down = stacks.get((module, "gate_up_proj")), stacks.get((module, "down_proj"))
-        if not (both and down):
-            return self.family.experts.transposed
-        return both[1:] == (down[2], 2 * down[1])
+        gate_up, down = stacks.get((module, "gate_up_proj")), stacks.get((module, "down_proj"))
+        return self.family.experts.has_inputs_first(gate_up, down)
 
     def loaded_names(self, module: str) -> set[str]:
-        """Under which loaders know it. vLLM goes by a file's names, transformers by its own."""
+        """Return the loaders' names for a module: vLLM uses a file's, and transformers its own."""
         names = {module, self.family.loaded_name(module)}
         if self._lacks_prefix and self.family.prefix and not self.doubt:
             names |= {f"{self.family.prefix}.{name}" for name in names}
         return names
 
     def loaded_towers(self) -> list[str]:
-        """Those of the family. Their modules may have other names in a file, or be tied."""
+        """List the family's towers by their loaded names.
+
+        Their modules may have other names in a file, or be tied.
+        """
         prefixes = {"", f"{self.family.prefix}.".lstrip(".")}
         return [prefix + tower for tower in self.family.towers for prefix in prefixes]
 
     def unstored_modules(self) -> set[str]:
-        """The linear modules of the loaded model that are tied, or cut out of another's tensor."""
+        """Return the loaded linear modules that are tied, or cut out of another's tensor."""
         found = {"lm_head", *(name for name in self.family.unstored if not name.startswith("*."))}
         tails = [name.removeprefix("*.") for name in self.family.unstored if name not in found]
         for key in self.roles if tails else ():
@@ -236,7 +240,7 @@ class Model:
         return found
 
     def of_vocabulary(self, is_named_so: Callable[[str], bool]) -> list[str]:
-        """The keys of the embedding, or of the head and its bias."""
+        """Return the keys of the embedding, or of the head and its bias."""
         names = {key: self.checkpoint.name_of(key) for key in self.checkpoint.tensors}
         outside = (key for key, name in names.items() if not at_first_index(name)[1])
         return [k for k in outside if is_named_so(names[k]) and self.roles.get(k) is not Role.TOWER]

@@ -1,4 +1,4 @@
-"""Models as Meta's, Mistral's and torchtitan's own code names and stores them.
+"""Translates the names that Meta's, Mistral's and torchtitan's own code gives a model's tensors.
 
 Rotary attention turns pairs of rows in each head of `wq` and `wk`. That code mostly pairs
 neighbours, where transformers mostly pairs each row of a head's first half with one of its second.
@@ -86,7 +86,7 @@ def is_rotated_and_renamed(key: str, name: str) -> bool:
 
 
 def reordered_head_width(config: Mapping[str, Any]) -> int | None:
-    """Give the width of a head, or None if transformers keeps the order of its rows."""
+    """Return the width of a head, or None if transformers keeps the order of its rows."""
     kind = config.get("model_type")
     family, heads = _FAMILIES.get(str(kind)), list(declared_attentions(config))
     if family and not family.is_reordered and config.get("rope_interleave", True):

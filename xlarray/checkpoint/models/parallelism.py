@@ -1,4 +1,4 @@
-"""The rules of tensor parallelism that a model's family implies.
+"""Derives the rules of tensor parallelism that a model's family implies.
 
 A *block* is an attention, an MLP, or a layer's stacked experts. Its first matrices are cut along
 their outputs and its last along its inputs, at the same places, so the ranks' results add up to the
@@ -68,7 +68,10 @@ class Parallelism:
             )
 
     def blocks(self, ruled: Iterable[str] = ()) -> list[dict[str, Rule]]:
-        """The rules of each, by key. Of blocks that have none, it warns unless they are `ruled`."""
+        """Return each block's rules by key.
+
+        It warns of a block that has none, unless one of its keys is in `ruled`.
+        """
         found, whole, ruled = [self._vocabulary()], set(), set(ruled)
         for block, members in self._members().items():
             is_mlp = all(member.projection in (None, *_OF_MLP) for member in members)
@@ -85,7 +88,9 @@ class Parallelism:
 
     def _vocabulary(self) -> dict[str, Rule]:
         model = self._model
-        size = [0, *filter(None, (setting(one, "vocab_size") for one in towers(model.config)))][-1]
+        size = 0
+        for tower in towers(model.config):  # the language model's comes last
+            size = setting(tower, "vocab_size") or size
         rules = {}
         for is_named_so in conventions.is_embedding, conventions.is_head:
             for key in model.of_vocabulary(is_named_so):
@@ -138,7 +143,7 @@ class Parallelism:
         counts = [2 if member.projection is Projection.GATE_UP else 1 for member in own]
         if [self._size(member) for member in own] != [count * inner for count in counts]:
             return None
-        # Such as a norm between the matrices, which needs all that they compute.
+        # Another tensor of the inner size, such as a norm, needs all that the matrices compute.
         sizes = {size for member in members if not member.projection for size in member.dimensions}
         if inner in sizes:
             return None
@@ -154,11 +159,11 @@ class Parallelism:
         return rules
 
     def _of_stacked(self, members: list[_Member]) -> list[_Member]:
-        """Where gate and up are one tensor, its dimensions tell whether inputs come first."""
+        """Set the axis along which each stack of experts is cut."""
         matrices = {m.projection: m.dimensions for m in members if len(m.dimensions) == 3}
-        is_transposed = self._model.family.experts.transposed
-        if (both := matrices.get(Projection.GATE_UP)) and (down := matrices.get(Projection.DOWN)):
-            is_transposed = both[1:] == (down[2], 2 * down[1])
+        is_transposed = self._model.family.experts.has_inputs_first(
+            matrices.get(Projection.GATE_UP), matrices.get(Projection.DOWN)
+        )
         found = []
         for member in members:
             is_input = (member.projection in _LAST) != is_transposed
@@ -190,12 +195,12 @@ class Parallelism:
     def _segments(
         self, member: _Member, attention: Attention, width: int
     ) -> list[tuple[int, int]] | None:
-        """The number of heads and the size of each segment. There are none if it is not cut."""
-        (heads, kv_heads, widths), projection, size = (
-            attention,
-            member.projection,
-            self._size(member),
-        )
+        """Return the number of heads and the size of each segment of a tensor.
+
+        The list is empty if the tensor is not cut, and None means that it is not understood.
+        """
+        heads, kv_heads, widths = attention
+        projection, size = member.projection, self._size(member)
         # Ranks that share KV heads have stored them several times.
         copies = max(self._ways // kv_heads, 1) if self._sizes.are_cut else 1
         is_plain = self._model.roles.get(member.key) is not Role.CUSTOM
@@ -218,7 +223,9 @@ class Parallelism:
     def _by_heads(
         self, layout: Mapping[_Member, list[tuple[int, int]]], heads: int, kv_heads: int
     ) -> dict[str, Rule]:
-        """A granule is some query heads, with their KV heads unless ranks must share those."""
+        """Make rules whose granule is some query heads, with their KV heads unless those are
+        shared.
+        """
         is_shared, group = kv_heads < self._ways, heads // kv_heads
         queries = 1 if is_shared else group
         for member, segments in layout.items():
@@ -254,7 +261,7 @@ def _rule(
 
 
 def summarised(rules: Mapping[str, Rule], keys: Iterable[str]) -> list[Rule]:
-    """With a star for each index, wherever the tensors of all layers have the same rule."""
+    """Merge rules by putting a star for each index, wherever all layers have the same rule."""
     alike: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
         text = str(rules[key]).removeprefix(rules[key].glob) if key in rules else ""

@@ -1,4 +1,7 @@
-"""The model as an adapter sees it, which may have been trained on a part or another class of it."""
+"""Finds the parameters that an adapter names.
+
+It may have been trained on a part of the model, or on another class of it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from xlarray.checkpoint.models import conventions
 from xlarray.checkpoint.models.config import tying
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
-from xlarray.checkpoint.models.stacks import Stack, first_factor_takes_inputs, stores_inputs_first
+from xlarray.checkpoint.models.stacks import Stack, first_factor_takes_inputs
 
 _HAS_HEAD = re.compile(r"LM|Generation")
 # The modules around a language model, or a tower, which depend on the class that loaded it.
@@ -25,7 +28,7 @@ _STACKS = {
 
 
 class ModelParameters:
-    """In a checkpoint that has transformers' names."""
+    """The parameters of a checkpoint that has transformers' names."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = model = Model(checkpoint)
@@ -52,8 +55,10 @@ class ModelParameters:
             return core_name(self._head) in tied
         # A config may leave out what is its family's default.
         said, classes = tying(self._model.config), self._model.config.get("architectures")
-        is_bare = not _HAS_HEAD.search(str(classes or "LM"))
-        return any(said) if is_stored else (any(said) or not said) and not is_bare
+        if is_stored:
+            return any(said)
+        has_head = not classes or bool(_HAS_HEAD.search(str(classes)))
+        return has_head and (any(said) or not said)
 
     def key_of(self, name: str) -> str | None:
         is_head = core_name(self._model.family.loaded_name(name)) == core_name(self._head)
@@ -74,9 +79,8 @@ class ModelParameters:
         experts = self._model.family.experts
         if key := self._stacked_key(module, parameter):
             pair = [self._stacked_key(module, name) for name in ("gate_up_proj", "down_proj")]
-            sizes = [self._tensors[own].dimensions for own in pair if own]
-            shown = stores_inputs_first(*sizes) if len(sizes) == 2 else None
-            return self._stack([[key]], experts.transposed if shown is None else shown)
+            sizes = [self._tensors[own].dimensions if own else None for own in pair]
+            return self._stack([[key]], experts.has_inputs_first(*sizes))
         *first, down = experts.parts or ("",)
         joined = {"gate_up_proj" if len(first) == 2 else "up_proj": first, "down_proj": [down]}
         keys = [self._separate_keys(module, part) for part in joined.get(parameter, ()) if part]
@@ -101,7 +105,7 @@ class ModelParameters:
         return [key for key in itertools.takewhile(bool, keys) if key]
 
     def _stack(self, keys: Sequence[Sequence[str]], has_inputs_first: bool = False) -> Stack | None:
-        """It is None unless all the shares are alike."""
+        """Describe these tensors as one stack, or return None unless all the shares are alike."""
         shapes = {(len(own), *self._tensors[key].dimensions) for own in keys for key in own}
         match list(shapes):
             case [(count, rows, columns) | (1, count, rows, columns)]:
@@ -111,5 +115,5 @@ class ModelParameters:
 
 
 def core_name(name: str) -> str:
-    """Give what a parameter is called both in a model with towers, and in its part on its own."""
+    """Return what a parameter is called both in a model with towers, and in its part on its own."""
     return _HOLDERS.sub("", name)

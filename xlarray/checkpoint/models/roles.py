@@ -1,4 +1,4 @@
-"""What each matrix of a model is for. Its family tells, or else only its name does."""
+"""Finds what each matrix of a model is for, by its family or else by its name."""
 
 from enum import StrEnum
 
@@ -23,7 +23,7 @@ OF_LAYERS = Role.LINEAR, Role.EXPERTS, Role.TRANSPOSED, Role.CUSTOM
 
 
 def find_roles(checkpoint: Checkpoint, family: Family | None) -> dict[str, Role]:
-    """Give those of the tensors that have two axes or more, by key."""
+    """Return the role of each tensor that has two axes or more, by key."""
     roles, named_towers = {}, []
     for key, tensor in checkpoint.tensors.items():
         with naming_tensor(key):

@@ -129,7 +129,10 @@ def axis_of(rule: Rule, dimensions: tuple[int, ...]) -> int:
 
 
 def ranges_of(rule: Rule, size: int, ways: int, granules: Sequence[int | None]) -> Ranges:
-    """`granules` has what is known of each segment, for a rule that gives none."""
+    """Return the ranges that each rank holds.
+
+    `granules` has each segment's default, for a rule that gives none.
+    """
     segments = rule.segments or (size,)
     if sum(segments) != size:
         raise RemediableError(

@@ -1,4 +1,4 @@
-"""The experts of a layer, which a loaded model has in one parameter, however a file stores them."""
+"""Describes a layer's experts, which a loaded model has in one parameter, however stored."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SILENTLY_TRANSPOSED = "llama4", "llama4_text"  # they have inputs first, and do
 
 
 class Stack(NamedTuple):
-    """These are the tensors that make up such a parameter."""
+    """The tensors of a file that make up one parameter of stacked experts."""
 
     experts: int
     outputs: int
@@ -31,7 +31,7 @@ class Stack(NamedTuple):
 
 
 def in_declared_order(parameters: Collection[str]) -> list[str]:
-    """peft wraps a module once for each targeted parameter, in this order."""
+    """Sort targeted parameters in the order in which peft wraps a module for each of them."""
     if len(parameters) < 2:
         return list(parameters)
     if not set(parameters) <= set(_DECLARED):
@@ -39,13 +39,6 @@ def in_declared_order(parameters: Collection[str]) -> list[str]:
             f"it is not known which of its updates is for which of {listing(parameters)}"
         )
     return sorted(parameters, key=_DECLARED.index)
-
-
-def stores_inputs_first(gate_up: Sequence[int], down: Sequence[int]) -> bool | None:
-    """Tell the order of the axes from the dimensions of both stacks, if those show it."""
-    if (gate_up[1], gate_up[2]) == (2 * down[2], down[1]):
-        return False
-    return True if (gate_up[2], gate_up[1]) == (2 * down[1], down[2]) else None
 
 
 def first_factor_takes_inputs(

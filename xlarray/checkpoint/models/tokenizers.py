@@ -1,4 +1,4 @@
-"""Which files of a tokenizer, its templates and a generation config count, among several folders.
+"""Chooses among several folders' files of a tokenizer, its templates and a generation config.
 
 A loader combines whichever files it finds. So a later folder replaces whole sets of them, or a file
 that is left over from an earlier one would override it.
@@ -60,10 +60,10 @@ def _has_set(folder: Location, files: _FileSet) -> bool:
 
 
 class TokenizerFiles:
-    """It stands for one folder: `files / name` is the file that counts, which need not exist."""
+    """Several folders seen as one: `files / name` is the file that counts, which need not exist."""
 
     def __init__(self, folders: Sequence[Location]) -> None:
-        """Later folders go before earlier ones."""
+        """Later folders override earlier ones."""
         self._folders, self._has_set = folders, functools.cache(self._folder_has_set)
 
     @classmethod
@@ -73,7 +73,7 @@ class TokenizerFiles:
         return cls([*own, *supplied, *(adapter.own_folder for adapter in adapters)])
 
     def home(self, name: str) -> Location:
-        """Give the folder that decides what the result has under this name."""
+        """Return the folder that decides what the result has under this name."""
         return self._folders[self._position(name)]
 
     def is_replaced(self, name: str) -> bool:
@@ -95,7 +95,7 @@ class TokenizerFiles:
 
 
 def tuned_end_token(checkpoint: Checkpoint) -> int | None:
-    """Give the id of the end token, if an adapter's folder brings the tokenizer that names it."""
+    """Return the end token's id, if an adapter's folder brings the tokenizer that names it."""
     if not any((adapter.own_folder / OPTIONS).exists() for adapter in checkpoint.adapters):
         return None
     files = TokenizerFiles.of(checkpoint.origin, checkpoint.adapters)
@@ -109,14 +109,17 @@ def tuned_end_token(checkpoint: Checkpoint) -> int | None:
 
 
 def read_options(files: TokenizerFiles) -> dict[str, Any]:
-    """transformers lets the older file go first, unless the options list the added tokens."""
+    """Read the tokenizer's options.
+
+    As in transformers, special_tokens_map.json overrides them unless they list the added tokens.
+    """
     options = read_optional(files / OPTIONS)
     is_complete = "added_tokens_decoder" in options
     return options if is_complete else options | read_optional(files / SPECIAL_TOKENS)
 
 
 def token_text(options: Mapping[str, Any], role: str) -> str | None:
-    """Give the text of the token that has a role, such as "eos"."""
+    """Return the text of the token that has a role, such as "eos"."""
     text = options.get(f"{role}_token")
     text = text.get("content") if isinstance(text, dict) else text
     return text if isinstance(text, str) else None
