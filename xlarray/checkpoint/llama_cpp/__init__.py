@@ -1,4 +1,4 @@
-"""A transformers model as llama.cpp has it, in both directions: settings, weights and tokenizer.
+"""Translates a model's settings, weights and tokenizer between transformers and llama.cpp.
 
 Each file of `families/` lists the facts of one family. Whatever the other side would run
 differently is refused.

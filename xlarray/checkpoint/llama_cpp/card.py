@@ -1,4 +1,4 @@
-"""What a GGUF tells people about its model: the name, the size, the licence and the base model.
+"""Finds what a GGUF tells people about its model: the name, size, licence and base model.
 
 They come from the folder's name and its model card, by the rules of the gguf package.
 """
@@ -33,11 +33,13 @@ def card_properties(folder: Location, tensors: Mapping[str, Node]) -> dict[str, 
     )
     if found.size_label is None:
         stacks = [tensor for name, tensor in tensors.items() if "_exps." in name]
-        experts, stacked = stacks[0].dimensions[0] if stacks else 0, sum(s.size for s in stacks)
+        experts = stacks[0].dimensions[0] if stacks else 0
+        stacked = sum(stack.size for stack in stacks)
         found.size_label = gguf.size_label(
             total, total - stacked, stacked // max(experts, 1), experts
         )
-    found.name, writer = found.name or "", gguf.GGUFWriter(None, "")
+    found.name = found.name or ""
+    writer = gguf.GGUFWriter(None, "")
     found.set_gguf_meta_model(writer)
     return {key: one.value for key, one in writer.kv_data[0].items()}
 
@@ -45,13 +47,14 @@ def card_properties(folder: Location, tensors: Mapping[str, Node]) -> dict[str, 
 def _name_of(folder: Location) -> str:
     name = folder.name.partition("@")[0]  # a URL may name a revision
     if isinstance(folder, LocalPath):
-        snapshot = _SNAPSHOT.search((path := folder.path.resolve()).as_posix())
+        path = folder.path.resolve()
+        snapshot = _SNAPSHOT.search(path.as_posix())
         name = snapshot[1] if snapshot else path.name
     return name.encode(errors="replace").decode()
 
 
 def _read(folder: Location) -> dict[str, Any]:
-    """Give those fields of the card's front matter that are text, or lists of it."""
+    """Return those fields of the card's front matter that are text, or lists of text."""
     if not (card := folder / _CARD).exists():
         return {}
     try:

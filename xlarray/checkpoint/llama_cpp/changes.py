@@ -1,4 +1,4 @@
-"""How a parameter's values change on their way into a GGUF. Each change has its inverse.
+"""Defines how a parameter's values change on their way into a GGUF, and each change's inverse.
 
 They take tensors whose dimensions have been checked against the config.
 """
@@ -60,7 +60,7 @@ class Regrouped:
 
 @dataclass(frozen=True)
 class Reshaped:
-    """It has the sizes on each side, of which one is -1 and stands for the rest."""
+    """A reshape between two lists of sizes. In each, one size is -1 and stands for the rest."""
 
     before: Callable[[Config], tuple[int, ...]]
     after: Callable[[Config], tuple[int, ...]]
@@ -113,7 +113,7 @@ class NegativeExponential:
 
 @dataclass(frozen=True, eq=False)
 class _Mapped(Derived):
-    """NumPy computes it in f64, so it is for small tensors."""
+    """A function of each element. NumPy computes it in f64, so it is only for small tensors."""
 
     function: Callable[[NDArray[Any]], NDArray[Any]]
 

@@ -1,4 +1,4 @@
-"""The two places where a model's settings lie: transformers' config, and a GGUF."""
+"""Reads a model's settings from transformers' config, or from a GGUF."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_TABLE_ENTRIES = 1 << 16
 
 
 class Config:
-    """It has the settings of a language model, with transformers' defaults.
+    """The settings of a language model, with transformers' defaults.
 
     They are flat: the rope's have names such as "rope_parameters.factor".
     """
@@ -80,14 +80,14 @@ class Config:
 
 
 class GgufModel:
-    """It gives a GGUF's properties, and its small tables, as Python's values."""
+    """A GGUF's properties and small tables, read as Python values."""
 
     def __init__(self, properties: Mapping[str, Property], tensors: Mapping[str, Node]) -> None:
         self._properties, self.tensors = properties, tensors
         self.architecture = str(properties.get(Keys.General.ARCHITECTURE))
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Take the key of a property, in which `{arch}` stands for the architecture."""
+        """Return a property or a small table. In a key, `{arch}` stands for the architecture."""
         if (tensor := self.tensors.get(key)) and tensor.size <= _MOST_TABLE_ENTRIES:
             return [_shortest(one) for one in read_numbers(tensor, PrimitiveType.F32).flat]
         if (found := self._properties.get(key.format(arch=self.architecture))) is None:
@@ -110,11 +110,11 @@ class GgufModel:
         return Config({name: self.get(key)}, is_from_gguf=True).number(name, default)
 
     def scalar(self, key: str, default: Any = None) -> Any:
-        """Give one value for a list that has the same for every layer."""
+        """Return a property, as one value if it lists the same one for every layer."""
         return collapsed(self.get(key, default))
 
     def listed(self, key: str, kind: type, length: int | None = None) -> list[Any]:
-        """Give a list that must be there."""
+        """Return a property that must be a list of this type and length."""
         found = self.get(key)
         is_list = isinstance(found, list) and set(map(type, found)) == {kind}
         if not is_list or length not in (None, len(found)):
@@ -136,5 +136,5 @@ def collapsed(value: Any) -> Any:
 
 
 def _shortest(number: object) -> float:
-    """Give the decimal that an f32 was most likely made of, such as 1e-05."""
+    """Return the decimal that an f32 was most likely made of, such as 1e-05."""
     return float(str(number))

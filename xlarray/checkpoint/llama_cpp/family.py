@@ -1,4 +1,4 @@
-"""What a family's file lists."""
+"""Defines what each family's file lists."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xlarray.checkpoint.llama_cpp.settings import Setting
 
 
 class TokenizerClass(NamedTuple):
-    """transformers takes this one for a `model_type`, unless the folder names another."""
+    """The class that transformers takes for a `model_type`, unless the folder names another."""
 
     name: str = "TokenizersBackend"  # which runs tokenizer.json as it is
     is_forced: bool = False  # whether it takes this one even then
@@ -30,7 +30,7 @@ class Family:
     model_types: Mapping[str, TokenizerClass]
     settings: Sequence[Setting]
     rules: Sequence[Rule] = ()  # the first that matches a parameter counts
-    # Those of transformers that `architectures.json` lacks, since no size depends on them.
+    # `architectures.json` lacks these defaults of transformers, since no size depends on them.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # The type that has the same parameters, if transformers has no class for the text alone.
     plain_type: str | None = None
@@ -46,7 +46,7 @@ class Family:
 
     @property
     def name(self) -> str:
-        """Give llama.cpp's."""
+        """Return llama.cpp's name for the architecture."""
         return MODEL_ARCH_NAMES[self.architecture]
 
     @property

@@ -1,4 +1,7 @@
-"""The properties that a user sets. llama.cpp refuses a file in which a key has another type."""
+"""Types the properties that a user sets.
+
+llama.cpp refuses a file in which a key has another type.
+"""
 
 import contextlib
 import functools
@@ -17,7 +20,10 @@ _ABOUT_A_SOURCE = re.compile(r"general\.(base_model|dataset)\.[0-9]+\.\w+")
 
 
 def given_properties(given: object, known: Mapping[str, Property]) -> dict[str, Property]:
-    """A key has the type that it has in the model, or in llama.cpp, or else that of its value."""
+    """Make properties of a user's values.
+
+    A key has the type that it has in the model, or in llama.cpp, or else that of its value.
+    """
     if not isinstance(given, Mapping) or not all(key and isinstance(key, str) for key in given):
         raise InvalidTypeError(f"metadata maps keys to values; got {brief(given)}")
     properties = {}
@@ -34,7 +40,7 @@ def given_properties(given: object, known: Mapping[str, Property]) -> dict[str, 
 
 
 def _as_property(value: object, like: Property | None) -> Property:
-    """Text is read as JSON, unless it is to be text."""
+    """Give a value the type of `like`. Text is read as JSON, unless that type is text."""
     is_text = like is not None and (like.kind, like.length) == (GGUFValueType.STRING, None)
     if isinstance(value, str) and not is_text:
         with contextlib.suppress(ValueError, RecursionError):
@@ -51,7 +57,7 @@ def _as_property(value: object, like: Property | None) -> Property:
 
 @functools.cache
 def _usual_properties(architecture: str) -> dict[str, Property]:
-    """Give an example for each key. The gguf package tells their types only by writing them."""
+    """Return an example for each key. The gguf package shows their types only by writing them."""
     writer = GGUFWriter(None, architecture)
     for name, method in vars(GGUFWriter).items():
         kinds = [

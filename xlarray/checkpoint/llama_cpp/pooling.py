@@ -1,4 +1,4 @@
-"""How a model of sentence-transformers makes one vector of a text's tokens."""
+"""Translates how a sentence-transformers model pools a text's tokens into one vector."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def read_pooling(files: TokenizerFiles) -> PoolingType | None:
 
 
 def pooling_files(model: GgufModel) -> dict[str, Any]:
-    """Give the JSON of sentence-transformers' files, by their paths."""
+    """Return the JSON of sentence-transformers' files, by their paths."""
     if (kind := model.scalar(Keys.LLM.POOLING_TYPE, PoolingType.NONE)) == PoolingType.NONE:
         return {}
     if kind not in list(_MODES):

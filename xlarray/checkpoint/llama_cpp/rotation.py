@@ -1,4 +1,4 @@
-"""Rotary position embeddings: their parameters in a config, and llama.cpp's keys and tables."""
+"""Translates rotary position embeddings between a config and llama.cpp's keys and tables."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def flattened(values: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, 
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Give a config as it is stored. It has the older keys too, for transformers 4."""
+    """Turn flat settings into a stored config, with the older keys too, for transformers 4."""
     config = {name: value for name, value in flat.items() if not name.startswith(ROPE)}
     local = {k.removeprefix(LOCAL_ROPE): v for k, v in flat.items() if k.startswith(LOCAL_ROPE)}
     names = [name for name in flat if name.startswith(ROPE) and not name.startswith(LOCAL_ROPE)]
@@ -65,8 +65,11 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     if own["rope_type"] == "proportional":  # which no release with those keys has
         return config
     config |= {name: own[name] for name in ("rope_theta", "partial_rotary_factor") if name in own}
-    config |= {_LOCAL_BASE: local["rope_theta"]} if local else {}
-    return config | ({} if own["rope_type"] == "default" else {"rope_scaling": own})
+    if local:
+        config[_LOCAL_BASE] = local["rope_theta"]
+    if own["rope_type"] != "default":
+        config["rope_scaling"] = own
+    return config
 
 
 def check_all_known(config: Config) -> None:
@@ -83,7 +86,10 @@ def _object(given: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Rotation(Setting):
-    """It has the values of `rope_type` that llama.cpp runs for a family, besides "default"."""
+    """A family's rope.
+
+    `kinds` has the values of `rope_type` that llama.cpp runs for it, besides "default".
+    """
 
     kinds: tuple[str, ...] = ("linear", "yarn")
     may_be_partial: bool = False
@@ -101,7 +107,7 @@ class Rotation(Setting):
         rotated = width if kind == "proportional" else int(width * share)
         if rotated % 2 or not 0 < rotated <= 1 << 16:
             raise config.refusal("head_dim", "llama.cpp rotates pairs")
-        config.get(ROPE + ORIGINAL_CONTEXT)
+        config.get(ROPE + ORIGINAL_CONTEXT)  # asking marks it as known, for any kind of rope
         for name, value in _USUAL_YARN.items():
             if kind == "yarn" and name not in self.free:
                 Fixed(ROPE + name, value).write(config)
@@ -149,7 +155,7 @@ class Rotation(Setting):
 
 
 def _share(part: int, whole: int) -> float:
-    """Give a ratio that does not round down when transformers multiplies by it."""
+    """Return a ratio that does not round down when transformers multiplies by it."""
     return part / whole if int(part / whole * whole) == part else math.nextafter(part / whole, 1)
 
 
@@ -196,13 +202,13 @@ def _long_rope(config: Config, rotated: int) -> dict[str, Any]:
 
 
 def _proportional(config: Config, rotated: int) -> dict[str, Any]:
-    """Only the first pairs turn, at the frequencies that they have in a whole head."""
+    """Make divisors by which only the first pairs turn, at their frequencies in a whole head."""
     turning = int(config.number(f"{ROPE}partial_rotary_factor", 1) * rotated // 2)
     return {DIVISORS: np.where(np.arange(rotated // 2) < turning, 1, _NEVER).astype(np.float32)}
 
 
 def _llama_3(config: Config, rotated: int) -> dict[str, Any]:
-    """Long waves are slowed by `factor`, short ones are left, and those between are blended."""
+    """Make divisors that slow long waves by `factor`, leave short ones, and blend the rest."""
     names = "rope_theta", "factor", "low_freq_factor", "high_freq_factor"
     theta, factor, low, high = (config.number(ROPE + name) for name in names)
     if low > high:
@@ -273,9 +279,8 @@ class Sections(Setting):
         config.get(f"{ROPE}mrope_interleaved")  # transformers interleaves them whatever this says
         match config.get(f"{ROPE}mrope_section", self.default):
             case [int(), int(), int()] as sections if min(sections) > 0 and max(sections) < 1 << 16:
-                pairs = (
-                    int(config.head_width * config.number(f"{ROPE}partial_rotary_factor", 1)) // 2
-                )
+                share = config.number(f"{ROPE}partial_rotary_factor", 1)
+                pairs = int(config.head_width * share) // 2
                 if sum(sections) != pairs:
                     raise config.refusal(f"{ROPE}mrope_section", f"the rope has {pairs} pairs")
                 if not _turns_every_pair(sections, config):
@@ -298,7 +303,10 @@ class Sections(Setting):
 
 
 def _turns_every_pair(sections: Sequence[int], config: Config) -> bool:
-    """llama.cpp deals the pairs to the sections in turn, and stops turning those of a full one."""
+    """Tell whether llama.cpp turns every pair whose frequency matters.
+
+    It deals the pairs to the sections in turn, and stops turning those of a full one.
+    """
     pairs, theta = sum(sections), config.number(f"{ROPE}rope_theta")
     still = (pair for pair in range(pairs) if pair >= 3 * sections[pair % 3])
     return all(theta ** (-pair / pairs) < _NEGLIGIBLE_FREQUENCY for pair in still)

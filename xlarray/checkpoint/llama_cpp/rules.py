@@ -19,7 +19,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 def named(tensor: MODEL_TENSOR, suffix: str = ".weight") -> str:
-    """Give a name in which `{bid}` stands for the layer."""
+    """Return a name in which `{bid}` stands for the layer."""
     return TENSOR_NAMES[tensor] + suffix
 
 
@@ -32,7 +32,7 @@ class Rule:
     takes_mxfp4 = False  # whether such a weight keeps its bits, in both directions
 
     def chosen(self, usual: str | None, layer: str, present: Container[str]) -> Rule:
-        """Give the form that a GGUF with these tensors has. `usual` is the gguf package's name."""
+        """Choose the rule for a GGUF with these tensors. `usual` is the gguf package's name."""
         return self
 
     def names(self, usual: str | None) -> list[str | None]:

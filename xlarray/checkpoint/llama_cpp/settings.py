@@ -1,4 +1,4 @@
-"""The kinds of setting that a family lists. Each knows its place in a config and in a GGUF."""
+"""Defines the kinds of setting that a family lists. Each knows its place in a config and a GGUF."""
 
 from __future__ import annotations
 
@@ -15,19 +15,22 @@ FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention
 
 
 class Setting:
-    """Where a field of a setting is a value, it may also be a function of the config."""
+    """A fact that a config and a GGUF both hold.
+
+    A field that is a value may also be a function of the config.
+    """
 
     is_read_back = True  # whether a GGUF's folder has it, so that it can be compared
 
     def write(self, config: Config) -> dict[str, Any]:
-        """Give a GGUF's properties by key, and any computed tensors by name, or refuse.
+        """Return a GGUF's properties by key, and any computed tensors by name, or refuse.
 
         It also completes the config with what transformers derives.
         """
         return {}
 
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
-        """Give values for a config, which has those of the settings before this one."""
+        """Return values for a config, which has those of the settings before this one."""
         return {}
 
 
@@ -37,7 +40,7 @@ def _value(given: Any, config: Config) -> Any:
 
 @dataclass(frozen=True)
 class _Paired(Setting):
-    """One property is one value of the config."""
+    """A setting in which one property is one value of the config."""
 
     key: str
     name: str
@@ -189,7 +192,8 @@ class Period(Setting):
             period = kinds.index(FULL) + 1
         else:
             period = max(config.count(self.name, self.default), config.layers + 1)
-        if kinds not in (None, expected := layer_types(self.kind, period, config)):
+        expected = layer_types(self.kind, period, config)
+        if kinds not in (None, expected):
             raise config.refusal("layer_types", f"llama.cpp repeats {self.kind} and {FULL} evenly")
         if len(set(expected)) == 1:
             config.values["layer_types"] = expected[:1]
@@ -200,7 +204,7 @@ class Period(Setting):
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
         period = model.count(self.key, self.default)
         kinds = {"layer_types": layer_types(self.kind, period, config)}
-        return kinds | {self.name: period} if self.name else kinds
+        return {**kinds, self.name: period} if self.name else kinds
 
 
 def layer_types(kind: str, period: int, config: Config) -> list[str]:
@@ -240,7 +244,7 @@ class NoWindow(Setting):
         return {"sliding_window": None}
 
 
-# What several families share.
+# Several families share these settings.
 
 SIZES = (
     Count(Keys.LLM.BLOCK_COUNT, "num_hidden_layers", most=MOST_LAYERS),

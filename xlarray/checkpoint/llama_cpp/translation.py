@@ -1,4 +1,4 @@
-"""A model's family and settings, which are found from either side and then give the other."""
+"""Finds a model's family and settings from a config or a GGUF, and derives the other from them."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _INFLUENTIAL = (
 
 
 class ToGguf:
-    """It has what a GGUF says of a model. One that `embeds` texts needs no head."""
+    """The translation of a model's config to a GGUF. A model that `embeds` texts needs no head."""
 
     def __init__(self, stored: Mapping[str, Any], embeds: bool) -> None:
         if not stored:
@@ -66,7 +66,7 @@ class ToGguf:
         }
 
     def weights(self, model: Checkpoint, present: Container[str] = ()) -> dict[str, Weight]:
-        """Give them by llama.cpp's names, each with the keys that it is made of."""
+        """Return the weights by llama.cpp's names, each with the keys that it is made of."""
         pairs = [(key, model.name_of(key)) for key in model.tensors]
         if self._has_towers:
             pairs = [
@@ -87,9 +87,8 @@ class ToGguf:
     def _check_class(self, stored: Mapping[str, Any]) -> None:
         classes, code = stored.get("architectures") or [], stored.get("auto_map")
         pattern = self.family.classes + ("|Model" if self._embeds else "")
-        if not isinstance(classes, list) or not all(
-            re.search(f"({pattern})$", str(c)) for c in classes
-        ):
+        is_run = re.compile(f"({pattern})$").search
+        if not isinstance(classes, list) or not all(is_run(str(name)) for name in classes):
             raise unsupported(
                 f"architectures is {brief(classes)}, but llama.cpp would not run its head"
             )
@@ -98,7 +97,7 @@ class ToGguf:
 
 
 class FromGguf:
-    """It has the config of a GGUF's model.
+    """The translation of a GGUF's properties to a config.
 
     With `is_whole` that is the same model, or the GGUF is refused. Otherwise it is what can be had.
     """

@@ -1,4 +1,4 @@
-"""What adapters change in the properties of a GGUF that they are merged into.
+"""Works out what adapters change in the properties of a GGUF that they are merged into.
 
 The GGUF keeps its own way of cutting text. It gains the tokens that the adapter's tokenizer added,
 and takes that tokenizer's special tokens and templates.
@@ -57,11 +57,8 @@ def _tokens(
 ) -> dict[str, Any]:
     old = list(zip(properties[_LIST].items(), map(int, properties[_TYPES].items()), strict=False))
     spare = [(writing.spare_token(at), TokenType.UNUSED.value) for at in range(len(old), size)]
-    rows, path, title = (
-        old[:size] + spare,
-        files / TOKENIZER,
-        str(properties.get(Keys.General.NAME)),
-    )
+    rows = old[:size] + spare
+    path, title = files / TOKENIZER, str(properties.get(Keys.General.NAME))
     defined = read_typed(path, Definition).added_tokens if path.exists() else []
     for token in *defined, *listed_tokens(files, options, defined):
         if (number := token.id) is None or not 0 <= number < size:

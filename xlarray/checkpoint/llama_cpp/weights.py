@@ -1,4 +1,4 @@
-"""A model's tensors under its family's rules. Each must be there, as the config has it."""
+"""Translates a model's tensors by its family's rules. Each must be there, as the config has it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
 
 
 class Place(NamedTuple):
-    """It tells what a GGUF has for one parameter."""
+    """The rule for one parameter, and the names of its tensors in a GGUF."""
 
     rule: Rule
     names: tuple[str, ...]
@@ -72,7 +72,7 @@ class Weights:
     # To a GGUF.
 
     def forward(self, tensors: Mapping[str, Node], needs_head: bool) -> dict[str, Weight]:
-        """Give the weights by their names in a GGUF."""
+        """Return the weights by their names in a GGUF."""
         fit, weights = self._fit(tensors, needs_head), dict[str, Weight]()
         for parameter, sources in fit.sources.items():
             if self._family.is_unused(parameter, self._config):
@@ -89,7 +89,8 @@ class Weights:
             else:
                 parts = self.changed(place, tensors[sources[0]])
                 has_exp = any(isinstance(one, NegativeExponential) for one in place.rule.changes)
-                found = [Weight(part, (sources[0],), _EXP_ROUNDING * has_exp) for part in parts]
+                rounding = _EXP_ROUNDING if has_exp else 0
+                found = [Weight(part, (sources[0],), rounding) for part in parts]
             weights.update(zip(place.names, found, strict=True))
         # Of two tied tensors a file may have either. Without a head llama.cpp uses the embedding.
         weights.setdefault(_EMBEDDING, weights.get(HEAD) or weights[_EMBEDDING])
@@ -102,7 +103,7 @@ class Weights:
         }
 
     def changed(self, place: Place, tensor: Node) -> list[Node]:
-        """Give the GGUF's tensors for one parameter."""
+        """Return the GGUF's tensors for one parameter."""
         pairs = zip(place.names, place.rule.forward(tensor, self._config), strict=True)
         # llama.cpp computes with the small ones as they are stored, and only in f32.
         return [
@@ -141,7 +142,7 @@ class Weights:
     def backward(
         self, tensors: Mapping[str, Node], keeps_mxfp4: bool, is_whole: bool
     ) -> dict[str, Weight]:
-        """Give the parameters by name. With `is_whole`, the GGUF must have all and no more."""
+        """Return the parameters by name. With `is_whole`, the GGUF must have all and no more."""
         places = {name: self.place(name) for name in self._parameters}
         if HEAD not in tensors:
             places = {name: place for name, place in places.items() if place.names != (HEAD,)}
@@ -165,7 +166,7 @@ class Weights:
 
     @functools.cached_property
     def _parameters(self) -> dict[str, tuple[int, ...]]:
-        """Give the dimensions of each that the model computes with."""
+        """Return the dimensions of each parameter that the model computes with."""
         # An architecture follows a list of layers only as far as it is given names for them.
         lists = Architecture(self.model_class, self._values).counts
         layers = [
@@ -198,14 +199,14 @@ def _name_map(architecture: gguf.MODEL_ARCH) -> gguf.TensorNameMap:
 
 
 def _usual_name(architecture: gguf.MODEL_ARCH, parameter: str) -> str | None:
-    """Give the gguf package's name for a parameter of the first layer, as that of any layer."""
+    """Return the gguf package's name for a parameter of the first layer, as that of any layer."""
     name = parameter if parameter.endswith((".weight", ".bias")) else f"{parameter}.weight"
     found = _name_map(architecture).get_name(name, try_suffixes=(".weight", ".bias"))
     return found and found.replace("blk.0.", "blk.{bid}.")
 
 
 def _stacked_experts(tensors: Mapping[str, Node], sources: list[str], count: int) -> list[Weight]:
-    """Make so many tensors of experts that were saved one by one, each with gate before up."""
+    """Stack experts that were saved one by one into `count` tensors, with gate before up."""
     names = sorted(sources, key=in_natural_order)
     shares = 2 if any(".up_proj." in name for name in names) else 1
     groups = [names[share::shares] for share in range(shares)]

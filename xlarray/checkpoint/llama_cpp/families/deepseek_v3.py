@@ -40,7 +40,7 @@ def _is_taken_for_lite(config: Config) -> bool:
 
 
 class _KeyWidth(Setting):
-    """A GGUF has the whole width of a key, and a config that of the part which is not rotated."""
+    """A GGUF has the whole width of a key, and a config that of its unrotated part."""
 
     def write(self, config: Config) -> dict[str, Any]:
         return {Keys.Attention.KEY_LENGTH_MLA: config.count(_PLAIN) + config.count(_ROTATED)}

@@ -23,7 +23,10 @@ _LAYERS_OF_27B = 62
 
 
 def _attention_scalar(config: Config) -> int:
-    """llama.cpp has no key for it, and tells the one model with another by its depth."""
+    """Return the scalar that llama.cpp assumes.
+
+    It has no key for this, and recognises the 27B model, which differs, by its depth.
+    """
     return config.width // config.heads if config.layers == _LAYERS_OF_27B else config.head_width
 
 

@@ -34,7 +34,7 @@ _KEYS_OR_VALUES = re.compile(r"\.([0-9]{1,9})\.(self_attn\.|attn_)[kv][._]")
 
 
 def _first_sharing(config: Config) -> int:
-    """Give the first layer that takes its keys and values from an earlier one."""
+    """Return the first layer that takes its keys and values from an earlier one."""
     return config.layers - config.count(_SHARED, 0, least=0, most=config.layers)
 
 
@@ -44,13 +44,11 @@ def _is_unused(name: str, config: Config) -> bool:
 
 
 class _Layers(Setting):
-    """It has the settings that a GGUF lists for each layer."""
+    """The settings that a GGUF lists for each layer."""
 
     def write(self, config: Config) -> dict[str, Any]:
-        kinds, first = (
-            config.get("layer_types", layer_types(SLIDING, 6, config)),
-            _first_sharing(config),
-        )
+        kinds = config.get("layer_types", layer_types(SLIDING, 6, config))
+        first = _first_sharing(config)
         is_list = isinstance(kinds, list) and len(kinds) == config.layers
         if not is_list or kinds.count(SLIDING) + kinds.count(FULL) < config.layers:
             raise config.invalid("layer_types", f"{SLIDING} or {FULL} for each layer")
@@ -77,26 +75,23 @@ class _Layers(Setting):
         }
 
     def _of_full_layers(self, config: Config, kinds: list[str]) -> dict[str, int]:
-        """Give the heads of the layers with full attention, which must all be alike."""
+        """Return the heads of the layers with full attention, which must all be alike."""
         usual = {_HEADS: config.count(_HEADS), _WIDTH: config.head_width}
         if "per_layer_config" not in config.values:
-            heads = (
-                config.count(_GLOBAL[_HEADS], usual[_HEADS])
-                if config.get("attention_k_eq_v")
-                else usual[_HEADS]
-            )
+            heads = usual[_HEADS]
+            if config.get("attention_k_eq_v"):
+                heads = config.count(_GLOBAL[_HEADS], heads)
             return {_HEADS: heads, _WIDTH: config.count(_GLOBAL[_WIDTH], 512)}
         given = config.get("per_layer_config", {})
         if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()):
             raise config.invalid("per_layer_config", "an object for each of some layers")
         by_layer = {str(key).lstrip("0") or "0": usual | one for key, one in given.items()}
         layers = [by_layer.get(str(at), usual) for at in range(config.layers)]
-        if (
-            layers != [layers[-1] if kind == FULL else usual for kind in kinds]
-            or len(layers[-1]) > 2
-        ):
+        full = layers[-1]
+        expected = [full if kind == FULL else usual for kind in kinds]
+        if layers != expected or full.keys() != usual.keys():
             raise config.refusal("per_layer_config", "llama.cpp has only two kinds of head")
-        return {name: Config(layers[-1]).count(name) for name in usual}
+        return {name: Config(full).count(name) for name in usual}
 
     def read(self, model: GgufModel, config: Config) -> dict[str, Any]:
         slides = model.listed(Keys.Attention.SLIDING_WINDOW_PATTERN, bool, config.layers)

@@ -30,7 +30,10 @@ _WIDTH, _TAPS = "linear_key_head_dim", "linear_conv_kernel_dim"
 
 
 def _grid(config: Config) -> tuple[int, int]:
-    """transformers has the value heads of a key head together, and llama.cpp deals them out."""
+    """Return the number of key heads, and of value heads for each.
+
+    transformers keeps a key head's value heads together, and llama.cpp deals them out.
+    """
     return config.count(_KEYS), config.count(_VALUES) // config.count(_KEYS)
 
 

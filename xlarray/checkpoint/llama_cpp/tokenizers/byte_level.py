@@ -1,4 +1,4 @@
-"""Byte-level BPE, as GPT-2 has it.
+"""Translates byte-level BPE, as GPT-2 has it.
 
 A GGUF cannot hold the rule by which text is cut into words. It names one that llama.cpp has built
 in, so the tokenizer's own must be exactly one of those.
@@ -129,7 +129,7 @@ def rule_in(model: GgufModel) -> str:
 
 
 def steps_of(name: str, adds_space: bool = False) -> list[Any]:
-    """Give a rule as the steps of a pre-tokenizer."""
+    """Return a rule as the steps of a pre-tokenizer."""
     steps = [
         {"type": "Digits", "individual_digits": True}
         if split == _SINGLE_DIGITS

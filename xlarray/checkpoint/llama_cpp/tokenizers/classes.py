@@ -1,4 +1,4 @@
-"""transformers' classes of tokenizer.
+"""Mimics transformers' tokenizer classes.
 
 Most take only the vocabulary and the merges from a file, and build the other steps themselves.
 """
@@ -39,7 +39,7 @@ def _with_rule(tokenizer: Tokenizer, options: Options, rule: str) -> None:
 
 
 def _gpt_2(tokenizer: Tokenizer, options: Options) -> None:
-    """Models name this class for any byte-level BPE, but were trained with their file's rule."""
+    """Keep the file's rule if it has one, since models name this class for any byte-level BPE."""
     if options.get("add_prefix_space") or not tokenizer.has_steps:
         _with_rule(tokenizer, options, "gpt-2")
     elif byte_level.rules_like(tokenizer.pre_tokenizers) not in ([], ["gpt-2"]):
@@ -116,7 +116,7 @@ def class_name(
 
 
 def fix_mistrals_rule(tokenizer: Tokenizer, options: Options, config: Options) -> None:
-    """Some of Mistral's folders have another rule than their models were trained with."""
+    """Apply `fix_mistral_regex`, for Mistral's folders whose rule differs from the trained one."""
     is_old = re.match(r"[0-4]\.", str(config.get("transformers_version") or "4."))
     is_large = len(tokenizer.vocabulary) + len(tokenizer.added) > _LEAST_MISTRAL_TOKENS
     is_mistral = config.get("model_type") in ("mistral", "mistral3")

@@ -1,4 +1,4 @@
-"""A tokenizer's own files: tokenizer.json, or one of the older forms that transformers takes."""
+"""Reads a tokenizer's own files: tokenizer.json, or an older form that transformers takes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ PIECES = "tokenizer.model"
 
 
 class AddedToken(msgspec.Struct):
-    """It is found in a text before that is cut into words."""
+    """A token that is found in a text before the text is cut into words."""
 
     content: str
     id: int | None = None
@@ -49,7 +49,7 @@ class Model(msgspec.Struct):
 
 
 class Definition(msgspec.Struct):
-    """It has the fields of tokenizer.json that decide on a text's tokens."""
+    """The fields of tokenizer.json that decide a text's tokens."""
 
     model: Model = msgspec.field(default_factory=Model)
     added_tokens: list[AddedToken] = []
@@ -59,7 +59,7 @@ class Definition(msgspec.Struct):
 
 
 def read_definition(files: TokenizerFiles) -> tuple[str, Definition, list[float] | None]:
-    """Give the name of the file that counts, what it defines, and any scores of its tokens."""
+    """Return the name of the file that counts, what it defines, and any scores of its tokens."""
     if (files / TOKENIZER).exists():
         return TOKENIZER, read_typed(files / TOKENIZER, Definition), None
     if (files / PIECES).exists():

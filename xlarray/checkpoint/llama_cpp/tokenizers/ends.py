@@ -1,4 +1,4 @@
-"""The tokens at which a model stops. A GGUF has three, and llama.cpp knows more by their text."""
+"""Finds the tokens at which a model stops. A GGUF has three, and llama.cpp knows more by text."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _OVERRULED = {"<|end|>": {"<|return|>", "<|call|>"}, "</s>": {"<|tool_response>"
 
 
 def end_ids(configs: Sequence[Mapping[str, Any]], size: int) -> list[int]:
-    """Give those of the first config that has any."""
+    """Return the valid end tokens' ids from the first config that has `eos_token_id`."""
     given: object = next(
         (one["eos_token_id"] for one in configs if one.get("eos_token_id") is not None), []
     )
@@ -45,7 +45,7 @@ def end_properties(tokens: Sequence[str], first: int, others: Sequence[int]) -> 
 
 
 def read_ends(model: GgufModel, tokens: Sequence[str], types: Sequence[int]) -> list[int]:
-    """Give those at which llama.cpp stops, but for ordinary tokens that only look like one."""
+    """Return the ids at which llama.cpp stops, except ordinary tokens that only look like ends."""
     given = [{"eos_token_id": [model.get(key) for key in (Keys.Tokenizer.EOS_ID, *_FURTHER)]}]
     known = _KNOWN.intersection(tokens)
     numbers = sorted(map(tokens.index, known - _overruled(known)))

@@ -1,4 +1,4 @@
-"""The kinds of tokenizer that llama.cpp runs."""
+"""Lists the kinds of tokenizer that llama.cpp runs."""
 
 from xlarray.checkpoint.llama_cpp.tokenizers import byte_level, pieces, word_pieces
 from xlarray.checkpoint.llama_cpp.tokenizers.tokenizer import Kind

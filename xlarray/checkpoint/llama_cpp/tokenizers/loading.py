@@ -1,4 +1,4 @@
-"""Putting a tokenizer together from a folder's files, in the way that `AutoTokenizer` does."""
+"""Puts a tokenizer together from a folder's files, as `AutoTokenizer` does."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ def load(
 def listed_tokens(
     files: TokenizerFiles, options: Mapping[str, Any], defined: list[AddedToken]
 ) -> list[AddedToken]:
-    """Give those that are listed with ids. If the options have a list, no other one counts."""
+    """Return the added tokens that are listed with ids.
+
+    If the options have a list, no other list counts.
+    """
     if _DECODER in options:
         by_id = typed(options[_DECODER], dict[int, AddedToken], _DECODER)
     else:
@@ -87,10 +90,14 @@ def _special_tokens(options: Mapping[str, Any]) -> Iterator[AddedToken]:
 
 
 def _add_around(tokenizer: Tokenizer, options: Mapping[str, Any], has_definition: bool) -> None:
-    """The options count only without a tokenizer.json, though earlier releases may follow them."""
+    """Add the start and end tokens that the options ask for, unless there is a tokenizer.json.
+
+    Earlier releases of transformers may follow the options even then, so a conflict is warned of.
+    """
     for role, side in {"bos": tokenizer.before, "eos": tokenizer.after}.items():
         is_wanted = options.get(f"add_{role}_token")
-        if has_definition and is_wanted is (not side):
+        disagrees = isinstance(is_wanted, bool) and is_wanted != bool(side)
+        if has_definition and disagrees:
             warn(f"{TOKENIZER} and {OPTIONS} disagree on add_{role}_token; it will be {bool(side)}")
         elif not has_definition and is_wanted and role in tokenizer.roles:
             side.append(tokenizer.roles[role])

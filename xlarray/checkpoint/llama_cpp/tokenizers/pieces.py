@@ -1,4 +1,4 @@
-"""BPE on characters, with bytes for those that it lacks, as SentencePiece has it.
+"""Translates SentencePiece's BPE, which works on characters and has bytes for unknown ones.
 
 llama.cpp runs it in two ways. By *scores*, it joins any neighbours that make a token, the best
 first. By *merges*, as for Gemma 4, it joins only the listed pairs, and never across a line's end.
@@ -77,14 +77,13 @@ def read(model: GgufModel, tokens: list[str], types: list[int]) -> dict[str, Any
         merges, adds_space = model.listed(Keys.Tokenizer.MERGES, str), False
     else:
         scores = model.listed(Keys.Tokenizer.SCORES, float, len(tokens))
-        merges, adds_space = (
-            _merges(tokens, types, scores),
-            model.get(Keys.Tokenizer.ADD_PREFIX, True),
-        )
+        merges = _merges(tokens, types, scores)
+        adds_space = model.get(Keys.Tokenizer.ADD_PREFIX, True)
     normalizers = [PREPEND_SPACE, ESCAPE_SPACES] if adds_space else [ESCAPE_SPACES]
     decoders: list[Any] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     decoders += {"type": "ByteFallback"}, {"type": "Fuse"}
-    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if adds_space else []
+    if adds_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},
@@ -93,14 +92,10 @@ def read(model: GgufModel, tokens: list[str], types: list[int]) -> dict[str, Any
 
 
 def _adds_space(tokenizer: Tokenizer) -> bool:
-    """Tell whether it puts one before a text, or refuse steps that do more than that."""
+    """Tell whether the tokenizer puts a space before a text, and refuse steps that do more."""
     normalizers, steps = tokenizer.normalizers, tokenizer.pre_tokenizers
     # Once spaces are escaped, there is none left to split at.
-    rest = [
-        s
-        for s in steps
-        if not (isinstance(s, dict) and s.get("pattern") == {"String": " "} and not s.get("invert"))
-    ]
+    rest = [step for step in steps if not _splits_at_spaces(step)]
     if normalizers == [ESCAPE_SPACES] and not rest:
         return False
     if normalizers == [PREPEND_SPACE, ESCAPE_SPACES] and not rest:
@@ -126,30 +121,42 @@ def _adds_space(tokenizer: Tokenizer) -> bool:
     raise unsupported("this tokenizer changes or splits text in a way that llama.cpp would not")
 
 
+def _splits_at_spaces(step: Any) -> bool:
+    is_at_spaces = isinstance(step, dict) and step.get("pattern") == {"String": " "}
+    return is_at_spaces and not step.get("invert")
+
+
 def _keeps_lines_apart(tokenizer: Tokenizer) -> bool:
     joined = (merge.replace(" ", "") for merge in tokenizer.merges if "\n" in merge)
     return all(text in tokenizer.added or not text.strip("\n") for text in joined)
 
 
 def _scores(tokenizer: Tokenizer, tokens: list[str], types: list[int]) -> list[float] | None:
-    """Give scores that have the effect of its merges, if those join all that can be joined."""
+    """Return scores that act as the merges do, or None unless those join all that can be joined."""
     if tokenizer.scores is not None:
         return tokenizer.scores + [_NEVER] * (len(tokens) - len(tokenizer.scores))
     vocabulary, plain = tokenizer.vocabulary, set(_plain(tokens, types))
     made = [vocabulary.get(merge.replace(" ", "")) for merge in tokenizer.merges]
     # Counting settles nearly every token, and is quicker than looking for each of its merges.
     counts = Counter(made)
-    if doubtful := [t for t, n in vocabulary.items() if len(_cuts(t, vocabulary)) != counts[n]]:
+    doubtful = [
+        text for text, at in vocabulary.items() if len(_cuts(text, vocabulary)) != counts[at]
+    ]
+    if doubtful:
         listed = set(tokenizer.merges)
         for text in plain.intersection(doubtful):
             if any(f"{text[:at]} {text[at:]}" not in listed for at in _cuts(text, plain)):
                 return None
+    # A token's score is minus the position of the first merge that makes it.
     ranks = dict(zip(reversed(made), range(1 - len(made), 1), strict=True))
     return [float(ranks.get(number, _NEVER)) for number in range(len(tokens))]
 
 
 def _merges(tokens: list[str], types: list[int], scores: list[float]) -> list[str]:
-    """Of tokens with equal scores, as runs of spaces have, the longest grows first."""
+    """Derive merges from scores.
+
+    Of tokens with equal scores, as runs of spaces have, the longest grows first.
+    """
     plain, merges = set(_plain(tokens, types)), list[str]()
     ranked = sorted(
         (at for at, text in enumerate(tokens) if text in plain), key=lambda at: -scores[at]
@@ -166,6 +173,7 @@ def _plain(tokens: list[str], types: list[int]) -> Iterator[str]:
 
 
 def _cuts(text: str, tokens: Container[str]) -> list[int]:
-    """Give the places where a text can be cut into two tokens."""
-    places = range(1, len(text) if len(text) <= _LONGEST_JOINED else 0)
-    return [at for at in places if text[at:] in tokens and text[:at] in tokens]
+    """Return the places where a text can be cut into two tokens."""
+    if len(text) > _LONGEST_JOINED:
+        return []
+    return [at for at in range(1, len(text)) if text[at:] in tokens and text[:at] in tokens]

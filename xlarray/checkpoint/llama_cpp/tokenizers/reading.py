@@ -1,4 +1,4 @@
-"""From a GGUF's properties to a tokenizer's files, which cut text as llama.cpp does."""
+"""Turns a GGUF's properties into a tokenizer's files, which cut text as llama.cpp does."""
 
 from __future__ import annotations
 
@@ -31,16 +31,14 @@ class Restored(NamedTuple):
 
 
 def read_tokenizer(model: GgufModel, size: int, usual: TokenizerClass) -> Restored:
-    """`size` is the number of the embedding's rows."""
+    """Restore a GGUF's tokenizer. `size` is the number of the embedding's rows."""
     name = model.get(Keys.Tokenizer.MODEL)
     if (kind := next((kind for kind in KINDS if name in kind.NAMES), None)) is None:
         raise InvalidValueError(f"xlarray does not translate a tokenizer of the kind {brief(name)}")
     stored = model.listed(Keys.Tokenizer.LIST, str, size)
     types, tokens = model.listed(Keys.Tokenizer.TOKEN_TYPE, int, size), list(stored)
-    steps, rule = (
-        kind.read(model, tokens, types),
-        byte_level.rule_in(model) if name in byte_level.NAMES else None,
-    )
+    steps = kind.read(model, tokens, types)
+    rule = byte_level.rule_in(model) if name in byte_level.NAMES else None
     if usual.is_forced and (forced := classes.CLASSES[usual.name].rule) not in (None, rule):
         raise InvalidValueError(
             f"transformers would cut this family's text by the rule {forced}, and not by its own"
@@ -58,10 +56,9 @@ def read_tokenizer(model: GgufModel, size: int, usual: TokenizerClass) -> Restor
     # Naming a token by its role would make it an added one.
     roles = {role: tokens[number] for role, number in ids.items() if is_added(types[number])}
     if name == "bert":
-        around, roles = (
-            ["bos", "sep"],
-            {"cls" if k == "bos" else k: v for k, v in roles.items() if k != "eos"},
-        )
+        around = ["bos", "sep"]
+        roles.pop("eos", None)
+        roles = {"cls" if role == "bos" else role: text for role, text in roles.items()}
         steps["model"]["unk_token"] = roles.get("unk", "")
     if missing := [role for role in around if role and role not in ids]:
         raise InvalidValueError(f"it adds a {missing[0]} token to each text, and does not name one")
@@ -109,7 +106,7 @@ def _added(number: int, stored: str, text: str, kind: int, title: str) -> dict[s
 
 
 def _template(before: dict[str, int], after: dict[str, int], starts_once: bool) -> dict[str, Any]:
-    """Give the post-processor that puts these tokens around a text."""
+    """Return the post-processor that puts these tokens around a text."""
 
     def around(before: dict[str, int], text: str, part: int) -> list[Any]:
         first, last = (

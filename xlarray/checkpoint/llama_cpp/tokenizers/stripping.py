@@ -1,4 +1,4 @@
-"""Added tokens that swallow the spaces beside them.
+"""Handles added tokens that swallow the spaces beside them.
 
 A GGUF has no place for that. But if its model's name has "phi-3" in it, llama.cpp lets all but
 three of them swallow what follows, and fails to load a vocabulary without those three.
@@ -18,7 +18,7 @@ _KEEPING = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def name_for(name: str, added: Collection[AddedToken]) -> str:
-    """Give a name for the model under which llama.cpp matches these tokens rightly, or refuse."""
+    """Return a name for the model under which llama.cpp matches these tokens rightly, or refuse."""
     has_all = {token.content for token in added} >= {*_KEEPING, "</s>"}
     strips = has_all and all(token.rstrip == (token.content not in _KEEPING) for token in added)
     for token in added:

@@ -1,4 +1,4 @@
-"""Chat templates."""
+"""Translates chat templates between a folder's files and a GGUF's properties."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,10 @@ _DEFAULT = "chat_template.jinja"
 
 
 def chat_templates(folder: TokenizerFiles, options: Mapping[str, Any]) -> dict[str, Any]:
-    """A file of its own goes before the options, as in transformers."""
+    """Return the templates as properties.
+
+    A .jinja file overrides the options, as in transformers.
+    """
     given = options.get("chat_template") or read_optional(folder / "chat_template.json").get(
         "chat_template"
     )
@@ -35,17 +38,18 @@ def chat_templates(folder: TokenizerFiles, options: Mapping[str, Any]) -> dict[s
                 case _:
                     raise InvalidValueError(f"a chat template is text; got {brief(entry)}")
     named = {_as_word(name): text for name, text in templates.items()}
-    found: dict[str, Any] = (
-        {Keys.Tokenizer.CHAT_TEMPLATE: named.pop("default")} if "default" in named else {}
-    )
-    found |= {
-        Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): text for name, text in named.items()
-    }
-    return found | ({Keys.Tokenizer.CHAT_TEMPLATES: list(named)} if named else {})
+    found: dict[str, Any] = {}
+    if "default" in named:
+        found[Keys.Tokenizer.CHAT_TEMPLATE] = named.pop("default")
+    for name, text in named.items():
+        found[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] = text
+    if named:
+        found[Keys.Tokenizer.CHAT_TEMPLATES] = list(named)
+    return found
 
 
 def template_files(model: GgufModel) -> dict[str, bytes]:
-    """Give them by their paths in a folder."""
+    """Return a GGUF's chat templates, by their paths in a folder."""
     names = model.get(Keys.Tokenizer.CHAT_TEMPLATES, [])
     keys = {_DEFAULT: Keys.Tokenizer.CHAT_TEMPLATE}
     for name in (_as_word(str(name)) for name in (names if isinstance(names, list) else [])):

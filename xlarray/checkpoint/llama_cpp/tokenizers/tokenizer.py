@@ -1,4 +1,4 @@
-"""A tokenizer as transformers has it once it is loaded, and the kinds that llama.cpp runs."""
+"""Defines a tokenizer as transformers has it once loaded, and the kinds that llama.cpp runs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Tokenizer:
         if not isinstance(vocabulary := self.model.vocab, dict):
             raise unsupported("xlarray converts BPE and WordPiece tokenizers, and not Unigram")
         self.vocabulary = vocabulary
-        # Files from before the key was there are told by their fields.
+        # Older files have no `type`, so their fields decide it.
         self.model.type = self.model.type or ("WordPiece" if self.model.merges is None else "BPE")
         self.merges = _joined(self.model.merges or [])
         self.model.merges = None
@@ -49,7 +49,7 @@ class Tokenizer:
         self.normalizers, self.pre_tokenizers = normalizers, pre_tokenizers
 
     def add(self, token: AddedToken) -> None:
-        """A new one gets the next id, whichever one a file may list for it."""
+        """Add a token. A new one gets the next id, and a file that lists another is refused."""
         if not token.content:
             return
         if (number := self.id_of(token.content)) is None:
@@ -76,17 +76,17 @@ class Kind(Protocol):
 
     @property
     def NAMES(self) -> Sequence[str]:
-        """Give those that a GGUF has for it."""
+        """Return the names that a GGUF may have for this kind."""
 
     def takes(self, tokenizer: Tokenizer) -> bool: ...
 
     def write(
         self, tokenizer: Tokenizer, tokens: list[str], types: list[int], family: Family
     ) -> dict[str, Any]:
-        """Give its own properties or refuse, and change the tokens to llama.cpp's spelling."""
+        """Return this kind's properties or refuse, and respell `tokens` as llama.cpp does."""
 
     def read(self, model: GgufModel, tokens: list[str], types: list[int]) -> dict[str, Any]:
-        """Give the steps of a tokenizer.json, and change the tokens to their spelling there."""
+        """Return the steps of a tokenizer.json, and change the tokens to their spelling there."""
 
 
 def is_added(kind: int) -> bool:
@@ -94,9 +94,10 @@ def is_added(kind: int) -> bool:
 
 
 def check_not_normalized(tokenizer: Tokenizer) -> None:
-    """llama.cpp looks for added tokens in the text as it is given."""
+    """Refuse tokens that are matched in normalised text, since llama.cpp matches the raw text."""
     for token in tokenizer.added.values():
-        if not token.special if token.normalized is None else token.normalized:
+        is_normalized = not token.special if token.normalized is None else token.normalized
+        if is_normalized:
             raise unsupported(
                 f"llama.cpp would not look for the token {brief(token.content)} in normalised text"
             )
@@ -116,7 +117,7 @@ def _joined(merges: list[str | tuple[str, str]]) -> list[str]:
 
 
 def _steps(step: Any) -> Iterator[Any]:
-    """Give those of a normalizer, a pre-tokenizer or a post-processor."""
+    """Yield the steps of a normalizer, a pre-tokenizer or a post-processor."""
     match step:
         case (
             {"type": "Sequence", "normalizers": list(steps)}
@@ -129,7 +130,7 @@ def _steps(step: Any) -> Iterator[Any]:
 
 
 def _added_around(post_processor: Any) -> tuple[list[str], list[str]]:
-    """Give the tokens that are put before a text, and those that are put after it."""
+    """Return the tokens that are put before a text, and those that are put after it."""
     sides: list[list[str]] = [[]]
     for step in _steps(post_processor):
         match step:
@@ -150,4 +151,5 @@ def _added_around(post_processor: Any) -> tuple[list[str], list[str]]:
                 if len(sides) == 2:
                     continue
         raise unsupported("llama.cpp does not have this tokenizer's post-processor")
-    return sides[0], sides[1] if sides[1:] else []
+    after = sides[1] if len(sides) > 1 else []
+    return sides[0], after

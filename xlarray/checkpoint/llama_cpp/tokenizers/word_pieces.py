@@ -1,4 +1,4 @@
-"""BERT's WordPiece. llama.cpp marks the pieces that start a word, and not those that go on."""
+"""Translates BERT's WordPiece. llama.cpp marks the pieces that start a word, not the others."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a tokenizer's files to a GGUF's properties."""
+"""Turns a tokenizer's files into a GGUF's properties."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ _CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 def tokenizer_properties(
     files: TokenizerFiles, stored: Mapping[str, Any], translation: ToGguf, name: str
 ) -> dict[str, Any]:
-    """`stored` is the whole config. The result has the model's `name`, which may have to change."""
-    family, options, size = (
-        translation.family,
-        read_options(files),
-        translation.config.count("vocab_size"),
-    )
+    """Return the tokenizer's properties, with the model's `name`, which may have to change.
+
+    `stored` is the whole config.
+    """
+    family, options = translation.family, read_options(files)
+    size = translation.config.count("vocab_size")
     tokenizer = loading.load(files, options, stored, family.model_types[stored["model_type"]])
     if (kind := next((kind for kind in KINDS if kind.takes(tokenizer)), None)) is None:
         raise unsupported(
@@ -57,9 +57,8 @@ def tokenizer_properties(
         del tokenizer.added[image.content]
     tokens, types = _vocabulary(tokenizer, size, family.shown_tokens)
     configs = read_optional(files / GENERATION), stored, translation.config.values
-    found = _special_tokens(tokenizer, tokens, configs) | kind.write(
-        tokenizer, tokens, types, family
-    )
+    found = _special_tokens(tokenizer, tokens, configs)
+    found |= kind.write(tokenizer, tokens, types, family)
     if len(set(tokens)) < size:
         raise unsupported("this tokenizer has one token under two ids, which llama.cpp refuses")
     return {
@@ -136,7 +135,10 @@ def _special_tokens(
     else:
         raise InvalidValueError(f"neither {OPTIONS} nor the model's config names an eos token")
     # Without a start token of the model's, llama.cpp would take an ordinary one for it.
-    ids["bos"] = before[0] or 0 if before else ids.get("bos", first)
+    if before:
+        ids["bos"] = before[0] or 0
+    else:
+        ids.setdefault("bos", first)
     found: dict[str, Any] = {SPECIAL_IDS[role]: number for role, number in ids.items()}
     found |= ends.end_properties(tokens, first, [*others, *stops])
     return found | {Keys.Tokenizer.ADD_BOS: bool(before), Keys.Tokenizer.ADD_EOS: bool(after)}
