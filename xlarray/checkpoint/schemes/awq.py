@@ -1,4 +1,7 @@
-"""AWQ. Its tensors have inputs first. Codes and zero points are packed along the outputs."""
+"""Reads AWQ, whose tensors have inputs first.
+
+Codes and zero points are packed along the outputs.
+"""
 
 from collections.abc import Mapping
 
@@ -18,7 +21,7 @@ _PACKING = len(EVENS_FIRST)
 class Awq(InputsFirst):
     @classmethod
     def is_one(cls, parts: Mapping[str, Node]) -> bool:
-        """GPTQ has the same names, but as many columns of codes as of scales."""
+        """Tell AWQ from GPTQ, which has these names but as many columns of codes as of scales."""
         return parts["qweight"].dimensions[1:] != parts["scales"].dimensions[1:]
 
     def interpret(self) -> Structure:

@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4.
+"""Reads bitsandbytes' NF4 and FP4.
 
 A weight is flattened, and each code stands for an entry of a table. Its dimensions are JSON inside
 a tensor. Nested scales are bytes, which have a table and scales of their own.

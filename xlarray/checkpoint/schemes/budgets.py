@@ -1,4 +1,4 @@
-"""What a size budget goes by: the types' usual errors, the tensors' roles, and a knapsack."""
+"""Chooses types for a size budget, by their usual errors, the tensors' roles and a knapsack."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def head_of(names: Collection[str]) -> str:
 
 
 def head_importance(gains: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Guess it from the last norm's gains, so that its mean tells how uneven those are.
+    """Guess the head's importance from the last norm's gains. Its mean shows how uneven they are.
 
     A channel that the norm amplifies may well be large already, as in GPT-2, whose head is then
     hundreds of times as sensitive as SmolLM2's. So each gain counts twice.
@@ -64,7 +64,7 @@ def head_importance(gains: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def sensitivities(names: Collection[str], unevenness: float) -> dict[str, float]:
-    """Give the KL divergence that a relative error of each tensor causes, up to one factor."""
+    """Return the KL divergence that a relative error of each tensor causes, up to one factor."""
     layers = max([0, *map(layer_of, names)]) + 1
 
     def factor(table: Mapping[str, float], name: str) -> float:
@@ -101,7 +101,8 @@ def best_within(options: Sequence[Sequence[Option]], room: int, spare: int) -> l
         unused = room - sum(option.size for option in choice)
         return max(unused - spare, 0), sum(option.loss for option in choice)
 
-    choices = [first := _greedy(options, room)]
+    first = _greedy(options, room)
+    choices = [first]
     for at in heapq.nlargest(_TRIED_TENSORS, range(len(options)), lambda at: options[at][0].size):
         position = options[at].index(first[at])
         for option in options[at][max(position - 1, 0) : position + 2]:
@@ -112,17 +113,19 @@ def best_within(options: Sequence[Sequence[Option]], room: int, spare: int) -> l
 
 
 def _greedy(options: Sequence[Sequence[Option]], room: int) -> list[Option]:
-    """From the smallest types on, always take the step that gains most for each of its bytes."""
+    """Start from the smallest types, and always take the step that gains most for each byte."""
     chosen, steps = [own[0] for own in options], list[tuple[float, int, Option]]()
     room -= sum(option.size for option in chosen)
 
     def offer(at: int) -> None:
         now = chosen[at]
-        larger = (one for one in options[at] if 0 < one.size - now.size <= room)
-        if step := min(
-            (((o.loss - now.loss) / (o.size - now.size), at, o) for o in larger), default=None
-        ):
-            heapq.heappush(steps, step)
+        candidates = [
+            ((option.loss - now.loss) / (option.size - now.size), at, option)
+            for option in options[at]
+            if 0 < option.size - now.size <= room
+        ]
+        if candidates:
+            heapq.heappush(steps, min(candidates))
 
     for at in range(len(options)):
         offer(at)

@@ -1,4 +1,4 @@
-"""The places where a checkpoint declares its scheme, and keeping them true.
+"""Reads the places where a checkpoint declares its scheme, and keeps them true.
 
 The *section* is in config.json or, for a file on its own, in its metadata. Some tools leave *notes*
 besides or instead: a side file, or another entry of the metadata.
@@ -44,7 +44,7 @@ _EXPRESSION = "re:"  # starts a regular expression, which must match the start o
 
 
 class Declared(NamedTuple):
-    """What a result says."""
+    """The config, metadata and side files in which a result declares its scheme."""
 
     config: Mapping[str, Any]
     metadata: dict[str, str]
@@ -52,14 +52,18 @@ class Declared(NamedTuple):
 
 
 def read_declarations(origin: Origin, has_codes: bool) -> tuple[Section | None, Notes]:
-    """Only for a checkpoint with codes do files beside it count. Otherwise those are stale."""
+    """Read the section and the notes.
+
+    Files beside a checkpoint count only if it has codes, since otherwise they are stale.
+    """
     # A supplied config describes other weights, so the source's own goes first.
     own = origin if origin.config_folder is None else replace(origin, config_folder=None)
     section = section_in(own.config)
     if section is None and SECTION in origin.metadata:
         section = json_object(origin.metadata[SECTION], SECTION)
-    for place in (own, origin) if has_codes else ():
-        section = section_in(place.nearest_config) if section is None else section
+    for place in own, origin:
+        if has_codes and section is None:
+            section = section_in(place.nearest_config)
     if section is not None and not isinstance(section, dict):
         raise InvalidValueError(f"{SECTION} must be a JSON object; got {brief(section)}")
     method = (section or {}).get("quant_method")
@@ -71,7 +75,7 @@ def read_declarations(origin: Origin, has_codes: bool) -> tuple[Section | None, 
 
 
 def whole_section(section: Section | None, notes: Notes) -> Section | None:
-    """With what a side file of the same scheme adds."""
+    """Return the section, with what a side file of the same scheme adds."""
     for name, method in _SIDE_FILES.items():
         if (note := notes.get(name)) and (section or {}).get("quant_method") in (None, method):
             fields = note["quantization"] if isinstance(note.get("quantization"), dict) else note
@@ -80,7 +84,7 @@ def whole_section(section: Section | None, notes: Notes) -> Section | None:
 
 
 def declare(checkpoint: Checkpoint, in_config: bool) -> Declared:
-    """The section goes into the config, or else into the metadata."""
+    """Put the section into the config, or else into the metadata, and update the notes."""
     origin, config, notes = checkpoint.origin, checkpoint.config, checkpoint.notes
     with naming(origin.location):
         section = fp8.after_transposing(checkpoint.quantization, checkpoint.tensors.values())
@@ -102,7 +106,7 @@ def declare(checkpoint: Checkpoint, in_config: bool) -> Declared:
 
 
 def section_in(config: Mapping[str, Any]) -> Any:
-    """A model with several towers may keep it in that of its language model."""
+    """Find a config's section. A model with towers may keep it in its language model's config."""
     found = next((config[key] for key in _SECTIONS if config.get(key) is not None), None)
     if found is None and isinstance(tower := config.get(_TOWER), dict):
         return section_in({key: tower.get(key) for key in _SECTIONS})
@@ -119,7 +123,7 @@ def _with_section(config: Mapping[str, Any], section: Section | None) -> dict[st
 def with_new_names(
     checkpoint: Checkpoint, names: Mapping[str, str], plain: Collection[str], gone: Collection[str]
 ) -> Checkpoint:
-    """With declarations that follow a change of names.
+    """Update a checkpoint's declarations to follow a change of names.
 
     `names` has the old and new name of every tensor, `plain` the new ones of the matrices that are
     not quantised, and `gone` the old ones of those that are left out.
@@ -168,10 +172,12 @@ class _Renamer:
 
     def _new_name(self, entry: object) -> str | None:
         places = self._places.get(str(entry), ())
-        return next(iter(places)) or None if len(places) == 1 else None
+        if len(places) != 1:
+            return None
+        return next(iter(places)) or None
 
     def _spared(self, entries: list[Any]) -> list[Any]:
-        """What a pattern stood for is spelt out."""
+        """Rename a list of spared modules, and spell out a pattern that would now match others."""
         listed: list[Any] = []
         for entry in entries:
             before, after = self._matches("", entry)
@@ -193,7 +199,7 @@ class _Renamer:
         return [f"{sign}{re.escape(module)}$" for module in sorted(before)]
 
     def _matches(self, key: str, entry: Any) -> tuple[set[str], set[str]]:
-        """Give the new names of the modules that a pattern matched, and of those it matches now."""
+        """Return the new names of the modules that a pattern matched, and those it matches now."""
         if not (self._has_moved and isinstance(entry, str)):
             return set(), set()
         matches: Callable[[str], object]

@@ -1,4 +1,4 @@
-"""Making the parts of a quantised weight, with the arithmetic of `xl.quantize`."""
+"""Makes the parts of a quantised weight, with the arithmetic of `xl.quantize`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ScalingEncoder(Encoder):
-    """Its planes are the codes, the scales and any zero points, which are packed down columns."""
+    """Encodes a weight as planes: codes, scales, and any zero points, packed down columns."""
 
     key: str
     encoding: Encoding
@@ -52,7 +52,8 @@ class ScalingEncoder(Encoder):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        *rows, width = group = block_extents(self.extents, self.source.dimensions)
+        group = block_extents(self.extents, self.source.dimensions)
+        *rows, width = group
         ones, packing = (1,) * len(rows), self.encoding.packing
         units = [group if self.encoding.has_group_axis else (*ones, packing), group]
         if self.encoding.codes.has_zero_points:
@@ -67,7 +68,8 @@ class ScalingEncoder(Encoder):
         return planes
 
     def encode(self, box: Box, band: Band) -> list[tuple[Box, Source]]:
-        codes, rule, *_ = encoding = self.encoding
+        encoding = self.encoding
+        codes, rule = encoding.codes, encoding.rule
         source = band.fetch(self.source, box)
         target = allocate_block(box.size * codes.stored_bits // 8)
         divisor = self.global_scale.value() if self.global_scale else 1
@@ -86,7 +88,7 @@ class ScalingEncoder(Encoder):
         return [(place, Source.dense(kind, place.dimensions, own)) for (place, kind), own in pairs]
 
     def _places(self, box: Box) -> Iterator[tuple[Box, PrimitiveType]]:
-        """Where in each plane a box of the source goes."""
+        """Yield the box that a box of the source fills in each plane, with the plane's type."""
         encoding, (codes, scales, *zero_points) = self.encoding, self._units
         start, dimensions = box.covering(codes)
         if encoding.has_group_axis:
@@ -111,7 +113,7 @@ def _packed_down_columns(
 
 
 class GlobalScale(Node):
-    """What makes the largest magnitude of some weights need the largest scale that there is."""
+    """The factor that brings the largest magnitude of some weights to the largest block scale."""
 
     def __init__(self, tensors: Mapping[str, Node], reach: float) -> None:
         self.element_type, self.dimensions = PrimitiveType.F32, (1,)
@@ -125,7 +127,7 @@ class GlobalScale(Node):
         if not self._value:
             peak = max(self._peaks.results(), default=0)
             exact = min(self._reach / peak, BFLOAT16.largest_value) if peak else 1
-            # With no more digits than bf16 has, as llm-compressor's for such a model.
+            # Round it to bf16, as llm-compressor does for a model of that type.
             narrow = convert_bits(np.array([exact], np.float32), FLOAT32, BFLOAT16)
             self._value = convert_bits(narrow, BFLOAT16, FLOAT32).view(np.float32).item()
         return self._value

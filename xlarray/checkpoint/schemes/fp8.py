@@ -1,4 +1,4 @@
-"""The block-fp8 convention of DeepSeek and Hugging Face, and other files with scaled fp8 weights.
+"""Handles the block-fp8 convention of DeepSeek and Hugging Face, and other scaled fp8 weights.
 
 `weight` holds fp8 codes. Despite its name, `weight_scale_inv` holds what each block's codes are
 multiplied by. `quantization_config` gives the block, and lists the modules that are left alone.
@@ -70,7 +70,10 @@ class Fp8(Scaled):
         return {key: weight for key, weight in found.items() if key not in taken}
 
     def planes(self, name: str) -> dict[str, Node]:
-        """Outside a module, scales are named after their weight."""
+        """Return the parts by their names.
+
+        Outside a module, scales are named after their weight.
+        """
         parts = list(self.parts)
         if not (parts[1].startswith(WEIGHT) or name.endswith(f".{WEIGHT}")):
             parts[1] = _SCALE_PARTS[0]
@@ -120,7 +123,7 @@ def with_block(section: Section | None, block: Iterable[int | None]) -> Section:
 
 
 def after_transposing(section: Section | None, tensors: Iterable[Node]) -> Section | None:
-    """A config has one block for all weights, which transposing may have turned."""
+    """Update the section's block, which is one for all weights, if transposing has turned it."""
     weights = [one for one in tensors if isinstance(one, Fp8)]
     if not any(weight.turned_block and all(weight.turned_block) for weight in weights):
         return section

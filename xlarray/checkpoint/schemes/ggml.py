@@ -1,4 +1,4 @@
-"""Encoding a tensor in one of ggml's block types."""
+"""Encodes a tensor in one of ggml's block types."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _LARGEST_ERROR, _LARGEST_TERNARY_ERROR = 0.5, 0.7
 
 @dataclass(frozen=True, eq=False)
 class RowEncoder(Encoder, Judge):
-    """`importance` gives the weights of the columns of each expert, by its number."""
+    """Encodes rows as ggml's blocks.
+
+    `importance` gives the weights of the columns of each expert, by its number.
+    """
 
     key: str
     kind: BlockType
@@ -82,7 +85,7 @@ class RowEncoder(Encoder, Judge):
         )
 
     def _parts(self, box: Box) -> Iterator[tuple[Box, NDArray[np.float32] | None]]:
-        """Give the whole box or, with importance, each of its matrices with its weights."""
+        """Yield the whole box or, with importance, each of its matrices with its weights."""
         if self.importance is None:
             yield box, None
             return

@@ -1,4 +1,4 @@
-"""gpt-oss's MXFP4, which is for stacked experts only.
+"""Reads and writes gpt-oss's MXFP4, which is for stacked experts only.
 
 Plain, they are [experts, inputs, outputs]. Their codes are [experts, outputs, groups, 16], and
 their scales are the bytes of powers of two.
@@ -63,12 +63,12 @@ class GptOss(Weight):
 
 
 def is_mxfp4(tensor: Node) -> bool:
-    """Tell whether it is in ggml's blocks of that name."""
+    """Tell whether a tensor is in ggml's MXFP4 blocks."""
     return isinstance(tensor, Blocks) and tensor.kind == _BLOCK_TYPE
 
 
 def as_blocks(codes: Node, scales: Node) -> Node:
-    """Give a weight's parts as ggml's blocks, which are [experts, outputs, inputs]."""
+    """Return a weight's parts as ggml's blocks, which are [experts, outputs, inputs]."""
     return Blocks(as_records(codes, scales), _BLOCK_TYPE)
 
 

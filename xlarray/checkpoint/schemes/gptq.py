@@ -1,4 +1,4 @@
-"""GPTQ. Its tensors have inputs first. Codes are packed along those, and zero points across."""
+"""Reads GPTQ, whose tensors have inputs first. Codes are packed along those, zero points across."""
 
 from xlarray.checkpoint.arrays import swapped
 from xlarray.checkpoint.schemes.packed import (

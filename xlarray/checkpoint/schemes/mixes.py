@@ -1,7 +1,7 @@
-"""llama-quantize's *mixes*, as of llama.cpp b9222: which block type each tensor of a GGUF gets.
+"""Chooses each GGUF tensor's block type by llama-quantize's *mixes*, as of llama.cpp b9222.
 
-A mix has a base type. The tensors whose errors matter most get a wider one: the output head, and
-in some layers the attention's values and output and the feed-forward's way down.
+A mix has a base type. The tensors whose errors matter most get a wider one: the output head, and in
+some layers the attention's values and output and the feed-forward's way down.
 """
 
 from __future__ import annotations
@@ -44,7 +44,11 @@ class When(enum.Flag):
 
 
 class Mix(NamedTuple):
-    """In a rule, the first entry whose conditions all hold gives the type. Else it is the base."""
+    """A base type, and a rule for each role.
+
+    In a rule, the first entry whose conditions all hold gives the type. If none does, it is the
+    base.
+    """
 
     base: str
     value: Mapping[When, str] = {}
@@ -164,7 +168,7 @@ MIXES = {
 }
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 
-# Those of that release. The gguf package may list later ones, whose rules we do not have.
+# These are b9222's. The gguf package may list later ones, whose rules we do not have.
 _ARCHITECTURES = """
     afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bert bitnet bloom chameleon
     chatglm clip codeshell cogvlm cohere2 command-r dbrx deci deepseek deepseek2 deepseek2-ocr dots1
@@ -181,7 +185,7 @@ _ARCHITECTURES = """
 """.split()  # noqa: SIM905
 _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 NEED_IMPORTANCE = "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs"
-# For rows that a type's records do not divide.
+# These stand in for a type whose blocks do not divide a row.
 _FALLBACKS = {
     "q2_k": "q4_0",
     "q3_k": "q4_0",
@@ -239,7 +243,10 @@ def is_quantisable(name: str, dimensions: tuple[int, ...]) -> bool:
 
 
 def is_refused_unweighted(name: str, kind: str, mix: str | None) -> bool:
-    """Tell whether llama-quantize refuses this without importance, as it rarely does the head."""
+    """Tell whether llama-quantize refuses a tensor of this type without an importance matrix.
+
+    It is more lenient with the head and the embeddings.
+    """
     if name in (HEAD, *EMBEDDINGS):
         return records.needs_importance(kind)
     return kind in NEED_IMPORTANCE or (kind, mix) == ("q2_k", "q2_k_s")
@@ -250,7 +257,7 @@ def count_experts(dimensions: tuple[int, ...]) -> int:
 
 
 def fitting(name: str, columns: int) -> str:
-    """The type, or what stands in for it in rows of this length."""
+    """Return the type, or its fallback if its blocks do not divide rows of this length."""
     while name not in PLAIN and columns % block_type(name).length:
         name = _FALLBACKS.get(name, "f16")
     return name

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. Its scales, the global one too, are multiplied by."""
+"""Reads NVIDIA ModelOpt's FP8 and NVFP4. Codes are multiplied by all scales, the global one too."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ SMOOTHING = "pre_quant_scale"
 
 
 def smoothed(weight: Weight, structure: Structure) -> Structure:
-    """A module may multiply its inputs by a vector first, which belongs to its columns."""
+    """Fold into a weight's columns the vector by which its module first multiplies its inputs."""
     if (factors := weight.parts.get(SMOOTHING)) is None:
         return structure
     weight.require(fits_columns(structure.values, factors), f"a {SMOOTHING} for each column")
@@ -51,7 +51,7 @@ class ModelOptFp8(Scaled):
         return [(128, 128)] if len(self.parts["weight_scale"].dimensions) == 4 else []
 
     def scales(self) -> Node:
-        """Those of square blocks have an axis of size 1 after each of theirs."""
+        """Return the scales. Those of square blocks are stored as [rows, 1, columns, 1]."""
         scales = self.parts["weight_scale"]
         if scales.dimensions[1::2] == (1, 1) and len(self.codes.dimensions) == 2:
             return reshaped(scales, scales.dimensions[::2])

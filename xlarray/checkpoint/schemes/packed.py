@@ -1,4 +1,4 @@
-"""What the schemes share that pack integers of 4 or 8 bits into words, in groups along rows."""
+"""Holds what the schemes share that pack 4- or 8-bit integers into words, in groups along rows."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ WORD = PrimitiveType.S32
 
 
 def integer_codes(bits: object, *, is_offset: bool = False) -> Codes:
-    """Unsigned, or else signed and stored with an offset. The first is in a word's lowest bits."""
+    """Describe codes that are unsigned, or else signed and stored with an offset.
+
+    The first code is in a word's lowest bits.
+    """
     if bits not in (4, 8):
         raise InvalidValueError(f"its codes have {brief(bits)} bits, and only 4 or 8 are read")
     form = Format(Kind.SIGNED if is_offset else Kind.UNSIGNED, 4 if bits == 4 else 8)
@@ -31,7 +34,7 @@ def integer_codes(bits: object, *, is_offset: bool = False) -> Codes:
 
 
 def unpacked(words: Node, codes: Codes, length: int) -> Node:
-    """Give the unsigned zero points that are packed along the last axis, without its padding."""
+    """Return the unsigned zero points that are packed along the last axis, without its padding."""
     plain = Codes(Format(Kind.UNSIGNED, codes.stored_bits), codes.nibbles)
     one = Source.of_numbers(np.ones((1,) * len(words.dimensions), np.float32))
     values = Decoded(words, plain, (None,) * len(words.dimensions), one)
@@ -39,13 +42,16 @@ def unpacked(words: Node, codes: Codes, length: int) -> Node:
 
 
 class InputsFirst(Weight):
-    """GPTQ and AWQ. Their shapes tell how to cut them, but only a config what the bits mean."""
+    """A weight of GPTQ or AWQ.
+
+    Its shapes tell how to cut it, but only a config what its bits mean.
+    """
 
     REQUIRED = "qweight", "scales", "qzeros"
     TRANSPOSES_CONV1D = True
 
     def are_matrices(self) -> bool:
-        """Of the right types, and not empty."""
+        """Tell whether the parts are matrices of the right types, and not empty."""
         words, scales, zeros = matrices = [self.parts[part] for part in self.REQUIRED]
         return (
             words.element_type is zeros.element_type is WORD
@@ -70,7 +76,7 @@ class Grouping(NamedTuple):
 
     @classmethod
     def of(cls, columns: int, count: int, declared: list[object], index: Node | None) -> Grouping:
-        """`count` is the number of groups, and `declared` has the widths that the config names."""
+        """Find how columns make `count` groups. `declared` has the widths that a config names."""
         widths = [*declared, columns // count if count > 1 and columns % count == 0 else None]
         known = (n for n in widths if isinstance(n, int) and 0 < n <= MAX_SIZE)
         width = next((n for n in known if -(-columns // n) == count), None)

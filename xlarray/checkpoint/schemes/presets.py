@@ -1,4 +1,4 @@
-"""What a name that `--quantize` takes stands for."""
+"""Defines a *preset*, which is what a name that `--quantize` takes stands for."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ class Preset(ABC):
 
     @property
     def other_blocks(self) -> Sequence[Extents]:
-        """List those that are worth a try where the default does not fit, the best first."""
+        """List the blocks to try where the default does not fit, the best first."""
         return ()
 
     @abstractmethod
     def block_for(self, options: Options) -> Extents | None:
-        """Give the block of a linear weight, if it has one, or refuse the options."""
+        """Return the block of a linear weight, if it has one, or refuse the options."""
 
     def misfit(self, tensors: Mapping[str, Node], options: Options) -> str | None:
         """Say why the scheme has no form for one of the weights, whatever loads it."""
@@ -55,11 +55,11 @@ class Preset(ABC):
 
     @abstractmethod
     def quantize(self, request: Request) -> tuple[dict[str, Weight], Section]:
-        """The weights by their keys, and the section that declares them."""
+        """Return the weights by their keys, and the section that declares them."""
 
 
 def module_list(request: Request) -> list[str]:
-    """For loaders that take an entry for the start of a name too."""
+    """List what is spared, for loaders that also match an entry with the start of a name."""
     return sorted({*request.spared_modules, *request.spared_subtrees})
 
 

@@ -1,4 +1,4 @@
-"""Finding the quantised weights among a checkpoint's tensors."""
+"""Finds the quantised weights among a checkpoint's tensors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _SCALE_LIKE = re.compile(r"scale|absmax|SCB")
 
 
 def recognise(origin: Origin, block: tuple[int, int] | None = None) -> Checkpoint:
-    """The checkpoint, in which each quantised weight is one tensor. `block` is that of its fp8."""
+    """Make a checkpoint in which each quantised weight is one tensor.
+
+    `block` overrides the block size of a source in fp8.
+    """
     with naming(origin.location):
         weights = _find(origin.tensors, None)
         has_codes = bool(weights) or any(map(is_fp8_matrix, origin.tensors.values()))
@@ -49,7 +52,7 @@ def recognise(origin: Origin, block: tuple[int, int] | None = None) -> Checkpoin
 
 
 def plane_keys(origin: Origin) -> dict[str, list[str]]:
-    """Those of each quantised weight, by their names alone. No config is read."""
+    """Return the keys of each quantised weight's parts, found without reading any config."""
     return {key: list(weight.planes(key)) for key, weight in _find(origin.tensors, None).items()}
 
 
@@ -89,11 +92,14 @@ def _find(tensors: Mapping[str, Node], section: Section | None) -> dict[str, Qua
 
 
 def _unknown(tensors: Mapping[str, Node], section: Section | None) -> dict[str, Quantized]:
-    """Each module that still has codes is one weight, but for its bias."""
+    """Make one unreadable weight of each module that still has codes, leaving out its bias."""
     modules: dict[str, dict[str, Node]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        start, word, end = name.rpartition(f".{WEIGHT}.")
-        module, _, part = (start, "", word[1:] + end) if word else name.rpartition(".")
+        module, is_under_weight, rest = name.rpartition(f".{WEIGHT}.")
+        if is_under_weight:
+            part = f"{WEIGHT}.{rest}"
+        else:
+            module, _, part = name.rpartition(".")
         if part != "bias":
             modules[f"{module}.{WEIGHT}".lstrip(".")][part] = tensor
 
@@ -121,7 +127,10 @@ def is_wide_float(tensor: Node) -> bool:
 
 
 def _mlx(parts: Mapping[str, Node]) -> str | None:
-    """MLX also renames and rearranges plain tensors, so its values alone would not be the model."""
+    """Say why a module is refused if MLX quantised it.
+
+    MLX also renames and rearranges plain tensors, so its values alone would not be the model.
+    """
     if "scales" in parts and WEIGHT in parts and parts[WEIGHT].element_type is PrimitiveType.U32:
         return "it is quantised by MLX, which is not read; start from the model that it was made of"
     return None

@@ -1,4 +1,4 @@
-"""Weights that are a code for each element, times a scale for each block of them."""
+"""Reads weights that are a code for each element, times a scale for each block of them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Block = tuple[int | None, ...]
 
 
 def as_block(value: object) -> tuple[int, int] | None:
-    """From a config."""
+    """Read a block's size from a config's value, or return None if it is not one."""
     match value:
         case [int(rows), int(columns)] if 0 < min(rows, columns) <= max(rows, columns) <= MAX_SIZE:
             return rows, columns
@@ -31,7 +31,7 @@ def as_block(value: object) -> tuple[int, int] | None:
 def fitting_block(
     dimensions: tuple[int, ...], counts: tuple[int, ...], declared: Iterable[tuple[int, int]]
 ) -> Block | None:
-    """The one that gives so many scales. An extent is None if one scale serves the whole axis."""
+    """Find the block that gives so many scales. An extent is None if one scale serves the axis."""
     rank = len(dimensions)
     for extents in declared if rank >= 2 else ():
         block = (1,) * (rank - 2) + extents
@@ -46,19 +46,19 @@ def fitting_block(
 
 
 def as_exponents(scales: Node) -> Node:
-    """Where bytes stand for powers of two."""
+    """Reinterpret u8 scales as the powers of two that they stand for."""
     if scales.element_type is PrimitiveType.U8:
         return reinterpreted(scales, PrimitiveType.F8E8M0FNU)
     return scales
 
 
 def for_blocks(numbers: Node, dimensions: tuple[int, ...], block: Block) -> Node:
-    """With an axis for each of the weight's."""
+    """Reshape scales or zero points to have an axis for each of the weight's."""
     return reshaped(numbers, scale_dimensions(dimensions, block_extents(block, dimensions)))
 
 
 class Scaled(Weight):
-    """Its first two parts are the codes and the scales."""
+    """A weight whose first two parts are the codes and the scales."""
 
     BLOCK_ADVICE: ClassVar[str] = ""
 
@@ -79,7 +79,7 @@ class Scaled(Weight):
         return ()
 
     def scales(self) -> Node:
-        """As floats."""
+        """Return the scales. A subclass may reinterpret or reshape the stored ones."""
         return self.parts[self.scale_part]
 
     def check_codes(self) -> None:
@@ -114,7 +114,7 @@ class Scaled(Weight):
 
 
 def fp4_structure(weight: Weight, group: int, scales: Node, **factors: Node) -> Structure:
-    """For a weight whose first two parts are fp4 codes, two to a byte, and their scales."""
+    """Interpret a weight whose first two parts are fp4 codes, two to a byte, and their scales."""
     (codes_part, codes), (scale_part, _), *_ = weight.parts.items()
     *rows, size = codes.dimensions or (-1,)
     weight.require(

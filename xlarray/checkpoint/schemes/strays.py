@@ -1,4 +1,4 @@
-"""The tensors of a scheme that are no part of a quantised weight."""
+"""Recognises the tensors of a scheme that are no part of a quantised weight."""
 
 import re
 from collections.abc import Container, Iterable
@@ -38,7 +38,10 @@ def is_spent(name: str, is_declared: bool) -> bool:
 
 
 def refuse_unread(names: Iterable[str], weights: Container[str]) -> None:
-    """`names` are those of plain tensors, and `weights` the keys of the quantised ones."""
+    """Refuse plain tensors that belong to a scheme and change what the model computes.
+
+    `names` are those of plain tensors, and `weights` the keys of the quantised ones.
+    """
     if found := [name for name in names if _ANYWHERE.search(name) or _is_in_module(name, weights)]:
         raise InvalidValueError(
             f"the scheme's {listing(found)} cannot be folded into a weight, and a plain model "

@@ -46,7 +46,7 @@ def part_name(weight: str, part: str) -> str:
 
 
 def weight_name(name: str, part: str) -> str | None:
-    """That of the weight for which a tensor could be this part."""
+    """Return the name of the weight for which a tensor could be this part, or None."""
     ending = part.removeprefix(WEIGHT)
     weight = name.removesuffix(ending) + ("" if part.startswith(WEIGHT) else WEIGHT)
     return weight if name.endswith(ending) and part_name(weight, part) == name else None
@@ -63,7 +63,7 @@ Axes: TypeAlias = tuple[Axis | None, ...]  # None where the part serves all of t
 
 
 def in_blocks(*extents: int | None) -> Axes:
-    """For a part whose axes are in the weight's order."""
+    """Return the axes of a part whose axes are in the weight's order."""
     return tuple(Axis(axis, extent) if extent else None for axis, extent in enumerate(extents))
 
 
@@ -112,11 +112,11 @@ class Weight(Quantized):
 
     @classmethod
     def is_one(cls, parts: Mapping[str, Node]) -> bool:
-        """Where names do not tell."""
+        """Tell whether parts that have the right names are of this kind, by types and shapes."""
         return True
 
     def interpret(self) -> Structure:
-        """Refuses parts that do not fit each other, or the section."""
+        """Work out the values and axes. Refuse parts that do not fit each other or the section."""
         raise NotImplementedError
 
     @functools.cached_property

@@ -1,3 +1,3 @@
-"""compressed-tensors, the format of llm-compressor, which vLLM, SGLang and transformers load."""
+"""Handles compressed-tensors, llm-compressor's format, which vLLM, SGLang and transformers load."""
 
 METHOD = "compressed-tensors"

@@ -1,4 +1,4 @@
-"""The three ways in which compressed-tensors stores a weight.
+"""Reads the three ways in which compressed-tensors stores a weight.
 
 A config has groups of settings, and regular expressions that say which modules each is for. We run
 none of those. The settings that fit a weight's shapes are its own.
@@ -32,7 +32,7 @@ SIZES, GLOBAL_SCALE, INDEX = "weight_shape", "weight_global_scale", "weight_g_id
 
 
 def _settings(section: Section | None) -> Iterator[Mapping[str, Any]]:
-    """Those for weights, of each group."""
+    """Yield each config group's settings for weights."""
     groups = (section or {}).get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         if isinstance(group, dict) and isinstance(group.get("weights"), dict):
@@ -40,7 +40,7 @@ def _settings(section: Section | None) -> Iterator[Mapping[str, Any]]:
 
 
 def check_transforms(section: Section | None) -> None:
-    """Refuse those that are applied at run time. The others are in the weights already."""
+    """Refuse transforms that are applied at run time. The others are in the weights already."""
     match (section or {}).get("transform_config") or {"config_groups": {}}:
         case {"config_groups": dict(groups)} if all(map(_is_in_weights, groups.values())):
             return
@@ -59,7 +59,7 @@ def _is_in_weights(transform: object) -> bool:
 
 
 class ByteCodes(Scaled):
-    """A byte for each code."""
+    """A weight that has one byte for each code."""
 
     REQUIRED = WEIGHT, SCALES
     OPTIONAL = ZERO_POINTS, INDEX

@@ -1,4 +1,4 @@
-"""llm-compressor's presets that need no calibration data, with its names, types and shapes."""
+"""Writes llm-compressor's presets that need no calibration data, with its names and shapes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class CodeStorage(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """For scales that do not have the model's type."""
+    """How a preset makes and stores scales that do not have the model's type."""
 
     rule: ScaleRule
     element_type: PrimitiveType
@@ -127,7 +127,7 @@ class CompressedTensors(Preset):
         return Encoding(self.codes, rule, self.storage.code_type, scale_type)
 
     def _global_scales(self, request: Request) -> Mapping[str, GlobalScale]:
-        """A server has one for each matrix that it has fused."""
+        """Make NVFP4's global scales. Weights that a server fuses into one matrix share one."""
         if self.strategy != "tensor_group" or not self.scales:
             return {}
         reach = self.codes.format.largest_value * self.scales.rule.format.largest_value
