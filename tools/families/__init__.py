@@ -1,4 +1,4 @@
-"""This generates the tables of model families from the installed transformers.
+"""Generates the tables of model families from the installed transformers.
 
 `roles.py` makes `families.json`, which says what each module is. The other files make
 `architectures.json`, which has the names and dimensions of the tensors for any config.

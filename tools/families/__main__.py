@@ -24,7 +24,7 @@ FOLDER = Path(product.__file__).parent
 
 
 def traced(config_kind: type) -> dict[str, Any]:
-    """Give the rows of a config's architectures and of those within them, with real samples."""
+    """Return the rows of a config's architectures and of those within them, with real samples."""
     configs, names, rows, samples = {}, {}, {}, {}
     for kind in dict.fromkeys(k for kinds in TASKS[config_kind].values() for k in kinds):
         with _or_left_out(kind):
@@ -51,7 +51,7 @@ def traced(config_kind: type) -> dict[str, Any]:
 
 
 def _row_name(kind: Any, config: Any) -> str:
-    """A family may borrow another's class, and then has a row of its own for that."""
+    """Name an architecture's row. A family that borrows another's class has its own row for it."""
     is_own = type(config) is kind.config_class
     return kind.__name__ if is_own else f"{kind.__name__} of {type(config).__name__}"
 
@@ -65,7 +65,10 @@ def _or_left_out(kind: type) -> Iterator[None]:
 
 
 def make_table(results: Iterable[dict[str, Any]], write: Callable[[Any], None]) -> None:
-    """`write` hands the table to the product, whose reading of it is what is checked."""
+    """Assemble the table, and make unknown whatever differs from the real samples.
+
+    `write` hands the table to the product, so that the product's reading of it is checked.
+    """
     rows, samples, keys = {}, {}, collections.defaultdict(set)
     for result in results:
         rows |= result["rows"]

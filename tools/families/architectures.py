@@ -1,4 +1,4 @@
-"""The table of architectures: each one's tree of tensors, and how its files and config are read.
+"""Makes the table of architectures: each one's tensors, and how its files and config are read.
 
 `xlarray/checkpoint/models/architectures.py` says what the table's fields mean.
 """
@@ -29,7 +29,7 @@ _PLAIN_RENAMINGS = (
 
 
 def tasks_by_config() -> dict[type, dict[str, list[type]]]:
-    """Give the classes of each config by their task, such as `AutoModelForCausalLM`."""
+    """Return the classes of each config by their task, such as `AutoModelForCausalLM`."""
     found: dict[type, dict[str, list[type]]] = collections.defaultdict(dict)
     autos = [
         one for name, one in vars(modeling_auto).items() if re.match("Auto(Model|Backb)", name)
@@ -60,7 +60,10 @@ def row_of(kind: type, config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _tied(models: list[Any]) -> dict[str, str]:
-    """A model that ties layers as it makes them names those of the trace, which stand for any."""
+    """Return the patterns of tied weights.
+
+    A model that ties layers as it makes them names the indices of the trace, which stand for any.
+    """
     found = {}
     for model in models:
         for pair in (model._tied_weights_keys or {}).items():
@@ -150,7 +153,8 @@ def assemble(rows: Mapping[str, Any], configs: Mapping[str, Any]) -> dict[str, A
             **dict(sorted(configs.items())),
         },
         "tasks": {
-            c: {t: n for t, n in own.items() if t in used} for c, own in sorted(tasks.items())
+            config: {task: names for task, names in own.items() if task in used}
+            for config, own in sorted(tasks.items())
         },
         "conversions": {key: conversions_of(key) for key in keys},
         "architectures": dict(sorted(rows.items())),
@@ -167,7 +171,10 @@ def shared(table: dict[str, Any]) -> dict[str, Any]:
         counts[text] += 1
         if counts[text] == 1 and isinstance(node, dict):
             for name, part in node.items():
-                counts.update([json.dumps(part)]) if name == "#traits" else count(part)
+                if name == "#traits":
+                    counts[json.dumps(part)] += 1
+                else:
+                    count(part)
 
     numbers: dict[str, int] = {}
     modules: list[Any] = []
@@ -192,7 +199,7 @@ def shared(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def table_lines(table: Mapping[str, Any]) -> Iterator[str]:
-    """Give JSON with a line for each row."""
+    """Yield JSON with a line for each row."""
 
     def text(value: Any) -> str:
         return json.dumps(value, separators=(",", ":"))

@@ -1,4 +1,4 @@
-"""Configs and real models on torch's meta device, which allocates nothing."""
+"""Builds configs, and real models on torch's meta device, which allocates nothing."""
 
 import contextlib
 from typing import Any
@@ -24,14 +24,14 @@ _SIZES = {
 
 
 def default_config(kind: type) -> PreTrainedConfig:
-    """A config that only joins others has no default, and gets BERT's for each of them."""
+    """Make a default config. One that only joins others has none, and gets BERT's for each."""
     with contextlib.suppress(ValueError, TypeError):
         return kind()
     return kind(**{key: transformers.BertConfig().to_dict() for key in kind.sub_configs})
 
 
 def build(kind: type, config: PreTrainedConfig) -> Any:
-    """The model's own config may be the text part of this one, and may have gained sizes."""
+    """Build a model. Its own config may be the text part of this one, and may have gained sizes."""
     if isinstance(config.get_text_config(), kind.config_class):
         config = config.get_text_config()
     with torch.device("meta"):

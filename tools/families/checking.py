@@ -1,4 +1,4 @@
-"""Comparing the traced table with real models, and giving up whatever it has wrong.
+"""Compares the traced table with real models, and gives up whatever it has wrong.
 
 A trace cannot see everything, such as a size that one layer hands to the next. So each architecture
 is also built for real, with several configs. A node that then differs becomes unknown.
@@ -39,7 +39,7 @@ def varied(
 
 
 def samples(kind: type, config: PreTrainedConfig, count: int, seed: int = 0) -> Iterator[Sample]:
-    """Give that of the config itself, and those of up to `count` others."""
+    """Yield a sample of the config itself, and samples of up to `count` variations of it."""
     generator, fields = random.Random(seed), config.to_dict()
     for attempt in range(3 * count + 1):
         try:
@@ -51,12 +51,14 @@ def samples(kind: type, config: PreTrainedConfig, count: int, seed: int = 0) -> 
         except Exception:
             continue
         yield Sample(saved, {name: tuple(one.shape) for name, one in model.state_dict().items()})
-        if (count := count - bool(attempt)) <= 0:
+        if attempt:
+            count -= 1
+        if count <= 0:
             return
 
 
 def differences(name: str, sample: Sample) -> Iterator[tuple[str, tuple[int | None, ...] | None]]:
-    """Give the outermost nodes that are wrong. A tensor comes with the sizes that were right."""
+    """Yield the outermost nodes that are wrong. A tensor comes with the sizes that were right."""
     architecture = Architecture(name, sample.config, sample.tensors)
     real = {start for tensor in sample.tensors for start in starts_of(tensor)}
     known = {start for tensor in architecture.parameters for start in starts_of(tensor)}
@@ -77,7 +79,9 @@ def give_up(tree: dict[str, Any], path: str, sizes: Any, within_mounts: bool) ->
     node, words = tree, path.split(".")
     for at, word in enumerate(words):
         if "model(" in node.get("", ""):
-            return _open(node) if within_mounts else None
+            if within_mounts:
+                _open(node)
+            return
         word = "*" if "*" in node else word
         if at == len(words) - 1:
             break
@@ -102,8 +106,7 @@ def _open(node: dict[str, Any]) -> None:
 def _with_unknown(formula: str, are_unknown: list[bool]) -> str:
     tree = ast.parse(formula)
     for sizes in (node.elts for node in ast.walk(tree) if isinstance(node, ast.List)):
-        for axis in (
-            axis for axis, is_unknown in enumerate(are_unknown[: len(sizes)]) if is_unknown
-        ):
-            sizes[axis] = ast.Name("unknown")
+        for axis, is_unknown in enumerate(are_unknown[: len(sizes)]):
+            if is_unknown:
+                sizes[axis] = ast.Name("unknown")
     return ast.unparse(tree)

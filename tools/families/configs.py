@@ -1,4 +1,4 @@
-"""How each class of config reads a config.json: its aliases, defaults and nested configs."""
+"""Finds how each class of config reads a config.json: its aliases, defaults and nested configs."""
 
 import collections
 import dataclasses
@@ -51,15 +51,17 @@ def config_row(kind: type, keys: set[str]) -> dict[str, Any]:
     for key, own in kind.sub_configs.items():
         is_free = not issubclass(own, PreTrainedConfig) or own is PreTrainedConfig
         usual = vars(config).get(key)
-        name = "" if is_free and usual is None else (type(usual) if is_free else own).__name__
-        nested[key] = "?" * is_free + name
+        if not is_free:
+            nested[key] = own.__name__
+        else:
+            nested[key] = "?" if usual is None else f"?{type(usual).__name__}"
     row = {
         "aliases": {key: names for key, names in aliases.items() if key in keys},
         "fixed": fixed,
         "defaults": defaults,
         "sizes": sizes,
         "old_keys": _old_keys(kind),
-        "inherited": ["tie_word_embeddings"] * _inherits_tying(kind),
+        "inherited": ["tie_word_embeddings"] if _inherits_tying(kind) else [],
         "derived": {key: formula for key, formula in sorted(derived.items()) if key in keys},
         "nested": nested,
         "flat": [key for key in nested if key == "text_config" and _is_flat(kind)],
@@ -68,7 +70,7 @@ def config_row(kind: type, keys: set[str]) -> dict[str, Any]:
 
 
 def _derived(kind: type) -> dict[str, str]:
-    """Give the formulas of the settings that a config computes from its others."""
+    """Return the formulas of the settings that a config computes from its others."""
     symbols.Run.current = _Natural()
     sizes = {
         key: symbols.Integer(field.default, key)
@@ -94,14 +96,14 @@ def _is_fixed(kind: type, key: str, default: Any) -> bool:
 
 
 def _old_keys(kind: type) -> list[str]:
-    """Give the keys of earlier releases that it still takes, each in the place of some size."""
+    """List the keys of earlier releases that a config still takes, each in place of some size."""
     found = re.findall(r"kwargs\.(?:pop|get)\(\s*.(\w+)|.(\w+). in kwargs", inspect.getsource(kind))
     keys = {first or second for first, second in found} - kind.__dataclass_fields__.keys()
     return sorted(key for key in keys if not re.search("rope|rotary|_token_id|^_|tie_", key))
 
 
 def _inherits_tying(kind: type) -> bool:
-    """Tell whether it is tied if its language model's config says so, whatever it says itself."""
+    """Tell whether a config is tied if its language model's says so, whatever it says itself."""
     try:
         text = kind().text_config.to_dict() | {"tie_word_embeddings": True}
         return kind(tie_word_embeddings=False, text_config=text).tie_word_embeddings is True

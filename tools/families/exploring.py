@@ -1,4 +1,4 @@
-"""From many traces of a model to one tree of formulas, which holds for any config.
+"""Combines many traces of a model into one tree of formulas, which holds for any config.
 
 1. Each question of the default trace is answered the other way. A trace that shows something new
    has the questions around that flipped in turn. This finds the *causes* of each module and tensor:
@@ -52,7 +52,10 @@ class Exploration:
         self._explore(first)
 
     def _trace(self, forced: Answers) -> Trace:
-        """A branch may need settings that are None by default, so a failure gets those."""
+        """Trace the model under these answers, once.
+
+        A branch may need settings that are None by default, so a failure is retried with those set.
+        """
         if (key := frozenset(forced.items())) not in self._traces:
             trace = Trace(self._kind, self._config, forced)
             while isinstance(trace.error, TypeError | AttributeError):
@@ -74,7 +77,8 @@ class Exploration:
         for one, other in itertools.combinations(first.scopes, 2):
             if first.scopes[one] & first.scopes[other]:
                 trace = self._trace({one: not first.answers[one]})
-                queue += [(trace, trace, other)] * (not trace.error and other in trace.scopes)
+                if not trace.error and other in trace.scopes:
+                    queue.append((trace, trace, other))
         while queue:
             whole, last, question = queue.popleft()
             trace = self._trace(last.forced | {question: not last.answers[question]})
@@ -83,8 +87,9 @@ class Exploration:
             followed.update((question, one) for one in further)
             if trace.error:
                 queue += [(whole, trace, one) for one in further]
-                for path in [] if _is_refusal(trace) else whole.scopes.get(question) or [()]:
-                    self._doubts[path].setdefault(question, _all_of(trace.forced))
+                if not _is_refusal(trace):
+                    for path in whole.scopes.get(question) or [()]:
+                        self._doubts[path].setdefault(question, _all_of(trace.forced))
                 continue
             for path, _ in trace.outline.items() ^ whole.outline.items():
                 if path[:-1] in trace.outline and path[:-1] in whole.outline:
@@ -95,7 +100,7 @@ class Exploration:
             queue += [(trace, trace, one) for one in further if one not in trace.forced]
 
     def _note(self, trace: Trace, gone: Sequence[Path] = ()) -> list[Path]:
-        """Take in what a trace shows for the first time, and give the paths of that."""
+        """Record what a trace shows for the first time, and return the paths of that."""
         shown = trace.outline | dict.fromkeys(gone, _ABSENT)
         news = [pair for pair in shown.items() if pair not in self._seen]
         believed = self._believed(trace) if any(kind != _ABSENT for _, kind in news) else {}
@@ -121,7 +126,7 @@ class Exploration:
         return found | {path[:-1]: OPEN for path in found if path not in trace.outline}
 
     def tree(self, path: Path = ()) -> Any:
-        """Give a formula for a tensor, and a dictionary for a module, with its own under ""."""
+        """Return a formula for a tensor, and a dictionary for a module, with its own under ""."""
         # These answers bring a node about. They decide nothing, unless they are its causes.
         causes = self._causes[path]
         questions = {q for cause, answers in causes.items() if cause for q in answers}
@@ -137,10 +142,15 @@ class Exploration:
         if doubts := sorted(self._doubts[path].values()):
             formula = f"{OPEN} if {' or '.join(f'({one})' for one in doubts)} else ({formula})"
         formula = ast.unparse(ast.parse(formula))
-        return ({} if formula == MODULE else {"": formula}) | parts if parts else formula
+        if not parts:
+            return formula
+        return parts if formula == MODULE else {"": formula} | parts
 
     def _decision(self, path: Path, questions: set[str], forced: Answers) -> str | None:
-        """It is None where it does not matter, since there is no such model or no such parent."""
+        """Return a node's decision tree as a formula.
+
+        It is None where it does not matter, since there is no such model or no such parent.
+        """
         trace = self._trace(forced)
         question = next((q for q in trace.scopes if q in questions and q not in forced), None)
         if trace.error and not question:  # it may have come to the end of a chain of cases

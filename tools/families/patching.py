@@ -1,4 +1,4 @@
-"""The patches to torch and transformers under which models are traced."""
+"""Patches torch and transformers so that models can be traced."""
 
 import contextlib
 import inspect
@@ -25,7 +25,10 @@ _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, tor
 
 
 def _mount(model: PreTrainedModel, config: PreTrainedConfig) -> str | None:
-    """A model within a model has a row of its own, if it is made of nothing but a plain config."""
+    """Return the formula that refers to an inner model's own row.
+
+    A model within a model has one if it is made of nothing but a plain config.
+    """
     frames = list(constructors(sys._getframe(2)))
     outermost = [frame for frame, one in frames if one is model][-1:]
     is_within = any(isinstance(one, PreTrainedModel) and one is not model for _, one in frames)
@@ -49,7 +52,7 @@ def _mount(model: PreTrainedModel, config: PreTrainedConfig) -> str | None:
 
 
 class _Dimensions(torch.overrides.TorchFunctionMode):
-    """It notes on each new tensor the formulas of its dimensions."""
+    """Notes on each new tensor the formulas of its dimensions."""
 
     def __torch_function__(
         self, function: Any, types: Any, given: Any = (), named: Any = None
@@ -99,7 +102,7 @@ def instrumented() -> Iterator[None]:
         vars(config)["_attn_implementation_internal"] = "eager"
 
     def from_config(auto: type, config: PreTrainedConfig, **named: Any) -> Any:
-        """A tower may need a library that is not installed, and the rest is known without it."""
+        """Build a tower, or a stand-in if that fails: it may need a library that is absent."""
         try:
             return build(auto, config, **named)
         except Exception:
@@ -144,4 +147,4 @@ def _is_table(value: Any) -> bool:
 
 
 def _skip(module: nn.Module) -> None:
-    """It stands for the methods that fill tensors with values."""
+    """Do nothing, in place of the methods that fill tensors with values."""

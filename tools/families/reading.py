@@ -1,4 +1,4 @@
-"""A config whose keys, when a model's own code reads them, give symbols."""
+"""Makes a config's keys give symbols when a model's own code reads them."""
 
 import collections
 import functools
@@ -57,7 +57,7 @@ def without_paths(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 class _Layers:
-    """It stands for a config's `per_layer_config`."""
+    """A stand-in for a config's `per_layer_config`."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self._config = config
@@ -96,11 +96,18 @@ def read(config: PreTrainedConfig, name: str) -> Any:
     declared = str(field.type) if field else ""
     may_be_none = value is None or ("None" in declared and not isinstance(value, bool))
     if may_be_none and Run.current.ask(f"{formula} is None", value is None):
-        return None if name in fields else _absent(name)
+        if name not in fields:
+            raise AttributeError(name)
+        return None
     if value is None and (spec := type(config).sub_configs.get(name)):
         return fields.setdefault(f"_{name}", with_paths(spec(), f"{formula}."))
     if value is None:
-        value = "text" if "str" in declared else False if "bool" in declared else _SAMPLE
+        if "str" in declared:
+            value = "text"
+        elif "bool" in declared:
+            value = False
+        else:
+            value = _SAMPLE
         value = [value] * 2 if declared.startswith(("list", "tuple")) else value
     if re.search(r"(^|\| )int\b", declared) and re.search(r"list|tuple", declared):
         is_list = isinstance(value, list | tuple)
@@ -109,12 +116,8 @@ def read(config: PreTrainedConfig, name: str) -> Any:
     return symbol(value, formula)
 
 
-def _absent(name: str) -> Any:
-    raise AttributeError(name)
-
-
 def assigned(config: PreTrainedConfig) -> set[str]:
-    """Give the keys that a constructor has set, which no longer stand for those of config.json."""
+    """Return the keys that a constructor has set, which no longer stand for config.json's."""
     fields = object.__getattribute__(config, "__dict__")
     changed = (key for key, value in fields.items() if value is not fields["_given"].get(key))
     return {key for key in changed if key[0] != "_" and key not in ("dtype", "use_cache")}

@@ -1,4 +1,4 @@
-"""The table of families: what each module is, and under which name a file holds it.
+"""Makes the table of families: what each module is, and under which name a file holds it.
 
 Each family's models are built on torch's meta device, which allocates nothing. Their modules show
 what each tensor is. Their conversion mappings show under which name a file holds it.
@@ -54,7 +54,7 @@ def starred(name: str) -> str:
 
 
 def divided(name: str) -> tuple[str, str]:
-    """The list of layers, and the name within a layer, which is empty outside of any."""
+    """Split a name into the list of layers and the name within a layer, which may be empty."""
     stem, _, tail = name.partition(".*.")
     return stem, tail
 
@@ -64,7 +64,7 @@ def leaf(name: str) -> str:
 
 
 def classes_by_family() -> dict[str, list[str]]:
-    """Those with a language model's head or, if there are none, the bare model."""
+    """List each family's classes with a language model's head, or else its bare model."""
     found = collections.defaultdict(list)
     for task in _TASKS.split():
         for family, name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
@@ -79,7 +79,7 @@ def build(family: str, class_name: str) -> Any:
 
 
 def find_towers(model: Any) -> list[str]:
-    """The largest modules that lie beside the language model."""
+    """Find the largest modules that lie beside the language model."""
     text = model.config.get_text_config()
     inner = [
         name
@@ -117,7 +117,7 @@ def role_of(model: Any, name: str, is_rearranged: bool) -> str:
 
 
 class Loader:
-    """Which parameter a file's tensor becomes."""
+    """Tells which parameter a file's tensor becomes."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.parameters = model, model.state_dict()
@@ -126,14 +126,14 @@ class Loader:
         self._converters = [one for one in mapping if isinstance(one, loading.WeightConverter)]
 
     def stored_names(self) -> list[str]:
-        """Of the first layer that has each."""
+        """List the tensors' names in a file, each for the first layer that has it."""
         first = {starred(name): name for name in reversed(self.parameters)}
         values = {name: self.parameters[name].data for name in first.values()}
         stored = loading.revert_weight_conversion(self.model, values)
         return list({starred(name): name for name in reversed(stored)}.values())
 
     def target(self, stored: str) -> tuple[str | None, bool]:
-        """Also whether its values are rearranged on the way."""
+        """Return the parameter that a tensor fills, and whether its values are rearranged."""
         name, converter = loading.rename_source_key(
             stored, self._renamings, self._converters, self.model.base_model_prefix, self.parameters
         )
@@ -141,7 +141,7 @@ class Loader:
 
 
 def describe_experts(loader: Loader, stored: str, loaded: str) -> dict[str, Any]:
-    """`stored` is a file's name for part of the stacked parameter `loaded`."""
+    """Describe a family's experts. `stored` is a file's name for part of the stack `loaded`."""
     module = loader.model.get_submodule(loaded.rpartition(".")[0])
     found: dict[str, Any] = {}
     patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
@@ -187,19 +187,20 @@ def survey(model: Any) -> Survey:
 
 
 def unstored_modules(model: Any, stored: set[str], towers: list[str]) -> set[str]:
-    """The linear modules that are tied to another, or cut out of a file's tensor on loading."""
+    """Find the linear modules that are tied, or cut out of a file's tensor on loading."""
     found = set()
     for name, module in model.named_modules():
         if type(module) is torch.nn.Linear and not any(is_within(name, one) for one in towers):
             if tail := divided(starred(name))[1]:
-                found |= set() if starred(name) in stored or "*" in tail else {f"*.{tail}"}
+                if starred(name) not in stored and "*" not in tail:
+                    found.add(f"*.{tail}")
             elif f"{name}.weight" in model.all_tied_weights_keys or starred(name) not in stored:
                 found.add(name)
     return found - {"lm_head"}
 
 
 def stored_tower(stored: str, loaded: str, tower: str) -> str:
-    """The start of a file's name that stands for this tower."""
+    """Return the start of a file's name that stands for this tower."""
     words, own = stored.split("."), leaf(tower)
     if own in words:
         return ".".join(words[: words.index(own) + 1])
@@ -208,7 +209,7 @@ def stored_tower(stored: str, loaded: str, tower: str) -> str:
 
 
 def shortest_renames(pairs: set[tuple[str, str]], is_reversible: bool = False) -> dict[str, str]:
-    """Starts of names and what replaces them, such that the longest start decides rightly."""
+    """Find starts of names and their replacements, so that the longest start decides rightly."""
     renames: dict[str, str] = {}
     for old, new in sorted(pair for pair in pairs if pair[0] != pair[1]):
         while "." in old and "." in new and leaf(old) == leaf(new):
@@ -223,7 +224,7 @@ def shortest_renames(pairs: set[tuple[str, str]], is_reversible: bool = False) -
 
 
 def family_row(surveys: list[Survey], prefix: str, usual: dict[str, str]) -> dict[str, Any]:
-    """`usual` has the role of a module by its own name, in most families."""
+    """Make a family's row. `usual` has each module's role in most families, by its own name."""
     matrices = {matrix for one in surveys for matrix in one.matrices}
     roles = {}
     for stored, loaded, role in sorted(matrices):
@@ -246,10 +247,7 @@ def family_row(surveys: list[Survey], prefix: str, usual: dict[str, str]) -> dic
     towers = {name for one in surveys for name in one.row["towers"]}
     towers = {name for name in towers if not any(is_within(m.stored, name) for m in matrices)}
     towers = {name.removeprefix(f"{prefix}.") for name in towers}
-    stems = {divided(name)[0] for m in matrices for name in m[:2] if divided(name)[1]}
-    stems = {stem.removeprefix(f"{prefix}.") for stem in stems}
     row = {
-        "layers": [] if stems == {"layers"} else sorted(stems),
         "towers": sorted(n for n in towers if not any(is_within(n, t) for t in towers - {n})),
         "unstored": sorted(set().union(*(one.row["unstored"] for one in surveys))),
         "roles": roles,
@@ -294,7 +292,7 @@ def make_table(families: dict[str, list[str]]) -> dict[str, Any]:
 
 
 def table_lines(table: dict[str, Any]) -> Iterator[str]:
-    """JSON, with each field on lines of its own."""
+    """Yield the table as JSON, with each field on lines of its own."""
 
     def field(key: str, value: Any, indent: str) -> str:
         text = json.dumps({key: value})[1:-1].replace('": ', '":\0')

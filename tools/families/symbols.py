@@ -236,7 +236,7 @@ class _Range:
 def _range(*ends: Any) -> Any:
     symbols = [end for end in ends if isinstance(end, Symbol)]
     if symbols and len(ends) < 3:
-        return _Range(*(None, *ends)[-2:])
+        return _Range(*ends) if len(ends) == 2 else _Range(None, ends[0])
     for end in symbols:
         Run.current.assume(f"{end.formula} == {_plain(end)}")
     return range(*ends)

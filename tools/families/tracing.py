@@ -1,4 +1,4 @@
-"""Building one model with a config of symbols, and some of its questions answered by force.
+"""Builds one model with a config of symbols, and with some of its questions answered by force.
 
 The result is an *outline*: for the path of each module and tensor, a formula that says what it is.
 `xlarray/checkpoint/models/architectures.py` lists the kinds.
@@ -156,7 +156,7 @@ def constructors(frame: FrameType | None) -> Iterator[tuple[FrameType, Any]]:
 
 
 def _constructing(frame: FrameType) -> nn.Module | None:
-    """Give the innermost module under construction, unless it is part of a mounted model."""
+    """Return the innermost module under construction, unless it is part of a mounted model."""
     modules = [one for _, one in constructors(frame) if isinstance(one, nn.Module)]
     if any("_mount" in vars(one) or "Rotary" in type(one).__name__ for one in modules):
         return None

@@ -41,8 +41,7 @@ class Experts(NamedTuple):
 
 class Family(NamedTuple):
     prefix: str = "model"  # of the names in a model that has a head. A file may lack it.
-    # Without that prefix:
-    layers: Sequence[str] = ("layers",)
+    # The towers' names lack that prefix.
     towers: Sequence[str] = ()  # the modules beside the language model
     # Linear modules without a tensor of their own, but for `lm_head`. After "*.", in each layer.
     unstored: Sequence[str] = ()
