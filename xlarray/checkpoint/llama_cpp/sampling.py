@@ -1,4 +1,4 @@
-"""A model's own defaults for sampling, which transformers has in generation_config.json."""
+"""Translates a model's sampling defaults, which transformers has in generation_config.json."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -176,7 +176,7 @@ class Model:
 
     @functools.cached_property
     def separate_experts(self) -> Mapping[str, Sequence[str]]:
-        """Group the keys of separate experts' matrices by the module that holds a layer's."""
+        """Return the keys of separate experts' matrices, by the module that holds them."""
         found: dict[str, list[str]] = defaultdict(list)
         for key, role in self.roles.items():
             if role is Role.LINEAR and (match := SEPARATE.fullmatch(self.name_of(key))):

@@ -1,4 +1,4 @@
-"""Rules for tensor parallelism: which indices of an axis each rank holds."""
+"""Defines the rules of tensor parallelism, which say what indices of an axis each rank holds."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class Option(NamedTuple):
 
 
 def useful(options: Sequence[Option]) -> list[Option]:
-    """Sort by size, and leave out those that are no better than a smaller one."""
+    """Sort options by size, and leave out those that are no better than a smaller one."""
     kept: list[Option] = []
     for option in sorted(options, key=lambda option: (option.size, option.loss)):
         if not kept or option.loss < kept[-1].loss:

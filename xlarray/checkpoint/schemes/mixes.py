@@ -25,7 +25,7 @@ HEAD, EMBEDDINGS = "output.weight", ("token_embd.weight", "per_layer_token_embd.
 
 
 class When(enum.Flag):
-    """What a rule may ask of a tensor. Layers count those of its own role."""
+    """A condition in a mix's rule. A tensor's layer is counted among those of its own role."""
 
     ALWAYS = 0
     FALCON = enum.auto()

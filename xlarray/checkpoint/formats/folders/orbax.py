@@ -188,7 +188,7 @@ class _Store:
         return {key: value for key, value in vars(self).items() if key != "_context"}
 
     def open(self, name: str) -> Any:
-        """Start to open an array, and give its future."""
+        """Start to open an array, and return its future."""
         import tensorstore
 
         files = self._local or self.folder.tensorstore_spec()

@@ -94,7 +94,7 @@ class Rebuilder:
         self.attributes: list[Any] = []  # tensors' attributes, which may hold further tensors
 
     def tensor(self, value: Any) -> Node | None:
-        """Rebuild a tensor. Return None for anything else, and for a sparse or quantised one."""
+        """Rebuild a tensor, or return None unless it is one whose values are its elements."""
         if not is_tensor(value):
             return None
         if id(value) not in self._known:
