@@ -1,4 +1,4 @@
-"""The one operation: copy a strided view into a strided view, converting on the way.
+"""The engine copies a strided view into a strided view, and converts elements on the way.
 
 LLVM is loaded when the first copy is prepared, not on import.
 """

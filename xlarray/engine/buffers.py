@@ -33,7 +33,7 @@ _AFTER_HEADER = cast(object.__basicsize__, POINTER(c_size_t))
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """Give `array.ctypes.data`, in a tenth of its time.
+    """Return `array.ctypes.data`, in a tenth of the time that NumPy takes.
 
     In NumPy's binary interface, that pointer follows the header that every Python object has.
     """
@@ -42,7 +42,7 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 class Buffer:
-    """Bytes at an address, which stay valid as long as this object and so its owner live."""
+    """A range of bytes at an address. It keeps its owner alive, so the bytes stay valid."""
 
     __slots__ = ("address", "owner", "size", "writable")
 
@@ -54,7 +54,7 @@ class Buffer:
 
     @classmethod
     def borrow(cls, array: NDArray[Any]) -> Buffer:
-        """The memory of an array that is dense in some order of its axes."""
+        """Wrap the memory of an array that is dense in some order of its axes."""
         return cls(array, address_of(array), array.nbytes, array.flags.writeable)
 
     def read_only(self) -> Buffer:
@@ -66,7 +66,7 @@ class Buffer:
     def as_array(
         self, dimensions: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
     ) -> NDArray[Any]:
-        """Give NumPy's view of an array that starts where this does. The strides count bytes."""
+        """Return NumPy's view of an array that starts where this does. The strides count bytes."""
         return np.ndarray(dimensions, dtype, np.asarray(self), 0, strides)
 
     def announce_write(self) -> None:
@@ -90,12 +90,12 @@ class _PooledBuffer(Buffer):
     __slots__ = ("__weakref__",)
 
 
-# A block, and its borrower. The block is idle once that is gone.
+# A loan pairs a block with its borrower. The block is idle once the borrower is gone.
 _Loan: TypeAlias = tuple[Buffer, weakref.ref[_PooledBuffer]]
 
 
 class _BufferPool:
-    """The blocks that were lent last, oldest first.
+    """The pool tracks the blocks that it lent most recently, oldest first.
 
     No code runs when a borrower dies, since Python would swallow an interrupt there. So the limit
     is kept on lending. A fork may happen at any moment, so there is no lock either: each change is
@@ -126,7 +126,10 @@ class _BufferPool:
             del loans[:1]
 
     def _take(self, size: int) -> Buffer | None:
-        """The newest block that wastes no more than a quarter: it is the likeliest to be cached."""
+        """Remove and return the newest idle block that is at most a quarter too large.
+
+        The newest is the most likely to be in cache.
+        """
         for loan in self._loans[::-1]:
             block, borrower = loan
             if borrower() is None and size <= block.size <= size + size // 4:
@@ -153,7 +156,7 @@ def set_pool_limit(nbytes: int) -> None:
 
 @contextlib.contextmanager
 def without_pool() -> Iterator[None]:
-    """For measuring what fresh memory costs."""
+    """Turn the pool off, so that a benchmark can measure the cost of fresh memory."""
     limit = _pool.limit
     set_pool_limit(0)
     try:
@@ -163,19 +166,19 @@ def without_pool() -> Iterator[None]:
 
 
 def allocate(size: int) -> Buffer:
-    """Aligned memory with undefined contents."""
+    """Return aligned memory with undefined contents."""
     if size < _POOLED_BYTES:
         return _allocate_small(size)
     return _pool.lend(size)
 
 
 def allocate_block(size: int) -> Buffer:
-    """Allocate in few sizes, so that the pool can reuse blocks and does not fill up with them."""
+    """Allocate from power-of-two sizes, so that the pool can reuse a few blocks."""
     return allocate(1 << (size - 1).bit_length()).part(0, size)
 
 
 def allocate_zeros(size: int) -> Buffer:
-    """Aligned memory that has not been used before."""
+    """Return fresh, aligned, zeroed memory, which never comes from the pool."""
     if size < _POOLED_BYTES:
         return _allocate_small(size)
     for _ in range(2):
@@ -186,7 +189,7 @@ def allocate_zeros(size: int) -> Buffer:
 
 
 def _allocate_small(size: int) -> Buffer:
-    """Of all zeroed memory, a ctypes array is the quickest to make and to find the address of."""
+    """Use a ctypes array, which is the quickest zeroed memory to make and to address."""
     owner = _array_type(size // ALIGNMENT + 2)()
     return Buffer(owner, (addressof(owner) + ALIGNMENT - 1) & -ALIGNMENT, size)
 
@@ -197,7 +200,7 @@ def _array_type(lines: int) -> Any:
 
 
 def _map(size: int) -> Buffer:
-    """Pages straight from the system, so that freeing them really gives them back."""
+    """Map pages straight from the system, so that freeing them really gives them back."""
     huge_bytes = size & -_HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else 0
     room_to_align = _HUGE_PAGE if huge_bytes else 0
     pages = mmap.mmap(-1, size + room_to_align, access=mmap.ACCESS_COPY)
@@ -211,7 +214,7 @@ def _map(size: int) -> Buffer:
 
 
 class _Scratch(threading.local):
-    """Each thread's working memory, for the length of one kernel call."""
+    """Each thread has working memory, whose contents last for one kernel call."""
 
     def __init__(self) -> None:
         self._buffer = allocate_zeros(SCRATCH_BYTES)

@@ -12,7 +12,7 @@ _MOST_ENTRIES = 128
 
 
 class SizedCache(Generic[Arguments, Value]):
-    """A function's newest results, up to so many bytes. It takes only positional arguments.
+    """Cache a function's newest results, up to a limit in bytes. Arguments must be positional.
 
     It keeps no running total and takes no lock, so that no interrupt or fork can leave it wrong.
     """
@@ -31,11 +31,11 @@ class SizedCache(Generic[Arguments, Value]):
         value = self._function(*key, **options)
         if (size := self._weigh(value, *key)) <= self._limit:
             kept = list(self._entries.copy().items())
-            total = size + sum(own for _, (_, own) in kept)
+            total = size + sum(weight for _, (_, weight) in kept)
             while total > self._limit or len(kept) >= _MOST_ENTRIES:
-                oldest, (_, own) = kept.pop(0)
+                oldest, (_, weight) = kept.pop(0)
                 self._entries.pop(oldest, None)
-                total -= own
+                total -= weight
             self._entries[key] = value, size
         return value
 
@@ -43,5 +43,5 @@ class SizedCache(Generic[Arguments, Value]):
 def sized_cache(
     weigh: Callable[..., int], limit: int
 ) -> Callable[[Callable[Arguments, Value]], SizedCache[Arguments, Value]]:
-    """`weigh` takes a result and its arguments, and estimates the bytes of them all."""
+    """Decorate with a `SizedCache`. `weigh(result, *arguments)` estimates an entry's bytes."""
     return lambda function: SizedCache(function, weigh, limit)

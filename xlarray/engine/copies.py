@@ -27,7 +27,7 @@ _BIT = Format(Kind.UNSIGNED, 1)
 
 
 class Copy:
-    """Copies `source` to `target`, which have the same dimensions, and converts each element.
+    """Copy `source` to `target`, which has the same dimensions, and convert each element.
 
     Two cases go through bounded scratch memory: tiles that do not nest, and a packed source whose
     order changes, since vectors can only unpack what is contiguous.
@@ -43,9 +43,8 @@ class Copy:
         self._source, self._target, self._saturate = source, target, saturate
         both_tiled = bool(source.tiling and target.tiling)
         found = list(islice(pieces(source, target), _MOST_PIECES + 1 if both_tiled else None))
-        self.needs_scratch = (both_tiled and len(found) > _MOST_PIECES) or unpacks_first(
-            source, target
-        )
+        has_too_many_pieces = both_tiled and len(found) > _MOST_PIECES
+        self.needs_scratch = has_too_many_pieces or unpacks_first(source, target)
         packing = Packing(source.packed_bits, target.packed_bits)
         traffic = Traffic.STREAMING if streams else Traffic.BY_SIZE
         options = source.format, target.format, saturate, packing, traffic
@@ -54,12 +53,15 @@ class Copy:
             for piece in found
             if not self.needs_scratch
         ]
-        if len(self.steps) == 1:
+        if len(self.steps) == 1:  # shadow `run`, which saves a small copy one Python call
             ((step, *offsets),) = self.steps
             vars(self)["run"] = step.bound(*offsets)
 
     def run(self, source: Buffer, target: Buffer) -> None:
-        """The views lie within these buffers and do not overlap, and the target is writable."""
+        """Run the copy.
+
+        The views must lie within these buffers and not overlap. The target must be writable.
+        """
         for step, source_offset, target_offset in self.steps:
             step.run(source, source_offset, target, target_offset)
         if self.needs_scratch:
@@ -86,14 +88,14 @@ prepared_copy = functools.lru_cache(maxsize=1024)(Copy)
 
 
 def is_large(byte_size: int) -> bool:
-    """Whether the copies that fill such an array should stream, however small each one is."""
+    """Return whether copies into an array of this size should stream, even small ones."""
     from xlarray.engine.execution import executor
 
     return byte_size >= executor.PROCESSOR.streaming_bytes
 
 
 def unpacks_first(source: View, target: View) -> bool:
-    """Whether a packed source changes its order, and so is unpacked in a pass of its own."""
+    """Return whether a packed source is reordered, and so needs its own pass to unpack."""
     return (
         source.packed_bits > 0
         and source.count >= _FEWEST_TO_UNPACK
@@ -107,7 +109,7 @@ def unpacking_order(view: View) -> tuple[int, ...]:
 
 
 def _moving_axes(view: View) -> list[int]:
-    """The axes along which the address changes, fastest first."""
+    """List the axes along which the address changes, fastest first."""
     axes = view.minor_to_major
     return [axis for axis in axes if view.dimensions[axis] > 1 and view.strides[axis]]
 
@@ -121,7 +123,7 @@ def convert_bits(values: NDArray[Any], source: Format, target: Format) -> NDArra
 
 
 class PaddingFill:
-    """Writes zeros wherever a shape stores no value."""
+    """Write zeros wherever a shape stores no value."""
 
     def __init__(self, shape: Shape) -> None:
         whole = View.of(shape)

@@ -1,4 +1,4 @@
-"""How many CPUs this thread may keep busy."""
+"""Count the CPUs that this thread may keep busy."""
 
 import contextlib
 import functools
@@ -12,14 +12,14 @@ _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cpu_count() -> int:
-    """Count those of the thread's affinity, within the process's quota."""
+    """Count the CPUs in the thread's affinity mask, up to the process's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(count or 1, quota())
 
 
 @functools.cache
 def quota() -> int:
-    """Give the least limit that Linux's control groups set, such as a container's."""
+    """Return the smallest CPU limit that Linux's control groups set, such as a container's."""
     return min(_limits(), default=sys.maxsize)
 
 
@@ -47,6 +47,6 @@ def _limits() -> Iterator[int]:
 
 
 def is_loader_worker() -> bool:
-    """Tell whether this is a worker of torch's DataLoader, which has the others beside it."""
+    """Return whether this process is a torch DataLoader worker, which shares the CPUs."""
     info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     return info is not None and info() is not None

@@ -1,4 +1,4 @@
-"""Choosing the blocks in which a large view is read."""
+"""Choose the blocks in which a large view is read."""
 
 import math
 
@@ -9,7 +9,7 @@ from xlarray.shape.boxes import Grid
 def block_grid(
     view: View, minor_to_major: tuple[int, ...], budget: int, granule: tuple[int, ...] | None = None
 ) -> Grid:
-    """Blocks of at most `budget` elements, for a reader that wants the axes in the given order.
+    """Cut a view into blocks of at most `budget` elements, to be read in the given axis order.
 
     Where the view's own order differs, a block is compact in both, so that the source is read once
     and the reader still gets long runs. Extents are whole axes or multiples of `granule`.
@@ -32,7 +32,9 @@ def block_grid(
             run //= dimensions[axis]
 
     own_order = tuple(axis for axis in view.minor_to_major if view.strides[axis])
-    grow(own_order, 1 << (math.isqrt(budget).bit_length() - 2) if budget > 3 else 1)
+    # The first run in the source is a power of two, at most half the side of a square block.
+    source_run = 1 << (math.isqrt(budget).bit_length() - 2) if budget > 3 else 1
+    grow(own_order, source_run)
     grow(minor_to_major, budget)
     grow(own_order, budget)
     return Grid(view.dimensions, tuple(extents), minor_to_major)

@@ -1,4 +1,4 @@
-"""Ending the waits of other threads, since Ctrl-C reaches only the main one."""
+"""Wake other threads from their waits on Ctrl-C, which reaches only the main thread."""
 
 import contextlib
 import threading
@@ -8,7 +8,7 @@ _next = threading.Event()
 
 
 def next_interrupt() -> threading.Event:
-    """Give an event to wait on in place of sleeping."""
+    """Return an event that the next interrupt sets. Wait on it instead of sleeping."""
     return _next
 
 

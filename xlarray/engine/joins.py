@@ -1,4 +1,4 @@
-"""Many copies as one job: the parts of a concatenation, or all overlaps of a reshard.
+"""A join runs many copies as one job: the parts of a concatenation, or a reshard's overlaps.
 
 Threads share out a *schedule*, which lists ranges of the copies' blocks, with no Python and no
 waiting between one copy and the next. Direct copies from one source take turns, band by band. They
@@ -21,14 +21,14 @@ from xlarray.shape.sharding.overlaps import Indices, expand
 _BAND_BYTES = 256 << 10  # read and written
 # A copy that takes no turns is cut only to share it out, since each cut interrupts its prefetching.
 _LONE_BANDS, _LONE_BAND_BYTES = 32, 8 << 20
-_KEPT_BYTES = 112  # of a schedule's step
+_KEPT_BYTES = 112  # the memory that one step of a schedule takes
 
 
 class Link(NamedTuple):
-    """A copy between views, and the positions of their buffers.
+    """A copy between two views, with the indices of their buffers.
 
-    With arrays it is many copies that differ only in their buffers, and in how many elements
-    further on they begin. Views that are tiled cannot be moved so.
+    If the indices and shifts are arrays, the link stands for many copies that differ only in those.
+    A shift moves a view's start by that many elements, and must be 0 for a tiled view.
     """
 
     source_index: int | Indices
@@ -40,7 +40,7 @@ class Link(NamedTuple):
 
 
 class _Calls(NamedTuple):
-    """Calls of programs, with a row for each."""
+    """A table with one row for each call of a copy program."""
 
     source_index: Indices
     source_offset: Indices
@@ -56,7 +56,10 @@ class _Calls(NamedTuple):
 
 
 class Join:
-    """No two targets overlap. Packed neighbours may share a byte, which is changed atomically."""
+    """Run many copies as one job.
+
+    No two targets may overlap. Packed neighbours may share a byte, which is changed atomically.
+    """
 
     def __init__(self, links: Iterable[Link], saturate: bool, streams: bool) -> None:
         from xlarray.engine.execution.schedules import SCRATCH, Place, ScheduleWriter
@@ -110,20 +113,29 @@ def _one_by_one(link: Link) -> Iterable[Link]:
 
 
 def _bands(calls: _Calls) -> tuple[Indices, Indices, Indices]:
-    """In the order of running: a call's row, its first block and the one past its last."""
-    # The direct copies from one source are a group. A staged copy is a group of its own.
-    keys = np.where(calls.is_staged, ~np.arange(len(calls.blocks))[::-1], calls.source_index)
-    _, group, members = np.unique(keys, return_inverse=True, return_counts=True)
-    moved, most_blocks = np.zeros_like(members), np.zeros_like(members)
-    np.add.at(moved, group, calls.moved)
-    np.maximum.at(most_blocks, group, calls.blocks)
-    lone_bytes = min(max(moved.sum() // _LONE_BANDS, _BAND_BYTES), _LONE_BAND_BYTES)
-    band_bytes = np.where(members > 1, _BAND_BYTES, lone_bytes)
-    counts = np.minimum(-(-moved // band_bytes), most_blocks)[group]
+    """Cut the calls into ranges of blocks, and put those in the order in which they run.
+
+    Return each range's row in `calls`, its first block, and the block past its last.
+    """
+    # The direct copies from one source are a group. A staged copy is a group of its own, under a
+    # negative key that no source has.
+    staged_keys = np.arange(-len(calls.blocks), 0)
+    keys = np.where(calls.is_staged, staged_keys, calls.source_index)
+    _, group_of_call, calls_in_group = np.unique(keys, return_inverse=True, return_counts=True)
+    group_bytes, most_blocks = np.zeros_like(calls_in_group), np.zeros_like(calls_in_group)
+    np.add.at(group_bytes, group_of_call, calls.moved)
+    np.maximum.at(most_blocks, group_of_call, calls.blocks)
+
+    lone_bytes = min(max(group_bytes.sum() // _LONE_BANDS, _BAND_BYTES), _LONE_BAND_BYTES)
+    band_bytes = np.where(calls_in_group > 1, _BAND_BYTES, lone_bytes)
+    bands_in_group = np.minimum(-(-group_bytes // band_bytes), most_blocks)
 
     # A call with fewer blocks than its group has bands takes part in only some of them.
-    shares = np.minimum(counts, calls.blocks)
-    rows, share = expand(np.zeros_like(shares), shares)
-    firsts, lasts = (at * calls.blocks[rows] // shares[rows] for at in (share, share + 1))
-    order = np.lexsort((share * counts[rows] // shares[rows], group[rows]))
+    ranges_in_call = np.minimum(bands_in_group[group_of_call], calls.blocks)
+    rows, position = expand(np.zeros_like(ranges_in_call), ranges_in_call)
+    group, blocks, range_count = group_of_call[rows], calls.blocks[rows], ranges_in_call[rows]
+    firsts = position * blocks // range_count
+    lasts = (position + 1) * blocks // range_count
+    band = position * bands_in_group[group] // range_count
+    order = np.lexsort((band, group))  # by group, and within it by band
     return rows[order], firsts[order], lasts[order]

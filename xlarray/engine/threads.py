@@ -60,7 +60,7 @@ def worthwhile(moved_bytes: int) -> int:
 
 
 def available(wanted: int) -> int:
-    """How many of the wanted threads to use. Work inside shared work has a share of them."""
+    """Return how many of the wanted threads to use. Work within `for_each` gets only a share."""
     return 1 if wanted <= 1 else min(wanted, _state.share or allowed())
 
 
@@ -81,7 +81,10 @@ def _setting() -> int | None:
 
 
 def for_kernels(wanted: int) -> int:
-    """They spin as they wait for each other, so more threads than CPUs would only burn time."""
+    """Return how many of the wanted threads a kernel may use.
+
+    Kernels spin as they wait for each other, so more threads than CPUs would only burn time.
+    """
     state, now = _state, time.monotonic()
     asked_at, requested, setting, cpus = state.limits
     if now - asked_at > _LIMITS_SECONDS or requested != _requested:
@@ -91,14 +94,14 @@ def for_kernels(wanted: int) -> int:
 
 
 def find_helpers(count: int) -> tuple[Pool, int]:
-    """This thread's pool, and how many of its threads can join work that is for `count`."""
+    """Return this thread's pool, and how many of its threads can help a job of `count` threads."""
     pool = _state.lender or _state.home or _pool
     wanted = count if pool is _state.home else count - 1  # this thread may be one of the pool's
     return pool, min(pool.grow(wanted), count - 1)
 
 
 def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int) -> bool:
-    """Deal the items out in order, to up to `count` threads. None of them may be `None`.
+    """Deal the items out in order, to up to `count` threads. No item may be `None`.
 
     Once a visit raises or returns true, no more begin. The result is whether one returned true.
     If more threads are allowed, the visits' kernels divide those among them.
@@ -141,7 +144,7 @@ def for_each(items: Iterable[Item], visit: Callable[[Item], object], count: int)
 
 @contextlib.contextmanager
 def helped_by(pool: Pool) -> Iterator[None]:
-    """This thread takes its helpers from the given pool, so that closing it leaves none behind."""
+    """Take this thread's helpers from the given pool, so that closing it leaves none behind."""
     before = _state.lender
     try:
         _state.lender = pool
@@ -152,7 +155,7 @@ def helped_by(pool: Pool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def blocking() -> Iterator[None]:
-    """Around a wait. A pool's thread gets a stand-in, since what it waits for may be queued."""
+    """Mark a wait. A pool's thread gets a stand-in, since what it waits for may be queued."""
     pool = _state.home
     is_replaced = pool is not None and pool.start_stand_in()
     try:
@@ -163,10 +166,11 @@ def blocking() -> Iterator[None]:
 
 
 class _State(threading.local):
-    share = 0  # of the threads, within `for_each`
+    share = 0  # how many threads this one may use within `for_each`, and 0 outside it
     home: Pool | None = None  # the pool that this thread belongs to
     lender: Pool | None = None
-    limits: tuple[float, int | None, int | None, int] = -math.inf, None, None, 1  # `for_kernels`
+    # `for_kernels` caches when it last asked, `_requested` then, the setting and the CPU count.
+    limits: tuple[float, int | None, int | None, int] = -math.inf, None, None, 1
 
 
 class _PoolJob:
@@ -201,9 +205,9 @@ class _PoolJob:
 
 
 class Pool:
-    """Threads that start when they are first needed and take tasks in order. No task may raise.
+    """A pool's threads start when first needed, and take tasks in order. No task may raise.
 
-    With an owner, they end when that is collected.
+    If the pool has an owner, the threads end when the owner is garbage-collected.
     """
 
     def __init__(self, owner: object = None) -> None:
@@ -221,7 +225,7 @@ class Pool:
         return _state.home is self
 
     def grow(self, size: int) -> int:
-        """Have this many threads if possible, and return how many there are."""
+        """Grow to this many threads if possible, and return how many there are."""
         if self.size < size and not (self._is_closed or sys.is_finalizing()):
             _uninterrupted(functools.partial(self._grow, size))
         return 0 if self._is_closed else self.size
@@ -267,7 +271,7 @@ class Pool:
 
 
 def _uninterrupted(work: Callable[[], None]) -> None:
-    """Do it on a bare thread, where no Ctrl-C can come. `Thread.start` would not survive one."""
+    """Run `work` on a bare thread, out of reach of Ctrl-C, which would break `Thread.start`."""
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Views: which stored element each index of an array stands for. They hold no memory."""
+"""A view maps each index of an array to a stored element. It holds no memory."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ class View(NamedTuple):
 
     @property
     def minor_to_major(self) -> tuple[int, ...]:
-        """The axes by the size of their strides; ties are in row-major order."""
+        """Order the axes by the size of their strides. Ties are in row-major order."""
         axes = reversed(range(len(self.strides)))
         return tuple(sorted(axes, key=lambda axis: abs(self.strides[axis])))
 
     @property
     def is_plain(self) -> bool:
-        """Whether strides alone give each element's address, as NumPy needs."""
+        """Return whether strides alone give each element's address, as NumPy needs."""
         return not (self.tiling or self.packed_bits)
 
     @property
@@ -66,7 +66,7 @@ class View(NamedTuple):
 
     @property
     def byte_span(self) -> range:
-        """Give the bytes that a view without tiles spans. They start where an element does."""
+        """Return the byte range of an untiled view, from a byte on which an element starts."""
         first = last = self.offset
         for size, stride in zip(self.dimensions, self.strides, strict=True):
             if not size:
@@ -80,12 +80,12 @@ class View(NamedTuple):
         return range(first * self.stored_bits // 8, -(-(last + 1) * self.stored_bits // 8))
 
     def is_block(self, minor_to_major: tuple[int, ...] | None = None) -> bool:
-        """Tell whether it is dense, by default row-major, and has no spare bits to clear."""
+        """Return whether the view is dense, by default row-major, and has no spare bits."""
         order = minor_to_major or row_major_order(len(self.dimensions))
         return self.is_dense(order) and not self.format.has_spare_bits
 
     def is_dense(self, minor_to_major: tuple[int, ...]) -> bool:
-        """Whether the elements follow one another in memory, in this order of axes."""
+        """Return whether the elements follow one another in memory, in this order of axes."""
         wanted = 1
         for axis in minor_to_major:
             if self.strides[axis] != wanted and self.dimensions[axis] != 1:
@@ -100,7 +100,7 @@ class View(NamedTuple):
         )
 
     def sliced(self, box: Box, steps: tuple[int, ...] | None = None) -> View:
-        """`box.dimensions` elements from `box.start` on, `steps` apart."""
+        """Take `box.dimensions` elements from `box.start` on, `steps` apart."""
         offset = self.offset + sum(map(operator.mul, box.start, self.strides))
         strides = tuple(map(operator.mul, steps, self.strides)) if steps else self.strides
         return View(self.format, box.dimensions, strides, offset, self.tiling, self.packed_bits)
@@ -118,7 +118,7 @@ def row_major_order(rank: int) -> tuple[int, ...]:
 
 
 def memory_order(dimensions: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Axes from fastest to slowest. Those whose stride says nothing keep their row-major place."""
+    """Order the axes from fastest to slowest. Those that never move keep their row-major place."""
     axes = tuple(reversed(range(len(dimensions))))
     if 0 in dimensions:
         return axes

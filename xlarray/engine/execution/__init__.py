@@ -1,1 +1,1 @@
-"""Binding plans and schedules to kernels, and running those on the driver."""
+"""Bind plans and schedules to kernels, and run those on the driver."""

@@ -1,4 +1,4 @@
-"""Running a program on the driver; see `kernels.driver`. Importing this module loads LLVM."""
+"""Run a program on the driver; see `kernels.driver`. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NAP_SECONDS = 50e-6
 _HEAD_START_BYTES = 1664 << 10
 # A copy that moves no more keeps the GIL, which a busy thread would not give back for 5 ms.
 BRIEF_BYTES = 64 << 10 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
-GIL_SCRATCH = allocate_zeros(SCRATCH_BYTES)  # for whoever holds it
+GIL_SCRATCH = allocate_zeros(SCRATCH_BYTES)  # only the thread that holds the GIL may use it
 
 
 def most_threads(blocks: int, moved_bytes: int) -> int:
@@ -53,7 +53,7 @@ def drive(program: Program, source: int, target: int, most: int, owners: object)
 
 
 class _Helpers:
-    """One thread's board, and the helpers of one pool that it has invited there."""
+    """A leading thread keeps a board, and counts the pool's helpers that it has invited there."""
 
     def __init__(self) -> None:
         counters = WordTable(bytes(driver.COUNTER_WORDS * WORD))

@@ -1,4 +1,4 @@
-"""Binding a plan to its kernels, and running it. Importing this module loads LLVM."""
+"""Bind a plan to its kernels, and run it. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Offset = TypeVar("Offset", int, NDArray[np.int64], int | NDArray[np.int64])
 PROCESSOR = processor_with(VECTOR_BYTES, HAS_BYTE_SHUFFLE)
 
 _NO_LOOP = Loop(1, 0, 0)
-_PLAIN_COPY = ConversionStep(BYTE, BYTE)  # whatever the format
+_PLAIN_COPY = ConversionStep(BYTE, BYTE)  # copies any format as bytes
 _GATHERERS: dict[str, Callable[..., Kernel]] = {
     "runs": gather.runs,
     "short_runs": gather.short_runs,
@@ -62,7 +62,7 @@ def executable(
 
 
 class Executable:
-    """A plan with its kernels compiled."""
+    """A copy plan, bound to its compiled kernels."""
 
     def __init__(self, plan: CopyPlan) -> None:
         self.plan = plan
@@ -76,20 +76,23 @@ class Executable:
         self.most_threads = most_threads(plan.blocks, self.moved)
 
     def source_at(self, offset: Offset) -> tuple[Offset, bool]:
-        """An offset in elements as the kernels take it, and whether that is in bits."""
+        """Convert an offset in elements to the kernels' unit. The flag is true if that is bits."""
         return offset * self._source_step, self._source_scale > 1
 
     def target_at(self, offset: Offset) -> tuple[Offset, bool]:
         return offset * self._target_step, self._target_scale > 1
 
     def run(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int) -> None:
-        """The offsets count elements."""
+        """Run the copy. The offsets count elements."""
         origin = source.address * self._source_scale + source_offset * self._source_step
         destination = target.address * self._target_scale + target_offset * self._target_step
         drive(self.program, origin, destination, self.most_threads, (source, target))
 
     def bound(self, source_offset: int, target_offset: int) -> Callable[[Buffer, Buffer], None]:
-        """`run` at these offsets. For a tiny array, each Python call costs as much as the copy."""
+        """Return `run` with these offsets fixed.
+
+        This saves Python calls, each of which costs as much as the copy of a tiny array.
+        """
         if not self.is_brief or any(self.plan.packing):
             return lambda source, target: self.run(source, source_offset, target, target_offset)
         call, program, scratch = driver.driver().call_with_gil, self.program, GIL_SCRATCH.address
@@ -131,7 +134,7 @@ class Executable:
         assert plan.stage_bytes <= STAGE_BYTES, plan
         assert max(plan.rows.largest, plan.columns.largest + plan.overlap) <= TABLE_ENTRIES, plan
         stages, staged = self._stages(gatherer)
-        unit, row, layer = ((*e.loops, _NO_LOOP)[0] for e in (plan.unit, plan.rows, plan.layers))
+        unit, row, layer = map(_innermost_loop, (plan.unit, plan.rows, plan.layers))
         staged_rows = (
             plan.rows.loops if plan.is_one_stretch else (Loop(TABLE_ENTRIES, 0, plan.pitch),)
         )
@@ -164,7 +167,7 @@ class Executable:
         )
 
     def _stages(self, gatherer: Gatherer) -> tuple[staging.Stages, Format]:
-        """The kernels, and the format in which the store finds a batch."""
+        """Return a staged copy's kernels, and the format in which the store receives a batch."""
         plan, conversions = self.plan, list(self.plan.conversions)
         if plan.packing.target:
             storer = packing.packed(plan.packing.target).address
@@ -215,6 +218,10 @@ class Executable:
 
     def _loops(self, loops: tuple[Loop, ...]) -> WordTable:
         return _loop_table(loops, self._source_step, self._target_step)
+
+
+def _innermost_loop(extent: Extent) -> Loop:
+    return extent.loops[0] if extent.loops else _NO_LOOP
 
 
 def _loop_table(loops: tuple[Loop, ...], source_step: int, target_step: int) -> WordTable:

@@ -1,4 +1,4 @@
-"""Writing a schedule of kernel calls; see `kernels.schedule`. Importing this module loads LLVM."""
+"""Write a schedule of kernel calls; see `kernels.schedule`. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xlarray.kernels import schedule
 from xlarray.kernels.primitives.records import Record, WordTable
 from xlarray.kernels.program import Program
 
-# One number for all of the steps that are added at once, or one for each.
+# Steps that are added together share one number, or have one each.
 Numbers: TypeAlias = int | NDArray[np.int64]
 
 _EXTRAS = 3
@@ -44,7 +44,7 @@ SCRATCH = Place(schedule.SCRATCH)
 
 
 class ScheduleWriter:
-    """Steps are added for many blocks at once. Each block runs its own in the order of adding."""
+    """Add steps for many blocks at once. Each block runs its steps in the order they were added."""
 
     def __init__(self) -> None:
         self._blocks: list[NDArray[np.int64]] = []
@@ -70,7 +70,7 @@ class ScheduleWriter:
         self.call(blocks, program.worker, program, source, target, SCRATCH, 0, program.blocks)
 
     def finish(self, moved_bytes: int, *, stops_early: bool = False) -> Schedule:
-        """Blocks are numbered from 0 on, without gaps."""
+        """Build the schedule. The blocks must be numbered from 0, without gaps."""
         blocks = np.concatenate([np.empty(0, np.int64), *self._blocks])
         steps = np.concatenate([np.empty((0, schedule.STEP_WORDS), np.int64), *self._steps])
         order = np.argsort(blocks, kind="stable")
@@ -93,7 +93,7 @@ class Schedule(NamedTuple):
     byte_size: int
 
     def run(self, buffers: Sequence[Buffer], extras: Sequence[Buffer] = ()) -> int:
-        """Give the sum of what the steps return."""
+        """Run all blocks, and return the sum of their steps' results."""
         bases = [0] * (schedule.FIRST_GIVEN + _EXTRAS)
         for index, extra in enumerate(extras):
             bases[schedule.FIRST_GIVEN + index] = extra.address

@@ -13,15 +13,15 @@ _NO_BYTE = 0x80  # a pick that gives zero
 
 
 def shuffles_for(columns: Sequence[Loop], group: Loop, width: int, element_size: int) -> Shuffles:
-    """Plan a group of rows of cells. In the source it spans a window or more."""
-    origins = list(range(width))  # of each byte of the target
+    """Build the table for one group of rows, which must span at least a window of the source."""
+    origins = list(range(width))  # the source offset of each byte of the target
     for length, stride, _ in (*columns, group):
         origins = [step * stride * element_size + at for step in range(length) for at in origins]
     last_window, last_chunk = max(origins) + 1 - WINDOW, len(origins) - WINDOW
     starts = [*range(0, last_chunk, WINDOW), last_chunk]
     chunks = [origins[start : start + WINDOW] for start in starts]
     covers = [_cover(chunk, last_window) for chunk in chunks]
-    # With as many windows for each chunk, the kernel's branches are foreseen.
+    # Every chunk gets the same number of windows, so that the kernel's branches are predictable.
     count, entries = max(map(len, covers)), bytearray()
     for start, chunk, cover in zip(starts, chunks, covers, strict=True):
         entries += _word(start)
@@ -37,7 +37,7 @@ def shuffles_for(columns: Sequence[Loop], group: Loop, width: int, element_size:
 
 
 def _cover(origins: list[int], last_window: int) -> list[int]:
-    """Give the starts of the fewest windows that hold these bytes."""
+    """Return the starts of the fewest windows that hold these bytes."""
     windows: list[int] = []
     for origin in sorted(origins):
         if not windows or origin >= windows[-1] + WINDOW:

@@ -1,1 +1,1 @@
-"""From two views to a plan: loop nests, converters and block sizes. No data is seen."""
+"""Planning turns two views into loop nests, converters and block sizes. It sees no data."""

@@ -1,4 +1,4 @@
-"""The last steps of a plan, for blocks that short axes would leave small or in pieces."""
+"""The planner's last steps improve blocks that short axes would leave small or fragmented."""
 
 import math
 
@@ -17,7 +17,7 @@ def arranged(plan: CopyPlan) -> CopyPlan:
 
 
 def _with_fewest_row_loops(plan: CopyPlan) -> CopyPlan:
-    """If the first loops of the rows fill many blocks, joining the others to them gains nothing."""
+    """Move the later row loops to the outer loops, if the first ones already fill many blocks."""
     rows, count = plan.rows, plan.rows.inside
     if count == len(rows.loops) or iterations(rows.loops[:count]) < _MANY_BLOCKS * rows.share:
         return plan
@@ -60,9 +60,8 @@ def _beside_its_neighbour(plan: CopyPlan) -> CopyPlan:
     size, loop = min(filter(None, pieces), default=(0, None))
     if loop is None or size >= plan.processor.shortest_piece_bytes:
         return plan
-    (columns, beyond_columns), (rows, beyond_rows) = (
-        _ended_before(extent, loop) for extent in (plan.columns, plan.rows)
-    )
+    columns, beyond_columns = _ended_before(plan.columns, loop)
+    rows, beyond_rows = _ended_before(plan.rows, loop)
     outer = tuple(other for other in (*beyond_columns, *beyond_rows, *plan.outer) if other != loop)
     overlap = plan.overlap if columns.blocks > 1 else 0
     return plan._replace(
@@ -71,7 +70,10 @@ def _beside_its_neighbour(plan: CopyPlan) -> CopyPlan:
 
 
 def _piece(plan: CopyPlan, side: str, element_size: int) -> tuple[int, Loop] | None:
-    """Give the bytes of a contiguous piece, if a loop beyond the block continues it."""
+    """Return the bytes of a block's contiguous piece on one side, and the loop that continues it.
+
+    Return None unless that loop lies outside the block.
+    """
     inside = [loop for extent in plan.extents for loop in extent.loops[: extent.inside]]
     cut = [extent.loops[extent.inside - 1] for extent in plan.extents if extent.blocks > 1]
     every = [*(loop for extent in plan.extents for loop in extent.loops), *plan.outer]
@@ -87,6 +89,6 @@ def _piece(plan: CopyPlan, side: str, element_size: int) -> tuple[int, Loop] | N
 
 
 def _ended_before(extent: Extent, loop: Loop) -> tuple[Extent, tuple[Loop, ...]]:
-    """Give the extent up to the loop, if it has that, and the loops that it loses."""
+    """Cut an extent before `loop`, if it has that loop. Also return the loops that are cut off."""
     end = extent.loops.index(loop) if loop in extent.loops else len(extent.loops)
     return extent._replace(loops=extent.loops[:end]), extent.loops[end:]

@@ -1,4 +1,4 @@
-"""Loop nests: what a copy is once its views have been paired."""
+"""A copy between two views is a nest of loops, each with a source and a target stride."""
 
 import math
 from collections.abc import Iterable
@@ -19,16 +19,18 @@ def iterations(loops: Iterable[Loop]) -> int:
 
 
 def simplify(loops: Iterable[Loop]) -> list[Loop]:
-    """The same moves in the target's order, innermost first, in as few loops as possible."""
+    """Sort the loops by target stride, innermost first, and fuse those that both sides allow."""
     nest: list[Loop] = []
     for loop in sorted(loops, key=lambda loop: loop.target):
         if loop.length == 1:
             continue
-        if nest and loop[1:] == (
-            nest[-1].length * nest[-1].source,
-            nest[-1].length * nest[-1].target,
-        ):
+        if nest and _continues(nest[-1], loop):
             nest[-1] = nest[-1]._replace(length=nest[-1].length * loop.length)
         else:
             nest.append(loop)
     return nest or [Loop(1, 1, 1)]
+
+
+def _continues(inner: Loop, outer: Loop) -> bool:
+    length = inner.length
+    return outer.source == length * inner.source and outer.target == length * inner.target

@@ -1,4 +1,4 @@
-"""Cutting a copy between tiled views into pieces that are plain loop nests.
+"""Cut a copy between tiled views into pieces that are plain loop nests.
 
 A *nest* is a set of loops and some coordinates that are affine in the loops' indices. It starts
 with two: the untiled offsets in source and target. Tiling an offset takes only multiplications,
@@ -34,7 +34,7 @@ class _Nest(NamedTuple):
     coordinates: tuple[tuple[int, ...], ...]
 
     def part(self, loop: int, start: int, count: int, step: int = 1) -> _Nest:
-        """Only `count` iterations of a loop, `step` apart from `start` on."""
+        """Keep only `count` iterations of a loop, `step` apart from `start` on."""
         at = loop + 1
         return _Nest(
             (*self.counts[:loop], count, *self.counts[at:]),
@@ -45,7 +45,7 @@ class _Nest(NamedTuple):
         )
 
     def in_periods(self, loop: int, period: int) -> _Nest:
-        """The whole periods of a loop, as two loops."""
+        """Split a loop in two: one within a period, and one over the whole periods."""
         inner = self.part(loop, 0, period)
         return _Nest(
             (*inner.counts, self.counts[loop] // period),
@@ -53,7 +53,7 @@ class _Nest(NamedTuple):
         )
 
     def ascending(self) -> _Nest:
-        """The same iterations, with loops reversed where the last coordinate falls."""
+        """Reverse each loop along which the last coordinate falls."""
         nest = self
         for loop, count in enumerate(self.counts):
             if self.coordinates[-1][loop + 1] < 0:
@@ -62,7 +62,7 @@ class _Nest(NamedTuple):
 
 
 def pieces(source: View, target: View) -> Iterator[CopyPiece]:
-    """Loop nests over stored elements that together copy one view to the other."""
+    """Yield loop nests over stored elements that together copy one view to the other."""
     if 0 in source.dimensions:
         return
     coordinates = (target.offset, *target.strides), (source.offset, *source.strides)
@@ -76,7 +76,7 @@ def pieces(source: View, target: View) -> Iterator[CopyPiece]:
 def stored_offsets(
     offsets: NDArray[np.int64], tiling: tuple[TileStep, ...]
 ) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
-    """Give the place of each untiled offset in storage, and its indices within all tiles."""
+    """Return where each untiled offset is stored, and its index along each axis of each tile."""
     phases = []
     for step in tiling:
         rank, stored = len(step.tile), np.zeros_like(offsets)
@@ -91,7 +91,7 @@ def stored_offsets(
 
 
 def padding(view: View) -> Iterator[View]:
-    """The stored elements that tiles add to a whole array, as views."""
+    """Yield views of the padding that tiles add to a whole array."""
     for index, step in enumerate(view.tiling):
         padded = tuple(map(math.prod, zip(step.tile_counts, step.tile, strict=True)))
         tiling = step._replace(sizes=padded), *view.tiling[index + 1 :]
@@ -147,7 +147,7 @@ def _divide(nests: Iterable[_Nest], divisor: int) -> Iterator[_Nest]:
 
 
 def _cut_at_carry(nest: _Nest, remainder: tuple[int, ...], divisor: int) -> list[_Nest]:
-    """Simpler nests with the same iterations, or none if the remainder does not carry."""
+    """Split a nest into simpler ones. Return an empty list if the remainder does not carry."""
     start, *strides = remainder
     reaches = [stride * (count - 1) for stride, count in zip(strides, nest.counts, strict=True)]
     if start + sum(reaches) < divisor:

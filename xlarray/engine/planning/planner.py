@@ -1,4 +1,4 @@
-"""The planner: from a loop nest and two formats to kernels and block sizes. It never sees data.
+"""The planner picks kernels and block sizes for a loop nest and two formats. It sees no data.
 
 It simplifies the loops, then takes the first method that fits: a direct conversion, units that are
 runs, interleaved runs or strided runs, a transposition in registers, and last of all single cells.
@@ -35,7 +35,11 @@ def plan_copy(
     packing: Packing = UNPACKED,
     traffic: Traffic = Traffic.BY_SIZE,
 ) -> CopyPlan:
-    """No loop is empty, target strides are positive, and no target element is written twice."""
+    """Plan a copy.
+
+    No loop may be empty, target strides must be positive, and no target element may be written
+    twice.
+    """
     conversions = route(source, target, saturate)
     # Packing drops spare bits by itself, but would take a pred of 2 for false.
     drops_spare_bits = packing.source == source.bits or (
@@ -89,10 +93,11 @@ class _Planner:
                 if plan := self._transposed():
                     return plan
                 self.cell, self.nest = 1, [inner, *outer]
-        methods = [self._runs, self._interleaved, self._strided, self._transposed]
         if self._is_nearly_a_tile():
-            methods.insert(1, methods.pop())
-        return next(filter(None, (method() for method in methods)), None) or self._cells()
+            plan = self._runs() or self._transposed() or self._interleaved() or self._strided()
+        else:
+            plan = self._runs() or self._interleaved() or self._strided() or self._transposed()
+        return plan or self._cells()
 
     def _is_nearly_a_tile(self) -> bool:
         inner, processor = self.nest[0], self.processor
@@ -106,7 +111,7 @@ class _Planner:
         return self._finish(None, 1, unit, Extent(), Extent(), outer)
 
     def _piece(self, size: int) -> int:
-        """The widest vector that fits in `size` bytes."""
+        """Return the bytes of the widest vector that fits in `size` bytes."""
         return min(1 << (size.bit_length() - 1), self.processor.vector_bytes)
 
     def _runs(self) -> CopyPlan | None:
@@ -117,7 +122,9 @@ class _Planner:
         piece = self._piece(size)
         gatherer = Gatherer("short_runs" if piece < size <= 2 * piece else "runs", (piece,))
         plan = self._around_unit(gatherer, inner, self.cell, outer)
-        return (self._shuffled(plan) if size < WINDOW else None) or plan
+        if size < WINDOW:
+            return self._shuffled(plan) or plan
+        return plan
 
     def _interleaved(self) -> CopyPlan | None:
         ways, *outer = self.nest
@@ -140,10 +147,9 @@ class _Planner:
         if uneven or not is_near or piece < _SMALLEST_VECTOR:
             return None
         is_plain = self.cell == inner.target == 1 and stride >= 0 and not self.conversions
-        # A repeated cell has no reads behind which to hide the ragged ends of short runs.
-        is_long = inner.length * self.width >= self.processor.shortest_direct_bytes * (
-            1 if stride else 4
-        )
+        # A repeated cell needs longer runs, since it has no reads to hide their ragged ends behind.
+        shortest = self.processor.shortest_direct_bytes * (1 if stride else 4)
+        is_long = inner.length * self.width >= shortest
         shares_lines = any(0 < abs(loop.source) < stride for loop in outer)
         if self.streaming and is_plain and is_long and not shares_lines:
             return self._direct()
@@ -152,7 +158,9 @@ class _Planner:
         )
         plan = self._around_unit(gatherer, inner, self.cell, outer)
         is_ragged = piece == WINDOW < inner.length * self.width < 2 * WINDOW
-        return (self._shuffled(plan) if is_ragged else None) or plan
+        if is_ragged:
+            return self._shuffled(plan) or plan
+        return plan
 
     def _transposed(self) -> CopyPlan | None:
         row = next((loop for loop in self.nest[1:] if loop.source == self.cell), None)
@@ -195,15 +203,14 @@ class _Planner:
         is_crowded = self.width <= 2 and aliases(columns, self.source, processor)
         if processor.shortens_rows and (is_crowded or 1 < self.target.size < self.source.size):
             row //= 2
-        if (
-            whole := iterations(columns) * self.cell * self.target.size
-        ) <= processor.whole_row_bytes:
+        whole = iterations(columns) * self.cell * self.target.size
+        if whole <= processor.whole_row_bytes:
             row = 2 * whole
         # Wide cells make few columns, which are long enough in a smaller block.
         return goal._replace(row=row, block=goal.block // 2 if self.width >= 4 else goal.block)
 
     def _tiles(self, across: int, down: int) -> tuple[Tile, Tile] | None:
-        """Give the tile, and the piece of it that is in registers at a time."""
+        """Return the tile, and the piece of it that is in registers at a time."""
         width = self.width
         if width.bit_count() > 1:
             lane = Tile(1, 1, width).lane
@@ -220,7 +227,7 @@ class _Planner:
         return piece._replace(columns=2 * piece.columns), piece
 
     def _tile(self, columns: int, rows: int) -> Tile:
-        """A square if whole vectors fit both ways, else a tall or a wide tile."""
+        """Choose a square tile if whole vectors fit both ways, or else a tall or a wide one."""
         width, side = self.width, _SMALLEST_VECTOR // self.width
         across, down = self._piece(columns * width) // width, self._piece(rows * width) // width
         if across == down >= side:
@@ -275,7 +282,7 @@ class _Planner:
     def _tabulated(
         self, gatherer: Gatherer, unit: Loop, elements: int, free: list[Loop], goal: Goal
     ) -> CopyPlan:
-        """Blocks of whole units: compact on both sides if that is possible, else in the target."""
+        """Plan blocks of whole units, compact on both sides if possible, or else in the target."""
         moving = [loop for loop in free if loop.source]
         nearest = min(moving, key=lambda loop: abs(loop.source), default=None)
         if nearest and nearest != free[0]:

@@ -1,4 +1,4 @@
-"""A copy plan: an immutable, printable value.
+"""A copy plan is an immutable, printable value.
 
 Long runs go directly from source to target. Any other copy is cut into blocks that stay in cache,
 each of rows x columns x one unit:
@@ -29,7 +29,7 @@ from xlarray.kernels.program import GRANULE, LINE, Tile
 
 
 class Packing(NamedTuple):
-    """The bits of a stored element on each side that is packed, or else 0."""
+    """Each field has the bits of a stored element if that side is packed, or else 0."""
 
     source: int = 0
     target: int = 0
@@ -39,7 +39,7 @@ UNPACKED = Packing()
 
 
 class Traffic(Enum):
-    """Where a copy's two sides are."""
+    """A copy's source and target are each expected in cache or in main memory."""
 
     CACHED = auto()
     FETCHING = auto()  # the source is in memory, and the target stays in cache
@@ -48,7 +48,7 @@ class Traffic(Enum):
 
 
 class Gatherer(NamedTuple):
-    """A kernel of `kernels.gather`, `transpose` or `packing`, and what it is compiled for."""
+    """The name of a gathering kernel in `kernels.copying`, and what it is compiled for."""
 
     name: str
     arguments: tuple[int, ...]
@@ -100,7 +100,7 @@ class CopyPlan(NamedTuple):
     columns: Extent = Extent()
     rows: Extent = Extent()
     unit_elements: int = 1  # elements in one iteration of the unit's loop
-    overlap: int = 0  # columns gathered beyond a block's own; see `kernels.staging`
+    overlap: int = 0  # columns gathered beyond a block's own; see `kernels.copying.staging`
     spacing: int = 1  # between the target's elements within a row
     layers: Extent = Extent()
 
@@ -127,12 +127,12 @@ class CopyPlan(NamedTuple):
 
     @property
     def rows_adjoin(self) -> bool:
-        """Whether a row ends where the next begins in the target, so they are stored as one."""
+        """Return whether each row ends where the next begins in the target."""
         return bool(self.rows.loops) and self.rows.loops[0].target == self.row_elements
 
     @property
     def stretch_elements(self) -> int:
-        """Count those that are stored as one, since their rows adjoin in the order of the table."""
+        """Count the elements that are stored as one run, because their rows adjoin."""
         count = self.row_elements
         for loop in self.rows.loops:
             if loop.target != count:
@@ -142,7 +142,7 @@ class CopyPlan(NamedTuple):
 
     @property
     def is_one_stretch(self) -> bool:
-        """Whether each block fills a stretch of the target, and is staged as it will lie there."""
+        """Return whether each block is contiguous in the target, and staged in the same order."""
         loops, count = self.rows.loops, self.row_elements
         if not (loops and self.unit.blocks == self.columns.blocks == self.spacing == 1):
             return False
@@ -160,7 +160,7 @@ class CopyPlan(NamedTuple):
 
     @property
     def rows_repeat(self) -> int:
-        """Give the target's stride from a block to the one below, if all have their rows alike."""
+        """Return the target stride between blocks along the rows, or 0 if their rows differ."""
         if not self.rows.loops:
             return 0
         steps, rest = divmod(self.rows.share, iterations(self.rows.loops[:-1]))
@@ -168,12 +168,12 @@ class CopyPlan(NamedTuple):
 
     @property
     def widest(self) -> int:
-        """The bytes of an element, in the widest format that a batch takes."""
+        """Return the bytes of an element in the widest format that a batch passes through."""
         return max([self.source.size, *(step.target.size for step in self.conversions)])
 
     @property
     def pitch(self) -> int:
-        """Elements from row to row in scratch memory."""
+        """Return the distance in elements from row to row in scratch memory."""
         line = max(LINE // self.source.size, 1)
         if self.rows_adjoin or self.is_one_stretch or self.row_elements < 2 * line:
             return self.row_elements
@@ -186,7 +186,7 @@ class CopyPlan(NamedTuple):
 
     @property
     def is_staged(self) -> bool:
-        """Whether blocks are gathered into scratch memory, rather than straight to the target."""
+        """Return whether blocks are gathered into scratch memory, not straight to the target."""
         rows_alias = (
             self.unit.total == 1
             and self.columns.least * self.unit_elements * self.target.size < LINE
@@ -201,13 +201,13 @@ class CopyPlan(NamedTuple):
 
     @property
     def misalignment(self) -> int:
-        """A whole number of lines if all rows of all blocks are aligned like the first."""
+        """Return a multiple of `LINE` if all rows of all blocks are aligned like the first."""
         strides = (loop.target for loop in (*self.rows.loops, *self.layers.loops, *self.outer))
         return math.gcd(self.columns.share * self.unit_elements, *strides) * self.target.size
 
     @property
     def prefetches(self) -> bool:
-        """Whether each column is a stretch of the source, worth fetching ahead."""
+        """Return whether each column is a stretch of the source that is worth prefetching."""
         span = self.unit.largest * self.unit.loops[0].source
         close = max(span, LINE // self.source.size)
         return (
@@ -220,7 +220,10 @@ class CopyPlan(NamedTuple):
 
     @property
     def span_columns(self) -> int:
-        """How many columns are prefetched as one: those of a short loop that leaves no gaps."""
+        """Count the columns that are prefetched as one span, or return 0 for no prefetching.
+
+        A span is one column, or all of a short first loop that leaves no gaps.
+        """
         if not self.prefetches:
             return 0
         if len(self.columns.loops) < 2:
@@ -238,14 +241,14 @@ class CopyPlan(NamedTuple):
 
     @property
     def piece(self) -> Tile:
-        """Give the part of a tile that is in registers at a time."""
+        """Return the part of a tile that is in registers at a time."""
         assert self.gatherer is not None
         _, _, width, columns, rows = self.gatherer.arguments
         return Tile(columns, rows, width)
 
     @property
     def streams_tiles(self) -> bool:
-        """Whether the rows of a tile are whole lines of the target, and so need no staging."""
+        """Return whether a tile's rows are whole lines of the target, and need no staging."""
         return (
             self.tile is not None
             and self.streaming
@@ -260,7 +263,7 @@ class CopyPlan(NamedTuple):
 
     @property
     def rows_first(self) -> bool:
-        """Whether the next block continues this one's columns, or else its rows.
+        """Return whether the next block continues this one's columns, and not its rows.
 
         The block beside needs no new table of rows, and shares the overlap. But if columns alias,
         it would be prefetched into the sets of the cache that this block is using.
@@ -269,7 +272,7 @@ class CopyPlan(NamedTuple):
 
     @property
     def aligns(self) -> bool:
-        """Whether to skip to an aligned row, as all columns can if they start alike in a line.
+        """Return whether to skip to an aligned row. All columns must start alike within a line.
 
         NumPy's arrays start 16 bytes into a line. A load that straddles two lines brings both in,
         and if columns alias, the second is gone before the next tile wants it.
@@ -286,12 +289,12 @@ class CopyPlan(NamedTuple):
 
     @property
     def is_single_batch(self) -> bool:
-        """Whether only all rows of a block together are a stretch of the target."""
+        """Return whether a block is contiguous in the target only as a whole."""
         return self.is_one_stretch and (len(self.rows.loops) > 1 or self.layers.share > 1)
 
     @property
     def batch(self) -> int:
-        """Rows to gather, convert and store at a time."""
+        """Count the rows to gather, convert and store at a time."""
         if self.tile is None or not self.is_staged or self.is_single_batch:
             return self.rows.largest
         # A tile of bytes has so many rows that a larger batch only crowds the cache.
@@ -306,7 +309,10 @@ class CopyPlan(NamedTuple):
     def __str__(self) -> str:
         steps = [str(self.gatherer or "direct")]
         steps += [f"convert to {step.target.bits} bits" for step in self.conversions]
-        steps.append("pack" if self.packing.target else "stream" if self.streaming else "store")
+        if self.packing.target:
+            steps.append("pack")
+        else:
+            steps.append("stream" if self.streaming else "store")
         parts = {
             "unit": self.unit,
             "columns": self.columns,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Goal(NamedTuple):
-    """Bytes to aim for: of a row in the target, and of a block.
+    """The planner aims for these sizes in bytes, of a row in the target and of a block.
 
     Loops are dealt out so that a column in the source is `aspect` times as long as a row.
     """
@@ -15,16 +15,16 @@ class Goal(NamedTuple):
 
 
 class Processor(NamedTuple):
-    """The figures were found by measuring kinds of shapes beside memcpy."""
+    """These figures come from timing many kinds of shapes against memcpy."""
 
     vector_bytes: int
-    shuffles_bytes: bool = False  # whether one instruction picks any of 16
+    shuffles_bytes: bool = False  # whether one instruction can permute 16 bytes
     # Smaller results are likely to be read again from cache, so they are written through it.
     streaming_bytes: int = 8 << 20
     core_cache_bytes: int = 1 << 20
     batch_bytes: int = 16 << 10  # what stays in the first-level cache
     streamed_batch_bytes: int = 16 << 10
-    shortens_rows: bool = True  # of a streamed block, where it would have many columns
+    shortens_rows: bool = True  # whether a streamed block with many columns gets shorter rows
     # Lines that lie a multiple of this apart compete for the same few sets of the first cache.
     aliasing_bytes: int = 1024
 
@@ -38,7 +38,7 @@ class Processor(NamedTuple):
     # From these numbers on, bytes take fewer shuffles as a tile than picked or interleaved.
     tiled_stride: int = 9
     tiled_ways: int = 13
-    # A table of shuffles is for rows of up to this many bytes, in groups of about that many.
+    # A table of shuffles serves rows up to the first size, in groups of about the second.
     longest_shuffled_bytes: int = 2048
     shuffled_group_bytes: int = 128
     # A streamed row that is shorter is mostly partial lines.
@@ -55,7 +55,7 @@ class Processor(NamedTuple):
 
 
 def processor_with(vector_bytes: int, shuffles_bytes: bool) -> Processor:
-    """With narrower vectors, instructions take more of the time, and the caches' misses less."""
+    """Tune the figures. With narrow vectors, instructions matter more and cache misses less."""
     usual = Processor(vector_bytes, shuffles_bytes)
     if vector_bytes >= 64:
         return usual

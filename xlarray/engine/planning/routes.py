@@ -1,4 +1,4 @@
-"""Which converters take one format to another.
+"""A route lists the converters that take one format to another.
 
 Pairs with a common type get a kernel of their own. The others pass through a format that holds
 the source exactly, so they still round once, and share their two kernels with many other pairs.
@@ -16,7 +16,7 @@ class ConversionStep(NamedTuple):
 
 
 def route(source: Format, target: Format, saturate: bool) -> tuple[ConversionStep, ...]:
-    """No conversion, one or two. Even a plain copy needs one if there are spare bits to clear."""
+    """Return up to two conversions. Even a plain copy needs one if it has spare bits to clear."""
     saturate = saturate and target.part.kind is Kind.FLOAT
     rounding = Rounding.SATURATE if saturate else Rounding.NEAREST
     if source == target and not saturate:
