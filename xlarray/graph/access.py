@@ -1,4 +1,4 @@
-"""How a node is cheapest to read, from which its bands and blocks are shaped."""
+"""An `Access` says how a node is cheapest to read. Bands and blocks take their shape from it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Access(NamedTuple):
 
     @property
     def is_mapped(self) -> bool:
-        """Tell whether reading a box twice costs little more than reading it once."""
+        """Return whether reading a box twice costs little more than reading it once."""
         return not (self.is_remote or self.is_compressed)
 
     @staticmethod
@@ -37,7 +37,7 @@ class Access(NamedTuple):
     def of_all(
         accesses: Iterable[Access], combine: Callable[[Iterable[float]], float] = sum
     ) -> Access:
-        """Read several nodes of one rank. `combine` tells how what they hold adds up."""
+        """Combine the accesses of several nodes of one rank. `combine` totals their held bytes."""
         orders, granules, held, remote, compressed = zip(*accesses, strict=True)
         row_major = row_major_order(len(orders[0]))
         order = next((order for order in orders if order != row_major), row_major)
@@ -48,7 +48,7 @@ class Access(NamedTuple):
         return self._replace(held_bytes=self.held_bytes + more_bytes)
 
     def through(self, mapping: IndexMap) -> Access:
-        """Give the access to a view of the node."""
+        """Return the access for a view of the node."""
         moving = [axis for axis, (_, _, step) in enumerate(mapping.axes) if step]
         places = {axis: self.minor_to_major.index(mapping.axes[axis].along) for axis in moving}
         by_place = iter(sorted(moving, key=lambda at: (places[at], abs(mapping.axes[at].step))))

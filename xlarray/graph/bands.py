@@ -1,4 +1,4 @@
-"""The one runner of jobs that are not ready: it cuts them into bands, and deals those to threads.
+"""Run jobs whose nodes are not ready: cut them into bands, and deal those out to threads.
 
 The bands of all jobs form one queue, so no thread waits at the end of a tensor. A band follows the
 order in which its nodes are stored, and holds whole granules. So each byte is mapped, fetched or
@@ -33,7 +33,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _FETCHED_FRACTION = 4  # a band that is fetched is this much smaller, since more are in flight
-_READY_FACTOR = 2  # one that holds no memory is this much larger, and only bounds its schedule
+_READY_FACTOR = 2  # a band that holds no memory is this much larger, and only bounds its schedule
 _RUN_ELEMENTS = 4096
 _PIECE_ELEMENTS = 1 << 20
 # A job of less than this part of a band is mostly Python, and threads would only take turns.
@@ -44,12 +44,12 @@ CONNECTIONS = 8  # threads that wait for a server need no core of their own
 
 
 class Job(NamedTuple):
-    """It calls `visit` for boxes that cover some nodes which have the same dimensions."""
+    """A job calls `visit` for each box of a grid over its nodes, which have equal dimensions."""
 
     nodes: Sequence[Node]
     visit: Callable[[Box, Band], object]
-    granule: tuple[int, ...] | None = None  # boxes are made of whole ones
-    held_bytes: float = 0  # that the visit takes for each element, beside what it fetches
+    granule: tuple[int, ...] | None = None  # each box is made of whole granules
+    held_bytes: float = 0  # what `visit` allocates for each element, beyond what it fetches
     shared: Container[Node] = ()  # see `Band`
 
 
@@ -61,19 +61,20 @@ class _JobPlan(NamedTuple):
 
 
 def is_one_band(node: Node) -> bool:
-    """Tell whether a sink can take the node as it is."""
+    """Return whether the node is ready, and small enough for a sink to take it whole."""
     return node.is_ready and node.size <= budgets.BAND_BYTES * _READY_FACTOR
 
 
 def run_jobs(jobs: Iterable[Job]) -> list[object]:
-    """Give what the reviews of all bands have found.
+    """Run the jobs, and return the findings of their bands' reviews.
 
     If several bands fail, the same one is reported whatever the threads do.
     """
     planned, findings = [(_plan(job), job) for job in jobs], list[object]()
 
     def visit(job: Job, box: Box) -> None:
-        job.visit(box, band := Band(job.shared))
+        band = Band(job.shared)
+        job.visit(box, band)
         findings.extend(band.findings())
 
     def visits(group: list[tuple[_JobPlan, Job]]) -> Iterator[Callable[[], object]]:
@@ -93,7 +94,7 @@ def run_jobs(jobs: Iterable[Job]) -> list[object]:
 
 
 def pieces_of(node: Node, element_type: PrimitiveType) -> Iterator[tuple[Box, NDArray[Any]]]:
-    """Give a node's values in row-major order, a little at a time, for NumPy to look through."""
+    """Yield a node's values as small NumPy arrays, in row-major order, each with its box."""
     rows = row_major_order(len(node.dimensions))
     grid = block_grid(View.dense(BYTE, node.dimensions, rows), rows, _PIECE_ELEMENTS)
     for box in map(grid.box, range(len(grid))):
@@ -101,7 +102,7 @@ def pieces_of(node: Node, element_type: PrimitiveType) -> Iterator[tuple[Box, ND
 
 
 class Survey(Generic[Result]):
-    """A pass over all bands of some nodes, which a job needs before it can go on.
+    """A survey measures all bands of some nodes, for a job that needs the results first.
 
     The job's threads come to it at about the same time. So each takes the bands that no other
     has, and then waits for those.
@@ -114,16 +115,15 @@ class Survey(Generic[Result]):
         granule: tuple[int, ...] | None = None,
         held_bytes: float = 0,
     ) -> None:
-        """`measure` takes the position of a node, a box of it, and the ready node for that."""
-        grids = [
-            _plan_bands(
-                node.dimensions, _access([node], granule, held_bytes), budgets.BAND_BYTES
-            ).grid
-            for node in nodes
-        ]
-        self._bands = [(at, grid.box(n)) for at, grid in enumerate(grids) for n in range(len(grid))]
+        """`measure` takes a node's position in `nodes`, a box, and the ready node for that box."""
+        self._nodes, self._measure = nodes, measure
+        self._bands: list[tuple[int, Box]] = []
+        for position, node in enumerate(nodes):
+            access = _access([node], granule, held_bytes)
+            grid = _plan_bands(node.dimensions, access, budgets.BAND_BYTES).grid
+            self._bands += [(position, grid.box(index)) for index in range(len(grid))]
         self._locks = [threading.Lock() for _ in self._bands]
-        self._nodes, self._measure, self._found = nodes, measure, dict[int, Result]()
+        self._found: dict[int, Result] = {}
 
     def results(self) -> list[Result]:
         for waits in False, True:
@@ -138,7 +138,7 @@ class Survey(Generic[Result]):
 
 
 def reading(*nodes: Node) -> contextlib.AbstractContextManager[None]:
-    """Refuse if a file of these nodes has changed since it was opened, or does so meanwhile."""
+    """Raise if a file of these nodes has changed since it was opened, or changes in the block."""
     files = [
         file for node in nodes if not node.is_ready for one in node.walk() for file in one.files
     ]
@@ -161,7 +161,7 @@ def check_unchanged(files: Iterable[File]) -> None:
 def map_files(
     function: Callable[[Item], Result], items: Sequence[Item], is_remote: bool
 ) -> list[Result]:
-    """Open or check many files. Those behind a URL are asked for side by side."""
+    """Call a function, such as an open or a check, on each item. Remote ones run in parallel."""
     results: dict[int, Result] = {}
 
     def call(index: int) -> None:
@@ -204,21 +204,23 @@ def _access(nodes: Sequence[Node], granule: tuple[int, ...] | None, held_bytes: 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_bands(dimensions: tuple[int, ...], access: Access, budget: int) -> _JobPlan:
-    each, smallest = access.held_bytes, budget // _SMALL_FRACTION
-    if not each:
-        each, budget = 1, budget * _READY_FACTOR
+    element_bytes, smallest = access.held_bytes, budget // _SMALL_FRACTION
+    if not element_bytes:
+        element_bytes, budget = 1, budget * _READY_FACTOR
     elif not access.is_mapped:
         budget //= _FETCHED_FRACTION
-    grid = _grid(dimensions, access, max(int(budget / each), 1))
-    # What is fetched is held twice for a moment.
-    band = max(math.prod(grid.extents) * each, budget) * (1 if access.is_mapped else 2)
+    grid = _grid(dimensions, access, max(int(budget / element_bytes), 1))
+    band_bytes = max(math.prod(grid.extents) * element_bytes, budget)
+    if not access.is_mapped:
+        band_bytes *= 2  # what is fetched is held twice for a moment
     in_flight = _COMPRESSED_BYTES_IN_FLIGHT if access.is_compressed else _BYTES_IN_FLIGHT
-    most, byte_size = max(int(in_flight / band), 1), int(math.prod(dimensions) * each)
+    most_threads = max(int(in_flight / band_bytes), 1)
+    byte_size = int(math.prod(dimensions) * element_bytes)
     if access.is_remote:
-        most = min(most, CONNECTIONS)
+        most_threads = min(most_threads, CONNECTIONS)
     elif byte_size < smallest:
-        most = 1
-    return _JobPlan(grid, most, access.is_remote, byte_size)
+        most_threads = 1
+    return _JobPlan(grid, most_threads, access.is_remote, byte_size)
 
 
 def _grid(dimensions: tuple[int, ...], access: Access, budget: int) -> Grid:
@@ -240,7 +242,10 @@ def _grid(dimensions: tuple[int, ...], access: Access, budget: int) -> Grid:
 def _without_gaps(
     granule: tuple[int, ...], dimensions: tuple[int, ...], minor_to_major: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """Make it one range of a file. With gaps, its neighbours would fetch the same bytes again."""
+    """Widen a granule to one contiguous range of a file.
+
+    With gaps, neighbouring bands would fetch the same bytes again.
+    """
     last = max((at for at, axis in enumerate(minor_to_major) if granule[axis] > 1), default=0)
     extents = list(granule)
     for axis in minor_to_major[:last]:

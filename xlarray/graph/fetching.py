@@ -1,4 +1,4 @@
-"""Making the graph of one band ready: files are mapped or fetched, and the rest is computed ahead.
+"""Make the graph of one band ready: files are mapped or fetched, and the rest is computed ahead.
 
 What no schedule can do, such as a reshape that is not a view, goes through memory of the band's
 size. Where the elements that are wanted lie far apart, they are collected window by window, so the
@@ -40,7 +40,7 @@ WORTH_SKIPPING_BYTES = 256 << 10  # computing or fetching fewer costs less than 
 
 
 class Band:
-    """It fetches each box of a node once, and keeps that for as long as it lives."""
+    """A band fetches each box of a node once, and keeps it for as long as the band lives."""
 
     def __init__(self, shared: Container[Node] = (), whole: Band | None = None) -> None:
         """The nodes in `shared` have several sinks, and are computed once for all of them."""
@@ -49,7 +49,7 @@ class Band:
         self.found: list[object] = whole.found if whole else []
 
     def fetch(self, node: Node, box: Box | None = None) -> Node:
-        """Give a ready node for a box, or for the whole."""
+        """Return a ready node for a box, or for the whole."""
         box = box or Box.whole(node.dimensions)
         if (found := self._known.get((node, box))) is None:
             may_share = self._shared and isinstance(node, Cast | Arithmetic)
@@ -73,7 +73,7 @@ class Band:
         return held(converted(self.fetch(node, box), element_type or node.element_type)).numbers
 
     def review(self, judge: Callable[[], object]) -> None:
-        """Have a function called once the band is done. It may refuse, or give a finding."""
+        """Call `judge` once the band is done. It may raise, or return a finding."""
         self._reviews.append(judge)
 
     def findings(self) -> list[object]:
@@ -84,7 +84,7 @@ class Band:
         return self.found
 
     def window(self) -> Band:
-        """Give a band for a part of this one, whose memory is let go sooner."""
+        """Return a band for a part of this one, whose memory is freed sooner."""
         return Band((), self)
 
     def assemble(
@@ -113,8 +113,11 @@ class Band:
             inner = common.relative_to(node.boxes[position])
             return lambda band: band.fetch(node.operands[position], inner)
 
-        met = [(at, own) for at in node.meeting(box) if (own := box.intersection(node.boxes[at]))]
-        return self.assemble(node, box, [(own, fetcher(at, own)) for at, own in met])
+        parts = []
+        for position in node.meeting(box):
+            if common := box.intersection(node.boxes[position]):
+                parts.append((common, fetcher(position, common)))
+        return self.assemble(node, box, parts)
 
     def _of_file(self, node: FileSource, box: Box) -> Node:
         def fetch(band: Band, part: Box) -> Node:
@@ -135,10 +138,11 @@ class Band:
         each = max(operand.access.held_bytes, operand.format.size)
 
         def fetch(band: Band, part: Box) -> Node:
-            own = mapping.then(IndexMap.slicing(part))
-            inner, own = band.fetch(operand, own.bounds), own.relative_to(own.bounds)
-            found = viewed(inner, own)
-            return found if found.is_ready else viewed(held(inner), own)
+            part_map = mapping.then(IndexMap.slicing(part))
+            inner = band.fetch(operand, part_map.bounds)
+            inner_map = part_map.relative_to(part_map.bounds)
+            found = viewed(inner, inner_map)
+            return found if found.is_ready else viewed(held(inner), inner_map)
 
         def cost(part: Box) -> float:
             return each * mapping.then(IndexMap.slicing(part)).bounds.size
@@ -172,7 +176,7 @@ class Band:
         return result
 
     def _of_merged(self, node: Merged, box: Box) -> Node:
-        """A range of the merged axis is a few boxes of the operand, which follow one another."""
+        """Fetch a range of the merged axis as a few consecutive boxes of the operand."""
         axis, result, done = node.axis, Source.dense(node.element_type, box.dimensions), 0
         for inner in flat_range(node.inner, box.start[axis], box.limit[axis]):
             wanted = box.with_axes(axis, 1, inner)
@@ -184,7 +188,7 @@ class Band:
         return result
 
     def _of_take(self, node: Take, box: Box) -> Node:
-        """Indices that are near each other share one slab of the operand."""
+        """Fetch the operand in slabs, each of which serves indices that are near each other."""
         (operand,), axis = node.operands, node.axis
         wanted = node.indices[box.slices[axis]]
 

@@ -1,4 +1,4 @@
-"""Index maps: what a slice, a transposition, a flip, a broadcast and a split of an axis share."""
+"""An index map describes any mix of slices, transpositions, flips, broadcasts and axis splits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from xlarray.shape.storage.tiling import row_major_strides
 
 
 class Axis(NamedTuple):
-    """An axis of the result, each of whose indices is `step` further along an axis of the input."""
+    """Each index along this axis of the result moves `step` along axis `along` of the input."""
 
     size: int
     along: int = 0
@@ -21,14 +21,14 @@ class Axis(NamedTuple):
 
 
 class IndexMap(NamedTuple):
-    """The result's first element is the input's at `origin`. An axis that repeats has no step."""
+    """The result's first element is the input's at `origin`. A broadcast axis has a step of 0."""
 
     origin: tuple[int, ...]
     axes: tuple[Axis, ...]
 
     @classmethod
     def of(cls, origin: Iterable[int], axes: Iterable[Axis]) -> IndexMap:
-        """Make the one map for these moves, in which an axis that stays in place has no step."""
+        """Make the canonical map, in which an axis that never moves has a step of 0."""
         moving = (axis if axis.size > 1 and axis.step else Axis(axis.size) for axis in axes)
         return cls(tuple(origin), tuple(moving))
 
@@ -54,7 +54,7 @@ class IndexMap(NamedTuple):
 
     @classmethod
     def splitting(cls, dimensions: tuple[int, ...], result: tuple[int, ...]) -> IndexMap:
-        """Reshape an array that is not empty, where no axis of the result spans two of its own."""
+        """Reshape a nonempty array. No axis of the result may span two axes of the input."""
         own, axes = row_major_strides(dimensions), []
         for size, stride in zip(result, row_major_strides(result), strict=True):
             along = next((axis for axis, step in enumerate(own) if step <= stride), 0)
@@ -85,22 +85,23 @@ class IndexMap(NamedTuple):
 
     @property
     def is_permutation(self) -> bool:
-        """Tell whether it only cuts out a box, and permutes its axes or adds some of size 1."""
+        """Return whether it only cuts out a box, and permutes its axes or adds some of size 1."""
         moving = [axis for axis in self.axes if axis.size > 1]
         is_one_to_one = len({axis.along for axis in moving}) == len(moving)
         return is_one_to_one and all(axis.step == 1 for axis in moving)
 
     @property
     def bounds(self) -> Box:
-        """Give the least box of the input that holds all of a result which is not empty."""
+        """Return the smallest box of the input that holds the result, which must not be empty."""
         low, high = list(self.origin), list(self.origin)
         for size, along, step in self.axes:
             if step:
-                (high if step > 0 else low)[along] += (size - 1) * step
+                bound = high if step > 0 else low
+                bound[along] += (size - 1) * step
         return Box.between(tuple(low), tuple(index + 1 for index in high))
 
     def keeps(self, dimensions: tuple[int, ...]) -> bool:
-        """Tell whether it gives an array of these dimensions as it is."""
+        """Return whether this is the identity on an array of these dimensions."""
         return self.dimensions == dimensions and all(
             size == 1 or (along, step) == (axis, 1)
             for axis, (size, along, step) in enumerate(self.axes)
@@ -118,7 +119,7 @@ class IndexMap(NamedTuple):
         return IndexMap.of(origin, axes)
 
     def relative_to(self, box: Box) -> IndexMap:
-        """Give the same elements, for an input that is only this box."""
+        """Return the map to the same elements, for an input that is cut down to this box."""
         return IndexMap(tuple(map(operator.sub, self.origin, box.start)), self.axes)
 
     def applied_to(self, view: View) -> View:

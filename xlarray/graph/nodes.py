@@ -1,8 +1,8 @@
 """The nodes of a lazy array. Make them with `rewrites`, which keeps the normal form.
 
-The kinds here are data: `fetching` and `lowering` know each of them. Any other kind of node says
-itself how a box of it is had, by `part`. If that gives a `Stage` of its own, the stage says which
-kernels compute it, by `write`.
+The kinds here are plain data, and `fetching` and `lowering` know each of them. Any other kind of
+node implements `part`, which makes a box of it ready. If `part` returns a new kind of `Stage`, that
+implements `write`, which adds its kernel calls.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Node:
-    """An array that is not read until a sink asks for it. Any thread may do that."""
+    """A node is an array that is not read until a sink asks for it. Any thread may ask."""
 
     element_type: PrimitiveType
     dimensions: tuple[int, ...]
@@ -46,12 +46,12 @@ class Node:
 
     @property
     def files(self) -> Sequence[File]:
-        """List those that it reads itself, and not through its inputs."""
+        """List the files that this node reads directly, and not through its inputs."""
         return ()
 
     @property
     def memory(self) -> Buffer | None:
-        """Give the bytes that it reads itself, if it lies in memory."""
+        """Return the bytes that this node reads directly, if it lies in memory."""
         return None
 
     @property
@@ -68,7 +68,7 @@ class Node:
 
     @property
     def stored_bits(self) -> int:
-        """Count those of an element, in the memory or the files that it comes from."""
+        """Count the bits of an element, as stored in the memory or files that it comes from."""
         return 8 * self.format.size
 
     @property
@@ -81,15 +81,15 @@ class Node:
         return Access.row_major(len(self.dimensions), self.format.size)
 
     def part(self, box: Box, band: Band) -> Node:
-        """Give a ready node for a box that is not empty."""
+        """Return a ready node for a box that is not empty."""
         raise NotImplementedError
 
     def near(self, box: Box, with_replicas: bool) -> Node:
-        """Give one that is good for this box, and may be cheaper to send to another process."""
+        """Return a node that agrees within this box, and may be cheaper to send to a process."""
         return self
 
     def walk(self) -> Iterator[Node]:
-        """Give every node of its graph once."""
+        """Yield every node of the graph once."""
         seen, waiting = {id(self)}, [self]
         while waiting:
             yield (node := waiting.pop())
@@ -110,7 +110,7 @@ def dense_view(element_type: PrimitiveType, dimensions: tuple[int, ...]) -> View
 
 @dataclass(frozen=True, eq=False)
 class Derived(Node):
-    """Each box of it is made of the same box of its source, whose type it has by default."""
+    """Each box is computed from the same box of `source`, whose type is the default."""
 
     source: Node
 
@@ -130,7 +130,7 @@ class Derived(Node):
 
 
 class Strided(Node):
-    """Its elements lie where a view says, so a view of it is only another such view."""
+    """A view says where the elements lie, so viewing this node only changes that view."""
 
     view: View
 
@@ -144,7 +144,7 @@ class Strided(Node):
 
 @dataclass(frozen=True, eq=False)
 class Source(Strided):
-    """It lies in memory, where it may be tiled or packed. It can also be a target."""
+    """An array in memory, which may be tiled or packed. It can also be a target."""
 
     element_type: PrimitiveType
     view: View
@@ -155,19 +155,19 @@ class Source(Strided):
     def dense(
         cls, element_type: PrimitiveType, dimensions: tuple[int, ...], buffer: Buffer | None = None
     ) -> Source:
-        """Make a row-major one, in new memory unless that is given."""
+        """Make a row-major source, in new memory unless a buffer is given."""
         view = dense_view(element_type, dimensions)
         return cls(element_type, view, buffer or allocate_block(view.count * view.format.size))
 
     @classmethod
     def of_numbers(cls, numbers: NDArray[Any]) -> Source:
-        """Share the memory of an array of ours, if that is row-major."""
+        """Wrap a NumPy array. It is copied only if it is not row-major."""
         dense = np.asarray(numbers, order="C")
         return cls.dense(primitive_type(dense.dtype), dense.shape, Buffer.borrow(dense))
 
     @property
     def numbers(self) -> NDArray[Any]:
-        """Give NumPy's view of one that is neither tiled nor packed."""
+        """Return a NumPy view. The source must be neither tiled nor packed."""
         return strided_array(self.view, self.buffer, self.element_type.dtype)
 
     @property
@@ -190,11 +190,11 @@ class WholeFile(Protocol):
     is_remote: bool
 
     def check_unchanged(self) -> None:
-        """Refuse if the file was modified since it was opened."""
+        """Raise if the file was modified since it was opened."""
 
 
 class File(Protocol):
-    """This is what the graph needs of bytes on a disk or behind a URL."""
+    """The graph reads bytes on a disk or behind a URL through this interface."""
 
     is_remote: bool
     is_compressed: bool  # then every read starts at the first byte
@@ -203,12 +203,15 @@ class File(Protocol):
     def whole(self) -> WholeFile: ...
 
     def read(self, start: int, stop: int) -> Buffer:
-        """Give a range, which takes memory only as long as the buffer lives."""
+        """Return a range of bytes, which takes memory only as long as the buffer lives."""
 
 
 @dataclass(frozen=True)
 class FileSource(Strided):
-    """Element 0 of the view is at byte `start`. Equal ones are tied weights, and are read once."""
+    """An array in a file, with element 0 of the view at byte `start`.
+
+    Equal file sources are tied weights, and are read once.
+    """
 
     element_type: PrimitiveType
     view: View
@@ -225,7 +228,7 @@ class FileSource(Strided):
         return range(self.start + span.start, self.start + span.stop)
 
     def over(self, buffer: Buffer) -> Source:
-        """Give it as memory, from a buffer that starts with its `byte_range`."""
+        """Return this array as a `Source`, given a buffer that starts with its `byte_range`."""
         view = self.view
         if skipped := 8 * view.byte_span.start // view.stored_bits:
             view = view._replace(offset=view.offset - skipped)
@@ -246,7 +249,7 @@ class FileSource(Strided):
 
 @dataclass(frozen=True, eq=False)
 class Stage(Node):
-    """It is computed from its operands.
+    """A stage is computed from its operands.
 
     Its further fields are part of the key under which plans are cached, unless they say
     `compare=False`. So they are hashable, and hold neither memory nor positions in it.
@@ -267,14 +270,14 @@ class Stage(Node):
 
     @property
     def is_native(self) -> bool:
-        """Tell whether a schedule can compute it from operands that are ready."""
+        """Return whether a schedule can compute it from operands that are ready."""
         return True
 
     def find_access(self) -> Access:
         return Access.of_all(node.access for node in self.operands)
 
     def reach(self, box: Box) -> Sequence[Box | None]:
-        """Give for each operand the least box that this box reads, or None if it reads none."""
+        """Return the smallest box of each operand that this box reads, or None if it reads none."""
         raise NotImplementedError
 
     def write(self, lowering: Lowering, blocks: Blocks, target: Located, saturate: bool) -> None:
@@ -292,7 +295,7 @@ class Cast(Stage):
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic(Stage):
-    """Each step is one of `kernels.computing.operations`, and the position of any operand."""
+    """Each step names one of `kernels.computing.operations`, and its operand's position, if any."""
 
     steps: tuple[tuple[str, int | None], ...]
 
@@ -302,7 +305,7 @@ class Arithmetic(Stage):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Stage):
-    """It takes from a source in memory. It can also be a target, which is then a scatter.
+    """A gather takes elements from a source in memory. As a target, it is a scatter.
 
     The first operand is that source, with a stride of 0 along each axis that was taken. Each other
     one holds the indices for such an axis, whose size and stride are in `taken`.
@@ -324,7 +327,7 @@ class Gather(Stage):
 
 
 def gathering_order(source: View, terms: Iterator[tuple[View, int]]) -> tuple[int, ...]:
-    """Order the axes of a gather as those lie in memory that they were taken from."""
+    """Order a gather's axes by the memory order of the source's axes that they index."""
     strides = list(source.strides)
     for table, stride in terms:
         for axis, step in enumerate(table.strides):
@@ -334,7 +337,7 @@ def gathering_order(source: View, terms: Iterator[tuple[View, int]]) -> tuple[in
 
 @dataclass(frozen=True, eq=False)
 class Assemble(Stage):
-    """Each operand fills one box. The boxes are disjoint and not empty, and they cover it."""
+    """Each operand fills one box. The boxes are disjoint and nonempty, and cover the array."""
 
     boxes: tuple[Box, ...]
 
@@ -352,13 +355,13 @@ class Assemble(Stage):
         return [common and common.relative_to(own) for common, own in pairs]
 
     def meeting(self, box: Box) -> list[int]:
-        """List the positions of the boxes that have elements of this one."""
+        """List the positions of the boxes that intersect `box`."""
         if (boxes := vars(self).get("_boxes")) is None:
             boxes = vars(self)["_boxes"] = Boxes.of(self.boxes, len(self.dimensions))
         return boxes.meeting(box)
 
 
-# What could not sink into its operand.
+# Views, reshapes and takes that could not sink into their operand.
 
 
 @dataclass(frozen=True, eq=False)
@@ -379,7 +382,7 @@ class Viewed(Stage):
 
 @dataclass(frozen=True, eq=False)
 class Merged(Stage):
-    """Its axis `axis` runs through `count` axes of its operand, in row-major order."""
+    """Axis `axis` runs through `count` axes of the operand, in row-major order."""
 
     axis: int
     count: int
@@ -398,19 +401,22 @@ class Merged(Stage):
 
     def find_access(self) -> Access:
         access, first, limit = self.operands[0].access, self.axis, self.axis + self.count
-        axes = (min(a, first) if a < limit else a - self.count + 1 for a in access.minor_to_major)
-        rows = access.granule[first]
+        # The merged axes all become `first`, and later ones move down.
+        axes = (
+            min(axis, first) if axis < limit else axis - self.count + 1
+            for axis in access.minor_to_major
+        )
         is_fine = max(access.granule[first:limit]) == 1
-        own = 1 if is_fine else rows * math.prod(self.inner[1:])
+        extent = 1 if is_fine else access.granule[first] * math.prod(self.inner[1:])
         return access.holding(self.format.size)._replace(
             minor_to_major=tuple(dict.fromkeys(axes)),
-            granule=(*access.granule[:first], own, *access.granule[limit:]),
+            granule=(*access.granule[:first], extent, *access.granule[limit:]),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Take(Stage):
-    """It has its operand's slices at these indices, none of which is negative."""
+    """Select the operand's slices at these indices along `axis`. No index is negative."""
 
     axis: int
     indices: NDArray[np.int64] = field(compare=False)

@@ -1,4 +1,4 @@
-"""The keys under which plans are cached: a ready graph without its memory.
+"""Plans are cached by a graph's *structure*: a ready graph without its memory.
 
 A key lists each node once, after its operands. It has types, dimensions and strides, but no
 address, no offset that an address can stand for, and no index. A plan is made from the graph that
@@ -22,7 +22,7 @@ _NODE_BYTES = 600
 
 
 class Placeholder(Buffer):
-    """It stands for the buffer with this number, among those that a plan is run with."""
+    """A placeholder stands for the buffer with this number, among those a plan is run with."""
 
     __slots__ = ("number",)
 
@@ -32,7 +32,7 @@ class Placeholder(Buffer):
 
     @staticmethod
     def under(buffer: Buffer) -> Placeholder:
-        """Give the one that this buffer is, or is a part of."""
+        """Return the placeholder that `buffer` is, or is a part of."""
         found = buffer if isinstance(buffer, Placeholder) else buffer.owner
         assert isinstance(found, Placeholder)
         return found
@@ -45,10 +45,10 @@ def number_of(source: Node) -> int:
 
 class Structure(NamedTuple):
     rows: tuple[tuple[Any, ...], ...]
-    results: tuple[int, ...]  # the rows of the nodes that it was taken of
+    results: tuple[int, ...]  # the row of each node that was passed to `structure_of`
 
     def nodes(self) -> list[Node]:
-        """Spell out those nodes, over placeholders."""
+        """Rebuild the result nodes, with placeholders for their buffers."""
         made, buffers = list[Node](), 0
         for kind, element_type, *fields in self.rows:
             if kind is Source:
@@ -68,13 +68,13 @@ def structure_of(nodes: Sequence[Node]) -> tuple[Structure, list[Buffer]]:
 
 
 def _row_of(node: Any, rows: dict[int, tuple[int, Any]], buffers: list[Buffer]) -> int:
-    """Give the number of a node's row. `rows` has each number and row, by the id of its node."""
+    """Return the number of a node's row. `rows` maps each node's id to its number and row."""
     if id(node) in rows:
         return rows[id(node)][0]
     if type(node) is Source:
         view, buffer = node.view, node.buffer
         if view.offset and not view.tiling:
-            # Packed elements start on a byte at least at every eighth.
+            # Every eighth packed element starts on a byte, whatever its width.
             rest = view.offset % 8 if view.packed_bits else 0
             buffer = buffer.part((view.offset - rest) * view.stored_bits // 8, 0)
             view = View(view.format, view.dimensions, view.strides, rest, (), view.packed_bits)

@@ -1,4 +1,4 @@
-"""The steps of a lazy array, each of which gives a graph in normal form. Arguments are trusted.
+"""Each function here adds a step to a lazy array, in normal form. Arguments are trusted.
 
 In that form, views and takes have sunk to the sources, and casts into the parts of an assembly.
 Arithmetic is one formula for as long as it stays in one type. So the order in which a caller
@@ -95,7 +95,7 @@ def reshaped(node: Node, dimensions: tuple[int, ...]) -> Node:
 
 
 def taken(node: Node, axis: int, indices: NDArray[np.int64]) -> Node:
-    """The indices are within the axis, none is negative, and nobody changes them."""
+    """Take slices along an axis. The indices must be in range, nonnegative and never changed."""
     dimensions = _with(node.dimensions, axis, len(indices))
     if 0 in dimensions:
         return empty(node.element_type, dimensions)
@@ -116,11 +116,11 @@ def converted(node: Node, element_type: PrimitiveType, saturate: bool = False) -
 def assembled(
     element_type: PrimitiveType, dimensions: tuple[int, ...], parts: Iterable[tuple[Box, Node]]
 ) -> Node:
-    """The parts have that type, and fill disjoint boxes that cover the result."""
+    """Join parts of this element type, whose boxes are disjoint and cover the result."""
     boxes, nodes = list[Box](), list[Node]()
     for box, node in parts:
         if type(node) is Assemble:
-            is_moved = any(box.start)  # the first is not, so appending in a loop stays quick
+            is_moved = any(box.start)  # the first part is not, so appending in a loop is quick
             boxes += [own.moved_by(box.start) for own in node.boxes] if is_moved else node.boxes
             nodes += node.operands
         elif box.size:
@@ -173,12 +173,12 @@ def computed(operation: str, element_type: PrimitiveType, *operands: Node) -> No
 
 
 def is_exact_in_floats(element_type: PrimitiveType) -> bool:
-    """Tell whether f32, or f64 itself, has every value of the type."""
+    """Return whether the type is a float, or is small enough for f32 to hold every value."""
     return element_type.is_floating or (element_type.bits <= 16 and not element_type.is_complex)
 
 
 def _unwidened(node: Node) -> Node:
-    """A formula widens its operands itself."""
+    """Drop an exact cast to f32, since a formula widens its operands itself."""
     if isinstance(node, Cast) and node.element_type is PrimitiveType.F32 and not node.saturate:
         (narrow,) = node.operands
         if is_exact_in_floats(narrow.element_type) and narrow.element_type.bits < 32:
@@ -187,7 +187,7 @@ def _unwidened(node: Node) -> Node:
 
 
 def elementwise_leaves(node: Node) -> Iterator[Node]:
-    """Give the nodes of which casts and arithmetic alone make this one."""
+    """Yield the nodes from which this one is computed by casts and arithmetic alone."""
     seen, waiting = {id(node)}, [node]
     while waiting:
         if not isinstance(one := waiting.pop(), Cast | Arithmetic):
@@ -228,7 +228,7 @@ def _with(items: tuple[Item, ...], axis: int, item: Item, count: int = 1) -> tup
 
 
 def _once(rule: Callable[..., Node]) -> Callable[..., Node]:
-    """A node that several others share is rewritten once, and stays shared."""
+    """Memoise a rule, so that a shared node is rewritten once and stays shared."""
 
     @functools.wraps(rule)
     def remembering(self: _Sinking, node: Node, *arguments: Hashable) -> Node:
@@ -236,14 +236,14 @@ def _once(rule: Callable[..., Node]) -> Callable[..., Node]:
         if key not in self.done:
             if len(self.done) > MOST_NODES:
                 raise _too_many_steps()
-            self.done[key] = node, rule(self, node, *arguments)  # which keeps the id in use
+            self.done[key] = node, rule(self, node, *arguments)  # holding `node` keeps its id
         return self.done[key][1]
 
     return remembering
 
 
 class _Sinking:
-    """One view, merge or take on its way to the sources."""
+    """Push one view, merge or take down the graph to its sources."""
 
     def __init__(self, indices: NDArray[np.int64] = _NO_INDICES) -> None:
         self.done: dict[Hashable, tuple[Node, Node]] = {}
@@ -272,7 +272,7 @@ class _Sinking:
         return sunk or Viewed(node.element_type, mapping.dimensions, (node,), mapping)
 
     def _view_parts(self, node: Assemble, mapping: IndexMap) -> Node | None:
-        """The parts stay boxes unless an axis along which they lie is split."""
+        """View each part. Return None if the view splits an axis along which the parts lie."""
         bounds, parts = mapping.bounds, []
         for position in node.meeting(bounds):
             box, ranges = node.boxes[position], [range(size) for size in mapping.dimensions]
@@ -293,12 +293,13 @@ class _Sinking:
         return assembled(node.element_type, mapping.dimensions, parts)
 
     def _view_merged(self, node: Merged, mapping: IndexMap) -> Node | None:
-        """A view sinks if it takes the merged axis whole, or never carries between inner axes."""
+        """Sink a view that takes the merged axis whole, or never carries between inner axes."""
         (operand,), first, inner = node.operands, node.axis, node.inner
         strides, axes, whole = row_major_strides(inner), [], None
         for size, along, step in mapping.axes:
             if along != first or not step:
-                axes.append(Axis(size, along + (len(inner) - 1) * (along > first), step))
+                operand_axis = along + len(inner) - 1 if along > first else along
+                axes.append(Axis(size, operand_axis, step))
             elif (size, step) == (node.dimensions[first], 1):
                 whole = len(axes)
                 axes += [Axis(length, first + at, 1) for at, length in enumerate(inner)]
@@ -318,15 +319,18 @@ class _Sinking:
         return found if whole is None else self.merge(found, whole, len(inner))
 
     def _view_taken(self, node: Take, mapping: IndexMap) -> Node | None:
-        """A view sinks unless it splits the taken axis. What it does to that, the indices do."""
-        (operand,), (origin, axes), first = node.operands, mapping, mapping.origin[node.axis]
+        """Sink a view unless it splits the taken axis. A slice of that axis slices the indices."""
+        (operand,) = node.operands
+        origin, axes = mapping
+        first = origin[node.axis]
         moving = [at for at, axis in enumerate(axes) if axis.step and axis.along == node.axis]
         if not moving:
             start = _with(origin, node.axis, int(node.indices[first]))
             return self.view(operand, IndexMap(start, axes))
         if len(moving) > 1:
             return None
-        size, _, step = axes[at := moving[0]]
+        (at,) = moving
+        size, _, step = axes[at]
         whole = Axis(operand.dimensions[node.axis], node.axis, 1)
         inner = self.view(operand, IndexMap.of(_with(origin, node.axis, 0), _with(axes, at, whole)))
         indices = node.indices[first::step][:size]
@@ -381,7 +385,8 @@ class _Sinking:
         if isinstance(node, Take) and node.axis == axis:
             return replace(node, dimensions=dimensions, indices=node.indices[indices])
         if isinstance(node, Merged) and node.axis != axis:
-            inner = self.take(node.operands[0], axis + (node.count - 1) * (axis > node.axis))
+            operand_axis = axis + node.count - 1 if axis > node.axis else axis
+            inner = self.take(node.operands[0], operand_axis)
             return self.merge(inner, node.axis, node.count)
         if isinstance(node, Merged):
             (source,) = node.operands
@@ -399,14 +404,14 @@ class _Sinking:
 
 
 def _indices_within(origin: int, step: int, size: int, low: int, high: int) -> range:
-    """Give each i below `size` for which `low <= origin + i * step < high`."""
+    """Return each i below `size` for which `low <= origin + i * step < high`."""
     if step < 0:
         origin, step, low, high = -origin, -step, 1 - high, 1 - low
     return range(max(-((origin - low) // step), 0), min(-((origin - high) // step), size))
 
 
 def _common_step(sizes: Sequence[int], steps: Sequence[int]) -> int | None:
-    """Give the step of one axis that runs through all of these, if there is one."""
+    """Return the step of a single axis that runs through all these axes, if there is one."""
     strides = row_major_strides(tuple(sizes))
     moving = [
         (step, stride) for size, step, stride in zip(sizes, steps, strides, strict=True) if size > 1
@@ -428,12 +433,12 @@ class Lookup(NamedTuple):
 
     @property
     def indices(self) -> NDArray[np.int64]:
-        """Give the table with a size of 1 along each axis on which it repeats."""
+        """Return the table, cut to a size of 1 along each axis on which it is broadcast."""
         key = (slice(None if step else 1) for step in self.table.view.strides)
         return self.table.numbers[(*key, ...)]
 
     def holding(self, indices: NDArray[np.int64], dimensions: tuple[int, ...]) -> Lookup:
-        """Choose from the same axis by other indices, which repeat to fill these dimensions."""
+        """Return this lookup with other indices, broadcast to these dimensions."""
         table = Source.of_numbers(indices)
         view = table.view.broadcast(dimensions, tuple(range(len(dimensions))))
         return self._replace(table=replace(table, view=view))
@@ -466,11 +471,11 @@ def _repeating(source: Source, axis: int, size: int, count: int = 1) -> Source:
 
 
 def _gathered(node: Source | Gather, axis: int, indices: NDArray[np.int64]) -> Gather:
-    """An axis that was taken before is taken from its tables. Any other gets a table of its own."""
+    """Take along an axis. If tables vary along it, take from them; otherwise add a new table."""
     source, lookups = lookups_of(node)
     size, stride = node.dimensions[axis], source.view.strides[axis]
     first = _repeating(source, axis, len(indices))
-    # Those that can no longer choose anything would pile up.
+    # Drop the lookups that no longer affect any address, or they would pile up.
     lookups = [lookup for lookup in lookups if lookup.stride or any(lookup.table.view.strides)]
     for at, lookup in enumerate(lookups):
         if lookup.table.view.strides[axis] and size > 1:
@@ -479,13 +484,13 @@ def _gathered(node: Source | Gather, axis: int, indices: NDArray[np.int64]) -> G
             lookups[at] = lookup._replace(table=_repeating(lookup.table, axis, len(indices)))
     # Without a table, repeated indices into an axis of size 1 would look like a broadcast, which
     # cannot be a target.
-    if stride or not lookups or size == 1 < len(indices):
+    if stride or not lookups or (size == 1 and len(indices) > 1):
         lookups.append(Lookup(_table(indices, axis, first.dimensions), size, stride))
     return gather_of(first, lookups)
 
 
 def _gathered_across(source: Source, axis: int, count: int, indices: NDArray[np.int64]) -> Gather:
-    """Take along several axes at once, whose elements the indices count in row-major order."""
+    """Take along `count` axes at once. The indices count their elements in row-major order."""
     first = _repeating(source, axis, len(indices), count)
     sizes, strides = (own[axis : axis + count] for own in (source.dimensions, source.view.strides))
     tables = [_table(own, axis, first.dimensions) for own in np.unravel_index(indices, sizes)]

@@ -1,4 +1,4 @@
-"""Writing a ready node to memory.
+"""Write a ready node to memory.
 
 What is only a copy goes to the copy planner whole, which has blocks of its own. All else is
 lowered.
@@ -19,7 +19,7 @@ from xlarray.kernels.program import LINE
 
 
 class Storing(NamedTuple):
-    """A plan, which is run with the buffers of the target and the node."""
+    """A plan for `write`. `run` takes the buffers of the target, and then those of the node."""
 
     run: Callable[[Sequence[Buffer]], object]
     byte_size: int
@@ -38,10 +38,11 @@ def write(node: Node, target: Node, saturate: bool = False, streams: bool | None
 
 
 def held(node: Node) -> Source:
-    """Give a ready node as dense, row-major memory, which is its own if that will do."""
+    """Return a ready node as dense, row-major memory. It is copied only if it is not that yet."""
     if isinstance(node, Source) and node.view.is_block():
         return node
-    write(node, result := Source.dense(node.element_type, node.dimensions))
+    result = Source.dense(node.element_type, node.dimensions)
+    write(node, result)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The values that codes and scales stand for. Every scheme's weights are read through this."""
+"""Decode codes and scales to values. The weights of every scheme are read through this."""
 
 from __future__ import annotations
 
@@ -74,12 +74,10 @@ class Decoded(Node):
         rows = zip(whole.start, block, place.dimensions, strict=True)
         phases = tuple(start % extent if count > 1 else 0 for start, extent, count in rows)
         if self.groups:
-            count, columns = (
-                self.scales.dimensions[-1],
-                Box(whole.start[-1:], whole.dimensions[-1:]),
-            )
+            count = self.scales.dimensions[-1]
+            columns = Box(whole.start[-1:], whole.dimensions[-1:])
             place = place._replace(dimensions=(*place.dimensions[:-1], count))
-            # The kernel trusts them, and the file may have changed since they were checked.
+            # The kernel trusts the indices, and the file may have changed since they were checked.
             groups = band.numbers(self.groups, columns, PrimitiveType.S64).clip(0, count - 1)
 
         scales, *zero_points = (
@@ -105,8 +103,11 @@ class Decoded(Node):
 
 
 def _units(stored: Node, codes: Codes) -> tuple[int, ...]:
-    """Give the extents of the codes that one stored element holds."""
-    return (*[1] * len(stored.dimensions), 8 * stored.format.size // codes.stored_bits)[1:]
+    """Return, for each axis, how many codes one stored element holds."""
+    rank = len(stored.dimensions)
+    if not rank:
+        return ()
+    return *[1] * (rank - 1), 8 * stored.format.size // codes.stored_bits
 
 
 def _unpacked_access(stored: Node, codes: Codes) -> Access:
@@ -117,7 +118,7 @@ def _unpacked_access(stored: Node, codes: Codes) -> Access:
 
 @dataclass(frozen=True, eq=False)
 class _Decoding(Stage):
-    """Its operands are the codes, the dense scales and the kernels' parameters."""
+    """The operands are the codes, the dense scales and the kernels' parameters."""
 
     codes: Codes
     block: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""A NumPy function of each element, for the rare file that stores another value than it means."""
+"""Apply a NumPy function to each element, for the rare file whose stored values need changing."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 @dataclass(frozen=True, eq=False)
 class Applied(Derived):
-    """The function takes a vector, and gives the bits of as many elements."""
+    """The function maps a vector to one of equal length, which is read as `element_type`."""
 
     function: Callable[[NDArray[Any]], NDArray[Any]]
     element_type: PrimitiveType

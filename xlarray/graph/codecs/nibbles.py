@@ -1,4 +1,4 @@
-"""MXFP4 as planes of codes and scales, and as ggml's records. Both have the same bits.
+"""Move MXFP4 between planes of codes and scales, and ggml's records. No bit is changed.
 
 The codes are [..., groups, 16], the scales [..., groups], and the records [..., groups * 17].
 """
@@ -23,7 +23,7 @@ def as_records(codes: Node, scales: Node) -> Node:
 
 
 def as_planes(records: Node) -> tuple[Node, Node]:
-    """Give the codes and the scales."""
+    """Split records into their codes and their scales."""
     *rows, size = records.dimensions
     groups = *rows, size // _RECORD
     scales = sliced(reshaped(records, (*groups, _RECORD)), Box.whole((*groups, 1)))
@@ -85,13 +85,13 @@ class _Codes(Node):
 
 
 def _rows_of(box: Box, count: int, node: Node) -> Box:
-    """Give the box of a node that has this box's first axes, and the others whole."""
+    """Return the box of `node` that has the first `count` axes of `box`, and the others whole."""
     rows = Box(box.start[:count], box.dimensions[:count])
     return Box.whole(node.dimensions).with_axes(0, count, rows)
 
 
 def _by_rows(source: Node, dimensions: tuple[int, ...], count: int) -> Access:
-    """Read whole rows, which follow so many axes, and hold them twice more."""
+    """Return an access that takes all axes after the first `count` whole, and holds two copies."""
     granule = *[1] * count, *(max(size, 1) for size in dimensions[count:])
     order = Access.row_major(len(dimensions)).minor_to_major
     return source.access._replace(minor_to_major=order, granule=granule).holding(2)

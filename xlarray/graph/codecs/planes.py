@@ -1,4 +1,4 @@
-"""Arrays that one pass makes together, such as a weight's codes and its scales."""
+"""*Planes* are arrays that one pass makes together, such as a weight's codes and scales."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 class Encoder(Derived):
-    """It turns each block of its source into a block of each of its *planes*."""
+    """An encoder turns each block of its source into a block of each of its planes."""
 
     block: tuple[int, ...]
 
     def encode(self, box: Box, band: Band) -> list[tuple[Box, Source]]:
-        """Give each plane's part for a box of whole blocks, with its place in that plane."""
+        """Return each plane's part for a box of whole blocks, with its place in that plane."""
         raise NotImplementedError
 
     def planes_in(self, box: Box, band: Band) -> list[tuple[Box, Source]]:
@@ -27,9 +27,9 @@ class Encoder(Derived):
 
 @dataclass(frozen=True, eq=False)
 class Plane(Node):
-    """It is one result of an encoder, which gives it `extents` elements for each block.
+    """A plane is one result of an encoder, with `extents` elements for each block.
 
-    Any axes that it has beyond those belong whole to each block.
+    Any axes beyond those belong whole to each block.
     """
 
     element_type: PrimitiveType

@@ -1,4 +1,4 @@
-"""A matrix plus a product of two thin ones."""
+"""A low-rank update adds a product of two thin matrices to a matrix."""
 
 from __future__ import annotations
 
@@ -25,21 +25,24 @@ if TYPE_CHECKING:
 Numbers: TypeAlias = NDArray[np.float32] | float
 
 _F32 = PrimitiveType.F32
-# After each row of the right factor. The kernel reads a whole vector however narrow a block is, and
-# rows that are a power of two apart would compete for the same places in the cache.
+# This many elements follow each row of the right factor. The kernel reads a whole vector however
+# narrow a block is, and rows that are a power of two apart would compete for the same cache sets.
 _PADDING = 48
 _ROWS_IN_BLOCK = 32  # so that the right factor is used many times once it is in cache
 
 
 @dataclass(frozen=True, eq=False)
 class Updated(Node):
-    """It is `source * keep + (left @ right) * strength`, in f32. `factors` gives those for rows."""
+    """Compute `source * keep + (left @ right) * strength` in f32.
+
+    `factors` returns `keep` and `strength` for a slice of the rows.
+    """
 
     source: Node
     left: Node
     right: Node
     factors: Callable[[slice], tuple[Numbers, Numbers]]
-    subject: str  # in messages
+    subject: str  # names the update in error messages
 
     def __post_init__(self) -> None:
         vars(self).update(element_type=_F32, dimensions=self.source.dimensions)
@@ -75,11 +78,8 @@ class _Updating(Stage):
         from xlarray.kernels.low_rank import LANES, Update, updater
 
         weight, left, right = self.operands
-        form, size, (rank, pitch) = (
-            working_format(weight.format),
-            self.format.size,
-            right.dimensions,
-        )
+        form, size = working_format(weight.format), self.format.size
+        rank, pitch = right.dimensions
 
         def emit(blocks: Blocks, target: Located, saturate: bool) -> None:
             (rows, columns), inside = blocks.dimensions, Box.whole(blocks.dimensions)

@@ -1,4 +1,4 @@
-"""Encoding values as ggml's records, and decoding those. Importing this module loads LLVM."""
+"""Encode values as ggml's records, and decode those. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
@@ -47,13 +47,13 @@ _LARGEST_GRID_TERM = 2.0**52  # those searches fail once the square of such a su
 ENCODED = tuple(name for name, codec in CODECS.items() if codec.plain or codec.weighted)
 _RARE = "tq1_0", "tq2_0", "nvfp4"  # the gguf package decodes these, with NumPy
 DECODED = (*CODECS, *_RARE)
-_RARE_ELEMENTS = 256 << 10  # at a time
+_RARE_ELEMENTS = 256 << 10  # decoded at a time
 
 
 class Fault(NamedTuple):
     at: tuple[int, ...]
     value: float
-    importance: float | None = None  # the largest, if that is the cause
+    importance: float | None = None  # the largest importance, if that caused the fault
 
     def error(self, name: str) -> InvalidValueError:
         if not math.isfinite(self.value):
@@ -90,7 +90,7 @@ def encode(
     target: Buffer,
     keeps_flaws: bool = False,
 ) -> Fault | None:
-    """Fill the target, row-major, unless there is a value that the type cannot hold.
+    """Fill the target with row-major records. Return a `Fault` if the type cannot hold a value.
 
     The node is ready and not empty, and its rows are whole records. `importance` is contiguous.
     With `keeps_flaws`, the bytes are ggml's even where those stand for other values.
@@ -108,7 +108,7 @@ def encode(
     except OutOfScratchError:  # not even one row fits
         return encode(name, held(converted(node, _F32)), importance, target, keeps_flaws)
     weights = target if importance is None else Buffer.borrow(importance)
-    limit = Buffer(None, float_bits(_limit(codec, heaviest)), 0)  # a number, where an address goes
+    limit = Buffer(None, float_bits(_limit(codec, heaviest)), 0)  # passes a number as an address
     if not schedule.run(buffers, [target, weights, limit]):
         return None
     is_searchable = _limit(codec, heaviest) == _limit(codec, 1)
@@ -147,7 +147,7 @@ def _encoding(structure: Structure, name: str, is_weighted: bool, keeps_flaws: b
 
 
 def _limit(codec: Codec, heaviest: float) -> float:
-    """The largest magnitude that the recipes may be given, with importance up to `heaviest`.
+    """Return the largest magnitude that recipes can take, with importance up to `heaviest`.
 
     A value near the type's reach is judged by the scale that it gets. One far beyond that would
     overflow the search, which then gives a scale of zero.
@@ -175,7 +175,7 @@ def _find_fault(node: Node) -> Fault:
 
 @dataclass(frozen=True)
 class Records(Node):
-    """It has the values of bytes that hold its rows, record by record."""
+    """Decode `stored`, whose rows are the bytes of ggml's records, to f32."""
 
     stored: Node
     kind: BlockType

@@ -1,4 +1,4 @@
-"""Quantising to codes in which each block has a scale, and the sweep that also undoes that.
+"""Quantise to codes in which each block has a scale. Decoding uses the same sweep.
 
 The kernels see one *tile* at a time: a box of the array, dense and row-major, with the scales of
 the blocks that it touches. Scales and zero points are f32 here, whatever type they are stored in.
@@ -38,23 +38,23 @@ _NARROW = 16, 32  # the widths of block that are measured by kernels of their ow
 
 
 def working_format(form: Format) -> Format:
-    """What values are read as. Three formats have kernels; the others are converted to f32."""
+    """Return the format that kernels read: bf16 and f16 as they are, and any other as f32."""
     return form if form in (BFLOAT16, FLOAT16) else FLOAT32
 
 
 class Factors(NamedTuple):
-    """What turns codes into values. Scales and zero points are dense, with one for each block."""
+    """These turn codes into values. Scales and zero points are dense, with one for each block."""
 
     scales: Buffer
     zero_points: Buffer | None = None
-    # Of the whole array, for every scale:
+    # These two apply to every scale of the array.
     multiplier: float = 1
     divisor: float = 1
     levels: NDArray[np.float32] | None = None  # what each of 16 codes stands for
-    groups: NDArray[np.int64] | None = None  # each column's, if they are in no order
+    groups: NDArray[np.int64] | None = None  # each column's group, if groups are not contiguous
 
     def parameters(self) -> Buffer:
-        """Give the kernels' record of them, which keeps all their memory alive."""
+        """Build the kernels' record of these factors, which keeps all their memory alive."""
         levels = (
             b"" if self.levels is None else self.levels.view(np.uint8).reshape(16, 4).T.tobytes()
         )
@@ -69,26 +69,32 @@ class Factors(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """What is done to each tile: the addresses of `kernels.scaling`'s steps, or 0."""
+    """Each tile goes through these steps of `kernels.scaling`, given as addresses, or 0 to skip."""
 
     source_bits: int
     target_bits: int
     measure: int = 0
     measure_negative: int = 0
     choose: int = 0
-    # This step's kernel depends on the tile too. So it is what makes one, and the first arguments.
+    # This kernel depends on the tile too, so the field holds its factory and leading arguments.
     apply: tuple[Callable[..., Kernel], tuple[Hashable, ...]] | None = None
 
 
 class Quantizer(NamedTuple):
-    """Codes that share bytes need blocks whose width is even."""
+    """Quantise an array block by block.
+
+    If two codes share a byte, blocks must have an even width.
+    """
 
     codes: Codes
     block: tuple[int, ...]
     rule: ScaleRule
 
     def run(self, node: Node, target: Buffer, divisor: float = 1) -> NDArray[np.float32]:
-        """Fill a row-major target from a ready node. Give the scales on top of any zero points."""
+        """Fill a row-major target from a ready node.
+
+        Return the scales and any zero points, stacked along a new first axis.
+        """
         from xlarray.graph.lowering.scratch import OutOfScratchError
         from xlarray.kernels.scaling import applying, choosing
 
@@ -142,7 +148,7 @@ def _sweep(
 
 
 def _least_tile(dimensions: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
-    """The smallest tile of whole blocks whose rows are worth a kernel's call."""
+    """Return the smallest tile of whole blocks whose rows are worth a kernel call."""
     if not block:
         return ()
     return *block[:-1], min(-(-_SHORTEST_ROW // block[-1]) * block[-1], dimensions[-1])
@@ -163,14 +169,16 @@ def _sweeping(structure: Structure, block: tuple[int, ...], steps: Pass) -> Sche
         targets = Place.extra(0, blocks.offsets(strides) * steps.target_bits // 8)
         sweep.add(lowering, blocks, lowering.dense(node, blocks, form).place, targets, strides)
 
-    # Two codes may share a byte.
-    granule = _least_tile(sizes, block) if steps.choose else (*[1] * len(sizes), 2)[1:]
+    if steps.choose:
+        granule = _least_tile(sizes, block)
+    else:
+        granule = (*[1] * (len(sizes) - 1), 2) if sizes else ()  # two codes may share a byte
     moved = node.size * (steps.source_bits + steps.target_bits) // 8
     return lower([Region([node], emit, granule)], moved)
 
 
 class Sweeping(NamedTuple):
-    """It adds the steps for tiles. The scales are row-major, and have the dimensions `counts`."""
+    """Add the schedule's steps for tiles. The scales are row-major, with dimensions `counts`."""
 
     steps: Pass
     block: tuple[int, ...]
@@ -187,7 +195,10 @@ class Sweeping(NamedTuple):
         targets: Place,
         strides: tuple[int, ...],
     ) -> None:
-        """The tiles' starts count from the first block's, and `strides` are the target's."""
+        """Add the steps for these tiles.
+
+        Their starts count from the start of the first block, and `strides` are the target's.
+        """
         from xlarray.engine.execution.schedules import SCRATCH
         from xlarray.graph.lowering.blocks import alike
         from xlarray.kernels.scaling.sweeping import sweeper

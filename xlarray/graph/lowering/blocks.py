@@ -1,4 +1,7 @@
-"""Families of blocks, and where their elements lie."""
+"""A *family* is the blocks of a node that have the same dimensions.
+
+`Located` says where they lie.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +25,10 @@ Rows = Indices | slice  # some blocks of a family
 
 
 class Blocks(NamedTuple):
-    """Boxes of a node that have the same dimensions."""
+    """A family of blocks: boxes of one node that have the same dimensions."""
 
-    numbers: Indices  # of the schedule's blocks that they belong to
-    starts: Indices  # a row for each
+    numbers: Indices  # for each, the block of the schedule that it belongs to
+    starts: Indices  # one row of coordinates for each block
     dimensions: tuple[int, ...]
 
     @property
@@ -38,7 +41,7 @@ class Blocks(NamedTuple):
         return Blocks(self.numbers[rows], self.starts[rows], self.dimensions)
 
     def divided(self, units: tuple[int, ...]) -> Blocks:
-        """Give the same blocks of a node whose elements each stand for a box of these extents."""
+        """Return these blocks in a node whose elements each stand for a box of `units`."""
         sizes = tuple(map(int.__floordiv__, self.dimensions, units))
         return Blocks(self.numbers, self.starts // np.array(units, np.int64), sizes)
 
@@ -47,7 +50,7 @@ class Blocks(NamedTuple):
 
 
 class Located(NamedTuple):
-    """Where each block of a family lies: a view of one, and for each its offset in elements.
+    """The blocks of a family share one view, and each has its own offset in elements.
 
     For a gather, each term has a table of indices and the stride that they are multiplied by.
     """
@@ -59,7 +62,7 @@ class Located(NamedTuple):
 
     @property
     def place(self) -> Place:
-        """Give the address of each block's first element, in bits if it is packed."""
+        """Return the address of each block's first element, in bits if it is packed."""
         bits, size = self.view.packed_bits, self.view.format.size
         offsets = (self.offsets + self.view.offset) * (bits or size)
         if self.buffer == IN_SCRATCH:
@@ -67,13 +70,13 @@ class Located(NamedTuple):
         return Place.in_buffer(self.buffer, offsets, bits > 0)
 
     def is_dense(self, first: int = 0) -> bool:
-        """Tell whether a block's elements follow one another, along its axes from `first` on."""
+        """Return whether a block's elements follow one another, along its axes from `first` on."""
         trailing = tuple(reversed(range(first, len(self.view.dimensions))))
         return self.view.is_dense(trailing) and first >= self.listed_axes
 
     @property
     def listed_axes(self) -> int:
-        """Count the leading axes that must be gone through to meet each entry of its tables."""
+        """Count the leading axes, up to the last one along which a table of indices varies."""
         return max((_moving_axes(table.view) for table, _ in self.terms), default=0)
 
     def only(self, rows: Rows) -> Located:
@@ -94,7 +97,7 @@ def _moving_axes(view: View) -> int:
 
 
 def alike(keys: Indices) -> Iterator[tuple[Rows, list[int]]]:
-    """Group the equal rows of a matrix. Give the positions of each group's, and their value."""
+    """Group the equal rows of a matrix. Yield each group's positions, and its row."""
     if not len(keys):
         return
     if (keys == keys[0]).all():
@@ -123,10 +126,11 @@ def families(
         rows = (0, whole, extent), (whole, 1, rest)
         cuts.append([(start, count, length) for start, count, length in rows if count and length])
     for parts in itertools.product(*cuts):
+        sizes = tuple(extent for _, _, extent in parts)
         places = np.array([[start for start, _, _ in parts]], np.int64)
         for axis, (_, count, _) in enumerate(parts):
             if count > 1:
                 places = np.repeat(places, count, axis=0)
                 places[:, axis] += np.tile(np.arange(count), len(places) // count)
         numbers = first + places @ np.array(dense_strides(counts, minor_to_major), np.int64)
-        yield Blocks(numbers, places * np.array(extents, np.int64), tuple(own for *_, own in parts))
+        yield Blocks(numbers, places * np.array(extents, np.int64), sizes)

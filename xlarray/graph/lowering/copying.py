@@ -24,7 +24,7 @@ from xlarray.kernels.primitives.records import WORD, WordTable
 from xlarray.shape.sharding.overlaps import Indices
 from xlarray.shape.storage.tiling import row_major_strides
 
-_SHORTEST_SLICE_BYTES = 256  # a shorter one is not worth the call of a copy
+_SHORTEST_SLICE_BYTES = 256  # a shorter slice is not worth a call of a copy kernel
 _PREFETCHED_BYTES = 2048
 
 
@@ -79,23 +79,24 @@ class CopyWriter(ScratchWriter):
     def _copy_strided(
         self, blocks: Blocks, source: Located, target: Located, saturate: bool
     ) -> None:
-        """Blocks that start at the same place within their tiles are cut into the same pieces."""
-        sides = source, target
-        starts = [side.offsets + side.view.offset for side in sides]
-        stored, phases = zip(
-            *map(stored_offsets, starts, (s.view.tiling for s in sides)), strict=True
-        )
-        keys = np.array([*phases[0], *phases[1]], np.int64).reshape(-1, len(blocks.numbers)).T
-        for rows, _ in alike(keys):
-            firsts = (
-                s.view._replace(offset=int(at[rows][0]))
-                for s, at in zip(sides, starts, strict=True)
-            )
-            for piece in pieces(*firsts):
-                origin, destination = (
-                    _at(side, own[rows] - own[rows][0] + offset).place
-                    for side, own, offset in zip(sides, stored, piece[:2], strict=True)
-                )
+        """Copy without tables of indices.
+
+        Blocks that start at the same place within their tiles are cut into the same pieces.
+        """
+        source_starts = source.offsets + source.view.offset
+        target_starts = target.offsets + target.view.offset
+        source_stored, source_phases = stored_offsets(source_starts, source.view.tiling)
+        target_stored, target_phases = stored_offsets(target_starts, target.view.tiling)
+        phases = np.array([*source_phases, *target_phases], np.int64)
+        for rows, _ in alike(phases.reshape(-1, len(blocks.numbers)).T):
+            # The group's first block is cut into pieces. The others lie a fixed distance from it.
+            first_source = source.view._replace(offset=int(source_starts[rows][0]))
+            first_target = target.view._replace(offset=int(target_starts[rows][0]))
+            source_shifts = source_stored[rows] - source_stored[rows][0]
+            target_shifts = target_stored[rows] - target_stored[rows][0]
+            for piece in pieces(first_source, first_target):
+                origin = _at(source, source_shifts + piece.source_offset).place
+                destination = _at(target, target_shifts + piece.target_offset).place
                 program = self._executable(piece, source, target, saturate).program
                 self.run_whole(blocks.numbers[rows], program, origin, destination)
 
@@ -143,7 +144,8 @@ class CopyWriter(ScratchWriter):
         count, size = math.prod(sizes[:axes]), math.prod(sizes[axes:]) * dense.view.format.size
         mover = cell_mover(min(1 << (size.bit_length() - 1), VECTOR_BYTES), scatters)
         with self.scope():
-            self.list_addresses(blocks, listed, axes, cells := self.room(count * WORD))
+            cells = self.room(count * WORD)
+            self.list_addresses(blocks, listed, axes, cells)
             self.call(blocks.numbers, mover.address, cells, dense.place, count, size)
 
     def _copy_slices(
@@ -176,7 +178,7 @@ def _trailing(view: View, axes: int) -> View:
 
 
 def _fastest_axis(view: View) -> int:
-    """Give the rank if the view has only one element."""
+    """Return the fastest axis along which the address changes, or the rank if there is none."""
     moving = (
         axis for axis in view.minor_to_major if view.dimensions[axis] > 1 and view.strides[axis]
     )

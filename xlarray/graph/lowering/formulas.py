@@ -76,7 +76,7 @@ def evaluate(
 
 
 def _upcoming(operand: Located, narrow: Format) -> Located | None:
-    """See the bytes of the next block as dense runs, if they are nearly that.
+    """View the next block's bytes as dense runs, or return None if they are not nearly dense.
 
     The kernel then prefetches them, since a copy has no arithmetic behind which to hide its waits.
     """
@@ -104,7 +104,7 @@ def _is_constant(operand: Located, axes: int) -> bool:
 
 
 def _goes_on(operand: Located, kind: int, axes: int) -> bool:
-    """Tell whether the runs of an operand could span one more axis."""
+    """Return whether the runs of an operand could span one more axis."""
     if kind == arithmetic.SCALAR:
         return not _varies(operand, axes - 1)
     return operand.is_dense(axes - 1)
@@ -113,7 +113,7 @@ def _goes_on(operand: Located, kind: int, axes: int) -> bool:
 def _prepared(
     writer: CopyWriter, blocks: Blocks, operand: Located, axes: int, narrow: Format, wide: Format
 ) -> tuple[Located, int]:
-    """Give an operand as the kernel reads it, and its kind."""
+    """Return an operand in a form that the kernel can read, and its kind."""
     sizes, tile = blocks.dimensions, arithmetic.tile_length(wide)
     if _is_constant(operand, axes):
         kind, form, is_usable = arithmetic.SCALAR, wide, operand.view.is_plain

@@ -1,4 +1,4 @@
-"""Writing steps whose blocks lie in a thread's scratch memory."""
+"""Write steps whose blocks lie in a thread's scratch memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class OutOfScratchError(InvalidValueError):
 
 
 class ScratchWriter(ScheduleWriter):
-    """It hands out slots of scratch memory, and remembers which blocks they hold."""
+    """Hand out slots of scratch memory, and remember which blocks they hold."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class ScratchWriter(ScheduleWriter):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Free the slots that are taken within, once the steps added so far have run."""
+        """Free the slots taken within the `with` block, so that later steps can reuse them."""
         used, held = self._used, self.held
         self.held = dict(held)
         yield

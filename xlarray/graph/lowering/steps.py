@@ -47,15 +47,16 @@ class Lowering(CopyWriter):
         return self.dense(node, blocks)
 
     def dense(self, node: Node, blocks: Blocks, form: Format | None = None) -> Located:
-        """Give the blocks row-major, with their spare bits cleared. Each is computed once."""
+        """Locate the blocks in row-major order, with spare bits cleared. Each is computed once."""
         form = form or node.format
         is_as_wanted = isinstance(node, Source) and not route(node.format, form, False)
         if is_as_wanted and (found := self.find(node, blocks)).is_dense():
             return found
         key = id(node), id(blocks), form
         if key not in self.held:
-            self.write(node, blocks, slot := self.slot(blocks, form))
-            self.held[key] = blocks, slot  # which keeps the id in use
+            slot = self.slot(blocks, form)
+            self.write(node, blocks, slot)
+            self.held[key] = blocks, slot  # holding `blocks` keeps its id from being reused
         return self.held[key][1]
 
     def write(self, node: Node, blocks: Blocks, target: Located, saturate: bool = False) -> None:
@@ -84,7 +85,7 @@ class Lowering(CopyWriter):
         dense_from: int,
         emit: Callable[[Blocks, Located, bool], None],
     ) -> None:
-        """Serve a stage whose kernel gives floats, for whole units of the last axis at a time.
+        """Add the steps of a stage whose kernel writes floats, in whole units of the last axis.
 
         `emit` adds the kernel's steps. It gets the target if that is dense from the given axis on,
         and otherwise a slot.
@@ -102,7 +103,8 @@ class Lowering(CopyWriter):
                 if whole is own and is_float and not place.terms and place.is_dense(dense_from):
                     emit(own, place, saturate)
                 else:
-                    emit(whole, slot := self.slot(whole, form), saturate and is_float)
+                    slot = self.slot(whole, form)
+                    emit(whole, slot, saturate and is_float)
                     self.copy(own, slot.sliced(inside), place, saturate and not is_float)
 
     def _write_parts(self, node: Assemble, blocks: Blocks, target: Located, saturate: bool) -> None:
@@ -127,7 +129,7 @@ class Lowering(CopyWriter):
     def _write_permuted(
         self, node: Viewed, blocks: Blocks, target: Located, saturate: bool
     ) -> None:
-        """The operand writes its own boxes to the target, which is permuted the other way."""
+        """Have the operand write its own boxes to the target, which is permuted the other way."""
         starts = np.tile(np.array(node.mapping.origin, np.int64), (len(blocks.numbers), 1))
         axes = [Axis(1)] * len(node.mapping.origin)
         for axis, (_, along, step) in enumerate(node.mapping.axes):
@@ -140,12 +142,12 @@ class Lowering(CopyWriter):
 
 
 class Region(NamedTuple):
-    """Nodes with the same dimensions, and what adds the steps for a family of their blocks."""
+    """A region has nodes of equal dimensions. `emit` adds the steps for a family of blocks."""
 
     nodes: Sequence[Node]
     emit: Callable[[Lowering, Blocks], None]
-    granule: tuple[int, ...] | None = None  # blocks are made of whole ones
-    block_bytes: int | None = None  # of the widest node, if not the usual
+    granule: tuple[int, ...] | None = None  # each block is made of whole granules
+    block_bytes: int | None = None  # a block's size in the widest node, if not the default
     is_flat: bool = False  # whether each block must be one stretch in row-major order
     block_order: tuple[int, ...] | None = None  # the blocks' minor_to_major, if not row-major
 
@@ -190,8 +192,9 @@ def _extents(region: Region, shrinking: int) -> tuple[int, ...]:
     budget = max((block_bytes or budgets.BLOCK_BYTES) // widest // shrinking, 1)
 
     granule = region.granule or (1,) * len(dimensions)
-    if math.prod(wished := common_granule(granule, access.granule)) <= budget:
-        granule = granule if region.is_flat else wished
+    preferred = common_granule(granule, access.granule)
+    if not region.is_flat and math.prod(preferred) <= budget:
+        granule = preferred
     granule = tuple(map(min, granule, dimensions))
     stored = View.dense(BYTE, dimensions, rows if region.is_flat else access.minor_to_major)
     extents = block_grid(stored, region.block_order or rows, budget, granule).extents

@@ -1,1 +1,1 @@
-"""What takes the values of a node: memory, several outputs, a hash or a comparison."""
+"""A *sink* consumes the values of a node: memory, several outputs, a hash or a comparison."""

@@ -1,4 +1,4 @@
-"""Computing many nodes into memory at once, such as all the tensors of a model.
+"""Compute many nodes into memory at once, such as all the tensors of a model.
 
 Most of them are only copies, and many are too small to be worth a job. So all copies from memory
 are one join. Those from a file are a join for each *batch*: neighbours that one read brings.
@@ -29,7 +29,8 @@ from xlarray.shape.boxes import Box
 _Read: TypeAlias = tuple[range, FileSource, Source]  # its bytes in the file, a node and its target
 
 _CACHE_BYTES, _VIEWS_BYTES = 16 << 20, 600
-_MAPPED_BATCHES = 4  # at a time. The kernels of each share out its blocks among the other threads.
+# This many batches are mapped at a time. The kernels of each share its blocks among other threads.
+_MAPPED_BATCHES = 4
 
 
 def store_all(pairs: Iterable[tuple[Node, Source]]) -> None:
@@ -61,7 +62,7 @@ def store_all(pairs: Iterable[tuple[Node, Source]]) -> None:
 
 
 def _batch_bytes(file: File) -> int:
-    """What is fetched is held twice for a moment, and more of it is in flight."""
+    """Use smaller batches for a remote file: more are in flight, and each is briefly held twice."""
     return budgets.BATCH_BYTES // 4 if file.is_remote else budgets.BATCH_BYTES
 
 
@@ -115,7 +116,7 @@ def _copy_all(copies: Sequence[tuple[Source, Source]], streams: bool) -> None:
 
 @sized_cache(lambda join, views, _: join.byte_size + _VIEWS_BYTES * len(views), _CACHE_BYTES)
 def _join(views: tuple[tuple[View, View], ...], streams: bool) -> Join:
-    """Copies that differ only in their buffers are planned once."""
+    """Build one join, in which copies that differ only in their buffers share a plan."""
     alike = defaultdict[tuple[View, View], list[int]](list)
     for position, pair in enumerate(views):
         alike[pair].append(position)

@@ -1,4 +1,4 @@
-"""Finding the elements whose bits differ between two nodes. Importing this module loads LLVM."""
+"""Find the elements whose bits differ between two nodes. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _BLOCK_BYTES = 256 << 10
 
 
 def changes(old: Node, new: Node) -> tuple[Node, Node]:
-    """Give the row-major positions in ascending order, and the new values there."""
+    """Return the row-major positions that differ, in ascending order, and the new values there."""
     found: list[tuple[Box, Source, Source]] = []
 
     def visit(box: Box, band: Band) -> None:
@@ -52,7 +52,7 @@ def _changes_in(
 ) -> tuple[Source, Source]:
     structure, buffers = structure_of([old, new])
     plan, size = _plan(structure, dimensions), new.format.size
-    # It has room for every element, but only the pages that are written take memory.
+    # The pile has room for every element, but only the pages that are written take memory.
     pile = allocate_block(kernels.PILE_HEADER + box.size * (kernels.PLACE_BYTES + size))
     np.asarray(pile)[:WORD] = 0
     notes = np.empty((len(plan.order), 2), np.int64)
@@ -78,8 +78,8 @@ def _changes_in(
 
 class _Finding(NamedTuple):
     schedule: Schedule
-    order: Indices  # of the runs' notes, by their positions
-    starts: Indices  # of the runs in that order, from the band's first element on
+    order: Indices  # sorts the runs' notes by position
+    starts: Indices  # where each run starts, in that order, from the band's first element
 
     @property
     def byte_size(self) -> int:
@@ -104,6 +104,7 @@ def _plan(structure: Structure, dimensions: tuple[int, ...]) -> _Finding:
         lowering.call(blocks.numbers, kernels.change_finder(size).address, runs, *places, *results)
 
     schedule = lower([Region(nodes, emit, block_bytes=_BLOCK_BYTES)], 2 * nodes[0].size * size)
-    starts = np.concatenate(listed.popitem()[1])
+    _, last_attempt = listed.popitem()
+    starts = np.concatenate(last_attempt)
     order = np.argsort(starts)
     return _Finding(schedule, order, starts[order])

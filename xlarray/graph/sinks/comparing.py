@@ -1,4 +1,4 @@
-"""Comparing the values of ready nodes bit for bit: with each other, a pattern or a progression."""
+"""Compare the values of ready nodes bit for bit: with each other, a pattern or a progression."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from xlarray.graph.lowering.blocks import Blocks
     from xlarray.graph.lowering.steps import Lowering
 
-_SMALL_BYTES = 256 << 10  # not worth a schedule
-_PROGRESSION_ELEMENTS = 32 << 10  # at a time
+_SMALL_BYTES = 256 << 10  # comparing this much is not worth a schedule
+_PROGRESSION_ELEMENTS = 32 << 10  # generated at a time
 
 
 def same_bytes(first: Buffer, second: Buffer) -> bool:
-    """The buffers have one size."""
+    """Compare two buffers of the same size."""
     from xlarray.kernels.scanning.compare import comparer
 
     return not comparer().call(first.address, second.address, first.size)
@@ -45,9 +45,9 @@ def equal(first: Node, second: Node) -> bool:
         elif first.view == second.view and first.buffer.size == second.buffer.size <= 2 * size:
             # Equal storage means equal values, and is far quicker to read than tiles or bits.
             sizes = (first.buffer.size,)
-            if equal(
-                *(Source.dense(PrimitiveType.U8, sizes, one.buffer) for one in (first, second))
-            ):
+            first_bytes = Source.dense(PrimitiveType.U8, sizes, first.buffer)
+            second_bytes = Source.dense(PrimitiveType.U8, sizes, second.buffer)
+            if equal(first_bytes, second_bytes):
                 return True
     if is_one_band(first) and is_one_band(second):
         structure, buffers = structure_of([first, second])
@@ -83,9 +83,10 @@ def _differing(structure: Structure) -> Schedule:
 
 
 def all_match(node: Node, element: bytes, mask: bytes | None = None) -> bool:
-    """Tell whether every element has these bits, or those of them that are under the mask."""
+    """Return whether every element has these bits. With a mask, only the masked bits count."""
     lines = b"".join(pattern * (LINE // len(pattern)) for pattern in (element, mask or b"\xff"))
-    patterns, (structure, buffers) = np.frombuffer(lines, np.uint8), structure_of([node])
+    patterns = np.frombuffer(lines, np.uint8)
+    structure, buffers = structure_of([node])
     return not (node.size and _mismatching(structure).run(buffers, [Buffer.borrow(patterns)]))
 
 
@@ -108,9 +109,10 @@ def _mismatching(structure: Structure) -> Schedule:
 
 
 def is_progression(node: Node, step: int) -> bool:
-    """Tell whether element i of a vector is the 64-bit integer i * step, converted."""
+    """Return whether element i of a vector is the 64-bit integer i * step, converted."""
     structure, buffers = structure_of([node])
-    return not (node.size and _straying(structure, (step + 2**63) % 2**64 - 2**63).run(buffers))
+    wrapped_step = (step + 2**63) % 2**64 - 2**63  # as an int64
+    return not (node.size and _straying(structure, wrapped_step).run(buffers))
 
 
 @planned

@@ -1,4 +1,4 @@
-"""Counting the elements whose bits lie in some ranges: on their way to a sink, or on its own."""
+"""Count the elements whose bits lie in some ranges, on their own or on the way to a sink."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Range(NamedTuple):
-    """It has the elements whose bits under the mask are, as a signed number, from low to high."""
+    """An element is in range if its masked bits, as a signed number, are from `low` to `high`.
+
+    The default range is empty.
+    """
 
     mask: int = 0
     low: int = 1
@@ -48,15 +51,16 @@ class Range(NamedTuple):
 
     @classmethod
     def near_zero(cls, form: Format, steps: int) -> Range:
-        """Take what is at most so many codes from zero. That includes a NaN in the place of -0."""
+        """Cover the codes at most `steps` from zero, including a NaN that has the bits of -0."""
         if form.kind is not Kind.FLOAT:
-            return cls(-1, -steps * (form.kind is Kind.SIGNED), steps)
+            return cls(-1, -steps if form.kind is Kind.SIGNED else 0, steps)
         return cls() if form.specials is Specials.FNU else cls(form.magnitude_mask, 0, steps)
 
 
 def count(node: Node, *ranges: Range) -> list[int]:
     """Count the elements of a ready node that lie in each range."""
-    tallies, (structure, buffers) = np.zeros(len(ranges), np.int64), structure_of([node])
+    tallies = np.zeros(len(ranges), np.int64)
+    structure, buffers = structure_of([node])
     _counting(structure, ranges).run(buffers, [Buffer.borrow(tallies)])
     return tallies.tolist()
 
@@ -65,7 +69,7 @@ def tallied(
     node: Node, ranges: tuple[Range, ...], band: Band, judge: Callable[..., object]
 ) -> Node:
     """Count a ready node while its blocks are in cache, and review the band with those counts."""
-    if isinstance(node, Source):  # which a sink may take as it is
+    if isinstance(node, Source):  # a sink may take a source as it is, without running a stage
         band.review(lambda: judge(*count(node, *ranges)))
         return node
     tallies = np.zeros(len(ranges), np.int64)
@@ -99,7 +103,7 @@ def _counting(structure: Structure, ranges: tuple[Range, ...]) -> Schedule:
     def emit(lowering: Lowering, blocks: Blocks) -> None:
         _tally(lowering, node, blocks, ranges, Place.extra(0))
 
-    region = Region([node], emit, block_bytes=budgets.BLOCK_BYTES)  # it is read for each range
+    region = Region([node], emit, block_bytes=budgets.BLOCK_BYTES)  # reread for each range
     return lower([region], node.size * node.format.size)
 
 

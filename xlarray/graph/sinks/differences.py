@@ -1,4 +1,4 @@
-"""How two nodes differ, within a tolerance or by their bits.
+"""Measure how two nodes differ, within a tolerance or by their bits.
 
 Bands are compared by their bits, and those that differ are measured stretch by stretch. For floats
 that f32 holds a kernel does that, and NumPy only finds where the largest error is, or deals with a
@@ -37,13 +37,13 @@ class Tolerance(NamedTuple):
 
 class Mismatch(NamedTuple):
     changed: int = 0  # how many elements differ by more than the tolerance
-    largest_error: float = 0  # among those; infinite where only one side is NaN
+    largest_error: float = 0  # among those elements; infinite where only one side is NaN
     position: tuple[int, ...] | None = None  # of the first element with that error
-    values: tuple[Any, Any] | None = None  # there
+    values: tuple[Any, Any] | None = None  # the two values at that position
 
 
 class Comparison:
-    """It compares nodes with the same dimensions. Without a tolerance, bits decide."""
+    """Compare two nodes of the same dimensions. Without a tolerance, their bits decide."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Comparison:
 
     @property
     def squares(self) -> tuple[float, float]:
-        """Give the sums of the first's squares and of the errors', if they were asked for."""
+        """Return the sums of squares of the first node and of the errors, with `needs_squares`."""
         values, errors = zip((0, 0), *self._squares, strict=True)
         return sum(sorted(values)), sum(sorted(errors))
 
@@ -73,7 +73,10 @@ class Comparison:
         return Job(self._pair, self._visit, held_bytes=copied)
 
     def _is_copied(self, node: Node) -> bool:
-        """Stretches are row-major, and blocks of them would be slow to transpose."""
+        """Return whether to copy a band to row-major memory before it is measured.
+
+        NumPy needs that, and the kernel's row-major stretches would be slow to transpose.
+        """
         is_in_rows = node.access.minor_to_major == row_major_order(len(node.dimensions))
         return not (self._has_kernel and is_in_rows)
 
@@ -99,7 +102,8 @@ class Comparison:
         is_settled = np.isfinite(found.squares + found.error_squares)
         counts = np.where(is_settled, found.changed, 0)
         worst = int(np.where(counts, found.largest_errors, -1).argmax())
-        is_settled[worst] &= not counts[worst]
+        if counts[worst]:
+            is_settled[worst] = False  # NumPy finds the position of its largest error
         vectors = [reshaped(part, (box.size,)) for part in parts]
         for index in np.flatnonzero(~is_settled):
             start, limit = found.starts[index : index + 2].tolist()
@@ -128,7 +132,8 @@ class Comparison:
         if not (changed := int(np.count_nonzero(differs))):
             return
         at = int(np.where(differs, errors, 0).argmax())
-        at = at if differs[at] else int(differs.argmax())
+        if not differs[at]:  # every error is 0, as between 0 and -0
+            at = int(differs.argmax())
         place = np.unravel_index(start + at, box.dimensions)
         index = tuple(int(low + within) for low, within in zip(box.start, place, strict=True))
         error = errors[at].item()
@@ -143,18 +148,16 @@ class Comparison:
 
 
 def _common_type(*types: PrimitiveType) -> PrimitiveType:
-    """One that holds both exactly, unless a 64-bit integer meets another kind of number."""
+    """Return a type that holds both exactly, unless a 64-bit integer meets another kind."""
     if any(element_type.is_complex for element_type in types):
         return PrimitiveType.C128
     if any(element_type.is_floating for element_type in types):
         return PrimitiveType.F64
     if PrimitiveType.U64 not in types:
         return PrimitiveType.S64
-    return (
-        PrimitiveType.F64
-        if any(element_type.is_signed for element_type in types)
-        else PrimitiveType.U64
-    )
+    if any(element_type.is_signed for element_type in types):
+        return PrimitiveType.F64
+    return PrimitiveType.U64
 
 
 def _widened(block: Buffer, element_type: PrimitiveType, wide: PrimitiveType) -> NDArray[Any]:
@@ -165,7 +168,10 @@ def _widened(block: Buffer, element_type: PrimitiveType, wide: PrimitiveType) ->
 
 
 def _absolute_errors(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """Exact for integers. Two NaNs are 0 apart, and a NaN is infinitely far from a number."""
+    """Return `abs(a - b)`, exactly for integers.
+
+    Two NaNs are 0 apart, and a NaN is infinitely far from a number.
+    """
     if a.dtype.kind in "iu":
         return np.asarray(np.maximum(a, b) - np.minimum(a, b)).view(np.uint64)
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""How far apart two ready nodes of floats are. Importing this module loads LLVM."""
+"""Measure how far apart two ready nodes of floats are. Importing this module loads LLVM."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class Stretches(NamedTuple):
     Where a sum is not finite, the other figures mean nothing.
     """
 
-    starts: Indices  # and then the end of the last
-    squares: NDArray[np.float64]  # the sum of the first node's
+    starts: Indices  # has one more entry: the end of the last stretch
+    squares: NDArray[np.float64]  # the sum of the first node's squares
     error_squares: NDArray[np.float64]
     largest_errors: NDArray[np.float64]  # among the elements that differ
     changed: Indices
@@ -47,9 +47,9 @@ def measure_stretches(
     *,
     by_rows: bool = False,
 ) -> Stretches:
-    """Without an absolute and a relative tolerance, bits decide what differs.
+    """Measure each stretch. Without an (absolute, relative) tolerance, bits decide what differs.
 
-    A stretch is short enough for NumPy to look into or, `by_rows`, a row of a matrix.
+    A stretch is short enough for NumPy to look into. With `by_rows`, it is a row of a matrix.
     """
     structure, buffers = structure_of([first, second])
     length = first.dimensions[1] if by_rows else budgets.MEASURED_ELEMENTS
@@ -67,7 +67,7 @@ def measure_stretches(
 
 class _Measuring(NamedTuple):
     schedule: Schedule
-    order: Indices  # of the stretches' results, by their starts
+    order: Indices  # sorts the stretches' results by their starts
     starts: Indices
 
     @property
@@ -95,6 +95,7 @@ def _plan(structure: Structure, length: int, by_rows: bool, by_bits: bool) -> _M
 
     region = Region(nodes, emit, (1, length) if by_rows else None, is_flat=True)
     schedule = lower([region], size * sum(form.size for form in forms))
-    starts = np.concatenate(listed.popitem()[1])
+    _, last_attempt = listed.popitem()
+    starts = np.concatenate(last_attempt)
     order = np.argsort(starts)
     return _Measuring(schedule, order, np.append(starts[order], size))

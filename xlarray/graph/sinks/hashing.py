@@ -1,4 +1,4 @@
-"""The hash of a node's values. docs/specifications/hash.md defines it, for good."""
+"""Hash a node's values. docs/specifications/hash.md defines the hash, which must never change."""
 
 from __future__ import annotations
 
@@ -37,16 +37,17 @@ def hash_nodes(
         advance(node, box)
 
     pairs = list(zip(nodes, sums, strict=True))
-    run_jobs(
-        Job([n], functools.partial(visit, n, own), leaf_extents(n.dimensions, n.format.size))
-        for n, own in pairs
-        if n.size
-    )
+    jobs = []
+    for node, own in pairs:
+        if node.size:
+            granule = leaf_extents(node.dimensions, node.format.size)
+            jobs.append(Job([node], functools.partial(visit, node, own), granule))
+    run_jobs(jobs)
     return [finish(sum(own), node.element_type, node.dimensions) for node, own in pairs]
 
 
 def hasher(source: Source) -> Callable[[Buffer], int]:
-    """Prepare the hash of a whole array, for any buffer in which it lies as this one does."""
+    """Return a function that hashes any buffer with the same layout as this whole array."""
     add = _plan(structure_of([source])[0], source.dimensions).add
     label = _term(_label(source.element_type, source.dimensions))
     return lambda buffer: label(add([buffer], 0)) & _MASK
@@ -73,7 +74,7 @@ def hash_members(label: str, hashes: list[int]) -> int:
 
 @functools.lru_cache(maxsize=256)
 def leaf_extents(dimensions: tuple[int, ...], element_size: int) -> tuple[int, ...]:
-    """Leaves cut one axis. They span all later ones and no earlier one."""
+    """Return the extents of a leaf. It cuts one axis, and spans all later ones and no earlier."""
     if not dimensions:
         return ()
     axis, slab = _cut_axis(dimensions, element_size)
@@ -81,7 +82,7 @@ def leaf_extents(dimensions: tuple[int, ...], element_size: int) -> tuple[int, .
 
 
 def _cut_axis(dimensions: tuple[int, ...], element_size: int) -> tuple[int, int]:
-    """Give that axis, and the bytes of one of its slices."""
+    """Return the axis that leaves cut, and the bytes of one slice along it."""
     axis, slab = len(dimensions) - 1, element_size
     while axis > 0 and slab * dimensions[axis] <= _LEAF_BYTES:
         slab *= dimensions[axis]
@@ -156,7 +157,7 @@ def _plan_blocks(node: Node, dimensions: tuple[int, ...]) -> _Hashing:
 
 
 def _term(data: bytes) -> Callable[[int], int]:
-    """Give the term of one leaf of up to 1024 bytes, as a function of its seed."""
+    """Return the term of one leaf of up to 1024 bytes, as a function of its seed."""
     assert 0 < len(data) <= _LEAF_BYTES
     leaf = array("B", data)
     return functools.partial(_leaf_adder(len(data)), [Buffer(leaf, *leaf.buffer_info())])

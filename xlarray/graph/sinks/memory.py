@@ -1,4 +1,4 @@
-"""Computing any node into memory."""
+"""Compute any node into memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def store(node: Node, target: Node, saturate: bool = False) -> None:
 
 
 def storing_jobs(node: Node, target: Node, saturate: bool = False) -> list[Job]:
-    """Write the parts that are ready, and give the jobs that write the others."""
+    """Write the parts that are ready, and return the jobs that write the others."""
     streams, jobs = is_large(node.size * target.format.size), []
 
     def visit(part: Node, place: Node, box: Box, band: Band) -> None:
@@ -40,7 +40,8 @@ def storing_jobs(node: Node, target: Node, saturate: bool = False) -> list[Job]:
 
 def stored(node: Node) -> Source:
     """Compute a node in new, row-major memory."""
-    store(node, result := Source.dense(node.element_type, node.dimensions))
+    result = Source.dense(node.element_type, node.dimensions)
+    store(node, result)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Several results from one read.
+"""Compute several outputs from one read of their inputs.
 
 Outputs that are made, element by element, of any one node form a single job. Each band of that node
 is then fetched or computed once, however many outputs it goes to.
@@ -19,12 +19,12 @@ from xlarray.graph.nodes import Arithmetic, Cast, Derived, FileSource, Node, Sou
 from xlarray.graph.storing import held
 from xlarray.shape.boxes import Box
 
-# It takes a box of its node, dense and row-major. Any thread may call it.
+# An output receives each box of its node, dense and row-major. Any thread may call it.
 Output: TypeAlias = Callable[[Box, Source], object]
 
 
 def produce(outputs: Mapping[Node, Output]) -> list[object]:
-    """Hand each output all boxes of its node. Give what the reviews of the bands have found."""
+    """Hand each output all boxes of its node. Return the findings of the bands' reviews."""
     roots: dict[Node, list[Node]] = {}  # an encoder stands for its planes
     for node in outputs:
         roots.setdefault(node.encoder if isinstance(node, Plane) else node, []).append(node)
@@ -55,7 +55,7 @@ def _parents(roots: Sequence[Node]) -> Counter[Node]:
 
 
 def _groups(roots: list[Node]) -> Iterable[list[Node]]:
-    """Join the roots that have a node in common, unless that is in memory already."""
+    """Group the roots that share a node, by union-find. Nodes in memory do not count."""
     leaders, owners = list(range(len(roots))), dict[Node, int]()
 
     def leader(at: int) -> int:

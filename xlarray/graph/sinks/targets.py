@@ -1,4 +1,4 @@
-"""Writing to a caller's memory, through any view or take of it, whatever else lies there."""
+"""Write to a caller's memory through any view or take of it, even if the source overlaps it."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ from xlarray.graph.sinks.memory import store, stored
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
-_LISTED_ELEMENTS = 1 << 18  # at a time, where each gets an offset of its own
+_LISTED_ELEMENTS = 1 << 18  # scattered at a time, when each needs an offset of its own
 
 
 class Sink(Node):
-    """It lies in memory in a way that no view describes, and can be a target as a whole."""
+    """Memory that no view can describe. It can be a target only as a whole."""
 
     def check(self) -> None:
-        """Refuse if it cannot be written."""
+        """Raise if this memory cannot be written."""
         raise NotImplementedError
 
     def fill(self, node: Node, saturate: bool) -> None:
@@ -74,7 +74,7 @@ def assign(target: Node, node: Node, saturate: bool = False) -> None:
 
 
 def check_target(target: Node) -> Source | Gather | Sink:
-    """Give the memory under a target's views and takes, if each element there is written once."""
+    """Return the memory under a target's views and takes. Raise if it cannot be a target."""
     if type(target) is Source and target.view.is_block():
         check_writable(target.buffer)
         return target
@@ -132,7 +132,10 @@ def _reads(node: Node, base: Node) -> bool:
 
 
 def _is_in_place(node: Node, target: Node) -> bool:
-    """Arithmetic reads an element before it writes it, so an operand may be the target itself."""
+    """Return whether the node is arithmetic whose operands overlap the target only exactly.
+
+    That is safe, since arithmetic reads each element before it writes it.
+    """
     first = node
     while isinstance(first, Cast):
         (first,) = first.operands
@@ -154,10 +157,10 @@ def _is_in_place(node: Node, target: Node) -> bool:
 
 
 def _with_last_writers(target: Gather) -> Gather:
-    """Make all but the last of repeated indices negative, for which nothing is written."""
+    """Make all but the last of repeated indices negative, so that the kernels skip them."""
     source, lookups = lookups_of(target)
     indices = [lookup.indices for lookup in lookups]
-    groups: dict[tuple[int, ...], list[int]] = {}  # of the tables that run along the same axes
+    groups: dict[tuple[int, ...], list[int]] = {}  # tables that run along the same axes
     for position, own in enumerate(indices):
         groups.setdefault(own.shape, []).append(position)
     for shape, group in groups.items():
@@ -176,7 +179,7 @@ def _with_last_writers(target: Gather) -> Gather:
 
 @dataclass(frozen=True, eq=False)
 class _Offsets(Node):
-    """It holds the offset of each element of a source or a gather, before any tiling."""
+    """This node holds the offset of each element of a source or a gather, before any tiling."""
 
     base: Source | Gather
     element_type = PrimitiveType.S64
