@@ -35,7 +35,7 @@ from xlarray.kernels.primitives.vectors import INT32, Builder, call_intrinsic
 from xlarray.kernels.program import MOST_THREADS, Program
 
 _PATIENCE = 2048  # pauses, which is 30 to 150 microseconds
-_PARTS = 8  # into which the work that is worth one thread may be cut
+_PARTS = 8  # the work that is worth one thread may be cut into this many ranges
 # The counters that threads change atomically. Each seat's tickets are on lines of their own.
 _SEATS, _ACTIVE, _TOTAL, _TICKETS, _SEAT_WORDS = 8, 9, 10, 24, 16
 COUNTER_WORDS = _TICKETS + MOST_THREADS * _SEAT_WORDS
@@ -48,8 +48,8 @@ class Board(Record):
     source: int
     target: int
     threads: int
-    least_blocks: int  # so many are taken at once: moving to another core would take longer
-    total: int  # of what the workers returned, once no helper is active
+    least_blocks: int  # a range this short is not cut: moving to another core would take longer
+    total: int  # the sum of the workers' results, once no helper is active
 
 
 @primitive
@@ -74,7 +74,7 @@ def driver() -> Callable[..., int]:
     def drive(
         program: Program, source: int, target: int, scratch: int, board: int, seat: int
     ) -> int:
-        """Without a board, this thread does it all."""
+        """Run blocks until none are left. Without a board, this thread runs them all."""
         mode, total, threads = swap_float_mode(IEEE_MODE), 0, 0
         if board:
             threads = Board(board).threads
@@ -113,7 +113,7 @@ def leader() -> Callable[..., int]:
         threads: int,
         most: int,
     ) -> int:
-        """Whether helpers are still at work. With no threads, it only waits.
+        """Lead a job, and return 1 if helpers are still at work. With `threads=0`, only wait.
 
         `most` is the number of threads that the job's size is worth.
         """

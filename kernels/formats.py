@@ -1,4 +1,4 @@
-"""How an element's bits encode its value: all that a kernel knows about a type.
+"""A format says how an element's bits encode its value. Kernels know no more of a type.
 
 This module does not load LLVM, so the table of element types can be written in its terms.
 """
@@ -49,7 +49,7 @@ class Format(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Bytes of one unpacked element."""
+        """Return the bytes of one unpacked element."""
         return (self.bits + 7) // 8
 
     @property
@@ -58,7 +58,7 @@ class Format(NamedTuple):
 
     @property
     def part(self) -> Format:
-        """The format of a real or imaginary part; a real format is its own."""
+        """Return the format of a real or imaginary part. A real format is its own part."""
         if self.kind is Kind.COMPLEX:
             return self._replace(kind=Kind.FLOAT, bits=self.bits // 2)
         return self
@@ -73,13 +73,13 @@ class Format(NamedTuple):
 
     @property
     def largest_code(self) -> int:
-        """The bits of the largest finite value. The next code is what overflow gives."""
+        """Return the bits of the largest finite value. Overflow gives the next code."""
         reserved = {Specials.IEEE: 1 << self.mantissa_bits, Specials.FN: 1, Specials.FNU: 1}
         return self.magnitude_mask - reserved.get(self.specials, 0)
 
     @property
     def largest_value(self) -> float:
-        """The largest finite value of a float or a signed integer."""
+        """Return the largest finite value of a float or a signed integer."""
         if self.kind is Kind.SIGNED:
             return float((1 << (self.bits - 1)) - 1)
         field, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
@@ -87,13 +87,13 @@ class Format(NamedTuple):
 
     @property
     def nan_code(self) -> int:
-        """The bits that a positive NaN becomes: -0 in a format that has no NaN."""
+        """Return the bits that a positive NaN becomes. In a format without NaN, that is -0."""
         if self.specials is Specials.IEEE:
             return (self.largest_code + 1) | (1 << (self.mantissa_bits - 1))
         return self.largest_code + 1
 
     def power_of_two(self, exponent: int) -> int:
-        """The bits of 2**exponent."""
+        """Return the bits of 2**exponent."""
         field = exponent + self.bias
         return field << self.mantissa_bits if field > 0 else 1 << (self.mantissa_bits + field - 1)
 
@@ -104,7 +104,7 @@ def floating(
     specials: Specials = Specials.IEEE,
     bias: int | None = None,
 ) -> Format:
-    """A float format, with IEEE 754's bias unless another is given."""
+    """Make a float format, with IEEE 754's bias unless another is given."""
     sign_bits = 0 if specials is Specials.FNU else 1
     bits = sign_bits + exponent_bits + mantissa_bits
     if bias is None:
@@ -113,7 +113,7 @@ def floating(
 
 
 def float_bits(number: float) -> int:
-    """As an f32."""
+    """Return the bits of a number as an f32."""
     return int.from_bytes(struct.pack("<f", number), "little")
 
 

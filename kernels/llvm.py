@@ -1,4 +1,4 @@
-"""LLVM's library, which is large. Other modules take `binding` from here.
+"""Load LLVM's large library. Other modules import `binding` from here.
 
 When memory runs out within LLVM it ends the process, so callers first ask for the room it needs.
 """

@@ -1,6 +1,6 @@
-"""The processor that kernels are compiled for. They are correct on any; this makes them fast.
+"""Choose the processor that kernels are compiled for. They are correct on any.
 
-It is a level of the instruction set rather than a model, so that one cache serves many machines.
+The target is a level of the instruction set and not a model, so one cache serves many machines.
 Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` choose another. LLVM ends the process if a kernel
 needs an instruction that these turn off, so what kernels may rely on is decided here.
 """
@@ -20,7 +20,7 @@ class TargetMachine(NamedTuple):
 class Level(NamedTuple):
     processor: str
     features: str  # those beyond the processor's own
-    needs: str  # beyond the next level's
+    needs: str  # features that the host must have, beyond those of the level below
 
 
 _TRIPLE: str = binding.get_process_triple()
@@ -67,13 +67,13 @@ _FLAGS = TARGET.features.split(",")
 
 
 def _is_off(feature: str) -> bool:
-    """Whether the flags turn off this extension of AVX, or anything that it builds on."""
+    """Return whether the flags turn off this AVX extension, or anything that it builds on."""
     off = {flag.removeprefix("-") for flag in _FLAGS if not flag.startswith("+")}
     return not off.isdisjoint({feature, *_X86_STEPS})
 
 
 def _has(feature: str, levels: tuple[str, ...] = ("x86-64-v3", "x86-64-v4")) -> bool:
-    """Whether the target is sure to have this extension of AVX, which these levels include."""
+    """Return whether the target surely has this AVX extension, which `levels` all include."""
     is_named = f"+{feature}" in _FLAGS or TARGET.processor in levels
     return IS_X86 and is_named and not _is_off(feature)
 

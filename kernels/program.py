@@ -1,4 +1,4 @@
-"""What every job and every kernel agrees on. This module does not load LLVM."""
+"""The record and the limits that all jobs and kernels share. This module does not load LLVM."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Program(Record):
 
 
 class Tile(NamedTuple):
-    """What is transposed in registers: cells of `width` bytes."""
+    """A tile is transposed in registers. Its cells have `width` bytes."""
 
     columns: int
     rows: int
@@ -29,11 +29,11 @@ class Tile(NamedTuple):
 
     @property
     def lane(self) -> int:
-        """Give the bytes that a cell takes in a register, such as 4 for a pixel of RGB."""
+        """Return the bytes that a cell takes in a register, such as 4 for a pixel of RGB."""
         return 1 << (self.width - 1).bit_length()
 
 
-MOST_THREADS = 1024  # at one job
+MOST_THREADS = 1024  # on one job
 LINE = 64  # bytes in a cache line
 WINDOW = 16  # bytes among which one instruction picks any
 GRANULE = 64  # converters take whole multiples of this many elements

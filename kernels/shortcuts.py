@@ -61,7 +61,7 @@ class Types(Record):
 
 
 class Slots(Record):
-    """Which word of an object holds each attribute."""
+    """Each field says which word of an object holds that attribute."""
 
     stored: int  # of a Literal
     form: int  # of a Stored
@@ -77,7 +77,7 @@ class Slots(Record):
 
 class Context(Record):
     table: int  # a dict from key to Shortcut. Without one, the call gives its key or None
-    key: int  # room for one
+    key: int  # room to build a key
     types: Types
     slots: Slots
     none: int
@@ -88,7 +88,7 @@ class Context(Record):
 
 
 class Operand(Record):
-    """Bytes from an array's address: to where the program starts, and around all of its memory."""
+    """Byte offsets from an array's address: the program's start, and the bounds of its memory."""
 
     start: int
     low: int
@@ -138,7 +138,7 @@ def _put(end: int, first: int, second: int) -> int:
 
 @subroutine
 def _put_array(context: Context, end: int, value: int) -> tuple[int, int]:
-    """It also gives the array's address."""
+    """Add an array to the key. Return the key's new end, and the array's address."""
     kind, slots = _type_of(value), context.slots
     if kind == context.types.ndarray:
         array = _Ndarray(value + _HEADER)
@@ -165,7 +165,7 @@ def _is_integer(context: Context, value: int) -> int:
 
 @subroutine
 def _put_entry(context: Context, end: int, entry: int, size: int) -> tuple[int, int]:
-    """Describe an integer or a slice along an axis. It also gives the first index."""
+    """Add an integer or a slice to the key. Return the key's new end, and the first index."""
     if _is_integer(context, entry):
         index = _as_number(entry, 0)
         if not -size <= index < size:
@@ -188,7 +188,10 @@ def _put_entry(context: Context, end: int, entry: int, size: int) -> tuple[int, 
 
 @subroutine
 def _put_index(context: Context, end: int, source: int, index: int) -> tuple[int, int]:
-    """It also gives the offset of the first element that is selected."""
+    """Add an index to the key.
+
+    Return the key's new end, and the first selected element's offset.
+    """
     slots, is_tuple = context.slots, _type_of(index) == context.types.tuple
     count = _length(index) if is_tuple else 1
     if not count:
@@ -233,7 +236,7 @@ def _put_constant(context: Context, end: int, value: int) -> int:
 
 @primitive
 def _four_words(builder: Builder, *values: Value) -> Value:
-    """Give the address of an array of them, on the stack."""
+    """Store the values in an array on the stack, and return its address."""
     with builder.goto_entry_block():
         words = builder.alloca(INT64, len(values))
     for index, value in enumerate(values):
@@ -255,7 +258,7 @@ def _run_function(
 
 @subroutine
 def _holding(kind: int, slot: int, member: int) -> int:
-    """Make an object with a member, whose reference it takes over."""
+    """Allocate an object with one member, and steal the reference to that member."""
     made = _allocate(kind, 0) if member else 0
     if made:
         write(made, slot, member)
@@ -273,7 +276,7 @@ def _share(holder: int, slot: int, member: int) -> None:
 
 @subroutine
 def _new_buffer(context: Context, shortcut: Shortcut, source: int, origin: int) -> int:
-    """Give the result of a brief copy, or else the source's own memory."""
+    """Make a Buffer for the result of a brief copy, or else for the source's own memory."""
     slots, owner, address, skipped = context.slots, source, origin, 0
     if shortcut.program:
         owner = _new_block(0, shortcut.target.high + LINE)
@@ -297,7 +300,7 @@ def _new_buffer(context: Context, shortcut: Shortcut, source: int, origin: int) 
 def _take(
     context: Context, shortcut: Shortcut, origin: int, destination: int, source: int, target: int
 ) -> int:
-    """Give the new Literal, or the target."""
+    """Run a shortcut, and return the new Literal or the target."""
     slots, made = context.slots, target
     if shortcut.function:
         made = _run_function(shortcut, origin, destination, source, target)

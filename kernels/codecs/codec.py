@@ -1,4 +1,4 @@
-"""What a row of the table of codecs gives, and the block that its recipes work on."""
+"""A `Codec` is one row of the table of block types. Its recipes work on a `Block`."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ class Codec:
     grid: Grid | None = None
     d_format: Format | None = FLOAT16  # None for a byte e that stands for 2**(e - 128)
     plain: Recipe | None = None
-    weighted: Recipe | None = None  # if importance makes a difference
-    weighs_by_row: bool = False  # whether that needs the mean square of the whole row
+    weighted: Recipe | None = None  # the recipe with importance, if that makes a difference
+    weighs_by_row: bool = False  # whether `weighted` needs the mean square of the whole row
     has_flaw: bool = False  # whether ggml spoils some records, which a recipe need not do
 
     @functools.cached_property
@@ -50,12 +50,12 @@ class Codec:
         return sum(map(size_of, self.sections))
 
     def count(self, field: Field) -> int:
-        """How many elements the field has."""
+        """Count the field's elements."""
         every = (bits for section in self.sections for bits in section if bits.field == field)
         return max((bits.element + 1 for bits in every), default=0)
 
     def range_of(self, field: Field, zero: int = 0) -> range:
-        """What an element can stand for."""
+        """Return the range of numbers that an element of the field can stand for."""
         every = (bits for section in self.sections for bits in section if bits.field == field)
         width = max(bits.low + bits.width for bits in every)
         lowest = -128 if width == 8 else -zero
@@ -71,12 +71,12 @@ class Codec:
 
     @property
     def has_even_signs(self) -> bool:
-        """Tell whether the last of eight signs is left out, since the number of minuses is even."""
+        """Return whether the last of eight signs is implied, since an even number are negative."""
         return self.count("signs") > 0 and len(self.range_of("signs")) == 128
 
     @functools.cached_property
     def reach(self) -> float:
-        """A magnitude that no record's value exceeds."""
+        """Return an upper bound on the magnitude of any value in a record."""
         if self.d_format is None:
             return FLOAT32.largest_value
         if grid := self.grid:
@@ -88,17 +88,17 @@ class Codec:
 
 
 class Block:
-    """A record in each lane. A recipe reads `values`, and puts every field."""
+    """A block has one record in each lane. A recipe reads `values`, and must put every field."""
 
     def __init__(
         self, builder: Builder, codec: Codec, scratch: Value, importance: Value, keeps_flaws: bool
     ) -> None:
         self.builder, self.codec, self._scratch, self._used = builder, codec, scratch, _ARRAYS
-        self.keeps_flaws = keeps_flaws  # those of ggml's that would spoil values
+        self.keeps_flaws = keeps_flaws  # whether to repeat ggml's bugs that spoil values
         self.values = LaneArray(builder, scratch, codec.length)
         self.importance = LaneArray(builder, importance, codec.length, is_shared=True)
         self.overflows = Variable(builder, 0)
-        # The fields end to end, each padded to whole words.
+        # The fields lie end to end, each padded to whole words.
         self.starts: dict[Field, int] = {}
         end = 0
         for field in dict.fromkeys(bits.field for section in codec.sections for bits in section):
@@ -125,7 +125,7 @@ class Block:
         return array
 
     def put(self, field: Field, source: LaneArray, element: Callable[[Floats], Vector]) -> None:
-        """`element` gives a byte for each of the source's numbers."""
+        """Fill a field with the byte that `element` returns for each of the source's numbers."""
         address = self.words.part(self.starts[field], 1).address
         words = LaneArray(self.builder, address, source.length // WORD_BYTES)
         for index in words.indices():
@@ -139,7 +139,7 @@ class Block:
         self.words[self.starts[field]] = Floats.of_bits(word)
 
     def put_half(self, field: Field, number: Floats) -> Floats:
-        """Returns it as a decoder will see it."""
+        """Store a number as f16, and return the rounded value that a decoder will see."""
         half = convert_float(number.bits, FLOAT32, FLOAT16, saturate=False)
         self.put_word(field, half.resize(32))
         kept = Floats.of_bits(widen(half, FLOAT16, FLOAT32))

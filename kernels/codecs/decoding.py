@@ -26,7 +26,7 @@ _AHEAD_BYTES = 2048
 class _RecordReader:
     def __init__(self, builder: Builder, codec: Codec, address: Value) -> None:
         self._builder, self._codec, self._address = builder, codec, address
-        # One of each for each group.
+        # Each group has a scale, and may have a minimum.
         self._scales = self._float("d")
         self._minima = self._float("min") if codec.count("min") else None
         if codec.groups > 1:
@@ -77,7 +77,7 @@ class _RecordReader:
             one = power_of_two(stored.resize(32))
         else:
             bits, form = stored.regroup(codec.d_format.bits), codec.d_format
-            # Without a payload here, no value has one.
+            # Clear a NaN's payload here, so that no decoded value has one.
             is_nan = (bits & form.magnitude_mask).compare(">", form.largest_code + 1)
             one = widen(bits.where(is_nan, form.nan_code), form, FLOAT32)
         return one.shuffle([0] * codec.groups)
@@ -110,7 +110,10 @@ class _GridReader(_RecordReader):
     def _table(
         self, levels: NDArray[Any], start: int, target: Format, rounding: Rounding
     ) -> Vector:
-        """Repeat the values of an element's group. Neighbouring groups share the conversion."""
+        """Convert all levels at the scale of the group of element `start`, as a 16-lane table.
+
+        Neighbouring groups share the conversion.
+        """
         together = 16 // len(levels)
         batch, place = divmod(self._group_of(start), together)
         groups = [batch * together + lane // len(levels) for lane in range(16)]
@@ -129,7 +132,7 @@ class _GridReader(_RecordReader):
         return self._rows("points", table, codes)
 
     def _masks(self, mask: np.integer[Any], elements: range) -> Vector:
-        """Give the mask for each value that is negated or shifted down, and else zero."""
+        """Return `mask` for each value that is negated or shifted down, and zero for the others."""
         flags = np.arange(len(self._codec.range_of(self._flags)), dtype=np.int16)
         table = flags[:, None] >> np.arange(8) * (self._flags == "signs") & 1
         if self._codec.has_even_signs:
@@ -152,7 +155,7 @@ class _GridReader(_RecordReader):
 
 @kernel
 def decoder(name: str, target: Format, saturate: bool, streaming: bool) -> Callable[..., int]:
-    """A streaming one needs a target that starts on a line."""
+    """Build a codec's decoder. With `streaming`, the target must start on a cache line."""
     codec, rounding = CODECS[name], Rounding.SATURATE if saturate else Rounding.NEAREST
     source_size, target_size = codec.size, codec.length * target.size
 

@@ -9,12 +9,15 @@ from xlarray.kernels.codecs.searches import extremes, peak
 from xlarray.kernels.formats import FLOAT32
 from xlarray.kernels.primitives.vectors import Vector
 
-_ALMOST_HALF = FLOAT32.power_of_two(-1) - 1  # its bits
+_ALMOST_HALF = FLOAT32.power_of_two(-1) - 1  # the bits of the largest f32 below 0.5
 _MANTISSA = (1 << FLOAT32.mantissa_bits) - 1
 
 
 def _reciprocal(scale: Floats) -> tuple[Floats, Mask]:
-    """And where it overflows. There ggml's codes are all zero, and we give 0 instead."""
+    """Return the reciprocal, and a mask of where it overflows.
+
+    There the result is 0, since ggml's codes are all zero.
+    """
     inverse = scale.reciprocal()
     overflows = abs(inverse).equals(math.inf)
     return where(overflows, 0, inverse), overflows
@@ -28,7 +31,7 @@ def _magnitude(block: Block) -> Floats:
 
 
 def by_peak(block: Block) -> None:
-    """The peak goes to the lowest code. Ties go up."""
+    """Map the value of the largest magnitude to the lowest code. Ties round up."""
     zero, scale = block.codec.zero, peak(block.values) / -block.codec.zero
     inverse, overflows = _reciprocal(scale)
     offset = where(overflows, 0, zero + 0.5)
@@ -48,7 +51,7 @@ def by_range(block: Block) -> None:
 
 
 def by_magnitude(block: Block) -> None:
-    """Ties go away from zero."""
+    """Map the largest magnitude to the highest code. Ties round away from zero."""
     scale = _magnitude(block) / block.codec.codes[-1]
     inverse, _ = _reciprocal(scale)
 
@@ -61,7 +64,7 @@ def by_magnitude(block: Block) -> None:
 
 
 def by_exponent(block: Block) -> None:
-    """A power of two that takes the peak to between 8 and 16. Ties go toward zero."""
+    """Scale by a power of two that takes the peak to between 8 and 16. Ties round toward zero."""
     magnitude = _magnitude(block)
     exponent = where(magnitude > 0, _floor_of_log2(magnitude) + (128 - 3), 0).integers & 0xFF
     scale = Floats.of_bits(power_of_two(exponent))
@@ -79,14 +82,17 @@ def by_exponent(block: Block) -> None:
 
 
 def power_of_two(exponent: Vector) -> Vector:
-    """The f32 2**(exponent - 128)."""
+    """Return the bits of the f32 2**(exponent - 128)."""
     normal = (exponent - 1) << FLOAT32.mantissa_bits
     subnormal = (exponent + 1) << (FLOAT32.mantissa_bits - 2)
     return normal.where(exponent.compare("<", 2), subnormal)
 
 
 def _floor_of_log2(x: Floats) -> Floats:
-    """Of the logarithm as rounded to f32, which is whole just below a power of two as well."""
+    """Return floor(log2(x)), with the logarithm first rounded to f32.
+
+    Just below a power of two, that rounds up to a whole number.
+    """
     is_small = x < 2.0**-64
     bits = where(is_small, x * 2.0**64, x).bits
     above = Floats.of_integers((bits >> FLOAT32.mantissa_bits) - (FLOAT32.bias - 1))

@@ -21,11 +21,11 @@ from xlarray.kernels.primitives.rounding import widen
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, counting, variable
 from xlarray.kernels.program import LINE, Tile
 
-_LOADED = 32  # values of a row at a time; every record has a multiple of it
+_LOADED = 32  # values of a row at a time; every record's length is a multiple of this
 
 
 class Encoding(Record):
-    """These rows are encoded a band at a time."""
+    """A job of rows, which are encoded a band at a time."""
 
     rows: int
     records: int  # in a row
@@ -48,7 +48,7 @@ def loader(source: Format) -> Callable[..., int]:
 
     @primitive
     def load_square(builder: Builder, *given: Value) -> Value:
-        """`side` rows from `lane` on. Returns the largest bits of any magnitude."""
+        """Transpose `side` rows from `lane` on. Return the bits of their largest magnitude."""
         origin, pitch, lane, last_lane, length, ahead, target = given
         lanes = (builder.add(lane, INT64(index)) for index in range(side))
         rows = [_row(builder, origin, pitch, one, last_lane) for one in lanes]
@@ -75,7 +75,7 @@ def loader(source: Format) -> Callable[..., int]:
         return Vector(builder, builder.load(largest)).largest()
 
     def load(origin: int, pitch: int, last_lane: int, length: int, ahead: int, target: int) -> int:
-        """Returns the largest bits of any magnitude, as f32."""
+        """Load one record of each row, and return the f32 bits of the largest magnitude."""
         most = 0
         for lane in range(0, LANES, side):
             found = load_square(origin, pitch, lane, last_lane, length, ahead, target + lane * 4)
@@ -111,14 +111,14 @@ def encoder(name: str, is_weighted: bool, keeps_flaws: bool) -> Callable[..., in
         return builder.zext((block.overflows.value > 0).any(), INT64)
 
     def encode(scratch: int, importance: int, target: int, pitch: int, last_lane: int) -> int:
-        """Returns 0 if all scales are finite."""
+        """Return 0 if all scales are finite."""
         return encode_records(scratch, importance, target, pitch, last_lane)
 
     return encode
 
 
 def _by_lane(block: Block) -> Value:
-    """The address of the block's words, transposed so that each lane's follow one another."""
+    """Transpose the block's words so that each lane's are contiguous. Return their address."""
     builder, words = block.builder, block.words
     result, pitch = block.new_array(words.length).address, words.length * WORD_BYTES
     with counting(builder, INT64(words.length // 4)) as index:
@@ -153,13 +153,13 @@ def band_encoder() -> Callable[..., int]:
     def work(
         job: Encoding, source: int, target: int, scratch: int, weights: int, limit: int
     ) -> int:
-        """Give 0 unless a scale is too large, or a value's magnitude is beyond the limit.
+        """Return 0 unless a scale is too large, or a value's magnitude exceeds `limit`.
 
-        That is the bits of an f32. Any weights are an f32 for each column.
+        `limit` is the bits of an f32. `weights`, if used, has an f32 for each column.
         """
         records, length, source_size = job.records, job.length, job.source_size
         pitch, target_pitch = records * source_size, records * job.target_size
-        # Single records follow one another, so the next band is fetched. Else the rows' next ones.
+        # With one record in a row, prefetch the next band. Otherwise prefetch along the rows.
         ahead = source_size * LANES if records == 1 else source_size + 4 * LINE
         faults = 0
         for band in range(quotient(job.rows + LANES - 1, LANES)):

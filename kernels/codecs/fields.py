@@ -1,4 +1,4 @@
-"""Where the bits of a record's fields lie. Packing and unpacking both follow from this.
+"""Describe where the bits of a record's fields lie. Packing and unpacking follow from that.
 
 A *field* is a row of bytes: a code for each value, a small scale for each group of values, or the
 bytes of a float. A record is some *sections* in a row, and a section lists the bits that it holds.
@@ -33,7 +33,10 @@ Section: TypeAlias = tuple[Bits, ...]
 
 
 def plane(field: Field, count: int, width: int = 8, *, low: int = 0, run: int = 1) -> Section:
-    """The same bits of each element. Runs of elements share bytes, the first in the lowest bits."""
+    """Lay out `width` bits, from bit `low` on, of each of `count` elements.
+
+    Consecutive runs of `run` elements share bytes, with the first run in the lowest bits.
+    """
     bits = []
     for element in range(count):
         index, place = divmod(element, run)
@@ -43,7 +46,10 @@ def plane(field: Field, count: int, width: int = 8, *, low: int = 0, run: int = 
 
 
 def woven(repeats: int, *pattern: tuple[Field, int, int]) -> Section:
-    """A string of bits. In turn, each field gives its next elements: so many, of such a width."""
+    """Lay out a bit string that repeats a pattern of (field, count, width).
+
+    Each entry takes the field's next `count` elements, of `width` bits each.
+    """
     bits, counts, position = [], Counter[Field](), 0
     elements = [(field, width) for field, count, width in pattern for _ in range(count)]
     for field, width in elements * repeats:
@@ -69,14 +75,14 @@ def _placed(sections: tuple[Section, ...]) -> Iterator[tuple[int, Section]]:
 
 
 class _BitMove(NamedTuple):
-    """Takes `width` bits from bit `start` of a byte to bit `end` of another."""
+    """Move `width` bits from bit `start` of one byte to bit `end` of another."""
 
     width: int
     start: int
     end: int
 
     def move(self, source: Vector, picks: dict[int, int], lanes: int) -> Vector:
-        """`picks` has the source's lane for some of the result's. The others are zero."""
+        """Apply the move. `picks` maps result lanes to source lanes, and other lanes are zero."""
         order = (picks.get(lane, source.lanes) for lane in range(lanes))
         picked = source.shuffle(order, source.constant(0))
         return ((picked >> self.start) & ((1 << self.width) - 1)) << self.end
@@ -125,8 +131,8 @@ def unpack(
 def read_element(
     builder: Builder, sections: tuple[Section, ...], record: Value, field: Field, element: int
 ) -> Vector:
-    """Give one element in a lane of 64 bits, as an index into a table."""
-    runs: list[Bits] = []  # in which an element's bits go on across a byte's end
+    """Return one element in a lane of 64 bits, as an index into a table."""
+    runs: list[Bits] = []  # each joins the element's bits that continue into the next byte
     for offset, section in _placed(sections):
         for bits in (one for one in section if (one.field, one.element) == (field, element)):
             start = 8 * (offset + bits.byte) + bits.shift
@@ -142,7 +148,10 @@ def read_element(
 
 
 def _is_bit_string(section: Section) -> bool:
-    """One bit of each element in turn. That would be eight ways, but a comparison does it."""
+    """Return whether a section has one bit of each element, in order.
+
+    One comparison then does the work of eight moves.
+    """
     return all(8 * bits.byte + bits.shift == bits.element for bits in section[:2]) and (
         section[0].width == 1
     )

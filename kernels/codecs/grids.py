@@ -41,11 +41,11 @@ _COUNT_BITS = 8  # a key's span has its list's number of chunks, and above that 
 class Grid:
     """A value is `unit * d * (2 * scale + 1)` times its level, with its sign or plus its shift."""
 
-    name: str  # of a type for which the gguf package has the grid
+    name: str  # a type whose grid the gguf package has
     levels: tuple[int, ...]
     width: int  # values in a point
     unit: float
-    distances: int  # at which a point has neighbours
+    distances: int  # how many of the nearest distances give a point its neighbours
 
     @property
     def level_bits(self) -> int:
@@ -53,7 +53,7 @@ class Grid:
 
     @functools.cached_property
     def points(self) -> NDArray[Any]:
-        """Give the position of each level of each point."""
+        """Return each point of the grid as the positions of its values in `levels`."""
         import gguf.quants
 
         kind = getattr(gguf.quants, self.name)
@@ -62,7 +62,10 @@ class Grid:
 
     @functools.cached_property
     def _tables(self) -> tuple[bytes, bytes]:
-        """Give the keys' spans and the lists. On the grid, a span is empty, at the code."""
+        """Build the table of spans by key, and the lists of neighbours that they point into.
+
+        A key on the grid has an empty span, whose start is its code.
+        """
         places = 1 << self.level_bits * np.arange(self.width)
         every = np.array([*itertools.product(range(len(self.levels)), repeat=self.width)])
         keys, own_keys, points = every @ places, self.points @ places, self.points.astype(np.int8)
@@ -81,7 +84,7 @@ class Grid:
         return spans.tobytes(), np.concatenate(lists).astype("<u4").tobytes()
 
     def key_of(self, positions: list[Vector]) -> Floats:
-        """Keys are kept in arrays of floats, as their bits."""
+        """Pack positions into a key, as the bits of a float, since `LaneArray` holds floats."""
         key = positions[0]
         for place in range(1, self.width):
             key |= positions[place] << (place * self.level_bits)
@@ -91,7 +94,7 @@ class Grid:
         return (key >> (place * self.level_bits)) & ((1 << self.level_bits) - 1)
 
     def was_moved(self, key: Floats) -> Mask:
-        """Tell whether `move_onto` has replaced a point that was off the grid."""
+        """Return whether `move_onto` has replaced a point that was off the grid."""
         return Mask(key.builder, (key.bits & _WAS_MOVED).compare("!=", 0).value)
 
     def to_codes(self, keys: LaneArray) -> None:
@@ -139,7 +142,7 @@ class Grid:
 
 
 class _Errors:
-    """The weighted squared distances from one point, at one scale, to any of a list's entries."""
+    """Compute the weighted squared distance from one point, at one scale, to a list's entries."""
 
     def __init__(
         self,
@@ -173,7 +176,11 @@ class _Errors:
 
 
 def _least(builder: Builder, errors: _Errors, start: Value, count: Value) -> Vector:
-    """Give the entry with the least error. An error above its entry compares as one f64 does."""
+    """Return the entry with the least error.
+
+    Each error goes in the upper half of an f64 and its entry in the lower, so one minimum finds
+    both.
+    """
 
     def least_in(chunk: Value) -> Vector:
         address = builder.add(start, builder.mul(chunk, INT64(4 * _CHUNK)))

@@ -30,14 +30,14 @@ from xlarray.kernels.primitives.vectors import (
 )
 
 REGISTER_LANES = VECTOR_BYTES // FLOAT32.size
-LANES = 2 * REGISTER_LANES  # each sum waits for its last term, so two take turns
+LANES = 2 * REGISTER_LANES  # two registers take turns, to hide the latency of a sum
 LANE_BYTES = LANES * FLOAT32.size
 
-SAFE = 2.0**22 - 1
+SAFE = 2.0**22 - 1  # ggml's rounding is right for magnitudes below this
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(INT32, LANES)
-_ROUNDER = 1.5 * 2**23  # whose last place is worth 1
+_ROUNDER = 1.5 * 2**23  # adding this rounds to an integer, since its last place is worth 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Mask:
 
 @dataclass(frozen=True, eq=False)
 class Floats:
-    """As in C, a comparison with NaN is false."""
+    """One f32 in each lane. As in C, a comparison with NaN is false."""
 
     builder: Builder
     value: Value
@@ -80,7 +80,7 @@ class Floats:
 
     @property
     def integers(self) -> Vector:
-        """Truncated. Every lane must be in range."""
+        """Truncate to integers. Every lane must be in range."""
         return Vector(self.builder, self.builder.fptosi(self.value, _INTEGERS))
 
     def __add__(self, other: Number) -> Floats:
@@ -111,7 +111,7 @@ class Floats:
         return self._intrinsic("sqrt")
 
     def reciprocal(self) -> Floats:
-        """That of 0 is 0."""
+        """Return `1 / self`, or 0 where this is 0."""
         return where(self.differs(0), 1 / self, 0)
 
     def __lt__(self, other: Number) -> Mask:
@@ -127,14 +127,14 @@ class Floats:
         return Mask(self.builder, self.builder.fcmp_unordered("!=", self.value, _operand(other)))
 
     def at_most(self, limit: Number) -> Floats:
-        """NaN gives the limit."""
+        """Clamp from above. A NaN becomes the limit."""
         return where(self < limit, self, limit)
 
     def at_least(self, limit: Number) -> Floats:
         return where(self > limit, self, limit)
 
     def to_code(self, codes: range) -> Floats:
-        """The nearest one, ties to even, of a magnitude that is known to be below `SAFE`."""
+        """Round to the nearest code, ties to even. Magnitudes must be below `SAFE`."""
         # The bits are clamped as integers, which leaves the multipliers free. As signed, only
         # positive numbers exceed the upper bound, and as unsigned only negative ones the lower.
         bits, lowest = self.bits.at_most(float_bits(codes[-1])), float_bits(codes[0] - 0.25)
@@ -148,18 +148,18 @@ class Floats:
         return self.nearest().at_least(codes[0]).at_most(codes[-1])
 
     def to_position(self, count: int) -> Vector:
-        """Do what `any_to_code` does for the codes from 0 on, and give them as integers."""
+        """Do what `any_to_code` does for the codes from 0 on, and return them as integers."""
         zero = 1 << (FLOAT32.mantissa_bits - 1)
         mantissa = (self + _ROUNDER).bits & (2 * zero - 1)
         return mantissa.at_least(zero).at_most(zero + count - 1) - zero
 
     def nearest(self) -> Floats:
-        """The nearest integer, ties to even. From `SAFE` on it wraps, as ggml's rounding does."""
+        """Round to the nearest integer, ties to even. From `SAFE` on it wraps, as in ggml."""
         mantissa = (self + _ROUNDER).bits & ((1 << FLOAT32.mantissa_bits) - 1)
         return Floats.of_bits(mantissa | FLOAT32.power_of_two(FLOAT32.mantissa_bits)) - _ROUNDER
 
     def as_byte(self) -> Floats:
-        """An integer, as it comes back from an unsigned byte."""
+        """Wrap an integer to 0..255, as storing it in an unsigned byte would."""
         return Floats.of_integers(self.integers & 0xFF)
 
     def _compare(self, relation: str, other: Number) -> Mask:
@@ -183,7 +183,7 @@ def where(mask: Mask, chosen: Number, otherwise: Number) -> Floats:
 
 
 class Variable:
-    """A value that a loop changes."""
+    """A variable holds `Floats` that can change within an emitted loop."""
 
     def __init__(self, builder: Builder, first: Number) -> None:
         self._builder, self._place = builder, variable(builder, _operand(first))
@@ -205,7 +205,7 @@ Index: TypeAlias = int | Value
 
 @dataclass(frozen=True)
 class LaneArray:
-    """Each lane's own array in scratch memory or, if `is_shared`, one of plain f32 for all."""
+    """Each lane has its own array in scratch memory. With `is_shared`, all read one f32 array."""
 
     builder: Builder
     address: Value
@@ -227,19 +227,19 @@ class LaneArray:
         return each_index(self.builder, self.length)
 
     def part(self, index: Index, length: int) -> LaneArray:
-        """One of the parts of this length that it is cut into."""
+        """Cut the array into parts of this length, and return the one at `index`."""
         return replace(self, address=self._at(index, length), length=length)
 
     def after(self, count: int) -> LaneArray:
-        """Give it without so many of its first elements."""
+        """Return the array without its first `count` elements."""
         return replace(self, address=self._at(count), length=self.length - count)
 
     def number(self, index: Value) -> Floats:
-        """Give an index as a number in every lane."""
+        """Return an index as a number in every lane."""
         return Floats.of_integers(Vector.repeat(self.builder, index, 32, LANES))
 
     def scatter(self, *pairs: tuple[LaneArray, LaneArray]) -> None:
-        """Put the elements of each pair's source into its target, at this array's numbers."""
+        """For each (source, target) pair, set `target[self[i]] = source[i]` in every lane."""
         builder = self.builder
         for index in self.indices():
             arrays = (one for source, target in pairs for one in (source.part(index, 1), target))
@@ -250,7 +250,7 @@ class LaneArray:
                     Vector.load(builder, origin, 32, 1).store(destination)
 
     def sum(self, term: Callable[[Value], Floats]) -> Floats:
-        """Of the terms for its indices, in order."""
+        """Add up `term(i)` over the array's indices, in order."""
         total = self.variable(0)
         for index in self.indices():
             total.value += term(index)
@@ -277,7 +277,7 @@ def between(builder: Builder, first: Index, limit: Index) -> Iterator[Value]:
 
 
 def each_lane(*arrays: LaneArray) -> Iterator[list[Value]]:
-    """A loop over the lanes, which gives the address of each array's first element in that lane."""
+    """Emit a loop over the lanes. Yield the address of each array's first element in the lane."""
     builder = arrays[0].builder
     for lane in each_index(builder, LANES):
         offset = builder.mul(lane, INT64(FLOAT32.size))
@@ -291,7 +291,7 @@ def each_of(builder: Builder, numbers: Sequence[float]) -> Iterator[Floats]:
 
 
 def roundings(is_unsafe: Mask) -> Iterator[Callable[[Floats, range], Floats]]:
-    """Two branches: one with the exact way to a code, and the usual one with the quick way."""
+    """Emit two branches, and yield the rounding for each: exact if any lane is unsafe, or quick."""
     with is_unsafe.builder.if_else(is_unsafe.any(), likely=False) as (rare, usual):
         with rare:
             yield Floats.any_to_code
@@ -300,7 +300,7 @@ def roundings(is_unsafe: Mask) -> Iterator[Callable[[Floats, range], Floats]]:
 
 
 def until_settled(builder: Builder, most_rounds: int) -> Iterator[Variable]:
-    """A loop that ends after a round which leaves the variable 0 in every lane."""
+    """Emit a loop that ends after a round which leaves the yielded variable 0 in every lane."""
     changed, rounds = Variable(builder, 1), variable(builder, INT64(0))
 
     def goes_on() -> Value:

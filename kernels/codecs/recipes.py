@@ -13,7 +13,7 @@ from xlarray.kernels.codecs.codec import Block
 from xlarray.kernels.codecs.lanes import Floats, LaneArray, each_index, where
 from xlarray.kernels.codecs.searches import NEGLIGIBLE, Search, SearchGroup, largest, peak
 
-# How much the error of each value counts.
+# Weights say how much the error of each value counts.
 
 Weights: TypeAlias = Callable[[Block], LaneArray]
 
@@ -27,7 +27,7 @@ def squares(block: Block) -> LaneArray:
 
 
 def magnitudes_and_spread(block: Block) -> LaneArray:
-    """Each magnitude, plus the root mean square of its group."""
+    """Weigh each value by its magnitude plus the root mean square of its group."""
     weights, length = block.new_array(block.codec.length), block.codec.length // block.codec.groups
     for group in each_index(block.builder, block.codec.groups):
         values, own = block.values.part(group, length), weights.part(group, length)
@@ -43,7 +43,10 @@ def importance(block: Block) -> LaneArray:
 
 @dataclass(frozen=True)
 class ScaledImportance:
-    """Times the root of the value's square plus a multiple of its record's, or row's, mean one."""
+    """Weigh each value x by `importance * sqrt(x**2 + multiple * mean square)`.
+
+    The mean square is the record's, or the row's if the codec has `weighs_by_row`.
+    """
 
     multiple: int
 
@@ -59,7 +62,7 @@ class ScaledImportance:
 
 
 def squares_and_spread(block: Block) -> LaneArray:
-    """Each square, plus a quarter of twice the record's mean one."""
+    """Weigh each value by its square plus half the record's mean square."""
     values, floor = block.values, _mean_square(block.values, 2) * 0.25
     return block.computed(lambda i: floor + values[i] * values[i], values.length)
 
@@ -120,7 +123,7 @@ def by_peak(group: SearchGroup, codes: range) -> Floats:
 
 
 def by_peak_step(group: SearchGroup, codes: range) -> Floats:
-    """The same, but it divides the other way round."""
+    """Rescale like `by_peak`, but compute the step first and multiply by its reciprocal."""
     step = -peak(group.values) / -codes[0]
     multiplier = step.reciprocal()
     for i in group.values.indices():
@@ -146,7 +149,7 @@ def clamping(codes: LaneArray, allowed: range) -> None:
 
 @dataclass(frozen=True)
 class Spilling:
-    """The high bits of the elements `sources` are or-ed into those `distance` later, `shift` up."""
+    """OR the high bits of each of `sources`, shifted by `shift`, into the code `distance` later."""
 
     sources: tuple[int, ...]
     distance: int
@@ -204,7 +207,7 @@ class Grouped:
     def _fit_groups(
         self, whole: SearchGroup, codes: range, scales: SearchGroup, minima: SearchGroup
     ) -> None:
-        """A group's scale then counts as much as all of its values."""
+        """Fit each group's scale and minimum. For `by_search`, each weighs as much as its group."""
         for index in scales.values.indices():
             group = whole.part(index, whole.values.length // scales.values.length)
             scales.values[index], minimum = self.search(group, codes)
@@ -215,7 +218,7 @@ class Grouped:
 
 
 def _round_again(group: SearchGroup, codes: range, scale: Floats, offset: Floats | None) -> None:
-    """Where the scale has become zero, the search's codes stay."""
+    """Round the values at the stored scale. Where that is zero, keep the search's codes."""
     for i in group.values.indices():
         x = group.values[i] if offset is None else group.values[i] + offset
         group.codes[i] = where(scale.differs(0), (x / scale).any_to_code(codes), group.codes[i])

@@ -1,4 +1,4 @@
-"""Searching for the scale of a group of values, so that their weighted error is small.
+"""Search for the scale of a group of values, so that their weighted error is small.
 
 Each search tries some scales near the obvious one. For each it rounds the values to codes, and
 then takes the scale that suits those codes best, by least squares. Every search writes its
@@ -48,7 +48,7 @@ Search = Callable[[SearchGroup, range], Fit]  # the range is that of the codes
 
 
 def peak(values: LaneArray) -> Floats:
-    """The first value of the largest magnitude."""
+    """Return the first value of the largest magnitude, with its sign."""
     found, magnitude = values.variable(0), values.variable(0)
     for i in values.indices():
         found.set_where(abs(values[i]) > magnitude.value, values[i])
@@ -65,7 +65,7 @@ def extremes(values: LaneArray) -> tuple[Floats, Floats]:
 
 
 def largest(values: LaneArray) -> Floats:
-    """Or 0, if none is above that."""
+    """Return the largest value, or 0 if none is positive."""
     most = values.variable(0)
     for i in values.indices():
         most.value = values[i].at_least(most.value)
@@ -73,7 +73,7 @@ def largest(values: LaneArray) -> Floats:
 
 
 class Moments(NamedTuple):
-    """Weighted sums of value times code, and of the code squared."""
+    """The weighted sums of value times code, and of the code squared."""
 
     cross: Floats
     square: Floats
@@ -82,7 +82,10 @@ class Moments(NamedTuple):
     def of(
         cls, group: SearchGroup, code: Callable[[Floats], Floats], products: LaneArray | None = None
     ) -> "Moments":
-        """Without each weight's product with its value, it is multiplied by the code first."""
+        """Sum over a group. `products` may hold each weight times its value.
+
+        Without it, the weight is multiplied by the code first, which rounds differently.
+        """
         values, weights, _ = group
         cross, square = values.variable(0), values.variable(0)
         for i in values.indices():
@@ -100,13 +103,13 @@ class Moments(NamedTuple):
 
 
 class Best:
-    """The scale that explains the most so far."""
+    """Track the scale that explains the most of the values so far."""
 
     def __init__(self, values: LaneArray, scale: Floats, explained: Number) -> None:
         self.scale, self._explained = values.variable(scale), values.variable(explained)
 
     def consider(self, sums: Moments) -> Mask:
-        """Tell where these are better."""
+        """Adopt the scale of these sums where it is better, and return a mask of those lanes."""
         gain = sums.cross * sums.cross
         is_better = (sums.square > 0) & (gain > self._explained.value * sums.square)
         self.scale.set_where(is_better, sums.scale)
@@ -115,9 +118,9 @@ class Best:
 
 
 def symmetric(group: SearchGroup, codes: range) -> Fit:
-    """The peak goes near the lowest code, give or take 0.9."""
+    """Try scales that map the peak to the lowest code, give or take 0.9."""
     values, top = group.values, peak(group.values)
-    products = group.codes  # which has room for them until the end
+    products = group.codes  # borrowed, since the codes are written last
     for i in values.indices():
         products[i] = group.weights[i] * values[i]
 
@@ -139,7 +142,7 @@ def symmetric(group: SearchGroup, codes: range) -> Fit:
 
 
 def symmetric_refined(group: SearchGroup, codes: range) -> Fit:
-    """The peak goes to the lowest code, and then single codes are improved."""
+    """Map the peak to the lowest code, and then improve single codes."""
     values, top = group.values, peak(group.values)
     is_zero = abs(top) < NEGLIGIBLE
     multiplier = where(is_zero, 0, codes[0] / top)
@@ -150,7 +153,7 @@ def symmetric_refined(group: SearchGroup, codes: range) -> Fit:
 
 
 def positive(group: SearchGroup, codes: range) -> Fit:
-    """For the groups' own scales and minima. A rare negative one wraps around, as in ggml."""
+    """Fit unsigned codes to the groups' scales or minima. A negative one wraps, as in ggml."""
     values, weights, most, top = group.values, group.weights, codes[-1], largest(group.values)
 
     def error(multiplier: Floats, fitted: Callable[[Floats], Floats]) -> Floats:
@@ -196,7 +199,7 @@ def _refined(group: SearchGroup, codes: range, first_code: Callable[[Floats], Fl
             ratio = x * rest.square / rest.cross
             code = ratio.any_to_code(codes) if is_signed else ratio.nearest().at_most(codes[-1])
             is_new = (rest.cross > 0) & code.differs(old)
-            # It seldom is, and with a branch the next value need not wait for this one's sums.
+            # A code seldom changes. With a branch, the next value need not wait for these sums.
             with values.builder.if_then(is_new.any(), likely=False):
                 new = Moments(rest.cross + w * x * code, rest.square + w * code * code)
                 gain = new.cross * new.cross * square.value
@@ -223,7 +226,7 @@ class _Regression(NamedTuple):
         return self.total * self.qq - self.q * self.q
 
     def solve(self) -> tuple[Floats, Floats]:
-        """The scale, and the minimum, which may not be positive."""
+        """Return the least-squares scale and minimum, with the minimum at most 0."""
         scale = (self.total * self.qx - self.x * self.q) / self.determinant
         minimum = (self.qq * self.x - self.q * self.qx) / self.determinant
         return where(minimum > 0, self.qx / self.qq, scale), where(minimum > 0, 0, minimum)
@@ -231,7 +234,10 @@ class _Regression(NamedTuple):
 
 @dataclass(frozen=True)
 class Affine:
-    """The values' range is stretched over that of the codes, plus `first + step * k` for each k."""
+    """Fit a scale and a minimum.
+
+    Try k maps the values' range onto that of the codes, widened by `first + step * k`.
+    """
 
     first: float
     step: float
@@ -290,7 +296,7 @@ class Affine:
 
 
 def nearest_level(x: Floats, levels: Sequence[int], results: Sequence[int]) -> Floats:
-    """The result that goes with the nearest of some ascending levels. Ties go up."""
+    """Return the entry of `results` for the nearest of the ascending levels. Ties go up."""
     found: Floats | float = results[-1]
     for (low, high), result in reversed(list(zip(pairwise(levels), results, strict=False))):
         found = where(x < (low + high) / 2, result, found)
@@ -300,7 +306,7 @@ def nearest_level(x: Floats, levels: Sequence[int], results: Sequence[int]) -> F
 
 @dataclass(frozen=True)
 class Uneven:
-    """The peak goes near the lowest of some levels. The codes are left to the caller."""
+    """Try scales that map the peak near the lowest level. The caller chooses the codes."""
 
     levels: tuple[int, ...]
 

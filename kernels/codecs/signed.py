@@ -12,18 +12,18 @@ from xlarray.kernels.codecs.lanes import Floats, Index, LaneArray, Mask, each_in
 from xlarray.kernels.codecs.recipes import Weights
 from xlarray.kernels.codecs.searches import Best, Moments, SearchGroup, largest, positive
 
-_SIGNS = 8  # in an element of that field
+_SIGNS = 8  # in one element of the field "signs"
 _STEP = 2  # the search takes the levels to be 1, 3, 5 and so on
 
 
 @dataclass(frozen=True)
 class Signed:
     weights: Weights
-    tries: int  # on each side of the scale that takes the largest value to the highest level
-    step: float  # between those, in levels
-    negligible: float  # a group with no magnitude as large is left out
-    stretch: float = 1  # of `d`, in the end
-    starts_fitted: bool = False  # then a first search, with a level more, gives the largest value
+    tries: int  # scales on each side of the one that takes the largest value to the highest level
+    step: float  # between those tries, in levels
+    negligible: float  # a group whose magnitudes are all smaller is left out
+    stretch: float = 1  # multiplies the final `d`
+    starts_fitted: bool = False  # whether a search with one more level gives the largest value
     # What is searched again at the best scale: "moved" points, "all", or all if "any" was moved.
     revisits: str = "moved"
 
@@ -65,7 +65,7 @@ class Signed:
         block.put("signs", signs, lambda sign: sign.integers)
 
     def _fit(self, search: _Search) -> tuple[Floats, Mask]:
-        """Fill a group's keys, and give its scale and whether it is left out."""
+        """Fill a group's keys, and return its scale and whether it is left out."""
         block, values, keys, grid = search.block, search.values, search.keys, search.block.grid
         highest, top = _STEP * len(grid.levels) - 1, largest(values)
         is_left_out, first = top < self.negligible, top / highest
@@ -97,7 +97,7 @@ class Signed:
         return self._revisit(search, best.scale.value, found.value), is_left_out
 
     def _revisit(self, search: _Search, scale: Floats, found: Floats) -> Floats:
-        """Round again at the best scale, and give the scale that suits the result."""
+        """Round again at the best scale, and return the scale that suits the result."""
         keys, grid = search.keys, search.block.grid
         moved = keys.variable(int(self.revisits == "all"))
         for point in keys.indices():
@@ -138,7 +138,7 @@ class _Search:
         grid.move_onto(keys, scales, values, roots, self._lowest, _STEP)
 
     def moments(self, keys: LaneArray, trial: Index) -> Moments:
-        """There are as many keys for each point, of which one trial's count."""
+        """Sum over one trial. `keys` has a key for each trial of each point."""
         grid, cross, square = self.block.grid, self.values.variable(0), self.values.variable(0)
         for point in self.keys.indices():
             key = keys.part(point, keys.length // self.keys.length)[trial].bits
@@ -159,7 +159,10 @@ def scale_code(scale: Floats, d: Floats, count: int) -> Floats:
 def _take_signs(
     values: LaneArray, weights: LaneArray, magnitudes: LaneArray, is_even: bool
 ) -> Floats:
-    """Give the bits of the negative values. To make their number even, the least one is flipped."""
+    """Fill `magnitudes`, and return a bit for each negative value.
+
+    With `is_even`, an odd number of bits is made even by flipping the value that matters least.
+    """
     signs = parity = values[0].bits.constant(0)
     for place in range(_SIGNS):
         is_negative = values[place] < 0

@@ -1,4 +1,16 @@
-"""The table of codecs, by ggml's names for them. The facts are those of llama.cpp b9222."""
+"""The table of codecs, by ggml's names for them. The facts are those of llama.cpp b9222.
+
+`xl.encode` and `xl.decode` know every row of `CODECS`. For GGUF files, a row's name must be the one
+that the `gguf` package gives the type.
+
+A recipe runs once and writes instructions. Each of its numbers is a vector with one record in each
+lane, so choose with `lanes.where`, and not with `if`. It must put every field, and keep ggml's
+order of floating-point operations.
+
+`direct` has the simple recipes, which also guard against a reciprocal that overflows, and `recipes`
+has those that search. If a code stands for several values, give the row a `Grid`, and a recipe from
+`signed` or `ternary`.
+"""
 
 from dataclasses import replace
 
@@ -29,7 +41,10 @@ from xlarray.kernels.formats import FLOAT32
 
 
 def _six_bit_scales() -> Section:
-    """Eight scales and eight minima. The first four of each have a byte, and lend two bits."""
+    """Lay out eight scales and eight minima of six bits each.
+
+    The first four of each kind have a byte, whose top two bits hold part of a later one.
+    """
     bits = []
     for half in 0, 1:
         for index in range(4):
@@ -41,7 +56,7 @@ def _six_bit_scales() -> Section:
 
 
 def _scales_around_d() -> Section:
-    """Each two bytes have four scales, and then four of the bits of `d`."""
+    """Lay out four pairs of bytes, each with four scales and then four bits of `d`."""
     section = woven(4, ("scales", 4, 3), ("d", 1, 4))
     return tuple(
         bits._replace(element=bits.element // 2, low=bits.element % 2 * 4)

@@ -20,11 +20,11 @@ from xlarray.kernels.primitives.vectors import INT64, Value
 
 _SHIFT = 0.125
 _LEVELS = -1, 0, 1
-_BASE = 64  # of the number whose digits are a split's two ends, and its choice of shifts
+_BASE = 64  # a split is kept as three digits in this base: its two ends and its choice of shifts
 
 
 class _Sorted:
-    """A group in ascending order of its values, where equal ones keep their order."""
+    """Sort a group by ascending value. The sort is stable."""
 
     def __init__(self, block: Block, values: LaneArray, weights: LaneArray) -> None:
         self.block, self.length = block, values.length
@@ -42,13 +42,13 @@ def _rank(values: LaneArray, index: Value) -> Floats:
     return count.value
 
 
-# It emits a loop over all splits. In that it gives where the middle level starts and ends, and the
+# This emits a loop over all splits. It yields where the middle level starts and ends, and the
 # sums for each choice of shifts. Bit i of a choice, from the highest, says that shift i is down.
 Splits: TypeAlias = Callable[[_Sorted], Iterator[tuple[Value, Value, list[Moments]]]]
 
 
 def with_one_shift(group: _Sorted) -> Iterator[tuple[Value, Value, list[Moments]]]:
-    """Each part's sums are a difference of running sums."""
+    """Try one shift for the whole group. Each part's sums are a difference of running sums."""
     block, count = group.block, group.length + 1
     products, weights = block.new_array(count), block.new_array(count)
     products[0] = weights[0] = 0
@@ -76,7 +76,10 @@ def with_one_shift(group: _Sorted) -> Iterator[tuple[Value, Value, list[Moments]
 
 
 def with_two_shifts(group: _Sorted) -> Iterator[tuple[Value, Value, list[Moments]]]:
-    """Each half of a group has its own. Terms are added in order, so splits share their first."""
+    """Try a shift for each half of a group.
+
+    Terms are added in order, so splits that begin alike share their first partial sums.
+    """
     block, choices, places = group.block, range(4), group.block.new_array(group.length)
     group.ranks.scatter((block.computed(places.number, group.length), places))
     # For each level and value: the two terms of each choice. One more is read, and never used.
@@ -116,8 +119,8 @@ def with_two_shifts(group: _Sorted) -> Iterator[tuple[Value, Value, list[Moments
 class Ternary:
     weights: Weights
     splits: Splits
-    negligible: float  # a group with no magnitude as large is left out
-    stretch: float  # of `d`, in the end
+    negligible: float  # a group whose magnitudes are all smaller is left out
+    stretch: float  # multiplies the final `d`
     refits: bool = False  # whether `d` is fitted to the rounded scales
 
     def __call__(self, block: Block) -> None:
@@ -153,7 +156,7 @@ class Ternary:
         block.put("high_codes", keys, lambda code: code.bits >> 8)
 
     def _fit(self, group: _Group) -> Floats:
-        """Fill a group's keys and shifts, and give its scale."""
+        """Fill a group's keys and shifts, and return its scale."""
         block, values, keys, grid = group.block, group.values, group.keys, group.block.grid
         ordered, top = _Sorted(block, values, group.weights), abs(peak(values))
         best, chosen = Best(values, top, -FLOAT32.largest_value), values.variable(-1)
@@ -194,7 +197,7 @@ class _Group:
     lowest: LaneArray
 
     def moments(self, factor: Callable[[Value], Floats] | None = None) -> Moments:
-        """The factor is that of each point's levels."""
+        """Sum over the group. `factor(point)`, if given, multiplies that point's levels."""
         grid, cross, square = self.block.grid, self.values.variable(0), self.values.variable(0)
         for point in self.keys.indices():
             values, weights = (one.part(point, grid.width) for one in (self.values, self.weights))

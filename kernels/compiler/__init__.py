@@ -36,7 +36,9 @@ if hasattr(os, "register_at_fork"):
 def kernel(make: Callable[Parameters, Callable[..., int]]) -> Callable[Parameters, Kernel]:
     """Compile the function that `make` returns, on first use and once for each set of arguments.
 
-    The arguments' `repr` names the kernel on disk, so it must tell all of them apart.
+    The arguments' `repr` names the kernel on disk, so it must tell all of them apart. Later
+    processes load it from there. Python runs it without the GIL by `.call`, and other kernels pass
+    its `.address` to `primitives.memory.call`.
     """
 
     @functools.cache
@@ -53,7 +55,7 @@ def kernel(make: Callable[Parameters, Callable[..., int]]) -> Callable[Parameter
 
 
 def compile_only() -> None:
-    """For a process that only fills the cache: its kernels do nothing, so any processor will do.
+    """Make this process only fill the cache. Its kernels do nothing, so any processor will do.
 
     A kernel that cannot be stored is then an OSError.
     """
@@ -81,10 +83,10 @@ def _compile(name: str, function: Callable[..., int]) -> bytes:
 
 
 def subroutine(function: Function) -> Function:
-    """A Python function that kernels may call. It is inlined."""
+    """Mark a Python function that kernels may call. It is inlined."""
     return cast(Function, Subroutine(function))
 
 
 def primitive(emit: Callable[..., Any]) -> Callable[..., int]:
-    """A function that kernels may call, whose LLVM instructions `emit(builder, *values)` writes."""
+    """Make a function for kernels, whose LLVM instructions `emit(builder, *values)` writes."""
     return cast(Callable[..., int], Primitive(emit))

@@ -1,4 +1,4 @@
-"""Object code on disk.
+"""The cache keeps compiled object code on disk.
 
 Each kernel has a file of its own, in a folder named after everything that shapes machine code. A
 file appears whole, by a rename, and carries a checksum of its name and contents. A file that

@@ -1,4 +1,4 @@
-"""What kernels may call. These only mark a function, so that defining one does not load Numba."""
+"""These classes mark the functions that kernels may call. Defining one does not load Numba."""
 
 from collections.abc import Callable
 from typing import Any

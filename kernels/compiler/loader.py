@@ -1,4 +1,4 @@
-"""Linking object code into this process."""
+"""Link object code into this process."""
 
 import ctypes
 import functools
@@ -40,7 +40,7 @@ _LINKER_BYTES = 4 << 20
 class Kernel(NamedTuple):
     call: Callable[..., int]  # for Python; it releases the GIL
     address: int  # for other kernels, through `memory.call`
-    # For work so brief that winning the GIL back from a busy thread would take far longer.
+    # This keeps the GIL, for work far briefer than winning it back from a busy thread would be.
     call_with_gil: Callable[..., int]
 
 
@@ -70,7 +70,7 @@ def load(name: str, code: bytes) -> Kernel:
 
 
 def built_in(name: str, address: int, own: object) -> Callable[..., Any]:
-    """Make a function of Python's from code that takes `own`, the arguments and their number."""
+    """Wrap machine code as a Python built-in. It receives `own`, the arguments and their count."""
     definition = _MethodDefinition(name.encode(), address, _METH_FASTCALL)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # it must outlive the function
     function: Callable[..., Any] = _make_builtin(definition, own, None)

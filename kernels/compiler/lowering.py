@@ -1,4 +1,4 @@
-"""From a Python function to LLVM's IR, by Numba. No other module imports it.
+"""Lower a Python function to LLVM's IR with Numba, which no other module imports.
 
 Kernels use integers, records and `range`. So Numba gets a context that knows no more than these,
 and a pipeline without the passes for arrays and closures, which together halves a first run.
@@ -32,7 +32,7 @@ class _Lowered(NamedTuple):
 
 
 def lower_kernel(name: str, function: Callable[..., int]) -> tuple[str, ...]:
-    """Modules that together define `name`, with C's calling convention."""
+    """Return LLVM modules that together define `name`, with C's calling convention."""
     with global_compiler_lock:
         lowered, module = _lower(function), ir.Module()
         signature = ir.FunctionType(INT64, [INT64] * function.__code__.co_argcount)
@@ -45,7 +45,10 @@ def lower_kernel(name: str, function: Callable[..., int]) -> tuple[str, ...]:
 
 
 def _python_operators() -> Any:
-    """Numba's rules for integers, tuples and `range`. Any of its others would load all the rest."""
+    """Collect Numba's typing rules for integers, tuples and `range`.
+
+    Using any other rule would load all the rest.
+    """
 
     def is_basic(rule: type) -> bool:
         return any(base.__module__ == builtin_rules.__name__ for base in rule.__mro__)
@@ -69,11 +72,11 @@ class _TypingContext(typing.BaseContext):  # type: ignore[misc]
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
     def _optimize_functions(self, module: Any) -> None:
-        """A kernel is optimised once, when it is whole."""
+        """Skip this pass: a kernel is optimised once, when it is whole."""
 
 
 class _Codegen(codegen.JITCPUCodegen):  # type: ignore[misc]
-    """Numba would pass its variables to LLVM as they are, even those that end the process."""
+    """Use `TARGET`'s features. Numba would pass on even those that make LLVM end the process."""
 
     _library_class = _Library
 
@@ -89,10 +92,10 @@ class _TargetContext(cpu.CPUContext):  # type: ignore[misc]
         self._internal_codegen = _Codegen("xlarray")
 
     def post_lowering(self, module: Any, library: Any) -> None:
-        """Numba's runtime is not linked."""
+        """Skip linking Numba's runtime, which kernels do not use."""
 
     def load_additional_registries(self) -> None:
-        """None are needed."""
+        """Load nothing, since kernels use only the basic rules."""
 
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
@@ -150,7 +153,7 @@ def _lower_subroutine(subroutine: Subroutine) -> _Lowered:
 
 
 def _call(builder: Builder, descriptor: Any, values: Any) -> Value:
-    """Kernels raise nothing, so the status that Numba's convention returns is dropped."""
+    """Call a lowered function. Kernels never raise, so Numba's status code is dropped."""
     function = _context.declare_function(builder.module, descriptor)
     signature = descriptor.restype, descriptor.argtypes
     return _context.call_conv.call_function(builder, function, *signature, values)[1]
@@ -158,7 +161,7 @@ def _call(builder: Builder, descriptor: Any, values: Any) -> Value:
 
 @functools.cache
 def _declare(callee: Primitive | Subroutine | type[Record]) -> None:
-    """Let Numba call it, with any number of integers."""
+    """Register the callee with Numba, as taking any number of integers."""
     emit: Callable[..., Value]
     if isinstance(callee, Primitive):
         result_type, emit = types.int64, callee.emit

@@ -1,4 +1,4 @@
-"""From LLVM's IR to an object with two functions: the kernel, and its entry for Python."""
+"""Compile LLVM's IR to an object with two functions: the kernel, and its entry for Python."""
 
 import functools
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ def optimised(name: str, parameters: int, modules: Iterable[str]) -> Any:
 
 
 def _python_entry(name: str, parameters: int) -> Any:
-    """A built-in function of Python's. Through ctypes, a call would take ten times as long."""
+    """Emit a Python built-in that calls the kernel. A ctypes call takes ten times as long."""
     module = ir.Module()
     signature = ir.FunctionType(_OBJECT, [_OBJECT, _OBJECT.as_pointer(), INT64])
     entry = ir.Function(module, signature, entry_name(name))

@@ -18,7 +18,7 @@ _CELLS_AHEAD = 24
 
 
 class Listing(Record):
-    loops: int  # whose source strides lead from run to run, or from index to index
+    loops: int  # their source strides lead from run to run, or from index to index
     rows: int  # the iterations of all loops but the first
     stride: int  # what an index is multiplied by
 
@@ -70,7 +70,10 @@ def slice_copier() -> Callable[..., int]:
 
 @kernel
 def cell_mover(piece: int, scatters: bool) -> Callable[..., int]:
-    """A cell is a short run of at least `piece` bytes. Its last piece may overlap another."""
+    """Gather or scatter cells, which are short runs of at least `piece` bytes.
+
+    A cell's last piece may overlap the one before.
+    """
 
     @primitive
     def move_piece(builder: Builder, listed: Value, dense: Value) -> None:

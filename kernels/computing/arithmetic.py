@@ -37,18 +37,18 @@ from xlarray.kernels.program import LINE
 # An operand is a run in the narrow format, a run in the wide one, or one wide number for each run.
 # An upcoming one is only prefetched, for a later call, and has no operation.
 NARROW, WIDE, SCALAR, UPCOMING, ABSENT = range(5)
-# What a step can do. Each has code of its own, since a second choice would cost as much as it.
+# Each pair of operand kind and operation has its own code: a second branch would double the cost.
 STEPS = [
     *((kind, name) for kind in (NARROW, WIDE, SCALAR) for name in OPERATIONS if name not in UNARY),
     *((ABSENT, name) for name in UNARY),
     (UPCOMING, ""),
 ]
-_CODE, _LIST = range(2)  # the words of a step: its place among those, and an offset among the lists
+_CODE, _LIST = range(2)  # a step's words: its index in `STEPS`, and its address list's offset
 _STEP_BYTES = 2 * WORD
 _TILE_REGISTERS = 8
 _ELEMENTS_AHEAD = 2048
 _QUEUE_BYTES = 8 << 10
-_BATCH_BYTES = 2 << 10  # that gather in the queue before they are sent
+_BATCH_BYTES = 2 << 10  # this much gathers in the queue before it is sent
 
 
 class Formula(Record):
@@ -68,7 +68,7 @@ def tile_length(wide: Format) -> int:
 
 @contextlib.contextmanager
 def _switching(builder: Builder, number: Value) -> Iterator[Callable[[int], None]]:
-    """Give a function that starts the code for one value of the number. It has no other."""
+    """Emit a switch. Yield a function that starts a case; the cases must cover every value."""
     after = builder.append_basic_block()
     never = builder.append_basic_block()
     with builder.goto_block(never):
@@ -114,7 +114,10 @@ def _put_line(builder: Builder, origin: Value, destination: Value, streams: Valu
 
 @subroutine
 def _send(first: int, limit: int, distance: int, streams: int) -> int:
-    """Write queued bytes to `distance` further on, up to a line's end. Give the first one left."""
+    """Copy queued bytes `distance` further on, up to a line's end.
+
+    Return the first unsent address.
+    """
     head = to_boundary(first + distance, LINE)
     if head and first + head <= limit:
         move(first, first + distance, head)
@@ -129,7 +132,7 @@ def _send(first: int, limit: int, distance: int, streams: int) -> int:
 def evaluator(
     narrow: Format, wide: Format, target: Format, rounding: Rounding
 ) -> Callable[..., int]:
-    """Arithmetic is in the wide format, which holds every value of the narrow one."""
+    """Compute in the `wide` format, which must hold every value of the `narrow` one."""
     tile, size = tile_length(wide), target.size
     # The tile is taken in parts that fill a register in the narrowest format.
     lanes = min(VECTOR_BYTES // min(narrow.size, size, wide.size // 2), tile)
@@ -154,7 +157,7 @@ def evaluator(
             return builder.add(run, builder.mul(index, INT64(form.size)))
 
         def operands(kind: int, offset: Value) -> Iterator[Vector]:
-            """Each part is loaded when it is needed, so that it takes no register for long."""
+            """Load each part only when it is needed, so that it holds a register briefly."""
             if kind == ABSENT:
                 yield from [zeros] * len(starts)
             elif kind == SCALAR:

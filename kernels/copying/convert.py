@@ -30,10 +30,11 @@ def converter(
 def along_a_run(
     make: Callable[[Builder, Value], Vector], count: int, stride: int, size: int, streaming: bool
 ) -> Callable[..., int]:
-    """The kernel in which `make` gives `count` elements of `size` bytes, from ones `stride` apart.
+    """Build a kernel that steps along a run, with `make` computing `count` elements at a time.
 
-    With each line that it reads, it prefetches the one that lies `ahead` bytes further. A streaming
-    kernel writes past the caches, and needs a target aligned to a line.
+    They take `size` bytes in the target, and lie `stride` apart in the source. With each line that
+    it reads, the kernel prefetches the one that lies `ahead` bytes further. A streaming kernel
+    writes past the caches, and needs a target aligned to a line.
     """
 
     @primitive
@@ -102,7 +103,7 @@ def _is_nonzero(bits: Vector, source: Format) -> Vector:
 
 
 def _extend(bits: Vector, source: Format, width: int) -> Vector:
-    """An integer's value in lanes of another width, wrapping if they are too narrow."""
+    """Resize integers to lanes of `width` bits, and wrap if those are too narrow."""
     signed = source.kind is Kind.SIGNED
     if signed and source.has_spare_bits:
         sign = 1 << (source.bits - 1)
@@ -113,7 +114,7 @@ def _extend(bits: Vector, source: Format, width: int) -> Vector:
 def _integer_to_carrier(
     bits: Vector, source: Format, target: Format, rounding: Rounding
 ) -> tuple[Vector, Format]:
-    """Floats that are the target's, or from which one rounding gives the target's."""
+    """Convert integers to the target, or to a float from which one rounding gives the target."""
     if source.bits < 32:
         exact = _extend(bits, source, 32).integer_to_float(32, signed=True)
         if source.size == 1 and target == BFLOAT16:

@@ -33,7 +33,7 @@ class DirectCopy(Program):
 def _convert_few(
     program: DirectCopy, origin: int, destination: int, count: int, scratch: int
 ) -> None:
-    """A ragged end passes through scratch memory, where whole vectors fit."""
+    """Convert a ragged end through scratch memory, where whole vectors fit."""
     if program.keeps_bytes:
         move(origin, destination, count)
     else:
@@ -45,7 +45,7 @@ def _convert_few(
 
 @kernel
 def direct() -> Callable[..., int]:
-    """A short run prefetches a later run. A long one prefetches itself, then turns to the next."""
+    """Build the worker. A short run prefetches a later run; a long one itself, then the next."""
 
     def work(
         program: DirectCopy, source: int, target: int, scratch: int, first: int, last: int

@@ -36,7 +36,7 @@ class Gathering(Record):
 
 
 def _each_vector(piece: int, emit: Callable[..., None]) -> Callable[..., int]:
-    """The gatherer in which `emit` makes `piece` bytes of a unit at a time."""
+    """Build a gatherer in which `emit` moves `piece` bytes of a unit at a time."""
     gather_vector = primitive(emit)
 
     def gather(job: Gathering) -> int:
@@ -59,7 +59,7 @@ def _each_vector(piece: int, emit: Callable[..., None]) -> Callable[..., int]:
 
 
 def _each_unit(size: int, emit: Callable[..., None]) -> Callable[..., int]:
-    """Make the gatherer for units of a single piece, whose loop has next to nothing else to do."""
+    """Build a gatherer for units of a single piece, which need no inner loop."""
     gather_unit = primitive(emit)
 
     def gather(job: Gathering) -> int:
@@ -78,7 +78,7 @@ def _each_unit(size: int, emit: Callable[..., None]) -> Callable[..., int]:
 
 @kernel
 def runs(piece: int) -> Callable[..., int]:
-    """Units that are contiguous in the source."""
+    """Gather units that are contiguous in the source."""
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         Vector.load(builder, builder.add(origin, done), 8, piece).store(destination)
@@ -88,7 +88,7 @@ def runs(piece: int) -> Callable[..., int]:
 
 @kernel
 def short_runs(piece: int) -> Callable[..., int]:
-    """Contiguous units of more than one piece and at most two, such as the pixels of RGB.
+    """Gather contiguous units of more than one piece and at most two, such as RGB pixels.
 
     Most are moved as two pieces at once. What that reads beyond the unit lies before the end of
     the next row's, and what it writes beyond is overwritten by the next column.
@@ -119,7 +119,7 @@ def short_runs(piece: int) -> Callable[..., int]:
 
 
 def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -> Vector:
-    """Every `stride`-th cell, from `first` on."""
+    """Load every `stride`-th cell, from `first` on."""
     if stride == 0:
         return Vector.load(builder, first, 8 * width, 1).shuffle([0] * lanes)
     spacing, lowest = abs(stride), min(0, (lanes - 1) * stride)
@@ -135,7 +135,7 @@ def _pick(builder: Builder, first: Value, width: int, stride: int, lanes: int) -
 
 @kernel
 def strided(width: int, stride: int, piece: int, is_single: bool) -> Callable[..., int]:
-    """Units of every `stride`-th cell: one repeated (0), a reversal (-1), a channel of RGB (3)."""
+    """Gather every `stride`-th cell: a broadcast (0), a reversal (-1) or an RGB channel (3)."""
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         first = builder.add(origin, builder.mul(done, INT64(stride)))
@@ -146,7 +146,7 @@ def strided(width: int, stride: int, piece: int, is_single: bool) -> Callable[..
 
 @kernel
 def picker(width: int, stride: int, piece: int, streaming: bool) -> Callable[..., int]:
-    """`strided` for a direct copy, where it takes the place and the arguments of a converter."""
+    """Pick cells like `strided`, but with a converter's arguments, for a direct copy."""
     lanes = piece // width
 
     def pick(builder: Builder, origin: Value) -> Vector:
@@ -157,7 +157,7 @@ def picker(width: int, stride: int, piece: int, streaming: bool) -> Callable[...
 
 @kernel
 def interleaved(width: int, ways: int, piece: int) -> Callable[..., int]:
-    """Units that take a cell from each of `ways` runs in turn: planes to RGB, rows to pairs."""
+    """Gather a cell from each of `ways` runs in turn, as from planes to RGB or rows to pairs."""
     lanes = piece // width
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
@@ -172,7 +172,7 @@ def interleaved(width: int, ways: int, piece: int) -> Callable[..., int]:
 
 @kernel
 def cells(width: int) -> Callable[..., int]:
-    """Units of one cell, from anywhere: what is left when no vector fits."""
+    """Gather single cells from anywhere. This is the fallback when no vector fits."""
 
     def emit(builder: Builder, origin: Value, done: Value, step: Value, destination: Value) -> None:
         Vector.load(builder, origin, 8, width).store(destination)

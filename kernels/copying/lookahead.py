@@ -1,4 +1,4 @@
-"""Prefetching the next block of a copy, a little with each line of this one that is stored.
+"""Prefetch the next block of a copy, a little with each line of this one that is stored.
 
 Reads cost next to nothing while streaming stores drain, but only if they come singly and from a
 few places in turn: bursts, or one stream, take half as long again. So the block is some *spans* of
@@ -24,16 +24,16 @@ class Lookahead(Record):
     offsets: int  # of the spans whose turn it is
     last_offsets: int
     size: int
-    fetched: int  # bytes of each of those
+    fetched: int  # bytes already prefetched of each of those spans
     step: int  # from one of a stream's lines to the next
     credit: int
     pace: int
-    spare_offsets: int  # room for `STREAMS` of them
+    spare_offsets: int  # room for `STREAMS` offsets
 
 
 @subroutine
 def aim(lookahead: Lookahead, source: int, offsets: int, spans: int, size: int, is_run: int) -> int:
-    """Start on a block, and give the number of its lines.
+    """Start on a block, and return the number of its lines.
 
     A piece of a long run is fetched in order, since the processor is already following that.
     """
@@ -58,7 +58,7 @@ def aim(lookahead: Lookahead, source: int, offsets: int, spans: int, size: int, 
 
 @subroutine
 def take_turn(lookahead: Lookahead, lines: int) -> tuple[int, int]:
-    """Where the next `lines` of each stream are: an address, and a table of offsets from it."""
+    """Advance each stream by `lines`. Return a base address, and the streams' offsets from it."""
     offsets, fetched = lookahead.offsets, lookahead.fetched
     final = lookahead.size - 1 - (lines - 1) * LINE
     if fetched < final:
@@ -71,7 +71,7 @@ def take_turn(lookahead: Lookahead, lines: int) -> tuple[int, int]:
 
 @subroutine
 def spend(lookahead: Lookahead, credit: int) -> int:
-    """Prefetch what the credit pays for, and give what is left."""
+    """Prefetch what the credit pays for, and return what is left."""
     while credit > 0:
         address, offsets = take_turn(lookahead, 1)
         for stream in range(STREAMS):

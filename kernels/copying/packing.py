@@ -25,7 +25,7 @@ _PREFETCH_BYTES = 1024
 
 
 def _group(bits: int) -> int:
-    """The fewest elements that fill whole bytes."""
+    """Return the fewest elements that fill whole bytes."""
     return 8 // math.gcd(bits, 8)
 
 
@@ -64,7 +64,7 @@ def _unpacker(bits: int, count: int) -> Callable[..., int]:
 
 
 def _field(builder: Builder, bit_address: Value, bits: int) -> tuple[list[Value], Value]:
-    """The bytes of an element's first and last bit, and where it starts in the first."""
+    """Return pointers to the bytes of an element's first and last bit, and its bit offset."""
     ends = [0] if 8 % bits == 0 else [0, bits - 1]
     addresses = (builder.lshr(builder.add(bit_address, INT64(end)), INT64(3)) for end in ends)
     places = [pointer(builder, address, _BYTE) for address in addresses]
@@ -73,7 +73,7 @@ def _field(builder: Builder, bit_address: Value, bits: int) -> tuple[list[Value]
 
 @kernel
 def unpacked(bits: int) -> Callable[..., int]:
-    """A gatherer (see `gather`) whose unit is `size` elements, `step` bits apart."""
+    """Build a gatherer (see `gather`) whose unit is `size` elements, `step` bits apart."""
     unpack_many, unpack_few = _unpacker(bits, _MANY), _unpacker(bits, _FEW)
 
     @primitive
@@ -111,7 +111,7 @@ def unpacked(bits: int) -> Callable[..., int]:
 
 @kernel
 def packed(bits: int) -> Callable[..., int]:
-    """A store (see `store`) whose rows are `size` elements, `step` bits apart."""
+    """Build a store (see `store`) whose rows are `size` elements, `step` bits apart."""
     pack_many, pack_few = _packer(bits, _MANY), _packer(bits, _FEW)
 
     @primitive

@@ -22,7 +22,7 @@ from xlarray.kernels.primitives.vectors import (
 )
 from xlarray.kernels.program import WINDOW
 
-_GROUPS = 8  # that are shuffled at a time
+_GROUPS = 8  # groups of rows that are shuffled at a time
 _ENTRY_BYTES = WORD + WINDOW
 
 

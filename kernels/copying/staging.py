@@ -36,14 +36,17 @@ _COLUMN_OFFSETS, _OTHER_COLUMN_OFFSETS, _ROW_OFFSETS, _STAGED_OFFSETS, _SPAN_OFF
 
 
 class Side(Record):
-    """A block's layers, units, columns or rows. The last takes what is left, which may be more."""
+    """One side of the blocks: layers, units, columns or rows.
+
+    The last block takes what is left, which may be more than `share`.
+    """
 
     total: int
     share: int
     blocks: int
     loops: int
-    source_stride: int  # of all but the columns
-    target_stride: int  # of all but the rows
+    source_stride: int  # not used for the columns, which have a table
+    target_stride: int  # not used for the rows, which have a table
 
 
 class Stages(Record):
@@ -79,16 +82,14 @@ class StagedCopy(Program):
 
     unit_elements: int  # elements in one step along the unit
     source_size: int  # bytes of one element
-    staged_size: int  # as the store finds it
+    staged_size: int  # bytes of one element, as the store receives it
     target_size: int
 
     overlap: int  # columns that are gathered beyond a block, to complete its last cache lines
     misalignment: int  # not a whole number of lines if some rows start within a line
     rows_repeat: int  # from a block to the one below in the target, if one table of rows serves all
     rows_first: int  # 1 if the next block is the one below, rather than the one beside
-    span_columns: (
-        int  # that are prefetched as one: 1, all of the first loop, or 0 for no prefetching
-    )
+    span_columns: int  # columns prefetched as one: 1, all of the first loop, or 0 for none
 
 
 class _StagedBlock(Record):
@@ -96,7 +97,7 @@ class _StagedBlock(Record):
     destination: int
     layers: int
     units: int
-    column: int  # the first
+    column: int  # the index of its first column
     columns: int
     gathered_columns: int  # with the overlap
     column_offsets: int
@@ -106,7 +107,7 @@ class _StagedBlock(Record):
 
 @subroutine
 def _split(index: int, side: Side) -> tuple[int, int, int]:
-    """A block's start and size along one side, and its index along the remaining ones."""
+    """Return a block's start and size along one side, and its index along the remaining sides."""
     if side.blocks == 1:
         return 0, side.total, index
     rest = quotient(index, side.blocks)
@@ -177,7 +178,7 @@ def _copy(block: _StagedBlock, program: StagedCopy, scratch: int, starts_late: i
         if not store:
             gathering.target, gathering.row_offsets = block.destination, storing.row_offsets
         first_target, layer = gathering.target, 0
-        while layer < block.layers:  # of which there are several only in a single batch
+        while layer < block.layers:  # several layers occur only if the block is a single batch
             call(gather, gathering)
             gathering.source += program.layers.source_stride
             gathering.target += rows * batching.pitch * program.source_size

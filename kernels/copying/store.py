@@ -35,7 +35,7 @@ class Storing(Record):
 def lines(
     source: Format, target: Format, rounding: Rounding, streaming: bool
 ) -> Callable[..., int]:
-    """Contiguous rows, converted on the way. With `streaming`, whole lines go past the caches."""
+    """Convert and store contiguous rows. With `streaming`, whole lines bypass the caches."""
     source_size, target_size = source.size, target.size
     keeps_bytes = source == target and not source.has_spare_bits and rounding is Rounding.NEAREST
 
@@ -49,7 +49,7 @@ def lines(
 
     @primitive
     def stage_line(builder: Builder, origin: Value, spare: Value) -> Value:
-        """Where the line is in the target's format."""
+        """Return the address of the line in the target's format, converting it if need be."""
         if keeps_bytes:
             return origin
         line_at(builder, origin).store(spare)
@@ -105,7 +105,7 @@ def lines(
 
 @kernel
 def scattered(width: int) -> Callable[..., int]:
-    """Rows whose cells lie `step` bytes apart in the target."""
+    """Store rows whose cells lie `step` bytes apart in the target."""
 
     @primitive
     def move_cell(builder: Builder, origin: Value, destination: Value) -> None:

@@ -32,7 +32,7 @@ _PART = 16
 
 
 class _Places(NamedTuple):
-    """Addresses that are a base plus the entries of a table."""
+    """Address i is `base + table[i]`."""
 
     builder: Builder
     base: Value
@@ -43,7 +43,10 @@ class _Places(NamedTuple):
 
 
 def _interleave(vectors: list[Vector], count: int) -> list[Vector]:
-    """Make neighbours, in each part, of `count` cells that are evenly spread over these vectors."""
+    """Interleave vectors, so that `count` cells spread evenly over them become neighbours.
+
+    Each 16-byte part is interleaved on its own.
+    """
     lanes, side, middle = vectors[0].lanes, 8 * _PART // vectors[0].bits, len(vectors) // 2
     low = [lane - lane % side + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
     high = [pick + side // 2 for pick in low]
@@ -66,7 +69,7 @@ def _transpose_parts(vectors: list[Vector]) -> list[Vector]:
 
 
 def transpose_tile(tile: Tile, load: Callable[[int], Vector]) -> Iterator[tuple[int, Vector]]:
-    """The rows of a tile, with their numbers, from its columns."""
+    """Load a tile's columns, and yield each of its rows with its number."""
     side = _PART // tile.width
     if tile.rows == tile.columns:
         starts = range(0, tile.columns, side)
@@ -127,7 +130,7 @@ def _without_padding(cells: Vector, tile: Tile) -> Vector:
 
 
 def _prefetches(ahead: _Places, lines: int, chances: int) -> Iterator[None]:
-    """Each `next` is one of the chances to prefetch so many lines of each stream."""
+    """Spread the prefetches of `lines` lines of each stream over `chances` calls of `next`."""
     streams = [ahead.at(stream) for stream in range(STREAMS)] if lines else []
     places = [(stream, line * LINE) for line in range(lines) for stream in streams]
     for chance in range(chances):
@@ -141,9 +144,9 @@ def _prefetches(ahead: _Places, lines: int, chances: int) -> Iterator[None]:
 def transposed(
     tile: Tile, piece: Tile, prefetched_bytes: int, streaming: bool
 ) -> Callable[..., int]:
-    """The tile is moved a piece at a time.
+    """Build the gatherer that transposes tiles, a piece at a time.
 
-    A `streaming` one writes past the caches, and needs the rows of its pieces to be lines.
+    With `streaming` it bypasses the caches, and the rows of its pieces must be whole lines.
     """
     tile_columns, tile_rows, width = tile
     lines = prefetched_bytes // (STREAMS * LINE)  # of each stream

@@ -23,7 +23,7 @@ IEEE_MODE = 0x1F80 if IS_X86 else 0
 
 @primitive
 def swap_float_mode(builder: Builder, mode: Value) -> Value:
-    """Set the mode, and return the one before."""
+    """Set the mode, and return the previous one."""
     if IS_X86:
         slot = variable(builder, INT32(0))
         call_intrinsic(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)

@@ -1,4 +1,4 @@
-"""Walking a program's lists of loops."""
+"""Walk a program's lists of loops."""
 
 from xlarray.kernels.compiler import subroutine
 from xlarray.kernels.primitives.memory import quotient, read, smaller, write
@@ -10,7 +10,7 @@ LOOP_BYTES = 3 * WORD
 
 @subroutine
 def offsets(loops: int, index: int) -> tuple[int, int]:
-    """The source and target offsets of an iteration of the loops."""
+    """Return the source and target offsets of iteration `index` of the loops."""
     source = target = 0
     while index:
         count = read(loops, LENGTH)

@@ -10,7 +10,7 @@ _BYTE = ir.IntType(8)
 
 
 def emit_read(builder: Builder, table: Value, index: Value) -> Value:
-    """Entry `index` of a table of int64."""
+    """Load entry `index` of a table of int64."""
     return builder.load(builder.gep(pointer(builder, table, INT64), [index]))
 
 
@@ -24,14 +24,14 @@ def write(builder: Builder, table: Value, index: Value, value: Value) -> None:
 
 @primitive
 def fetch_and_add(builder: Builder, table: Value, index: Value, value: Value) -> Value:
-    """Add to an entry atomically, and give its value before."""
+    """Add to an entry atomically, and return its previous value."""
     place = builder.gep(pointer(builder, table, INT64), [index])
     return builder.atomic_rmw("add", place, value, "seq_cst")
 
 
 @primitive
 def exchange(builder: Builder, table: Value, index: Value, value: Value) -> Value:
-    """Set an entry atomically, and give its value before."""
+    """Set an entry atomically, and return its previous value."""
     place = builder.gep(pointer(builder, table, INT64), [index])
     return builder.atomic_rmw("xchg", place, value, "seq_cst")
 
@@ -60,19 +60,19 @@ def call(builder: Builder, address: Value, *arguments: Value) -> Value:
 
 @primitive
 def quotient(builder: Builder, dividend: Value, divisor: Value) -> Value:
-    """`//` for numbers known not to be negative, without its corrections."""
+    """Divide nonnegative numbers, without the sign corrections of `//`."""
     return builder.udiv(dividend, divisor)
 
 
 @primitive
 def smaller(builder: Builder, first: Value, second: Value) -> Value:
-    """`min`, which kernels do not have."""
+    """Return the smaller number. Kernels cannot call `min`."""
     return builder.select(builder.icmp_signed("<", first, second), first, second)
 
 
 @primitive
 def to_boundary(builder: Builder, address: Value, alignment: Value) -> Value:
-    """How far it is to the next multiple of a power of two; 0 at one."""
+    """Return the distance up to a multiple of `alignment`, a power of two. It may be 0."""
     return builder.and_(builder.neg(address), builder.sub(alignment, INT64(1)))
 
 

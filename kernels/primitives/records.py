@@ -50,7 +50,7 @@ class Record(int):
         return cls._positions[name] * WORD
 
     def read(self, name: str) -> int:
-        """Give what a field holds now, which a kernel may have changed."""
+        """Return what a field holds now, which a kernel may have changed."""
         return self._table.words[self._positions[name]]
 
     if not TYPE_CHECKING:

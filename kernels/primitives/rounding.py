@@ -1,4 +1,4 @@
-"""Float to float, generated from the two formats' fields.
+"""Conversions between floats are generated from the two formats' fields.
 
 Every float is first widened, exactly, to a *carrier*: bf16, f32 or f64, whichever is the narrowest
 that holds it. Narrow lanes matter, since twice as many fit in a register. From the carrier:
@@ -55,7 +55,7 @@ def convert_float(bits: Vector, source: Format, target: Format, *, saturate: boo
 
 
 def pair_as_bfloat16(even: Vector, odd: Vector) -> Vector:
-    """The bf16 of two vectors of f32, taking turns. No NaN may have a payload."""
+    """Round two vectors of f32 to bf16, and interleave them. No NaN may have a payload."""
     halves = (_round_upper_half(even) >> 16).regroup(16), _round_upper_half(odd).regroup(16)
     lanes = halves[0].lanes
     return halves[0].shuffle((lane + lane % 2 * lanes for lane in range(lanes)), halves[1])
@@ -66,14 +66,17 @@ def _round_upper_half(bits: Vector) -> Vector:
 
 
 def _sticky_upper_half(bits: Vector) -> Vector:
-    """The halves are picked, since after a shift LLVM would narrow them anew for each use."""
+    """Cut f32 to bf16, and set the last bit if any dropped bit was set.
+
+    The halves are shuffled out, since after a shift LLVM would narrow them anew for each use.
+    """
     halves = bits.regroup(16)
     lower, upper = (halves.shuffle(range(first, halves.lanes, 2)) for first in (0, 1))
     return upper | lower.compare("!=", 0).resize(16)
 
 
 def widen(bits: Vector, source: Format, carrier: Format) -> Vector:
-    """The same values in a carrier that holds them all."""
+    """Convert exactly to a carrier that holds every value of the source."""
     if source == carrier:
         return bits
     if source == BFLOAT16:
@@ -155,7 +158,7 @@ def _round(bits: Vector, carrier: Format, target: Format, saturate: bool) -> Vec
 
 
 def _round_subnormal(magnitude: Vector, carrier: Format, target: Format) -> Vector:
-    """The target's code, for magnitudes up to its smallest normal number; that code above it."""
+    """Round magnitudes to the target's subnormal codes. Larger ones give its least normal code."""
     small = magnitude.at_most(carrier.power_of_two(1 - target.bias))
     adder = FLOAT32 if carrier == BFLOAT16 else carrier
     exponent = 1 - target.bias - target.mantissa_bits + adder.mantissa_bits
@@ -164,7 +167,7 @@ def _round_subnormal(magnitude: Vector, carrier: Format, target: Format) -> Vect
 
 
 def _round_to_power_of_two(bits: Vector, carrier: Format, target: Format, saturate: bool) -> Vector:
-    """Ties go up. Zero and negative numbers have no code, and become NaN."""
+    """Round to a power of two, with ties up. Zero and negative numbers become NaN."""
     shift = carrier.mantissa_bits
     code = ((bits + (1 << (shift - 1))) >> shift) - (carrier.bias - target.bias)
     code = code.at_most(target.largest_code if saturate else target.largest_code + 1)

@@ -29,7 +29,7 @@ def call_intrinsic(builder: Builder, name: str, result: Any, *arguments: Value) 
 
 
 def variable(builder: Builder, first: Value) -> Value:
-    """The address of a variable, which LLVM keeps in a register if it can."""
+    """Allocate a variable and return its address. LLVM keeps it in a register if it can."""
     with builder.goto_entry_block():
         place = builder.alloca(first.type)
     builder.store(first, place)
@@ -38,7 +38,7 @@ def variable(builder: Builder, first: Value) -> Value:
 
 @contextlib.contextmanager
 def looping(builder: Builder, condition: Callable[[], Value]) -> Iterator[None]:
-    """A `while` loop, whose body is what is emitted within."""
+    """Emit a `while` loop, whose body is what the `with` block emits."""
     test, body, after = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
     builder.position_at_end(test)
@@ -51,7 +51,7 @@ def looping(builder: Builder, condition: Callable[[], Value]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def counting(builder: Builder, count: Value) -> Iterator[Value]:
-    """A loop over `range(count)`, which gives the index."""
+    """Emit a loop over `range(count)`, and yield the index."""
     place = variable(builder, INT64(0))
     with looping(builder, lambda: builder.icmp_signed("<", builder.load(place), count)):
         index = builder.load(place)
@@ -64,7 +64,7 @@ def pointer(builder: Builder, address: Value, pointee: Any, offset: int = 0) -> 
 
 
 def constant_table(builder: Builder, element: Any, numbers: Sequence[float]) -> Value:
-    """The address of some numbers that are part of the kernel."""
+    """Embed numbers in the kernel, and return their address."""
     kind = ir.ArrayType(element, len(numbers))
     table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("table"))
     table.initializer, table.global_constant, table.linkage = kind([*numbers]), True, "internal"
@@ -72,7 +72,7 @@ def constant_table(builder: Builder, element: Any, numbers: Sequence[float]) -> 
 
 
 def constant_bytes(builder: Builder, name: str, data: bytes) -> Value:
-    """The address of a large table, which a kernel has once under each name."""
+    """Embed a large table in the kernel, once for each name, and return its address."""
     if (table := builder.module.globals.get(name)) is None:
         kind = ir.ArrayType(ir.IntType(8), len(data))
         table = ir.GlobalVariable(builder.module, kind, name)
@@ -96,7 +96,7 @@ class Vector:
 
     @classmethod
     def repeat(cls, builder: Builder, number: Value, bits: int, lanes: int) -> Vector:
-        """The low bits of an int64 in every lane."""
+        """Put the low bits of an int64 in every lane."""
         one = builder.bitcast(
             builder.trunc(number, ir.IntType(bits)), ir.VectorType(ir.IntType(bits), 1)
         )
@@ -125,7 +125,7 @@ class Vector:
         return self.bits * self.lanes // 8
 
     def constant(self, numbers: int | Sequence[int]) -> Vector:
-        """A vector like this one that holds the given numbers, or one number in every lane."""
+        """Return a vector of this type with the given numbers, or one number in every lane."""
         lanes = [numbers] * self.lanes if isinstance(numbers, int) else numbers
         return self._like(ir.Constant(self.value.type, [n % (1 << self.bits) for n in lanes]))
 
@@ -162,11 +162,11 @@ class Vector:
         return self._like(self.builder.icmp_signed(relation, self.value, self._operand(other)))
 
     def where(self, condition: Vector, other: Operand) -> Vector:
-        """`other` in the lanes where the condition holds, and this vector elsewhere."""
+        """Return `other` in the lanes where the condition holds, and this vector elsewhere."""
         return self._like(self.builder.select(condition.value, self._operand(other), self.value))
 
     def unless_any(self, condition: Vector, rare: Callable[[], Vector]) -> Vector:
-        """This vector or, if the condition holds in any lane, the one that `rare` makes."""
+        """Return this vector or, if the condition holds in any lane, the result of `rare`."""
         builder, usual = self.builder, self.builder.block
         mask = builder.bitcast(condition.value, ir.IntType(condition.lanes))
         with builder.if_then(builder.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
@@ -202,11 +202,11 @@ class Vector:
         return self._from_floats(self.builder.fmul(self._floats(self), self._floats(other)))
 
     def float_divide(self, other: Operand) -> Vector:
-        """A true division, correctly rounded: never a multiplication by a reciprocal."""
+        """Divide with correct rounding, and never multiply by a reciprocal instead."""
         return self._from_floats(self.builder.fdiv(self._floats(self), self._floats(other)))
 
     def float_compare(self, relation: str, other: Operand) -> Vector:
-        """False wherever either side is NaN."""
+        """Compare as floats. The result is false wherever either side is NaN."""
         sides = self._floats(self), self._floats(other)
         return self._like(self.builder.fcmp_ordered(relation, *sides))
 
@@ -216,7 +216,7 @@ class Vector:
         return self._from_floats(self.builder.select(is_less, ours, theirs))
 
     def has_nan(self) -> Vector:
-        """Fewer lanes, of which some are true if any of these is NaN."""
+        """Return a condition of fewer lanes, some of which are true if any lane here is NaN."""
         half = self.lanes // 2
         low, high = self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
         if IS_ARM and low.size > 16:
@@ -232,7 +232,7 @@ class Vector:
         return self._from_floats(change(self._floats(self), kind), bits)
 
     def float_to_integer(self, bits: int, *, signed: bool) -> Vector:
-        """Lanes out of range are undefined, and must be replaced by the caller."""
+        """Truncate to integers. The caller must replace lanes out of range, which are undefined."""
         change = self.builder.fptosi if signed else self.builder.fptoui
         return self._like(change(self._floats(self), self._integers(bits)))
 
@@ -243,18 +243,18 @@ class Vector:
     # Lanes.
 
     def regroup(self, bits: int) -> Vector:
-        """The same bytes as lanes of another width."""
+        """Reinterpret the same bytes as lanes of another width."""
         kind = ir.VectorType(ir.IntType(bits), self.bits * self.lanes // bits)
         return self._like(self.builder.bitcast(self.value, kind))
 
     def shuffle(self, picks: Iterable[int], other: Vector | None = None) -> Vector:
-        """The picked lanes; those of `other` are numbered after this vector's."""
+        """Pick lanes by number. Those of `other` are numbered after this vector's."""
         lanes = list(picks)
         mask = ir.Constant(ir.VectorType(INT32, len(lanes)), lanes)
         return self._like(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
     def look_up(self, table: Sequence[int] | Vector) -> Vector:
-        """Each byte's entry in a table of up to 16 bytes."""
+        """Replace each byte by its entry in a table of up to 16 bytes."""
         if not isinstance(table, Vector):
             table = self.shuffle(range(16)).constant([*table, *[0] * (16 - len(table))])
         if HAS_BYTE_SHUFFLE:
@@ -285,7 +285,7 @@ class Vector:
         return self._from_floats(call_intrinsic(self.builder, name, table.type, table, picks.value))
 
     def fenced(self) -> Vector:
-        """Give the same lanes of 32 or 64 bits, but keep LLVM from merging steps across them."""
+        """Return the same lanes of 32 or 64 bits, but keep LLVM from merging steps across them."""
         floats, name = self._floats(self), f"llvm.arithmetic.fence.v{self.lanes}f{self.bits}"
         return self._from_floats(call_intrinsic(self.builder, name, floats.type, floats))
 
@@ -293,13 +293,13 @@ class Vector:
         return self.builder.extract_element(self.value, INT32(index))
 
     def largest(self) -> Value:
-        """The largest lane, read as unsigned, as an int64."""
+        """Return the largest lane, read as unsigned, as an int64."""
         name = f"llvm.vector.reduce.umax.v{self.lanes}i{self.bits}"
         found = call_intrinsic(self.builder, name, self.value.type.element, self.value)
         return self.builder.zext(found, INT64)
 
     def count(self) -> Value:
-        """How many lanes of a condition hold, as an int64."""
+        """Count the lanes of a condition that hold, as an int64."""
         mask = self.builder.bitcast(self.value, ir.IntType(self.lanes))
         return self.builder.ctpop(self.builder.zext(mask, INT64))
 
@@ -324,7 +324,7 @@ Operand: TypeAlias = Vector | int
 
 
 def join(vectors: Sequence[Vector]) -> Vector:
-    """Equal vectors end to end. The last is repeated to make their number a power of two."""
+    """Concatenate vectors of one type. The last repeats until their number is a power of two."""
     while len(vectors) > 1:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         vectors = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]

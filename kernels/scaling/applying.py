@@ -32,7 +32,7 @@ _ZERO_POINTS, _SHORT_SOURCE, _SHORT_TARGET = AREA, 2 * AREA, 3 * AREA
 
 
 class _Operands(NamedTuple):
-    """What one vector of a row is computed from."""
+    """The addresses from which one vector of a row is computed."""
 
     builder: Builder
     grain: int
@@ -49,13 +49,13 @@ class _Operands(NamedTuple):
 
 
 def _even_then_odd(halves: Vector) -> Vector:
-    """Each 16-bit lane as the upper half of a 32-bit one."""
+    """Move each 16-bit lane to the upper half of a 32-bit one, even lanes first."""
     pairs = halves.regroup(32)
     return join([pairs << 16, pairs & 0xFFFF0000])
 
 
 def _lower_halves(lanes: Vector, columns: Sequence[int]) -> Vector:
-    """In the order of the columns."""
+    """Narrow 32-bit lanes to their lower halves, and put those back in column order."""
     if columns is _IN_ORDER:
         return lanes.resize(16)
     even, odd = (lanes.shuffle(_IN_ORDER[at : at + _LANES // 2]) for at in (0, _LANES // 2))
@@ -77,7 +77,10 @@ def _rescale(builder: Builder, address: Value, *factors: Value) -> None:
 
 @subroutine
 def _spread(group: Group, numbers: int, start: int, count: int, grain: int, spread: int) -> None:
-    """What a vector writes beyond its block, the next block repairs."""
+    """Write the scale or zero point of each `grain` columns to `spread`.
+
+    A vector may write beyond its block, but the next block overwrites that.
+    """
     width, groups = group.width, group.parameters.groups
     if groups:
         for column in range(count):
@@ -99,7 +102,7 @@ def _spread(group: Group, numbers: int, start: int, count: int, grain: int, spre
 def _applier(
     bits: tuple[int, int], codes: Codes, grain: int, compute: Callable[[_Operands], Vector]
 ) -> Callable[..., int]:
-    """`bits` are those of an element in the source and in the target."""
+    """Build the kernel around `compute`. `bits` has an element's source and target widths."""
     (source_bits, target_bits), has_zero_points = bits, codes.has_zero_points
     grain = min(grain, _LANES)
 
@@ -150,7 +153,7 @@ def _applier(
 
 
 def _nearest_code(magnitudes: Vector, code: Format) -> Vector:
-    """In the low bits of each lane. What is too large gets the largest.
+    """Round magnitudes to codes, in the low bits of each lane. Overflow gives the largest code.
 
     One float addition rounds, of a number whose last place is worth one step of the codes there.
     That number's own low bits hold how many codes lie below its power of two.
@@ -164,7 +167,7 @@ def _nearest_code(magnitudes: Vector, code: Format) -> Vector:
 
 @kernel
 def encoder(source: Format, codes: Codes, grain: int) -> Callable[..., int]:
-    """Scales are positive. Under one that is NaN, codes are zero."""
+    """Build the encoding step. Scales must be positive or NaN, and a NaN gives codes of zero."""
     code, columns = codes.format, _EVEN_THEN_ODD if source == BFLOAT16 else _IN_ORDER
     offset = 1 << (code.bits - 1) if codes.is_offset else 0
     assert codes.nibbles in ((), LOW_FIRST)
@@ -211,7 +214,7 @@ def _is_nan(floats: Vector) -> Vector:
 
 
 def _unpacked(operands: _Operands, nibbles: tuple[int, ...]) -> Vector:
-    """A byte for each code."""
+    """Load the codes, one in each byte."""
     if not nibbles:
         return Vector.load(operands.builder, operands.origin, 8, _LANES)
     packed = Vector.load(operands.builder, operands.origin, 8, _LANES // 2).resize(16)
@@ -220,14 +223,14 @@ def _unpacked(operands: _Operands, nibbles: tuple[int, ...]) -> Vector:
 
 
 def _looked_up(indices: Vector, planes: Sequence[Vector]) -> Vector:
-    """Entries of as many bytes as there are planes of the table."""
+    """Look up entries of several bytes, in a table that has one plane for each byte."""
     found, size = join([indices.look_up(plane) for plane in planes]), len(planes)
     places = (at // size + at % size * _LANES for at in range(found.lanes))
     return found.shuffle(places).regroup(8 * size)
 
 
 def _unscaled(operands: _Operands, codes: Codes, columns: Sequence[int]) -> Vector:
-    """What the codes stand for, as f32."""
+    """Return the values of the codes as f32, before scales and zero points."""
     stored, code = _unpacked(operands, codes.nibbles), codes.format
     if codes.has_levels:
         planes = [

@@ -32,7 +32,7 @@ def _power_of_two(peak: Vector, code: Format, rounding: str) -> Vector:
 
 
 def _quotient(span: Vector, steps: float, factor: Vector, form: Format) -> Vector:
-    """As `form` holds it. It is never zero, which could not be divided by."""
+    """Return `span / steps * factor`, rounded to `form`. It is a divisor, so it is never zero."""
     exact = span.float_divide(float_bits(steps)).float_multiply(factor)
     scale = exact
     if form != FLOAT32:
@@ -43,11 +43,15 @@ def _quotient(span: Vector, steps: float, factor: Vector, form: Format) -> Vecto
 
 @kernel
 def chooser(source: Format, codes: Codes, rule: ScaleRule) -> Callable[..., int]:
-    """A block that is not finite gets a NaN, as does one whose scale or values overflow."""
+    """Build the step. A block gets a NaN if it is not finite, or its scale or values overflow."""
     top, has_zero_points = codes.format.largest_value, codes.has_zero_points
-    steps = 2 * top + 1 if has_zero_points else top + 0.5 if rule.is_full_range else top
-    # The most that a scale is multiplied by. An integer's lowest code is beyond its highest.
-    reach = steps if has_zero_points else top if codes.format.kind is Kind.FLOAT else top + 1
+    # `steps` divides a block's span, and `reach` is the most that a scale is multiplied by.
+    if has_zero_points:
+        steps = reach = 2 * top + 1
+    else:
+        steps = top + 0.5 if rule.is_full_range else top
+        # An integer's lowest code is one further from zero than its highest.
+        reach = top if codes.format.kind is Kind.FLOAT else top + 1
 
     @primitive
     def choose_vector(builder: Builder, scales: Value, zero_points: Value, divisor: Value) -> None:

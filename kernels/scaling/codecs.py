@@ -13,7 +13,7 @@ class Codes(NamedTuple):
     """A value is `(code - zero point) * scale`."""
 
     format: Format
-    nibbles: tuple[int, ...] = ()  # without, each code has a byte
+    nibbles: tuple[int, ...] = ()  # if empty, each code has a byte
     is_offset: bool = False  # whether a signed code is stored plus half of its range
     has_zero_points: bool = False
     has_levels: bool = False  # whether a code stands for its entry in a table
@@ -32,11 +32,11 @@ class ScaleRule(NamedTuple):
 
 
 class ScalingParameters(Record):
-    """What differs between arrays of one shape."""
+    """These are passed at run time, since they differ between arrays of one shape."""
 
-    zero_points: int  # how far each lies from its scale, in bytes
+    zero_points: int  # how far each zero point lies from its scale, in bytes
     # The bits of two f32. A stored scale is multiplied by the one and divided by the other.
     multiplier: int
     divisor: int
     levels: int  # the first bytes of 16 f32, then their second bytes, and so on
-    groups: int  # if scales are in no order: for each column, the number of its own, as an int64
+    groups: int  # 0, or a table of int64 with the index of each column's scale

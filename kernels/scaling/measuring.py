@@ -33,7 +33,7 @@ _NARROWEST = 16  # the least width that is reduced many blocks at a time
 
 
 def _magnitudes(values: Vector, source: Format, sign: int) -> Vector:
-    """With a sign, those of the other sign count as zero."""
+    """Return magnitudes. If `sign` is not 0, values of the other sign count as zero."""
     if sign > 0:
         return values.at_least(0)
     if sign < 0:
@@ -42,14 +42,14 @@ def _magnitudes(values: Vector, source: Format, sign: int) -> Vector:
 
 
 def _fold(first: Vector, second: Vector, distance: int) -> Vector:
-    """The larger of lanes that are `distance` apart. The two vectors' results take turns."""
+    """Keep the larger of lanes that are `distance` apart, and interleave both vectors' results."""
     lanes = first.lanes
     low = [at - distance + lanes if at & distance else at for at in range(lanes)]
     return first.shuffle(low, second).at_least(first.shuffle([n + distance for n in low], second))
 
 
 def _largest_of_each(vectors: list[Vector]) -> Vector:
-    """A lane for each of as many vectors as they have lanes."""
+    """Reduce n vectors of n lanes to one vector, with the largest lane of each."""
     distance = vectors[0].lanes // 2
     while distance:
         vectors = [_fold(vectors[at], vectors[at + distance], distance) for at in range(distance)]
@@ -59,7 +59,7 @@ def _largest_of_each(vectors: list[Vector]) -> Vector:
 
 @kernel
 def measurer(source: Format, sign: int, is_shared: bool, narrow: int) -> Callable[..., int]:
-    """Raises each block's entry, a 32-bit integer, to the bits of its largest magnitude.
+    """Raise each block's entry, a 32-bit integer, to the bits of its largest magnitude.
 
     With `is_shared`, other threads may be measuring the same block. Blocks whose width is `narrow`
     take no loop of their own.
@@ -105,7 +105,7 @@ def measurer(source: Format, sign: int, is_shared: bool, narrow: int) -> Callabl
 
     @primitive
     def condense(builder: Builder, origin: Value, vectors: Value, place: Value) -> None:
-        """One block, of whole vectors, to one vector."""
+        """Reduce a block of whole vectors to one vector of magnitudes."""
         found = variable(builder, Vector.repeat(builder, INT64(0), bits, side).value)
         with counting(builder, vectors) as index:
             address = builder.add(origin, builder.mul(index, INT64(side * size)))

@@ -17,10 +17,10 @@ _LEAST_AHEAD = 4096
 
 
 class Sweep(Record):
-    """A tile of rows, and the steps to take. One whose address is 0 is left out."""
+    """A tile of rows, and the steps to take. A step whose address is 0 is skipped."""
 
     measure: int
-    measure_negative: int  # into the place of the zero points
+    measure_negative: int  # writes where the zero points will go
     choose: int
     apply: int
     rows: int
@@ -36,7 +36,7 @@ class Sweep(Record):
 
 
 class Group(Record):
-    """Some columns of a band. They count from the start of its first block."""
+    """A range of columns of a band, counted from the start of the band's first block."""
 
     source: int
     source_rows: int

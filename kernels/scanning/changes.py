@@ -25,7 +25,11 @@ class Runs(Record):
 
 
 class Collecting(Program):
-    """Each run is a block, with a row of a table: its changes' offset, count, base and rank."""
+    """Each run is a block. Its row in `runs` describes its changes.
+
+    A row has their offset in the pile, their count, the position of the run's first element, and
+    their first index in the result.
+    """
 
     runs: int
     values: int
@@ -65,7 +69,7 @@ def change_finder(size: int) -> Callable[..., int]:
 
     @primitive
     def differing(builder: Builder, *addresses: Value) -> Value:
-        """Give a bit for each element of a group."""
+        """Return a bit for each element of a group, which is set if the element differs."""
         for address in addresses:
             for offset in range(0, group_bytes, LINE):
                 emit_prefetch(builder, address, AHEAD_BYTES + offset, level=2)

@@ -42,7 +42,7 @@ def _line_differs(builder: Builder, address: Value, pattern: Value, mask: Value)
 @kernel
 def matcher() -> Callable[..., int]:
     def differ(address: int, size: int, pattern: int, mask: int, scratch: int) -> int:
-        """Whether any bit under the mask differs from the pattern. Both are a line, repeated."""
+        """Return nonzero if any masked bit differs from the pattern. Both repeat every line."""
         end = address + size
         while address + LINE <= end:
             if _line_differs(address, pattern, mask):

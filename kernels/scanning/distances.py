@@ -15,14 +15,14 @@ from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, co
 from xlarray.kernels.program import LINE
 
 LANES = 8
-# Each has `LANES` words: the sums of the first run's squares and of the errors' squares, as f64,
-# and of those that differ the largest error and the count.
+# A stretch has four results of `LANES` words each: the sum of the first run's squares, the sum of
+# the errors' squares, the largest error among the elements that differ, and their count.
 RESULTS = 4
 RESULT_BYTES = RESULTS * LANES * WORD
 
 
 class Tolerances(Record):
-    """These are the bits of two f64."""
+    """Each field holds the bits of an f64."""
 
     absolute: int
     relative: int

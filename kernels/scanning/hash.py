@@ -67,7 +67,7 @@ def _accumulate(builder: Builder, leaf: Value, size: Value) -> Vector:
     products, sums = variable(builder, zeros.constant(_START).value), variable(builder, zeros.value)
 
     def add_stripe(offset: Value, secret_offset: Value) -> None:
-        # Into the second cache: into the first, as copies do, a hash takes 40% longer on Zen 4.
+        # Prefetch into L2. Into L1, as copies do, a hash takes 40% longer on Zen 4.
         emit_prefetch(builder, builder.add(leaf, offset), AHEAD_BYTES, level=2)
         stripe = Vector.load(builder, builder.add(leaf, offset), 64, 8)
         key = Vector.load(builder, builder.add(secret, secret_offset), 64, 8)
@@ -130,7 +130,7 @@ class Leaves(Program):
 @kernel
 def leaf_hasher() -> Callable[..., int]:
     def work(program: Leaves, source: int, start: int, scratch: int, first: int, last: int) -> int:
-        """The sum of the leaves' terms. `start` is the position of the first row."""
+        """Return the sum of the leaves' terms. `start` is the position of the first row."""
         row_bytes, leaf_bytes = program.row_bytes, program.leaf_bytes
         row = quotient(first, program.leaves_in_row)
         done, total = (first - row * program.leaves_in_row) * leaf_bytes, 0

@@ -1,4 +1,4 @@
-"""Writing many runs of bytes to a file, with no Python between the system calls."""
+"""Write many runs of bytes to a file, with no Python between the system calls."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ def run_writer() -> Callable[..., int]:
     def write_runs(
         pwrite: int, descriptor: int, source: int, size: int, offsets: int, count: int
     ) -> int:
-        """How many of the runs were written whole. `pwrite` is the C library's."""
+        """Return how many runs were written in full. `pwrite` is the C function's address."""
         for index in range(count):
             if call(pwrite, descriptor, source + index * size, size, read(offsets, index)) != size:
                 return index

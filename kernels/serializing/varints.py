@@ -16,7 +16,7 @@ from xlarray.kernels.primitives.records import WORD
 from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, call_intrinsic
 from xlarray.kernels.program import LINE, Program
 
-BLOCK_NUMBERS, BLOCK_BYTES = 1024, 2048  # that are encoded, and decoded, at a time
+BLOCK_NUMBERS, BLOCK_BYTES = 1024, 2048  # encoded, and decoded, at a time
 _LANES = 8
 _MOST_BYTES = 10
 _TOP_BITS = 0x8080808080808080
@@ -30,12 +30,12 @@ _INPUT, _LOW, _HIGH, _OUTPUT = (index * _ROOM for index in range(4))
 
 class Varints(Program):
     count: int  # of the source's numbers or bytes
-    sizes: int  # a table: of each block's output, or after summing, of all before it
+    sizes: int  # a table of each block's output size, which summing turns into offsets
 
 
 @subroutine
 def _write_out(program: Varints, block: int, count: int, size: int, target: int, at: int) -> int:
-    """Give 1 if the block does not have the measured count of items, each of `size` bytes."""
+    """Copy a block's output to the target. Return 1 instead if its count is not as measured."""
     start = read(program.sizes, block)
     if count != read(program.sizes, block + 1) - start:
         return 1
@@ -45,7 +45,7 @@ def _write_out(program: Varints, block: int, count: int, size: int, target: int,
 
 @subroutine
 def _numbers(program: Varints, block: int, size: int, source: int, scratch: int) -> tuple[int, int]:
-    """Give a block's address and count. Zeros follow a short one."""
+    """Return a block's address and count. A short block is copied and padded with zeros."""
     first = block * BLOCK_NUMBERS
     origin, count = source + first * size, smaller(BLOCK_NUMBERS, program.count - first)
     if count == BLOCK_NUMBERS:
@@ -58,12 +58,12 @@ def _numbers(program: Varints, block: int, size: int, source: int, scratch: int)
 
 @kernel
 def length_measurer(size: int, signed: bool) -> Callable[..., int]:
-    """For integers of `size` bytes. Negative ones take ten bytes, as 64-bit numbers."""
+    """Measure the varints of `size`-byte integers. A negative one takes ten bytes, as an int64."""
     lanes = 4 * LINE // size
 
     @primitive
     def more_bytes(builder: Builder, origin: Value) -> Value:
-        """Count those beyond each number's first."""
+        """Count the bytes that the varints take beyond the first of each."""
         total = Vector.repeat(builder, INT64(0), 8 * size, lanes // 8)
         for part in range(8):
             numbers = Vector.load(builder, origin, 8 * size, lanes // 8, part * LINE // 2)
@@ -109,7 +109,7 @@ def varint_encoder(size: int, signed: bool) -> Callable[..., int]:
 
     @primitive
     def put(builder: Builder, lows: Value, highs: Value, index: Value, place: Value) -> Value:
-        """Write all ten bytes, of which the next number overwrites some. Give the length."""
+        """Write all ten bytes, of which the next number overwrites some. Return the length."""
         low, high = emit_read(builder, lows, index), emit_read(builder, highs, index)
         Vector.repeat(builder, low, 64, 1).store(place)
         length = builder.add(builder.ctpop(builder.and_(low, INT64(_TOP_BITS))), INT64(1))
@@ -121,7 +121,7 @@ def varint_encoder(size: int, signed: bool) -> Callable[..., int]:
     def work(
         program: Varints, source: int, target: int, scratch: int, first: int, last: int
     ) -> int:
-        """Count the blocks that have changed."""
+        """Encode the blocks, and count those that have changed since they were measured."""
         lows, highs, output, changed = scratch + _LOW, scratch + _HIGH, scratch + _OUTPUT, 0
         for block in range(first, last):
             origin, count = _numbers(program, block, size, source, scratch)
@@ -143,7 +143,7 @@ def varint_encoder(size: int, signed: bool) -> Callable[..., int]:
 
 @primitive
 def _ends(builder: Builder, address: Value) -> Value:
-    """Give a bit for each of 64 bytes, which is set if a varint ends there."""
+    """Return a bit for each of 64 bytes, which is set if a varint ends there."""
     return builder.bitcast(Vector.load(builder, address, 8, LINE).compare(">=", 0).value, INT64)
 
 
@@ -164,9 +164,10 @@ def _word_at(builder: Builder, address: Value) -> Value:
 
 @subroutine
 def _bytes(program: Varints, block: int, source: int, scratch: int) -> tuple[int, int]:
-    """Copy a block, and give the copy's address and its count.
+    """Copy a block to scratch memory, and return the copy's address and its count.
 
-    Before it come the bytes that precede it, or else an end, and after it no end.
+    The bytes that precede the block come before it, or zeros at the start. The padding after it has
+    the top bit set, so no varint ends there.
     """
     first, start = block * BLOCK_BYTES, scratch + _INPUT + LINE
     count, before = smaller(BLOCK_BYTES, program.count - first), smaller(first, LINE)
@@ -179,7 +180,7 @@ def _bytes(program: Varints, block: int, source: int, scratch: int) -> tuple[int
 
 @kernel
 def varint_counter() -> Callable[..., int]:
-    """A varint belongs to the block in which it ends."""
+    """Count each block's varints. A varint belongs to the block in which it ends."""
 
     def work(program: Varints, source: int, _: int, scratch: int, first: int, last: int) -> int:
         for block in range(first, last):
@@ -196,7 +197,7 @@ def varint_counter() -> Callable[..., int]:
 
 @kernel
 def varint_decoder(size: int) -> Callable[..., int]:
-    """As protobuf does, it keeps the low bits of a number that is too wide."""
+    """Decode varints. A number that is too wide keeps its low bits, as in protobuf."""
 
     @primitive
     def widen(builder: Builder, origin: Value, destination: Value) -> None:
@@ -204,7 +205,7 @@ def varint_decoder(size: int) -> Callable[..., int]:
 
     @primitive
     def gather(builder: Builder, lows: Value, highs: Value, destination: Value) -> Value:
-        """Count the varints that do not fit in 64 bits."""
+        """Decode a vector of varints, and count those that do not fit in 64 bits."""
         low, high = (Vector.load(builder, words, 64, _LANES) for words in (lows, highs))
         ends = (low ^ -1) & _TOP_BITS
         high = high.constant(0).where(ends.compare("==", 0), high)
@@ -218,7 +219,7 @@ def varint_decoder(size: int) -> Callable[..., int]:
     def work(
         program: Varints, source: int, target: int, scratch: int, first: int, last: int
     ) -> int:
-        """Give more than 0 if a varint is too long, or a block has changed."""
+        """Return more than 0 if a varint is too long, or a block has changed."""
         lows, highs, output, faults = scratch + _LOW, scratch + _HIGH, scratch + _OUTPUT, 0
         for block in range(first, last):
             start, count = _bytes(program, block, source, scratch)
