@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from xlarray.names import lazy_names
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here
+__version__ = "0.2.0"  # pyproject.toml reads it from here
 
 # In a clone, `kernels` lies beside this package. Its link in here may have become a plain file.
 if not os.path.isdir(os.path.join(__path__[0], "kernels")):
