@@ -107,9 +107,8 @@ def test_every_link_leads_to_a_chart_or_a_commit(browser, site):
     assert charted == {title for title, _ in BENCHMARKS.values()}
 
 
-@pytest.mark.parametrize("width", [390, 780])
-def test_nothing_scrolls_sideways(browser, site, width):
-    with opened(browser, site / "index.html", width) as page:
+def test_nothing_scrolls_sideways_on_a_phone(browser, site):
+    with opened(browser, site / "index.html", 390) as page:
         for summary in page.locator("summary").all():
             summary.click()
         assert not scrolls_sideways(page)

@@ -50,10 +50,10 @@ def copied(page, block):
 def test_search_finds_a_page_and_its_link_opens_it(browser):
     with opened(browser, SITE / "specifications/hash.html") as page:
         page.locator(".md-search__button").click()
-        page.get_by_role("combobox").fill("plan_reshard")
-        page.locator('[role=option][href$="#xlarray.plan_reshard"]').click()
-        page.wait_for_url((SITE / "api/xlarray.html").as_uri() + "*")
-        assert "plan_reshard" in page.locator(":target").inner_text()
+        page.get_by_role("combobox").fill("BlockLike")
+        page.locator('[role=option][href*="aliases.html#"]').first.click()
+        page.wait_for_url((SITE / "api/aliases.html").as_uri() + "*")
+        assert "BlockLike" in page.locator(":target").inner_text()
 
 
 def test_a_copy_button_gives_the_statements_that_doctest_runs(browser):
