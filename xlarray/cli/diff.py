@@ -13,6 +13,7 @@ from xlarray.checkpoint.measures.summaries import Summary
 from xlarray.cli import options
 from xlarray.naming import in_natural_order
 from xlarray.shape.arguments import printable, url_without_secrets
+from xlarray.shape.block_types import BlockShape
 from xlarray.shape.shape import Shape
 from xlarray.shape.text.figures import size_text
 
@@ -82,7 +83,7 @@ def _difference_fields(found: Difference) -> dict[str, Any]:
     }
 
 
-def _shape_fields(shape: Shape | None) -> dict[str, Any] | None:
+def _shape_fields(shape: Shape | BlockShape | None) -> dict[str, Any] | None:
     if shape is None:
         return None
     return {"type": str(shape.element_type), "dimensions": list(shape.dimensions)}
