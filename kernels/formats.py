@@ -20,7 +20,7 @@ class Kind(StrEnum):
 
 
 class Specials(StrEnum):
-    """Which bit patterns of a float are not ordinary numbers."""
+    """A float's specials say which bit patterns are not ordinary numbers."""
 
     IEEE = "ieee"  # the top exponent holds infinity and the NaNs
     FN = "fn"  # no infinity; a magnitude of all ones is NaN
@@ -30,7 +30,9 @@ class Specials(StrEnum):
 
 
 class Rounding(StrEnum):
-    """What a conversion to a float does with a value that the target cannot hold."""
+    """A rounding says what a conversion to a float does with a value that the target cannot
+    hold.
+    """
 
     NEAREST = "nearest"
     SATURATE = "saturate"  # to nearest, but overflow gives the largest finite value
@@ -38,7 +40,9 @@ class Rounding(StrEnum):
 
 
 class Format(NamedTuple):
-    """An element's encoding. A complex format's float fields describe each of its two parts."""
+    """A format is an element's encoding. A complex format's float fields describe each of its two
+    parts.
+    """
 
     kind: Kind
     bits: int

@@ -6,7 +6,7 @@ from xlarray.kernels.primitives.records import Record
 
 
 class Program(Record):
-    """A job for `driver`. Each worker has a subclass with the fields that it needs.
+    """A program is a job for `driver`. Each worker has a subclass with the fields that it needs.
 
     A worker is called as `worker(program, source, target, scratch, first, last)` for a range of
     blocks. What the calls return is added up.

@@ -25,7 +25,7 @@ _LOADED = 32  # values of a row at a time; every record's length is a multiple o
 
 
 class Encoding(Record):
-    """A job of rows, which are encoded a band at a time."""
+    """An encoding is a job of rows, which are encoded a band at a time."""
 
     rows: int
     records: int  # in a row

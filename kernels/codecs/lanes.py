@@ -61,7 +61,7 @@ class Mask:
 
 @dataclass(frozen=True, eq=False)
 class Floats:
-    """One f32 in each lane. As in C, a comparison with NaN is false."""
+    """A vector of floats has one f32 in each lane. As in C, a comparison with NaN is false."""
 
     builder: Builder
     value: Value

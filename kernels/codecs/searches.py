@@ -73,7 +73,7 @@ def largest(values: LaneArray) -> Floats:
 
 
 class Moments(NamedTuple):
-    """The weighted sums of value times code, and of the code squared."""
+    """The moments are the weighted sums of value times code, and of the code squared."""
 
     cross: Floats
     square: Floats

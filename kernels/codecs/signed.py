@@ -116,7 +116,7 @@ class Signed:
 
 
 class _Search:
-    """One group's magnitudes, and the keys of its points."""
+    """A search holds one group's magnitudes, and the keys of its points."""
 
     def __init__(
         self, block: Block, values: LaneArray, weights: LaneArray, keys: LaneArray

@@ -16,7 +16,7 @@ from xlarray.kernels.primitives.vectors import INT64, Builder, Value, Vector, jo
 
 
 class Gathering(Record):
-    """A gatherer's argument: `rows` x `columns` units of `size` bytes.
+    """A gathering is a gatherer's argument: `rows` x `columns` units of `size` bytes.
 
     Unit (r, c) starts at source + column_offsets[c] + r * row_stride, and goes to
     target + row_offsets[r] + c * size.

@@ -36,7 +36,7 @@ _COLUMN_OFFSETS, _OTHER_COLUMN_OFFSETS, _ROW_OFFSETS, _STAGED_OFFSETS, _SPAN_OFF
 
 
 class Side(Record):
-    """One side of the blocks: layers, units, columns or rows.
+    """A side of the blocks is their layers, units, columns or rows.
 
     The last block takes what is left, which may be more than `share`.
     """
@@ -50,7 +50,9 @@ class Side(Record):
 
 
 class Stages(Record):
-    """The kernels, in their order. Without a store, the gatherer writes to the target."""
+    """The stages are the kernels, in their order. Without a store, the gatherer writes to the
+    target.
+    """
 
     gather: int
     gather_streaming: int  # takes the place of all others if every row starts on a line

@@ -15,7 +15,9 @@ _ROWS_AHEAD = 8
 
 
 class Storing(Record):
-    """A store's argument. Row r is at staged + r * pitch, and goes to target + row_offsets[r]."""
+    """A store takes this record as its argument. Row r is at staged + r * pitch, and goes to target
+    + row_offsets[r].
+    """
 
     staged: int
     pitch: int

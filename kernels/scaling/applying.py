@@ -32,7 +32,7 @@ _ZERO_POINTS, _SHORT_SOURCE, _SHORT_TARGET = AREA, 2 * AREA, 3 * AREA
 
 
 class _Operands(NamedTuple):
-    """The addresses from which one vector of a row is computed."""
+    """The operands are the addresses from which one vector of a row is computed."""
 
     builder: Builder
     grain: int

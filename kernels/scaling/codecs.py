@@ -32,7 +32,7 @@ class ScaleRule(NamedTuple):
 
 
 class ScalingParameters(Record):
-    """These are passed at run time, since they differ between arrays of one shape."""
+    """These parameters are passed at run time, since they differ between arrays of one shape."""
 
     zero_points: int  # how far each zero point lies from its scale, in bytes
     # The bits of two f32. A stored scale is multiplied by the one and divided by the other.

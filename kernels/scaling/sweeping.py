@@ -17,7 +17,7 @@ _LEAST_AHEAD = 4096
 
 
 class Sweep(Record):
-    """A tile of rows, and the steps to take. A step whose address is 0 is skipped."""
+    """A sweep names a tile of rows, and the steps to take. A step whose address is 0 is skipped."""
 
     measure: int
     measure_negative: int  # writes where the zero points will go
@@ -36,7 +36,7 @@ class Sweep(Record):
 
 
 class Group(Record):
-    """A range of columns of a band, counted from the start of the band's first block."""
+    """A group is a range of columns of a band, counted from the start of the band's first block."""
 
     source: int
     source_rows: int
