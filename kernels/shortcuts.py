@@ -88,7 +88,9 @@ class Context(Record):
 
 
 class Operand(Record):
-    """Byte offsets from an array's address: the program's start, and the bounds of its memory."""
+    """An operand has byte offsets from an array's address: the program's start, and the bounds of
+    its memory.
+    """
 
     start: int
     low: int

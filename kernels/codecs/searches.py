@@ -213,7 +213,9 @@ def _refined(group: SearchGroup, codes: range, first_code: Callable[[Floats], Fl
 
 
 class _Regression(NamedTuple):
-    """Weighted sums over a group, from which the line through its codes and values follows."""
+    """A regression keeps weighted sums over a group, from which the line through its codes and
+    values follows.
+    """
 
     total: Floats
     x: Floats

@@ -119,7 +119,7 @@ def _add_term(builder: Builder, total: Value, leaf: Value, size: Value, seed: Va
 
 
 class Leaves(Program):
-    """Rows that are cut into leaves. Each leaf is a block."""
+    """Rows are cut into leaves. Each leaf is a block."""
 
     rows: int  # a list of loops, whose target strides give a row's position in the whole array
     row_bytes: int
