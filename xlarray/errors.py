@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Error(Exception):
-    """The base of every exception that xlarray raises on purpose.
+    """Every exception that xlarray raises on purpose derives from this one.
 
     Each is also the fitting built-in, such as a ValueError.
 
@@ -22,7 +22,7 @@ class InvalidValueError(Error, ValueError):
 
 
 class RemediableError(InvalidValueError):
-    """A refusal whose remedy a caller may replace with one that fits its own case."""
+    """A caller may replace this refusal's remedy with one that fits its own case."""
 
     def __init__(self, fault: str, remedy: str = "") -> None:
         super().__init__(f"{fault}; {remedy}" if remedy else fault)
@@ -73,7 +73,7 @@ class MissingExtraError(Error, ImportError):
 
 
 class Naming:
-    """A context that puts what a refusal is about before its message.
+    """This context puts what a refusal is about before its message.
 
     It is entered for each of a model's tensors, so it describes its subject only on a refusal.
     """

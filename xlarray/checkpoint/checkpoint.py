@@ -34,7 +34,7 @@ Notes: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 
 
 class Index(NamedTuple):
-    """This holds the contents of a folder's index, which results keep."""
+    """An index holds the contents of a folder's index file, which results keep."""
 
     name: str  # of a result's index
     fields: Mapping[str, Any]
@@ -67,12 +67,12 @@ class Origin:
 
     @property
     def is_pipeline(self) -> bool:
-        """Whether all its weights are those of components."""
+        """Tell whether all its weights are those of components."""
         return bool(self.components) and not self.files
 
     @property
     def is_split(self) -> bool:
-        """Whether it is a folder that `split` wrote."""
+        """Tell whether it is a folder that `split` wrote."""
         return self.rules is not None
 
     @property
@@ -82,7 +82,7 @@ class Origin:
 
     @property
     def has_folder(self) -> bool:
-        """Whether the files in `nearest_folder` are known to belong to this model."""
+        """Tell whether the files in `nearest_folder` are known to belong to this model."""
         return self.is_folder or self.config_folder is not None
 
     @functools.cached_property
@@ -266,7 +266,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Translated(Checkpoint):
-    """This is a model under a container's tensor names, and in that container's order."""
+    """A translated model has a container's tensor names, and is in that container's order."""
 
     original: Checkpoint
     original_keys: Mapping[str, tuple[str, ...]]  # of the tensors that each is made of

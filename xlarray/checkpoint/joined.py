@@ -64,7 +64,7 @@ class Joined(Node):
 
     @property
     def is_replicated(self) -> bool:
-        """Whether every part is the whole."""
+        """Tell whether every part is the whole."""
         return all(part.piece.box.dimensions == self.dimensions for part in self.parts)
 
     def find_hole(self) -> Box | None:
@@ -131,7 +131,7 @@ class Joined(Node):
 
 
 class Unreadable(Node):
-    """This stands for shards that do not fit together, and raises only if it is read."""
+    """This node stands for shards that do not fit together, and raises only if it is read."""
 
     def __init__(self, shape: Shape, reason: str) -> None:
         self.element_type, self.dimensions = shape.element_type, shape.dimensions

@@ -6,7 +6,9 @@ from typing import Any
 
 
 class LazyCommands(collections.UserDict[str, Any]):
-    """The commands of a click group. `modules` has each command's module within the package."""
+    """A click group finds its commands here. `modules` has each command's module within the
+    package.
+    """
 
     def __init__(self, package: str, modules: dict[str, str]) -> None:
         super().__init__(modules)

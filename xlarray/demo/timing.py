@@ -23,7 +23,7 @@ _MEAN, _SCALE = np.array([[124, 116, 104], [1 / 58, 1 / 57, 1 / 57]], np.float32
 
 
 class Timing(NamedTuple):
-    """A job's bytes, read plus written, and each contender's best time in seconds."""
+    """A timing has a job's bytes, read plus written, and each contender's best time in seconds."""
 
     job: str
     moved_bytes: int

@@ -42,7 +42,9 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 class Buffer:
-    """A range of bytes at an address. It keeps its owner alive, so the bytes stay valid."""
+    """A buffer is a range of bytes at an address. It keeps its owner alive, so the bytes stay
+    valid.
+    """
 
     __slots__ = ("address", "owner", "size", "writable")
 

@@ -25,7 +25,7 @@ _KEPT_BYTES = 112  # the memory that one step of a schedule takes
 
 
 class Link(NamedTuple):
-    """A copy between two views, with the indices of their buffers.
+    """A link is a copy between two views, with the indices of their buffers.
 
     If the indices and shifts are arrays, the link stands for many copies that differ only in those.
     A shift moves a view's start by that many elements, and must be 0 for a tiled view.
@@ -40,7 +40,7 @@ class Link(NamedTuple):
 
 
 class _Calls(NamedTuple):
-    """A table with one row for each call of a copy program."""
+    """The table has one row for each call of a copy program."""
 
     source_index: Indices
     source_offset: Indices

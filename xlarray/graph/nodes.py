@@ -144,7 +144,7 @@ class Strided(Node):
 
 @dataclass(frozen=True, eq=False)
 class Source(Strided):
-    """An array in memory, which may be tiled or packed. It can also be a target."""
+    """A source is an array in memory, which may be tiled or packed. It can also be a target."""
 
     element_type: PrimitiveType
     view: View
@@ -208,7 +208,7 @@ class File(Protocol):
 
 @dataclass(frozen=True)
 class FileSource(Strided):
-    """An array in a file, with element 0 of the view at byte `start`.
+    """A file source is an array in a file, with element 0 of the view at byte `start`.
 
     Equal file sources are tied weights, and are read once.
     """

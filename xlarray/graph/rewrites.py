@@ -425,7 +425,9 @@ def can_gather(node: Node) -> TypeGuard[Source | Gather]:
 
 
 class Lookup(NamedTuple):
-    """A gather's table of indices, with the size and stride of the axis that they choose from."""
+    """A lookup is a gather's table of indices, with the size and stride of the axis that they
+    choose from.
+    """
 
     table: Source
     size: int

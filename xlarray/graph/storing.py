@@ -19,7 +19,9 @@ from xlarray.kernels.program import LINE
 
 
 class Storing(NamedTuple):
-    """A plan for `write`. `run` takes the buffers of the target, and then those of the node."""
+    """`write` follows this plan. `run` takes the buffers of the target, and then those of
+    the node.
+    """
 
     run: Callable[[Sequence[Buffer]], object]
     byte_size: int

@@ -57,7 +57,8 @@ _parse_again = lru_cache(maxsize=4096)(_parse)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Instruction:
-    """One operation of a computation: `%name = shape opcode(operands), attributes`.
+    """An instruction is one operation of a computation: `%name = shape opcode(operands),
+    attributes`.
 
     >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
     >>> print(module.entry.root)
@@ -142,7 +143,7 @@ class Instruction:
         return self._read(key, readers.string, default)
 
     def callee(self, key: str) -> Computation:
-        """The one computation that the attribute `key` names.
+        """Return the one computation that the attribute `key` names.
 
         >>> module = hlo.parse('''one { x = f32[] constant(1) }
         ... ENTRY main { y = f32[] call(), to_apply=one }''')
@@ -155,51 +156,57 @@ class Instruction:
 
     @property
     def called(self) -> tuple[Computation, ...]:
-        """Every computation that an attribute names."""
+        """Return every computation that an attribute names."""
         return sum(self.callees.values(), ())
 
     @property
     def branches(self) -> tuple[Computation, ...]:
-        """A conditional's computations. Branch i takes operand i + 1; true comes before false."""
+        """Return a conditional's computations. Branch i takes operand i + 1; true comes before
+        false.
+        """
         if "branch_computations" in self.callees:
             return self.callees["branch_computations"]
         return self.callee("true_computation"), self.callee("false_computation")
 
     @property
     def window(self) -> tuple[readers.WindowAxis, ...]:
-        """The `window` of a convolution or its like, with an entry for each of its axes."""
+        """Return the `window` of a convolution or its like, with an entry for each of its axes."""
         return self._get(declared.WINDOW)
 
     @property
     def aliases(self) -> tuple[readers.Alias, ...]:
-        """The parts of the result that are stored over operands."""
+        """Return the parts of the result that are stored over operands."""
         return self._get(declared.OPERAND_ALIASES)
 
     @property
     def control_predecessors(self) -> tuple[str, ...]:
-        """The names of the instructions that must run first, though they are not operands."""
+        """Return the names of the instructions that must run first, though they are not
+        operands.
+        """
         return self._read("control-predecessors", readers.names, ())
 
     @cached_property
     def metadata(self) -> Mapping[str, str]:
-        """The fields of its `metadata` attribute, such as `op_name` and `source_line`."""
+        """Return the fields of its `metadata` attribute, such as `op_name` and `source_line`."""
         return dict(self._get(declared.METADATA))
 
     @property
     def parameter_number(self) -> int:
-        """A parameter's position among those of its computation."""
+        """Return a parameter's position among those of its computation."""
         if self.opcode != "parameter":
             raise self._error("only a parameter has a number")
         return int(self.payload)
 
     @property
     def is_elided(self) -> bool:
-        """Whether this is a constant whose values the dump left out, as `{...}`."""
+        """Tell whether this is a constant whose values the dump left out, as `{...}`."""
         return "..." in self.payload
 
     @property
     def literal(self) -> Literal:
-        """A constant's values, in the instruction's layout. Each use parses a new literal."""
+        """Return a constant's values, in the instruction's layout. Each use parses a new
+        literal.
+        """
         from xlarray.literal.literal import Literal
 
         if self.opcode != "constant":
@@ -262,7 +269,8 @@ def callee_text(key: str, group: tuple[Computation, ...]) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Computation:
-    """A function: its instructions, each after its operands, and the one that it returns.
+    """A computation is a function: its instructions, each after its operands, and the one that it
+    returns.
 
     >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
     >>> module.entry
@@ -280,13 +288,13 @@ class Computation:
 
     @cached_property
     def parameters(self) -> tuple[Instruction, ...]:
-        """Its parameter instructions, in the order of their numbers."""
+        """Return its parameter instructions, in the order of their numbers."""
         found = [op for op in self.instructions if op.opcode == "parameter"]
         return tuple(sorted(found, key=lambda op: int(op.payload)))
 
     @cached_property
     def users(self) -> Mapping[Instruction, tuple[Instruction, ...]]:
-        """For each instruction, those that have it as an operand, in order and once each."""
+        """Map each instruction to those that have it as an operand, in order and once each."""
         users: dict[Instruction, dict[Instruction, None]] = {op: {} for op in self.instructions}
         for op in self.instructions:
             for operand in op.operands:
@@ -295,13 +303,13 @@ class Computation:
 
     @property
     def program_shape(self) -> ProgramShape:
-        """The names and shapes of its parameters, and the shape of its result."""
+        """Return the names and shapes of its parameters, and the shape of its result."""
         names = [op.name for op in self.parameters]
         return ProgramShape([op.shape for op in self.parameters], self.root.shape, names)
 
     @cached_property
     def _callers(self) -> tuple[Instruction, ...]:
-        """The instructions that call a computation."""
+        """Return the instructions that call a computation."""
         return tuple([op for op in self.instructions if op.callees])
 
     @cached_property
@@ -334,7 +342,8 @@ class Computation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
-    """A program: its computations, each before its callers. `str()` is text that XLA reads.
+    """A module is a program: its computations, each before its callers. `str()` is text that XLA
+    reads.
 
     Make one with `parse` or `load`.
 
@@ -358,24 +367,26 @@ class Module:
 
     @cached_property
     def entry_layout(self) -> ProgramShape:
-        """What callers pass and get: the header's layouts, or else the entry computation's."""
+        """Return what callers pass and get: the header's layouts, or else the entry
+        computation's.
+        """
         if text := self.attributes.get("entry_computation_layout"):
             return read_entry_layout(Scanner(text))
         return ProgramShape([op.shape for op in self.entry.parameters], self.entry.root.shape)
 
     @property
     def _is_scheduled(self) -> bool:
-        """Whether the instructions are listed in the order in which they run."""
+        """Tell whether the instructions are listed in the order in which they run."""
         return self.attributes.get("is_scheduled") == "true"
 
     @property
     def _donors(self) -> tuple[tuple[int, Path], ...]:
-        """The donated parts of parameters that XLA has yet to find a result for."""
+        """Return the donated parts of parameters that XLA has yet to find a result for."""
         return readers.donors(Scanner(self.attributes.get("buffer_donor", "{}")))
 
     @cached_property
     def aliases(self) -> tuple[readers.Alias, ...]:
-        """The parts of the result that are stored over donated parameters."""
+        """Return the parts of the result that are stored over donated parameters."""
         try:
             return readers.aliases(Scanner(self.attributes.get("input_output_alias", "{}")))
         except Error as error:
@@ -415,7 +426,7 @@ class Module:
         raise MissingKeyError(f"the module has no instruction named {brief(name)}")
 
     def source_of(self, instruction: Instruction) -> str | None:
-        """The file and line of an instruction, from its metadata or stack frame; or None.
+        """Return the file and line of an instruction, from its metadata or stack frame; or None.
 
         >>> module = hlo.parse('''ENTRY main { x = f32[] parameter(0),
         ... metadata={source_file="model.py" source_line=12} }''')

@@ -8,7 +8,7 @@ _SUFFIX = re.compile(r"\.[0-9]+$")
 
 
 class Names:
-    """A source of names such as `copy.1` and `copy.2`, which skips those that are taken."""
+    """This source gives names such as `copy.1` and `copy.2`, and skips those that are taken."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)

@@ -19,7 +19,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 class LayoutFamily(Enum):
-    """How an opcode relates the layouts of its operands and its result."""
+    """A family says how an opcode relates the layouts of its operands and its result."""
 
     FREE = auto()
     """Any layouts will do."""

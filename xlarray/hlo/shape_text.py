@@ -19,7 +19,7 @@ parse_array = functools.lru_cache(maxsize=4096)(Shape.parse)
 
 
 class MemberCounts:
-    """A counter of tuple members at every depth, which visits each distinct tuple only once."""
+    """Tuple members are counted at every depth, and each distinct tuple is visited only once."""
 
     def __init__(self) -> None:
         # Comparing tuples would visit every member. Keeping the shape keeps its id unique.

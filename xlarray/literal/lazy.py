@@ -32,7 +32,7 @@ MAX_DEPTH = 100
 
 
 class Lazy(LazyHabits):
-    """An array that is not computed until it is needed, and then in one pass.
+    """A lazy array is not computed until it is needed, and then in one pass.
 
     `xl.lazy` and `xl.open` make one. Indexing, the methods below and the operators `+ - * /`, `-x`
     and `abs(x)` give another, and read nothing. Each gives the bits that NumPy would.
@@ -56,17 +56,17 @@ class Lazy(LazyHabits):
 
     @property
     def shape(self) -> Shape:
-        """The element type and dimensions. For a tuple of sizes, use `dimensions`."""
+        """Return the element type and dimensions. For a tuple of sizes, use `dimensions`."""
         return Shape(self._node.element_type, self._node.dimensions)
 
     @property
     def dimensions(self) -> tuple[int, ...]:
-        """The size of each axis."""
+        """Return the size of each axis."""
         return self._node.dimensions
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype of its elements. XLA's type is `shape.element_type`."""
+        """Return the NumPy dtype of its elements. XLA's type is `shape.element_type`."""
         return self._node.element_type.dtype
 
     # Views.
@@ -99,7 +99,7 @@ class Lazy(LazyHabits):
 
     @property
     def T(self) -> Lazy:
-        """The array with its axes in reverse order."""
+        """Return the array with its axes in reverse order."""
         return self.transpose(reversed(range(len(self.dimensions))))
 
     def reshape(self, dimensions: Integers | int, *more: int) -> Lazy:

@@ -43,7 +43,8 @@ Index: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
 
 
 class Literal(LiteralHabits):
-    """An array in host memory, stored as its shape's layout says; or a tuple of them, or a token.
+    """A literal is an array in host memory, stored as its shape's layout says; or a tuple of them,
+    or a token.
 
     Args:
         shape: a Shape or its text. The new literal's bits are all zero. To wrap values that you
@@ -118,22 +119,24 @@ class Literal(LiteralHabits):
 
     @property
     def shape(self) -> Shape:
-        """The element type, dimensions and layout. For a tuple of sizes, use `dimensions`."""
+        """Return the element type, dimensions and layout. For a tuple of sizes, use
+        `dimensions`.
+        """
         return self._stored.shape
 
     @property
     def dimensions(self) -> tuple[int, ...]:
-        """The live sizes, which on dynamic axes may be less than the shape's."""
+        """Return the live sizes, which on dynamic axes may be less than the shape's."""
         return self._stored.sizes
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype of an array's elements. XLA's type is `shape.element_type`."""
+        """Return the NumPy dtype of an array's elements. XLA's type is `shape.element_type`."""
         return self.shape.element_type.dtype
 
     @property
     def data(self) -> memoryview:
-        """An array's stored bytes, padding included."""
+        """Return an array's stored bytes, padding included."""
         check_array(self.shape)
         return np.asarray(self._stored.buffer).data
 
@@ -303,7 +306,7 @@ class Literal(LiteralHabits):
 
     @property
     def elements(self) -> tuple[Literal, ...]:
-        """A tuple's members, which share its memory."""
+        """Return a tuple's members, which share its memory."""
         return tuple(map(wrap, self._stored.members))
 
     def leaves(self) -> tuple[Literal, ...]:

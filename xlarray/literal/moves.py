@@ -43,7 +43,9 @@ def filled(shape: Shape, node: Node, saturate: bool = False, out: Stored | None 
 
 
 class Move:
-    """A reusable plan of what `filled` does, for a ready node whose buffers are placeholders."""
+    """A move is a reusable plan of what `filled` does, for a ready node whose buffers are
+    placeholders.
+    """
 
     __slots__ = ("_allocate", "_form", "_padding", "_parts", "_store", "copy")
 

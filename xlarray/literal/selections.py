@@ -43,7 +43,7 @@ class IndexSelection(NamedTuple):
 
     @property
     def capacity(self) -> tuple[int, ...]:
-        """The result's dimensions: bounds where there are any, else the sizes."""
+        """Return the result's dimensions: bounds where there are any, else the sizes."""
         pairs = zip(self.node.dimensions, self.bounds, strict=True)
         return tuple(size if bound is None else bound for size, bound in pairs)
 

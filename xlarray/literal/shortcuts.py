@@ -60,7 +60,7 @@ _lessons = itertools.count(1)
 
 
 class _BlockBuffer(Buffer):
-    """A kernel's result, which starts `skipped` bytes into a bytearray that NumPy wraps fast."""
+    """A kernel's result starts `skipped` bytes into a bytearray that NumPy wraps fast."""
 
     __slots__ = ("skipped",)
     owner: bytearray

@@ -21,7 +21,7 @@ _NO_BYTES = allocate_zeros(0)
 
 
 class Placement:
-    """How an array's values lie in a buffer, at any address.
+    """A placement says how an array's values lie in a buffer, at any address.
 
     It hashes by identity, which is quick. So placements come from caches, and arrays that lie alike
     share one.
@@ -34,7 +34,7 @@ class Placement:
 
 
 class Form(Placement):
-    """A shape and its live sizes. A tuple's or a token's form has no `view`."""
+    """A form is a shape and its live sizes. A tuple's or a token's form has no `view`."""
 
     __slots__ = ("axes",)  # for `shortcuts`
 
@@ -56,7 +56,7 @@ class Form(Placement):
 
     @functools.cached_property
     def byte_strides(self) -> tuple[int, ...] | None:
-        """The strides in bytes, or None if the array is tiled or packed."""
+        """Return the strides in bytes, or None if the array is tiled or packed."""
         view = self.view
         if not view.is_plain:
             return None
@@ -71,7 +71,7 @@ form_of = functools.lru_cache(maxsize=1024)(Form)
 
 
 class Stored:
-    """An array's memory and live sizes, a tuple's members, or a token."""
+    """A stored value is an array's memory and live sizes, a tuple's members, or a token."""
 
     __slots__ = ("buffer", "form", "members")
 
@@ -125,7 +125,7 @@ class Stored:
 
     @property
     def view(self) -> View:
-        """The live values."""
+        """Return the live values."""
         return self.form.view
 
     @property

@@ -44,7 +44,7 @@ from xlarray.shape.shape import Shape, ShapeLike, as_shape, layout_of
 
 
 class CopySemantics(enum.Enum):
-    """What a call may do with its input's memory.
+    """Copy semantics say what a call may do with its input's memory.
 
     >>> a = xl.device_put([1, 2], xl.Client().devices[0])
     >>> b = a.reshard(a.sharding, semantics=xl.CopySemantics.DONATE_INPUT)
@@ -74,7 +74,8 @@ class _ArrayHabits(NumpyHabits):
 
 
 class Array(_ArrayHabits):
-    """An immutable array, or a token, spread over devices. Its values may still be on the way.
+    """An `Array` is an immutable array, or a token, spread over devices. Its values may still be on
+    the way.
 
     Make one with `device_put`, or with one of the `from_...` methods.
 
@@ -191,27 +192,29 @@ class Array(_ArrayHabits):
 
     @property
     def shape(self) -> Shape:
-        """The shape of the whole array. Each shard has the same layout."""
+        """Return the shape of the whole array. Each shard has the same layout."""
         return self._state.shape
 
     @property
     def dimensions(self) -> tuple[int, ...]:
-        """The live sizes, which on dynamic axes may be less than the shape's."""
+        """Return the live sizes, which on dynamic axes may be less than the shape's."""
         return self._state.sizes
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype of an array's elements. XLA's type is `shape.element_type`."""
+        """Return the NumPy dtype of an array's elements. XLA's type is `shape.element_type`."""
         return self.shape.element_type.dtype
 
     @property
     def sharding(self) -> Sharding:
-        """Which devices hold the array, and which box of it each one has."""
+        """Return the sharding, which says which devices hold the array, and which box of it each
+        one has.
+        """
         return self._state.sharding
 
     @property
     def shards(self) -> tuple[ArrayShard, ...]:
-        """What each device holds, in the order of the sharding's devices. Nothing is copied.
+        """Return what each device holds, in the order of the sharding's devices. Nothing is copied.
 
         >>> sharding = xl.GspmdSharding(xl.Client(2).devices, "{devices=[2]<=[2]}")
         >>> shard = xl.device_put([1, 2, 3, 4], sharding).shards[1]
@@ -225,7 +228,7 @@ class Array(_ArrayHabits):
 
     @property
     def ready(self) -> Future[None]:
-        """A future that is done when all shards are, or has the error that stopped one.
+        """Return a future that is done when all shards are, or has the error that stopped one.
 
         It cannot be cancelled.
         """
@@ -435,7 +438,7 @@ class Array(_ArrayHabits):
 
     @property
     def is_deleted(self) -> bool:
-        """Whether the array was deleted or donated, so that its values cannot be used."""
+        """Tell whether the array was deleted or donated, so that its values cannot be used."""
         return not self._claim.is_open
 
     def _consume(self, semantics: CopySemantics, name: str) -> None:

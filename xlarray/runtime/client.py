@@ -18,7 +18,7 @@ MAX_DEVICES = 2**16
 
 
 class _Resource:
-    """An object with an identity: copying it gives the same object, and pickling it is refused."""
+    """A resource has an identity: copying it gives the same object, and pickling it is refused."""
 
     __slots__ = ()
 
@@ -36,7 +36,7 @@ class _Resource:
 
 
 class Client(_Resource):
-    """Devices whose memory is this process's. Closing it is optional.
+    """A client has devices whose memory is this process's. Closing it is optional.
 
     Args:
         num_devices: how many to make.
@@ -88,7 +88,7 @@ class Client(_Resource):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """All of its devices, in the order of their ids."""
+        """Return all of its devices, in the order of their ids."""
         return self._devices
 
     def close(self) -> None:
@@ -112,7 +112,7 @@ class Client(_Resource):
 
 
 class Device(_Resource):
-    """One of a client's devices, from `Client.devices`. It keeps its client alive.
+    """A device belongs to a client, and comes from `Client.devices`. It keeps its client alive.
 
     >>> xl.Client(2).devices[1].id
     1
@@ -126,17 +126,17 @@ class Device(_Resource):
 
     @property
     def client(self) -> Client:
-        """The client that it belongs to."""
+        """Return the client that it belongs to."""
         return self._client
 
     @property
     def id(self) -> int:
-        """Its position in `client.devices`."""
+        """Return its position in `client.devices`."""
         return self._id
 
     @property
     def memories(self) -> tuple[Memory, ...]:
-        """Its memories, one of each kind, with the default first."""
+        """Return its memories, one of each kind, with the default first."""
         return tuple(self._memories.values())
 
     def memory(self, kind: str | None = None) -> Memory:
@@ -152,7 +152,7 @@ class Device(_Resource):
 
 
 class Memory(_Resource):
-    """One kind of a device's memory, and how much of it arrays take.
+    """A `Memory` is one kind of a device's memory, and tracks how much of it arrays take.
 
     >>> xl.Client(capacity=1024).devices[0].memory()
     <device memory of Device(0): 0 of 1,024 bytes in use>
@@ -165,27 +165,29 @@ class Memory(_Resource):
 
     @property
     def device(self) -> Device:
-        """The device that it belongs to."""
+        """Return the device that it belongs to."""
         return self._device
 
     @property
     def kind(self) -> str:
-        """One of "device", "pinned_host" and "unpinned_host"."""
+        """Return one of "device", "pinned_host" and "unpinned_host"."""
         return self._account.kind
 
     @property
     def capacity(self) -> int | None:
-        """The most bytes that it may hold, or None if there is no limit."""
+        """Return the most bytes that it may hold, or None if there is no limit."""
         return self._account.capacity
 
     @property
     def bytes_in_use(self) -> int:
-        """Stored bytes of shards, from when they are asked for until their last copy is done."""
+        """Return the stored bytes of shards, from when they are asked for until their last copy is
+        done.
+        """
         return self._settled().in_use
 
     @property
     def peak_bytes_in_use(self) -> int:
-        """The highest that `bytes_in_use` has been."""
+        """Return the highest that `bytes_in_use` has been."""
         return self._settled().peak
 
     def _settled(self) -> Account:

@@ -45,7 +45,7 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class ReshardPlan:
-    """The copies that a reshard makes, as `plan_reshard` finds them.
+    """A plan lists the copies that a reshard makes, as `plan_reshard` finds them.
 
     Bytes are counted in the narrower of the two element types.
 
@@ -61,7 +61,7 @@ class ReshardPlan:
 
     @property
     def transfers(self) -> tuple[Transfer, ...]:
-        """Each copy: the ids of its two devices, its slices of the array, and its bytes."""
+        """Return each copy: the ids of its two devices, its slices of the array, and its bytes."""
         return tuple(
             Transfer(source, target, box.slices, box.size * self._element_size)
             for source, target, box in self._copies(routes(self._source, self._target))
@@ -69,12 +69,12 @@ class ReshardPlan:
 
     @property
     def bytes_crossing(self) -> int:
-        """Bytes that go from one device to another."""
+        """Return the bytes that go from one device to another."""
         return self._element_size * sum(box.size for box in self._target.boxes) - self.bytes_local
 
     @functools.cached_property
     def bytes_local(self) -> int:
-        """Bytes that a device finds in its own shard."""
+        """Return the bytes that a device finds in its own shard."""
         return self._element_size * local_elements(self._source, self._target)
 
     def _copies(self, found: Overlaps) -> Iterator[tuple[int, int, Box]]:

@@ -26,7 +26,9 @@ CACHE_BYTES = 8 << 20  # for each kind of plan
 
 
 class Placement(NamedTuple):
-    """For each shard, its device's number and the box of live elements that it holds."""
+    """A placement gives, for each shard, its device's number and the box of live elements that it
+    holds.
+    """
 
     devices: tuple[int, ...]
     boxes: tuple[Box, ...]
@@ -37,7 +39,7 @@ class Placement(NamedTuple):
 
 
 class _Holders(NamedTuple):
-    """The distinct boxes of a placement."""
+    """The holders are the distinct boxes of a placement."""
 
     boxes: Boxes
     of_position: Indices  # which of them each shard holds

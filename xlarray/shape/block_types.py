@@ -25,7 +25,7 @@ class BlockType(NamedTuple):
 
 
 class BlockShape(NamedTuple):
-    """A stand-in for `Shape` in listings, for an array of a block type."""
+    """A block shape stands in for `Shape` in listings, for an array of a block type."""
 
     element_type: BlockType
     dimensions: tuple[int, ...]

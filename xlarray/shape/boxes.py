@@ -107,7 +107,7 @@ def flat_range(dimensions: tuple[int, ...], start: int, limit: int) -> Iterator[
 
 
 class Grid:
-    """An array cut into boxes of the given extents, numbered along `minor_to_major`."""
+    """A grid is an array cut into boxes of the given extents, numbered along `minor_to_major`."""
 
     def __init__(
         self, dimensions: tuple[int, ...], extents: tuple[int, ...], minor_to_major: tuple[int, ...]

@@ -23,7 +23,8 @@ def _unsigned(bits: int) -> Format:
 
 
 class PrimitiveType(Enum):
-    """An element type. `str()` gives XLA's name and `.value` its number in XLA's protos.
+    """A primitive type is an element type. `str()` gives XLA's name and `.value` its number in
+    XLA's protos.
 
     `PrimitiveType(x)` takes either of those, a NumPy dtype, or the dtype's long name.
 
@@ -107,34 +108,36 @@ class PrimitiveType(Enum):
 
     @property
     def is_array(self) -> bool:
-        """Whether arrays can hold it: all but tuple, opaque and token."""
+        """Tell whether arrays can hold it: all but tuple, opaque and token."""
         return self._encoding is not None
 
     @property
     def is_integer(self) -> bool:
-        """Whether it is a signed or an unsigned integer; pred is neither."""
+        """Tell whether it is a signed or an unsigned integer; pred is neither."""
         return self.is_array and format_of(self).kind in (Kind.SIGNED, Kind.UNSIGNED)
 
     @property
     def is_floating(self) -> bool:
-        """Whether it is a real floating-point type."""
+        """Tell whether it is a real floating-point type."""
         return self.is_array and format_of(self).kind is Kind.FLOAT
 
     @property
     def is_complex(self) -> bool:
-        """Whether it is c64 or c128."""
+        """Tell whether it is c64 or c128."""
         return self.is_array and format_of(self).kind is Kind.COMPLEX
 
     @property
     def is_signed(self) -> bool:
-        """Whether it is a signed integer or a real float with a sign, which f8e8m0fnu lacks."""
+        """Tell whether it is a signed integer or a real float with a sign, which f8e8m0fnu
+        lacks.
+        """
         if self.is_floating:
             return bool(format_of(self).sign_bit)
         return self.is_array and format_of(self).kind is Kind.SIGNED
 
     @property
     def real_type(self) -> PrimitiveType:
-        """The type of a complex number's parts. Any other array type is its own."""
+        """Return the type of a complex number's parts. Any other array type is its own."""
         return next(
             element_type
             for element_type in ARRAY_TYPES
@@ -143,12 +146,14 @@ class PrimitiveType(Enum):
 
     @property
     def bits(self) -> int:
-        """Bits of one value. Unless a layout packs them, fewer than 8 still take a byte."""
+        """Return the bits of one value. Unless a layout packs them, fewer than 8 still take
+        a byte.
+        """
         return format_of(self).bits
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype, which comes from ml_dtypes if NumPy has none."""
+        """Return the NumPy dtype, which comes from ml_dtypes if NumPy has none."""
         import numpy as np
 
         if self._numpy_name is None:

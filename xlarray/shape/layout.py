@@ -24,7 +24,8 @@ _UNSUPPORTED = {"D(": "sparse", "#(": "sparse", "*(": "sparse", "P(": "sparse", 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Layout:
-    """Where an array's elements lie in memory: the order of its axes, and XLA's options.
+    """A layout says where an array's elements lie in memory: the order of its axes, and XLA's
+    options.
 
     `Layout.parse` reads text such as `{1,0:T(8,128)(2,1)E(4)}`.
 

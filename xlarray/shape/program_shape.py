@@ -27,7 +27,7 @@ _LABEL = re.compile(r"(?:\(unknown\)|%?[\w.\-]++)(?=\s*+:)")
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class ProgramShape:
-    """The shapes that a computation takes and returns.
+    """A program shape has the shapes that a computation takes and returns.
 
     Args:
         parameters: a Shape, or its text, for each.

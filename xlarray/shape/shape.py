@@ -38,7 +38,7 @@ _NAME = re.compile(r"\w+")
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Shape:
-    """An array's element type, dimensions and layout; or a tuple of shapes, or a token.
+    """A shape is an array's element type, dimensions and layout; or a tuple of shapes, or a token.
 
     Args:
         element_type: XLA's name such as "bf16", a NumPy dtype or a PrimitiveType.
@@ -159,50 +159,56 @@ class Shape:
 
     @property
     def is_array(self) -> bool:
-        """Whether it is an array, and not a tuple, a token or an opaque value."""
+        """Tell whether it is an array, and not a tuple, a token or an opaque value."""
         return self.element_type._encoding is not None
 
     @property
     def is_tuple(self) -> bool:
-        """Whether it is a tuple, whose members are `elements`."""
+        """Tell whether it is a tuple, whose members are `elements`."""
         return self.element_type is PrimitiveType.TUPLE
 
     @property
     def rank(self) -> int:
-        """The number of dimensions."""
+        """Return the number of dimensions."""
         return len(self.dimensions)
 
     @property
     def is_static(self) -> bool:
-        """Whether no axis, of any array in it, is dynamic."""
+        """Tell whether no axis, of any array in it, is dynamic."""
         return not self.dynamic_axes and all(member.is_static for member in self.elements)
 
     @property
     def degenerate_axes(self) -> tuple[int, ...]:
-        """The axes of size 1. One of `<=1` may be empty, so it is not among them."""
+        """Return the axes of size 1. One of `<=1` may be empty, so it is not among them."""
         ones = (axis for axis, size in enumerate(self.dimensions) if size == 1)
         return tuple(axis for axis in ones if axis not in self.dynamic_axes)
 
     @property
     def true_rank(self) -> int:
-        """The number of axes that are not among `degenerate_axes`."""
+        """Return the number of axes that are not among `degenerate_axes`."""
         return self.rank - len(self.degenerate_axes)
 
     @property
     def layout_format(self) -> Literal["dense"] | None:
-        """How values are stored. Tuples, tokens, opaques and arrays without a layout have none."""
+        """Return how values are stored. Tuples, tokens, opaques and arrays without a layout have
+        none.
+        """
         return "dense" if self.layout else None
 
     @property
     def element_count(self) -> int:
-        """The number of values, at the bounds of dynamic axes; of a tuple, in all its arrays."""
+        """Return the number of values, at the bounds of dynamic axes; of a tuple, in all its
+        arrays.
+        """
         if not self.is_array:
             return sum(member.element_count for member in self.elements)
         return math.prod(self._bounds())
 
     @property
     def byte_size(self) -> int:
-        """Bytes as stored, with tiles, padding and `E(n)`; of a tuple, those of all its arrays."""
+        """Return the bytes as stored, with tiles, padding and `E(n)`; of a tuple, those of all its
+        arrays.
+        """
         if not self.is_array:
             return sum(member.byte_size for member in self.elements)
         return _stored_bytes(self.element_type, self._bounds(), self.layout)

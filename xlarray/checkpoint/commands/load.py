@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 
 
 class Tensors(Mapping[str, Value]):
-    """This maps names, in sorted order, to a checkpoint's tensors, and has its `metadata`."""
+    """This mapping has a checkpoint's tensors by name, in sorted order, and its `metadata`."""
 
     def __init__(self, origin: Origin) -> None:
         self.metadata = dict(origin.metadata)

@@ -64,7 +64,9 @@ class Update(NamedTuple):
 
 
 class AdapterSettings:
-    """The settings of an adapter_config.json. Names are those of the loaded model."""
+    """An adapter's settings come from its adapter_config.json. Names are those of the
+    loaded model.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         _check_settings(config)
@@ -245,7 +247,7 @@ def _ends_with(name: str, end: str) -> bool:
 
 
 class _ByPattern:
-    """Gives each module a number: that of the first key that matches the end of its name."""
+    """Give each module a number: that of the first key that matches the end of its name."""
 
     def __init__(self, config: Mapping[str, Any], setting: str, usual: Any) -> None:
         given = config.get(setting) or {}

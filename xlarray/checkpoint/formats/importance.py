@@ -28,7 +28,7 @@ _MOST_ENTRIES, _MOST_NAME_BYTES = 1 << 20, 4096
 
 
 class Sums(NamedTuple):
-    """One weight's sums.
+    """These sums belong to one weight.
 
     They stay in the file, since those of a large mixture of experts take a gigabyte.
     """

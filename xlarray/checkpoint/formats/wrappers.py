@@ -55,7 +55,7 @@ def is_training_state(name: str) -> bool:
 
 
 class Kind(Enum):
-    """What a tensor is to peft."""
+    """A kind says what a tensor is to peft."""
 
     PLAIN = auto()  # one that no wrapper of a module has touched
     BASE = auto()  # the model's own, under a wrapper

@@ -60,7 +60,9 @@ class Regrouped:
 
 @dataclass(frozen=True)
 class Reshaped:
-    """A reshape between two lists of sizes. In each, one size is -1 and stands for the rest."""
+    """A tensor is reshaped between two lists of sizes. In each, one size is -1 and stands for the
+    rest.
+    """
 
     before: Callable[[Config], tuple[int, ...]]
     after: Callable[[Config], tuple[int, ...]]
@@ -113,7 +115,9 @@ class NegativeExponential:
 
 @dataclass(frozen=True, eq=False)
 class _Mapped(Derived):
-    """A function of each element. NumPy computes it in f64, so it is only for small tensors."""
+    """A function is applied to each element. NumPy computes it in f64, so it is only for small
+    tensors.
+    """
 
     function: Callable[[NDArray[Any]], NDArray[Any]]
 

@@ -23,7 +23,7 @@ _MOST_TABLE_ENTRIES = 1 << 16
 
 
 class Config:
-    """The settings of a language model, with transformers' defaults.
+    """A config holds the settings of a language model, with transformers' defaults.
 
     They are flat: the rope's have names such as "rope_parameters.factor".
     """
@@ -80,7 +80,7 @@ class Config:
 
 
 class GgufModel:
-    """A GGUF's properties and small tables, read as Python values."""
+    """A GGUF's properties and small tables are read here as Python values."""
 
     def __init__(self, properties: Mapping[str, Property], tensors: Mapping[str, Node]) -> None:
         self._properties, self.tensors = properties, tensors

@@ -14,7 +14,7 @@ from xlarray.checkpoint.llama_cpp.settings import Setting
 
 
 class TokenizerClass(NamedTuple):
-    """The class that transformers takes for a `model_type`, unless the folder names another."""
+    """Transformers takes this class for a `model_type`, unless the folder names another."""
 
     name: str = "TokenizersBackend"  # which runs tokenizer.json as it is
     is_forced: bool = False  # whether it takes this one even then

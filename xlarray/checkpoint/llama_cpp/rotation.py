@@ -86,7 +86,7 @@ def _object(given: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Rotation(Setting):
-    """A family's rope.
+    """A rotation describes a family's rope.
 
     `kinds` has the values of `rope_type` that llama.cpp runs for it, besides "default".
     """

@@ -15,7 +15,7 @@ FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention
 
 
 class Setting:
-    """A fact that a config and a GGUF both hold.
+    """A setting is a fact that a config and a GGUF both hold.
 
     A field that is a value may also be a function of the config.
     """
@@ -40,7 +40,7 @@ def _value(given: Any, config: Config) -> Any:
 
 @dataclass(frozen=True)
 class _Paired(Setting):
-    """A setting in which one property is one value of the config."""
+    """In a paired setting, one property is one value of the config."""
 
     key: str
     name: str
@@ -92,7 +92,7 @@ class Flag(_Paired):
 
 @dataclass(frozen=True)
 class Derived(Setting):
-    """A property that follows from other settings, or that never changes."""
+    """A derived property follows from other settings, or never changes."""
 
     key: str
     value: Any
@@ -104,7 +104,9 @@ class Derived(Setting):
 
 @dataclass(frozen=True)
 class Assumed(Setting):
-    """A setting that makes no difference to llama.cpp, and its value in a GGUF's folder."""
+    """An assumed setting makes no difference to llama.cpp, and is given this value in a GGUF's
+    folder.
+    """
 
     name: str
     value: Any
@@ -119,7 +121,7 @@ class Assumed(Setting):
 
 @dataclass(frozen=True)
 class Fixed(Assumed):
-    """A setting for which llama.cpp has only one value. A config may also leave it out."""
+    """A fixed setting has only one value in llama.cpp. A config may also leave it out."""
 
     synonyms: tuple[Any, ...] = ()
     is_stated: bool = True  # whether a GGUF's folder has it, though it is the default
@@ -137,7 +139,9 @@ class Fixed(Assumed):
 
 @dataclass(frozen=True)
 class Required(Setting):
-    """A condition on a setting, with what llama.cpp does that makes it necessary."""
+    """A requirement is a condition on a setting, with what llama.cpp does that makes it
+    necessary.
+    """
 
     name: str
     holds: Callable[[Config], object]
@@ -151,7 +155,7 @@ class Required(Setting):
 
 @dataclass(frozen=True)
 class Shown(Setting):
-    """A flag that a GGUF shows by having a tensor, whose name a regular expression finds."""
+    """A GGUF shows this flag by having a tensor, whose name a regular expression finds."""
 
     name: str
     pattern: str

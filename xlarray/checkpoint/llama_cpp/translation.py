@@ -45,7 +45,7 @@ _INFLUENTIAL = (
 
 
 class ToGguf:
-    """The translation of a model's config to a GGUF. A model that `embeds` texts needs no head."""
+    """A model's config is translated to a GGUF. A model that `embeds` texts needs no head."""
 
     def __init__(self, stored: Mapping[str, Any], embeds: bool) -> None:
         if not stored:
@@ -97,7 +97,7 @@ class ToGguf:
 
 
 class FromGguf:
-    """The translation of a GGUF's properties to a config.
+    """A GGUF's properties are translated to a config.
 
     With `is_whole` that is the same model, or the GGUF is refused. Otherwise it is what can be had.
     """

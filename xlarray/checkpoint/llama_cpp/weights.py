@@ -45,7 +45,7 @@ class Weight(NamedTuple):
 
 
 class Place(NamedTuple):
-    """The rule for one parameter, and the names of its tensors in a GGUF."""
+    """A place holds the rule for one parameter, and the names of its tensors in a GGUF."""
 
     rule: Rule
     names: tuple[str, ...]

@@ -9,7 +9,9 @@ from xlarray.shape.shape import Shape
 
 @dataclass(frozen=True)
 class Difference:
-    """This records a tensor that one side lacks, or that differs in type, dimensions or values."""
+    """A difference is a tensor that one side lacks, or that differs in type, dimensions or
+    values.
+    """
 
     name: str
     first: Shape | BlockShape | None

@@ -42,7 +42,9 @@ class Summary(NamedTuple):
 
 
 class Differences(list[Difference]):
-    """This lists the tensors that differ, with a summary of all tensors if one was asked for."""
+    """The differences list the tensors that differ, with a summary of all tensors if one was asked
+    for.
+    """
 
     def __init__(self, differences: Iterable[Difference], summary: Summary | None = None) -> None:
         super().__init__(differences)

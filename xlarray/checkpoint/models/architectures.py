@@ -34,7 +34,9 @@ _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 class Traits(NamedTuple):
-    """How the model at `path` is loaded. Patterns are regular expressions for loaded names."""
+    """Traits say how the model at `path` is loaded. Patterns are regular expressions for loaded
+    names.
+    """
 
     path: str
     is_tied: bool
@@ -88,7 +90,7 @@ def architecture_for(config: Mapping[str, Any], task: str) -> str:
 
 
 class Architecture:
-    """The parameters that one architecture has under a config.
+    """An architecture lists the parameters that it has under a config.
 
     `names` are those that a file may fill. They bound the work, since a list is followed only up to
     its first gap, and they settle the questions that the config leaves open.

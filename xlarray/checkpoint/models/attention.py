@@ -26,7 +26,7 @@ _FUSED_PARTS = Projection.QKV, Projection.GATE_UP
 
 
 class Heads(NamedTuple):
-    """The heads that make up one segment."""
+    """These heads make up one segment."""
 
     kind: Projection
     number: int

@@ -39,7 +39,7 @@ OLDER_STACKS = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 
 
 class Projection(StrEnum):
-    """What a linear module of a transformer computes."""
+    """A projection says what a linear module of a transformer computes."""
 
     QUERY = "query"
     KV = "KV"

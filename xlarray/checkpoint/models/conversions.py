@@ -90,7 +90,7 @@ class Conversion(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Where a file's tensor goes."""
+    """A route says where a file's tensor goes."""
 
     parameters: list[str]
     conversion: Conversion | None = None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 
 class Experts(NamedTuple):
-    """How a family stores its experts.
+    """A family stores its experts in this way.
 
     A loaded model has `gate_up_proj` or `up_proj`, and `down_proj`, with the experts on the first
     axis.

@@ -33,7 +33,7 @@ _PREDICTING = re.compile(r"(.*\.[0-9]+)\.(eh_proj|enorm|hnorm)\.weight")
 
 
 class Stored(NamedTuple):
-    """A file's tensor. Its dimensions are None if they cannot be read."""
+    """A stored tensor is one in a file. Its dimensions are None if they cannot be read."""
 
     dimensions: tuple[int, ...] | None
     is_quantised: bool = False
@@ -54,7 +54,9 @@ def _shown(dimensions: Dimensions) -> str:
 
 
 class Fit:
-    """How a file's tensors fill a model. Names are the file's, except those of missing tensors."""
+    """A fit says how a file's tensors fill a model. Names are the file's, except those of missing
+    tensors.
+    """
 
     def __init__(self, name: str, config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> None:
         self._tensors, self._config = tensors, config

@@ -29,7 +29,7 @@ class _UnknownError(Exception):
 
 
 class Call(NamedTuple):
-    """What a module is: `module`, `each(count)` or `model(name, config)`."""
+    """A call says what a module is: `module`, `each(count)` or `model(name, config)`."""
 
     kind: str
     arguments: tuple[Any, ...] = ()
@@ -37,7 +37,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """A config as transformers reads it, or one that is nested in another.
+    """Settings are a config as transformers reads it, or one that is nested in another.
 
     The row of its class has, by key: `aliases`; `fixed` values, which no file changes; `defaults`
     and default `sizes`; formulas that are `derived` where it is null; the classes of `nested`

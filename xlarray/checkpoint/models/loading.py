@@ -22,7 +22,7 @@ from xlarray.shape.arguments import brief
 
 
 class Form(NamedTuple):
-    """How the weights are quantised."""
+    """A form says how the weights are quantised."""
 
     scheme: str
     block: tuple[int, int] | None
@@ -35,7 +35,9 @@ class Fused(NamedTuple):
 
 
 class Loading:
-    """One loader's view of a model. Its methods take and return the keys of tensors."""
+    """A loading is one loader's view of a model. Its methods take and return the keys of
+    tensors.
+    """
 
     def __init__(self, model: Model, loader: Loader) -> None:
         self.model, self.loader = model, loader

@@ -26,7 +26,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 class Model:
-    """A checkpoint seen as a model.
+    """A model is a view of a checkpoint.
 
     Its methods take and return keys, and go by the names that the tensors have in the result.
     """

@@ -37,7 +37,7 @@ _BY_QUERY_HEAD = re.compile(r"(sinks|attention_sink_bias|(gate|g)_proj\.(weight|
 
 
 class Sizes(NamedTuple):
-    """What is known of the tensors, by key and axis."""
+    """The sizes are what is known of the tensors, by key and axis."""
 
     whole: Callable[[str, int], int]  # the sum of the ranks' sizes, if they are already cut
     granule: Callable[[str, int], int]  # the least that keeps quantisation blocks whole

@@ -28,7 +28,7 @@ _STACKS = {
 
 
 class ModelParameters:
-    """The parameters of a checkpoint that has transformers' names."""
+    """These parameters belong to a checkpoint that has transformers' names."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model = model = Model(checkpoint)

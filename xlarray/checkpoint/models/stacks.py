@@ -20,7 +20,7 @@ _SILENTLY_TRANSPOSED = "llama4", "llama4_text"  # they have inputs first, and do
 
 
 class Stack(NamedTuple):
-    """The tensors of a file that make up one parameter of stacked experts."""
+    """A stack holds the tensors of a file that make up one parameter of stacked experts."""
 
     experts: int
     outputs: int

@@ -60,7 +60,9 @@ def _has_set(folder: Location, files: _FileSet) -> bool:
 
 
 class TokenizerFiles:
-    """Several folders seen as one: `files / name` is the file that counts, which need not exist."""
+    """Several folders are seen as one: `files / name` is the file that counts, which need not
+    exist.
+    """
 
     def __init__(self, folders: Sequence[Location]) -> None:
         """Later folders override earlier ones."""

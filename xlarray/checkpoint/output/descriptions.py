@@ -61,7 +61,7 @@ def check_model_stays_true(target: LocalPath, result: Checkpoint, draft: Draft) 
 
 
 class _Place:
-    """This holds what a folder's config, indices and weights say about one file name in it.
+    """A place holds what a folder's config, indices and weights say about one file name in it.
 
     A damaged file says nothing, and may be replaced.
     """

@@ -36,7 +36,7 @@ _LFS_RULES = ".gitattributes"
 
 
 class OtherFiles:
-    """This lists a folder's other files by their paths within it, but not its components'."""
+    """A folder's other files are listed by their paths within it, but not its components'."""
 
     def __init__(
         self, origin: Origin, adapters: Sequence[Origin] = (), passed_over: Path | None = None

@@ -44,7 +44,7 @@ _EXPRESSION = "re:"  # starts a regular expression, which must match the start o
 
 
 class Declared(NamedTuple):
-    """The config, metadata and side files in which a result declares its scheme."""
+    """A result declares its scheme in its config, metadata and side files."""
 
     config: Mapping[str, Any]
     metadata: dict[str, str]

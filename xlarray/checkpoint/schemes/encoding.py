@@ -41,7 +41,7 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ScalingEncoder(Encoder):
-    """Encodes a weight as planes: codes, scales, and any zero points, packed down columns."""
+    """Encode a weight as planes: codes, scales, and any zero points, packed down columns."""
 
     key: str
     encoding: Encoding
@@ -113,7 +113,7 @@ def _packed_down_columns(
 
 
 class GlobalScale(Node):
-    """The factor that brings the largest magnitude of some weights to the largest block scale."""
+    """A global scale brings the largest magnitude of some weights to the largest block scale."""
 
     def __init__(self, tensors: Mapping[str, Node], reach: float) -> None:
         self.element_type, self.dimensions = PrimitiveType.F32, (1,)

@@ -30,7 +30,7 @@ _LARGEST_ERROR, _LARGEST_TERNARY_ERROR = 0.5, 0.7
 
 @dataclass(frozen=True, eq=False)
 class RowEncoder(Encoder, Judge):
-    """Encodes rows as ggml's blocks.
+    """Encode rows as ggml's blocks.
 
     `importance` gives the weights of the columns of each expert, by its number.
     """

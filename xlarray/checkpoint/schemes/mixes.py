@@ -25,7 +25,9 @@ HEAD, EMBEDDINGS = "output.weight", ("token_embd.weight", "per_layer_token_embd.
 
 
 class When(enum.Flag):
-    """A condition in a mix's rule. A tensor's layer is counted among those of its own role."""
+    """A mix's rule can have this condition. A tensor's layer is counted among those of its own
+    role.
+    """
 
     ALWAYS = 0
     FALCON = enum.auto()
@@ -44,7 +46,7 @@ class When(enum.Flag):
 
 
 class Mix(NamedTuple):
-    """A base type, and a rule for each role.
+    """A mix has a base type, and a rule for each role.
 
     In a rule, the first entry whose conditions all hold gives the type. If none does, it is the
     base.
@@ -264,7 +266,9 @@ def fitting(name: str, columns: int) -> str:
 
 
 class Chooser:
-    """Gives each tensor's type. It must be asked in the file's order, since it counts them."""
+    """A chooser gives each tensor's type. It must be asked in the file's order, since it counts
+    them.
+    """
 
     def __init__(
         self,

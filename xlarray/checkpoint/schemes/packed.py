@@ -42,7 +42,7 @@ def unpacked(words: Node, codes: Codes, length: int) -> Node:
 
 
 class InputsFirst(Weight):
-    """A weight of GPTQ or AWQ.
+    """This weight is stored by GPTQ or AWQ.
 
     Its shapes tell how to cut it, but only a config what its bits mean.
     """
@@ -69,7 +69,7 @@ class InputsFirst(Weight):
 
 
 class Grouping(NamedTuple):
-    """Which columns share a scale."""
+    """A grouping says which columns share a scale."""
 
     width: int | None  # None for all of them, or if they are reordered
     reordered: Node | None = None  # then the number of each column's group

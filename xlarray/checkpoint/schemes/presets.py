@@ -18,14 +18,16 @@ _MOST_BLOCK_ELEMENTS = 1 << 22
 
 
 class Options(NamedTuple):
-    """What the user chose. A preset has a default for each."""
+    """The options are what the user chose. A preset has a default for each."""
 
     block: Extents | None = None
     scale_format: str | None = None
 
 
 class Request(NamedTuple):
-    """What to quantise, by key, and what to say of the rest, by the names that loaders know."""
+    """A request says what to quantise, by key, and what to say of the rest, by the names that
+    loaders know.
+    """
 
     tensors: Mapping[str, Node]
     types: Mapping[str, PrimitiveType]  # that each would have in a plain model

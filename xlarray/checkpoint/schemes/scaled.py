@@ -58,7 +58,7 @@ def for_blocks(numbers: Node, dimensions: tuple[int, ...], block: Block) -> Node
 
 
 class Scaled(Weight):
-    """A weight whose first two parts are the codes and the scales."""
+    """A scaled weight's first two parts are the codes and the scales."""
 
     BLOCK_ADVICE: ClassVar[str] = ""
 

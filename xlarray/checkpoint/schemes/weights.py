@@ -53,7 +53,7 @@ def weight_name(name: str, part: str) -> str | None:
 
 
 class Axis(NamedTuple):
-    """An axis of a part, along one of its weight's."""
+    """An axis of a part runs along one of its weight's."""
 
     number: int
     extent: int  # how many of the weight's indices one of its own stands for
@@ -155,7 +155,9 @@ class Weight(Quantized):
 
 @dataclass(frozen=True, eq=False)
 class Opaque(Weight):
-    """The tensors of a module that is quantised in a way that we cannot read."""
+    """An opaque weight holds the tensors of a module that is quantised in a way that we cannot
+    read.
+    """
 
     reason: str = ""
 

@@ -23,7 +23,7 @@ _HEAD_START_SECONDS = 1e-3  # for the caller, who needs the GIL to return from s
 
 
 class Pending(Promise[None]):
-    """This is the future of a save. It records whether anyone has asked for its outcome."""
+    """A pending save is a future that records whether anyone has asked for its outcome."""
 
     def __init__(self, path: Path, byte_size: int) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ def _run(pending: Pending, earlier: list[Pending], work: list[Callable[[], None]
 
 
 class _FailedOutput:
-    """This wraps standard output, and fails the last flush, which Python makes as it exits.
+    """This wrapper of standard output fails the last flush, which Python makes as it exits.
 
     That is the one way to change the exit status, to 120, that skips no other clean-up.
     """

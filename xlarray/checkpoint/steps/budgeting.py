@@ -143,7 +143,9 @@ class BudgetPolicy(MixPolicy):
 
 @dataclass(frozen=True)
 class _Guess:
-    """This estimates the head's importance. It compares by value, so budgets share an encoder."""
+    """A guess estimates the head's importance. It compares by value, so budgets share an
+    encoder.
+    """
 
     gains: bytes
 

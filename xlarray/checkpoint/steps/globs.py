@@ -68,7 +68,7 @@ def on_either_side(
 
 
 class _WordIndex:
-    """This indexes names by their words, which are the parts between dots."""
+    """The index finds names by their words, which are the parts between dots."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = names

@@ -29,7 +29,7 @@ from xlarray.shape.element_types import PrimitiveType
 
 
 class Choices(NamedTuple):
-    """These are the arguments of `convert` that make a policy."""
+    """The choices are the arguments of `convert` that make a policy."""
 
     element_type: PrimitiveType | None
     saturate: bool

@@ -85,7 +85,7 @@ def _check_known(model: Model, checkpoint: Checkpoint, by_names: bool) -> None:
 
 
 class _Source:
-    """This holds a model, and caches its form with separate experts."""
+    """A source holds a model, and caches its form with separate experts."""
 
     def __init__(self, checkpoint: Checkpoint, kept: Collection[str]) -> None:
         self.checkpoint, self.model, self.kept = checkpoint, Model(checkpoint), kept

@@ -42,7 +42,7 @@ _TYPE_NAMES = {_F32: "float32", PrimitiveType.F16: "float16", _BF16: "bfloat16"}
 
 @dataclass(frozen=True)
 class _Untranslated(Checkpoint):
-    """This is the model that a GGUF holds, with transformers' names as its keys."""
+    """An untranslated model is the one that a GGUF holds, with transformers' names as its keys."""
 
     @property
     def has_gguf_names(self) -> bool:

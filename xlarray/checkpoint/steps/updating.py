@@ -119,7 +119,7 @@ def _same_factors(strength: float, rows: slice) -> tuple[Numbers, Numbers]:
 
 
 class _Dora:
-    """This gives the factors that scale each row of `direction` to its length, by the strength."""
+    """Compute the factors that scale each row of `direction` to its length, by the strength."""
 
     def __init__(self, direction: Node, lengths: Node, scaling: Scaling) -> None:
         self._lengths, self._scale, self._strength = lengths, scaling.scale, scaling.strength

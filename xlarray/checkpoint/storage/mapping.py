@@ -55,7 +55,7 @@ else:
 
 
 class Mapping:
-    """This maps a whole file, read-only, until the last buffer into it is dropped."""
+    """A mapping covers a whole file, read-only, until the last buffer into it is dropped."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         empty = Buffer.borrow(np.empty(0, np.uint8))

@@ -21,7 +21,7 @@ _VALIDATORS = ETAG, DATE, "repr-digest", "digest", "x-goog-hash"
 
 
 class Info(NamedTuple):
-    """This identifies one version of a file."""
+    """These facts identify one version of a file."""
 
     size: int | None
     validators: Headers  # if one of them changes, the file has changed

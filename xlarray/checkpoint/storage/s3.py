@@ -133,7 +133,7 @@ async def _headers(reply: Any) -> dict[str, str]:
 
 
 class _Body:
-    """This stands in for a reply whose body has been read."""
+    """This object stands in for a reply whose body has been read."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data

@@ -30,7 +30,7 @@ from xlarray.shape.arguments import brief, numbers, printable, some
 
 @dataclass(frozen=True)
 class Request:
-    """What the command was asked to do with each execution."""
+    """A request says what the command was asked to do with each execution."""
 
     files: Sequence[ArgumentFile]
     seed: int | None
@@ -47,14 +47,14 @@ class Request:
 
 
 class Record(NamedTuple):
-    """One of XLA's executions."""
+    """A record describes one of XLA's executions."""
 
     path: Path
     snapshot: hlo.Snapshot
 
 
 class Outcome(NamedTuple):
-    """The result of a search for a NaN."""
+    """An outcome is the result of a search for a NaN."""
 
     text: str
     weight: int
@@ -65,7 +65,9 @@ _ASIDE, _SYMPTOM, CAUSE = 1, 2, 3
 
 
 class Execution:
-    """A module with all its arguments. Whatever can be refused is refused before it runs."""
+    """An execution is a module with all its arguments. Whatever can be refused is refused before it
+    runs.
+    """
 
     def __init__(self, source: ModuleSource, record: Record | None, request: Request) -> None:
         self._source, self._request, module = source, request, source.module

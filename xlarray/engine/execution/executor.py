@@ -62,7 +62,7 @@ def executable(
 
 
 class Executable:
-    """A copy plan, bound to its compiled kernels."""
+    """An executable is a copy plan, bound to its compiled kernels."""
 
     def __init__(self, plan: CopyPlan) -> None:
         self.plan = plan

@@ -21,7 +21,7 @@ _EXTRAS = 3
 
 
 class Place(NamedTuple):
-    """An address, as an offset from one of the bases that a schedule is run with."""
+    """A place is an address, as an offset from one of the bases that a schedule is run with."""
 
     base: Numbers
     offset: Numbers = 0

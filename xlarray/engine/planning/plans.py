@@ -48,7 +48,9 @@ class Traffic(Enum):
 
 
 class Gatherer(NamedTuple):
-    """The name of a gathering kernel in `kernels.copying`, and what it is compiled for."""
+    """A gatherer names a gathering kernel in `kernels.copying`, and says what it is
+    compiled for.
+    """
 
     name: str
     arguments: tuple[int, ...]

@@ -43,7 +43,7 @@ def working_format(form: Format) -> Format:
 
 
 class Factors(NamedTuple):
-    """These turn codes into values. Scales and zero points are dense, with one for each block."""
+    """Factors turn codes into values. Scales and zero points are dense, with one for each block."""
 
     scales: Buffer
     zero_points: Buffer | None = None

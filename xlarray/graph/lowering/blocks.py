@@ -25,7 +25,7 @@ Rows = Indices | slice  # some blocks of a family
 
 
 class Blocks(NamedTuple):
-    """A family of blocks: boxes of one node that have the same dimensions."""
+    """The blocks of a family are boxes of one node that have the same dimensions."""
 
     numbers: Indices  # for each, the block of the schedule that it belongs to
     starts: Indices  # one row of coordinates for each block

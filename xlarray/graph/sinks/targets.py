@@ -41,7 +41,7 @@ _LISTED_ELEMENTS = 1 << 18  # scattered at a time, when each needs an offset of 
 
 
 class Sink(Node):
-    """Memory that no view can describe. It can be a target only as a whole."""
+    """A sink is memory that no view can describe. It can be a target only as a whole."""
 
     def check(self) -> None:
         """Raise if this memory cannot be written."""

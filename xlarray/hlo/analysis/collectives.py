@@ -32,7 +32,7 @@ _SPLITS = re.compile(r"""devices=\[|[\[,] ?\{(?:\\?"|')""")
 
 
 class Part(NamedTuple):
-    """What a collective moves for one line of the program."""
+    """A part is what a collective moves for one line of the program."""
 
     byte_size: int
     sent_bytes: int
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """An instruction that sends data between devices."""
+    """A collective is an instruction that sends data between devices."""
 
     instruction: Instruction
     """For an asynchronous pair, this is the start or the instruction that it wraps."""

@@ -69,7 +69,9 @@ def hoisted_constants(entry: Computation) -> set[Instruction]:
 
 
 class CopyCauses:
-    """The causes of one computation's copies. An array is given by its number in the flow."""
+    """These causes explain one computation's copies. An array is given by its number in the
+    flow.
+    """
 
     def __init__(self, module: Module, flow: Flow, is_branch: bool) -> None:
         self.flow, self.is_branch = flow, is_branch
@@ -92,7 +94,7 @@ class CopyCauses:
 
     @cached_property
     def final(self) -> dict[int, int]:
-        """For an array, the result that it becomes through updates and perhaps a last copy."""
+        """Map an array to the result that it becomes through updates and perhaps a last copy."""
         flow = self.flow
         found = {flow.oldest[result]: result for result in flow.results}
         for source, copies in self.copies.items():
@@ -102,13 +104,13 @@ class CopyCauses:
 
     @cached_property
     def result_ranks(self) -> dict[int, int]:
-        """For each result, how many before it have its shape and no donor."""
+        """Count, for each result, how many before it have its shape and no donor."""
         free = [result for result in self.flow.results if result not in self.replaced]
         return defaultdict(int, _ranks(free, self._kind))
 
     @cached_property
     def leaf_ranks(self) -> dict[int, int]:
-        """For each parameter, how many arrays before it in its pytree have its shape."""
+        """Count, for each parameter, how many arrays before it in its pytree have its shape."""
         arrays = self.flow.arrays
         return _ranks(
             self.flow.parameters, lambda at: (argument_name(arrays[at].instruction), self._kind(at))

@@ -27,7 +27,7 @@ class Made(NamedTuple):
 
 
 class Flow:
-    """One computation's arrays, numbered from 0."""
+    """A flow holds one computation's arrays, numbered from 0."""
 
     def __init__(
         self, module: Module, computation: Computation, callees: dict[Computation, "Flow"]
@@ -113,7 +113,7 @@ class Flow:
 
     @cached_property
     def oldest(self) -> list[int]:
-        """For each array, the first that had its memory."""
+        """Return, for each array, the first that had its memory."""
         found: list[int] = []
         for array in range(len(self.arrays)):
             found.append(found[self.updates[array]] if array in self.updates else array)

@@ -58,7 +58,7 @@ class Value:
 
 
 class Span(NamedTuple):
-    """The steps from `first` to `last`, inclusive, in which a buffer holds this value."""
+    """A span is the steps from `first` to `last`, inclusive, in which a buffer holds this value."""
 
     first: int
     last: int

@@ -38,7 +38,7 @@ class Provenance(NamedTuple):
 
 
 class Place(NamedTuple):
-    """One array of an instruction's result."""
+    """A place is one array of an instruction's result."""
 
     instruction: Instruction
     computation: Computation

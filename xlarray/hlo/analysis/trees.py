@@ -62,7 +62,7 @@ def subtree(tree: Tree, path: Path) -> Tree:
 
 
 class UnionFind:
-    """Disjoint sets of the numbers from 0."""
+    """A union-find keeps disjoint sets of the numbers from 0."""
 
     def __init__(self, count: int) -> None:
         self._parent = list(range(count))

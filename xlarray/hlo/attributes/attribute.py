@@ -12,7 +12,9 @@ Value = TypeVar("Value")
 
 
 class Syntax(NamedTuple, Generic[Value]):
-    """The functions that read, write and take from a proto one kind of attribute value."""
+    """A syntax has the functions that read, write and take from a proto one kind of attribute
+    value.
+    """
 
     read: Callable[[Scanner], Value]
     write: Callable[[Value], str]
@@ -47,7 +49,9 @@ def as_text(take: Callable[[Any], str | None]) -> Syntax[str]:
 
 
 class Values(Mapping[str, str]):
-    """An instruction's attributes from a proto. Each is printed only if its text is asked for."""
+    """The values are an instruction's attributes from a proto. Each is printed only if its text is
+    asked for.
+    """
 
     def __init__(self, entries: dict[str, tuple[Syntax[Any], Any]]) -> None:
         self.entries = entries

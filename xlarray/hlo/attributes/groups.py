@@ -20,7 +20,9 @@ Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class ReplicaGroups:
-    """Groups of devices. With neither a list nor a grid, as in `{}`, all form one group."""
+    """Replica groups are groups of devices. With neither a list nor a grid, as in `{}`, all form
+    one group.
+    """
 
     listed: Groups = ()
     grid: DeviceGrid | None = None

@@ -123,7 +123,7 @@ def shapes(scanner: Scanner) -> tuple[Shape, ...]:
 
 
 class Alias(NamedTuple):
-    """A part of a result that is stored over a part of an operand or a parameter."""
+    """An alias is a part of a result that is stored over a part of an operand or a parameter."""
 
     result_path: tuple[int, ...]
     number: int
@@ -233,7 +233,7 @@ def window(scanner: Scanner) -> tuple[WindowAxis, ...]:
 
 
 class ConvolutionAxes(NamedTuple):
-    """The axis numbers of each array, with the spatial ones last and in the window's order."""
+    """Each array has its axis numbers, with the spatial ones last and in the window's order."""
 
     input: tuple[int, ...]  # batch, feature, spatial...
     kernel: tuple[int, ...]  # input feature, output feature, spatial...

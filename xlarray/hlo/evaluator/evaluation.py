@@ -74,7 +74,7 @@ def watching(observe: Observer | None, *, with_devices: bool = False) -> Watch |
 
 
 class Evaluation:
-    """A module that is ready to run."""
+    """An evaluation is a module that is ready to run."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ UNKNOWN_SHARDINGS = (
 
 
 class Split(NamedTuple):
-    """One array of a parameter or of the result."""
+    """A split describes one array of a parameter or of the result."""
 
     shard: Shape
     whole: Shape

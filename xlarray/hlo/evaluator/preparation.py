@@ -57,7 +57,9 @@ def prepare(
 
 
 class Preparation:
-    """Makes each computation's program once, for one way of running: watched, or on lanes."""
+    """A preparation makes each computation's program once, for one way of running: watched, or on
+    lanes.
+    """
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ MOST_FILES = 1_000_000
 
 
 class Stage(Enum):
-    """What a file holds. A module is read from the first of these that it has."""
+    """A stage says what a file holds. A module is read from the first of these that it has."""
 
     OPTIMIZED = auto()
     SNAPSHOT = auto()

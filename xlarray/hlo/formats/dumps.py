@@ -27,7 +27,7 @@ from xlarray.shape.arguments import brief, some
 
 
 class Need(Enum):
-    """The kind of file that a caller prefers, if the module has one."""
+    """A need is the kind of file that a caller prefers, if the module has one."""
 
     TEXT = auto()
     PROTO = auto()
@@ -37,7 +37,7 @@ class Need(Enum):
 
 @dataclass(eq=False)
 class DumpedModule:
-    """The files of one compilation."""
+    """A dumped module has the files of one compilation."""
 
     label: str
     """The stem of its files, after the subfolders in which they lie."""
@@ -53,7 +53,7 @@ class DumpedModule:
 
     @property
     def snapshots(self) -> list[Path]:
-        """The paths of its snapshots, in the order of their executions."""
+        """Return the paths of its snapshots, in the order of their executions."""
         files = (file for file in self.files if file.stage is Stage.SNAPSHOT)
         return [file.path for file in sorted(files, key=lambda file: (file.time, file.step))]
 
@@ -98,7 +98,7 @@ class DumpedModule:
 
     @cached_property
     def _assigned_bytes(self) -> int | None:
-        """The total of XLA's buffer assignment, if it is plausible.
+        """Return the total of XLA's buffer assignment, if it is plausible.
 
         An assignment that cannot even hold the arguments is cut short, or is another module's.
         """
@@ -125,7 +125,7 @@ class DumpedModule:
 
 @dataclass(eq=False)
 class ProfiledModule(DumpedModule):
-    """A module whose one file is a profile, which holds others too."""
+    """A profiled module's one file is a profile, which holds others too."""
 
     proto: bytes
     has_run: bool
@@ -151,7 +151,9 @@ class ProfiledModule(DumpedModule):
 
 
 class Dump:
-    """The modules of a folder or of a profile's file, or those of them that match a glob."""
+    """A dump lists the modules of a folder or of a profile's file, or those of them that match a
+    glob.
+    """
 
     def __init__(self, path: Path, glob: str | None = None) -> None:
         self.folder = folder = path if path.is_dir() else path.parent

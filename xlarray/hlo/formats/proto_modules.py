@@ -44,7 +44,7 @@ _TEXT = Syntax(readers.verbatim, str, str)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Constant(Instruction):
-    """A constant that keeps its values, even if it is so large that it prints as `{...}`."""
+    """This constant keeps its values, even if it is so large that it prints as `{...}`."""
 
     values: Literal = field(kw_only=True)
 

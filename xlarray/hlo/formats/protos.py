@@ -23,7 +23,7 @@ def read_proto(path: Path) -> bytes:
 
 
 class Parts(NamedTuple):
-    """A proto's module as a message, and its literals as bytes."""
+    """The parts are a proto's module as a message, and its literals as bytes."""
 
     module: Any
     arguments: Sequence[bytes]

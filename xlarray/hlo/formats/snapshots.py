@@ -14,7 +14,8 @@ from xlarray.paths import as_path
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """One run of a module. `evaluate(snapshot.module, *snapshot.arguments)` repeats it.
+    """A snapshot records one run of a module. `evaluate(snapshot.module, *snapshot.arguments)`
+    repeats it.
 
     >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] negate(x) }")
     >>> snapshot = hlo.Snapshot(module, (xl.Literal.parse("f32[2] {1, 2}"),), None)

@@ -23,7 +23,7 @@ from xlarray.hlo.layouts.problem import Problem
 
 
 class TermView(dict[Order, Order | None]):
-    """How a term sees one variable. Indexing with an order gives its key."""
+    """A view says how a term sees one variable. Indexing with an order gives its key."""
 
     def __init__(
         self,

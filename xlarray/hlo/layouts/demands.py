@@ -41,7 +41,7 @@ class Demands:
 
     @property
     def instruction(self) -> Instruction:
-        """The instruction that the constraint is asked about."""
+        """Return the instruction that the constraint is asked about."""
         return self._instruction
 
     def require(self, place: Place, layout: LayoutLike) -> None:
@@ -153,7 +153,7 @@ def has_options(layout: Layout) -> bool:
 
 @dataclass(frozen=True, init=False)
 class RowMajor:
-    """The constraint that these opcodes have row-major operands and results.
+    """This constraint gives its opcodes row-major operands and results.
 
     By default they are those that XLA:CPU treats so: dot, convolution, gather, sort and their like.
     A custom call with `operand_layout_constraints` keeps the layouts that it states.

@@ -25,7 +25,7 @@ _PASS_ARRAYS = "call", "conditional", "fusion", "while"
 
 
 class Mode(Enum):
-    """What becomes of the layouts inside a computation."""
+    """A mode says what becomes of the layouts inside a computation."""
 
     ASSIGNED = auto()
     FUSED = auto()
@@ -50,7 +50,7 @@ class Node(NamedTuple):
 
 
 class Pin(NamedTuple):
-    """A layout that a node must have, or should."""
+    """A pin is a layout that a node must have, or should."""
 
     node: int
     layout: Layout

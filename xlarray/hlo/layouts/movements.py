@@ -23,7 +23,7 @@ _READ_NOTHING = "broadcast", "constant", "iota"
 
 
 class Movement(NamedTuple):
-    """An array that a copy, transpose or reshape moves."""
+    """A movement describes an array that a copy, transpose or reshape moves."""
 
     instruction: Instruction
     computation: Computation
@@ -58,7 +58,7 @@ class Movement(NamedTuple):
 
 
 class Padding(NamedTuple):
-    """A buffer that takes more bytes than its values need."""
+    """A padding describes a buffer that takes more bytes than its values need."""
 
     instruction: Instruction
     computation: Computation
@@ -128,7 +128,7 @@ def find_movements(analysis: Analysis, graph: Graph, presumes_kernels: bool) -> 
 
 
 class _PlainCopies:
-    """The copies that keep their layout and will really run."""
+    """Plain copies keep their layout and will really run."""
 
     def __init__(self, analysis: Analysis, graph: Graph, crossings: list[Crossing]) -> None:
         self.analysis, self.graph = analysis, graph

@@ -46,7 +46,9 @@ def completed(effective: Order, like: Order) -> Order:
 
 
 class Traversal(NamedTuple):
-    """An array's sizes, and the order in which an operation visits its axes, slowest first."""
+    """A traversal has an array's sizes, and the order in which an operation visits its axes,
+    slowest first.
+    """
 
     sizes: tuple[int, ...]
     axes: tuple[int, ...]
@@ -57,7 +59,9 @@ class Traversal(NamedTuple):
 
 
 class Rearrangement(NamedTuple):
-    """A copy, transpose, reshape or bitcast: both sides visit the same elements in turn."""
+    """A rearrangement is a copy, transpose, reshape or bitcast: both sides visit the same elements
+    in turn.
+    """
 
     source: Traversal
     target: Traversal
@@ -82,7 +86,7 @@ class Rearrangement(NamedTuple):
 
     @property
     def keeps_axes(self) -> bool:
-        """Whether it only renumbers axes, and neither splits nor merges any."""
+        """Tell whether it only renumbers axes, and neither splits nor merges any."""
         return self.source.visited == self.target.visited
 
     def follow(self, order: Order) -> Order | None:

@@ -28,7 +28,9 @@ _COMPUTE_NOTHING = "bitcast", "copy", "fusion", "parameter", "reshape", "transpo
 
 
 class EntryLayout(NamedTuple):
-    """A new layout for an array of an entry parameter or, if `parameter` is None, of the result."""
+    """An entry layout is a new layout for an array of an entry parameter or, if `parameter` is
+    None, of the result.
+    """
 
     parameter: int | None
     path: Path

@@ -31,7 +31,7 @@ _LONGEST_WALK = 256
 
 
 class Demand(NamedTuple):
-    """The reason for one side's layout."""
+    """A demand is the reason for one side's layout."""
 
     text: str
     """It reads like `parameter 0 is {0,1} by the entry layout`. Both sides number the same axes."""
@@ -43,7 +43,7 @@ class Demand(NamedTuple):
 
 
 class _Trace(NamedTuple):
-    """The parts of a `Demand`, before the layout is put into its text."""
+    """A trace holds the parts of a `Demand`, before the layout is put into its text."""
 
     node: int
     subject: str
@@ -52,7 +52,7 @@ class _Trace(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    """One array of a copy, transpose or reshape."""
+    """A crossing is one array of a copy, transpose or reshape."""
 
     op: Instruction
     source: int

@@ -14,7 +14,7 @@ NO_SOURCES = (
 
 
 class Charge(NamedTuple):
-    """Some bytes, and the part of the program that they are charged to."""
+    """A charge has some bytes, and the part of the program that they are charged to."""
 
     byte_size: int
     source: str | None

@@ -21,7 +21,7 @@ _MOST_SUCCESSORS = 4
 
 
 class LiveBuffer(NamedTuple):
-    """Memory that is in use at the peak."""
+    """A live buffer is memory that is in use at the peak."""
 
     instruction: Instruction
     """The instruction that made the buffer's contents at the peak."""

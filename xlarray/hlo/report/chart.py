@@ -21,7 +21,7 @@ _OTHERS = "(others)"
 
 
 class Chart:
-    """A stacked bar chart. Each bar shows the highest of its steps, so that no peak is lost.
+    """A chart has stacked bars. Each bar shows the highest of its steps, so that no peak is lost.
 
     Arguments are live throughout. They get a band of fixed height below the bars, which they would
     otherwise squeeze.

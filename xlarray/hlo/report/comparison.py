@@ -28,7 +28,7 @@ _FURTHER_TITLES = {
 
 
 class Change(NamedTuple):
-    """A change of one figure, at one line of source."""
+    """A change concerns one figure, at one line of source."""
 
     source: str
     figure: str

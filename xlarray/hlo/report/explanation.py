@@ -76,7 +76,8 @@ def explanation_of(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """Where a module moves data and pads it, costliest first. `str()` is a report.
+    """An explanation says where a module moves data and pads it, costliest first. `str()` is a
+    report.
 
     >>> module = hlo.parse('''HloModule m, is_scheduled=true
     ... ENTRY main { x = f32[2,3]{1,0} parameter(0)  y = f32[2,3]{0,1} copy(x) }''')
@@ -95,12 +96,14 @@ class Explanation:
 
     @property
     def moved_bytes(self) -> int:
-        """The bytes of the movements that change a layout, each counted once."""
+        """Return the bytes of the movements that change a layout, each counted once."""
         return sum(found.byte_size for found in self.movements if found.kind == "layout")
 
     @property
     def total_bytes(self) -> int:
-        """The bytes of the movements that change a layout, each counted as often as it runs."""
+        """Return the bytes of the movements that change a layout, each counted as often as
+        it runs.
+        """
         return total_bytes(found for found in self.movements if found.kind == "layout")
 
     def to_string(self, limit: int | None = None) -> str:

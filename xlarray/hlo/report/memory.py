@@ -31,7 +31,7 @@ UNSCHEDULED = (
 
 
 class Donation(NamedTuple):
-    """An argument whose memory a result could take."""
+    """A donation names an argument whose memory a result could take."""
 
     parameter: Instruction
     argument: str | None
@@ -41,7 +41,9 @@ class Donation(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MemoryUse:
-    """What a module needs of one memory space, on one device. `str()` is a report."""
+    """A `MemoryUse` says what a module needs of one memory space, on one device. `str()` is a
+    report.
+    """
 
     module: Module
     memory_space: int
@@ -70,12 +72,12 @@ class MemoryUse:
 
     @property
     def padding_bytes(self) -> int:
-        """The bytes of the peak that tiles add."""
+        """Return the bytes of the peak that tiles add."""
         return sum(buffer.padding_bytes for buffer in self.buffers)
 
     @property
     def saved_bytes(self) -> int:
-        """The bytes of the peak that the forward pass has saved for the backward pass."""
+        """Return the bytes of the peak that the forward pass has saved for the backward pass."""
         return sum(buffer.byte_size for buffer in self.buffers if buffer.is_saved)
 
     def to_string(self, limit: int | None = None) -> str:
@@ -227,7 +229,9 @@ class _Space:
 
 
 class Line(NamedTuple):
-    """The buffers at the peak that come from one line of source, or from one argument."""
+    """A line groups the buffers at the peak that come from one line of source, or from one
+    argument.
+    """
 
     source: str
     byte_size: int

@@ -40,7 +40,7 @@ class Profile:
 
     @cached_property
     def collectives(self) -> list[Collective] | None:
-        """The collectives, or None if XLA has yet to partition the module."""
+        """Return the collectives, or None if XLA has yet to partition the module."""
         if awaits_partitioning(self.module):
             return None
         return traffic.collectives_of(self.analysis, self.path)
@@ -57,7 +57,9 @@ class Profile:
 
     @property
     def constant_bytes(self) -> int:
-        """The bytes of constants in every memory space, and of tables in fusions and reducers."""
+        """Return the bytes of constants in every memory space, and of tables in fusions and
+        reducers.
+        """
         inner = (
             array
             for computation in self.analysis.calls.runs

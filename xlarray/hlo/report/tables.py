@@ -15,7 +15,7 @@ UNKNOWN = "(unknown)"
 
 
 class Figure(NamedTuple):
-    """A cell that is sorted by a number."""
+    """A figure is a cell that is sorted by a number."""
 
     value: float
     text: str
@@ -76,7 +76,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 
 class Repeated(Protocol):
-    """A copy or a collective."""
+    """Copies and collectives both have this interface."""
 
     @property
     def byte_size(self) -> int: ...

@@ -15,7 +15,7 @@ _scalar = functools.cache(Shape)
 
 
 class Check:
-    """Compares one instruction's shapes. Layouts are not seen, and `?` matches any size."""
+    """A check compares one instruction's shapes. Layouts are not seen, and `?` matches any size."""
 
     def __init__(
         self, op: Instruction, *, is_lenient: bool = False, devices: DeviceCounts = _ONE_DEVICE
@@ -51,7 +51,7 @@ class Check:
 
     @property
     def has_sizes(self) -> bool:
-        """Whether every size is known, so that arithmetic on dimensions is valid."""
+        """Tell whether every size is known, so that arithmetic on dimensions is valid."""
         shapes = (self.result, *self.result.elements, *self.operands)
         return all(Shape.UNBOUNDED not in shape.dimensions for shape in shapes)
 

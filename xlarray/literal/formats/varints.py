@@ -14,7 +14,7 @@ class ChangedError(Exception):
 
 
 class Encoded:
-    """Integers as varints, which are measured on construction and written later."""
+    """Integers become varints, which are measured on construction and written later."""
 
     def __init__(self, values: Buffer, form: Format) -> None:
         from xlarray.kernels.serializing import varints

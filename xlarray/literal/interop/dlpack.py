@@ -33,7 +33,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _DLTensor(ctypes.Structure):
-    """The start of a DLTensor."""
+    """A DLTensor starts with these fields."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -47,7 +47,7 @@ class _DLTensor(ctypes.Structure):
 
 
 class _VersionedTensor(ctypes.Structure):
-    """The start of a DLManagedTensorVersioned."""
+    """A DLManagedTensorVersioned starts with these fields."""
 
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
@@ -85,7 +85,7 @@ def mark_as_copy(capsule: Any) -> None:
 
 
 class _Relabelled:
-    """Wraps a producer, and relabels its floats as unsigned integers so that NumPy takes them."""
+    """Wrap a producer, and relabel its floats as unsigned integers so that NumPy takes them."""
 
     element_type: PrimitiveType
     is_null: bool

@@ -68,7 +68,7 @@ def _copy_bytes(source: NDArray[Any], target: NDArray[Any]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Misfit(Sink):
-    """An array in the other byte order, or with strides that split its elements."""
+    """A misfit is an array in the other byte order, or with strides that split its elements."""
 
     array: NDArray[Any]
 

@@ -15,7 +15,9 @@ from xlarray.shape.shape import Shape
 
 
 class Strided(Placement):
-    """An array with any strides, in a buffer that is just the bytes that it spans."""
+    """A strided array has any strides, and lies in a buffer that is just the bytes that it
+    spans.
+    """
 
     form: Form | None  # if it is dense in some order of its axes
 

@@ -29,7 +29,9 @@ _WRAPPERS = {
 
 
 class TensorBuffer(Buffer):
-    """Tells autograd of each write, so that it refuses a gradient that needed the old values."""
+    """The buffer tells autograd of each write, so that autograd refuses a gradient that needed the
+    old values.
+    """
 
     __slots__ = ("_tensor",)
 

@@ -24,7 +24,7 @@ Allocator: TypeAlias = Callable[[int], Buffer]
 
 
 class ShardPart(NamedTuple):
-    """A box of a shard that is ready, or of a node in the caller's process.
+    """A part is a box of a shard that is ready, or of a node in the caller's process.
 
     A backend that shares memory reads a part in place, so it is given no node but a `Source`.
     """
@@ -34,7 +34,7 @@ class ShardPart(NamedTuple):
 
 
 class Task:
-    """A value that says what to make of some inputs; see `tasks`."""
+    """A task is a value that says what to make of some inputs; see `tasks`."""
 
     @property
     def conversion(self) -> tuple[PrimitiveType, bool] | None:

@@ -45,7 +45,7 @@ Bytes = NDArray[np.uint8]
 
 
 class _Form(NamedTuple):
-    """The type and the view with which to read some stored bytes."""
+    """A form is the type and the view with which to read some stored bytes."""
 
     element_type: PrimitiveType
     view: View
@@ -70,7 +70,9 @@ def _cut(node: Node, piece: _Form, saturate: bool) -> Bytes:
 
 
 class _CutTask:
-    """Cuts a piece out of a shard. It is no tuple or dataclass, since Dask looks inside those."""
+    """This task cuts a piece out of a shard. It is no tuple or dataclass, since Dask looks inside
+    those.
+    """
 
     def __init__(self, held: _Form, piece: _Form, saturate: bool) -> None:
         self.held, self.piece, self.saturate = held, piece, saturate
@@ -80,7 +82,9 @@ class _CutTask:
 
 
 class _Call:
-    """Runs a task on a worker. Its memory is not pooled, so freeing it returns it at once."""
+    """A call runs a task on a worker. Its memory is not pooled, so freeing it returns it at
+    once.
+    """
 
     def __init__(self, task: Task, forms: list[_Form]) -> None:
         self.task, self.forms = task, forms
@@ -94,7 +98,7 @@ class _Call:
 
 
 class _Elsewhere(NamedTuple):
-    """A piece that has yet to be cut from a shard on another device."""
+    """This piece has yet to be cut from a shard on another device."""
 
     device: int
     cut: _CutTask

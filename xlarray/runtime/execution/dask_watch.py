@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.25
 
 
 class _TaskError(Exception):
-    """Carries a task's own exception past the handler for Dask's failures."""
+    """This error carries a task's own exception past the handler for Dask's failures."""
 
 
 class _PendingTask(NamedTuple):

@@ -69,7 +69,9 @@ class _ExchangeSide(NamedTuple):
 
 
 class _Located(NamedTuple):
-    """One side of each overlap. Those with the same view and offset differ only by a shift."""
+    """One side of each overlap is located here. Those with the same view and offset differ only by
+    a shift.
+    """
 
     views: Indices
     offsets: Indices

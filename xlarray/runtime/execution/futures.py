@@ -24,7 +24,8 @@ Follower: TypeAlias = Callable[[], Iterable[Callback]]
 
 
 class Promise(Future[T]):
-    """A future with its own outcome and lock. It updates its base class only for `futures.wait`.
+    """A promise is a future with its own outcome and lock. It updates its base class only for
+    `futures.wait`.
 
     The base's Condition stays taken if an interrupt comes just as it is entered. So none of the
     methods that a caller may use enters it.

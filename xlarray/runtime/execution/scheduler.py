@@ -55,7 +55,7 @@ class Work(NamedTuple):
 
 
 class _Crew:
-    """A pool that grows to a thread for each of its tasks, up to a limit."""
+    """A crew is a pool that grows to a thread for each of its tasks, up to a limit."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.pool, self.most_threads = threads.Pool(scheduler), 1
@@ -228,7 +228,7 @@ class _ScheduledJob:
 
 
 class _Lanes:
-    """A queue of calls that begin in order, on at most `count` of a crew's threads."""
+    """Lanes queue calls, which begin in order, on at most `count` of a crew's threads."""
 
     def __init__(self, crew: _Crew, count: int) -> None:
         self._submit, self._free = crew.submit, count

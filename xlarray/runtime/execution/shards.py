@@ -31,7 +31,7 @@ _FIRST_NAP, _LONGEST_NAP = 50e-6, 5e-3  # seconds
 
 @dataclass(eq=False, slots=True)
 class Account:
-    """The bytes in one kind of a device's memory."""
+    """An account counts the bytes in one kind of a device's memory."""
 
     device: int
     kind: str
@@ -43,7 +43,7 @@ class Account:
 
 @dataclass(eq=False, slots=True)
 class _Charge:
-    """What the ledger knows of a shard."""
+    """A charge is what the ledger knows of a shard."""
 
     account: Account
     size: int
@@ -56,7 +56,7 @@ class _Cell:
 
 
 class Shard:
-    """What one device holds of an array. It never changes once it is ready."""
+    """A shard is what one device holds of an array. It never changes once it is ready."""
 
     __slots__ = ("_cell", "_unclaimed", "account", "charge", "ready", "shape", "sizes")
 
@@ -70,7 +70,7 @@ class Shard:
 
     @property
     def data(self) -> Any:
-        """The backend's handle on the bytes: a buffer, or a Dask future."""
+        """Return the backend's handle on the bytes: a buffer, or a Dask future."""
         return self._cell().data
 
     @data.setter
@@ -91,7 +91,9 @@ class _LedgerEntry(weakref.ref["Claim"]):
 
 
 class Claim:
-    """A hold on some shards, which counts from when it is opened until it is ended or dropped."""
+    """A claim is a hold on some shards, which counts from when it is opened until it is ended or
+    dropped.
+    """
 
     __slots__ = ("__weakref__", "_cells", "entry", "ledger")
 
@@ -125,7 +127,9 @@ class Claim:
 
 
 class ClaimedBuffer(Buffer):
-    """A read-only view of a shard's memory, which counts as in use for as long as this lives."""
+    """A claimed buffer is a read-only view of a shard's memory, which counts as in use for as long
+    as this lives.
+    """
 
     __slots__ = ("_claim",)
 
@@ -135,7 +139,7 @@ class ClaimedBuffer(Buffer):
 
 
 class Ledger:
-    """The claims on one client's shards."""
+    """A ledger tracks the claims on one client's shards."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

@@ -108,7 +108,9 @@ class Assemble(Task):
 
 @dataclass(frozen=True, eq=False)
 class Received(Node):
-    """A stand-in for a node, one box of which reaches a worker among its task's inputs."""
+    """This node stands in for another, one box of which reaches a worker among its task's
+    inputs.
+    """
 
     element_type: PrimitiveType
     dimensions: tuple[int, ...]

@@ -46,7 +46,7 @@ def as_node(owned: ClaimedState) -> Node:
 
 
 class _OnDevices(Node):
-    """An array whose shards are in other processes, or are not ready yet."""
+    """This array's shards are in other processes, or are not ready yet."""
 
     def __init__(self, owned: ClaimedState) -> None:
         self.state, self._claim = owned
@@ -97,7 +97,9 @@ def from_node(node: Node, spec: ArraySpec) -> ClaimedState:
 
 
 class _Shipment:
-    """What a worker is sent beside a graph: boxes of other shards, and of the caller's values."""
+    """A shipment is what a worker is sent beside a graph: boxes of other shards, and of the
+    caller's values.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.parts: list[ShardPart] = []

@@ -16,7 +16,8 @@ from xlarray.shape.boxes import Box
 
 
 class ArrayShard:
-    """What one device holds of an Array. Its memory stays in use while this or its data lives.
+    """A shard is what one device holds of an Array. Its memory stays in use while this or its data
+    lives.
 
     >>> xl.device_put([1, 2], xl.Client().devices[0]).shards[0]
     <shard [0:2] on Device(0)>
@@ -27,17 +28,17 @@ class ArrayShard:
 
     @property
     def device(self) -> Device:
-        """The device that holds it."""
+        """Return the device that holds it."""
         return self._owned.state.sharding.devices[0]
 
     @property
     def index(self) -> tuple[slice, ...] | None:
-        """Its live elements, as slices of the whole; None if the sharding does not say."""
+        """Return its live elements, as slices of the whole; None if the sharding does not say."""
         return None if self._box is None else self._box.slices
 
     @functools.cached_property
     def data(self) -> Literal:
-        """Its values once they are ready, as a read-only Literal. A worker sends a copy."""
+        """Return its values once they are ready, as a read-only Literal. A worker sends a copy."""
         state, claim = self._owned
         state.ready.result()
         if state.shape.is_array and state.scheduler.backend.shares_memory:

@@ -52,7 +52,7 @@ class ClaimedState(NamedTuple):
 
 
 class ArraySpec(NamedTuple):
-    """An array that is to be made, and how."""
+    """A spec describes an array that is to be made, and how to make it."""
 
     shape: Shape
     sizes: tuple[int, ...]
@@ -64,7 +64,9 @@ class ArraySpec(NamedTuple):
 
 
 class ShardSpec(NamedTuple):
-    """One new shard: its bounds, its live sizes, and what it is a copy of or made by."""
+    """A spec describes one new shard: its bounds, its live sizes, and what it is a copy of or made
+    by.
+    """
 
     bounds: tuple[int, ...]
     sizes: tuple[int, ...]

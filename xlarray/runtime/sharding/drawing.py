@@ -18,7 +18,7 @@ _GOLDEN_ANGLE = 137.5  # keeps neighbouring hues apart
 
 @dataclass(frozen=True, repr=False)
 class Drawing:
-    """A grid that prints as text, and shows as a coloured table in a notebook."""
+    """A drawing is a grid that prints as text, and shows as a coloured table in a notebook."""
 
     _title: str
     _columns: list[str]

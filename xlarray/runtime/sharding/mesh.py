@@ -14,7 +14,7 @@ from xlarray.shape.arguments import MAX_RANK, brief, integer, numbers
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Mesh:
-    """Devices in a grid with named axes.
+    """A mesh arranges devices in a grid with named axes.
 
     Args:
         devices: distinct devices of one client, which fill the grid in row-major order.

@@ -27,7 +27,7 @@ SpecEntry: TypeAlias = str | Sequence[str] | None
 
 
 class Sharding:
-    """Which devices hold an array, and which box of it each one has.
+    """A sharding says which devices hold an array, and which box of it each one has.
 
     This is the base of SingleDeviceSharding, NamedSharding, GspmdSharding and ConcreteSharding.
     They are immutable, and equal if they were made alike.
@@ -45,12 +45,12 @@ class Sharding:
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """The devices that hold a shard, in the order of the shards."""
+        """Return the devices that hold a shard, in the order of the shards."""
         return self._devices
 
     @property
     def memory_kind(self) -> str:
-        """The kind of each device's memory that holds its shard."""
+        """Return the kind of each device's memory that holds its shard."""
         return self._memory_kind
 
     def index_domains(self, dimensions: Integers) -> tuple[tuple[slice, ...], ...]:
@@ -163,12 +163,14 @@ class NamedSharding(Sharding):
 
     @property
     def mesh(self) -> Mesh:
-        """The mesh whose axes `spec` names."""
+        """Return the mesh whose axes `spec` names."""
         return self._mesh
 
     @property
     def spec(self) -> tuple[str | tuple[str, ...] | None, ...]:
-        """For each axis of the array, the mesh axis that splits it, a tuple of them, or None."""
+        """Return, for each axis of the array, the mesh axis that splits it, a tuple of them, or
+        None.
+        """
         entries: list[str | tuple[str, ...] | None] = []
         for group in self._axes:
             names = tuple(self._mesh.axis_names[axis] for axis in group)
@@ -239,12 +241,12 @@ class GspmdSharding(Sharding):
 
     @property
     def hlo_sharding(self) -> HloSharding:
-        """XLA's form, whose device i is `devices[i]`."""
+        """Return XLA's form, whose device i is `devices[i]`."""
         return self._hlo_sharding
 
     @property
     def elements(self) -> tuple[GspmdSharding, ...]:
-        """For a tuple, the sharding of each of its arrays, depth first."""
+        """Return the sharding of each of a tuple's arrays, depth first."""
         members = self._hlo_sharding.elements
         return tuple(GspmdSharding(self._devices, one, self._memory_kind) for one in members)
 

@@ -23,7 +23,7 @@ Terms = dict[int, int]
 
 @dataclass(slots=True)
 class _Unknown:
-    """The state shared by formulas in one n. Numbering the quotients keeps nested ones small."""
+    """Formulas in one n share this state. Numbering the quotients keeps nested ones small."""
 
     count: int
     quotients: dict[tuple[frozenset[tuple[int, int]], int], int] = field(default_factory=dict)
@@ -48,7 +48,9 @@ class _Unknown:
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """A function of n whose values lie from 0 to `largest`. Of constants, only 0 can be added."""
+    """A formula is a function of n whose values lie from 0 to `largest`. Of constants, only 0 can
+    be added.
+    """
 
     terms: Terms
     largest: int = field(compare=False)

@@ -14,7 +14,7 @@ from xlarray.shape.sharding.grid import MAX_DEVICES, DeviceGrid
 
 
 class ShardingKind(IntEnum):
-    """The kinds of sharding, numbered as in OpSharding."""
+    """The kinds of sharding are numbered as in OpSharding."""
 
     REPLICATED = 0
     MAXIMAL = 1
@@ -35,7 +35,7 @@ GROUP_RELATIONS = ("shard_as", "shard_like")
 
 
 class ShardGroup(NamedTuple):
-    """A request that XLA's propagation shards the instructions with this number alike."""
+    """A shard group asks XLA's propagation to shard the instructions with this number alike."""
 
     relation: str
     number: int
@@ -54,7 +54,7 @@ class Leaf:
 
     @property
     def pieces(self) -> tuple[int, ...]:
-        """How many pieces the grid cuts each dimension into."""
+        """Return how many pieces the grid cuts each dimension into."""
         dimensions = self.grid.dimensions if self.grid else ()
         return dimensions[: len(dimensions) - len(self.subgroups)]
 
@@ -98,7 +98,7 @@ def tiled(grid: DeviceGrid, subgroups: Sequence[ShardingKind]) -> Leaf:
 
 
 class Members:
-    """Collects a tuple's leaves. It limits iotas that become lists, which could fill the memory."""
+    """Collect a tuple's leaves, and limit iotas that become lists, which could fill the memory."""
 
     def __init__(self) -> None:
         self.leaves: list[Leaf] = []

@@ -37,7 +37,9 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DeviceGrid:
-    """A grid of devices. Make one with `listed_grid` or `iota_grid`, which check it."""
+    """Devices are arranged in a grid. Make one with `listed_grid` or `iota_grid`, which
+    check it.
+    """
 
     dimensions: tuple[int, ...]
     listed: tuple[int, ...] = ()

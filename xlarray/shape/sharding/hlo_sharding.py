@@ -18,7 +18,8 @@ from xlarray.shape.text.scanner import Scanner
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class HloSharding:
-    """How XLA divides an array among numbered devices. Make one with `parse` or `from_proto`.
+    """An `HloSharding` says how XLA divides an array among numbered devices. Make one with `parse`
+    or `from_proto`.
 
     It is kept in XLA's normal form, and two are equal exactly when their texts are. So the list
     `{devices=[2]0,1}` does not equal the iota `{devices=[2]<=[2]}`, though they place data alike.
@@ -70,12 +71,14 @@ class HloSharding:
 
     @property
     def is_tuple(self) -> bool:
-        """Whether it is the sharding of a tuple, whose members are `elements`."""
+        """Tell whether it is the sharding of a tuple, whose members are `elements`."""
         return isinstance(self._form, tuple)
 
     @property
     def elements(self) -> tuple[HloSharding, ...]:
-        """A tuple's members: one for each array of a tuple shape, depth first, never nested."""
+        """Return a tuple's members: one for each array of a tuple shape, depth first, never
+        nested.
+        """
         return tuple(map(_from_form, self._form)) if isinstance(self._form, tuple) else ()
 
     def __str__(self) -> str:

@@ -30,7 +30,9 @@ _DEVICE_IDS = re.compile(r",\s*+device_ids\s*+=")
 
 
 class AxisRef(NamedTuple):
-    """An axis, or the part `'x':(pre_size)size` of it, which has `pre_size` places before it."""
+    """A reference names an axis, or the part `'x':(pre_size)size` of it, which has `pre_size`
+    places before it.
+    """
 
     axis: int
     pre_size: int

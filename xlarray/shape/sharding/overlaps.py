@@ -22,7 +22,7 @@ Indices: TypeAlias = NDArray[np.int64]
 
 
 class Piece(NamedTuple):
-    """A box of the whole array, and where it starts in the shard that holds it."""
+    """A piece is a box of the whole array, with its start in the shard that holds it."""
 
     box: Box
     offset: tuple[int, ...]
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """Many boxes, with a row for each."""
+    """Many boxes are held together, with a row for each."""
 
     start: Indices
     dimensions: Indices

@@ -15,7 +15,7 @@ _MOST_SWAPS = 4_000
 
 
 class StoredExtent(NamedTuple):
-    """A size in storage, and the array's axes that it comes from."""
+    """An extent is a size in storage, with the array's axes that it comes from."""
 
     axes: frozenset[int]
     size: int

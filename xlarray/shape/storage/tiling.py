@@ -15,7 +15,7 @@ Axis = TypeVar("Axis")
 
 
 class TileStep(NamedTuple):
-    """One tile, applied to a row-major array of dimensions (leading, *sizes)."""
+    """A step applies one tile to a row-major array of dimensions (leading, *sizes)."""
 
     leading: int
     sizes: tuple[int, ...]

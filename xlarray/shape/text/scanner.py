@@ -18,7 +18,7 @@ _CONTEXT = 60  # characters shown on each side of an error
 
 
 class Scanner:
-    """A position in a text. White space and comments between tokens are skipped."""
+    """A scanner keeps a position in a text. White space and comments between tokens are skipped."""
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):

@@ -58,7 +58,9 @@ def _run_pattern(form: Format) -> re.Pattern[str]:
 
 
 class ArrayReader:
-    """Collects an array's tokens, and its live sizes where the text does not state them."""
+    """The reader collects an array's tokens, and its live sizes where the text does not
+    state them.
+    """
 
     def __init__(self, scanner: Scanner, shape: Shape) -> None:
         self.scanner, self.shape, self.form = scanner, shape, format_of(shape.element_type)

@@ -27,14 +27,16 @@ class Contents(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A tensor's shape and place in a file. Its elements are row-major."""
+    """An entry gives a tensor's shape and place in a file. Its elements are row-major."""
 
     shape: Shape
     offset: int  # from the start of the file
 
 
 class FileLayout(NamedTuple):
-    """A file as planned. After its header, any box of any tensor can be written in any order."""
+    """A layout is a file as planned. After the header, any box of any tensor can be written in any
+    order.
+    """
 
     header: bytes
     entries: Mapping[str, Entry]

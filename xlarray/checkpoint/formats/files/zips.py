@@ -87,7 +87,7 @@ def _member(archive: File, info: zipfile.ZipInfo) -> File:
 
 
 class _StoredMember(File):
-    """A member's bytes as stored.
+    """A stored member gives its bytes as they lie in the archive.
 
     Only its own header says where they start, and that is read on first use.
     """
@@ -128,7 +128,7 @@ class _StoredMember(File):
 
 
 class _RestartPoint(NamedTuple):
-    """A place from which a member can be inflated further."""
+    """A restart point is a place from which a member can be inflated further."""
 
     made: int
     taken: int
@@ -137,11 +137,6 @@ class _RestartPoint(NamedTuple):
 
 
 class _Deflated(File):
-    """A deflated member.
-
-    Many tensors may view it, so a read that skips bytes leaves restart points for the next.
-    """
-
     is_compressed = True
 
     def __init__(self, stored: _StoredMember, size: int, checksum: int) -> None:

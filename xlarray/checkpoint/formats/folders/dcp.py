@@ -167,14 +167,16 @@ def _chunks(chunks: Any) -> Iterator[Box]:
 
 
 class _Pattern(NamedTuple):
-    """An archive that has been parsed: its bytes before the storage, and its tensor."""
+    """A pattern is an archive that has been parsed: its bytes before the storage, and its
+    tensor.
+    """
 
     head: bytes
     tensor: FileSource
 
 
 class _ChunkParser:
-    """Finds the tensor in a chunk.
+    """The parser finds the tensor in a chunk.
 
     Archives that have one length and start alike have it in the same place, so only the first of
     them is parsed.

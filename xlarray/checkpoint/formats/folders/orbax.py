@@ -169,7 +169,7 @@ def _leaves(tree: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 class _Store:
-    """Opens the arrays of one tree. It can be pickled, for use in any process."""
+    """A store opens the arrays of one tree. It can be pickled, for use in any process."""
 
     def __init__(
         self, folder: Location, metadata: Mapping[str, Any], witnesses: Mapping[str, File]

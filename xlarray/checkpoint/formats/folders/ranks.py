@@ -31,7 +31,9 @@ _VERSION, _VERSION_WITH_SHIFTS = 1, 2
 
 
 class Cut(NamedTuple):
-    """What one rank holds of a tensor, and the rule that chose it, without its glob."""
+    """A cut says what one rank holds of a tensor, and gives the rule that chose it, less
+    the glob.
+    """
 
     dimensions: tuple[int, ...]  # of the whole
     pieces: tuple[Piece, ...]
@@ -67,7 +69,7 @@ class Cut(NamedTuple):
 
 
 class RankRecord(NamedTuple):
-    """What a rank's file records of the split. A tensor without a cut is whole in the file."""
+    """A rank's file keeps this record of the split. A tensor without a cut is whole in the file."""
 
     rank: int
     ways: int
@@ -223,7 +225,7 @@ def shards_of(name: str, ranks: Mapping[str, Mapping[str, Node]]) -> dict[str, N
 
 
 class Joiner(NamedTuple):
-    """Makes whole tensors from headers alone. Replicas are compared when they are read."""
+    """A joiner makes whole tensors from headers alone. Replicas are compared when they are read."""
 
     folder: Location
     advice: str = ""  # for shards that do not fit together

@@ -44,7 +44,7 @@ def _is_unused(name: str, config: Config) -> bool:
 
 
 class _Layers(Setting):
-    """The settings that a GGUF lists for each layer."""
+    """A GGUF lists these settings for each layer."""
 
     def write(self, config: Config) -> dict[str, Any]:
         kinds = config.get("layer_types", layer_types(SLIDING, 6, config))

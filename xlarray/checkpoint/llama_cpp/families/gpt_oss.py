@@ -29,7 +29,7 @@ from xlarray.graph.nodes import Node
 
 
 class _Experts(Rule):
-    """A rule that only moves rows, so in MXFP4 it applies to the codes and the scales alike."""
+    """This rule only moves rows, so in MXFP4 it applies to the codes and the scales alike."""
 
     takes_mxfp4 = True
 
@@ -49,7 +49,7 @@ class _Experts(Rule):
 
 
 class _SplitExperts(_Experts, Split):
-    """A rule for experts that also cuts gate and up apart."""
+    """This rule for experts also cuts gate and up apart."""
 
 
 class _Truncation(Setting):

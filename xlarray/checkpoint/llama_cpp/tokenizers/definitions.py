@@ -25,7 +25,7 @@ PIECES = "tokenizer.model"
 
 
 class AddedToken(msgspec.Struct):
-    """A token that is found in a text before the text is cut into words."""
+    """An added token is found in a text before the text is cut into words."""
 
     content: str
     id: int | None = None
@@ -49,7 +49,7 @@ class Model(msgspec.Struct):
 
 
 class Definition(msgspec.Struct):
-    """The fields of tokenizer.json that decide a text's tokens."""
+    """A definition holds the fields of tokenizer.json that decide a text's tokens."""
 
     model: Model = msgspec.field(default_factory=Model)
     added_tokens: list[AddedToken] = []

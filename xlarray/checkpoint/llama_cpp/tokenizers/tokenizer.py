@@ -72,7 +72,7 @@ class Tokenizer:
 
 
 class Kind(Protocol):
-    """A module that knows one kind of tokenizer, in both directions."""
+    """A kind is a module that knows one kind of tokenizer, in both directions."""
 
     @property
     def NAMES(self) -> Sequence[str]:

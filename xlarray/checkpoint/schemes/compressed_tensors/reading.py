@@ -59,7 +59,7 @@ def _is_in_weights(transform: object) -> bool:
 
 
 class ByteCodes(Scaled):
-    """A weight that has one byte for each code."""
+    """This weight has one byte for each code."""
 
     REQUIRED = WEIGHT, SCALES
     OPTIONAL = ZERO_POINTS, INDEX

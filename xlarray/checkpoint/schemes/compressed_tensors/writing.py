@@ -51,7 +51,7 @@ class CodeStorage(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """How a preset makes and stores scales that do not have the model's type."""
+    """A preset uses these rules to make and store scales that do not have the model's type."""
 
     rule: ScaleRule
     element_type: PrimitiveType

@@ -33,7 +33,7 @@ _TOLERANCES = {
 
 
 class Agreement(NamedTuple):
-    """The comparison of one array of the result with XLA's."""
+    """An agreement compares one array of the result with XLA's."""
 
     path: Path
     shape: Shape

@@ -49,7 +49,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 class Arguments:
-    """Collects the arguments of a module's run."""
+    """Collect the arguments of a module's run."""
 
     def __init__(self, module: Module, shapes: Sequence[Shape] | None = None) -> None:
         """`shapes` are those of the whole arrays, if the parameters are only their shards."""

@@ -50,7 +50,7 @@ _MOST_ABSORBED = 1000  # by one instruction; a loop that waits for a NaN to conv
 
 @dataclass(frozen=True, eq=False)
 class NonFinite:
-    """Where a NaN or an infinity first appears. `str()` tells it in a few lines.
+    """A `NonFinite` says where a NaN or an infinity first appears. `str()` tells it in a few lines.
 
     >>> module = hlo.parse("ENTRY main { x = f32[2] parameter(0)  y = f32[2] sqrt(x) }")
     >>> found = hlo.find_non_finite(module, [4, -1])
@@ -147,7 +147,7 @@ def has_non_finite(value: Literal, infinities: bool) -> bool:
 
 
 class _Event(NamedTuple):
-    """One run of an instruction, on one device."""
+    """An event is one run of an instruction, on one device."""
 
     op: Instruction
     operands: Sequence[Value]
@@ -163,7 +163,7 @@ class _Blame(NamedTuple):
 
 
 class _EndlessError(BaseException):
-    """This stops a run that may never end."""
+    """This error stops a run that may never end."""
 
 
 class Search:

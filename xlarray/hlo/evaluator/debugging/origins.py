@@ -31,7 +31,7 @@ Feeding: TypeAlias = Callable[[list[Array]], Any]
 
 
 class NonFiniteOrigin(NamedTuple):
-    """The bad elements that one run of an instruction has made in one array."""
+    """An origin describes the bad elements that one run of an instruction has made in one array."""
 
     first_key: int
     """The key of the array's first element. The others follow in row-major order."""

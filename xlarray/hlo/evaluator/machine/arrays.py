@@ -28,7 +28,7 @@ _type_for = functools.cache(primitive_type)
 
 
 class _UnsharedBuffer(Buffer):
-    """Memory that is reached only through the one NumPy array that `_array_in` puts over it."""
+    """This memory is reached only through the one NumPy array that `_array_in` puts over it."""
 
     __slots__ = ()
 

@@ -25,7 +25,9 @@ ASSOCIATIVE: dict[str, np.ufunc] = {
 
 
 class Operation(NamedTuple):
-    """The single opcode that computes a result from its own two parameters, if there is one."""
+    """An operation is the single opcode that computes a result from its own two parameters, if
+    there is one.
+    """
 
     opcode: str
     """It is empty if the result takes more than one operation."""
@@ -33,7 +35,7 @@ class Operation(NamedTuple):
 
 
 class Body(NamedTuple):
-    """A computation on scalars, lifted to arrays that broadcast against each other."""
+    """A body is a computation on scalars, lifted to arrays that broadcast against each other."""
 
     run: Callable[[Arrays], Arrays]
     operations: tuple[Operation, ...]

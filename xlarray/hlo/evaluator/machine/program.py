@@ -22,19 +22,21 @@ Watch: TypeAlias = Callable[[Instruction, list[Value], Value, Team], object]
 
 
 class Consuming(NamedTuple):
-    """A kernel that takes its operands as a list and may empty it, to free or overwrite them."""
+    """A consuming kernel takes its operands as a list and may empty it, to free or
+    overwrite them.
+    """
 
     run: Callable[[list[Value]], Value]
 
 
 class Passing(NamedTuple):
-    """A kernel that looks at no array, so that one call serves all devices."""
+    """A passing kernel looks at no array, so one call serves all devices."""
 
     run: Callable[..., Value]
 
 
 class Teamed(NamedTuple):
-    """A kernel that is run by a whole team, and may have to wait. It may empty its operands."""
+    """A teamed kernel is run by a whole team, and may have to wait. It may empty its operands."""
 
     run: Callable[[list[Value], Team], Run]
 
@@ -83,7 +85,9 @@ class _ProgramStep(NamedTuple):
 
 
 class SlotProgram:
-    """A runnable computation. Its numbered slots hold the arguments, then each result."""
+    """A slot program is a runnable computation. Its numbered slots hold the arguments, then each
+    result.
+    """
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ Trade: TypeAlias = Callable[[list[Value]], list[Value]]
 
 
 class Varying(dict[int, Array]):
-    """An array for each device."""
+    """A varying value has an array for each device."""
 
 
 def varies(value: Value) -> bool:
@@ -68,7 +68,7 @@ def sharing(value: Value, devices: Sequence[int]) -> list[list[int]]:
 
 
 class GroupExchange:
-    """What one instruction does among the devices of each of its groups."""
+    """An exchange is what one instruction does among the devices of each of its groups."""
 
     def __init__(self, op: Instruction, groups: Groups, trade: Callable[[int], Trade]) -> None:
         """`trade` maps a group's number to its trade. Every device must be in a group."""
@@ -77,7 +77,7 @@ class GroupExchange:
 
 
 class Trading(NamedTuple):
-    """One group's part in one run of an exchange."""
+    """A trading is one group's part in one run of an exchange."""
 
     op: Instruction
     devices: tuple[int, ...]
@@ -91,7 +91,7 @@ class DeadlockError(InvalidValueError):
 
 
 class Meetings:
-    """Where the teams of one run wait for each other."""
+    """The teams of one run wait for each other here."""
 
     def __init__(self, watch: Callable[[Trading], object] | None = None) -> None:
         self._watch = watch

@@ -41,7 +41,7 @@ def positions_of(indices: Array) -> Array:
 
 
 class Indexing(NamedTuple):
-    """The dimension numbers, which gather and scatter have under different names."""
+    """Gather and scatter have these dimension numbers under different names."""
 
     window_axes: Axes  # of gather's result or scatter's updates
     collapsed_axes: Axes  # of the operand, as are the next two
@@ -119,7 +119,7 @@ def scatter(operands: list[Any], numbers: Indexing, body: Body) -> Arrays:
 
 
 def update_elements(targets: Arrays, positions: Array, updates: Arrays, body: Body) -> None:
-    """For each i in turn, `targets[positions[i]] = body(targets[positions[i]], updates[i])`."""
+    """For each i in turn, set `targets[positions[i]] = body(targets[positions[i]], updates[i])`."""
     # NumPy rounds f16 and bf16 after each update, as it should, but lacks the narrower types.
     if all(
         opcode in _UNBUFFERED

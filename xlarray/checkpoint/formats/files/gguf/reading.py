@@ -52,7 +52,7 @@ _NAME = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 class _HeaderReader:
-    """Reads a header, whose length is not recorded, by doubling its buffer whenever it runs out."""
+    """Read a header, whose length is not recorded, by doubling the buffer whenever it runs out."""
 
     def __init__(self, file: File) -> None:
         self._file, self._data, self.position = file, b"", 0

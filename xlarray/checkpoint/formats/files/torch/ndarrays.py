@@ -44,7 +44,9 @@ def is_ndarray(value: Any) -> bool:
 
 
 class NdarrayReader:
-    """Makes tensors of pickled arrays. Bytes that several arrays share are decoded once."""
+    """The reader makes tensors of pickled arrays. Bytes that several arrays share are
+    decoded once.
+    """
 
     def __init__(self, label: str) -> None:
         self._label, self._files = label, dict[int, File]()

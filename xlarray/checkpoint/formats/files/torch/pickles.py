@@ -26,7 +26,7 @@ _FIRST_READ_BYTES = 64 << 10
 
 
 class Global:
-    """The name of a class or a function, which is never imported."""
+    """A global is the name of a class or a function, which is never imported."""
 
     __slots__ = ("module", "name")
 
@@ -35,7 +35,7 @@ class Global:
 
 
 class Persistent:
-    """A reference to something outside the pickle."""
+    """A persistent id is a reference to something outside the pickle."""
 
     __slots__ = ("key",)
 
@@ -44,7 +44,9 @@ class Persistent:
 
 
 class Object:
-    """The result of calling `maker`, with whatever was then put into it. A dict has no maker."""
+    """An object is the result of calling `maker`, with whatever was then put into it. A dict has no
+    maker.
+    """
 
     __slots__ = ("_named", "arguments", "entries", "items", "maker", "state")
 
@@ -150,7 +152,9 @@ def _run(stream: io.BytesIO) -> Any:
 
 
 class _Machine:
-    """Runs a pickle's opcodes. A step that makes no sense raises ValueError or LookupError."""
+    """The machine runs a pickle's opcodes. A step that makes no sense raises ValueError or
+    LookupError.
+    """
 
     def __init__(self) -> None:
         self.stack: list[Any] = []

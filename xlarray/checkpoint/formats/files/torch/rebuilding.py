@@ -58,7 +58,7 @@ class Storages(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """A pickle's reference to a storage."""
+    """A pickle refers to a storage with this record."""
 
     key: str
     element_type: PrimitiveType
