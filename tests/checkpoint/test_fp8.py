@@ -276,3 +276,12 @@ def test_diff_compares_the_scales_of_a_chosen_weight(x, fp8):
     assert (found.name, found.changed) == (SCALES, 30)
     assert [d.name for d in checkpoint.diff("fp8", "twice", only=NAME, dequantize=True)] == [NAME]
     assert checkpoint.diff("fp8", "twice", exclude=SCALES) == []
+
+
+def test_dequantising_saturates_if_asked(rng):
+    tensors = quantized(rng.standard_normal((8, 64)) * 30_000, (4, 8))
+    write_fp8("in", tensors)
+    checkpoint.convert("in", OUT, dequantize=True, element_type="f16", saturate=True)
+    exact = restored(tensors, (4, 8), np.float32)[NAME]
+    assert abs(exact).max() > 65520
+    assert_holds(OUT, {NAME: exact.clip(-65504, 65504).astype(np.float16)})

@@ -259,3 +259,9 @@ def test_simplifying_keeps_every_move_and_merges_what_it_can(rng):
         loops = random_loops(rng, random_dimensions(rng, 200))
         assert moves(simplify(loops)) == moves(loops)
     assert simplify([Loop(4, 6, 3), Loop(1, 9, 9), Loop(3, 2, 1)]) == [Loop(12, 2, 1)]
+
+
+@pytest.mark.parametrize("pair", ["s32 u8", "f32 f32"])
+@pytest.mark.usefixtures("as_if_large")
+def test_rows_that_fill_the_target_only_together_are_not_stored_block_by_block(rng, pair):
+    check(rng, permuting((8, 4, 46, 4, 10), (3, 2, 1, 4, 0)), *pair.split())

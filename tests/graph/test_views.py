@@ -173,3 +173,12 @@ def test_takes_with_views_between_them_fuse():
     for _ in range(300):
         x, values = x[order][::-1], values[order][::-1]
     assert np.array_equal(x, values)
+
+
+@pytest.mark.parametrize("sizes", [(-1,), (4, -1), (-1, 5)], ids=str)
+def test_a_join_whose_parts_lie_along_several_axes_is_reshaped(sizes):
+    x = xl.lazy(CUBE)
+    joined = xl.concatenate([x, xl.concatenate([-x[..., :2], x[..., 2:]], -1)], 0)
+    expected = np.concatenate([CUBE, np.concatenate([-CUBE[..., :2], CUBE[..., 2:]], -1)])
+    assert_same(joined.reshape(sizes), expected.reshape(sizes))
+    assert_same(x.pad(1, 7).reshape([-1]), np.pad(CUBE, 1, constant_values=7).ravel())

@@ -159,3 +159,11 @@ def test_a_nan_that_xla_has_folded_into_a_constant():
     x = np.ones(1, "f4")
     module = hlo.parse(jax.jit(lambda x: x.std(ddof=1), keep_unused=True).lower(x).compile())
     assert "constant holds nan" in str(hlo.find_non_finite(module, x))
+
+
+def test_an_arrays_last_element_is_not_blamed_on_the_next_origin():
+    module = hlo.parse("""ENTRY e {
+      x = f32[2] parameter(0)  first = f32[2] log(x)  second = f32[2] sqrt(x)
+      ROOT both = f32[4] concatenate(first, second), dimensions={0} }""")
+    found = hlo.find_non_finite(module, np.float32([1, -1]))
+    assert (found.instruction.name, found.index) == ("first", (1,))
