@@ -25,6 +25,11 @@ _STACKS = {
     "experts.gate_up_proj": ("input_linear.weight", "experts.fc1.weight"),
     "experts.down_proj": ("output_linear.weight", "experts.fc2.weight"),
 }
+# A GGUF of Granite 4 is read as an older Granite, which has these modules in the place of its own.
+_IN_OLDER_GRANITE = {
+    "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
+    "shared_mlp.output_linear": ("mlp.down_proj",),
+}
 
 
 class ModelParameters:
@@ -70,6 +75,14 @@ class ModelParameters:
             return key
         keys = self._keys_by_core.get(core_name(name), ())
         return next(iter(keys)) if len(keys) == 1 else None
+
+    def parts_of(self, module: str) -> list[str]:
+        """Return the model's modules that have equal shares of an adapted module's outputs."""
+        if self._model.config.get("model_type") == "granite":
+            for name, parts in _IN_OLDER_GRANITE.items():
+                if module.endswith(f".{name}"):
+                    return [module.removesuffix(name) + part for part in parts]
+        return [module]
 
     def has_inputs_first(self, key: str) -> bool | None:
         return None if self._model.doubt else self._model.roles.get(key) is Role.TRANSPOSED

@@ -19,9 +19,10 @@ from xlarray.checkpoint.schemes.recognition import quantized_weights
 from xlarray.checkpoint.steps import updating
 from xlarray.errors import InvalidValueError
 from xlarray.graph.nodes import Node, plain_shape
-from xlarray.graph.rewrites import reshaped
+from xlarray.graph.rewrites import reshaped, sliced
 from xlarray.naming import listing, naming, warn
 from xlarray.shape.arguments import brief, printable
+from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import PrimitiveType
 
 _SAVE_EMBEDDINGS = "peft saves it with save_embedding_layers=True"
@@ -57,6 +58,24 @@ def merge_adapter(
         if (whole := [*adapter.saved, *adapter.tokens, *biases]) and adapter.strength != 1:
             warn(f"a strength scales only LoRA's updates, and {listing(whole)} count in full")
         return merging.result(is_inside and has_vocabulary(adapter.origin.own_folder))
+
+
+def _shares(update: Update, count: int) -> list[Update]:
+    """Divide an update's outputs into equal shares."""
+    if count == 1:
+        return [update]
+
+    def share(tensor: Node, index: int) -> Node:
+        outputs = update.b.dimensions[0]
+        start, stop = index * outputs // count, (index + 1) * outputs // count
+        rows = reshaped(tensor, (outputs, tensor.size // max(outputs, 1)))
+        return sliced(rows, Box((start, 0), (stop - start, rows.dimensions[1])))
+
+    lengths = update.magnitude
+    return [
+        update._replace(b=share(update.b, index), magnitude=lengths and share(lengths, index))
+        for index in range(count)
+    ]
 
 
 class _Merging:
@@ -134,7 +153,10 @@ class _Merging:
         }
         names = [name for name in stacks if stacks[name] or parameters.key_of(f"{module}.{name}")]
         if not names and len(updates) == 1:
-            return self._add(module, f"{module}.weight", updates[0])
+            parts = parameters.parts_of(module)
+            for part, share in zip(parts, _shares(updates[0], len(parts)), strict=True):
+                self._add(module, f"{part}.weight", share)
+            return
         with naming(brief(module)):
             if len(names) != len(updates):
                 raise InvalidValueError(
