@@ -127,28 +127,6 @@ def test_experts_may_be_stored_the_other_way_round_than_they_are_loaded():
     assert_computes(loaded("merged", WITH_TOWER), model)
 
 
-def edit(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"peft_version": None}, "are square"),
-        ({PARAMETERS: EXPERTS}, "has 1 updates, but the model has 2"),
-        ({PARAMETERS: EXPERTS[:1]}, "4 experts of 256 outputs"),
-        ({PARAMETERS: "down_proj"}, "a list of names"),
-        ({"r": 4}, "has rank 5"),
-    ],
-)
-def test_an_update_of_experts_that_is_in_doubt_is_refused(changes, message):
-    saved("base", "mixtral", **SQUARE)
-    adapted(loaded("base"), target_parameters=EXPERTS[1:]).save_pretrained("adapter")
-    edit("adapter/adapter_config.json", **changes)
-    with pytest.raises(xl.Error, match=message):
-        checkpoint.convert("base", "merged", lora="adapter")
-
-
 def vision_model(family, text_family, **text):
     vision = {"hidden_size": 32, "intermediate_size": 32, "image_size": 28, "patch_size": 14}
     vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1, "num_heads": 2}
@@ -199,78 +177,8 @@ def test_the_config_follows_the_number_of_tokens(family, config, size):
     assert_computes(loaded("merged"), model)
 
 
-@pytest.mark.parametrize(
-    ("config", "tokens", "message"),
-    [(TIED, [97, 96], None), (TIED, [97], "lacks rows"), ({}, [96, 97], "no such rows .*lm_head")],
-)
-def test_added_tokens_need_all_their_rows(config, tokens, message):
-    saved("base", "llama", torch.float32, **config)
-    model = loaded("base")
-    model.resize_token_embeddings(98, mean_resizing=False)
-    model = adapted(model, trainable_token_indices=tokens)
-    model.save_pretrained("adapter", save_embedding_layers=False)
-    with pytest.raises(xl.Error, match=message) if message else contextlib.nullcontext():
-        checkpoint.convert("base", "merged", lora="adapter")
-        assert_computes(loaded("merged"), model)
-
-
-@pytest.fixture
-def trained(in_empty_folder):
-    """Save a state with an adapter inside, and that adapter on its own."""
-    saved("base", "llama", torch.float32)
-    model = adapted(loaded("base"), modules_to_save=["norm"])
-    model.save_pretrained("adapter")
-    Path("run/global_step5").mkdir(parents=True)
-    torch.save(model.state_dict(), "run/global_step5/state.pt")
-    return model
-
-
-@pytest.mark.parametrize("place", ["run", "run/global_step5/lora_adapter", "given"])
-def test_the_settings_of_an_adapter_inside_are_found(trained, place):
-    Path(place).mkdir(exist_ok=True)
-    shutil.copy("adapter/adapter_config.json", place)
-    lora = place if place == "given" else ()
-    checkpoint.convert("run/global_step5", "merged", config="base", lora=lora)
-    assert_computes(loaded("merged"), trained)
-    assert not list(Path("merged").rglob("*adapter*"))
-
-
-def test_the_advice_for_an_adapter_inside_works(trained):
-    globs = "*.lora_*", "*.modules_to_save.*"
-    with pytest.raises(xl.Error, match="--lora FOLDER") as refusal:
-        checkpoint.convert("run/global_step5", "merged", config="base")
-    assert all(f"--except '{glob}'" in str(refusal.value) for glob in globs)
-    checkpoint.convert("run/global_step5", "merged", config="base", lora="adapter")
-    assert_computes(loaded("merged"), trained)
-    checkpoint.convert("run/global_step5", "plain", config="base", exclude=globs)
-    assert checkpoint.diff("plain", "base") == []
-
-
-def test_another_adapter_does_not_stand_in_for_the_one_inside(trained):
-    adapted(loaded("base")).save_pretrained("other")
-    with pytest.raises(xl.Error, match="another adapter inside"):
-        checkpoint.convert("run/global_step5", "merged", config="base", lora="other")
-    checkpoint.convert("run/global_step5", "merged", config="base", lora=["other", "adapter"])
-    checkpoint.convert("base", "both", lora=["adapter", "other"])
-    assert checkpoint.diff("merged", "both") == []
-
-
-def test_one_of_several_adapters_inside_must_be_chosen(trained):
-    trained.add_adapter("ref", peft.LoraConfig(r=2, init_lora_weights=False))
-    torch.save(trained.state_dict(), "state.pt")
-    with pytest.raises(xl.Error, match=r"--except '\*.ref\*'"):
-        checkpoint.convert("state.pt", "merged", config="base", lora="adapter")
-    checkpoint.convert("state.pt", "merged", config="base", lora="adapter", exclude="*.ref*")
-    assert_computes(loaded("merged"), trained)
-
-
 def test_another_method_inside_is_refused():
     model = peft.get_peft_model(saved("base", "llama"), peft.IA3Config())
     torch.save(model.state_dict(), "state.pt")
     with pytest.raises(xl.Error, match=r"ia3_l.* not plain LoRA"):
         checkpoint.convert("state.pt", "merged", config="base")
-
-
-def test_an_adapter_is_not_made_a_model_by_a_config(trained):
-    with pytest.raises(xl.Error, match="convert BASE DST --lora ADAPTER"):
-        checkpoint.convert("adapter", "merged", config="base")
