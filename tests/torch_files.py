@@ -9,6 +9,21 @@ from typing import NamedTuple
 import numpy as np
 
 MAGIC = 0x1950A86A20F9469CFC6C
+# The class of storage for each type that has one.
+STORAGES = {
+    "bool": "Bool",
+    "int8": "Char",
+    "int16": "Short",
+    "int32": "Int",
+    "int64": "Long",
+    "uint8": "Byte",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float32": "Float",
+    "float64": "Double",
+    "complex64": "ComplexFloat",
+    "complex128": "ComplexDouble",
+}
 
 
 class Raw(NamedTuple):
@@ -37,18 +52,48 @@ def opcodes(value):
     return pickle.dumps(value, 2)[2:-1]
 
 
-def tensor(key, count, dimensions, strides, offset=0):
-    storage = Raw(opcodes(("storage", name("torch.FloatStorage"), key, "cpu", count)) + b"Q")
-    return call("torch._utils._rebuild_tensor_v2", storage, offset, dimensions, strides, False, {})
+def tensor(key, count, dimensions, strides, offset=0, dtype="float32", **flags):
+    """`count` is the length of the storage: in elements, or in bytes for a newer type."""
+    is_typed = dtype in STORAGES
+    kind = f"torch.{STORAGES[dtype]}Storage" if is_typed else "torch.storage.UntypedStorage"
+    storage = Raw(opcodes(("storage", name(kind), key, "cpu", count)) + pickle.BINPERSID)
+    arguments = [storage, offset, dimensions, strides, False, {}]
+    if not is_typed:
+        arguments.append(name(f"torch.{dtype}"))
+    if flags:
+        arguments.append(flags)
+    return call(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}", *arguments)
 
 
-def dense(key, x):
-    return tensor(key, x.size, x.shape, tuple(stride // 4 for stride in x.copy().strides))
+def dense(key, x, **flags):
+    strides = tuple(stride // x.itemsize for stride in x.copy().strides)
+    return tensor(key, x.size, x.shape, strides, dtype=x.dtype.name, **flags)
+
+
+def instance(kind, **attributes):
+    return call(f"torch.{kind}", state=attributes)
+
+
+def wrapper(subclass, whole, state):
+    """Make a tensor that has the type and the shape of `whole`, and its data in `state`."""
+    subclass = name(f"torch.distributed.{subclass}")
+    arguments = subclass, name(f"torch.{whole.dtype.name}"), whole.shape
+    function = name("torch._utils._rebuild_wrapper_subclass")
+    return call("torch._tensor._rebuild_from_type_v2", function, subclass, arguments, state)
+
+
+def dtensor(whole, shard, **spec):
+    state = None, {"_local_tensor": shard, "_spec": instance("DTensorSpec", **spec)}
+    return wrapper("DTensor", whole, state)
+
+
+def pickled(root):
+    return b"\x80\x02" + opcodes(root) + b"."
 
 
 def torch_bytes(root, storages, legacy=False, order="little", compression=zipfile.ZIP_STORED):
-    """`storages` has an f32 array for each key."""
-    data = b"\x80\x02" + opcodes(root) + b"."
+    """`storages` has an array for each key."""
+    data = pickled(root)
     if legacy:
         before = b"".join(pickle.dumps(value, 2) for value in (MAGIC, 1001, {}))
         after = (np.int64(x.size).tobytes() + x.tobytes() for x in storages.values())

@@ -16,10 +16,10 @@ from xlarray.engine import budgets
 from model_files import assert_holds, read, write
 from servers import serving
 from support import assert_same, dtype_of, survives_mutations
+from torch_files import tensor, torch_bytes
+from torch_ranks import imitate, save_dcp
 
-pytest.importorskip("torch")
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.usefixtures("in_empty_folder"),
     pytest.mark.filterwarnings("ignore:.*do not record how many ranks"),
 ]
@@ -28,14 +28,18 @@ SCRIPT = Path(__file__).with_name("save_with_torch.py")
 FORMS = "dcp", "apart", "inner", "shards", "fsdp"
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+@pytest.fixture(scope="module", params=["imitation", pytest.param("torch", marks=pytest.mark.slow)])
+def saved(request, tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("saved"), np.random.default_rng(0)
     names = "rows", "grid", "twice", "same", "submesh"
     tensors = {name: rng.standard_normal((7, 11), np.float32) for name in names}
     tensors["strided"] = rng.standard_normal((8, 3), np.float32)
     tensors["few"] = rng.standard_normal((1, 5)).astype(dtype_of("bf16"))
     write(folder / "whole", tensors | {"step": np.int64(3)})
+    if request.param == "imitation":
+        imitate(folder, read(folder / "whole"))
+        return folder
+    pytest.importorskip("torch")
     done = subprocess.run([sys.executable, SCRIPT], cwd=folder, capture_output=True, timeout=600)
     assert done.returncode == 0, done.stderr.decode()
     return folder
@@ -59,12 +63,27 @@ def test_ranks_open_as_whole_tensors(saved, form, monkeypatch):
     checkpoint.split(saved / form if is_counted else "out", "ranks", ways=3, rules="grid=1")
     assert checkpoint.diff("ranks", saved / form) == []
     assert checkpoint.inspect(saved / form).ways == 4
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("form", FORMS)
+def test_devices_read_their_own_boxes(saved, form):
+    whole = read(saved / "whole")
     with xl.Client(2) as client, serving(saved) as server:
         columns = xl.NamedSharding(xl.Mesh(client.devices, {"x": 2}), [None, "x"])
         for source in saved / form, f"{server.url}/{form}/":
             assert_same(
                 checkpoint.load_sharded(source, {"twice": columns})["twice"], whole["twice"]
             )
+
+
+def test_chunks_of_one_length_are_each_read_in_their_own_order():
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    save_dcp(Path("in"), {"w": x}, {0: {"w": (x[:2], (0, 0))}, 1: {"w": (x[2:], (2, 0))}})
+    turned = torch_bytes(tensor("0", 4, (2, 2), (1, 2)), {"0": x[2:].T})
+    Path("in/__1_0.distcp").write_bytes(turned)
+    assert_same(xl.load("in")["w"], x)
 
 
 @pytest.mark.parametrize("rank", [1, 3])
@@ -170,6 +189,7 @@ def test_an_unfinished_or_mixed_up_folder_is_refused(saved):
         ("older", "model_world_size_4_rank_1.pt"),
     ],
 )
+@pytest.mark.slow
 def test_mutations(rng, saved, form, file):
     shutil.copytree(saved / form, "in")
     survives_mutations(rng, "in", f"in/{file}", count=300)

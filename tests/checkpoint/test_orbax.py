@@ -20,7 +20,7 @@ from clusters import local_cluster
 from servers import BUCKET, REPOSITORY, serving
 from support import assert_same, dtype_of, run_python, survives_mutations
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder")]
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 SCRIPT = Path(__file__).with_name("save_with_orbax.py")
 X = np.arange(-24, 24, dtype=np.float32).reshape(8, 6)
@@ -35,10 +35,53 @@ EXPECTED = {
 }
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    pytest.importorskip("orbax")
+def write_tree(folder, arrays, use_ocdbt=True, use_zarr3=False, **others):
+    """Write arrays as Orbax does. `others` has the kind of each leaf that is no array."""
+    tensorstore = pytest.importorskip("tensorstore")
+    files = {"driver": "file", "path": f"{folder}/"}
+    if use_ocdbt:
+        files = {"driver": "ocdbt", "base": files, "config": {"max_inline_value_bytes": 1024}}
+        files["value_data_prefix"] = "ocdbt.process_0/d/"
+    context = tensorstore.Context({"file_io_sync": False})
+    for name, x in arrays.items():
+        spec = {"driver": "zarr3" if use_zarr3 else "zarr", "kvstore": files, "path": name}
+        spec["store_data_equal_to_fill_value"] = True
+        layout = tensorstore.ChunkLayout(chunk_shape=(4, 3) if x.ndim == 2 else x.shape)
+        options = {"dtype": x.dtype, "shape": x.shape, "chunk_layout": layout, "context": context}
+        tensorstore.open(spec, create=True, **options).result().write(x).result()
+    leaves = {}
+    for name, kind in (dict.fromkeys(arrays, "jax.Array") | others).items():
+        keys = tuple(name.split("."))
+        leaves[str(keys)] = {
+            "key_metadata": [{"key": key} for key in keys],
+            "value_metadata": {"value_type": kind},
+        }
+    metadata = {"tree_metadata": leaves, "use_ocdbt": use_ocdbt, "use_zarr3": use_zarr3}
+    metadata["store_array_data_equal_to_fill_value"] = True
+    (folder / "_METADATA").write_text(json.dumps(metadata))
+
+
+def imitate(folder):
+    """Write the folders of `save_with_orbax.py` without Orbax."""
+    others = {"s": "string", "later": "placeholder", "empty": "Dict", "none": "None"}
+    write_tree(folder / "ocdbt", EXPECTED, **others)
+    write_tree(folder / "zarr3", EXPECTED, use_zarr3=True, **others)
+    write_tree(folder / "plain", EXPECTED, use_ocdbt=False, **others)
+    shutil.copytree(folder / "ocdbt", folder / "one/5/default")
+    for item in "several/5/state", "several/5/ema", "keyed/5/state":
+        write_tree(folder / item, {"w": X})
+    write_tree(folder / "keyed/5/rng/jax_random_key", {"checkpoint": np.array([0, 7], np.uint32)})
+    for run in "one", "several", "keyed":
+        (folder / run / "5/_CHECKPOINT_METADATA").write_text("{}")
+
+
+@pytest.fixture(scope="module", params=["imitation", pytest.param("orbax", marks=pytest.mark.slow)])
+def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
+    if request.param == "imitation":
+        imitate(folder)
+        return folder
+    pytest.importorskip("orbax")
     done = subprocess.run([sys.executable, SCRIPT], cwd=folder, capture_output=True, timeout=600)
     assert done.returncode == 0, done.stderr.decode()
     return folder
@@ -110,6 +153,7 @@ def test_an_early_folder_must_say_that_it_left_out_zeros(saved):
     assert_same(xl.load("in")["zeros"], EXPECTED["zeros"])
 
 
+@pytest.mark.slow
 def test_workers_read_their_own_boxes(saved):
     with local_cluster(2) as dask, xl.Client.from_dask(dask) as client, serving(saved) as server:
         rows = xl.NamedSharding(xl.Mesh(client.devices, {"x": 2}), ["x"])
@@ -128,6 +172,7 @@ def server(saved, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["ocdbt", "zarr3", "plain"])
+@pytest.mark.slow
 def test_redirects_are_followed(saved, server, form, monkeypatch):
     def redirect(handler, path):
         if not path.endswith("/"):
@@ -147,6 +192,7 @@ def test_redirects_are_followed(saved, server, form, monkeypatch):
         (403, {}, "access was denied", 1),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_server_is_treated_as_for_any_source(server, status, headers, message, attempts):
     url = server.url.replace("://", "://someone:hunter2@") + "/plain/?signature=hunter3"
     found = xl.load(url)
@@ -162,12 +208,14 @@ def test_a_failing_server_is_treated_as_for_any_source(server, status, headers, 
     assert_same(found["large"], EXPECTED["large"])
 
 
+@pytest.mark.slow
 def test_a_lost_chunk_behind_a_url_is_named(server):
     server.intercept = lambda handler, path: path.endswith("large/0") and handler.reply(404)
     with pytest.raises(xl.Error, match=r"'large': .*NOT_FOUND.*large/0.? is missing"):
         xl.load(f"{server.url}/plain/")["large"]
 
 
+@pytest.mark.slow
 def test_a_server_without_validators_gives_only_the_listing(server):
     server.validators = lambda method, tag: {}
     assert len(checkpoint.inspect(f"{server.url}/ocdbt/").tensors) == len(EXPECTED)
@@ -178,6 +226,7 @@ def test_a_server_without_validators_gives_only_the_listing(server):
     assert max(stop - start for _, start, stop in server.sent) <= 4096
 
 
+@pytest.mark.slow
 def test_the_relay_is_not_asked_for_through_a_proxy(saved, server):
     url = server.url.replace("127.0.0.1", "localhost") + "/ocdbt/"
     code = f"print(xl.checkpoint.diff({url!r}, {str(saved / 'ocdbt')!r}))"
@@ -186,6 +235,7 @@ def test_the_relay_is_not_asked_for_through_a_proxy(saved, server):
     assert proxy.requests == []
 
 
+@pytest.mark.slow
 def test_behind_a_url(saved):
     with serving(saved) as server:
         urls = [f"{server.url}/ocdbt/", f"s3://{BUCKET}/zarr3", f"hf://{REPOSITORY}/plain"]
@@ -266,6 +316,7 @@ def test_the_extra_is_named(monkeypatch):
         ("zarr3", "manifest.ocdbt"),
     ],
 )
+@pytest.mark.slow
 def test_mutations(rng, saved, form, file):
     shutil.copytree(saved / form, "in")
     survives_mutations(rng, "in", f"in/{file}", count=150)

@@ -1,18 +1,31 @@
-"""Pickles and torch files that torch would not write: untrue, hostile, or from other machines."""
+"""Pickles and torch files made without torch: ordinary, untrue, hostile, or from elsewhere."""
 
 import io
 import pickle
 import zipfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import xlarray as xl
+from xlarray import checkpoint
 from xlarray.checkpoint.formats.files.torch import pickles
 
 from support import assert_same
-from torch_files import Raw, call, dense, opcodes, tensor, torch_bytes
+from torch_files import (
+    STORAGES,
+    Raw,
+    call,
+    dense,
+    dtensor,
+    instance,
+    name,
+    opcodes,
+    tensor,
+    torch_bytes,
+)
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -63,6 +76,102 @@ def test_plain_values_are_what_pickle_makes(protocol):
 def test_a_tensor_must_lie_within_its_storage(value, message, legacy):
     with pytest.raises(xl.Error, match=f"^in.pt: .*({message})"):
         load({"w": value}, legacy=legacy)
+
+
+@pytest.fixture(params=["xlarray", pytest.param("torch", marks=pytest.mark.slow)])
+def read(request):
+    """Read a tensor with xlarray, or with torch, which confirms the file and what is expected."""
+    if request.param == "xlarray":
+        return lambda value, storage: load({"w": value}, storage)["w"]
+    torch = pytest.importorskip("torch")
+
+    def read(value, storage):
+        with zipfile.ZipFile(file := io.BytesIO(torch_bytes(value, {"0": storage})), "a") as zipped:
+            zipped.writestr("archive/version", "3")
+        file.seek(0)
+        x = torch.load(file, weights_only=False).detach().resolve_conj().resolve_neg()
+        data = x.view(torch.uint8).numpy()
+        if x.dtype == torch.float4_e2m1fn_x2:
+            return unpaired(data)
+        return data.view(str(x.dtype).removeprefix("torch."))
+
+    return read
+
+
+def unpaired(pairs):
+    halves = np.stack([pairs & 15, pairs >> 4], axis=-1)
+    return halves.reshape(len(pairs), -1).view(ml_dtypes.float4_e2m1fn)
+
+
+NEWER_TYPES = """uint16 uint32 uint64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
+    float8_e8m0fnu"""
+
+
+@pytest.mark.parametrize("dtype", [*STORAGES, *NEWER_TYPES.split()])
+def test_a_view_has_its_type_and_counts_in_its_elements(rng, read, dtype):
+    x = rng.integers(0, 2 if dtype == "bool" else 256, (3, 48), np.uint8).view(dtype)
+    count, columns = x.size if dtype in STORAGES else x.nbytes, x.shape[1]
+    view = tensor("0", count, (2, columns - 1), (columns, 1), columns + 1, dtype)
+    assert_same(read(view, x), x[1:, 1:])
+
+
+def test_a_view_of_fp4_counts_in_pairs(rng, read):
+    pairs = rng.integers(0, 256, (3, 4), np.uint8)
+    view = tensor("0", 12, (2, 3), (4, 1), 5, "float4_e2m1fn_x2")
+    assert_same(read(view, pairs), unpaired(pairs[1:, 1:]))
+
+
+def test_only_the_operations_that_torch_put_off_are_done(read):
+    z = X + np.complex64(1j)
+    assert_same(read(dense("0", z, conj=True), z), z.conj())
+    assert_same(read(dense("0", z, neg=True), z), -z)
+    assert_same(read(dense("0", z, conj=True, neg=True), z), -z.conj())
+    assert_same(read(dense("0", X, neg=True), X), -X)
+    # torch writes only the flags that are set.
+    assert_same(load({"w": dense("0", z, conj=False)}, z)["w"], z)
+
+
+def moved(dtype):
+    function = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
+    return call(function, W, name(f"torch.{dtype}"), "cpu", False)
+
+
+def test_a_wrapped_tensor_keeps_its_values(read):
+    parameter = call("torch._utils._rebuild_parameter", W, True, {})
+    noted = call("torch._utils._rebuild_parameter_with_state", W, True, {}, {"note": 1})
+    inner = name("torch._utils._rebuild_parameter"), name("torch.nn.Parameter"), (W, True, {})
+    subclass = call("torch._tensor._rebuild_from_type_v2", *inner, {"note": 1})
+    for value in parameter, noted, subclass, moved("float32"):
+        assert_same(read(value, X), X)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        moved("float16"),
+        dense("0", X, unknown=True),
+        tensor("0", 24, (2, 3), (3, 1), dtype="complex32"),
+        tensor("0", 24, (2, 3), (1, 2), dtype="float4_e2m1fn_x2"),
+    ],
+    ids=["another type on its device", "an unknown flag", "an unknown type", "transposed pairs"],
+)
+def test_a_tensor_whose_values_are_not_its_elements_is_refused(value):
+    Path("in.pt").write_bytes(torch_bytes({"w": W, "odd": value}, {"0": X}))
+    with pytest.raises(xl.Error, match="'odd' cannot be read"):
+        checkpoint.convert("in.pt", "out.safetensors")
+
+
+def test_a_dense_tensor_is_loaded_in_its_own_layout():
+    loaded = load({"x": W, "turned": tensor("0", 6, (3, 2), (1, 3))})
+    assert bytes(loaded["turned"].data) == bytes(loaded["x"].data) == X.tobytes()
+    assert_same(loaded["turned"], X.T)
+    assert loaded.metadata == {"format": "pt"}
+
+
+def test_a_lone_tensor_is_named_after_its_file():
+    np.save("other.npy", X)
+    assert list(load(W)) == ["in"]
+    assert checkpoint.diff("in.pt", "other.npy") == []
 
 
 def test_a_stride_that_is_never_taken_may_be_anything():
@@ -140,20 +249,11 @@ def test_a_pickle_s_size_is_limited(monkeypatch):
             load({"w": W, "notes": "x" * 100_000}, legacy=legacy)
 
 
-def dtensor(mesh, placements, shard, **spec):
-    subclass = Raw(b"ctorch.distributed.tensor\nDTensor\n")
-    whole = subclass, Raw(b"ctorch\nfloat32\n"), (4, 3)
-    spec = call("torch.DTensorSpec", state={"mesh": mesh, "placements": placements} | spec)
-    wrapper = Raw(b"ctorch._utils\n_rebuild_wrapper_subclass\n")
-    state = None, {"_local_tensor": shard, "_spec": spec}
-    return call("torch._tensor._rebuild_from_type_v2", wrapper, subclass, whole, state)
-
-
 @pytest.mark.parametrize(
     "shape",
     [
         {"mesh": tensor("0", 3, (2, 2), (0, 0))},
-        {"_layout": call("torch._MeshLayout", state={"shape": (2, (1, 2))})},
+        {"_layout": instance("_MeshLayout", shape=(2, (1, 2)))},
     ],
     ids=["a tensor", "a nested shape"],
 )
@@ -165,6 +265,10 @@ def test_the_meshes_of_earlier_releases_and_orders_of_shards(shape, order):
         mesh = call("torch.DeviceMesh", state=shape | {"_coordinate_on_dim": list(place)})
         own = whole[2 * place[order[0]] + place[order[1]], None]
         entries = (call("torch.ShardOrderEntry", 0, order),)
-        root = {"w": dtensor(mesh, (rows, rows), dense("0", own), shard_order=entries)}
+        root = {
+            "w": dtensor(
+                whole, dense("0", own), mesh=mesh, placements=(rows, rows), shard_order=entries
+            )
+        }
         Path(f"in/rank{rank}.pt").write_bytes(torch_bytes(root, {"0": own}))
     assert_same(xl.load("in")["w"], whole)

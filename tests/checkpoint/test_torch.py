@@ -13,7 +13,7 @@ import xlarray as xl
 from xlarray import checkpoint
 from xlarray.engine import budgets
 
-from support import assert_same, run_python
+from support import run_python
 
 torch = pytest.importorskip("torch")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -81,15 +81,6 @@ def test_any_view_of_a_storage(rng, monkeypatch, form):
     )
 
 
-def test_a_dense_tensor_is_loaded_in_its_own_layout():
-    x = torch.arange(24.0).reshape(2, 3, 4)
-    torch.save({"x": x, "turned": x.permute(2, 0, 1)}, "in.pt")
-    loaded = xl.load("in.pt")
-    assert bytes(loaded["turned"].data) == bytes(loaded["x"].data) == x.numpy().tobytes()
-    assert_same(loaded["turned"], x.permute(2, 0, 1).numpy())
-    assert loaded.metadata == {"format": "pt"}
-
-
 def test_operations_that_torch_put_off_are_done():
     x = torch.complex(torch.arange(6.0), torch.ones(6))
     tensors = {"conjugate": x.conj(), "negative": x.clone()._neg_view()}
@@ -152,13 +143,6 @@ def test_torchscript_s_constants_are_not_skipped_silently():
         checkpoint.convert("in.pt", "out.safetensors")
     checkpoint.convert("in.pt", "out.safetensors", exclude="constants")
     assert list(xl.load("out.safetensors")) == ["bias", "weight"]
-
-
-def test_a_lone_tensor_is_named_after_its_file():
-    torch.save(torch.arange(3), "steps.pt")
-    np.save("other.npy", np.arange(3))
-    assert list(xl.load("steps.pt")) == ["steps"]
-    assert checkpoint.diff("steps.pt", "other.npy") == []
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
