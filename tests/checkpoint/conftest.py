@@ -14,3 +14,11 @@ def without_advice():
     warnings.filterwarnings(
         "ignore", ".*(by their names alone|partial blocks|no tensor has a rule)"
     )
+
+
+@pytest.fixture
+def peer():
+    """Give `tiny_models`, or skip the test without transformers. Our own warnings stay errors."""
+    for kind in DeprecationWarning, UserWarning, FutureWarning:
+        warnings.filterwarnings("ignore", category=kind)
+    return pytest.importorskip("tiny_models")

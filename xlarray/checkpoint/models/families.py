@@ -31,12 +31,17 @@ class Experts(NamedTuple):
         Qwen3-VL's files have either order, so the family's counts only if the dimensions fit
         neither, or a stack is absent.
         """
-        if gate_up and down:
-            if (gate_up[1], gate_up[2]) == (2 * down[2], down[1]):
-                return False
-            if (gate_up[1], gate_up[2]) == (down[2], 2 * down[1]):
-                return True
-        return self.transposed
+        shown = shows_inputs_first(gate_up, down) if gate_up and down else None
+        return self.transposed if shown is None else shown
+
+
+def shows_inputs_first(gate_up: Sequence[int], down: Sequence[int]) -> bool | None:
+    """Tell whether both stacks have inputs first. Return None if they fit neither order."""
+    if (gate_up[1], gate_up[2]) == (2 * down[2], down[1]):
+        return False
+    if (gate_up[1], gate_up[2]) == (down[2], 2 * down[1]):
+        return True
+    return None
 
 
 class Family(NamedTuple):

@@ -205,14 +205,13 @@ class Model:
         stack = conventions.OLDER_STACKS.get(own)
         return (f"{parent}.experts", stack) if stack else None
 
-    def has_experts_inputs_first(self, key: str) -> bool:
-        """Tell whether a stack of experts has inputs before outputs."""
+    def gate_up_and_down(self, key: str) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+        """Return the dimensions of both stacks of this stack's layer, or None for an absent one."""
         module, _ = self.stack_of(key) or ("", "")
         stacks = {
             self.stack_of(k): self.dimensions(k) for k in self.stacked_experts.get(module, ())
         }
-        gate_up, down = stacks.get((module, "gate_up_proj")), stacks.get((module, "down_proj"))
-        return self.family.experts.has_inputs_first(gate_up, down)
+        return stacks.get((module, "gate_up_proj")), stacks.get((module, "down_proj"))
 
     def loaded_names(self, module: str) -> set[str]:
         """Return the loaders' names for a module: vLLM uses a file's, and transformers its own."""

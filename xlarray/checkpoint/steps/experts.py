@@ -16,6 +16,7 @@ import numpy as np
 
 from xlarray.checkpoint.checkpoint import Checkpoint
 from xlarray.checkpoint.models.conventions import SEPARATE
+from xlarray.checkpoint.models.families import shows_inputs_first
 from xlarray.checkpoint.models.loading import has_separate_experts_only_in_servers
 from xlarray.checkpoint.models.model import Model
 from xlarray.checkpoint.models.roles import Role
@@ -103,7 +104,7 @@ def separate(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Che
         with naming_tensor(key):
             if which not in modules or not 0 < tensor.dimensions[0] <= _MOST_EXPERTS:
                 raise InvalidValueError(f"it is not stacked as the experts of {model.type} are")
-            if model.has_experts_inputs_first(key):
+            if _has_inputs_first(model, key):
                 tensor = transposed(key, tensor)
             group, count = rename(group), len(modules[which])
             for expert in range(tensor.dimensions[0]):
@@ -111,6 +112,17 @@ def separate(checkpoint: Checkpoint, model: Model, keys: Collection[str]) -> Che
                     part = _share(tensor, expert, index, count)
                     new[f"{group}.{expert}.{module}.weight"] = _Regrouped(part, [key])
     return _replaced(checkpoint, new, rename, "separate into experts")
+
+
+def _has_inputs_first(model: Model, key: str) -> bool:
+    """Tell a stack's order of axes, and refuse a layer whose stacks fit neither order."""
+    gate_up, down = model.gate_up_and_down(key)
+    if gate_up and down and shows_inputs_first(gate_up, down) is None:
+        raise InvalidValueError(
+            f"its layer's gate_up_proj is {list(gate_up)} and its down_proj is {list(down)}, which "
+            f"fit neither [E, 2I, H] and [E, H, I] nor [E, H, 2I] and [E, I, H]"
+        )
+    return model.family.experts.has_inputs_first(gate_up, down)
 
 
 def _share(tensor: Node, expert: int, index: int, count: int) -> Node:
