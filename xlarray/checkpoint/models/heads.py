@@ -25,8 +25,13 @@ def declared_attentions(config: Mapping[str, Any]) -> Iterator[Attention]:
             plain, rotary, value = (
                 setting(tower, f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v")
             )
-            others = plain + rotary, plain + value, value, setting(tower, "global_head_dim")
-            widths = tuple(filter(None, [*others, usual]))
+            widths = tuple(filter(None, [plain + rotary, plain + value, value, usual]))
+            # Gemma 4's global layers have wider heads, and may have fewer KV heads.
+            if global_width := setting(tower, "global_head_dim"):
+                own = setting(tower, "num_global_key_value_heads")
+                global_kv_heads = own if own and tower.get("attention_k_eq_v", True) else kv_heads
+                if heads % global_kv_heads == 0:
+                    yield Attention(heads, global_kv_heads, (global_width,))
             if heads % kv_heads == 0:
                 yield Attention(heads, kv_heads, widths)
 

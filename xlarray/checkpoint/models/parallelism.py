@@ -174,10 +174,12 @@ class Parallelism:
         last = [m for m in members if m.projection is Projection.ATTENTION_OUTPUT and not m.is_bias]
         if len(last) != 1 or not (attentions := self._model.attentions(last[0].key)):
             return None
-        heads, kv_heads, widths = attentions[-1]
+        heads = attentions[-1].heads
         width, remainder = divmod(self._size(last[0]), heads)
-        if remainder or width not in widths:
+        fitting = [one for one in attentions if one.heads == heads and width in one.widths]
+        if remainder or not fitting:
             return None
+        _, kv_heads, widths = fitting[-1]
         if not any(member.projection in (Projection.KV, Projection.QKV) for member in members):
             kv_heads = heads  # latent attention, or one tensor head by head
 
