@@ -8,20 +8,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from plain_models import separated, write_random
 
 import xlarray as xl
 from xlarray import checkpoint
 
 from model_files import read, read_config, read_ranks, write, write_model, write_ranks
-from tiny_models import QUIET, loaded, logits, saved, torch, transformers
 
-pytestmark = [pytest.mark.usefixtures("in_empty_folder"), *QUIET]
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-def model_and_config(family="llama", **changes):
-    """Gives the stored tensors, and leaves a folder with nothing but the config."""
-    saved("model", family, torch.float32, **changes)
+def model_and_config(family="llama", peer=None, **changes):
+    """Give the stored tensors, and leave a folder with nothing but the config."""
+    if peer:
+        peer.saved("model", family, peer.torch.float32, **changes)
+    else:
+        write_random("model", family, **changes)
     Path("settings").mkdir()
     shutil.copy("model/config.json", "settings")
     return read("model/model.safetensors")
@@ -45,8 +48,8 @@ def without(tensors, part):
     "family",
     ["llama", "gpt2", "gpt_neox", "mixtral", "deepseek_v3", "gpt_oss", "falcon", "olmo2", "bloom"],
 )
-def test_each_tensor_is_needed_with_its_dimensions(family):
-    tensors = model_and_config(family)
+def test_each_tensor_is_needed_with_its_dimensions(peer, family):
+    tensors = model_and_config(family, peer)
     convert(tensors, dry_run=True)
     for name, x in tensors.items():
         if ".0." not in name.replace("experts.0.", ""):
@@ -89,14 +92,14 @@ def test_one_parameter_under_two_names_is_refused():
     with pytest.raises(xl.Error, match=r"'norm.weight' are one parameter .* --except"):
         convert(tensors)
     convert(tensors, exclude="norm.weight")
-    assert torch.equal(logits(loaded("out")), logits(loaded("model")))
+    assert checkpoint.diff("model", "out") == []
 
 
-def test_what_published_models_have_or_lack_is_taken():
-    tensors = model_and_config("gpt2")
+def test_what_published_models_have_or_lack_is_taken(peer):
+    tensors = model_and_config("gpt2", peer)
     bare = {name.removeprefix("transformer."): x for name, x in tensors.items()}
     convert(bare | {"h.0.attn.bias": np.ones((1, 1, 8, 8), np.float32)})
-    assert torch.equal(logits(loaded("out")), logits(loaded("model")))
+    assert peer.torch.equal(peer.logits(peer.loaded("out")), peer.logits(peer.loaded("model")))
 
 
 def test_a_layer_that_predicts_further_tokens_is_taken():
@@ -107,8 +110,8 @@ def test_a_layer_that_predicts_further_tokens_is_taken():
 
 @pytest.mark.filterwarnings("ignore:the config ties")
 @pytest.mark.parametrize("value", [None, "8", -1, 2.5, [2], {"a": 1}, 1e300, True])
-def test_a_config_may_leave_out_or_garble_any_key(value):
-    tensors = model_and_config("qwen3_moe")
+def test_a_config_may_leave_out_or_garble_any_key(peer, value):
+    tensors = model_and_config("qwen3_moe", peer)
     config = read_config("settings")
     for key in config.keys() - {"model_type"}:
         Path("settings/config.json").write_text(json.dumps(config | {key: value}))
@@ -125,27 +128,29 @@ def test_a_size_that_is_left_out_has_its_default():
         convert(tensors)
 
 
-def test_a_key_of_an_earlier_release_may_stand_for_a_size():
-    tensors = model_and_config("bloom")
+def test_a_key_of_an_earlier_release_may_stand_for_a_size(peer):
+    tensors = model_and_config("bloom", peer)
     edit_config(without=["hidden_size"], n_embed=128)
     convert(tensors)
-    assert torch.equal(logits(loaded("out")), logits(loaded("model")))
+    assert peer.torch.equal(peer.logits(peer.loaded("out")), peer.logits(peer.loaded("model")))
 
 
-def test_what_the_config_does_not_tell_is_settled_by_the_tensors():
-    tensors = model_and_config("qwen3_next", num_hidden_layers=4)
+def test_what_the_config_does_not_tell_is_settled_by_the_tensors(peer):
+    tensors = model_and_config("qwen3_next", peer, num_hidden_layers=4)
     edit_config(without=["layer_types"])
     convert(tensors, dry_run=True)
     with pytest.raises(xl.Error, match=r"missing tensor '.*3.self_attn.k_proj.weight'"):
         convert(without(tensors, "3.self_attn.k_proj"))
 
 
-def test_a_family_ties_as_transformers_does():
-    config = transformers.T5Config(vocab_size=96, d_model=32, d_ff=32, num_layers=1, num_heads=2)
-    transformers.T5ForConditionalGeneration(config).save_pretrained("settings")
+def test_a_family_ties_as_transformers_does(peer):
+    config = peer.transformers.T5Config(
+        vocab_size=96, d_model=32, d_ff=32, num_layers=1, num_heads=2
+    )
+    peer.transformers.T5ForConditionalGeneration(config).save_pretrained("settings")
     edit_config(without=["tie_word_embeddings"])
     convert(read("settings/model.safetensors"))
-    loaded("out", transformers.T5ForConditionalGeneration)
+    peer.loaded("out", peer.transformers.T5ForConditionalGeneration)
 
 
 def test_a_classifier_needs_its_own_config():
@@ -192,7 +197,7 @@ def test_the_renames_in_a_refusal_work(misname):
         convert(tensors)
     words = shlex.split(str(refusal.value).partition("fit with")[2])
     convert(tensors, rename=dict(word.split("=") for word in words[1::2]))
-    assert torch.equal(logits(loaded("out")), logits(loaded("model")))
+    assert checkpoint.diff("model", "out") == []
 
 
 def test_no_rename_is_guessed_among_tensors_of_one_size():
@@ -221,7 +226,7 @@ def test_a_file_may_have_a_part_and_a_folder_that_is_only_cast_anything():
 
 
 def test_experts_are_counted():
-    tensors = model_and_config("qwen3_moe")
+    tensors = separated(model_and_config("qwen3_moe"), "qwen3_moe")
     write("model/model.safetensors", without(tensors, ".experts.3."))
     with pytest.raises(xl.Error, match=r"is \[3,128,256\], .* needs \[4,128,256\]"):
         checkpoint.convert("model", "out", experts="stacked")
@@ -231,8 +236,8 @@ def test_experts_are_counted():
 
 
 @pytest.mark.parametrize(("family", "scheme"), [("llama4_text", "w8a16"), ("gpt_oss", "mxfp4")])
-def test_a_quantised_model_fits_as_its_plain_one_does(family, scheme):
-    model_and_config(family, **{"intermediate_size_mlp": 256} if "4" in family else {})
+def test_a_quantised_model_fits_as_its_plain_one_does(peer, family, scheme):
+    model_and_config(family, peer, **{"intermediate_size_mlp": 256} if "4" in family else {})
     checkpoint.convert("model", "small", quantize=scheme)
     checkpoint.convert("small", "out", config="settings")
     with pytest.raises(xl.Error, match=r"missing tensor '.*1.self_attn.q_proj.weight'"):
@@ -264,16 +269,17 @@ def test_the_whole_of_a_tied_head_is_compared(is_tied):
 
 @pytest.mark.parametrize(
     ("family", "kind", "dtype"),
-    [("deepseek_v3", "bf16", torch.bfloat16), ("gpt_oss", "f16", torch.float16)],
+    [("deepseek_v3", "bf16", "bfloat16"), ("gpt_oss", "f16", "float16")],
 )
-def test_a_cast_spares_what_transformers_loads_in_f32(family, kind, dtype):
-    saved("model", family, torch.float32)
+def test_a_cast_spares_what_transformers_loads_in_f32(peer, family, kind, dtype):
+    peer.saved("model", family, peer.torch.float32)
     checkpoint.convert("model", "out", element_type=kind)
-    ours, theirs = (loaded(folder, dtype=dtype).state_dict() for folder in ("out", "model"))
-    precise = {name for name, x in theirs.items() if x.dtype == torch.float32}
+    dtype = getattr(peer.torch, dtype)
+    ours, theirs = (peer.loaded(folder, dtype=dtype).state_dict() for folder in ("out", "model"))
+    precise = {name for name, x in theirs.items() if x.dtype == peer.torch.float32}
     assert precise
     assert {name for name, x in read("out/model.safetensors").items() if x.itemsize == 4} == precise
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    peer.torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def other_tools_ranks(family, ways, **changes):
@@ -306,17 +312,17 @@ def test_fused_weights_need_their_segments_and_the_refusal_has_them():
 
 
 @pytest.mark.filterwarnings("ignore:every rank has all of .model.layers...,")
-def test_one_shared_kv_head_is_never_cut():
-    saved("falcon", "falcon", multi_query=True)
+def test_one_shared_kv_head_is_never_cut(peer):
+    peer.saved("falcon", "falcon", multi_query=True)
     with pytest.raises(xl.Error, match="would leave rank 1 empty"):
         checkpoint.split("falcon", "ranks", ways=2, rules={"*query_key_value*": 0})
     # Its config calls the heads by names of its own, and its layers have two kinds.
-    config = transformers.AutoConfig.for_model(
+    config = peer.transformers.AutoConfig.for_model(
         "gemma4_text", vocab_size=96, vocab_size_per_layer_input=96, hidden_size=64,
         intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
         head_dim=16, global_head_dim=32, num_global_key_value_heads=1, attention_k_eq_v=True,
     )  # fmt: skip
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("gemma")
+    peer.transformers.AutoModelForCausalLM.from_config(config).save_pretrained("gemma")
     checkpoint.split("gemma", "ranks", ways=2, auto=True)
     whole, (_, second) = read("gemma/model.safetensors"), read_ranks("ranks")
     sliding, full = (f"model.layers.{layer}.self_attn.k_proj.weight" for layer in (0, 1))

@@ -1,124 +1,22 @@
-"""What trainers save becomes a model: its names, its rows and its files."""
+"""What trainers save becomes a model: its files, and the tokenizer of an adapter."""
 
 import json
-import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-import xlarray as xl
 from xlarray import checkpoint
 
 import llama_cpp
-from model_files import contents, read, read_config, write
+from model_files import contents
 from tiny_models import QUIET, loaded, logits, saved, torch, transformers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_empty_folder"), *QUIET]
 peft, tokenizers = pytest.importorskip("peft"), pytest.importorskip("tokenizers")
 
-NATIVE = {
-    r"^model\.": "",
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    r"self_attn\.(\w)_proj": r"attention.w\1",
-    "self_attn": "attention",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "block_sparse_moe": "feed_forward",
-}
-
 
 def make_base(family="llama", **config):
     saved("base", family, torch.float32, **config)
-    return read("base/model.safetensors")
-
-
-def assert_is_the_base(result):
-    assert checkpoint.diff("base", result) == []
-    assert sorted(contents(result)) == sorted(contents("base"))
-
-
-@pytest.mark.parametrize(
-    ("start", "layer"),
-    [
-        ("_orig_mod.", ""),
-        ("module._orig_mod.", "._checkpoint_wrapped_module"),
-        ("_forward_module.module.module.", "._fsdp_wrapped_module._orig_mod"),
-        ("base_model.model.", ""),
-    ],
-)
-def test_the_marks_of_wrappers_are_dropped(start, layer):
-    marked = {start + re.sub(r"(\.[0-9])", rf"\1{layer}", n): x for n, x in make_base().items()}
-    write("last.safetensors", marked | {"optimizer.state.0.exp_avg": np.ones((2, 2))})
-    checkpoint.convert("last.safetensors", "supplied", config="base")
-    assert_is_the_base("supplied")
-
-    write("base/model.safetensors", marked)
-    checkpoint.convert("base", "cast", element_type="f32")
-    assert checkpoint.diff("cast", "supplied") == []
-    checkpoint.convert("base", "copy")
-    checkpoint.convert("base/model.safetensors", "file.safetensors", element_type="f32")
-    assert list(xl.load("copy")) == list(xl.load("file.safetensors")) == list(xl.load("base"))
-
-
-def test_marks_are_dropped_after_the_users_renaming_but_not_if_that_adds_them():
-    write("last.safetensors", {f"state.module.{name}": x for name, x in make_base().items()})
-    checkpoint.convert("last.safetensors", "model", config="base", rename={"state.*": "*"})
-    assert_is_the_base("model")
-    checkpoint.convert("base", "marked", rename={"*": "module._orig_mod.*"})
-    assert all(name.startswith("module._orig_mod.") for name in xl.load("marked"))
-
-
-def natively(tensors, pairs_neighbours):
-    found = {}
-    for name, x in tensors.items():
-        if pairs_neighbours and re.search("[qk]_proj", name):
-            x = x.reshape(-1, 2, 16, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
-        for pattern, native in NATIVE.items():
-            name = re.sub(pattern, native, name)
-        found[name] = x
-    return found
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "pairs_neighbours"),
-    [("llama", {"attention_bias": True}, True), ("mixtral", {}, True), ("qwen3", {}, False)],
-)
-def test_native_names_and_rows_are_translated(family, config, pairs_neighbours):
-    tensors = natively(make_base(family, **config), pairs_neighbours)
-    write("step/consolidated.safetensors", tensors | {"rope.freqs": np.ones(16)})
-    checkpoint.convert("step", "model", config="base")
-    assert_is_the_base("model")
-
-
-def test_native_rows_reach_a_gguf_through_the_users_renaming():
-    tensors = make_base(vocab_size=260)
-    tokenizer().save_pretrained("base")
-    rotated = {name: x for name, x in tensors.items() if "k_proj" in name}
-    others = {name: x for name, x in tensors.items() if name not in rotated}
-    write("base/last.safetensors", others | natively(rotated, pairs_neighbours=True))
-    rename = {"*.attention.wk.*": "model.*.self_attn.k_proj.*"}
-    checkpoint.convert("base/last.safetensors", "last.gguf", rename=rename)
-    checkpoint.convert("base/model.safetensors", "base.gguf")
-    assert Path("last.gguf").read_bytes() == Path("base.gguf").read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("family", "config"), [("cohere", {}), ("llama", {"partial_rotary_factor": 0.5})]
-)
-def test_native_rows_of_an_unknown_order_are_refused(family, config):
-    write("last.safetensors", {n.replace("q_proj", "wq"): x for n, x in make_base(family).items()})
-    Path("base/config.json").write_text(json.dumps(read_config("base") | config))
-    rename = {"*.wq.*": "*.q_proj.*"}
-    with pytest.raises(xl.Error, match="which of its rows are rotated together"):
-        checkpoint.convert("last.safetensors", "model", config="base", rename=rename)
-    checkpoint.convert("last.safetensors", "renamed.safetensors", rename=rename)
-    checkpoint.convert("renamed.safetensors", "model", config="base")
-    assert_is_the_base("model")
 
 
 def touch(folder, *names):
