@@ -235,7 +235,7 @@ def test_saved_embeddings_set_the_number_of_tokens_and_take_their_updates(rng, c
 
 
 @pytest.mark.parametrize(
-    ("is_tied", "indices"), [(False, [7, 4, 5, 23, 0, 3]), (True, [7, 4]), (True, [25, 9, 24])]
+    ("is_tied", "indices"), [(False, [7, 4, 5, 23, 0, 3, 8]), (True, [7, 4]), (True, [25, 9, 24])]
 )
 def test_trained_tokens_replace_or_add_their_rows(rng, check, is_tied, indices):
     training = Training(rng, is_tied=is_tied)
