@@ -34,7 +34,7 @@ Notes: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 
 
 class Index(NamedTuple):
-    """An index holds the contents of a folder's index file, which results keep."""
+    """Results keep these contents of a folder's index file."""
 
     name: str  # of a result's index
     fields: Mapping[str, Any]
