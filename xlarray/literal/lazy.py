@@ -19,11 +19,11 @@ from xlarray.literal.habits import LazyHabits
 from xlarray.literal.interop import exporting
 from xlarray.literal.interop.adoption import node_of
 from xlarray.literal.interop.filling import fill_foreign
-from xlarray.literal.literal import Integers, Literal, check_layout, wrap, writable
+from xlarray.literal.literal import Literal, check_layout, wrap, writable
 from xlarray.literal.moves import check_convertible, filled, result_shape
 from xlarray.literal.reshaping import new_dimensions
 from xlarray.literal.selections import IndexSelection
-from xlarray.shape.arguments import brief, integers
+from xlarray.shape.arguments import Integers, brief, integers
 from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
 from xlarray.shape.layout import LayoutLike
 from xlarray.shape.shape import Shape

@@ -32,13 +32,12 @@ from xlarray.literal.selections import (
     whole,
 )
 from xlarray.literal.stored import Placement, Stored, check_array, read_dense
-from xlarray.shape.arguments import brief, integer, integers
+from xlarray.shape.arguments import Integers, brief, integer, integers
 from xlarray.shape.element_types import PrimitiveType, TypeLike, primitive_type
 from xlarray.shape.layout import Layout, LayoutLike, as_layout
 from xlarray.shape.shape import Shape, ShapeLike, as_shape
 from xlarray.shape.text.values import check_sizes
 
-Integers: TypeAlias = Iterable[SupportsIndex]
 Index: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
 
 

@@ -35,8 +35,8 @@ from xlarray.runtime.operations.state import (
 )
 from xlarray.runtime.plans import array_shape
 from xlarray.runtime.sharding.drawing import Drawing
-from xlarray.runtime.sharding.shardings import Integers, Sharding, as_sharding, known_boxes
-from xlarray.shape.arguments import brief, check_callable, printable
+from xlarray.runtime.sharding.shardings import Sharding, as_sharding, known_boxes
+from xlarray.shape.arguments import Integers, brief, check_callable, printable
 from xlarray.shape.boxes import Box
 from xlarray.shape.element_types import TypeLike, primitive_type
 from xlarray.shape.layout import Layout, LayoutLike

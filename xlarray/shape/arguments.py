@@ -5,9 +5,11 @@ import re
 import reprlib
 from collections.abc import Iterable, Sequence, Set
 from itertools import islice
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeAlias
 
 from xlarray.errors import InvalidTypeError, InvalidValueError
+
+Integers: TypeAlias = Iterable[SupportsIndex]
 
 MAX_RANK = 64
 MAX_NESTING = 64

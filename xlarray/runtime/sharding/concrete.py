@@ -8,8 +8,8 @@ from typing import Any
 
 from xlarray.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from xlarray.runtime.client import Device
-from xlarray.runtime.sharding.shardings import Integers, Sharding, checked_dimensions
-from xlarray.shape.arguments import brief, integers
+from xlarray.runtime.sharding.shardings import Sharding, checked_dimensions
+from xlarray.shape.arguments import Integers, brief, integers
 from xlarray.shape.boxes import Box
 
 _SHOWN_SHARDS = 8

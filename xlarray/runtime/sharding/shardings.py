@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, TypeAlias
 
 from xlarray.engine.caches import sized_cache
 from xlarray.errors import InvalidTypeError, InvalidValueError
@@ -12,7 +12,7 @@ from xlarray.runtime.client import Device, canonical_kind, checked_devices
 from xlarray.runtime.routing import BOX_BYTES, CACHE_BYTES
 from xlarray.runtime.sharding.drawing import Drawing, draw
 from xlarray.runtime.sharding.mesh import Mesh
-from xlarray.shape.arguments import MAX_RANK, brief, integer, integers, numbers
+from xlarray.shape.arguments import MAX_RANK, Integers, brief, integer, integers, numbers
 from xlarray.shape.boxes import Box
 from xlarray.shape.sharding.hlo_sharding import (
     HloSharding,
@@ -22,7 +22,6 @@ from xlarray.shape.sharding.hlo_sharding import (
     tile_boxes,
 )
 
-Integers: TypeAlias = Iterable[SupportsIndex]
 SpecEntry: TypeAlias = str | Sequence[str] | None
 
 
