@@ -173,3 +173,12 @@ def survives_mutations(rng, source, file, count=1500):
         print(refused)
     """
     assert 0 < int(run_python(code)) < count
+
+
+def after(setup, command):
+    """Return a command that first runs a line of Python in its own process.
+
+    `preexec_fn` would fork the tests' process, which JAX warns of once an earlier test started it.
+    """
+    code = f"import os, resource, sys; {setup}; os.execv(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-c", code, *command]

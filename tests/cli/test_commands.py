@@ -4,7 +4,6 @@ import contextlib
 import os
 import pty
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import pytest
 
 import xlarray as xl
 
-from support import assert_same, start_python
+from support import after, assert_same, start_python
 
 COMMAND = Path(sys.executable).with_name("xlarray")
 X = np.arange(600_000, dtype=np.float32).reshape(600, 1000) / 100
@@ -30,8 +29,11 @@ def folder(tmp_path, monkeypatch):
     Path("cut").write_bytes(Path("in").read_bytes()[:-1])
 
 
-def run(arguments, **options):
-    return subprocess.run([COMMAND, *arguments.split()], capture_output=True, text=True, **options)
+def run(arguments, setup=None, **options):
+    command = [COMMAND, *arguments.split()]
+    if setup:
+        command = after(setup, command)
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def assert_nothing_changed():
@@ -91,10 +93,8 @@ def test_a_warning_is_one_line_and_not_a_failure():
 
 
 def test_more_ranks_than_the_usual_limit_of_open_files():
-    def few_files():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 256))
-
-    assert run("split in ranks --ways 50 --axis w=0", preexec_fn=few_files).stderr == ""
+    few_files = "resource.setrlimit(resource.RLIMIT_NOFILE, (32, 256))"
+    assert run("split in ranks --ways 50 --axis w=0", setup=few_files).stderr == ""
     assert len(os.listdir("ranks")) == 50
 
 
@@ -102,10 +102,8 @@ def test_more_ranks_than_the_usual_limit_of_open_files():
     "arguments", ["convert in out --overwrite", "split in new --ways 2 --axis *=0"]
 )
 def test_a_full_disk_loses_nothing(arguments):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-
-    done = run(arguments, preexec_fn=small_disk)
+    small_disk = "resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    done = run(arguments, setup=small_disk)
     assert done.returncode == 2
     assert re.fullmatch(r"xlarray: (out|new/rank\S+): File too large\n", done.stderr)
     assert_nothing_changed()

@@ -12,7 +12,7 @@ import pytest
 import xlarray as xl
 from xlarray.shape.arguments import brief, without_secrets
 
-from support import start_python
+from support import after, start_python
 
 COMMAND = Path(sys.executable).with_name("xlarray")
 
@@ -71,7 +71,8 @@ def test_a_full_standard_output(words):
     ("words", "closed", "status"), [("hlo memory -", 0, 2), ("convert a c --type f16", 2, 0)]
 )
 def test_a_closed_stream(words, closed, status):
-    done = run(*words.split(), preexec_fn=lambda: os.close(closed))
+    command = after(f"os.close({closed})", [COMMAND, *words.split()])
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (status, False)
 
 
